@@ -1,0 +1,55 @@
+"""A neural-network converter that you can see into."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
+
+if TYPE_CHECKING:
+    from moco_nb.canonical import Builder, infer, ops
+    from moco_nb.ir import Graph, Quantization, TensorType
+    from moco_nb.pipeline import convert, load
+    from moco_nb.result import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "Builder",
+    "Graph",
+    "InvalidModel",
+    "LimitExceeded",
+    "MocoError",
+    "Quantization",
+    "Result",
+    "TensorType",
+    "Unsupported",
+    "UsageError",
+    "convert",
+    "infer",
+    "load",
+    "ops",
+]
+
+# Each name is imported on first use, so that a program pays only for what it does.
+_HOMES = {
+    "Builder": "canonical",
+    "infer": "canonical",
+    "ops": "canonical",
+    "Graph": "ir",
+    "Quantization": "ir",
+    "TensorType": "ir",
+    "convert": "pipeline",
+    "load": "pipeline",
+    "Result": "result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moco_nb' has no attribute {name!r}")
+    return getattr(import_module(f"moco_nb.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

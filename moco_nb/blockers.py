@@ -1,0 +1,75 @@
+"""What stands in the way of a conversion, and the way out."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from moco_nb.errors import NotConstant, UnknownType, Unsupported
+from moco_nb.ir import Graph, Node
+
+_MOST_LISTED = 40
+
+
+class Blocker(NamedTuple):
+    node: str
+    op: str
+    reason: str
+    way_out: str
+
+
+def find_blockers(graph: Graph, imported: Graph, dialects: tuple[str, ...]) -> list[Blocker]:
+    """The nodes outside these dialects, less those that only lack an earlier blocker's types."""
+    stuck = [n for n in graph.walk() if n.blocker or n.op.dialect not in dialects]
+    causes = [node for node in stuck if not isinstance(node.blocker, UnknownType)]
+    if not stuck:
+        return []
+    source_ops = {node.name: node.op.name for node in imported.walk()}
+    shapeless = [value.name for value in imported.inputs if value.type.shape is None]
+    found = [
+        Blocker(
+            node.name,
+            source_ops.get(node.name, node.op.name),
+            _reason(node, source_ops.get(node.name)),
+            _way_out(node, shapeless),
+        )
+        for node in causes or stuck[:1]
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _reason(node: Node, source_op: str | None) -> str:
+    reason = str(node.blocker or "the target has no such op").rstrip(".")
+    is_part = node.op.is_canonical and source_op not in (None, node.op.name)
+    return f"as {node.op.name}, {reason}" if is_part else reason
+
+
+def _way_out(node: Node, shapeless_inputs: list[str]) -> str:
+    if isinstance(node.blocker, UnknownType):
+        name = shapeless_inputs[0] if shapeless_inputs else "x"
+        return (
+            f"Give the input shapes, as in inputs={{{name!r}: [1, 224, 224, 3]}} "
+            f"(--input {name}=1,224,224,3), or a tensor's type with hints=."
+        )
+    if isinstance(node.blocker, NotConstant):
+        return (
+            "Fix the value with constants= (--const), or the input shapes with inputs= (--input)."
+        )
+    return (
+        "Cut the graph before or after it with inputs= and outputs= (--input, --output), "
+        "or register a lowering with moco_nb.lowering."
+    )
+
+
+def refusal(blockers: list[Blocker], target: str) -> Unsupported:
+    """One error for them all: a line for each op and reason, then the ways out."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for blocker in blockers:
+        alike.setdefault((blocker.op, blocker.reason), []).append(blocker.node)
+    lines = [
+        f"  {op} at node {nodes[0]!r}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)}: {reason}"
+        for (op, reason), nodes in alike.items()
+    ]
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more; moco_nb.check lists all"]
+    ways_out = dict.fromkeys(blocker.way_out for blocker in blockers)
+    return Unsupported("\n".join([f"Cannot convert to {target}:", *lines, *ways_out]))

@@ -1,0 +1,108 @@
+"""Ops that trade an image's space against its depth or its batch. All take channels last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from moco_nb.canonical.movement import END, Movement
+from moco_nb.canonical.registry import define, require, same_quantization
+from moco_nb.ir import Dim, Shape, Value
+
+if TYPE_CHECKING:
+    from moco_nb.canonical import Builder
+
+Pairs = tuple[tuple[int, int], ...]
+
+
+def _divide(dim: Dim, by: int) -> Dim:
+    require(by > 0 and (not isinstance(dim, int) or dim % by == 0), f"{by} does not divide {dim}")
+    return dim // by
+
+
+def _depth_to_space_shape(x: Value, *, block: int) -> Shape:
+    n, h, w, c = x.shape
+    return n, h * block, w * block, _divide(c, block * block)
+
+
+def _space_to_depth_shape(x: Value, *, block: int) -> Shape:
+    n, h, w, c = x.shape
+    return n, _divide(h, block), _divide(w, block), c * block * block
+
+
+def _decompose_depth_to_space(b: Builder, x: Value, *, block: int) -> Value:
+    n, h, w, c = b.dims(x)
+    depth = b.floor_div(c, block * block)
+    rows = b.reshape(x, [b.mul(n, h), w, block, b.mul(depth, block)])
+    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, b.mul(h, block), b.mul(w, block), depth])
+
+
+def _decompose_space_to_depth(b: Builder, x: Value, *, block: int) -> Value:
+    n, h, w, c = b.dims(x)
+    h, w = b.floor_div(h, block), b.floor_div(w, block)
+    rows = b.reshape(x, [b.mul(n, h), block, w, b.mul(c, block)])
+    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h, w, b.mul(c, block * block)])
+
+
+def _space_to_batch_shape(x: Value, *, blocks: tuple[int, ...]) -> Shape:
+    require(x.rank > len(blocks), f"{x.type} has too few axes")
+    spatial = map(_divide, x.shape[1:], blocks)
+    return (x.shape[0] * math.prod(blocks), *spatial, *x.shape[len(blocks) + 1 :])
+
+
+def _batch_to_space_shape(x: Value, *, blocks: tuple[int, ...]) -> Shape:
+    require(x.rank > len(blocks), f"{x.type} has too few axes")
+    spatial = (dim * block for dim, block in zip(x.shape[1:], blocks))
+    return (_divide(x.shape[0], math.prod(blocks)), *spatial, *x.shape[len(blocks) + 1 :])
+
+
+def _decompose_space_to_batch(b: Builder, x: Value, *, blocks: tuple[int, ...]) -> Value:
+    count, (batch, *sizes) = len(blocks), b.dims(x)
+    small, rest = list(map(b.floor_div, sizes, blocks)), sizes[count:]
+    x = b.reshape(x, [batch, *[n for pair in zip(small, blocks) for n in pair], *rest])
+    inner = 2 * count + 1
+    perm = [*range(2, inner, 2), 0, *range(1, inner, 2), *range(inner, x.rank)]
+    return b.reshape(b.transpose(x, perm), [b.mul(batch, math.prod(blocks)), *small, *rest])
+
+
+def _decompose_batch_to_space(b: Builder, x: Value, *, blocks: tuple[int, ...]) -> Value:
+    count, (batch, *sizes) = len(blocks), b.dims(x)
+    batch = b.floor_div(batch, math.prod(blocks))
+    x = b.reshape(x, [*blocks, batch, *sizes])
+    paired = [axis for i in range(count) for axis in (count + 1 + i, i)]
+    x = b.transpose(x, [count, *paired, *range(2 * count + 1, x.rank)])
+    return b.reshape(x, [batch, *map(b.mul, sizes, blocks), *sizes[count:]])
+
+
+DepthToSpace, SpaceToDepth, SpaceToBatch, BatchToSpace = (
+    define(name, "shape", shape=shape, decompose=decompose, quantization=same_quantization)
+    for name, shape, decompose in (
+        ("DepthToSpace", _depth_to_space_shape, _decompose_depth_to_space),
+        ("SpaceToDepth", _space_to_depth_shape, _decompose_space_to_depth),
+        ("SpaceToBatch", _space_to_batch_shape, _decompose_space_to_batch),
+        ("BatchToSpace", _batch_to_space_shape, _decompose_batch_to_space),
+    )
+)
+
+
+class Blocks(Movement):
+    def depth_to_space(self, x: Value, block: int) -> Value:
+        """The channels are ordered block row, block column, depth."""
+        return self.apply(DepthToSpace, x, block=block)
+
+    def space_to_depth(self, x: Value, block: int) -> Value:
+        return self.apply(SpaceToDepth, x, block=block)
+
+    def space_to_batch(self, x: Value, blocks: Sequence[int], pads: Value) -> Value:
+        """`pads` has a pair for each blocked axis."""
+        pads = self.pad(pads, [(1, x.rank - 1 - len(blocks)), (0, 0)])
+        return self.apply(SpaceToBatch, self.pad(x, pads), blocks=tuple(blocks))
+
+    def batch_to_space(self, x: Value, blocks: Sequence[int], crops: Value) -> Value:
+        x = self.apply(BatchToSpace, x, blocks=tuple(blocks))
+        amounts, rest = self.elements(crops), x.rank - 1 - len(blocks)
+        ends = [
+            END if n == 0 else self.sub(size, n) for size, n in zip(self.dims(x)[1:], amounts[1::2])
+        ]
+        return self.slice(x, [0, *amounts[::2], *[0] * rest], [END, *ends, *[END] * rest])

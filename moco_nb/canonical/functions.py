@@ -1,0 +1,121 @@
+"""Transcendental functions, and the tests for values that are not finite."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from moco_nb.canonical.elementwise import Elementwise, elementwise, method
+from moco_nb.ir import Array, Value
+
+if TYPE_CHECKING:
+    from moco_nb.canonical import Builder
+
+
+def erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def polynomial(b: Builder, x: Value, coefficients: list[float]) -> Value:
+    """Highest power first."""
+    total = b.const(coefficients[0], x.dtype)
+    for coefficient in coefficients[1:]:
+        total = b.add(b.mul(total, x), coefficient)
+    return total
+
+
+def _decompose_erf(b: Builder, x: Value) -> Value:
+    """Abramowitz and Stegun 7.1.26 (error under 1.5e-7), and near zero the Taylor series."""
+    t = b.div(1, b.add(b.mul(b.abs(x), 0.3275911), 1))
+    tail = polynomial(b, t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
+    square = b.square(x)
+    far = b.mul(b.sign(x), b.sub(1, b.mul(b.mul(tail, t), b.exp(b.neg(square)))))
+    series = [2 / math.sqrt(math.pi) * term for term in (-1 / 42, 1 / 10, -1 / 3, 1)]
+    return b.where(b.less(square, 0.0625), b.mul(x, polynomial(b, square, series)), far)
+
+
+def _decompose_log1p(b: Builder, x: Value) -> Value:
+    """The series where 1 + x would round x away."""
+    series = b.mul(x, polynomial(b, x, [1 / 5, -1 / 4, 1 / 3, -1 / 2, 1]))
+    return b.where(b.less(b.abs(x), 0.05), series, b.log(b.add(x, 1)))
+
+
+def _decompose_expm1(b: Builder, x: Value) -> Value:
+    return b.mul(b.tanh(b.mul(x, 0.5)), b.add(b.exp(x), 1))
+
+
+def _decompose_cosh(b: Builder, x: Value) -> Value:
+    return b.add(b.exp(b.sub(x, math.log(2))), b.exp(b.sub(-math.log(2), x)))
+
+
+def _decompose_asinh(b: Builder, x: Value) -> Value:
+    size = b.abs(x)
+    near = b.log1p(b.add(size, b.div(b.square(x), b.add(b.sqrt(b.add(b.square(x), 1)), 1))))
+    return b.mul(b.sign(x), b.where(b.greater(size, 1e8), b.add(b.log(size), math.log(2)), near))
+
+
+def _decompose_acosh(b: Builder, x: Value) -> Value:
+    return b.log(b.add(x, b.mul(b.sqrt(b.sub(x, 1)), b.sqrt(b.add(x, 1)))))
+
+
+def _other_side(b: Builder, x: Value) -> Value:
+    return b.sqrt(b.mul(b.sub(1, x), b.add(1, x)))
+
+
+def _decompose_atan2(b: Builder, y: Value, x: Value) -> Value:
+    half_turn = b.where(b.less(y, 0), b.const(-math.pi, x.dtype), math.pi)
+    angle = b.atan(b.div(y, x))
+    angle = b.where(b.less(x, 0), b.add(angle, half_turn), angle)
+    return b.where(b.equal(x, 0), b.mul(b.sign(y), math.pi / 2), angle)
+
+
+Exp = elementwise("Exp", np.exp)
+Log = elementwise("Log", np.log)
+Sqrt = elementwise("Sqrt", np.sqrt)
+Rsqrt = elementwise("Rsqrt", lambda x: 1 / np.sqrt(x), lambda b, x: b.div(1, b.sqrt(x)))
+Log1p = elementwise("Log1p", np.log1p, _decompose_log1p)
+Expm1 = elementwise("Expm1", np.expm1, _decompose_expm1)
+Erf = elementwise("Erf", erf, _decompose_erf)
+Sin = elementwise("Sin", np.sin)
+Cos = elementwise("Cos", np.cos)
+Tan = elementwise("Tan", np.tan, lambda b, x: b.div(b.sin(x), b.cos(x)))
+# A target has Atan or Atan2; each decomposes into the other.
+Atan = elementwise("Atan", np.arctan, lambda b, x: b.atan2(x, 1))
+Atan2 = elementwise("Atan2", np.arctan2, _decompose_atan2)
+Asin = elementwise("Asin", np.arcsin, lambda b, x: b.atan2(x, _other_side(b, x)))
+Acos = elementwise("Acos", np.arccos, lambda b, x: b.atan2(_other_side(b, x), x))
+Sinh = elementwise("Sinh", np.sinh, lambda b, x: b.mul(b.tanh(x), b.cosh(x)))
+Cosh = elementwise("Cosh", np.cosh, _decompose_cosh)
+Asinh = elementwise("Asinh", np.arcsinh, _decompose_asinh)
+Acosh = elementwise("Acosh", np.arccosh, _decompose_acosh)
+Atanh = elementwise(
+    "Atanh", np.arctanh, lambda b, x: b.mul(b.sub(b.log1p(x), b.log1p(b.neg(x))), 0.5)
+)
+IsNan = elementwise("IsNan", np.isnan, lambda b, x: b.not_equal(x, x), dtype="bool")
+IsInf = elementwise("IsInf", np.isinf, lambda b, x: b.equal(b.abs(x), np.inf), dtype="bool")
+
+
+class Functions(Elementwise):
+    exp = method(Exp)
+    log = method(Log)
+    sqrt = method(Sqrt)
+    rsqrt = method(Rsqrt)
+    log1p = method(Log1p)
+    expm1 = method(Expm1)
+    erf = method(Erf)
+    sin = method(Sin)
+    cos = method(Cos)
+    tan = method(Tan)
+    atan = method(Atan)
+    atan2 = method(Atan2)
+    asin = method(Asin)
+    acos = method(Acos)
+    sinh = method(Sinh)
+    cosh = method(Cosh)
+    asinh = method(Asinh)
+    acosh = method(Acosh)
+    atanh = method(Atanh)
+    is_nan = method(IsNan)
+    is_inf = method(IsInf)

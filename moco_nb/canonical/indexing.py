@@ -1,0 +1,221 @@
+"""Ops that read, write or find elements by index. Indices are in range and not negative."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from moco_nb.canonical.movement import Size, Sizes, mover, sizes_in
+from moco_nb.canonical.reductions import Reductions
+from moco_nb.canonical.registry import common_dtype, define, normal_axis, require, same_shape
+from moco_nb.ir import Array, Shape, Value, dims
+from moco_nb.ir.emitter import Operand
+
+if TYPE_CHECKING:
+    from moco_nb.canonical import Builder
+
+Combine = Literal["replace", "add", "mul", "max", "min"]
+_COMBINERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def _gather_shape(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Shape:
+    return (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
+
+
+def _gather(x: Array, indices: Array, *, axis: int, batch_dims: int) -> Any:
+    if not batch_dims:
+        return np.take(x, indices, axis)
+    return np.stack(
+        [_gather(*pair, axis=axis - 1, batch_dims=batch_dims - 1) for pair in zip(x, indices)]
+    )
+
+
+def _decompose_gather(b: Builder, x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value:
+    """Folds the batch axes into the gathered one."""
+    require(batch_dims, "the target cannot gather this type")
+    sizes = b.dims(x)
+    batches = b.product(sizes[:batch_dims])
+    offsets = b.cast(b.mul(b.range(0, batches), sizes[axis]), indices.dtype)
+    offsets = b.reshape(offsets, [*sizes[:batch_dims], *[1] * (indices.rank - batch_dims)])
+    between, after = range(batch_dims, axis), range(axis + 1, x.rank)
+    x = b.transpose(x, [*between, *range(batch_dims), axis, *after])
+    x = b.reshape(x, [*sizes[batch_dims:axis], b.mul(batches, sizes[axis]), *sizes[axis + 1 :]])
+    y = b.gather(x, b.add(indices, offsets), len(between))
+    return b.transpose(y, [*range(len(between), axis), *range(len(between)), *range(axis, y.rank)])
+
+
+def _coordinates(indices: Array) -> tuple[Array, ...]:
+    return tuple(np.moveaxis(indices, -1, 0))
+
+
+def _decompose_gather_nd(b: Builder, x: Value, indices: Value) -> Value:
+    depth, sizes = indices.static_dim(-1), b.dims(x)
+    rows = b.reshape(x, [b.product(sizes[:depth]), *sizes[depth:]])
+    return b.gather(rows, b.flat_indices(indices, sizes[:depth]))
+
+
+def _gather_elements(x: Array, indices: Array, *, axis: int) -> Any:
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
+    grid[axis] = indices
+    return x[tuple(grid)]
+
+
+def _scatter_nd(x: Array, indices: Array, updates: Array, *, combine: str) -> Array:
+    result = x.copy()
+    if combine == "replace":
+        result[_coordinates(indices)] = updates
+    else:
+        _COMBINERS[combine].at(result, _coordinates(indices), updates)
+    return result
+
+
+def _update_slice(x: Array, update: Array, begin: Array) -> Array:
+    result = x.copy()
+    result[tuple(map(slice, begin, begin + update.shape))] = update
+    return result
+
+
+def _top_k(x: Array, k: Array) -> list[Array]:
+    order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., : k.item()]
+    return [np.take_along_axis(x, order, -1), order]
+
+
+def _overlap(a: Array, b: Array) -> float:
+    (a_low, a_high), (b_low, b_high) = (np.sort(box.reshape(2, 2), 0) for box in (a, b))
+    shared = math.prod(np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0))
+    return float(shared and shared / ((a_high - a_low).prod() + (b_high - b_low).prod() - shared))
+
+
+def _non_max_suppression(boxes: Array, scores: Array, most: Array, iou: Array, least: Array) -> Any:
+    chosen: list[int] = []
+    for i in np.argsort(-scores, kind="stable"):
+        if len(chosen) >= most or not scores[i] > least:
+            break
+        if all(_overlap(boxes[i], boxes[j]) <= iou for j in chosen):
+            chosen.append(i)
+    return np.array(chosen)
+
+
+Gather = mover("Gather", _gather, "indexing", shape=_gather_shape, decompose=_decompose_gather)
+GatherND = mover(
+    "GatherND",
+    lambda x, indices: x[_coordinates(indices)],
+    "indexing",
+    shape=lambda x, indices: (*indices.shape[:-1], *x.shape[indices.static_dim(-1) :]),
+    decompose=_decompose_gather_nd,
+)
+GatherElements = mover(
+    "GatherElements",
+    _gather_elements,
+    "indexing",
+    shape=lambda x, indices, axis: indices.shape,
+    decompose=lambda b, x, indices, axis: b.gather_nd(x, b.element_coordinates(indices, axis)),
+)
+ScatterND = define(
+    "ScatterND",
+    "indexing",
+    shape=same_shape,
+    dtype=lambda x, indices, updates, combine: common_dtype(x, updates),
+    evaluate=_scatter_nd,
+)
+"""(x, indices, updates). Where `combine` is "replace", the last of equal indices wins."""
+UpdateSlice = define(
+    "UpdateSlice",
+    "indexing",
+    shape=same_shape,
+    dtype=lambda x, update, begin: common_dtype(x, update),
+    evaluate=_update_slice,
+)
+"""(x, update, begin): `x` with a block of the same rank written over it."""
+NonZero = define(
+    "NonZero",
+    "indexing",
+    shape=lambda x: (dims.unknown(), x.rank),
+    dtype="int64",
+    evaluate=np.argwhere,
+)
+"""The coordinates of the true elements, one in each row."""
+TopK = define(
+    "TopK",
+    "indexing",
+    shape=lambda x, k: [(*x.shape[:-1], *sizes_in(k))] * 2,
+    dtype=lambda x, k: [x.type.dtype, "int32"],
+    evaluate=_top_k,
+)
+"""The largest on the last axis, and their indices, in falling order; the first of equals leads."""
+NonMaxSuppression = define(
+    "NonMaxSuppression",
+    "indexing",
+    shape=lambda *_: (dims.unknown(),),
+    dtype="int32",
+    evaluate=_non_max_suppression,
+)
+"""(boxes [n, 4] as two opposite corners, scores [n], then three scalars: the most to keep, the
+largest overlap allowed, and the score to exceed). Gives the indices kept, best first."""
+
+
+class Indexing(Reductions):
+    def wrap_indices(self, indices: Value, length: Operand) -> Value:
+        """Turns indices that count from the end into plain ones."""
+        if indices.const and (indices.array >= 0).all():
+            return indices
+        wrapped = self.add(indices, self.cast(length, indices.dtype))
+        return self.where(self.less(indices, 0), wrapped, indices)
+
+    def flat_indices(self, coordinates: Value, sizes: list[Size]) -> Value:
+        """Coordinates on the last axis, as positions in a flattened tensor of these sizes."""
+        strides = self.vector([self.product(sizes[i + 1 :]) for i in range(len(sizes))])
+        return self.reduce_sum(self.mul(coordinates, self.cast(strides, coordinates.dtype)), [-1])
+
+    def element_coordinates(self, indices: Value, axis: int) -> Value:
+        """Each element's own coordinates, with the one on `axis` replaced by the element."""
+        grid = []
+        for i, size in enumerate(self.dims(indices)):
+            counts = self.along(self.cast(self.range(0, size), indices.dtype), i, indices.rank)
+            is_given = i == axis % indices.rank
+            grid.append(indices if is_given else self.broadcast_to(counts, self.shape(indices)))
+        return self.stack(grid, -1)
+
+    def gather(self, x: Value, indices: Operand, axis: int = 0, batch_dims: int = 0) -> Value:
+        axis = normal_axis(axis, x.rank)
+        return self.apply(Gather, x, self.const(indices), axis=axis, batch_dims=batch_dims)
+
+    def gather_nd(self, x: Value, indices: Value) -> Value:
+        return self.apply(GatherND, x, indices)
+
+    def gather_elements(self, x: Value, indices: Value, axis: int) -> Value:
+        return self.apply(GatherElements, x, indices, axis=normal_axis(axis, x.rank))
+
+    def scatter_nd(
+        self, x: Value, indices: Value, updates: Value, combine: Combine = "replace"
+    ) -> Value:
+        return self.apply(ScatterND, x, indices, updates, combine=combine)
+
+    def update_slice(self, x: Value, update: Value, begin: Sizes) -> Value:
+        return self.apply(UpdateSlice, x, update, self.vector(begin))
+
+    def one_hot(self, indices: Value, depth: Size, axis: int = -1) -> Value:
+        """As bool. An index out of range selects nothing."""
+        classes = self.cast(self.range(0, self.size(depth)), indices.dtype)
+        return self.equal(
+            self.unsqueeze(indices, [axis]), self.along(classes, axis, indices.rank + 1)
+        )
+
+    def nonzero(self, x: Value) -> Value:
+        return self.apply(NonZero, x if x.dtype == "bool" else self.not_equal(x, 0))
+
+    def top_k(self, x: Value, k: Size) -> tuple[Value, ...]:
+        return self.emit(TopK, [x, self.const(self.size(k))])
+
+    def non_max_suppression(
+        self, boxes: Value, scores: Value, most: Size, iou: Operand, least_score: Operand
+    ) -> Value:
+        limits = (self.scalar(self.cast(x, scores.dtype)) for x in (iou, least_score))
+        return self.apply(NonMaxSuppression, boxes, scores, self.const(self.size(most)), *limits)

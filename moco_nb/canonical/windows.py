@@ -1,0 +1,108 @@
+"""The geometry of a window that slides over 1 to 3 spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from moco_nb.canonical.registry import require
+from moco_nb.ir import Array, Dim, Shape, Value
+
+Pads: TypeAlias = tuple[tuple[int, int], ...]
+Padding: TypeAlias = Pads | Literal["same"]
+"""Before and after each spatial axis. "same" survives only where open sizes decide the amounts."""
+
+
+def to_channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def to_channels_first(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def split_shape(shape: Shape, channels_last: bool) -> tuple[Dim, Shape, Dim]:
+    """Batch, spatial sizes and channels; for weights: outputs, kernel and inputs per group."""
+    require(len(shape) >= 3, f"a window needs rank 3 or more, not {len(shape)}")
+    return (shape[0], shape[1:-1], shape[-1]) if channels_last else (shape[0], shape[2:], shape[1])
+
+
+def join_shape(batch: Dim, spatial: Sequence[Dim], channels: Dim, channels_last: bool) -> Shape:
+    return (batch, *spatial, channels) if channels_last else (batch, channels, *spatial)
+
+
+def kernel_of(weights: Value, channels_last: bool) -> tuple[int, ...]:
+    return tuple(
+        weights.static_dim(i + (1 if channels_last else 2)) for i in range(weights.rank - 2)
+    )
+
+
+class Window(NamedTuple):
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    @staticmethod
+    def of(
+        kernel: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None
+    ) -> Window:
+        ones = (1,) * len(kernel)
+        window = Window(tuple(kernel), tuple(strides or ones), tuple(dilations or ones))
+        require(
+            all(len(part) == len(ones) and min(part) > 0 for part in window),
+            f"{window} needs a positive entry for each spatial axis",
+        )
+        return window
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple([(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations)])
+
+    def same_pads(self, sizes: Shape) -> Pads | None:
+        """TensorFlow's SAME: the odd element goes after. None if an open size decides it."""
+        pads = []
+        for size, extent, stride in zip(sizes, self.extents, self.strides, strict=True):
+            if isinstance(size, int):
+                total = max(extent - (size % stride or stride), 0)
+            elif stride == 1 or extent == 1:
+                total = extent - 1
+            else:
+                return None
+            pads.append((total // 2, total - total // 2))
+        return tuple(pads)
+
+    def padding(self, sizes: Shape, padding: str | Sequence[Sequence[int]]) -> Padding:
+        """The normal form of "same", "valid" or explicit pairs."""
+        if padding == "same":
+            return self.same_pads(sizes) or "same"
+        if padding == "valid":
+            return ((0, 0),) * len(self.kernel)
+        require(not isinstance(padding, str), f"{padding!r} is not a kind of padding")
+        return tuple([(int(before), int(after)) for before, after in padding])  # type: ignore[str-unpack]
+
+    def output_sizes(self, sizes: Shape, padding: Padding) -> Shape:
+        require(len(sizes) == len(self.kernel), "the window and the input differ in rank")
+        if padding == "same":
+            return tuple((size + step - 1) // step for size, step in zip(sizes, self.strides))
+        outputs = []
+        for size, extent, stride, pads in zip(sizes, self.extents, self.strides, padding):
+            outputs.append((size + sum(pads) - extent) // stride + 1)
+            if isinstance(outputs[-1], int) and outputs[-1] < 0:
+                require(False, f"a window of {extent} does not fit an input of {size}")
+        return tuple(outputs)
+
+    def taps(self, x: Array, padding: Padding, fill: Any = 0) -> Iterator[tuple[Any, Array]]:
+        """For each kernel position, what it sees of a channels-last array at every step."""
+        pads = self.padding(x.shape[1:-1], padding)
+        assert pads != "same"
+        counts: Any = self.output_sizes(x.shape[1:-1], pads)
+        if np.any(pads):
+            x = np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill)
+        for position in np.ndindex(self.kernel):
+            yield position, x[self.view(position, counts)]
+
+    def view(self, position: Sequence[int], counts: Sequence[int]) -> tuple[slice, ...]:
+        axes = zip(position, self.dilations, self.strides, counts)
+        return (slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in axes))

@@ -1,0 +1,49 @@
+"""Every error that a user can cause."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """Text from a model, with anything that a terminal would act on written as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class MocoError(Exception):
+    """The base of every error that a model, a file or an argument can cause."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
+
+class UsageError(MocoError):
+    """An argument is wrong, or does not fit the model."""
+
+
+class InvalidModel(MocoError):
+    """The file is damaged, or its graph contradicts itself."""
+
+
+class LimitExceeded(MocoError):
+    """The input is past one of the limits in `moco_nb.limits`."""
+
+
+class Unsupported(MocoError):
+    """The model is valid but cannot be converted exactly."""
+
+
+class UnknownType(Unsupported):
+    """A dtype, rank or size that the conversion needs is not known."""
+
+
+class NotConstant(Unsupported):
+    """An operand that must be known at conversion time is computed at run time."""
+
+
+def suggestion(name: str, known: list[str]) -> str:
+    """A closing sentence that offers the known name nearest to a misspelt one."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(name, known, n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

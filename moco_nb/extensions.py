@@ -1,0 +1,1 @@
+"""Lowerings and rewrite rules that users add, from a cell or a script."""

@@ -1,0 +1,36 @@
+"""From a file or a live object to a graph in its own framework's dialect.
+
+An importer is a module with `read(source, selection) -> Graph`. It runs no inference: values carry
+the types that the file declares. It must keep every tensor that the selection names, and may drop
+what they do not need. Cutting and inference are the same for every format, and happen here.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from moco_nb.canonical import infer
+from moco_nb.errors import InvalidModel
+from moco_nb.importers.selection import select
+from moco_nb.importers.source import Source, open_source
+from moco_nb.ir import Graph
+from moco_nb.options import Selection
+
+__all__ = ["Source", "import_graph", "open_source", "typed_part"]
+
+
+def import_graph(source: Source, selection: Selection) -> Graph:
+    importer = import_module(f"moco_nb.importers.{source.importer}")
+    return typed_part(importer.read(source, selection), selection)
+
+
+def typed_part(graph: Graph, selection: Selection) -> Graph:
+    graph = infer(select(graph, selection))
+    for node in graph.nodes:
+        if isinstance(node.blocker, InvalidModel):
+            types = ", ".join(str(value.type) for value in node.inputs[:6] if value)
+            message = (
+                f"Node {node.name!r} ({node.op.name} of {types}) is not valid: {node.blocker}."
+            )
+            raise InvalidModel(message) from node.blocker.__cause__
+    return graph

@@ -1,0 +1,24 @@
+"""The one graph type that every dialect shares."""
+
+from moco_nb.ir.constant import Array, Constant
+from moco_nb.ir.dims import Dim, Shape, Sym
+from moco_nb.ir.graph import Graph, Node, Origin, Value
+from moco_nb.ir.op import AxisMap, Dialect, Op
+from moco_nb.ir.types import Quantization, TensorType
+
+__all__ = [
+    "Array",
+    "AxisMap",
+    "Constant",
+    "Dialect",
+    "Dim",
+    "Graph",
+    "Node",
+    "Op",
+    "Origin",
+    "Quantization",
+    "Shape",
+    "Sym",
+    "TensorType",
+    "Value",
+]

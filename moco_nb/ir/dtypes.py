@@ -1,0 +1,38 @@
+"""Element types. A dtype is its numpy name; "string", "resource" and "variant" have no size."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
+SIGNED = frozenset({"int4", "int8", "int16", "int32", "int64"})
+UNSIGNED = frozenset({"uint4", "uint8", "uint16", "uint32", "uint64"})
+INTEGERS = SIGNED | UNSIGNED
+OPAQUE = frozenset({"string", "resource", "variant"})
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name in OPAQUE:
+        return np.dtype(object)
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  (slow to import; it registers bfloat16, int4 and float8)
+    return np.dtype(name)
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OSU" else dtype.name
+
+
+def value_range(name: str) -> tuple[float, float]:
+    """The identities of maximum and of minimum."""
+    if name == "bool":
+        return False, True
+    if name not in INTEGERS:
+        return -np.inf, np.inf
+    bits = int(name.removeprefix("u").removeprefix("int"))
+    return (0, 2**bits - 1) if name in UNSIGNED else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)

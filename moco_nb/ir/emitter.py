@@ -1,0 +1,228 @@
+"""Adds nodes to a graph under construction, inferring their types as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from moco_nb.errors import InvalidModel, MocoError, Unsupported, UsageError
+from moco_nb.ir.constant import Array
+from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.graph import NO_ATTRS, Graph, Node, Origin, Value
+from moco_nb.ir.inference import elements_of, infer_outputs
+from moco_nb.ir.op import AxisMap, Op
+from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.types import UNKNOWN, TensorType
+
+Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
+"""A value, or data for a constant."""
+
+Identity = Op(
+    "canonical",
+    "Identity",
+    "shape",
+    shape=lambda x: x.shape,
+    evaluate=lambda x: x,
+    symbolic=elements_of,
+    quantization=lambda x: x.type.quantization,
+    axis_map=AxisMap(),
+    is_view=True,
+)
+
+# What operands and attributes that no framework would accept make a rule raise.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+_PYTHON_DTYPES = {"f": "float32", "i": "int32"}
+
+
+class Emitter:
+    """The part of a builder that is the same for every op."""
+
+    def __init__(self, name: str = "", origin: Origin = ()) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.name, self.origin = name, origin or name
+        """Given to the nodes emitted next."""
+        self._typed_regions: dict[Graph, Graph] = {}
+
+    def child(self) -> Self:
+        return type(self)(self.name, self.origin)
+
+    def input(self, name: str, dtype: Any = None, shape: Iterable[Any] | None = None) -> Value:
+        """A graph input. `dtype` may be a whole TensorType."""
+        type_ = dtype if isinstance(dtype, TensorType) else TensorType(dtype, shape)
+        self.inputs.append(Value(type_, name))
+        return self.inputs[-1]
+
+    def const(self, data: Operand, dtype: str | None = None) -> Value:
+        """A value as it is, or data as a constant. Python numbers are float32 or int32."""
+        if isinstance(data, Value):
+            return data
+        if dtype is None and not isinstance(data, np.ndarray | np.generic):
+            dtype = _PYTHON_DTYPES.get(np.asarray(data).dtype.kind)
+        return Value.constant(np.asarray(data, numpy_dtype(dtype) if dtype else None))
+
+    def apply(self, op: Op, *inputs: Value | None, **attrs: Any) -> Value:
+        """Emits a node that has one output."""
+        return self.emit(op, inputs, attrs)[0]
+
+    def identity(self, x: Value) -> Value:
+        return self.apply(Identity, x)
+
+    def emit(
+        self,
+        op: Op,
+        inputs: Sequence[Value | None],
+        attrs: Mapping[str, Any] = NO_ATTRS,
+        regions: tuple[Graph, ...] = (),
+        declared: tuple[TensorType, ...] = (UNKNOWN,),
+    ) -> tuple[Value, ...]:
+        """Emits a node of any dialect. Outside Canonical, `declared` has a type for each output."""
+        inputs = tuple(inputs)
+        if not op.is_canonical:
+            self.nodes.append(self._lower(op, inputs, attrs, regions, declared))
+            return self.nodes[-1].outputs
+        rule_attrs = {**attrs, "regions": regions} if regions else attrs
+        outputs = infer_outputs(op, inputs, rule_attrs, self.origin)
+        self.nodes.append(Node(op, inputs, outputs, attrs, regions, self.name, self.origin))
+        return outputs
+
+    def emit_typed(
+        self,
+        op: Op,
+        inputs: Sequence[Value | None],
+        attrs: Mapping[str, Any],
+        types: Iterable[TensorType],
+        regions: tuple[Graph, ...] = (),
+    ) -> tuple[Value, ...]:
+        """Emits a node whose output types the caller knows, with no inference or folding."""
+        outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
+        self.nodes.append(Node(op, tuple(inputs), outputs, attrs, regions, self.name, self.origin))
+        return outputs
+
+    def _lower(
+        self,
+        op: Op,
+        inputs: tuple[Value | None, ...],
+        attrs: Mapping[str, Any],
+        regions: tuple[Graph, ...],
+        declared: tuple[TensorType, ...],
+    ) -> Node:
+        node = Node(op, inputs, (), attrs, regions, self.name, self.origin, declared)
+        inner = self.child()
+        try:
+            if op.lowering is None:
+                raise Unsupported("there is no lowering for this op")
+            arguments = op.lowering.arguments(
+                attrs, regions=regions, output_types=declared, op_name=op.name
+            )
+            results = op.lowering.function(inner, *inputs, **arguments)
+            node.outputs = inner._own(results, declared)
+            node.lowered = tuple(flattened(inner.nodes))
+        except (Unsupported, InvalidModel) as error:
+            node.blocker = error.with_traceback(None)
+        except MALFORMED as error:
+            node.blocker = InvalidModel(f"its inputs or attributes are not valid ({error})")
+            node.blocker.__cause__ = error
+        if node.blocker:
+            node.outputs = tuple([Value(type_) for type_ in declared])
+        if regions:
+            node.regions = tuple(inner._typed_regions.get(region, region) for region in regions)
+        return node
+
+    def _own(self, results: Any, declared: tuple[TensorType, ...]) -> tuple[Value, ...]:
+        """A lowering's results as distinct new values, which can take the source's names."""
+        results = [results] if isinstance(results, Value) else list(results)
+        fresh = {value for node in self.nodes for value in node.outputs}
+        outputs = []
+        for index, type_ in enumerate(declared):
+            value = results[index] if index < len(results) else None
+            if value is None:
+                value = self.refused(f"its output {index} is not supported", type_)
+            elif value not in fresh:
+                value = self.identity(value)
+            fresh.discard(value)
+            if type_ is not UNKNOWN:
+                value.type = value.type.merge(type_)
+            outputs.append(value)
+        return tuple(outputs)
+
+    def refused(self, reason: str, type_: TensorType = UNKNOWN) -> Value:
+        """A value that cannot be computed. It blocks a conversion only if an output needs it."""
+        (value,) = self.emit_typed(Op("moco", "Refused"), (), NO_ATTRS, [type_])
+        self.nodes[-1].blocker = Unsupported(reason)
+        return value
+
+    def replay(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
+        """`graph` with these inputs in place of its own, and every type inferred afresh."""
+        inner, hints = self.child(), graph.hints
+        new: dict[Value | None, Value] = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            inner.name, inner.origin = node.name or self.name, node.origin or self.origin
+            outputs = inner.copy(node, [new.get(value, value) for value in node.inputs])
+            for old, value in zip(node.outputs, outputs, strict=True):
+                value.name, new[old] = old.name, value
+                if hints and old.name in hints:
+                    apply_hint(value, hints[old.name])
+        results = [new.get(value, value) for value in graph.outputs]
+        return graph.replace(inputs=inputs, nodes=inner.nodes, outputs=results)
+
+    def copy(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
+        """Emits the op of `node` on other inputs."""
+        declared = node.declared or tuple([value.type for value in node.outputs])
+        outputs = self.emit(node.op, inputs, node.attrs, node.regions, declared)
+        if node.op.dialect == "moco":
+            self.nodes[-1].blocker = node.blocker
+        return outputs
+
+    def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        """Emits the nodes of `graph`, of any dialect, on these arguments."""
+        inputs = [self.identity(argument) for argument in arguments]
+        for value, parameter in zip(inputs, graph.inputs, strict=True):
+            value.name = parameter.name
+        typed = self._typed_regions[graph] = self.replay(graph, inputs)
+        self.nodes.extend(typed.nodes)
+        return list(typed.outputs)
+
+    def graph(
+        self, outputs: Value | Sequence[Value] | Mapping[str, Value], name: str = ""
+    ) -> Graph:
+        """The finished graph. A mapping names the outputs."""
+        if isinstance(outputs, Value):
+            outputs = [outputs]
+        if isinstance(outputs, Mapping):
+            for output_name, value in outputs.items():
+                value.name = value.name or output_name
+        unique = UniqueNames(v.name for v in (*self.inputs, *_outputs_of(self.nodes)))
+        for node in self.nodes:
+            for value in node.outputs:
+                value.name = value.name or unique.claim(node.op.name.lower())
+            if not node.name and node.outputs:
+                node.name = node.origin = node.output.name
+        if not isinstance(outputs, Mapping):
+            outputs = {unique.claim("output") if not v.name else v.name: v for v in outputs}
+        dialect = next((n.op.dialect for n in self.nodes if not n.op.is_canonical), "canonical")
+        return Graph(self.inputs, self.nodes, outputs.values(), outputs, name=name, dialect=dialect)
+
+
+def _outputs_of(nodes: Iterable[Node]) -> Iterator[Value]:
+    return (value for node in nodes for value in node.outputs)
+
+
+def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node as its Canonical nodes, where it has them."""
+    for node in nodes:
+        if node.lowered is None:
+            yield node
+        else:
+            yield from node.lowered
+
+
+def apply_hint(value: Value, hint: TensorType) -> None:
+    try:
+        merged = value.type.merge(hint)
+    except MocoError as error:
+        raise UsageError(f"The hint for {value.name!r} is wrong: {error}.") from None
+    if merged.knowledge > value.type.knowledge:
+        value.type, value.basis = merged, "hint"

@@ -1,0 +1,321 @@
+"""Values, nodes and graphs. None of them changes once it is part of a graph.
+
+A value does not point at its producer, so stages and passes share whatever they leave alone.
+Constants are values that need no node and belong to no graph. Regions are closed: apart from
+constants, all that they use arrives through their inputs.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from importlib import import_module
+from itertools import chain
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from moco_nb.errors import MocoError, NotConstant, UnknownType, UsageError, suggestion
+from moco_nb.ir.constant import Array, Constant
+from moco_nb.ir.dims import Shape, is_static
+from moco_nb.ir.op import Op
+from moco_nb.ir.types import UNKNOWN, Quantization, TensorType
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Origin: TypeAlias = "str | tuple[Origin, ...]"
+"""Source names, nested so that merging two origins takes constant time."""
+Basis: TypeAlias = Literal["declared", "inferred", "hint"]
+NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
+
+
+def source_names(origin: Origin) -> list[str]:
+    names: dict[str, None] = {}
+    seen, pending = set(), [origin]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, str):
+            names[part] = None
+        elif id(part) not in seen:
+            seen.add(id(part))
+            pending.extend(reversed(part))
+    return [name for name in names if name]
+
+
+class Value:
+    """A tensor. Its properties raise UnknownType or NotConstant where the answer is not known."""
+
+    __slots__ = ("basis", "const", "elements", "name", "origin", "type")
+
+    def __init__(
+        self,
+        type: TensorType = UNKNOWN,
+        name: str = "",
+        const: Constant | None = None,
+        basis: Basis = "declared",
+    ) -> None:
+        self.type, self.name, self.const, self.basis = type, name, const, basis
+        self.elements: Array | None = None
+        """For shape arithmetic: an object array of Dim, with None for each unknown element."""
+        self.origin: Origin = name if const else ()
+        """The source nodes that a constant was computed from."""
+
+    @staticmethod
+    def constant(
+        data: Array | Constant, name: str = "", quantization: Quantization | None = None
+    ) -> Value:
+        const = data if isinstance(data, Constant) else Constant.of(data)
+        return Value(TensorType.of(const.dtype, const.shape, quantization), name, const)
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name!r}: {self.type}>"
+
+    def _unknown(self, what: str) -> UnknownType:
+        return UnknownType(f"the {what} of {self.name or 'an operand'!r} is not known")
+
+    @property
+    def dtype(self) -> str:
+        if self.type.dtype is None:
+            raise self._unknown("dtype")
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        if self.type.shape is None:
+            raise self._unknown("shape")
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return self.type.shape is not None and is_static(self.type.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        return tuple(self.static_dim(axis) for axis in range(self.rank))
+
+    def static_dim(self, axis: int) -> int:
+        if not isinstance(dim := self.shape[axis], int):
+            raise self._unknown(f"size on axis {axis}")
+        return dim
+
+    @property
+    def array(self) -> Array:
+        if self.const is None:
+            raise NotConstant(f"{self.name or 'an operand'!r} must be a constant")
+        return self.const.numpy()
+
+    @property
+    def ints(self) -> list[int]:
+        return [int(element) for element in self.array.ravel().tolist()]
+
+    @property
+    def item(self) -> Any:
+        return self.array.item()
+
+
+class Node:
+    """One use of an op. An absent optional input is None."""
+
+    __slots__ = (
+        "attrs",
+        "blocker",
+        "declared",
+        "inputs",
+        "lowered",
+        "name",
+        "op",
+        "origin",
+        "outputs",
+        "regions",
+    )
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Any, ...],
+        outputs: tuple[Value, ...],
+        attrs: Mapping[str, Any] = NO_ATTRS,
+        regions: tuple[Graph, ...] = (),
+        name: str = "",
+        origin: Origin = (),
+        declared: tuple[TensorType, ...] | None = None,
+        lowered: tuple[Node, ...] | None = None,
+        blocker: MocoError | None = None,
+    ) -> None:
+        self.op, self.outputs, self.attrs, self.regions = op, outputs, attrs, regions
+        self.inputs = inputs
+        """Each is a Value or None; the op says which may be None."""
+        self.name, self.origin = name, origin or name
+        self.declared = declared
+        """The output types that the file states, once inference has replaced them in `outputs`."""
+        self.lowered = lowered
+        """The Canonical nodes that compute the same outputs, found by inference."""
+        self.blocker = blocker
+        """Why the node cannot be converted."""
+
+    def replace(self, **changes: Any) -> Node:
+        node = Node(
+            self.op, self.inputs, self.outputs, self.attrs, self.regions,
+            self.name, self.origin, self.declared, self.lowered, self.blocker,
+        )  # fmt: skip
+        for field, value in changes.items():
+            setattr(node, field, value)
+        return node
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def sources(self) -> list[str]:
+        return source_names(self.origin)
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r}: {self.op}>"
+
+
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    def __init__(
+        self,
+        inputs: Iterable[Value],
+        nodes: Iterable[Node],
+        outputs: Iterable[Value],
+        output_names: Iterable[str] | None = None,
+        *,
+        name: str = "",
+        dialect: str = "canonical",
+        hints: Mapping[str, TensorType] = NO_ATTRS,
+        metadata: Mapping[str, Any] = NO_ATTRS,
+    ) -> None:
+        self.inputs, self.nodes, self.outputs = tuple(inputs), tuple(nodes), tuple(outputs)
+        self.output_names = tuple(output_names or (value.name for value in self.outputs))
+        self.name, self.dialect, self.hints = name, dialect, hints
+        self.metadata = metadata
+        """What the file holds beside the graph. "format" names the file's format."""
+
+    def replace(self, **changes: Any) -> Graph:
+        fields = "inputs", "nodes", "outputs", "output_names", "name", "dialect", "hints"
+        return Graph(**{field: getattr(self, field) for field in (*fields, "metadata")} | changes)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(value.name for value in self.inputs)
+
+    @cached_property
+    def ops(self) -> frozenset[Op]:
+        """The ops in use, in regions too."""
+        inner = [region.ops for node in self.nodes if node.regions for region in node.regions]
+        return frozenset([node.op for node in self.nodes]).union(*inner)
+
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[Value, list[Node]]:
+        """For each value that nodes read, those nodes, once for each operand."""
+        consumers: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in filter(None, node.inputs):
+                consumers.setdefault(value, []).append(node)
+        return consumers
+
+    @cached_property
+    def use_counts(self) -> Counter[Value]:
+        """Being a graph output counts as a use."""
+        return Counter(chain(self.outputs, *[node.inputs for node in self.nodes]))
+
+    @cached_property
+    def constants(self) -> tuple[Value, ...]:
+        """The constants that no node here produces, in order of first use."""
+        used = dict.fromkeys(chain(*[node.inputs for node in self.nodes], self.outputs))
+        defined = {*self.inputs, *self.producers}
+        return tuple(value for value in used if value and value.const and value not in defined)
+
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        """The named values, outside regions."""
+        named = {v.name: v for v in chain(self.constants, self.producers, self.inputs) if v.name}
+        return dict(zip(self.output_names, self.outputs)) | named
+
+    def value(self, name: str) -> Value:
+        """The value of this name, where "x" and "x:0" are the same, or this node's first output."""
+        for spelling in (name, name.removesuffix(":0"), f"{name}:0"):
+            if spelling in self.values:
+                return self.values[spelling]
+        for node in self.nodes:
+            if node.name == name and node.outputs:
+                return node.output
+        raise UsageError(f"There is no tensor named {name!r}.{suggestion(name, list(self.values))}")
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those in regions too."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+    def pruned(self) -> Graph:
+        """Without the nodes that no output depends on."""
+        nodes = needed(self.nodes, self.outputs)
+        return self if len(nodes) == len(self.nodes) else self.replace(nodes=nodes)
+
+    def annotate(self, hints: Mapping[str, TensorType]) -> Graph:
+        """With type annotations on the named values, which `moco_nb.infer` then honours."""
+        for name, hint in hints.items():
+            if not isinstance(hint, TensorType):
+                raise UsageError(f"The hint for {name!r} must be a moco_nb.TensorType.")
+        resolved = {self.value(name).name: hint for name, hint in hints.items()}
+        return self.replace(hints={**self.hints, **resolved})
+
+    def __str__(self) -> str:
+        from moco_nb.ir.text import graph_text
+
+        return graph_text(self)
+
+    def __repr__(self) -> str:
+        return str(views().plain_text(self))
+
+    def _repr_html_(self) -> str:
+        return str(views().html(self))
+
+    def _repr_svg_(self) -> str:
+        return str(views().svg(self))
+
+    def table(self) -> DataFrame:
+        """A row for each input, constant and node output, with its shape and dtype."""
+        return views().table(self)  # type: ignore[no-any-return]
+
+    def summary(self) -> DataFrame:
+        """A row for each op: how many nodes, parameters and multiply-adds."""
+        return views().summary(self)  # type: ignore[no-any-return]
+
+    def show(self, around: str | None = None, depth: int = 2, **options: Any) -> Any:
+        """The picture, or the part of it within `depth` edges of the node `around`."""
+        return views().show(self, around, depth, **options)
+
+    def explore(self) -> Any:
+        """A widget to pan, zoom, search and inspect the graph."""
+        return views().explore(self)
+
+
+def views() -> Any:
+    """The one way up from the compiler to `notebook`, taken only when something is shown."""
+    return import_module("moco_nb.notebook.views")
+
+
+def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """The nodes that the outputs depend on, in their order."""
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

@@ -1,0 +1,16 @@
+"""The sizes past which input is refused. docs/limits.md gives the reasons."""
+
+NODES = 2_000_000
+"""Nodes in a model, after its functions are inlined."""
+
+NESTING = 32
+"""Depth of If and While bodies, and of function calls."""
+
+RANK = 32
+"""Axes of a tensor."""
+
+SPLAT_BYTES = 2**31
+"""A constant that a file declares without holding its elements."""
+
+FOLD_GROWTH_BYTES = 2**22
+"""How much larger than its operands a folded constant may be. A larger one stays an op."""

@@ -1,0 +1,146 @@
+"""load and convert: the stages in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moco_nb.blockers import Blocker, find_blockers, refusal
+from moco_nb.errors import UsageError
+from moco_nb.exporters import exporter
+from moco_nb.importers import Source, import_graph, open_source, typed_part
+from moco_nb.ir import Graph, TensorType
+from moco_nb.options import TARGETS, Options, Selection, input_types, names, one_of
+from moco_nb.passes import canonicalize, layout_passes, simplifications
+from moco_nb.result import Result
+from moco_nb.rewrite import History
+
+Names = str | Iterable[str] | None
+
+
+def load(
+    source: Any,
+    *,
+    inputs: Mapping[str, Any] | Names = None,
+    outputs: Names = None,
+    constants: Mapping[str, Any] | None = None,
+    hints: Mapping[str, TensorType] | None = None,
+    signature: str | None = None,
+    tags: Names = None,
+    trusted: bool = False,
+) -> Graph:
+    """Reads a model, keeping its own ops, and infers every shape and dtype.
+
+    Args:
+        source: A path, bytes, a Graph, or a live GraphDef, ModelProto, Keras model or tf.function.
+        inputs: The inputs in order, as names or `{name: shape}`. An inner tensor cuts the graph.
+        outputs: The outputs in order. By default the signature's, else what nothing consumes.
+        constants: Values that replace inputs.
+        hints: Types for tensors that inference cannot find, such as a custom op's outputs.
+        signature: Which SavedModel or TFLite signature.
+        tags: Which graph of a SavedModel.
+        trusted: Lets a Keras file run the code in its Lambda layers.
+    """
+    for keyword, given in (("constants", constants), ("hints", hints)):
+        if not isinstance(given, Mapping | None):
+            raise UsageError(f"{keyword}= takes a dict from tensor names, not {given!r}.")
+    selection = Selection(
+        None if inputs is None else input_types(inputs),
+        None if outputs is None else names("outputs", outputs),
+        constants or {},
+        hints or {},
+        signature,
+        names("tags", tags) or None,
+        trusted,
+    )
+    if isinstance(source, Result):
+        source = bytes(source)
+    if isinstance(source, Graph):
+        graph = typed_part(source, selection)
+        opened: Source | None = source.metadata.get("source")
+        selection = _combined(source.metadata.get("selection", selection), selection)
+    else:
+        opened = open_source(source)
+        graph = import_graph(opened, selection)
+    name = graph.name or (opened.path.stem if opened and opened.path else "model")
+    metadata = {**graph.metadata, "source": opened, "selection": selection}
+    return graph.replace(name=name, metadata=metadata)
+
+
+def _combined(first: Selection, then: Selection) -> Selection:
+    return first._replace(
+        inputs=first.inputs if then.inputs is None else then.inputs,
+        outputs=then.outputs or first.outputs,
+        constants={**first.constants, **then.constants},
+        hints={**first.hints, **then.hints},
+    )
+
+
+def convert(source: Any, to: str = "tflite", **keywords: Any) -> Result:
+    """Converts a model exactly, or raises a MocoError that says what is in the way.
+
+    Args:
+        source: Anything that `load` takes. Its keywords are taken here too.
+        to: "tflite", "circle" or "onnx".
+        quantize: "float16", "dynamic", "int8" or "int16x8".
+        calibration: Samples: `{input name: array}` dicts, arrays, or the path of an .npz file.
+        keep_float: Patterns of source nodes to leave unquantised.
+        min_snr: A goal in dB, reached by raising the fewest layers to higher precision.
+        io_dtype: "int8" quantises the inputs and outputs too.
+        io_layout: "nhwc" or "nchw", for image inputs and outputs.
+        opset: The ONNX opset to write.
+        custom_ops: Ops to write as TFLite custom operators.
+        skip_passes: Passes to switch off, by name.
+    """
+    history, options, blockers = run_stages(source, to, **keywords)
+    if blockers:
+        raise refusal(blockers, options.to)
+    return Result(history, options)
+
+
+def run_stages(source: Any, to: str, **keywords: Any) -> tuple[History, Options, list[Blocker]]:
+    options = _options(to, keywords)
+    if unknown := keywords.keys() - Selection._fields:
+        known = ", ".join([*Selection._fields, *Options._fields])
+        raise UsageError(f"{min(unknown)}= is not a keyword. The keywords are {known}.")
+    return _compile(load(source, **keywords), options)
+
+
+def _options(to: str, keywords: dict[str, Any]) -> Options:
+    """Takes the keywords of `convert` alone out of `keywords`."""
+    given = Options(to, **{key: keywords.pop(key) for key in Options._fields if key in keywords})
+    return given._replace(
+        to=one_of("to", to or "", TARGETS),
+        quantize=one_of("quantize", given.quantize, ("float16", "dynamic", "int8", "int16x8")),
+        io_layout=one_of("io_layout", given.io_layout, ("nhwc", "nchw")),
+        keep_float=names("keep_float", given.keep_float),
+        custom_ops=names("custom_ops", given.custom_ops),
+        skip_passes=names("skip_passes", given.skip_passes),
+    )
+
+
+def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[Blocker]]:
+    target = exporter(options.to)
+    history = History(imported, options.skip_passes)
+    history.notes += imported.metadata.get("notes", ())
+    history.run("canonical", [canonicalize])
+    history.settle("simplified", simplifications())
+    simplified = history.graph
+    history.run("laid out", layout_passes(target.CHANNELS_LAST, options.io_layout))
+    if history.graph is not simplified:
+        history.settle("laid out", simplifications())
+    if options.quantize or options.io_dtype or options.min_snr or options.calibration is not None:
+        from moco_nb.passes.quantize import quantization_passes
+
+        if blockers := find_blockers(history.graph, imported, ("canonical",)):
+            return history, options, blockers
+        history.run("quantized", quantization_passes(options))
+    history.run(options.to, target.passes(options))
+    history.check_skipped_names()
+    blockers = find_blockers(history.graph, imported, target.DIALECTS)
+    if target.KEEPS_SIGNATURES and (others := imported.metadata.get("other_signatures")):
+        compiled = [_compile(typed_part(other, Selection()), options) for other in others]
+        blockers += [blocker for *_, found in compiled for blocker in found]
+        signatures = {"other_signatures": tuple(other.graph for other, *_ in compiled)}
+        history.graph = history.graph.replace(metadata={**history.graph.metadata, **signatures})
+    return history, options, blockers

@@ -1,0 +1,89 @@
+"""A finished conversion."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moco_nb.errors import UsageError
+from moco_nb.exporters import exporter
+from moco_nb.formats.files import Files, chunk_size, pieces, save_atomically
+from moco_nb.ir import Graph
+from moco_nb.ir.graph import views
+from moco_nb.options import TARGETS, Options
+from moco_nb.rewrite import History
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from moco_nb.verify import Report
+
+
+class Result:
+    """The converted model, with every stage that led to it."""
+
+    def __init__(self, history: History, options: Options) -> None:
+        self.history, self.options = history, options
+        self._files = self._export(f"model.{options.to}")
+
+    def _export(self, file_name: str) -> Files:
+        return exporter(self.options.to).export(self.graph, file_name)
+
+    @property
+    def graph(self) -> Graph:
+        """The final graph, in the target's dialect."""
+        return self.history.graph
+
+    @property
+    def stages(self) -> dict[str, Graph]:
+        """The graph after each stage, from "imported" to the target's name."""
+        return dict(self.history.stages)
+
+    @property
+    def notes(self) -> list[str]:
+        """Each change that the target forced, and anything else that the user should know."""
+        return list(self.history.notes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk_size(chunk) for chunks in self._files.values() for chunk in chunks)
+
+    def __bytes__(self) -> bytes:
+        chunks, *beside = self._files.values()
+        if beside:
+            raise UsageError("This model is too large for one file. Use save().")
+        return b"".join(pieces(chunks))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the file. One that is there already is replaced only when the new one is whole."""
+        path = Path(os.path.expanduser(path))
+        if (suffix := path.suffix[1:].lower()) in TARGETS and suffix != self.options.to:
+            raise UsageError(f"This result is {self.options.to}; convert with to={suffix!r}.")
+        chunks, *beside = self._files.values()
+        save_atomically(path.parent, self._export(path.name) if beside else {path.name: chunks})
+        return path
+
+    def verify(self, inputs: Any = None, **keywords: Any) -> Report:
+        """Runs the source and the result in their own runtimes, and compares them."""
+        from moco_nb.verify import verify_result
+
+        return verify_result(self, inputs, **keywords)
+
+    def passes(self) -> DataFrame:
+        """A row for each pass: what it changed, and how long it took."""
+        return views().passes(self)  # type: ignore[no-any-return]
+
+    def trace(self, name: str) -> DataFrame:
+        """What became of a source node, or where a final node came from."""
+        return views().trace(self, name)  # type: ignore[no-any-return]
+
+    def explore(self) -> Any:
+        """A widget that steps through the stages, the passes and each rewrite."""
+        return views().explore_result(self)
+
+    def __repr__(self) -> str:
+        return str(views().result_text(self))
+
+    def _repr_html_(self) -> str:
+        return str(views().result_html(self))

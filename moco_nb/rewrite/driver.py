@@ -1,0 +1,238 @@
+"""Applies rules to a graph in one forward sweep over a worklist."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from moco_nb.canonical import Builder
+from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.ir import Graph, Node, Op, Value
+from moco_nb.ir.graph import needed
+from moco_nb.rewrite.history import Log, Rewrite
+
+Replacement: TypeAlias = Value | Sequence[Value] | None
+Rule: TypeAlias = Callable[["Match"], Replacement]
+"""Gives the values that replace the matched node's outputs, or None to leave it."""
+
+_MOST_REWRITES_PER_NODE = 20_000
+
+
+class Match:
+    """A node offered to a rule. The nodes before it have been rewritten already."""
+
+    __slots__ = ("_builder", "_sweep", "attrs", "inputs", "node")
+
+    def __init__(self, sweep: Sweep, node: Node) -> None:
+        self._sweep, self.node, self.inputs, self.attrs = sweep, node, node.inputs, node.attrs
+        self._builder: Builder | None = None
+
+    @property
+    def b(self) -> Builder:
+        """Builds the replacement. Whatever the rule's result does not need is dropped."""
+        if self._builder is None:
+            self._builder = Builder(self.node.name, self.node.origin)
+        return self._builder
+
+    @property
+    def output(self) -> Value:
+        return self.node.outputs[0]
+
+    @property
+    def graph(self) -> Graph:
+        """The graph or region as it was when the sweep began."""
+        return self._sweep.graph
+
+    def uses(self, value: Value) -> int:
+        """How many operands and graph outputs are this value."""
+        return self._sweep.uses.get(value, 0)
+
+    def producer(self, value: Value | int, *ops: Op) -> Node | None:
+        """The node that makes a value, or the input of this index, if its op is among `ops`."""
+        node = self._sweep.producers.get(self.inputs[value] if isinstance(value, int) else value)
+        return node if node and (not ops or node.op in ops) else None
+
+    def sole_producer(self, value: Value | int, *ops: Op) -> Node | None:
+        """Like `producer`, where nothing else uses the value: the test before a fusion."""
+        value = self.inputs[value] if isinstance(value, int) else value
+        assert not isinstance(value, int)
+        return self.producer(value, *ops) if self.uses(value) == 1 else None
+
+    def become(self, op: Op, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
+        """A node of another op with the same output types and regions."""
+        types = [value.type for value in self.node.outputs]
+        return self.b.emit_typed(op, inputs, attrs, types, self.node.regions)
+
+    def note(self, text: str) -> None:
+        """Tells the user, in the result's summary, of a change that the target forces."""
+        self._sweep.log.notes.append(text)
+
+
+class Sweep:
+    def __init__(
+        self,
+        graph: Graph,
+        rules_for: Callable[[Op], Sequence[Rule]],
+        log: Log,
+        records_refusals: bool = False,
+    ) -> None:
+        self.graph, self.log = graph, log
+        self.producers: Mapping[Value, Node] = graph.producers
+        self.uses: Mapping[Value, int] = graph.use_counts
+        self._rules_for, self._records_refusals = rules_for, records_refusals
+        self._replaced: dict[Value, Value] = {}
+        self._dead: set[Node] = set()
+        self._pending: list[Node] = []
+        self._changed = False
+
+    def run(self) -> Graph:
+        graph, replaced, dead, rules_for = self.graph, self._replaced, self._dead, self._rules_for
+        pending = self._pending = list(reversed(graph.nodes))
+        budget = len(self.log.rewrites) + _MOST_REWRITES_PER_NODE + 200 * len(graph.nodes)
+        done = []
+        while pending:
+            node = pending.pop()
+            if node in dead:
+                continue
+            if replaced and not replaced.keys().isdisjoint(node.inputs):
+                node, learnt = self._rewire(node)
+                if learnt and self._reinfer(node):
+                    continue
+            if node.regions:
+                node = self._sweep_regions(node)
+            if (rules := rules_for(node.op)) and not self.log.is_full:
+                node = self._try(node, rules)
+                if len(self.log.rewrites) > budget:
+                    rule = self.log.rewrites[-1].rule
+                    raise LimitExceeded(f"The rule {rule!r} keeps rewriting its own result.")
+            done.append(node)
+        if not self._changed:
+            return graph
+        nodes = [node for node in done if node not in dead]
+        return graph.replace(nodes=nodes, outputs=map(self._resolve, graph.outputs))
+
+    def _indexes(self) -> tuple[dict[Value, Node], dict[Value, int]]:
+        """The producers and use counts, copied from the graph's own on the first change."""
+        if not self._changed:
+            self._changed = True
+            self.producers, self.uses = dict(self.producers), dict(self.uses)
+        return self.producers, self.uses  # type: ignore[return-value]
+
+    def _resolve(self, value: Value) -> Value:
+        while value in self._replaced:
+            value = self._replaced[value]
+        return value
+
+    def _update(self, node: Node, **changes: Any) -> Node:
+        node = node.replace(**changes)
+        producers, _ = self._indexes()
+        for value in node.outputs:
+            producers[value] = node
+        return node
+
+    def _rewire(self, node: Node) -> tuple[Node, bool]:
+        """The node on its new inputs, and whether more is known of them than of the old."""
+        inputs = tuple(map(self._resolve, node.inputs))
+        learnt = node.op.is_canonical and any(map(_says_more, inputs, node.inputs))
+        return self._update(node, inputs=inputs, lowered=None), learnt
+
+    def _reinfer(self, node: Node) -> bool:
+        match = Match(self, node)
+        outputs = match.b.copy(node, node.inputs)
+        if not any(map(_says_more, outputs, node.outputs)):
+            return False
+        self._commit(match, outputs)
+        return True
+
+    def _sweep_regions(self, node: Node) -> Node:
+        regions = tuple(
+            Sweep(region, self._rules_for, self.log, self._records_refusals).run()
+            for region in node.regions
+        )
+        return node if regions == node.regions else self._update(node, regions=regions)
+
+    def _try(self, node: Node, rules: Sequence[Rule]) -> Node:
+        for rule in rules:
+            match = Match(self, node)
+            try:
+                result = rule(match)
+            except Unsupported as error:
+                if self._records_refusals:
+                    return self._update(node, blocker=error.with_traceback(None))
+                continue
+            if result is not None:
+                results = (result,) if isinstance(result, Value) else tuple(result)
+                try:
+                    removed, added = self._commit(match, results)
+                except InvalidModel as error:
+                    raise InvalidModel(f"{rule.__name__} rewrote {node} wrongly: {error}") from None
+                pairs = tuple(zip(node.outputs, results))
+                self.log.rewrites.append(Rewrite(rule.__name__, removed, added, pairs))
+                break
+        return node
+
+    def _commit(
+        self, match: Match, results: Sequence[Value]
+    ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+        root, (producers, uses) = match.node, self._indexes()
+        if len(results) != len(root.outputs):
+            raise InvalidModel(f"it gave {len(results)} values for {len(root.outputs)} outputs")
+        built = match._builder.nodes if match._builder else []
+        fresh = {value for node in built for value in node.outputs}
+        live = [new for old, new in zip(root.outputs, results) if uses.get(old)]
+        added = needed([n for n in built if not all(v.const for v in n.outputs)], live)
+        for node in added:
+            for value in node.outputs:
+                producers[value] = node
+            for value in node.inputs:
+                uses[value] = uses.get(value, 0) + 1
+        for old, new in zip(root.outputs, results):
+            if new is old:
+                del producers[old]  # a constant, which needs no node
+                continue
+            merged = old.type if new.type is old.type else _merged(old, new)
+            if new in fresh or (new.const and not new.name and new not in uses):
+                fresh.discard(new)
+                new.name, new.type = old.name, merged
+                if new.const:
+                    new.origin = (new.origin, root.origin)
+                elif new.elements is None:
+                    new.elements = old.elements
+            self._replaced[old] = new
+            uses[new] = uses.get(new, 0) + uses.pop(old, 0)
+        removed = self._remove(root)
+        origin = tuple([node.origin for node in removed]) if len(removed) > 1 else root.origin
+        for node in added:
+            node.origin = origin if node.origin is root.origin else (node.origin, origin)
+        self._pending.extend(reversed(added))
+        return removed, tuple(added)
+
+    def _remove(self, root: Node) -> tuple[Node, ...]:
+        """Drops a node and all that only it needed; gives them earliest first."""
+        producers, uses = self._indexes()
+        removed = [root]
+        self._dead.add(root)
+        for node in removed:
+            for value in node.inputs:
+                uses[value] -= 1
+                if uses[value] or not (producer := producers.get(value)):
+                    continue
+                if producer not in self._dead and not any(map(uses.get, producer.outputs)):
+                    self._dead.add(producer)
+                    removed.append(producer)
+        return tuple(reversed(removed))
+
+
+def _merged(old: Value, new: Value) -> Any:
+    """The new value's type, keeping the old symbols, which later nodes' types refer to."""
+    merged = old.type.merge(new.type)
+    merged.quantization = new.type.quantization or old.type.quantization
+    return merged
+
+
+def _says_more(new: Value | None, old: Value | None) -> bool:
+    if new is old or new is None or old is None:
+        return False
+    if new.const and not old.const:
+        return True
+    return new.type.shape != old.type.shape and new.type.knowledge > old.type.knowledge

@@ -1,0 +1,107 @@
+"""What each pass did, kept so that a conversion can be stepped through."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from moco_nb.errors import InvalidModel, UsageError, suggestion
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.verifier import verify_graph
+
+if TYPE_CHECKING:
+    from moco_nb.rewrite.passes import Pass
+
+_MOST_ROUNDS = 8
+
+
+class Rewrite(NamedTuple):
+    rule: str
+    removed: tuple[Node, ...]
+    added: tuple[Node, ...]
+    replaced: tuple[tuple[Value, Value], ...] = ()
+    """Each old value with the one that now stands for it."""
+
+
+class Log:
+    """Collects one pass's rewrites, and its notes on changes that the target forced."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.rewrites: list[Rewrite] = []
+        self.notes: list[str] = []
+        self._limit = limit
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a pass that is being replayed should stop here."""
+        return len(self.rewrites) == self._limit
+
+
+class PassRecord(NamedTuple):
+    pass_: Pass
+    stage: str
+    before: Graph
+    after: Graph
+    rewrites: Sequence[Rewrite]
+    seconds: float
+
+    @property
+    def name(self) -> str:
+        return self.pass_.name
+
+    def graph_after(self, count: int) -> Graph:
+        """The graph once the first `count` rewrites are made."""
+        if count >= len(self.rewrites):
+            return self.after
+        return self.pass_.run(self.before, Log(count)) if count else self.before
+
+
+class History:
+    """Runs passes on a graph and records them."""
+
+    def __init__(self, graph: Graph, skip: Collection[str] = ()) -> None:
+        self.graph = graph
+        self.stages = {"imported": graph}
+        self.records: list[PassRecord] = []
+        self.notes: list[str] = []
+        self._skip = skip
+        self._names: set[str] = set()
+        self._checks = bool(os.environ.get("MOCO_NB_CHECK_PASSES"))
+
+    def run(self, stage: str, passes: Iterable[Pass]) -> None:
+        for pass_ in passes:
+            self._run(stage, pass_, always_record=True)
+        self.stages[stage] = self.graph
+
+    def settle(self, stage: str, passes: Sequence[Pass]) -> None:
+        """Runs the passes in turn until none changes anything."""
+        last_seen: dict[Pass, Graph] = {}
+        for round_ in range(_MOST_ROUNDS):
+            for pass_ in passes:
+                if last_seen.get(pass_) is not self.graph:
+                    self._run(stage, pass_, always_record=not round_)
+                    last_seen[pass_] = self.graph
+        self.stages[stage] = self.graph
+
+    def check_skipped_names(self) -> None:
+        for name in self._skip:
+            if name not in self._names:
+                raise UsageError(f"No pass is named {name!r}.{suggestion(name, list(self._names))}")
+
+    def _run(self, stage: str, pass_: Pass, always_record: bool) -> None:
+        self._names.add(pass_.name)
+        if pass_.name in self._skip:
+            return
+        before, log, start = self.graph, Log(), time.perf_counter()
+        self.graph = pass_.run(before, log)
+        seconds = time.perf_counter() - start
+        self.notes += [note for note in dict.fromkeys(log.notes) if note not in self.notes]
+        if always_record or self.graph is not before:
+            self.records.append(PassRecord(pass_, stage, before, self.graph, log.rewrites, seconds))
+        if self._checks and self.graph is not before:
+            try:
+                verify_graph(self.graph)
+            except InvalidModel as error:
+                raise AssertionError(f"{pass_.name} broke the graph: {error}") from error

@@ -1,0 +1,92 @@
+"""The kinds of pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Op
+from moco_nb.rewrite.driver import Match, Replacement, Rule, Sweep
+from moco_nb.rewrite.history import Log, Rewrite
+
+
+class Pass(Protocol):
+    name: str
+    description: str
+
+    def run(self, graph: Graph, log: Log) -> Graph:
+        """Gives `graph` itself if there is nothing to change."""
+
+
+class RulePass:
+    """Rules, indexed by the op at which each starts to match. Regions are rewritten too."""
+
+    def __init__(self, name: str, description: str) -> None:
+        self.name, self.description = name, description
+        self.rules: dict[Op, list[Rule]] = {}
+        self._rules_for_any_op: list[Rule] = []
+
+    def rule(self, *roots: Op) -> Callable[[Rule], Rule]:
+        """Adds the decorated rule, for these ops or for all. Earlier rules are tried first."""
+
+        def register(rule: Rule) -> Rule:
+            for root in roots:
+                self.rules.setdefault(root, [*self._rules_for_any_op]).append(rule)
+            if not roots:
+                for rules in (self._rules_for_any_op, *self.rules.values()):
+                    rules.append(rule)
+            return rule
+
+        return register
+
+    def rules_for(self, op: Op) -> Sequence[Rule]:
+        return self.rules.get(op, self._rules_for_any_op)
+
+    def run(self, graph: Graph, log: Log) -> Graph:
+        if not self._rules_for_any_op and self.rules.keys().isdisjoint(graph.ops):
+            return graph
+        return Sweep(graph, self.rules_for, log).run()
+
+
+class Legalizer(RulePass):
+    """Turns Canonical into a target's dialect.
+
+    A rule gives the target's op, or other Canonical ops, which are legalized in turn. Where no rule
+    applies, a composite is decomposed. A rule that raises Unsupported marks its node as a blocker,
+    so that all of them can be reported at once.
+    """
+
+    def __init__(self, name: str, description: str, dialect: str) -> None:
+        super().__init__(name, description)
+        self.dialect = dialect
+
+    def rules_for(self, op: Op) -> Sequence[Rule]:
+        return [*super().rules_for(op), decompose] if op.is_canonical else self.rules.get(op, ())
+
+    def run(self, graph: Graph, log: Log) -> Graph:
+        legal = Sweep(graph, self.rules_for, log, records_refusals=True).run()
+        return legal.replace(dialect=self.dialect)
+
+
+def decompose(m: Match) -> Replacement:
+    if m.node.op.decompose is None:
+        raise Unsupported("the target has no kernel for it with these types and attributes")
+    result: Replacement = m.node.op.decompose(m.b, *m.inputs, **m.attrs)
+    return result
+
+
+class GraphPass:
+    """A function of the whole graph. Unless it logs its own, it counts as a single rewrite."""
+
+    def __init__(self, name: str, description: str, run: Callable[[Graph, Log], Graph]) -> None:
+        self.name, self.description, self._run = name, description, run
+
+    def run(self, graph: Graph, log: Log) -> Graph:
+        after = self._run(graph, log)
+        if after is not graph and not log.rewrites:
+            old, new = set(graph.nodes), set(after.nodes)
+            removed = tuple([node for node in graph.nodes if node not in new])
+            added = tuple([node for node in after.nodes if node not in old])
+            log.rewrites.append(Rewrite(self.name, removed, added))
+        return after

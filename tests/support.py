@@ -1,0 +1,88 @@
+"""Runs converted files in the real runtimes, sharing no code with the product's own runners."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import moco_nb as mn
+from moco_nb.canonical import interpreter
+
+
+def sample(shape, dtype="float32", low=-3, high=3, seed=0):
+    rng = np.random.default_rng(seed)
+    if dtype == "bool":
+        return np.asarray(rng.uniform(size=shape) > 0.5)
+    if np.dtype(dtype).kind in "iu":
+        return np.asarray(rng.integers(low, high + 1, shape)).astype(dtype)
+    return np.asarray(rng.uniform(low, high, shape), dtype)
+
+
+def samples_for(graph, open_size=3):
+    return [
+        sample([d if isinstance(d, int) else open_size for d in v.shape], v.dtype, seed=seed)
+        for seed, v in enumerate(graph.inputs)
+    ]
+
+
+def run_tflite(model, inputs):
+    from ai_edge_litert.interpreter import Interpreter
+
+    runtime = Interpreter(model_content=model, num_threads=1)
+    details = runtime.get_input_details()
+    for detail, array in zip(details, inputs, strict=True):
+        if tuple(detail["shape"]) != array.shape:
+            runtime.resize_tensor_input(detail["index"], array.shape)
+    runtime.allocate_tensors()
+    for detail, array in zip(details, inputs):
+        runtime.set_tensor(detail["index"], array.astype(detail["dtype"]))
+    runtime.invoke()
+    return [runtime.get_tensor(detail["index"]) for detail in runtime.get_output_details()]
+
+
+def run_onnx(model, inputs):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options)
+    names = [value.name for value in session.get_inputs()]
+    return session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def run_circle(model, inputs):
+    import onert
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.circle")
+        path.write_bytes(model)
+        session = onert.infer.session(str(path), "cpu")
+        return [np.array(output) for output in session.infer(list(inputs))]
+
+
+RUN = {"tflite": run_tflite, "onnx": run_onnx, "circle": run_circle}
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """Floats within `tolerance` of the output's largest magnitude; anything else exactly."""
+    for actual, expected in zip(got, want, strict=True):
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        assert actual.shape == expected.shape
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, expected)
+        else:
+            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale + 1e-7)
+
+
+def assert_converts(graph, to, inputs=None, **keywords):
+    """The converted graph, in its runtime, gives what the graph as written does in numpy."""
+    inputs = samples_for(graph) if inputs is None else inputs
+    result = mn.convert(graph, to=to, **keywords)
+    assert_close(RUN[to](bytes(result), inputs), interpreter.run(mn.infer(graph), inputs))
+    return result
+
+
+def op_names(graph):
+    return [node.op.name for node in graph.nodes]
