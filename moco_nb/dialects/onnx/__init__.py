@@ -1,0 +1,1 @@
+"""ONNX's ops: `lower` takes them to Canonical and `legalize` makes them from it."""
