@@ -1,0 +1,65 @@
+"""The TFLite and Circle schemas as tables, distilled by scripts/make_flatbuffer_schemas.py."""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+STRUCT_CODES = {
+    "bool": "?",
+    "int8": "b",
+    "uint8": "B",
+    "int16": "h",
+    "uint16": "H",
+    "int32": "i",
+    "uint32": "I",
+    "int64": "q",
+    "uint64": "Q",
+    "float32": "f",
+    "float64": "d",
+}
+"""The scalar kinds."""
+
+
+class Field(NamedTuple):
+    name: str
+    slot: int
+    kind: str
+    """A scalar kind, "string", a table's name, one of those in brackets for a vector, or "union",
+    whose table is named by the field `{name}_type`."""
+    default: Any
+    """As stored: a number for an enum."""
+    enum: str | None
+
+
+class Schema:
+    def __init__(self, name: str, description: dict[str, Any]) -> None:
+        self.name = name
+        self.identifier: bytes = description["identifier"].encode()
+        self.options: dict[str, str] = description["options"]
+        """The options table of each operator that has one."""
+        self.enums: dict[str, dict[str, int]] = description["enums"]
+        """Each enum's numbers by name. The names of "TensorType" are dtypes."""
+        self.enums["TensorType"] = {k.lower(): n for k, n in self.enums["TensorType"].items()}
+        self._tables = description["tables"]
+        self._fields: dict[str, dict[str, Field]] = {}
+        self._names: dict[str, dict[int, str]] = {}
+
+    def fields(self, table: str) -> dict[str, Field]:
+        if table not in self._fields:
+            self._fields[table] = {row[0]: Field(*row) for row in self._tables[table]}
+        return self._fields[table]
+
+    def names(self, enum: str) -> dict[int, str]:
+        """An enum's names by number."""
+        if enum not in self._names:
+            self._names[enum] = {number: name for name, number in self.enums[enum].items()}
+        return self._names[enum]
+
+
+@cache
+def schema(name: str) -> Schema:
+    """The schema of "tflite" or "circle"."""
+    return Schema(name, json.loads(Path(__file__).with_name(f"{name}_schema.json").read_bytes()))
