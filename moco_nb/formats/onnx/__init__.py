@@ -1,0 +1,40 @@
+"""ONNX's messages and element types, without the `onnx` package, which is slow to import."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from moco_nb.formats.protos import Schema
+
+SCHEMA = Schema(Path(__file__).with_name("messages.binpb"))
+NEWEST_OPSET = 29
+
+_DTYPE_NAMES = (
+    "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool", "float16",
+    "float64", "uint32", "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn",
+    "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn",
+    "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn", "float6_e3m2fn",
+)  # fmt: skip
+DTYPES = dict(enumerate(_DTYPE_NAMES, 1))
+DTYPE_CODES = {name: code for code, name in DTYPES.items()}
+PACKED_BITS = {
+    "int2": 2, "uint2": 2, "int4": 4, "uint4": 4,
+    "float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6,
+}  # fmt: skip
+"""The types that share bytes in a file, lowest bits first."""
+
+
+def message(name: str) -> Any:
+    """The class of a message, such as "ModelProto"."""
+    return SCHEMA[name]
+
+
+def _weights_route() -> dict[int, Any]:
+    tensor = {9: None}  # raw_data
+    graph: dict[int, Any] = {5: tensor}  # initializer
+    graph[1] = node = {5: {5: tensor, 6: graph}}  # node.attribute.t and .g
+    return {7: graph, 25: {7: node}}  # graph, functions.node
+
+
+WEIGHTS_ROUTE = _weights_route()
