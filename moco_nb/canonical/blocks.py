@@ -1,19 +1,19 @@
-"""Ops that trade an image's space against its depth or its batch. All take channels last."""
+"""Ops that trade an image's space against its depth or its batch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moco_nb.canonical.movement import END, Movement
 from moco_nb.canonical.registry import define, require, same_quantization
+from moco_nb.canonical.windows import join_shape, split_shape, to_channels_first, to_channels_last
 from moco_nb.ir import Dim, Shape, Value
+from moco_nb.ir.op import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
-
-Pairs = tuple[tuple[int, int], ...]
 
 
 def _divide(dim: Dim, by: int) -> Dim:
@@ -21,14 +21,24 @@ def _divide(dim: Dim, by: int) -> Dim:
     return dim // by
 
 
-def _depth_to_space_shape(x: Value, *, block: int) -> Shape:
-    n, h, w, c = x.shape
-    return n, h * block, w * block, _divide(c, block * block)
+def _depth_to_space_shape(x: Value, *, block: int, channels_last: bool) -> Shape:
+    n, (h, w), c = split_shape(x.shape, channels_last)
+    return join_shape(n, (h * block, w * block), _divide(c, block * block), channels_last)
 
 
-def _space_to_depth_shape(x: Value, *, block: int) -> Shape:
-    n, h, w, c = x.shape
-    return n, _divide(h, block), _divide(w, block), c * block * block
+def _space_to_depth_shape(x: Value, *, block: int, channels_last: bool) -> Shape:
+    n, (h, w), c = split_shape(x.shape, channels_last)
+    return join_shape(n, (_divide(h, block), _divide(w, block)), c * block * block, channels_last)
+
+
+def _in_either_layout(decompose: Rule) -> Rule:
+    def wrapped(b: Builder, x: Value, *, block: int, channels_last: bool) -> Any:
+        if channels_last:
+            return decompose(b, x, block=block)
+        moved = decompose(b, b.transpose(x, to_channels_last(4)), block=block)
+        return b.transpose(moved, to_channels_first(4))
+
+    return wrapped
 
 
 def _decompose_depth_to_space(b: Builder, x: Value, *, block: int) -> Value:
@@ -78,8 +88,8 @@ def _decompose_batch_to_space(b: Builder, x: Value, *, blocks: tuple[int, ...]) 
 DepthToSpace, SpaceToDepth, SpaceToBatch, BatchToSpace = (
     define(name, "shape", shape=shape, decompose=decompose, quantization=same_quantization)
     for name, shape, decompose in (
-        ("DepthToSpace", _depth_to_space_shape, _decompose_depth_to_space),
-        ("SpaceToDepth", _space_to_depth_shape, _decompose_space_to_depth),
+        ("DepthToSpace", _depth_to_space_shape, _in_either_layout(_decompose_depth_to_space)),
+        ("SpaceToDepth", _space_to_depth_shape, _in_either_layout(_decompose_space_to_depth)),
         ("SpaceToBatch", _space_to_batch_shape, _decompose_space_to_batch),
         ("BatchToSpace", _batch_to_space_shape, _decompose_batch_to_space),
     )
@@ -87,12 +97,12 @@ DepthToSpace, SpaceToDepth, SpaceToBatch, BatchToSpace = (
 
 
 class Blocks(Movement):
-    def depth_to_space(self, x: Value, block: int) -> Value:
+    def depth_to_space(self, x: Value, block: int, channels_last: bool = True) -> Value:
         """The channels are ordered block row, block column, depth."""
-        return self.apply(DepthToSpace, x, block=block)
+        return self.apply(DepthToSpace, x, block=block, channels_last=channels_last)
 
-    def space_to_depth(self, x: Value, block: int) -> Value:
-        return self.apply(SpaceToDepth, x, block=block)
+    def space_to_depth(self, x: Value, block: int, channels_last: bool = True) -> Value:
+        return self.apply(SpaceToDepth, x, block=block, channels_last=channels_last)
 
     def space_to_batch(self, x: Value, blocks: Sequence[int], pads: Value) -> Value:
         """`pads` has a pair for each blocked axis."""

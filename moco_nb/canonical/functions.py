@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 
-def erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return lambda x: np.fromiter(map(function, x.ravel().tolist()), float, x.size).reshape(x.shape)
 
 
 def polynomial(b: Builder, x: Value, coefficients: list[float]) -> Value:
@@ -34,6 +35,15 @@ def _decompose_erf(b: Builder, x: Value) -> Value:
     far = b.mul(b.sign(x), b.sub(1, b.mul(b.mul(tail, t), b.exp(b.neg(square)))))
     series = [2 / math.sqrt(math.pi) * term for term in (-1 / 42, 1 / 10, -1 / 3, 1)]
     return b.where(b.less(square, 0.0625), b.mul(x, polynomial(b, square, series)), far)
+
+
+def _decompose_erfc(b: Builder, x: Value) -> Value:
+    """A Chebyshev fit whose relative error stays near 1.2e-7 in the tail, where 1 - erf is 0."""
+    t = b.div(1, b.add(b.mul(b.abs(x), 0.5), 1))
+    fit = [0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807]
+    fit += [-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223]
+    tail = b.mul(t, b.exp(b.sub(polynomial(b, t, fit), b.square(x))))
+    return b.where(b.less(x, 0), b.sub(2, tail), tail)
 
 
 def _decompose_log1p(b: Builder, x: Value) -> Value:
@@ -77,7 +87,8 @@ Sqrt = elementwise("Sqrt", np.sqrt)
 Rsqrt = elementwise("Rsqrt", lambda x: 1 / np.sqrt(x), lambda b, x: b.div(1, b.sqrt(x)))
 Log1p = elementwise("Log1p", np.log1p, _decompose_log1p)
 Expm1 = elementwise("Expm1", np.expm1, _decompose_expm1)
-Erf = elementwise("Erf", erf, _decompose_erf)
+Erf = elementwise("Erf", _each(math.erf), _decompose_erf)
+Erfc = elementwise("Erfc", _each(math.erfc), _decompose_erfc)
 Sin = elementwise("Sin", np.sin)
 Cos = elementwise("Cos", np.cos)
 Tan = elementwise("Tan", np.tan, lambda b, x: b.div(b.sin(x), b.cos(x)))
@@ -105,6 +116,7 @@ class Functions(Elementwise):
     log1p = method(Log1p)
     expm1 = method(Expm1)
     erf = method(Erf)
+    erfc = method(Erfc)
     sin = method(Sin)
     cos = method(Cos)
     tan = method(Tan)

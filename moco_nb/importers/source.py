@@ -12,7 +12,7 @@ from moco_nb.formats.wire import delimited_fields
 
 _ONNX_GRAPH_FIELD = 7
 _NOT_MODELS = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model; fetch that with `git lfs pull`",
+    b"version https://git-lfs": "is a Git LFS pointer; fetch the model with `git lfs pull`",
     b"<!doctype html": "is a web page, not a model; download the raw file",
     b"<html": "is a web page, not a model; download the raw file",
     b"\x1f\x8b": "is a gzip archive; unpack it first",

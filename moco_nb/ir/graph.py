@@ -128,6 +128,7 @@ class Node:
         "inputs",
         "lowered",
         "name",
+        "note",
         "op",
         "origin",
         "outputs",
@@ -157,12 +158,15 @@ class Node:
         """The Canonical nodes that compute the same outputs, found by inference."""
         self.blocker = blocker
         """Why the node cannot be converted."""
+        self.note = ""
+        """Why the node is there, where users may wonder."""
 
     def replace(self, **changes: Any) -> Node:
         node = Node(
             self.op, self.inputs, self.outputs, self.attrs, self.regions,
             self.name, self.origin, self.declared, self.lowered, self.blocker,
         )  # fmt: skip
+        node.note = self.note
         for field, value in changes.items():
             setattr(node, field, value)
         return node

@@ -65,7 +65,7 @@ def evaluate(
 
 
 def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin: Origin) -> None:
-    consts = [value and value.const for value in inputs]
+    consts = [value.const if value else None for value in inputs]
     present = [const for const in consts if const]
     origin = (*[value.origin for value in inputs if value], origin)
     sizes = [value.type.nbytes for value in outputs]
@@ -74,7 +74,7 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
         return
 
     def compute() -> list[Array]:
-        return evaluate(op, [const and const.numpy() for const in consts], attrs, outputs)
+        return evaluate(op, [c.numpy() if c else None for c in consts], attrs, outputs)
 
     steps = sum([const.steps for const in present])
     is_cheap = nbytes <= _EAGER_BYTES or (op.is_view and not steps)

@@ -204,6 +204,7 @@ class Sweep:
         origin = tuple([node.origin for node in removed]) if len(removed) > 1 else root.origin
         for node in added:
             node.origin = origin if node.origin is root.origin else (node.origin, origin)
+            node.note = node.note or root.note
         self._pending.extend(reversed(added))
         return removed, tuple(added)
 

@@ -12,6 +12,8 @@ SPATIAL = (
     ops.MaxPool,
     ops.AvgPool,
     ops.Resize,
+    ops.DepthToSpace,
+    ops.SpaceToDepth,
     ops.LocalResponseNorm,
 )
 
