@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from moco_nb.canonical import Builder, infer, ops
+    from moco_nb.extensions import dialect, lowering, remove_rule, rule
     from moco_nb.ir import Graph, Quantization, TensorType
+    from moco_nb.notebook.views import check, diff
     from moco_nb.pipeline import convert, load
     from moco_nb.result import Result
+    from moco_nb.verify import compare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,10 +30,17 @@ __all__ = [
     "TensorType",
     "Unsupported",
     "UsageError",
+    "check",
+    "compare",
     "convert",
+    "dialect",
+    "diff",
     "infer",
     "load",
+    "lowering",
     "ops",
+    "remove_rule",
+    "rule",
 ]
 
 # Each name is imported on first use, so that a program pays only for what it does.
@@ -42,6 +54,13 @@ _HOMES = {
     "convert": "pipeline",
     "load": "pipeline",
     "Result": "result",
+    "compare": "verify",
+    "check": "notebook.views",
+    "diff": "notebook.views",
+    "dialect": "extensions",
+    "lowering": "extensions",
+    "rule": "extensions",
+    "remove_rule": "extensions",
 }
 
 
@@ -49,6 +68,14 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'moco_nb' has no attribute {name!r}")
     return getattr(import_module(f"moco_nb.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    import_module("moco_nb.notebook.extension").load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    import_module("moco_nb.notebook.extension").unload(shell)
 
 
 def __dir__() -> list[str]:

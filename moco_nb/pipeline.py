@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moco_nb.blockers import Blocker, find_blockers, refusal
-from moco_nb.errors import UsageError
+from moco_nb.errors import UsageError, suggestion
 from moco_nb.exporters import exporter
 from moco_nb.importers import Source, import_graph, open_source, typed_part
 from moco_nb.ir import Graph, TensorType
 from moco_nb.options import TARGETS, Options, Selection, input_types, names, one_of
-from moco_nb.passes import canonicalize, layout_passes, simplifications
+from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
 
@@ -28,6 +29,8 @@ def load(
     signature: str | None = None,
     tags: Names = None,
     trusted: bool = False,
+    info: str | os.PathLike[str] | None = None,
+    customop: str | os.PathLike[str] | None = None,
 ) -> Graph:
     """Reads a model, keeping its own ops, and infers every shape and dtype.
 
@@ -40,6 +43,8 @@ def load(
         signature: Which SavedModel or TFLite signature.
         tags: Which graph of a SavedModel.
         trusted: Lets a Keras file run the code in its Lambda layers.
+        info: The path of a ONE `test.info`, which lists the inputs and outputs.
+        customop: The path of a ONE `customop.conf`, which gives custom ops their types.
     """
     for keyword, given in (("constants", constants), ("hints", hints)):
         if not isinstance(given, Mapping | None):
@@ -53,6 +58,10 @@ def load(
         names("tags", tags) or None,
         trusted,
     )
+    if info or customop:
+        from moco_nb.importers.one import with_one_files
+
+        selection = with_one_files(selection, info, customop)
     if isinstance(source, Result):
         source = bytes(source)
     if isinstance(source, Graph):
@@ -100,9 +109,9 @@ def convert(source: Any, to: str = "tflite", **keywords: Any) -> Result:
 
 def run_stages(source: Any, to: str, **keywords: Any) -> tuple[History, Options, list[Blocker]]:
     options = _options(to, keywords)
-    if unknown := keywords.keys() - Selection._fields:
-        known = ", ".join([*Selection._fields, *Options._fields])
-        raise UsageError(f"{min(unknown)}= is not a keyword. The keywords are {known}.")
+    known = [*(load.__kwdefaults__ or ()), *Options._fields]
+    if unknown := keywords.keys() - known:
+        raise UsageError(f"{min(unknown)}= is not a keyword.{suggestion(min(unknown), known)}")
     return _compile(load(source, **keywords), options)
 
 
@@ -123,12 +132,8 @@ def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[
     target = exporter(options.to)
     history = History(imported, options.skip_passes)
     history.notes += imported.metadata.get("notes", ())
-    history.run("canonical", [canonicalize])
-    history.settle("simplified", simplifications())
-    simplified = history.graph
-    history.run("laid out", layout_passes(target.CHANNELS_LAST, options.io_layout))
-    if history.graph is not simplified:
-        history.settle("laid out", simplifications())
+    history.run("canonical", getattr(target, "before_lowering", lambda _: [])(options))
+    optimise(history, target.CHANNELS_LAST, options.io_layout)
     if options.quantize or options.io_dtype or options.min_snr or options.calibration is not None:
         from moco_nb.passes.quantize import quantization_passes
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from moco_nb.canonical.registry import common_dtype, define, same_shape
 from moco_nb.ir import Array, AxisMap, Dim, Op, Shape, Value, dims
-from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, UNSIGNED, numpy_dtype
 from moco_nb.ir.emitter import Emitter, Operand
 from moco_nb.ir.inference import elements_of
 from moco_nb.ir.op import Family, Rule
@@ -158,7 +158,7 @@ SquaredDifference = elementwise(
     "SquaredDifference", lambda x, y: np.square(x - y), lambda b, x, y: b.square(b.sub(x, y))
 )
 Square = elementwise("Square", np.square, lambda b, x: b.mul(x, x))
-Abs = elementwise("Abs", np.abs, lambda b, x: b.maximum(x, b.neg(x)))
+Abs = elementwise("Abs", np.abs, lambda b, x: x if x.dtype in UNSIGNED else b.maximum(x, b.neg(x)))
 Neg = elementwise("Neg", np.negative, lambda b, x: b.sub(0, x), symbolic=_on_dims(operator.neg))
 Sign = elementwise("Sign", np.sign)
 Floor = elementwise("Floor", np.floor)

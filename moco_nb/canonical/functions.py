@@ -63,7 +63,8 @@ def _decompose_cosh(b: Builder, x: Value) -> Value:
 def _decompose_asinh(b: Builder, x: Value) -> Value:
     size = b.abs(x)
     near = b.log1p(b.add(size, b.div(b.square(x), b.add(b.sqrt(b.add(b.square(x), 1)), 1))))
-    return b.mul(b.sign(x), b.where(b.greater(size, 1e8), b.add(b.log(size), math.log(2)), near))
+    is_large = b.greater(size, 200 if x.dtype == "float16" else 1e8)
+    return b.mul(b.sign(x), b.where(is_large, b.add(b.log(size), math.log(2)), near))
 
 
 def _decompose_acosh(b: Builder, x: Value) -> Value:

@@ -21,6 +21,9 @@ class Exporter(Protocol):
     KEEPS_SIGNATURES: bool
     """Whether it also writes the graphs in `metadata["other_signatures"]`."""
 
+    def before_lowering(self, options: Options) -> list[Pass]:
+        """Passes on the imported graph, which may keep nodes that are the target's own already."""
+
     def passes(self, options: Options) -> list[Pass]:
         """They end in the target's dialect. Any node left outside it blocks the conversion."""
 

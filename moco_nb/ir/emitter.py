@@ -179,9 +179,11 @@ class Emitter:
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         """Emits the nodes of `graph`, of any dialect, on these arguments."""
-        inputs = [self.identity(argument) for argument in arguments]
-        for value, parameter in zip(inputs, graph.inputs, strict=True):
-            value.name = parameter.name
+        inputs = list(arguments)
+        for i, parameter in enumerate(graph.inputs):
+            if inputs[i].type.dtype != "variant":  # lists remember their items in a subclass
+                inputs[i] = self.identity(inputs[i])
+                inputs[i].name = parameter.name
         typed = self._typed_regions[graph] = self.replay(graph, inputs)
         self.nodes.extend(typed.nodes)
         return list(typed.outputs)

@@ -2,17 +2,49 @@
 
 from __future__ import annotations
 
-from moco_nb.passes.cleanup import (
-    canonicalize,
-    fold_constants,
-    remove_dead_nodes,
-    remove_identities,
+from moco_nb.passes.cleanup import canonicalize, fold_constants, merge_duplicates, remove_dead_nodes
+from moco_nb.passes.formulas import recognise_functions
+from moco_nb.passes.identities import remove_identities
+from moco_nb.passes.layers import fold_into_layers
+from moco_nb.passes.layout import explain_transposes, layout_passes
+from moco_nb.passes.movement import (
+    merge_concats,
+    merge_reshapes,
+    merge_transposes,
+    move_stored_weights,
 )
-from moco_nb.passes.layout import layout_passes
-from moco_nb.rewrite import Pass
+from moco_nb.passes.norms import recognise_norms
+from moco_nb.passes.shapes import fold_shapes
+from moco_nb.passes.tuning import tune_for_layout
+from moco_nb.passes.windows import fold_padding, recognise_dilation
+from moco_nb.rewrite import History, Pass
 
-__all__ = ["canonicalize", "layout_passes", "simplifications"]
+USER_PASSES: dict[str, Pass] = {}
+"""What `moco_nb.rule` has registered, by name."""
 
 
-def simplifications() -> list[Pass]:
-    return [fold_constants, remove_dead_nodes, remove_identities]
+def optimise(history: History, channels_last: bool, io_layout: str | None) -> None:
+    """Takes an imported graph through the stages "canonical", "simplified" and "laid out"."""
+    simplifications = [
+        remove_identities,
+        merge_reshapes,
+        remove_dead_nodes,
+        merge_duplicates,
+        *USER_PASSES.values(),
+        merge_transposes,
+        merge_concats,
+        move_stored_weights,
+        recognise_functions,
+        recognise_norms,
+        recognise_dilation,
+        fold_padding,
+        fold_into_layers,
+    ]
+    history.run("canonical", [canonicalize])
+    history.run("simplified", [fold_constants, fold_shapes])
+    history.settle("simplified", simplifications)
+    history.run("laid out", layout_passes(channels_last, io_layout))
+    history.settle("laid out", simplifications)
+    history.run("laid out", [tune_for_layout])
+    history.settle("laid out", simplifications)
+    history.run("laid out", [explain_transposes])

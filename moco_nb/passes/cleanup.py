@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import ops
+from collections.abc import Hashable
+
 from moco_nb.ir import Graph, Value
 from moco_nb.ir.graph import needed
-from moco_nb.rewrite import GraphPass, Log, Match, Rewrite, RulePass
+from moco_nb.rewrite import GraphPass, Log, Match, Replacement, Rewrite, RulePass
 
 
 def _canonicalize(graph: Graph, log: Log) -> Graph:
@@ -14,7 +15,8 @@ def _canonicalize(graph: Graph, log: Log) -> Graph:
         if node.lowered is None or log.is_full:
             nodes.append(node)
         else:
-            lowered = tuple(needed(node.lowered, node.outputs))
+            lowered = node.lowered
+            lowered = tuple(needed(lowered, node.outputs)) if len(lowered) > 1 else lowered
             nodes += lowered
             log.rewrites.append(Rewrite(f"lower {node.op.name}", (node,), lowered))
     return graph.replace(nodes=nodes, dialect="canonical")
@@ -24,21 +26,55 @@ def _fold_constants(graph: Graph, log: Log) -> Graph:
     """Inference has found the values already, so their nodes can simply go."""
     nodes = []
     for node in graph.nodes:
-        if node.outputs[0].const and all(v.const for v in node.outputs) and not log.is_full:
+        outputs = node.outputs
+        if outputs and outputs[0].const and all(v.const for v in outputs) and not log.is_full:
             log.rewrites.append(Rewrite("fold", (node,), ()))
         else:
             nodes.append(node)
     return graph.replace(nodes=nodes) if log.rewrites else graph
 
 
+def _without_dead_nodes(graph: Graph) -> Graph:
+    graph = graph.pruned()
+    replaced = {}
+    for node in graph.nodes:
+        if (
+            node.regions
+            and (regions := tuple(map(_without_dead_nodes, node.regions))) != node.regions
+        ):
+            replaced[node] = node.replace(regions=regions)
+    return graph.replace(nodes=[replaced.get(n, n) for n in graph.nodes]) if replaced else graph
+
+
+def _operand_key(value: Value | None) -> Hashable:
+    if value and value.const and value.const.size <= 64 and value.dtype != "string":
+        return value.type, value.array.tobytes()
+    return value
+
+
+def _merge_duplicates(graph: Graph, log: Log) -> Graph:
+    seen: dict[Hashable, tuple[Value, ...]] = {}
+    sweep = RulePass("merge_duplicates", "")
+
+    @sweep.rule()
+    def duplicate(m: Match) -> Replacement:
+        node = m.node
+        if any(v and not v.const and m.uses(v) < 2 for v in node.inputs):
+            return None
+        if node.regions or not node.op.is_canonical:
+            return None
+        key = m.graph, node.op, *map(_operand_key, node.inputs), *node.attrs.items()
+        first = seen.setdefault(key, node.outputs)
+        return None if first is node.outputs or not any(map(m.uses, first)) else first
+
+    return sweep.run(graph, log)
+
+
 canonicalize = GraphPass("canonicalize", "Lowers each source op to Canonical.", _canonicalize)
 fold_constants = GraphPass("fold_constants", "Computes what no input affects.", _fold_constants)
 remove_dead_nodes = GraphPass(
-    "remove_dead_nodes", "Drops what no output needs.", lambda graph, _: graph.pruned()
+    "remove_dead_nodes", "Drops what no output needs.", lambda graph, _: _without_dead_nodes(graph)
 )
-remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
-
-
-@remove_identities.rule(ops.Identity)
-def identity(m: Match) -> Value:
-    return m.inputs[0]  # type: ignore[no-any-return]
+merge_duplicates = GraphPass(
+    "merge_duplicates", "Computes each common subexpression once.", _merge_duplicates
+)

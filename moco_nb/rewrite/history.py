@@ -67,38 +67,39 @@ class History:
         self.records: list[PassRecord] = []
         self.notes: list[str] = []
         self._skip = skip
-        self._names: set[str] = set()
+        self._last_results: dict[str, Graph] = {}
         self._checks = bool(os.environ.get("MOCO_NB_CHECK_PASSES"))
 
     def run(self, stage: str, passes: Iterable[Pass]) -> None:
         for pass_ in passes:
-            self._run(stage, pass_, always_record=True)
+            self._run(stage, pass_)
         self.stages[stage] = self.graph
 
     def settle(self, stage: str, passes: Sequence[Pass]) -> None:
         """Runs the passes in turn until none changes anything."""
-        last_seen: dict[Pass, Graph] = {}
-        for round_ in range(_MOST_ROUNDS):
+        for _ in range(_MOST_ROUNDS):
             for pass_ in passes:
-                if last_seen.get(pass_) is not self.graph:
-                    self._run(stage, pass_, always_record=not round_)
-                    last_seen[pass_] = self.graph
+                self._run(stage, pass_)
         self.stages[stage] = self.graph
 
     def check_skipped_names(self) -> None:
         for name in self._skip:
-            if name not in self._names:
-                raise UsageError(f"No pass is named {name!r}.{suggestion(name, list(self._names))}")
+            if name not in self._last_results:
+                nearest = suggestion(name, list(self._last_results))
+                raise UsageError(f"No pass is named {name!r}.{nearest}")
 
-    def _run(self, stage: str, pass_: Pass, always_record: bool) -> None:
-        self._names.add(pass_.name)
-        if pass_.name in self._skip:
+    def _run(self, stage: str, pass_: Pass) -> None:
+        """A pass that has run before is recorded again only if it changes something."""
+        last_result = self._last_results.get(pass_.name)
+        if pass_.name in self._skip or last_result is self.graph:
+            self._last_results[pass_.name] = self.graph
             return
         before, log, start = self.graph, Log(), time.perf_counter()
         self.graph = pass_.run(before, log)
         seconds = time.perf_counter() - start
         self.notes += [note for note in dict.fromkeys(log.notes) if note not in self.notes]
-        if always_record or self.graph is not before:
+        self._last_results[pass_.name] = self.graph
+        if last_result is None or self.graph is not before:
             self.records.append(PassRecord(pass_, stage, before, self.graph, log.rewrites, seconds))
         if self._checks and self.graph is not before:
             try:

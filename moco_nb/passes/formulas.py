@@ -1,0 +1,238 @@
+"""Recognises activations and other functions that were written out as arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moco_nb.canonical import ops
+from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
+from moco_nb.ir import Node, Op, Value
+from moco_nb.passes.matching import at_hand, either_order, is_close, is_float, scalar, with_constant
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+recognise_functions = RulePass(
+    "recognise_functions", "Finds Rsqrt, SquaredDifference, GELU and other activations."
+)
+Polynomial = dict[int, float]
+_DEEPEST = 6
+_THROUGH_ZERO: dict[Op, Callable[[Any], Any]] = {
+    ops.Neg: np.negative,
+    ops.Abs: np.abs,
+    ops.Relu: lambda y: np.maximum(y, 0),
+}
+
+
+def with_scalar(node: Node | None) -> tuple[Value, float] | None:
+    operands = with_constant(node) if node and is_float(node.output) else None
+    number = scalar(operands[1]) if operands else None
+    return None if not operands or number is None else (operands[0], number)
+
+
+@recognise_functions.rule(ops.Pow)
+def known_power(m: Match) -> Replacement:
+    if not (found := with_scalar(m.node)):
+        return None
+    op = {2: ops.Square, 0.5: ops.Sqrt, -0.5: ops.Rsqrt}.get(found[1])
+    return m.b.apply(op, found[0]) if op else None
+
+
+@recognise_functions.rule(ops.Mul)
+def square(m: Match) -> Replacement:
+    return m.b.square(m.inputs[0]) if m.inputs[0] is m.inputs[1] and is_float(m.output) else None
+
+
+@recognise_functions.rule(ops.Square)
+def squared_difference(m: Match) -> Replacement:
+    difference = m.sole_producer(0, ops.Sub)
+    return m.b.squared_difference(*difference.inputs) if difference and is_float(m.output) else None
+
+
+@recognise_functions.rule(ops.Div)
+def reciprocal_root(m: Match) -> Replacement:
+    root = m.sole_producer(1, ops.Sqrt)
+    if root and scalar(m.inputs[0]) == 1 and root.output.shape == m.output.shape:
+        return m.b.rsqrt(root.inputs[0])
+    return None
+
+
+def _bounds(node: Node | None) -> tuple[Value, float, float] | None:
+    if node is None or not is_float(node.output):
+        return None
+    if node.op in (ops.Relu, ops.Clip):
+        return node.inputs[0], node.attrs.get("low", 0.0), node.attrs.get("high", math.inf)
+    if node.op not in (ops.Maximum, ops.Minimum) or not (found := with_scalar(node)):
+        return None
+    x, limit = found
+    return (x, limit, math.inf) if node.op is ops.Maximum else (x, -math.inf, limit)
+
+
+@recognise_functions.rule(ops.Maximum, ops.Minimum, ops.Relu, ops.Clip)
+def clamp(m: Match) -> Replacement:
+    if not (outer := _bounds(m.node)):
+        return None
+    x, low, high = outer
+    if inner := _bounds(m.sole_producer(x)):
+        x, low, high = inner[0], max(low, inner[1]), min(high, inner[2])
+    if not low <= high or math.isnan(sum(map(abs, (*outer[1:], *(inner or outer)[1:])))):
+        return None
+    if (low, high) == (0, math.inf):
+        return m.b.relu(x) if inner or m.node.op is not ops.Relu else None
+    return m.b.clip(x, low, high) if inner else None
+
+
+@recognise_functions.rule(ops.Maximum)
+def leaky_relu(m: Match) -> Replacement:
+    for x, other in either_order(m.node):
+        scaled = with_scalar(m.sole_producer(other, ops.Mul))
+        if scaled and scaled[0] is x and 0 < scaled[1] < 1:
+            return m.b.leaky_relu(x, scaled[1])
+    return None
+
+
+class _Slopes(NamedTuple):
+    """A function of x that is linear on each side of zero."""
+
+    x: Value
+    below: Any
+    above: Any
+
+
+def _slopes(m: Match, node: Node | None, depth: int = 0) -> _Slopes | None:
+    def of(value: Value) -> _Slopes:
+        inner = _slopes(m, m.sole_producer(value), depth + 1) if depth < _DEEPEST else None
+        return inner or _Slopes(value, 1.0, 1.0)
+
+    if node is None:
+        return None
+    if node.op in (ops.Add, ops.Sub) and not any(value.const for value in node.inputs):
+        (a, b), sign = map(of, node.inputs), 1 if node.op is ops.Add else -1
+        return (
+            _Slopes(a.x, a.below + sign * b.below, a.above + sign * b.above) if a.x is b.x else None
+        )
+    if node.op is ops.Mul and (operands := with_constant(node)):
+        if (factor := at_hand(operands[1])) is None:
+            return None
+        x, below, above = of(operands[0])
+        return _Slopes(x, below * factor, above * factor)
+    is_negative_part = node.op is ops.Minimum and (found := with_scalar(node)) and found[1] == 0
+    if node.op not in _THROUGH_ZERO and not is_negative_part:
+        return None
+    function = _THROUGH_ZERO.get(node.op, lambda y: np.minimum(y, 0))
+    x, below, above = of(next(value for value in node.inputs if not value.const))
+    return _Slopes(x, -function(-below), function(above))
+
+
+@recognise_functions.rule(ops.Add, ops.Sub)
+def parametric_relu(m: Match) -> Replacement:
+    """In any spelling, such as relu(x) + alpha * (x - abs(x)) / 2."""
+    if not is_float(m.output) or not any(m.sole_producer(v, ops.Relu) for v in m.inputs):
+        return None
+    slopes = _slopes(m, m.node)
+    if not slopes or slopes.x.shape != m.output.shape or np.any(slopes.above != 1):
+        return None
+    if np.size(slopes.below) == 1:
+        return m.b.leaky_relu(slopes.x, np.asarray(slopes.below).item())
+    return m.b.prelu(slopes.x, slopes.below)
+
+
+def _factors(m: Match, node: Node, depth: int = 0) -> tuple[float, list[Value]]:
+    """A product, as a number times other values."""
+    coefficient, values = 1.0, []
+    for position, value in enumerate(node.inputs):
+        number, is_divisor = scalar(value), node.op is ops.Div and position == 1
+        if is_divisor and not number:
+            return 1.0, [node.output]
+        if number is not None:
+            coefficient *= 1 / number if is_divisor else number
+        elif depth < 3 and (inner := m.sole_producer(value, ops.Mul, ops.Div)):
+            number, more = _factors(m, inner, depth + 1)
+            coefficient, values = coefficient * number, values + more
+        else:
+            values.append(value)
+    return coefficient, values
+
+
+def _polynomial(m: Match, value: Value, x: Value, depth: int = 0) -> Polynomial | None:
+    """The coefficient of each power of `x`, if `value` is a polynomial in it."""
+    if value is x:
+        return {1: 1.0}
+    if (number := scalar(value)) is not None:
+        return {0: number}
+    node = m.producer(value, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Square, ops.Pow)
+    if not node or depth > _DEEPEST:
+        return None
+    parts = [_polynomial(m, operand, x, depth + 1) for operand in node.inputs]
+    a, b = parts[0], parts[-1]
+    if a is None or b is None:
+        return None
+    if node.op in (ops.Add, ops.Sub):
+        sign = 1 if node.op is ops.Add else -1
+        return {power: a.get(power, 0) + sign * b.get(power, 0) for power in a.keys() | b.keys()}
+    if node.op is ops.Pow:
+        return _times(a, _times(a, a)) if b == {0: 3} else None
+    if node.op is ops.Div:
+        return _times(a, {0: 1 / b[0]}) if b.keys() == {0} and b[0] else None
+    return _times(a, {0: -1} if node.op is ops.Neg else b)
+
+
+def _times(a: Polynomial, b: Polynomial) -> Polynomial:
+    product: Polynomial = {}
+    for i, p in a.items():
+        for j, q in b.items():
+            product[i + j] = product.get(i + j, 0) + p * q
+    return product
+
+
+def _equals(found: Polynomial | None, wanted: Polynomial) -> bool:
+    if found is None or found.keys() != wanted.keys():
+        return False
+    return all(is_close(found[power], wanted[power]) for power in wanted)
+
+
+def _curve_in(m: Match, gate: Value) -> Node | None:
+    """The function that a gate shifts and scales."""
+    for _ in range(3):
+        node = m.producer(gate)
+        if node is None or node.op in (ops.Erf, ops.Erfc, ops.Tanh, ops.Clip):
+            return node
+        if node.op not in (ops.Add, ops.Mul) or not (found := with_scalar(node)):
+            return None
+        gate = found[0]
+    return None
+
+
+@recognise_functions.rule(ops.Mul, ops.Div)
+def gated_activation(m: Match) -> Replacement:
+    """x * gate(x): GELU in its three spellings, and hard swish."""
+    if not is_float(m.output):
+        return None
+    coefficient, values = _factors(m, m.node)
+    for x, gate in (values, values[::-1]) if len(values) == 2 else ():
+        if x.shape != m.output.shape or not (curve := _curve_in(m, gate)):
+            continue
+        inside = _polynomial(m, curve.inputs[0], x)
+        outside = _times(_polynomial(m, gate, curve.output) or {}, {0: coefficient})
+        is_half_sum = _equals(outside, {0: 0.5, 1: 0.5})
+        if curve.op is ops.Erf and is_half_sum and _equals(inside, {1: math.sqrt(0.5)}):
+            return m.b.gelu(x)
+        if (
+            curve.op is ops.Erfc
+            and _equals(outside, {1: 0.5})
+            and _equals(inside, {1: -math.sqrt(0.5)})
+        ):
+            return m.b.gelu(x)
+        cubic = {1: GELU_TANH_SCALE, 3: GELU_TANH_SCALE * GELU_CUBIC}
+        if curve.op is ops.Tanh and is_half_sum and _equals(inside, cubic):
+            return m.b.gelu(x, approximate=True)
+        if (
+            curve.op is ops.Clip
+            and curve.attrs["low"] == 0
+            and 0 < (top := curve.attrs["high"]) < math.inf
+        ):  # noqa: SIM102
+            if _equals(inside, {0: top / 2, 1: top / 6}) and _equals(outside, {1: 1 / top}):
+                return m.b.hard_swish(x)
+    return None

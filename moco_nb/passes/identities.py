@@ -1,0 +1,78 @@
+"""Ops that give their input back."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moco_nb.canonical import ops
+from moco_nb.canonical.reductions import REDUCTIONS
+from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
+from moco_nb.passes.matching import RESHAPES, is_all, with_constant
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
+_NEUTRAL = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0}
+
+
+@remove_identities.rule(ops.Identity)
+def identity(m: Match) -> Replacement:
+    return m.inputs
+
+
+@remove_identities.rule(*_NEUTRAL)
+def neutral_operand(m: Match) -> Replacement:
+    operands = with_constant(m.node)
+    return operands[0] if operands and is_all(operands[1], _NEUTRAL[m.node.op]) else None
+
+
+@remove_identities.rule(*RESHAPES, *REDUCTIONS, ops.BroadcastTo, ops.Pad, ops.Tile, ops.Resize)
+def same_shape(m: Match) -> Replacement:
+    """These ops can only change their input by changing its shape."""
+    return m.inputs[0] if m.inputs[0].shape == m.output.shape else None
+
+
+@remove_identities.rule(ops.Slice)
+def whole_slice(m: Match) -> Replacement:
+    return same_shape(m) if min(m.attrs["steps"], default=1) > 0 else None
+
+
+@remove_identities.rule(ops.Split)
+def single_part(m: Match) -> Replacement:
+    return m.inputs if len(m.node.outputs) == 1 else None
+
+
+@remove_identities.rule(ops.MaxPool, ops.AvgPool)
+def unit_window(m: Match) -> Replacement:
+    return same_shape(m) if {*m.attrs["kernel"], *m.attrs["strides"]} == {1} else None
+
+
+@remove_identities.rule(ops.Where)
+def decided_choice(m: Match) -> Replacement:
+    condition, x, y = m.inputs
+    chosen = x if is_all(condition, True) else y if is_all(condition, False) else None
+    return chosen if chosen and chosen.shape == m.output.shape else None
+
+
+@remove_identities.rule(ops.Neg, ops.Not)
+def double_negation(m: Match) -> Replacement:
+    inner = m.producer(0, m.node.op)
+    return inner.inputs if inner else None
+
+
+@remove_identities.rule(ops.Cast)
+def cast_through_wider_type(m: Match) -> Replacement:
+    if m.inputs[0].dtype == m.output.dtype:
+        return m.inputs
+    if not (inner := m.producer(0, ops.Cast)):
+        return None
+    narrow, wide = inner.inputs[0].dtype, inner.output.dtype
+    is_same_kind = narrow == "bool" or (narrow in INTEGERS) == (wide in INTEGERS)
+    if is_same_kind and np.can_cast(numpy_dtype(narrow), numpy_dtype(wide)):
+        return m.b.cast(inner.inputs[0], m.output.dtype)
+    return None
+
+
+@remove_identities.rule(ops.If)
+def decided_branch(m: Match) -> Replacement:
+    condition, *arguments = m.inputs
+    return m.b.inline(m.node.regions[0 if condition.item else 1], arguments)

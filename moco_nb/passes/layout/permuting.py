@@ -1,0 +1,95 @@
+"""Puts ops between transposes, in another axis order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moco_nb.canonical import ops
+from moco_nb.canonical.windows import to_channels_first, to_channels_last
+from moco_nb.ir import Graph, Value
+from moco_nb.passes.layout.axes import SPATIAL, axis_map, kept_axes
+from moco_nb.passes.layout.choice import choose_orders, output_perm
+from moco_nb.passes.matching import redo
+from moco_nb.passes.movement import Perm, compose, inverse
+from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+
+
+def _moved(m: Match, value: Value, perm: Perm) -> Value:
+    if value.const and value.const.size == 1 and value.rank < len(perm):
+        return value
+    moved = m.b.transpose(m.b.at_rank(value, len(perm)), perm)
+    if moved.const:
+        moved.name = value.name
+    return moved
+
+
+def _moved_back(m: Match, results: tuple[Value, ...], perm: Perm) -> list[Value]:
+    """The permuted results keep their names, which pair them with the source's tensors."""
+    for result, old in zip(results, m.node.outputs):
+        result.name = old.name
+    return [m.b.transpose(result, inverse(perm)) for result in results]
+
+
+def adopt_layout(channels_last: bool) -> RulePass:
+    adopt = RulePass("adopt_layout", "Gives spatial ops the target's layout, between transposes.")
+
+    @adopt.rule(*SPATIAL)
+    def change_layout(m: Match) -> Replacement:
+        if m.attrs["channels_last"] == channels_last:
+            return None
+        perm = (to_channels_last if channels_last else to_channels_first)(m.output.rank)
+        images = m.inputs[: 2 if m.node.op.family == "convolution" else 1]
+        moved = [_moved(m, value, perm) for value in images]
+        return _moved_back(m, (redo(m.b, m.node, *moved, channels_last=channels_last),), perm)
+
+    return adopt
+
+
+def _permuted_attrs(m: Match, perm: Perm) -> dict[str, Any]:
+    attrs = dict(m.attrs)
+    if "axis" in attrs:
+        attrs["axis"] = perm.index(attrs["axis"])
+    if "axes" in attrs:
+        attrs["axes"] = tuple(sorted(map(perm.index, attrs["axes"])))
+    if "steps" in attrs:
+        attrs["steps"] = compose(attrs["steps"], perm)
+    if (quantization := attrs.get("quantization")) and quantization.axis is not None:
+        attrs["quantization"] = quantization._replace(axis=perm.index(quantization.axis))
+    return attrs
+
+
+def _permuted(m: Match, perm: Perm) -> Replacement:
+    mapping = axis_map(m.node)
+    assert mapping
+    inputs = list(m.inputs)
+    for i, value in enumerate(inputs[: mapping.data]):
+        inputs[i] = value and _moved(m, value, perm)
+    for i in mapping.per_axis:
+        inputs[i] = m.b.gather(inputs[i], perm)
+    results = m.b.emit(m.node.op, inputs, _permuted_attrs(m, perm))
+    if m.node.op is ops.ShapeOf:
+        return m.b.gather(results[0], inverse(perm))
+    return _moved_back(m, results, output_perm(perm, kept_axes(m.node, len(perm))))
+
+
+def _assign_layout(graph: Graph, log: Log) -> Graph:
+    if ops.Transpose not in graph.ops:
+        return graph
+    orders: dict[Graph, dict[Value, Perm]] = {}
+    sweep = RulePass("assign_layout", "")
+
+    @sweep.rule()
+    def reorder_axes(m: Match) -> Replacement:
+        if m.graph not in orders:
+            orders[m.graph] = choose_orders(m.graph)
+        perm = orders[m.graph].get(m.output) if m.node.outputs else None
+        return _permuted(m, perm) if perm else None
+
+    return sweep.run(graph, log)
+
+
+assign_layout = GraphPass(
+    "assign_layout",
+    "Gives each group of other ops the axis order that is cheapest.",
+    _assign_layout,
+)

@@ -1,0 +1,71 @@
+"""Small questions that many rules ask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Array, Dim, Node, Value
+from moco_nb.ir.dtypes import FLOATS
+from moco_nb.rewrite import Match
+
+RESHAPES = ops.Reshape, ops.Squeeze, ops.Unsqueeze
+LAYERS = ops.Conv, ops.TransposedConv, ops.Dense
+
+
+def at_hand(value: Value) -> Array | None:
+    """A constant's data, if reading it computes nothing and it is not a large weight."""
+    const = value.const
+    return const.numpy() if const and not const.steps and const.size <= 2**16 else None
+
+
+def is_all(value: Value, number: float) -> bool:
+    array = at_hand(value)
+    if array is None or not array.size or array.flat[0] != number:
+        return False
+    return bool((array == number).all())
+
+
+def scalar(value: Value) -> float | None:
+    return value.item if value.const and value.const.size == 1 else None
+
+
+def is_float(value: Value) -> bool:
+    return value.type.dtype in FLOATS
+
+
+def either_order(node: Node) -> Iterator[tuple[Value, Value]]:
+    first, second = node.inputs
+    yield first, second
+    yield second, first
+
+
+def with_constant(node: Node) -> tuple[Value, Value] | None:
+    """The run-time and the constant operand of `x op c`, where `c` does not widen `x`."""
+    x, const = node.inputs
+    if x.const and node.op not in (ops.Sub, ops.Div, ops.Pow):
+        x, const = const, x
+    return (x, const) if const.const and not x.const and x.shape == node.output.shape else None
+
+
+def fixed_sizes(shape: Sequence[Dim]) -> list[int] | None:
+    """A constant operand for Reshape, if at most one size is open."""
+    sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
+    return sizes if sizes.count(-1) + (0 in sizes) <= 1 or -1 not in sizes else None
+
+
+def redo(b: Builder, node: Node, *first_inputs: Value | None, **attrs: object) -> Value:
+    """A node again, with its first inputs and some attributes changed."""
+    inputs = (*first_inputs, *node.inputs[len(first_inputs) :])
+    return b.emit(node.op, inputs, {**node.attrs, **attrs} if attrs else node.attrs)[0]
+
+
+def is_weight(m: Match, value: Value) -> bool:
+    """A constant, perhaps stored quantised."""
+    widening = m.producer(value, ops.Dequantize, ops.FakeQuant)
+    return bool((widening.inputs[0] if widening else value).const)
+
+
+def is_close(a: float, b: float) -> bool:
+    """Equal to the digits that frameworks write constants with."""
+    return abs(a - b) <= 2e-6 * abs(b)

@@ -1,0 +1,156 @@
+"""Merges runs of ops that only move data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Dim, Quantization, Shape, Value, dims
+from moco_nb.passes.matching import RESHAPES, fixed_sizes, redo
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+Perm = tuple[int, ...]
+
+merge_reshapes = RulePass("merge_reshapes", "Makes one reshape of several, with a fixed shape.")
+merge_transposes = RulePass("merge_transposes", "Makes one transpose of several.")
+merge_concats = RulePass("merge_concats", "Makes one concat of nested ones.")
+move_stored_weights = RulePass(
+    "move_stored_weights", "Reshapes and transposes quantised weights where they are stored."
+)
+_MOST_MERGED_PARTS = 64
+
+
+def compose(first: Sequence[int], then: Sequence[int]) -> Perm:
+    return tuple([first[axis] for axis in then])
+
+
+def inverse(perm: Sequence[int]) -> Perm:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def moves_only_units(shape: Shape, perm: Sequence[int]) -> bool:
+    order = [axis for axis in perm if shape[axis] != 1]
+    return order == sorted(order)
+
+
+def reshape_to(b: Builder, x: Value, shape: Sequence[Dim]) -> Value | None:
+    if x.type.shape == tuple(shape):
+        return x
+    sizes = fixed_sizes(shape)
+    return None if sizes is None else b.reshape(x, sizes)
+
+
+@merge_reshapes.rule(*RESHAPES)
+def reshape_of_reshape(m: Match) -> Replacement:
+    if not (inner := m.producer(0, *RESHAPES)):
+        return None
+    merged = reshape_to(m.b, inner.inputs[0], m.output.shape)
+    return redo(m.b, m.node, inner.inputs[0]) if not merged and m.node.op is ops.Reshape else merged
+
+
+@merge_reshapes.rule(ops.Reshape)
+def known_shape(m: Match) -> Replacement:
+    return None if m.inputs[1].const else reshape_to(m.b, m.inputs[0], m.output.shape)
+
+
+@merge_transposes.rule(ops.Transpose)
+def transpose_of_transpose(m: Match) -> Replacement:
+    if inner := m.producer(0, ops.Transpose):
+        return m.b.transpose(inner.inputs[0], compose(inner.attrs["perm"], m.attrs["perm"]))
+    return None
+
+
+@merge_transposes.rule(ops.Transpose)
+def transposes_around_reshape(m: Match) -> Replacement:
+    """Where the reshape only splits or joins axes that stay together, as in a channel shuffle."""
+    reshape = m.sole_producer(0, *RESHAPES)
+    if not reshape or not (inner := m.sole_producer(reshape.inputs[0], ops.Transpose)):
+        return None
+    x, first, last = inner.inputs[0], inner.attrs["perm"], m.attrs["perm"]
+    if swapped := _reshape_first(x.shape, first, reshape.output.shape):
+        reshaped = reshape_to(m.b, x, swapped[0])
+        return reshaped and m.b.transpose(reshaped, compose(swapped[1], last))
+    if swapped := _reshape_first(m.output.shape, inverse(last), inner.output.shape):
+        moved = m.b.transpose(x, compose(first, inverse(swapped[1])))
+        return reshape_to(m.b, moved, m.output.shape)
+    return None
+
+
+def _reshape_first(shape: Shape, perm: Perm, target: Shape) -> tuple[Shape, Perm] | None:
+    """A reshape and then a transpose that do what transposing and then reshaping does."""
+    sources = [axis for axis in perm if shape[axis] != 1]
+    blocks: list[tuple[int, list[int]]] = []  # where each run of target axes starts in `shape`
+    given: Dim = 1
+    taken: Dim = 1
+    previous = -1
+    for axis, size in enumerate(target):
+        if not blocks or (given == taken and size != 1):
+            blocks.append((sources[0] if sources and size != 1 else -1, []))
+            given, taken, previous = 1, 1, -1
+        blocks[-1][1].append(axis)
+        taken *= size
+        while dims.divide_exactly(given, taken) is None:
+            if not sources or (previous >= 0 and not _adjoin(shape, previous, sources[0])):
+                return None
+            previous = sources.pop(0)
+            given *= shape[previous]
+    if sources or given != taken:
+        return None
+    order = [axis for _, axes in sorted(blocks) for axis in axes]
+    return tuple(target[axis] for axis in order), inverse(order)
+
+
+def _adjoin(shape: Shape, first: int, second: int) -> bool:
+    return first < second and all(size == 1 for size in shape[first + 1 : second])
+
+
+@merge_transposes.rule(ops.MatMul)
+def transposed_operand(m: Match) -> Replacement:
+    if not (inner := m.sole_producer(1, ops.Transpose)):
+        return None
+    rank = inner.output.rank
+    if inner.attrs["perm"] != (*range(rank - 2), rank - 1, rank - 2):
+        return None
+    return redo(m.b, m.node, m.inputs[0], inner.inputs[0], transpose_y=not m.attrs["transpose_y"])
+
+
+@merge_concats.rule(ops.Concat)
+def nested_concat(m: Match) -> Replacement:
+    axis, parts = m.attrs["axis"], list[Value]()
+    for part in m.inputs:
+        inner = m.sole_producer(part, ops.Concat)
+        if inner and inner.attrs["axis"] == axis and len(inner.inputs) < _MOST_MERGED_PARTS:
+            parts += inner.inputs
+        elif part.shape[axis] != 0:
+            parts.append(part)
+    return m.b.concat(parts, axis) if parts and tuple(parts) != m.inputs else None
+
+
+@move_stored_weights.rule(ops.Transpose, *RESHAPES)
+def move_before_widening(m: Match) -> Replacement:
+    widening = m.producer(0, ops.Dequantize, ops.FakeQuant)
+    if not widening or not widening.inputs[0].const:
+        return None
+    stored: Quantization | None = widening.attrs["quantization"]
+    if stored and stored.axis is not None:
+        axis = (
+            m.attrs["perm"].index(stored.axis) if "perm" in m.attrs else _axis_after(m, stored.axis)
+        )
+        if axis is None:
+            return None
+        stored = stored._replace(axis=axis)
+    moved = redo(m.b, m.node, widening.inputs[0])
+    moved.name = widening.inputs[0].name
+    if widening.inputs[0].type.quantization:
+        moved.type.quantization = stored
+    return redo(m.b, widening, moved, quantization=stored)
+
+
+def _axis_after(m: Match, axis: int) -> int | None:
+    """Where a reshape leaves an axis, if it leaves it whole."""
+    before, after = m.inputs[0].shape, m.output.shape
+    outer = dims.product(before[:axis])
+    found = (
+        i for i, n in enumerate(after) if n == before[axis] and dims.product(after[:i]) == outer
+    )
+    return next(found, None)

@@ -1,0 +1,139 @@
+"""Recognises layer normalisation and softmax that were written out as arithmetic."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from moco_nb.canonical import ops
+from moco_nb.ir import Op, Value, dims
+from moco_nb.passes.formulas import with_scalar
+from moco_nb.passes.matching import either_order, is_float, redo, with_constant
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
+
+
+class _Statistic(NamedTuple):
+    x: Value
+    axes: tuple[int, ...]
+
+
+class _Spread(NamedTuple):
+    """scale / sqrt(variance + epsilon)."""
+
+    of: _Statistic
+    epsilon: float
+    scale: Value | None = None
+
+
+def _reduced(m: Match, value: Value, op: Op = ops.ReduceMean) -> _Statistic | None:
+    node = m.producer(value, op)
+    return (
+        _Statistic(node.inputs[0], node.attrs["axes"]) if node and node.attrs["keepdims"] else None
+    )
+
+
+def _centred(
+    m: Match, value: Value, op: Op = ops.Sub, by: Op = ops.ReduceMean
+) -> _Statistic | None:
+    """x - mean(x)."""
+    node = m.producer(value, op)
+    mean = _reduced(m, node.inputs[1], by) if node else None
+    return mean if node and mean and mean.x is node.inputs[0] else None
+
+
+def _variance(m: Match, value: Value) -> _Statistic | None:
+    if floor := m.producer(value, ops.Relu):
+        value = floor.inputs[0]
+    if difference := m.producer(value, ops.Sub):
+        return _difference_of_moments(m, *difference.inputs)
+    if not (mean := _reduced(m, value)):
+        return None
+    square = m.producer(mean.x, ops.Square)
+    found = _centred(m, square.inputs[0]) if square else _centred(m, mean.x, ops.SquaredDifference)
+    return found if found and found.axes == mean.axes else None
+
+
+def _difference_of_moments(m: Match, second: Value, first_squared: Value) -> _Statistic | None:
+    """mean(y * y) - mean(y) ** 2, where y is x or is x less its mean."""
+    moment, outer = _reduced(m, second), m.producer(first_squared, ops.Square)
+    inner = m.producer(moment.x, ops.Square) if moment else None
+    if not moment or not inner or not outer:
+        return None
+    y = _Statistic(inner.inputs[0], moment.axes)
+    if _reduced(m, outer.inputs[0]) != y:
+        return None
+    shifted = _centred(m, y.x)
+    return shifted if shifted and shifted.axes == y.axes else y
+
+
+def _spread(m: Match, value: Value, root_op: Op = ops.Rsqrt) -> _Spread | None:
+    scale = None
+    if root_op is ops.Rsqrt and (scaling := m.producer(value, ops.Mul)):
+        value, scale = next(((a, b) for a, b in either_order(scaling) if b.const), (value, None))
+    root = m.producer(value, root_op)
+    shifted = with_scalar(m.producer(root.inputs[0], ops.Add)) if root else None
+    if not shifted or not (variance := _variance(m, shifted[0])):
+        return None
+    return _Spread(variance, shifted[1], scale)
+
+
+def _layer_norm(m: Match, spread: _Spread, offset: Value | None = None) -> Value | None:
+    x, axes = spread.of
+    if (
+        not is_float(x)
+        or dims.broadcast(x.shape, *(v.shape for v in (spread.scale, offset) if v)) != x.shape
+    ):
+        return None
+    return m.b.layer_norm(x, spread.scale, offset, axes, spread.epsilon)
+
+
+@recognise_norms.rule(ops.Mul, ops.Div)
+def centred_and_scaled(m: Match) -> Replacement:
+    is_product = m.node.op is ops.Mul
+    for centred, other in either_order(m.node) if is_product else [m.inputs]:
+        if statistic := _centred(m, centred):
+            spread = _spread(m, other, ops.Rsqrt if is_product else ops.Sqrt)
+            if spread and spread.of == statistic:
+                return _layer_norm(m, spread)
+    return None
+
+
+@recognise_norms.rule(ops.Add)
+def batch_normalization_form(m: Match) -> Replacement:
+    """x * spread + (offset - mean * spread), as tf.nn.batch_normalization writes it."""
+    for left, right in either_order(m.node):
+        scaled, shift = m.producer(left, ops.Mul), m.producer(right, ops.Sub)
+        if not scaled or not shift or not shift.inputs[0].const:
+            continue
+        if not (correction := m.producer(shift.inputs[1], ops.Mul)):
+            continue
+        for x, factor in either_order(scaled):
+            spread = _spread(m, factor)
+            means = (_reduced(m, a) for a, b in either_order(correction) if b is factor)
+            if spread and spread.of.x is x and spread.of in means:
+                return _layer_norm(m, spread, shift.inputs[0])
+    return None
+
+
+@recognise_norms.rule(ops.Mul, ops.Add)
+def scale_or_offset(m: Match) -> Replacement:
+    if not (operands := with_constant(m.node)):
+        return None
+    if not (norm := m.sole_producer(operands[0], ops.LayerNorm)):
+        return None
+    (x, scale, offset), const = norm.inputs, operands[1]
+    if offset:
+        return None
+    if m.node.op is ops.Add:
+        return redo(m.b, norm, x, scale, const)
+    return None if scale else redo(m.b, norm, x, const)
+
+
+@recognise_norms.rule(ops.Div)
+def softmax(m: Match) -> Replacement:
+    powers, total = m.producer(0, ops.Exp), _reduced(m, m.inputs[1], ops.ReduceSum)
+    if not powers or not total or total.x is not powers.output or len(total.axes) != 1:
+        return None
+    shifted = _centred(m, powers.inputs[0], by=ops.ReduceMax)
+    return m.b.softmax(shifted.x, total.axes[0]) if shifted and shifted.axes == total.axes else None
