@@ -1,0 +1,195 @@
+"""Arithmetic, comparison, logic and activations."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.operands import widened
+from moco_nb.errors import InvalidModel, Unsupported
+from moco_nb.ir import Op, TensorType, Value, dims
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+_SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil
+    Cos Cosh Erf Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsInf IsNan Less LessEqual
+    Log Log1p Maximum Minimum Mul Neg Pow Relu Rsqrt Sigmoid Sign Sin Sinh Softplus Sqrt Square
+    SquaredDifference Sub Tan Tanh"""
+_OTHER_NAME = {
+    "AddV2": ops.Add,
+    "LogicalAnd": ops.And,
+    "LogicalNot": ops.Not,
+    "LogicalOr": ops.Or,
+    "Mod": ops.TruncMod,
+    "Rint": ops.Round,
+    "SelectV2": ops.Where,
+    "TruncateDiv": ops.TruncDiv,
+    "TruncateMod": ops.TruncMod,
+}
+
+
+def _register_as(name: str, op: Op) -> None:
+    tf.op(name)(lambda b, *operands: b.emit(op, operands))
+
+
+for _name, _op in ({n: getattr(ops, n) for n in _SAME_NAME.split()} | _OTHER_NAME).items():
+    _register_as(_name, _op)
+
+
+@tf.op("AddN", "AccumulateNV2")
+def add_n(b: Builder, *terms: Value) -> Value:
+    return reduce(b.add, terms)
+
+
+@tf.op("BiasAdd", "BiasAddV1")
+def bias_add(b: Builder, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
+    return b.add(x, b.along(bias, 1, x.rank) if data_format == "NCHW" else bias)
+
+
+@tf.op("Div", "RealDiv")
+def divide(b: Builder, x: Value, y: Value) -> Value:
+    return b.trunc_div(x, y) if x.dtype in INTEGERS else b.div(x, y)
+
+
+@tf.op("Reciprocal", "Inv")
+def reciprocal(b: Builder, x: Value) -> Value:
+    return divide(b, b.const(1, x.dtype), x)
+
+
+@tf.op("DivNoNan")
+def div_no_nan(b: Builder, x: Value, y: Value) -> Value:
+    return b.where(b.equal(y, 0), 0, b.div(x, y))
+
+
+@tf.op("MulNoNan")
+def mul_no_nan(b: Builder, x: Value, y: Value) -> Value:
+    return b.where(b.equal(y, 0), 0, b.mul(x, y))
+
+
+@tf.op("Xdivy")
+def xdivy(b: Builder, x: Value, y: Value) -> Value:
+    return b.where(b.equal(x, 0), 0, b.div(x, y))
+
+
+@tf.op("Xlogy")
+def xlogy(b: Builder, x: Value, y: Value) -> Value:
+    return mul_no_nan(b, b.log(y), x)
+
+
+@tf.op("Xlog1py")
+def xlog1py(b: Builder, x: Value, y: Value) -> Value:
+    return mul_no_nan(b, b.log1p(y), x)
+
+
+@tf.op("Round")
+def round_(b: Builder, x: Value) -> Value:
+    return x if x.dtype in INTEGERS else b.round(x)
+
+
+@tf.op("IsFinite")
+def is_finite(b: Builder, x: Value) -> Value:
+    return b.less(b.abs(x), float("inf"))
+
+
+@tf.op("ClipByValue")
+def clip_by_value(b: Builder, x: Value, low: Value, high: Value) -> Value:
+    return b.maximum(b.minimum(x, high), low)
+
+
+@tf.op("Equal", "NotEqual")
+def equal(
+    b: Builder, x: Value, y: Value, *, op_name: str, incompatible_shape_error: bool = True
+) -> Value:
+    if not incompatible_shape_error and x.is_static and y.is_static:
+        try:
+            dims.broadcast(x.shape, y.shape)
+        except InvalidModel:
+            return b.const(op_name == "NotEqual")
+    return b.equal(x, y) if op_name == "Equal" else b.not_equal(x, y)
+
+
+@tf.op("ApproximateEqual")
+def approximate_equal(b: Builder, x: Value, y: Value, *, tolerance: float) -> Value:
+    return b.less(b.abs(b.sub(x, y)), tolerance)
+
+
+@tf.op("Select")
+def select(b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    """A vector of conditions chooses whole rows."""
+    if condition.rank == 1:
+        condition = b.along(condition, 0, (y if x.type.shape is None else x).rank)
+    return b.where(condition, x, y)
+
+
+def _bits(x: Value) -> int:
+    return 8 * numpy_dtype(x.dtype).itemsize
+
+
+@tf.op("LeftShift", "RightShift")
+def shift(b: Builder, x: Value, amount: Value, *, op_name: str) -> Value:
+    amount = b.minimum(b.maximum(amount, 0), _bits(x) - 1)
+    return b.shift_left(x, amount) if op_name == "LeftShift" else b.shift_right(x, amount)
+
+
+@tf.op("Invert")
+def invert(b: Builder, x: Value) -> Value:
+    return b.bitwise_xor(x, ~numpy_dtype(x.dtype).type(0))
+
+
+@tf.op("PopulationCount")
+def population_count(b: Builder, x: Value) -> Value:
+    positions = b.const(range(_bits(x)), x.dtype)
+    bits = b.bitwise_and(b.shift_right(b.unsqueeze(x, [-1]), positions), 1)
+    return b.cast(b.reduce_sum(b.cast(bits, "int32"), [-1]), "uint8")
+
+
+@tf.op("Cast")
+def cast(b: Builder, x: Value, *, DstT: str, Truncate: bool = False) -> Value:
+    if Truncate and {x.dtype, DstT} <= FLOATS and x.dtype != DstT and DstT != "float64":
+        raise Unsupported("a cast that truncates the mantissa is not supported")
+    return b.cast(x, DstT)
+
+
+@tf.op("Bitcast")
+def bitcast(b: Builder, x: Value, *, output_types: tuple[TensorType, ...]) -> Value:
+    return b.bitcast(x, str(output_types[0].dtype))
+
+
+@tf.op("Relu6")
+def relu6(b: Builder, x: Value) -> Value:
+    return b.clip(x, 0, 6)
+
+
+@tf.op("LeakyRelu")
+def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
+    return b.leaky_relu(x, alpha)
+
+
+@tf.op("Elu")
+def elu(b: Builder, x: Value) -> Value:
+    return b.elu(x)
+
+
+@tf.op("Selu")
+def selu(b: Builder, x: Value) -> Value:
+    return b.mul(b.elu(x, alpha=_SELU_ALPHA), _SELU_SCALE)
+
+
+@tf.op("Softsign")
+def softsign(b: Builder, x: Value) -> Value:
+    return b.div(x, b.add(b.abs(x), 1))
+
+
+@tf.op("Erfc")
+def erfc(b: Builder, x: Value) -> Value:
+    return b.cast(b.sub(1, b.erf(widened(b, x))), x.dtype)
+
+
+@tf.op("Cross")
+def cross(b: Builder, x: Value, y: Value) -> Value:
+    def term(first: list[int], second: list[int]) -> Value:
+        return b.mul(b.gather(x, first, -1), b.gather(y, second, -1))
+
+    return b.sub(term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
