@@ -1,0 +1,117 @@
+"""What each TensorFlow op takes and gives, and its attributes as plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moco_nb.errors import InvalidModel
+from moco_nb.formats.tensorflow import SCHEMA
+from moco_nb.formats.tensorflow.tensors import Payload, constant_of, dtype_of, shape_of
+
+MOST_OUTPUTS = 2**16
+_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+"""The AttrValue field for each kind of attribute, where the two are not named alike."""
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "s": lambda text: text.decode(errors="surrogateescape"),
+    "i": int,
+    "f": float,
+    "b": bool,
+    "type": dtype_of,
+    "shape": shape_of,
+    "func": lambda function: function.name,
+}
+
+
+def attr_value(proto: Any, payload: Payload, wanted: str | None = None) -> Any:
+    """`wanted` is the kind that the op declares, such as "int" or "list(int)"."""
+    field = proto.WhichOneof("value")
+    if field == "list":
+        filled = proto.list.ListFields()
+        field, elements = (filled[0][0].name, filled[0][1]) if filled else (None, ())
+        is_right = wanted is None or (wanted.startswith("list") and _holds(field, wanted[5:-1]))
+        value: Any = tuple([_element(field, element, payload) for element in elements])
+    elif field is None:
+        is_right, value = wanted is None or wanted.startswith("list"), ()
+    else:
+        is_right = wanted is None or _holds(field, wanted)
+        value = _element(field, getattr(proto, field), payload)
+    if not is_right:
+        raise InvalidModel(f"it must be of the kind {wanted}")
+    return value
+
+
+def _holds(field: str | None, kind: str) -> bool:
+    return field is None or field == _FIELDS.get(kind, kind)
+
+
+def _element(field: Any, proto: Any, payload: Payload) -> Any:
+    if field == "tensor":
+        return constant_of(proto, payload)
+    return _DECODERS.get(field, str)(proto)
+
+
+class Argument(NamedTuple):
+    """An input or output, which may be a list of tensors."""
+
+    name: str
+    dtype: str | None
+    dtype_attr: str
+    count_attr: str
+    dtypes_attr: str
+
+    def dtypes(self, attrs: Mapping[str, Any]) -> list[str | None]:
+        if self.dtypes_attr:
+            return list(attrs.get(self.dtypes_attr, ()))
+        count = attrs.get(self.count_attr, 1)
+        if not isinstance(count, int) or not 0 <= count <= MOST_OUTPUTS:
+            raise InvalidModel(f"its attribute {self.count_attr} is {count}")
+        return [self.dtype or attrs.get(self.dtype_attr)] * count
+
+
+def _arguments(protos: Iterable[Any]) -> list[Argument]:
+    return [
+        Argument(p.name, dtype_of(p.type), p.type_attr, p.number_attr, p.type_list_attr)
+        for p in protos
+    ]
+
+
+class Signature:
+    """An OpDef: an op's, or a function's."""
+
+    def __init__(self, proto: Any) -> None:
+        self.inputs, self.outputs = _arguments(proto.input_arg), _arguments(proto.output_arg)
+        self.kinds: dict[str, str] = {attr.name: attr.type for attr in proto.attr}
+        self.defaults, self.choices = (
+            {a.name: attr_value(getattr(a, field), bytes) for a in proto.attr if a.HasField(field)}
+            for field in ("default_value", "allowed_values")
+        )
+        # Graphs written by hand leave out the dtypes that their inputs imply.
+        implied = {argument.dtype_attr for argument in self.inputs}
+        self.required = self.kinds.keys() - implied
+
+    def check(self, attrs: Mapping[str, Any], input_count: int) -> None:
+        if missing := self.required - attrs.keys():
+            raise InvalidModel(f"it lacks the attribute {min(missing)}")
+        for name, choices in self.choices.items():
+            if self.kinds[name] == "string" and attrs[name] not in choices:
+                listed = ", ".join(map(str, choices))
+                raise InvalidModel(f"its {name} is {attrs[name]!r}, not one of {listed}")
+        wanted = sum([len(argument.dtypes(attrs)) for argument in self.inputs])
+        if input_count != wanted:
+            names = ", ".join(argument.name for argument in self.inputs)
+            raise InvalidModel(f"it takes {wanted} inputs ({names}) but has {input_count}")
+
+
+@cache
+def _op_defs() -> dict[str, Any]:
+    ops = SCHEMA.parse("OpList", Path(__file__).with_name("ops.binpb").read_bytes())
+    return {op.name: op for op in ops.op}
+
+
+@cache
+def signature_of(op: str) -> Signature | None:
+    """None for an op that TensorFlow does not have."""
+    return Signature(_op_defs()[op]) if op in _op_defs() else None

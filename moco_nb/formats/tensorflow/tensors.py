@@ -1,0 +1,110 @@
+"""TensorFlow's dtypes, shapes and every encoding of a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from moco_nb import limits
+from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.ir import Array, Constant
+from moco_nb.ir.dtypes import numpy_dtype
+
+Payload: TypeAlias = Callable[[bytes], bytes | memoryview]
+"""Gives the real content of a bytes field; see `wire.Detached`."""
+
+DTYPES = (
+    None, "float32", "float64", "int32", "uint8", "int16", "int8", "string", "complex64", "int64",
+    "bool", "int8", "uint8", "int32", "bfloat16", "int16", "uint16", "uint16", "complex128",
+    "float16", "resource", "variant", "uint32", "uint64", "float8_e5m2", "float8_e4m3fn",
+    "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "int4", "uint4", "int2", "uint2",
+    "float4_e2m1fn",
+)  # fmt: skip
+"""By DataType number. qint8 and its kin are their storage type."""
+_REFERENCE_OFFSET = 100
+_LISTED_IN = {
+    "float32": ("float_val", "float32"),
+    "float64": ("double_val", "float64"),
+    "float16": ("half_val", "uint16"),
+    "bfloat16": ("half_val", "uint16"),
+    "complex64": ("scomplex_val", "float32"),
+    "complex128": ("dcomplex_val", "float64"),
+    "int64": ("int64_val", "int64"),
+    "uint32": ("uint32_val", "uint32"),
+    "uint64": ("uint64_val", "uint64"),
+    "bool": ("bool_val", "bool"),
+}
+"""The field that lists a dtype's elements, and the type whose bits it holds."""
+
+
+def dtype_of(number: int) -> str | None:
+    index = number - _REFERENCE_OFFSET if number > _REFERENCE_OFFSET else number
+    if not 0 <= index < len(DTYPES):
+        raise InvalidModel(f"{number} is not a dtype")
+    return DTYPES[index]
+
+
+def shape_of(proto: Any) -> tuple[int | None, ...] | None:
+    if proto.unknown_rank:
+        return None
+    if len(proto.dim) > limits.RANK:
+        raise LimitExceeded(f"A tensor has {len(proto.dim)} axes; the limit is {limits.RANK}.")
+    return tuple([dim.size if dim.size >= 0 else None for dim in proto.dim])
+
+
+def layout_of(dtype_number: int, shape_proto: Any) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape of stored data, which must both be complete."""
+    dtype, shape = dtype_of(dtype_number), shape_of(shape_proto)
+    sizes = tuple([size for size in shape or () if size is not None])
+    if dtype is None or sizes != shape:
+        raise InvalidModel("a tensor's dtype or shape is missing")
+    if math.prod(filter(None, sizes)) >= 2**58:
+        raise LimitExceeded(f"A tensor has the shape {list(sizes)}, which no memory can hold.")
+    return dtype, sizes
+
+
+def view(content: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
+    if len(content) != math.prod(shape) * numpy_dtype(dtype).itemsize:
+        raise InvalidModel(f"{len(content)} bytes are not a {dtype}{list(shape)}")
+    return np.frombuffer(content, numpy_dtype(dtype)).reshape(shape)
+
+
+def constant_of(proto: Any, payload: Payload) -> Constant:
+    """A view of the file where it holds every element, else one that allocates nothing yet."""
+    dtype, shape = layout_of(proto.dtype, proto.tensor_shape)
+    if dtype in ("resource", "variant"):
+        raise Unsupported(f"it holds a serialised {dtype}")
+    if content := proto.tensor_content:
+        if dtype == "string":
+            raise Unsupported("it holds packed strings")
+        return Constant.of(view(payload(content), dtype, shape))
+    listed, size = _listed_elements(proto, dtype), math.prod(shape)
+    if len(listed) >= size:
+        return Constant.of(listed[:size].reshape(shape))
+    if size * listed.itemsize > limits.SPLAT_BYTES:
+        raise LimitExceeded(
+            f"A constant repeats one element to fill a {dtype}{list(shape)}; the limit is "
+            f"{limits.SPLAT_BYTES} bytes."
+        )
+    if len(listed) > 1:
+        missing = (0, size - len(listed))
+        return Constant(dtype, shape, lambda: np.pad(listed, missing, "edge").reshape(shape))
+    blank = np.array(b"", object) if dtype == "string" else np.zeros((), listed.dtype)
+    return Constant.of(np.broadcast_to(listed.reshape(()) if len(listed) else blank, shape))
+
+
+def _listed_elements(proto: Any, dtype: str) -> Array:
+    if dtype == "string":
+        return np.array(list(proto.string_val), object)
+    if dtype in _LISTED_IN:
+        field, bits = _LISTED_IN[dtype]
+        listed = np.array(getattr(proto, field)[:], "int32" if field == "half_val" else bits)
+        if dtype.startswith("complex") and len(listed) % 2:
+            raise InvalidModel("a complex number has no imaginary part")
+        return listed.astype(bits).view(numpy_dtype(dtype))
+    if dtype.startswith("float"):
+        return np.frombuffer(proto.float8_val, numpy_dtype(dtype))
+    return np.array(proto.int_val[:], np.int32).astype(numpy_dtype(dtype))

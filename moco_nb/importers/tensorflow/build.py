@@ -1,0 +1,127 @@
+"""Makes IR nodes from definitions: calls are inlined, and other bodies become regions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from moco_nb.dialects.tf import tf
+from moco_nb.errors import UsageError
+from moco_nb.importers.tensorflow.definitions import Body, Definition, Tensor, tensor_name
+from moco_nb.importers.tensorflow.scopes import CALLS
+from moco_nb.ir import Array, Constant, Graph, Node, TensorType, Value
+from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.types import UNKNOWN
+
+Weights: TypeAlias = Mapping[str, Callable[[], Array]]
+"""Reads a variable's value, by the name of its node."""
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_FORWARDERS = ("Identity", "IdentityN", "Switch", "_Merged", "While", "StatelessWhile")
+
+
+class GraphBuilder:
+    def __init__(self, reserved: Iterable[str], weights: Weights) -> None:
+        self.nodes: list[Node] = []
+        self.placeholders: list[Value] = []
+        self.variables: set[Value] = set()
+        """The constants that are really the first values of variables."""
+        self._weights = weights
+        self._reserved = set(reserved)
+        self._names = UniqueNames(self._reserved)
+        self._flows: set[Value] = set()
+        """A TensorArray's flow is declared as a float, but here it holds the elements."""
+        self._depth = 0
+
+    def run(self, body: Body, arguments: Sequence[Value], caller: str = "") -> list[Value]:
+        """Emits the body's nodes. `caller` tells apart the copies of one function's."""
+        values: dict[Tensor, Value] = dict(zip(body.parameters, arguments))
+        for step in body.steps:
+            name = self._fresh_name(step.name, caller) if caller else step.name
+            try:
+                inputs = tuple([values[tensor] for tensor in step.inputs])
+            except KeyError as error:
+                raise _cut_inside(step.name, error.args[0][0].removesuffix(":0")) from None
+            outputs = self._emit(step, name, inputs, caller if body.function == "" else name)
+            for index, value in enumerate(outputs):
+                values[step.name, index] = value
+        return [values[tensor] for tensor in body.results]
+
+    def _fresh_name(self, name: str, caller: str) -> str:
+        name = self._names.claim(f"{caller}/{name}" if name in self._reserved else name)
+        self._reserved.add(name)
+        return name
+
+    def _emit(
+        self, step: Definition, name: str, inputs: tuple[Value, ...], caller: str
+    ) -> Sequence[Value]:
+        op = step.op
+        if op == "Const":
+            return [Value.constant(step.attrs["value"], name)]
+        if not caller and name in self._weights:
+            variable = Value.constant(self._weights[name](), name)
+            self.variables.add(variable)
+            return [variable]
+        if op in PLACEHOLDERS:
+            if self._depth:
+                raise _cut_inside(name, name.removesuffix(":0"))
+            self.placeholders.append(Value(step.types[0], name))
+            return self.placeholders[-1:]
+        if op in CALLS:
+            results = self.run(step.bodies[0], inputs, name)
+            return [self._rename(result, name, index) for index, result in enumerate(results)]
+        if op == "NoOp":
+            return ()
+        arguments = inputs[1:] if op.endswith(("If", "Case")) else inputs
+        regions = tuple(
+            self._region(body, arguments, name if body.function else caller) for body in step.bodies
+        )
+        outputs = tuple([Value(t, tensor_name(name, i)) for i, t in enumerate(step.types)])
+        if op.startswith("TensorArray"):
+            self._flows.update(value for value in outputs if value.type is UNKNOWN)
+        elif self._flows:
+            self._follow_flows(op, inputs, outputs, regions)
+        attrs = step.attrs
+        if Constant in map(type, attrs.values()):
+            attrs = {k: v.numpy() if isinstance(v, Constant) else v for k, v in attrs.items()}
+        self.nodes.append(Node(tf[op], inputs, outputs, attrs, regions, name))
+        return outputs
+
+    def _follow_flows(
+        self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], regions: Sequence[Graph]
+    ) -> None:
+        if op in _FORWARDERS:
+            sources = [inputs[0]] * 2 if op == "Switch" else inputs
+        else:
+            sources = regions[0].outputs if regions else ()
+        for source, value in zip(sources, outputs):
+            if source in self._flows:
+                value.type = UNKNOWN
+                self._flows.add(value)
+
+    def _rename(self, result: Value, call: str, index: int) -> Value:
+        """A call's output keeps its name, which signatures and users refer to."""
+        value = Value(TensorType.of(result.type.dtype, None), tensor_name(call, index))
+        if result.const or result.type is UNKNOWN:
+            value.type = UNKNOWN
+        self._follow_flows("Identity", [result], [value], ())
+        self.nodes.append(Node(tf["Identity"], (result,), (value,), name=value.name))
+        return value
+
+    def _region(self, body: Body, arguments: Sequence[Value], caller: str) -> Graph:
+        outer, self.nodes = self.nodes, []
+        names = (tensor_name(name.removesuffix(":0"), index) for name, index in body.parameters)
+        parameters = [Value(UNKNOWN, name) for name in names]
+        self._flows.update(p for p, given in zip(parameters, arguments) if given in self._flows)
+        self._depth += 1
+        results = self.run(body, parameters, caller)
+        self._depth -= 1
+        region = Graph(parameters, self.nodes, results, name=body.function, dialect="tf")
+        self.nodes = outer
+        return region
+
+
+def _cut_inside(user: str, name: str) -> UsageError:
+    return UsageError(
+        f"{name!r}, which {user!r} reads, cannot be an input, as it is inside a loop or branch."
+    )

@@ -1,0 +1,141 @@
+"""From a GraphDef and what is known about it to the graph that the user selected."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.formats.tensorflow.signatures import attr_value
+from moco_nb.formats.tensorflow.tensors import Payload
+from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weights
+from moco_nb.importers.tensorflow.definitions import Tensor, parse_tensor, tensor_name
+from moco_nb.importers.tensorflow.outputs import default_outputs
+from moco_nb.importers.tensorflow.scopes import Library, Scope
+from moco_nb.ir import Graph, TensorType, Value
+from moco_nb.ir.graph import NO_ATTRS
+from moco_nb.options import Selection
+
+_ONE_USEFUL_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
+
+
+class Program(NamedTuple):
+    graph_def: Any
+    payload: Payload
+    metadata: Mapping[str, Any]
+    inputs: Mapping[str, tuple[str, TensorType]] = NO_ATTRS
+    """A signature's inputs: for each public name, the tensor and its type."""
+    outputs: Mapping[str, str] | None = None
+    weights: Weights = NO_ATTRS
+    effects: tuple[str, ...] = ()
+    """Nodes that run although no output needs them."""
+
+
+def to_graph(program: Program, selection: Selection) -> Graph:
+    scope = Scope(program.graph_def.node, Library(program.graph_def, program.payload))
+    inputs = _inputs(program, scope, selection)
+    parameters = [scope.feed(tensor, value.type) for tensor, value in inputs.items()]
+    outputs = _outputs(program, scope, selection)
+    results = [scope.tensor(tensor, name) for name, tensor in outputs.items()]
+    hinted = [_find(program, scope, name) for name in selection.hints]
+    kept = [tensor[0] for tensor in hinted if tensor and tensor not in inputs]
+    body = scope.body(parameters, results, [*program.effects, *kept])
+
+    builder = GraphBuilder(scope.protos, program.weights)
+    values = builder.run(body, list(inputs.values()))
+    placeholders = {value.name: value for value in builder.placeholders}
+    if program.outputs is None and selection.outputs is None:
+        placeholders = _unused_placeholders(scope, inputs, placeholders) | placeholders
+    in_file_order = [placeholders[name] for name in scope.protos if name in placeholders]
+    return Graph(
+        [*inputs.values(), *in_file_order],
+        builder.nodes,
+        values,
+        outputs,
+        dialect="tf",
+        metadata=program.metadata,
+    )
+
+
+def _find(program: Program, scope: Scope, name: str) -> Tensor | None:
+    """None for a name that may be inside a function, where it shows only after inlining."""
+    public = {**(program.outputs or {}), **{key: t for key, (t, _) in program.inputs.items()}}
+    tensor = public.get(name) or public.get(name.removesuffix(":0")) or name
+    node, index = parse_tensor(tensor)
+    if node in scope.protos:
+        if not scope.has_output(node, index):
+            raise UsageError(f"There is no tensor named {name!r}: {node!r} has no such output.")
+        return node, index
+    if not scope.library.protos:
+        known = [*public, *scope.protos]
+        raise UsageError(f"There is no tensor named {name!r}.{suggestion(node, known)}")
+    return None
+
+
+def _inputs(program: Program, scope: Scope, selection: Selection) -> dict[Tensor, Value]:
+    inputs = {}
+    for key, (_, type_) in program.inputs.items():
+        if (tensor := _find(program, scope, key)) is None:
+            raise UsageError(f"The signature's input {key!r} is not in the graph.")
+        inputs[tensor] = Value(type_, key)
+    for name in selection.cuts:
+        if tensor := _find(program, scope, name):
+            if tensor not in inputs:
+                inputs[tensor] = Value(_type_at(scope, tensor), tensor_name(*tensor))
+            if name.removesuffix(":0") != inputs[tensor].name.removesuffix(":0"):
+                inputs[tensor].name = name.removesuffix(":0")
+    return inputs
+
+
+def _type_at(scope: Scope, tensor: Tensor) -> TensorType:
+    """What the file says of a tensor that is to be fed."""
+    head, index = scope.head(tensor[0]), tensor[1]
+    if head.op == "Const":
+        return TensorType.of(head.attrs["value"].dtype, head.attrs["value"].shape)
+    declared = head.types[index]
+    if head.op in ("VarHandleOp", "VariableV2", "Variable"):
+        return TensorType(head.attrs["dtype"], head.attrs["shape"])
+    attrs = scope.protos[head.name].attr
+    for key in ("output_shapes", "_output_shapes"):
+        if declared.shape is None and key in attrs and index < len(attrs[key].list.shape):
+            return TensorType(declared.dtype, attr_value(attrs[key], bytes, "list(shape)")[index])
+    return declared
+
+
+def _outputs(program: Program, scope: Scope, selection: Selection) -> dict[str, str]:
+    """The tensors to compute, by the names that the selection will look for."""
+    public = program.outputs or {}
+    outputs, is_complete = {}, selection.outputs is not None
+    for name in selection.outputs or ():
+        if name in public:
+            outputs[name] = public[name]
+        elif tensor := _find(program, scope, name):
+            outputs[tensor_name(*tensor)] = tensor_name(*tensor)
+        else:
+            is_complete = False
+    if is_complete:
+        return outputs
+    if program.outputs is not None:
+        return outputs | dict(public)
+    fed = filter(None, [_find(program, scope, name) for name in selection.inputs or ()])
+    for node in (ends := default_outputs(scope.protos, [node for node, _ in fed])):
+        head = scope.head(node)
+        count = 1 if head.op.startswith(_ONE_USEFUL_OUTPUT) else len(head.types)
+        outputs |= {tensor_name(node, i): tensor_name(node, i) for i in range(count)}
+    if not ends:
+        scope.body([], [], list(scope.protos))  # names the cycle, if that is why nothing ends
+    return outputs
+
+
+def _unused_placeholders(
+    scope: Scope, inputs: Mapping[Tensor, Value], used: Mapping[str, Value]
+) -> dict[str, Value]:
+    """The inputs that nothing reads at all. Those that only training reads are left out."""
+    spare = [
+        name
+        for name, proto in scope.protos.items()
+        if proto.op in PLACEHOLDERS and name not in used and (name, 0) not in inputs
+    ]
+    protos = scope.protos.values() if spare else ()
+    read = {parse_tensor(text)[0] for proto in protos for text in proto.input}
+    return {name: Value(scope.head(name).types[0], name) for name in spare if name not in read}
