@@ -16,6 +16,7 @@ from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
 
+File = str | os.PathLike[str] | None
 Names = str | Iterable[str] | None
 
 
@@ -29,8 +30,8 @@ def load(
     signature: str | None = None,
     tags: Names = None,
     trusted: bool = False,
-    info: str | os.PathLike[str] | None = None,
-    customop: str | os.PathLike[str] | None = None,
+    info: File = None,
+    customop: File = None,
 ) -> Graph:
     """Reads a model, keeping its own ops, and infers every shape and dtype.
 
@@ -59,9 +60,26 @@ def load(
         trusted,
     )
     if info or customop:
-        from moco_nb.importers.one import with_one_files
+        return _load_with_one_files(source, selection, info, customop)
+    return _load(source, selection)
 
-        selection = with_one_files(selection, info, customop)
+
+def _load_with_one_files(source: Any, selection: Selection, info: File, customop: File) -> Graph:
+    from moco_nb.importers.one import read_custom_ops, read_info
+
+    if customop:
+        selection = selection._replace(hints={**read_custom_ops(customop), **selection.hints})
+    if not info:
+        return _load(source, selection)
+    if selection.inputs is not None or selection.outputs is not None:
+        raise UsageError("The info file lists the inputs and outputs; give them in one way only.")
+    ends = read_info(info)
+    graph = _load(source, selection._replace(inputs=ends.inputs, outputs=tuple(ends.outputs)))
+    ends.check_outputs(graph)
+    return graph
+
+
+def _load(source: Any, selection: Selection) -> Graph:
     if isinstance(source, Result):
         source = bytes(source)
     if isinstance(source, Graph):

@@ -228,11 +228,7 @@ def gated_activation(m: Match) -> Replacement:
         cubic = {1: GELU_TANH_SCALE, 3: GELU_TANH_SCALE * GELU_CUBIC}
         if curve.op is ops.Tanh and is_half_sum and _equals(inside, cubic):
             return m.b.gelu(x, approximate=True)
-        if (
-            curve.op is ops.Clip
-            and curve.attrs["low"] == 0
-            and 0 < (top := curve.attrs["high"]) < math.inf
-        ):  # noqa: SIM102
-            if _equals(inside, {0: top / 2, 1: top / 6}) and _equals(outside, {1: 1 / top}):
-                return m.b.hard_swish(x)
+        top = curve.attrs["high"] if curve.op is ops.Clip and curve.attrs["low"] == 0 else 0
+        if top > 0 and _equals(inside, {0: top / 2, 1: top / 6}) and _equals(outside, {1: 1 / top}):
+            return m.b.hard_swish(x)
     return None

@@ -73,17 +73,16 @@ def constant_matrix(m: Match) -> Replacement:
     return m.b.dense(x, weights)
 
 
-@fold_into_layers.rule(ops.Dense)
+@fold_into_layers.rule(ops.Reshape)
 def flattened_rows(m: Match) -> Replacement:
-    """Dense takes any leading axes, so a reshape of them can go after it, to meet its inverse."""
-    reshape = m.sole_producer(0, ops.Reshape)
-    if not reshape or reshape.inputs[0].rank <= m.output.rank:
+    """Dense takes any leading axes, so they need not be flattened and restored around it."""
+    dense = m.sole_producer(0, ops.Dense)
+    if not dense or not (flatten := m.producer(dense.inputs[0], ops.Reshape)):
         return None
-    x = reshape.inputs[0]
-    consumers = m.graph.consumers.get(m.output, [])
-    if x.shape[-1] != m.inputs[0].shape[-1] or [node.op for node in consumers] != [ops.Reshape]:
+    x = flatten.inputs[0]
+    if x.shape[-1:] != flatten.output.shape[-1:] or m.output.rank < x.rank:
         return None
-    return reshape_to(m.b, redo(m.b, m.node, x), m.output.shape)
+    return reshape_to(m.b, redo(m.b, dense, x), m.output.shape)
 
 
 @fold_into_layers.rule(*_ARITHMETIC)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from moco_nb.canonical import Builder, ops
+from moco_nb.canonical.reductions import REDUCTIONS
 from moco_nb.ir import Dim, Quantization, Shape, Value, dims
 from moco_nb.passes.matching import RESHAPES, fixed_sizes, redo
 from moco_nb.rewrite import Match, Replacement, RulePass
@@ -46,6 +47,14 @@ def reshape_of_reshape(m: Match) -> Replacement:
         return None
     merged = reshape_to(m.b, inner.inputs[0], m.output.shape)
     return redo(m.b, m.node, inner.inputs[0]) if not merged and m.node.op is ops.Reshape else merged
+
+
+@merge_reshapes.rule(*RESHAPES)
+def reshaped_reduction(m: Match) -> Replacement:
+    if not (reduction := m.sole_producer(0, *REDUCTIONS)):
+        return None
+    other_form = redo(m.b, reduction, keepdims=not reduction.attrs["keepdims"])
+    return other_form if other_form.shape == m.output.shape else None
 
 
 @merge_reshapes.rule(ops.Reshape)

@@ -25,7 +25,7 @@ def only_unit_axes_move(m: Match) -> Replacement:
 
 @tune_for_layout.rule(ops.Conv, ops.TransposedConv, ops.MaxPool, ops.AvgPool)
 def lift_to_two_dimensions(m: Match) -> Replacement:
-    """Channels-last runtimes have no 1-D kernels; lifted here, the reshapes between layers cancel."""
+    """Channels-last runtimes have no 1-D kernels. The reshapes between layers then cancel."""
     if not m.attrs["channels_last"] or m.output.rank != 3:
         return None
     geometry = {

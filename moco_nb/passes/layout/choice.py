@@ -9,6 +9,7 @@ from typing import NamedTuple
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.passes.layout.axes import SOFTMAXES, axis_map, data_inputs, data_rank, kept_axes
+from moco_nb.passes.matching import LAYERS
 from moco_nb.passes.movement import Perm, compose, inverse, moves_only_units
 
 _RESHAPE_COST = 0.3
@@ -24,8 +25,10 @@ def output_perm(perm: Perm, kept: list[int]) -> Perm:
 class _Tensor:
     """Data that one node makes, with every transpose of it. Orders are relative to `value`."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Value, producer: Node | None) -> None:
         self.value = value
+        # Straight after a layer, a transpose would part it from its activation.
+        self.price = 1.2 if producer and producer.op in LAYERS else 1.0
         self.made_in: Perm = tuple(range(value.rank))
         self.wanted_in: Counter[Perm] = Counter()
 
@@ -33,9 +36,9 @@ class _Tensor:
         """About the number of transposes; of equally many, smaller ones are cheaper."""
         shape = tuple(self.value.shape[axis] for axis in self.made_in)
         size = math.prod(dim if isinstance(dim, int) else _OPEN_SIZE for dim in shape)
-        each, undo = 1 + math.log2(size + 1) / 100, inverse(self.made_in)
+        each, undo = self.price + math.log2(size + 1) / 100, inverse(self.made_in)
         return sum(
-            _RESHAPE_COST if moves_only_units(shape, compose(undo, order)) else each
+            each * (_RESHAPE_COST if moves_only_units(shape, compose(undo, order)) else 1)
             for order, count in self.wanted_in.items()
             if count and order != self.made_in
         )
@@ -126,7 +129,9 @@ def choose_orders(graph: Graph) -> dict[Value, Perm]:
 
     def view(value: Value) -> _View:
         if value not in views:
-            views[value] = _View(_Tensor(value), tuple(range(value.rank)))
+            views[value] = _View(
+                _Tensor(value, graph.producers.get(value)), tuple(range(value.rank))
+            )
         return views[value]
 
     def is_tracked(value: Value | None) -> bool:

@@ -1,0 +1,43 @@
+"""The moco-nb command, which %moco shares."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from moco_nb.cli.arguments import parser
+from moco_nb.errors import MocoError, UsageError
+
+
+class Outcome(NamedTuple):
+    value: Any
+    """The Graph, Result, Report or table, for a notebook to show."""
+    text: str
+    """What a terminal prints."""
+    ok: bool = True
+
+
+def execute(argv: Sequence[str]) -> Outcome:
+    arguments = parser().parse_args(argv)
+    from moco_nb.cli import commands  # after parsing, so that --help needs no numpy
+
+    outcome: Outcome = getattr(commands, arguments.command)(arguments)
+    return outcome
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 on success, 1 for a failed conversion or check, 2 for a mistake in the arguments."""
+    try:
+        outcome = execute(sys.argv[1:] if argv is None else argv)
+        print(outcome.text, flush=True)
+    except MocoError as error:
+        print(f"moco-nb: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # as when piped to head
+        return 0
+    return 0 if outcome.ok else 1

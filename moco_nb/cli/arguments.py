@@ -1,0 +1,129 @@
+"""The command line's grammar. Each flag's destination is the Python keyword of the same meaning."""
+
+from __future__ import annotations
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from typing import Any, NoReturn
+
+from moco_nb import __version__
+from moco_nb.errors import UsageError
+
+_DTYPE = re.compile(r"\s*(bool|string|b?float\d+|u?int\d+|complex\d+)\s*(?:[:,]|(?=[\[(])|$)(.*)")
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse_shape(text: str) -> list[int | str | None]:
+    """Reads 1,224,224,3 or [1, 224, 224, 3] or 1x224x224x3; a name, ?, None or -1 is open."""
+    body = text.strip().strip("[]()").strip().removesuffix(",")
+    is_product = re.fullmatch(r"[-\d?]+(\s*[xX×]\s*[-\d?]+)+", body)
+    sizes: list[int | str | None] = []
+    for word in re.split(r"\s*[xX×]\s*" if is_product else r"\s*,\s*|\s+", body) if body else ():
+        if word.lower() in ("?", "none", "-1"):
+            sizes.append(None)
+        elif word.isdecimal() or word.isidentifier():
+            sizes.append(int(word) if word.isdecimal() else word)
+        else:
+            raise ArgumentTypeError(f"{text.strip()!r} is not a shape such as 1,224,224,3")
+    return sizes
+
+
+def _named_type(text: str) -> tuple[str, str | None, Any]:
+    """NAME, NAME=SHAPE, NAME=DTYPE or NAME=DTYPE[SHAPE]."""
+    name, equals, rest = text.rpartition("=")
+    if not equals:
+        return text.strip(), None, None
+    if typed := _DTYPE.fullmatch(rest):
+        return name.strip(), typed[1], parse_shape(typed[2]) if typed[2].strip() else None
+    return name.strip(), None, parse_shape(rest)
+
+
+def _named_value(text: str) -> tuple[str, Any]:
+    import json
+
+    name, _, value = text.rpartition("=")
+    try:
+        if not name:
+            raise ValueError
+        items = json.loads(f"[{value.lower()}]")
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not like is_training=false or k=[1,2]") from None
+    return name.strip(), items[0] if len(items) == 1 else items
+
+
+def _add_load_flags(command: ArgumentParser) -> None:
+    group = command.add_argument_group("which part of the model")
+    for flag, keyword, kind, metavar, text in (
+        ("--input", "inputs", _named_type, "NAME[=1,224,224,3]", "an input, in order; repeatable"),
+        ("--output", "outputs", str.strip, "NAME", "an output, in order; repeatable"),
+        ("--const", "constants", _named_value, "NAME=VALUE", "replace an input by a value"),
+        ("--hint", "hints", _named_type, "NAME=DTYPE[1,4]", "the type of a tensor"),
+        ("--tag", "tags", str, "TAG", "a tag of the SavedModel graph to read"),
+    ):
+        group.add_argument(
+            flag, dest=keyword, type=kind, metavar=metavar, help=text, action="append"
+        )
+    group.add_argument("--signature", help="which SavedModel or TFLite signature")
+    group.add_argument("--info", metavar="test.info", help="ONE's list of inputs and outputs")
+    group.add_argument("--customop", metavar="customop.conf", help="ONE's types for custom ops")
+    group.add_argument("--trusted", action="store_true", help="let a Keras file run its own code")
+
+
+def _add_convert_flags(command: ArgumentParser) -> None:
+    group = command.add_argument_group("how to convert")
+    group.add_argument("--quantize", choices=["float16", "dynamic", "int8", "int16x8"])
+    group.add_argument("--calibration", metavar="samples.npz", help="samples for int8 and int16x8")
+    group.add_argument("--min-snr", type=float, metavar="DB", help="a goal for quantisation noise")
+    group.add_argument("--io-dtype", metavar="DTYPE", help="int8 quantises inputs and outputs too")
+    group.add_argument("--io-layout", type=str.lower, choices=["nhwc", "nchw"])
+    group.add_argument("--opset", type=int, help="the ONNX opset to write (default: 18)")
+    for flag, keyword, metavar, text in (
+        ("--keep-float", "keep_float", "PATTERN", "source nodes to leave unquantised"),
+        ("--custom-op", "custom_ops", "OP", "an op to write as a TFLite custom operator"),
+        ("--skip-pass", "skip_passes", "NAME", "a pass to switch off"),
+    ):
+        group.add_argument(flag, dest=keyword, metavar=metavar, help=text, action="append")
+
+
+def _add_verify_flags(command: ArgumentParser) -> None:
+    group = command.add_argument_group("how to verify")
+    group.add_argument("--samples", metavar="samples.npz", help="inputs to use, not random ones")
+    group.add_argument("--per-node", action="store_true", help="find the first node that differs")
+
+
+def parser() -> ArgumentParser:
+    root = _Parser(prog="moco-nb", description="A neural-network converter that you can see into.")
+    root.add_argument("--version", action="version", version=f"moco_nb {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, text: str) -> ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    convert = add("convert", "convert models to TFLite, Circle or ONNX")
+    convert.add_argument("sources", nargs="+", metavar="SOURCE")
+    convert.add_argument("-o", dest="destination", metavar="OUT", help="a file, or a folder")
+    convert.add_argument("--to", choices=["tflite", "circle", "onnx"], help="default: OUT's suffix")
+    convert.add_argument("--verify", action="store_true", help="save only if the runtimes agree")
+    convert.add_argument("-j", "--jobs", type=int, default=1, help="models to convert at once")
+
+    show = add("show", "print a model's table, or draw it")
+    show.add_argument("source", metavar="SOURCE")
+    show.add_argument("-o", dest="destination", metavar="graph.html|graph.svg")
+
+    verify = add("verify", "run two models in their own runtimes, and compare them")
+    verify.add_argument("source", metavar="SOURCE")
+    verify.add_argument("converted", metavar="CONVERTED")
+
+    ops = add("ops", "list the ops that can be read")
+    ops.add_argument("dialect", nargs="?", choices=["tf", "onnx", "tfl", "circle"])
+
+    for command in (convert, show, verify):
+        _add_load_flags(command)
+    _add_convert_flags(convert)
+    for command in (convert, verify):
+        _add_verify_flags(command)
+    return root
