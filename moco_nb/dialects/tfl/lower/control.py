@@ -1,0 +1,57 @@
+"""Branches, loops, composite ops and variables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from moco_nb.canonical import Builder
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Value
+
+
+@tfl.op("IF")
+def if_(b: Builder, test: Value, *arguments: Value, regions: Sequence[Graph]) -> Sequence[Value]:
+    then, otherwise = regions
+    return b.cond(
+        test, lambda b: b.inline(then, arguments), lambda b: b.inline(otherwise, arguments)
+    )
+
+
+@tfl.op("WHILE")
+def while_(b: Builder, *state: Value, regions: Sequence[Graph]) -> Sequence[Value]:
+    """State that the body passes on untouched is left outside the loop, so constants stay so."""
+    condition, body = regions
+    pairs = enumerate(zip(body.inputs, body.outputs, strict=True))
+    changing = [i for i, (before, after) in pairs if before is not after] or range(len(state))
+
+    def whole(part: Sequence[Value]) -> list[Value]:
+        new = dict(zip(changing, part))
+        return [new.get(i, value) for i, value in enumerate(state)]
+
+    def step(b: Builder, *part: Value) -> list[Value]:
+        results = b.inline(body, whole(part))
+        return [results[i] for i in changing]
+
+    start = [state[i] for i in changing]
+    return whole(b.while_loop(lambda b, *part: b.inline(condition, whole(part))[0], step, start))
+
+
+@tfl.op("STABLEHLO_COMPOSITE", "CALL")
+def call(b: Builder, *arguments: Value, regions: Sequence[Graph]) -> Sequence[Value]:
+    return b.inline(regions[0], arguments)
+
+
+def hidden_state(*names: str) -> str:
+    return (
+        f"the model keeps {' and '.join(map(repr, names))} between runs; list each such state in "
+        "inputs= with the other inputs, and its next value becomes an output"
+    )
+
+
+@tfl.op("READ_VARIABLE")
+def read_variable(b: Builder, *handle: Value, state: str = "") -> Value:
+    """The importer has resolved each read whose value is known."""
+    if handle:
+        raise Unsupported("variables that a branch or a loop can reach are not supported")
+    raise Unsupported(hidden_state(state))

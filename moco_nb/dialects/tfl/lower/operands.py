@@ -1,0 +1,124 @@
+"""Quantised operands and fused activations, handled once for every op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from moco_nb.canonical import Builder
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Quantization, TensorType, Value
+from moco_nb.ir.op import Lowering, Rule
+
+NARROW = ("int8", "uint8", "int16", "uint16")
+"""The kernels ignore a scale on any other type, except in a bias."""
+CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+
+
+def activate(b: Builder, x: Value, activation: str) -> Value:
+    if activation in CLIPS:
+        return b.clip(x, *CLIPS[activation])
+    if activation == "SIGN_BIT":
+        raise Unsupported("its fused activation is SIGN_BIT")
+    return x if activation == "NONE" else {"RELU": b.relu, "TANH": b.tanh}[activation](x)
+
+
+def is_quantized(type_: TensorType) -> bool:
+    return type_.quantization is not None and type_.dtype in NARROW
+
+
+def stored_as(b: Builder, x: Value, type_: TensorType) -> Value:
+    """A real result in the type that the file declares for it."""
+    if type_.dtype in NARROW and type_.quantization and x.dtype == "float32":
+        return b.quantize(x, type_.dtype, type_.quantization)
+    return x
+
+
+def bias_quantization(x: Quantization, weights: Quantization) -> Quantization:
+    """That of the accumulator, which the kernels add a bias to whatever its own scale says."""
+    scales = np.array(weights.scales, np.float32) * np.float32(x.scales[0])
+    axis = None if weights.axis is None else 0
+    return Quantization(tuple(scales.tolist()), (0,) * len(scales), axis)
+
+
+def real_operands(b: Builder, *operands: Value | None) -> list[Any]:
+    """The operands as real numbers. Those after the first may be its weights."""
+    is_float = operands[0] and operands[0].type.dtype == "float32"
+
+    def real(x: Value) -> Value:
+        if is_float and x.type.dtype == "uint8" and (q := x.type.quantization) and x.const:
+            # Early dynamic-range files hold signed weights under an unsigned type.
+            return b.dequantize(b.bitcast(x, "int8"), q._replace(zero_points=(0,) * len(q.scales)))
+        is_narrow = is_quantized(x.type) or (is_float and x.type.dtype == "float16")
+        return b.dequantize(x) if is_narrow else x
+
+    return [x and real(x) for x in operands]
+
+
+def weighted_operands(b: Builder, x: Value, weights: Value, bias: Value | None) -> list[Any]:
+    if bias and x.type.quantization and weights.type.quantization and bias.dtype != "float32":
+        bias = b.dequantize(bias, bias_quantization(x.type.quantization, weights.type.quantization))
+    return real_operands(b, x, weights, bias)
+
+
+def on_reals(function: Rule, operands: Rule = real_operands) -> Rule:
+    """From a lowering for floats, one for quantised operands and fused activations too."""
+    inner = Lowering(function)
+
+    def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> Value:
+        y = function(b, *operands(b, *inputs), **inner.arguments(attrs))
+        y = activate(b, y, attrs.get("fused_activation_function", "NONE"))
+        return stored_as(b, y, attrs["output_types"][0])
+
+    return lower
+
+
+def computes(*names: str) -> Callable[[Rule], Rule]:
+    """Registers a lowering that takes and gives real numbers."""
+    return lambda function: tfl.op(*names)(on_reals(function))
+
+
+def selects(*names: str) -> Callable[[Rule], Rule]:
+    """Like `computes`, for kernels that work on the stored integers and never rescale them."""
+
+    def register(function: Rule) -> Rule:
+        real = on_reals(function)
+
+        def lower(b: Builder, *inputs: Value, **attrs: Any) -> Any:
+            type_ = attrs["output_types"][0]
+            return real(b, *[relabelled(b, x, type_) for x in inputs], **attrs)
+
+        return tfl.op(*names)(lower)
+
+    return register
+
+
+def moves(*names: str) -> Callable[[Rule], Rule]:
+    """Registers a lowering that only moves elements, so quantised ones stay integers."""
+
+    def register(function: Rule) -> Rule:
+        inner = Lowering(function)
+
+        def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
+            results = function(b, *inputs, **inner.arguments(attrs))
+            results = [results] if isinstance(results, Value) else results
+            return [relabelled(b, y, type_) for y, type_ in zip(results, attrs["output_types"])]
+
+        tfl.op(*names)(lower)
+        return function
+
+    return register
+
+
+def relabelled(b: Builder, x: Value, type_: TensorType) -> Value:
+    """The same integers, with the scale that `type_` gives them."""
+    if x.type.dtype != type_.dtype or type_.quantization in (None, x.type.quantization):
+        return x
+    if x.type.quantization is None:
+        return x
+    x = b.identity(x)
+    x.type = TensorType.of(x.dtype, x.type.shape, type_.quantization)
+    return x

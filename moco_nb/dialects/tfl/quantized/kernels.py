@@ -1,0 +1,154 @@
+"""Which integer kernels there are, and what they ask of their scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from moco_nb.ir import Quantization, TensorType
+
+EVERY = ("int8", "uint8", "int16")
+BYTES = ("int8", "uint8")
+SIGNED = ("int8", "int16")
+
+SELECTING = {
+    "BATCH_TO_SPACE_ND": EVERY,
+    "BROADCAST_TO": EVERY,
+    "CONCATENATION": EVERY,
+    "DEPTH_TO_SPACE": BYTES,
+    "EXPAND_DIMS": EVERY,
+    "GATHER": EVERY,
+    "GATHER_ND": EVERY,
+    "MAXIMUM": EVERY,
+    "MAX_POOL_2D": EVERY,
+    "MINIMUM": EVERY,
+    "MIRROR_PAD": EVERY,
+    "PACK": EVERY,
+    "PAD": EVERY,
+    "PADV2": EVERY,
+    "REDUCE_MAX": EVERY,
+    "REDUCE_MIN": EVERY,
+    "RESHAPE": EVERY,
+    "RESIZE_NEAREST_NEIGHBOR": EVERY,
+    "REVERSE_V2": EVERY,
+    "SELECT_V2": EVERY,
+    "SLICE": EVERY,
+    "SPACE_TO_BATCH_ND": EVERY,
+    "SPACE_TO_DEPTH": BYTES,
+    "SPLIT": EVERY,
+    "SPLIT_V": EVERY,
+    "SQUEEZE": EVERY,
+    "STRIDED_SLICE": EVERY,
+    "TILE": BYTES,
+    "TRANSPOSE": EVERY,
+    "UNPACK": EVERY,
+}
+"""Each output element is one of the input elements, so rounding before or after is the same."""
+COMPUTING = {
+    "ABS": SIGNED,
+    "ADD": EVERY,
+    "AVERAGE_POOL_2D": EVERY,
+    "BATCH_MATMUL": SIGNED,
+    "CONV_2D": EVERY,
+    "DEPTHWISE_CONV_2D": EVERY,
+    "ELU": ("int8",),
+    "EXP": SIGNED,
+    "FULLY_CONNECTED": EVERY,
+    "GELU": EVERY,
+    "HARD_SWISH": BYTES,
+    "L2_NORMALIZATION": BYTES,
+    "LEAKY_RELU": EVERY,
+    "LOG": SIGNED,
+    "LOGISTIC": EVERY,
+    "LOG_SOFTMAX": BYTES,
+    "MEAN": EVERY,
+    "MUL": EVERY,
+    "PRELU": BYTES,
+    "RELU": EVERY,
+    "RELU6": EVERY,
+    "RELU_0_TO_1": BYTES,
+    "RELU_N1_TO_1": BYTES,
+    "RESIZE_BILINEAR": EVERY,
+    "RSQRT": SIGNED,
+    "SOFTMAX": EVERY,
+    "SQUARED_DIFFERENCE": ("int8",),
+    "SUB": EVERY,
+    "SUM": EVERY,
+    "TANH": EVERY,
+    "TRANSPOSE_CONV": EVERY,
+}
+SCALE_BLIND = {"ARG_MAX": BYTES, "ARG_MIN": BYTES, "SHAPE": EVERY}
+"""These give the same for the stored integers as for the real numbers."""
+
+
+class Kernels(NamedTuple):
+    """What one runtime has."""
+
+    dtypes: Mapping[str, Sequence[str]]
+    per_channel: Sequence[str]
+    """The ops whose weights may have a scale for each output channel."""
+    requantizes: Sequence[Sequence[str]]
+    """The types that QUANTIZE goes from and to."""
+
+    def has(self, op_name: str, dtype: str) -> bool:
+        return dtype in self.dtypes.get(op_name, ())
+
+
+class Weighted(NamedTuple):
+    """The positions of a layer's operands, and its weights' axis of output channels."""
+
+    data: int = 0
+    weights: int = 1
+    bias: int = 2
+    axis: int = 0
+
+
+WEIGHTED = {
+    "CONV_2D": Weighted(),
+    "DEPTHWISE_CONV_2D": Weighted(axis=3),
+    "FULLY_CONNECTED": Weighted(),
+    "TRANSPOSE_CONV": Weighted(data=2, bias=3),
+}
+LITERT = Kernels(
+    SELECTING | COMPUTING | SCALE_BLIND,
+    tuple(WEIGHTED),
+    [
+        *[(source, target) for source in BYTES for target in BYTES],
+        *[("int16", target) for target in ("int8", "int16", "int32")],
+    ],
+)
+
+_PROBABILITY = {"int8": (2**-8, -128), "uint8": (2**-8, 0), "int16": (2**-15, 0)}
+_UNIT = {"int8": (2**-7, 0), "uint8": (2**-7, 128), "int16": (2**-15, 0)}
+_FIXED_OUTPUTS = {
+    "SOFTMAX": _PROBABILITY,
+    "LOGISTIC": _PROBABILITY,
+    "TANH": _UNIT,
+    "L2_NORMALIZATION": _UNIT,
+    "LOG_SOFTMAX": {"int8": (2**-4, 127), "uint8": (2**-4, 255)},
+}
+_NEVER_RESCALE = "AVERAGE_POOL_2D", "RESIZE_BILINEAR"
+
+
+def is_activation(type_: TensorType) -> bool:
+    """Whether the kernels take this type for anything but weights."""
+    quantization = type_.quantization
+    if quantization is None or quantization.axis is not None or quantization.scales[0] <= 0:
+        return False
+    return type_.dtype in BYTES or (type_.dtype == "int16" and not quantization.zero_points[0])
+
+
+def takes_scales(
+    op_name: str, dtype: str, inputs: Sequence[Quantization], output: Quantization
+) -> bool:
+    scale, largest = output.scales[0], max(q.scales[0] for q in inputs)
+    if op_name in _FIXED_OUTPUTS:
+        fixed_scale, zero_point = _FIXED_OUTPUTS[op_name][dtype]
+        return scale == fixed_scale and output.zero_points[0] == zero_point
+    if op_name in _NEVER_RESCALE:
+        return inputs[0] == output
+    # These kernels abort unless their last multiplier is below one.
+    if op_name in ("ADD", "SUB"):
+        return 2 * largest < math.ldexp(scale, 15 if dtype == "int16" else 20)
+    return op_name != "SQUARED_DIFFERENCE" or (2 * largest) ** 2 < math.ldexp(scale, 14)

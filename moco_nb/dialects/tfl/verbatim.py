@@ -1,0 +1,73 @@
+"""Keeps a source's TFL ops as they are, where a trip through Canonical would lose something."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Node
+from moco_nb.options import Options
+from moco_nb.rewrite import GraphPass, Log, Pass
+
+_MOST_PARTS = 4
+"""A kernel that takes more Canonical ops than this to express is faster left whole."""
+_STATES = {"LSTM", "RNN", "SVDF"}
+
+
+def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
+    """Custom ops and stateful ops always stay. If the target has every kernel and the options ask
+    for no change, so do quantised and fused ones, which keeps their integer results exact."""
+    keeps_kernels = has_every_kernel and not (options.quantize or options.io_layout)
+
+    def is_kept(node: Node) -> bool:
+        if not _is_writable(node):
+            return False
+        if node.blocker:
+            return isinstance(node.blocker, Unsupported) and (has_every_kernel or _is_custom(node))
+        return "variable_inputs" in node.attrs or (keeps_kernels and _is_special_kernel(node))
+
+    def run(graph: Graph, _: Log) -> Graph:
+        return _keeping(graph, is_kept)
+
+    return GraphPass("keep_operators", "Leaves quantised, fused and custom ops as they are.", run)
+
+
+def _is_custom(node: Node) -> bool:
+    return node.op.name == "CUSTOM"
+
+
+def _is_writable(node: Node) -> bool:
+    """Resources depend on ops that have no outputs, and explicit states add outputs to an op."""
+    if node.op.dialect != tfl.name or node.regions or all(v.const for v in node.outputs):
+        return False
+    if node.op.name.rpartition("_")[2] in _STATES:
+        return "variable_inputs" in node.attrs
+    dtypes = {value.type.dtype for value in (*node.inputs, *node.outputs) if value}
+    return "resource" not in dtypes and node.op.name != "READ_VARIABLE"
+
+
+def _is_special_kernel(node: Node) -> bool:
+    types = [value.type for value in (*node.inputs, *node.outputs) if value]
+    if any(type_.quantization or type_.dtype in ("complex64", "complex128") for type_ in types):
+        return True
+    computed = [part for part in node.lowered or () if not part.output.const]
+    return len(computed) > _MOST_PARTS and node.output.elements is None
+
+
+def _keeping(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
+    """Inside regions the other ops are lowered already, so only those that could not be are left."""
+
+    def kept(node: Node) -> Node:
+        if is_kept(node):
+            return node.replace(lowered=None, blocker=None)
+        if node.lowered and any(part.regions or part.blocker for part in node.lowered):
+            return node.replace(lowered=tuple(map(kept, node.lowered)))
+        if node.regions and node.op.is_canonical:
+            return node.replace(regions=tuple(_keeping(region, is_kept) for region in node.regions))
+        return node
+
+    if not any(op.dialect == tfl.name for op in graph.ops):
+        return graph
+    nodes = tuple(map(kept, graph.nodes))
+    return graph if nodes == graph.nodes else graph.replace(nodes=nodes)

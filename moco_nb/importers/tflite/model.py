@@ -1,0 +1,93 @@
+"""A TFLite or Circle file's own tables: its subgraphs, operators and buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from moco_nb.dialects.circle import circle
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
+from moco_nb.formats.flatbuffer_schema import schema
+from moco_nb.importers.tflite.tensors import buffer_content, entry
+from moco_nb.ir import Op
+
+_CIRCLE_SPELLINGS = {"adjoint_lhs": "adj_x", "adjoint_rhs": "adj_y"}
+
+
+class Operator(NamedTuple):
+    op: Op
+    inputs: tuple[int, ...]
+    """Tensor indices, with -1 for an absent input."""
+    outputs: tuple[int, ...]
+    attrs: dict[str, Any]
+    subgraphs: tuple[int, ...]
+    intermediates: tuple[int, ...]
+
+
+class Model:
+    def __init__(self, data: memoryview) -> None:
+        self.format = "circle" if data[4:8] == b"CIR0" else "tflite"
+        self.file = Flatbuffer(data, schema(self.format))
+        self.root = self.file.root("Model")
+        self._subgraphs: tuple[Table, ...] = self.root["subgraphs"]
+        self._buffers: tuple[Table, ...] = self.root["buffers"]
+        self._codes = [self._code(code) for code in self.root["operator_codes"]]
+
+    def subgraph(self, index: int) -> Table:
+        return entry(self._subgraphs, index, "subgraph")
+
+    def buffer(self, index: int) -> memoryview:
+        if index == 0 and not self._buffers:
+            return memoryview(b"")
+        return buffer_content(self.file, entry(self._buffers, index, "buffer"))
+
+    @cached_property
+    def operators(self) -> list[list[Operator]]:
+        """Those of each subgraph."""
+        return [list(map(self._operator, subgraph["operators"])) for subgraph in self._subgraphs]
+
+    def _code(self, code: Table) -> tuple[Op, dict[str, Any]]:
+        """The number is in either of two fields, and Circle's own ops have negative ones."""
+        numbers = self.file.schema.enums["BuiltinOperator"]
+        name, old = code["builtin_code"], code["deprecated_builtin_code"]
+        number = numbers.get(name, name)
+        number = max(number, old) if number and old >= 0 else number or old
+        name = self.file.schema.names("BuiltinOperator").get(number, f"BUILTIN_{number}")
+        attrs = {"version": code["version"]} if code["version"] > 1 else {}
+        if name == "CUSTOM":
+            attrs["custom_code"] = code["custom_code"]
+        return (circle if number < 0 else tfl)[name], attrs
+
+    def _operator(self, operator: Table) -> Operator:
+        op, attrs = entry(self._codes, operator["opcode_index"], "operator code")
+        attrs, subgraphs = dict(attrs), list[int]()
+        for name, value in self._options(op, operator):
+            if "subgraph" in name:
+                subgraphs += value if isinstance(value, tuple) else [value]
+            elif isinstance(value, memoryview | bytes):
+                self.file.spend(len(value))
+                attrs[name] = bytes(value)
+            else:
+                attrs[_CIRCLE_SPELLINGS.get(name, name)] = value
+        tensors = operator["inputs"], operator["outputs"]
+        return Operator(op, *tensors, attrs, tuple(subgraphs), operator["intermediates"])
+
+    def _options(self, op: Op, operator: Table) -> Iterator[tuple[str, Any]]:
+        if op.name == "CUSTOM":
+            offset, size = (operator[f"large_custom_options_{p}"] for p in ("offset", "size"))
+            is_after = offset > 1
+            yield (
+                "custom_options",
+                self.file.view(offset, size) if is_after else operator["custom_options"],
+            )
+        for union in ("builtin_options", "builtin_options_2"):
+            # The runtimes ignore options of another op's type.
+            if operator[f"{union}_type"] == self.file.schema.options.get(op.name):
+                options = operator[union]
+                for name, field in options.fields.items() if options else ():
+                    value = options[name]
+                    if field.enum and isinstance(value, int):
+                        raise damaged(f"the {name} of a {op.name} is the unknown number {value}")
+                    yield name, value

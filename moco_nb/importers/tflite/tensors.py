@@ -1,0 +1,173 @@
+"""The types and the constant data of a subgraph's tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from moco_nb import limits
+from moco_nb.errors import LimitExceeded, Unsupported
+from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
+from moco_nb.ir import Array, Constant, Quantization, TensorType
+from moco_nb.ir.dtypes import INTEGERS, OPAQUE, numpy_dtype
+
+_Item = TypeVar("_Item")
+_PACKED = {"int4": (4, "int8"), "uint4": (4, "uint8"), "int2": (2, "int8")}
+"""Types narrower than a byte: their bits, and the type that they are widened to."""
+
+
+def entry(items: Sequence[_Item], index: int, what: str) -> _Item:
+    if not 0 <= index < len(items):
+        raise damaged(f"there is no {what} {index}")
+    return items[index]
+
+
+def buffer_content(file: Flatbuffer, buffer: Table) -> memoryview:
+    """An offset of 0 or 1 means that the data is inside the flatbuffer, not after it."""
+    content: memoryview = buffer["data"]
+    return file.view(buffer["offset"], buffer["size"]) if buffer["offset"] > 1 else content
+
+
+def tensor_type(tensor: Table) -> TensorType:
+    """As declared, with the sizes that the shape signature leaves open."""
+    shape = tensor["shape_signature"] or tensor["shape"]
+    if min(shape, default=0) < -1:
+        raise damaged(f"tensor {tensor['name']!r} has the shape {list(shape)}")
+    dtype = _dtype(tensor)
+    return TensorType(dtype, shape, _quantization(tensor, shape) if dtype in INTEGERS else None)
+
+
+def _dtype(tensor: Table) -> str:
+    dtype = tensor["type"]
+    if not isinstance(dtype, str):
+        raise damaged(f"tensor {tensor['name']!r} has the unknown type {dtype}")
+    if dtype.startswith(("ggml", "mx")):
+        raise _unreadable(tensor, f"has the block type {dtype}")
+    return _PACKED[dtype][1] if dtype in _PACKED else dtype
+
+
+def _unreadable(tensor: Table, reason: str) -> Unsupported:
+    return Unsupported(f"Tensor {tensor['name']!r} {reason}, which cannot be read.")
+
+
+def _quantization(tensor: Table, shape: tuple[int, ...]) -> Quantization | None:
+    if not (parameters := tensor["quantization"]):
+        return None
+    if parameters["details"]:
+        raise _unreadable(tensor, f"uses {parameters['details_type']}")
+    scales, zero_points = parameters["scale"], parameters["zero_point"] or (0,)
+    if not any(scales):
+        return None
+    zero_points *= len(scales) if len(zero_points) == 1 else 1
+    # Older files give a bias the axis of its weights.
+    axis = parameters["quantized_dimension"] if len(shape) > 1 else 0
+    fits = len(scales) == 1 or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
+    if not fits or len(zero_points) != len(scales) or not all(0 <= s < math.inf for s in scales):
+        raise damaged(f"the scales of tensor {tensor['name']!r} are not valid for {list(shape)}")
+    return Quantization(scales, zero_points, axis if len(scales) > 1 else None)
+
+
+def constant(tensor: Table, content: memoryview) -> Constant | None:
+    """A view of the tensor's data in the file, or None if it has none."""
+    if tensor.get("external_buffer"):
+        raise _unreadable(tensor, "has its data in another file")
+    if tensor.get("compression_type") not in (None, "NONE"):
+        raise _unreadable(tensor, "is compressed")
+    shape, dtype = tensor["shape"], _dtype(tensor)
+    if not content and 0 not in shape:
+        return None
+    TensorType(dtype, shape)  # checks the rank against its limit
+    try:
+        if min(shape, default=0) < 0 or dtype in OPAQUE - {"string"}:
+            raise ValueError
+        if dtype == "string":
+            return Constant.of(_strings(content).reshape(shape))
+        if tensor["type"] in _PACKED:
+            return _unpacked(content, _PACKED[tensor["type"]][0], dtype, shape)
+        if sparsity := tensor["sparsity"]:
+            return _densified(np.frombuffer(content, numpy_dtype(dtype)), sparsity, shape)
+        flat = np.frombuffer(content, numpy_dtype(dtype), math.prod(shape))
+        return Constant.of(flat.reshape(shape))
+    except (ValueError, IndexError, OverflowError):
+        name = tensor["name"]
+        raise damaged(f"the data of tensor {name!r} is not a {dtype}{list(shape)}") from None
+
+
+def initial_state(type_: TensorType, shape: tuple[int, ...]) -> Constant:
+    """The zeros that a variable tensor starts from."""
+    if min(shape, default=0) < 0 or type_.dtype in OPAQUE or len(shape) > limits.RANK:
+        raise damaged(f"a variable tensor is {type_.dtype}{list(shape)}")
+    _check_unheld_size(shape)
+    zero = type_.quantization.zero_points[0] if type_.quantization else 0
+    return Constant.of(np.broadcast_to(np.array(zero).astype(numpy_dtype(type_.dtype)), shape))
+
+
+def _check_unheld_size(shape: tuple[int, ...]) -> None:
+    if 4 * math.prod(size or 1 for size in shape) > limits.SPLAT_BYTES:
+        raise LimitExceeded(
+            f"A tensor of shape {list(shape)} is declared without its elements; the limit for "
+            f"that is {limits.SPLAT_BYTES} bytes."
+        )
+
+
+def _strings(content: memoryview) -> Array:
+    """A count, where each string starts and the last one ends, then the text."""
+    (count,) = np.frombuffer(content, np.uint32, 1).tolist() if content else (0,)
+    bounds = np.frombuffer(content, np.uint32, count + 1, 4).tolist() if count else []
+    if bounds != sorted(bounds) or max(bounds, default=0) > len(content):
+        raise ValueError
+    return np.array([bytes(content[start:end]) for start, end in pairwise(bounds)], object)
+
+
+def _unpacked(content: memoryview, bits: int, dtype: str, shape: tuple[int, ...]) -> Constant:
+    """The first element of each byte is in its lowest bits."""
+    count = math.prod(shape)
+    packed = np.frombuffer(content, dtype, -(-count * bits // 8))
+
+    def unpack() -> Array:
+        to_the_top = np.arange(8 - bits, -1, -bits, dtype=dtype)
+        return ((packed[:, None] << to_the_top) >> (8 - bits)).reshape(-1)[:count].reshape(shape)
+
+    return Constant(dtype, shape, unpack)
+
+
+def _densified(values: Array, sparsity: Table, shape: tuple[int, ...]) -> Constant:
+    """Each level of the sparse tree, dense or compressed, gives one coordinate of every value."""
+    _check_unheld_size(shape)
+    order, blocked = sparsity["traversal_order"], sparsity["block_map"]
+    levels = sparsity["dim_metadata"]
+    if sorted(order) != list(range(len(shape) + len(blocked))) or len(order) > 2 * limits.RANK:
+        raise ValueError
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    for block, axis in enumerate(blocked, len(shape)):
+        strides.append(strides[axis])
+        strides[axis] *= levels[order.index(block)]["dense_size"]
+    positions = np.zeros(1, np.int64)
+    for axis, level in zip(order, levels, strict=True):
+        if level["format"] == "DENSE":
+            if not 0 <= len(positions) * level["dense_size"] <= max(math.prod(shape), 1):
+                raise ValueError
+            steps = np.arange(level["dense_size"] if len(positions) else 0) * strides[axis]
+            positions = (positions[:, None] + steps).reshape(-1)
+            continue
+        segments, indices = (_indices(level[f"array_{part}"]) for part in ("segments", "indices"))
+        if segments[0] or segments[-1] != len(indices):
+            raise ValueError
+        positions = positions.repeat(np.diff(segments)) + indices * strides[axis]
+    if len(positions) != len(values) or ((positions < 0) | (positions >= math.prod(shape))).any():
+        raise ValueError
+
+    def densify() -> Array:
+        dense = np.zeros(shape, values.dtype)
+        dense.reshape(-1)[positions] = values
+        return dense
+
+    return Constant(values.dtype.name, shape, densify)
+
+
+def _indices(vector: Table | None) -> Array:
+    return np.array(list(vector["values"]) if vector else [], np.int64)
