@@ -1,0 +1,79 @@
+"""Custom operators: nodes whose kernel the application will register with the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Constant, Graph, Node, Sym, TensorType, Value
+from moco_nb.rewrite import GraphPass, Log
+
+_UNREAD = TensorType("float32")
+"""For an output that has no type and that nothing reads."""
+
+
+def custom_operators(names: Collection[str]) -> GraphPass:
+    """`names` are of ops or of nodes."""
+
+    def run(graph: Graph, log: Log) -> Graph:
+        nodes = [
+            node if node.op.is_canonical and not node.regions else rewritten(node, graph, log)
+            for node in graph.nodes
+        ]
+        return graph if tuple(nodes) == graph.nodes else graph.replace(nodes=nodes)
+
+    def rewritten(node: Node, graph: Graph, log: Log) -> Node:
+        if node.regions:
+            regions = node.regions if node.lowered else tuple([run(r, log) for r in node.regions])
+            return node if regions == node.regions else node.replace(regions=regions)
+        if not _is_custom(node, graph, names):
+            return node
+        attrs = node.attrs
+        if "custom_code" not in attrs:
+            attrs = {"custom_code": node.op.name, "custom_options": _flexbuffer(attrs)}
+        log.notes.append(
+            f"{attrs['custom_code']} is a custom operator: the runtime needs a kernel for it."
+        )
+        outputs = tuple([v if v.type.dtype else Value(_UNREAD, v.name) for v in node.outputs])
+        return Node(tfl["CUSTOM"], node.inputs, outputs, attrs, (), node.name, node.origin)
+
+    return GraphPass("custom_operators", "Makes custom operators of chosen and hinted ops.", run)
+
+
+def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:
+    is_chosen = node.op.name in names or node.name in names
+    if not (node.blocker or (is_chosen and node.lowered)) or node.op.dialect == "moco":
+        return False
+    used = [value for value in node.outputs if graph.use_counts[value]]
+    if not used or not all(value.type.dtype and not value.const for value in used):
+        return False
+    is_hinted = node.op.lowering is None and all(value.basis == "hint" for value in used)
+    return is_chosen or is_hinted or "custom_code" in node.attrs
+
+
+def _flexbuffer(attrs: Mapping[str, Any]) -> bytes:
+    from flatbuffers import flexbuffers
+
+    public = {key: _plain(value) for key, value in attrs.items() if not key.startswith("_")}
+    return bytes(flexbuffers.Dumps(public))
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case bool() | int() | float() | str() | bytes() | None:
+            return value
+        case Sym():
+            return -1
+        case Value():
+            return _plain(value.array)
+        case Constant():
+            return _plain(value.numpy())
+        case np.ndarray() | np.generic():
+            return value.tolist()
+        case list() | tuple():
+            return list(map(_plain, value))
+    raise Unsupported(f"A custom operator cannot hold the attribute {value!r}.")

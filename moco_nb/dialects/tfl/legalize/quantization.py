@@ -1,0 +1,56 @@
+"""QUANTIZE and DEQUANTIZE, and weights that stay quantised in the file."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import ops
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.legalize.kernels import legalize
+from moco_nb.ir import Quantization, TensorType, Value
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+
+def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
+    if quantization is None:
+        return dtype == "float16"
+    if dtype == "int16":
+        return quantization.axis is None and not any(quantization.zero_points)
+    return dtype in ("int8", "uint8")
+
+
+@legalize.rule(ops.Quantize)
+def quantize(m: Match) -> Replacement:
+    if _has_kernel(m.attrs["dtype"], m.attrs["quantization"]):
+        return m.become(tfl["QUANTIZE"], *m.inputs)
+    return None
+
+
+@legalize.rule(ops.Dequantize)
+def dequantize(m: Match) -> Replacement:
+    """The kernel reads the parameters from its input's type."""
+    (x,), quantization = m.inputs, m.attrs["quantization"]
+    if x.const:
+        stored = Value.constant(x.const, x.name, quantization)
+        stored.origin = x.origin
+        return m.become(tfl["DEQUANTIZE"], x if x.type == stored.type else stored)
+    if quantization is None or not _has_kernel(x.dtype, quantization):
+        return None
+    if x.type.quantization != quantization:
+        labelled = TensorType.of(x.dtype, x.type.shape, quantization)
+        options = {"in_data_type": x.dtype, "out_data_type": x.dtype}
+        (x,) = m.b.emit_typed(tfl["CAST"], [x], options, [labelled])
+    return m.become(tfl["DEQUANTIZE"], x)
+
+
+expand_constants = RulePass(
+    "expand_constants", "Dequantises the constants that no kernel can, such as int32 biases."
+)
+
+
+@expand_constants.rule(tfl["DEQUANTIZE"])
+def expand_constant(m: Match) -> Replacement:
+    (x,) = m.inputs
+    if not x.const or _has_kernel(x.dtype, x.type.quantization):
+        return None
+    assert ops.Dequantize.decompose
+    result: Value = ops.Dequantize.decompose(m.b, x, quantization=x.type.quantization)
+    return result

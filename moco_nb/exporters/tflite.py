@@ -1,0 +1,25 @@
+"""TFLite files, of built-in operators."""
+
+from __future__ import annotations
+
+from moco_nb.dialects.tfl.legalize import custom_operators, passes
+from moco_nb.exporters.tflite_writer import write_model
+from moco_nb.formats.files import Files
+from moco_nb.formats.flatbuffer_schema import schema
+from moco_nb.ir import Graph
+from moco_nb.options import Options
+from moco_nb.rewrite import Pass
+
+__all__ = ["CHANNELS_LAST", "DIALECTS", "KEEPS_SIGNATURES", "before_lowering", "export", "passes"]
+
+CHANNELS_LAST = True
+DIALECTS = ("tfl",)
+KEEPS_SIGNATURES = True
+
+
+def before_lowering(options: Options) -> list[Pass]:
+    return [custom_operators(options.custom_ops)] if options.custom_ops else []
+
+
+def export(graph: Graph, file_name: str) -> Files:
+    return {file_name: write_model(graph, schema("tflite"))}
