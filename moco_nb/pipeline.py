@@ -136,6 +136,8 @@ def run_stages(source: Any, to: str, **keywords: Any) -> tuple[History, Options,
 def _options(to: str, keywords: dict[str, Any]) -> Options:
     """Takes the keywords of `convert` alone out of `keywords`."""
     given = Options(to, **{key: keywords.pop(key) for key in Options._fields if key in keywords})
+    if given.opset is not None and to != "onnx":
+        raise UsageError(f"opset= is for to='onnx', not to={to!r}.")
     return given._replace(
         to=one_of("to", to or "", TARGETS),
         quantize=one_of("quantize", given.quantize, ("float16", "dynamic", "int8", "int16x8")),

@@ -128,7 +128,7 @@ class Grower:
         x = self.values[-1] if self.rng.random() < 0.8 else self.rng.choice(self.values)
         try:
             y = self.rng.choice(steps)(x)
-        except (mn.MocoError, ValueError):  # this step does not fit this shape
+        except (mn.MocoError, ValueError, IndexError):  # this step does not fit this shape
             return
         sizes = [n for n in y.shape if isinstance(n, int)]
         if (

@@ -135,7 +135,8 @@ CASES = {
     "dilation in 1-D": (dilated_1d, ROWS, "Unsqueeze Conv Squeeze"),
     "reshapes": (lambda b, x: b.reshape(b.unsqueeze(x, [0]), [8, 5]), ROWS, "Reshape"),
     "kept axes": (lambda b, x: b.reshape(b.reduce_max(x, [1]), [2, 1, 4]), ROWS, "ReduceMax"),
-    "transposes": (lambda b, x: b.transpose(b.transpose(x, (1, 2, 0)), (0, 2, 1)), ROWS, "Transpose"),
+    "transposes": (
+        lambda b, x: b.transpose(b.transpose(x, (1, 2, 0)), (0, 2, 1)), ROWS, "Transpose"),
     "concats": (lambda b, x: b.concat([b.concat([x, x], 1), x], 1), ROWS, "Concat"),
     "crossed concats": (lambda b, x: b.concat([b.concat([x, x], 1)] * 2, 0), ROWS, "Concat Concat"),
     "tensordot": (tensordot, ROWS, "Dense"),
