@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.dialects.tfl.legalize import custom_operators, passes
+from moco_nb.dialects.tfl.verbatim import keep_operators
 from moco_nb.exporters.tflite_writer import write_model
 from moco_nb.formats.files import Files
 from moco_nb.formats.flatbuffer_schema import schema
@@ -18,7 +19,7 @@ KEEPS_SIGNATURES = True
 
 
 def before_lowering(options: Options) -> list[Pass]:
-    return [custom_operators(options.custom_ops)] if options.custom_ops else []
+    return [custom_operators(options.custom_ops), keep_operators(options)]
 
 
 def export(graph: Graph, file_name: str) -> Files:

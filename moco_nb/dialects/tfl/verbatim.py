@@ -56,7 +56,7 @@ def _is_special_kernel(node: Node) -> bool:
 
 
 def _keeping(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
-    """Inside regions the other ops are lowered already, so only those that could not be are left."""
+    """Inside regions the ops are lowered already, so only those that could not be are left."""
 
     def kept(node: Node) -> Node:
         if is_kept(node):

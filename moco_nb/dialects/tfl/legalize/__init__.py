@@ -20,20 +20,23 @@ from moco_nb.dialects.tfl.legalize.floats import narrow_floats
 from moco_nb.dialects.tfl.legalize.fusion import fuse_operators
 from moco_nb.dialects.tfl.legalize.kernels import legalize
 from moco_nb.dialects.tfl.legalize.quantization import expand_constants
+from moco_nb.dialects.tfl.quantized import LITERT, Kernels, integer_kernels, pad_as_reals
 from moco_nb.options import Options
 from moco_nb.rewrite import Pass
 
 __all__ = ["custom_operators", "passes"]
 
 
-def passes(options: Options) -> list[Pass]:
-    """Nodes that are not Canonical pass through, so a target may put its own passes first."""
+def passes(options: Options, rules: Pass = legalize, kernels: Kernels = LITERT) -> list[Pass]:
+    """A runtime with other kernels than LiteRT's brings its own `rules` and `kernels`."""
     return [
         custom_operators(options.custom_ops),
         choose_placeholder_sizes,
         narrow_floats,
-        legalize,
+        pad_as_reals,
+        rules,
         fuse_operators,
+        integer_kernels(kernels, hybrid=options.quantize == "dynamic"),
         expand_constants,
         separate_outputs,
     ]

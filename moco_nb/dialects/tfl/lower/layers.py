@@ -56,7 +56,7 @@ def conv(b: Builder, x: Value, weights: Value, bias: Value | None = None, **attr
 def _convolve_transposed(
     b: Builder, x: Value, weights: Value, bias: Value | None, *, shape: Value, **attrs: Any
 ) -> Value:
-    """The crop before is the padding of the forward convolution; the output's size does the rest."""
+    """The crop before is the forward convolution's padding; the output's size does the rest."""
     window, sizes = _window(weights, attrs), b.elements(shape)[1:-1]
     crops: list[tuple[Any, Any]] = []
     for size, given, extent, stride in zip(sizes, b.dims(x)[1:], window.extents, window.strides):

@@ -19,7 +19,7 @@ from moco_nb.ir.op import Rule
 Operands = Sequence[Any]
 _LAYER_NORM_EPSILON = 1e-8
 _LSTM_WEIGHTS = 17
-"""Four each of input and recurrent weights, three peepholes, four biases, and the projection's two."""
+"""Four input and four recurrent weights, three peepholes, four biases, two for the projection."""
 
 STATEFUL: list[str] = []
 
@@ -149,7 +149,7 @@ def lstm(b: Builder, x: Value, *operands: Any, **attrs: Any) -> list[Value]:
 def _with_auxiliary(
     b: Builder, x: Value, auxiliary: Value | None, extra_weights: Operands
 ) -> tuple[Value, Value]:
-    """Each direction's input. A second sequence with no weights of its own is the backward one's."""
+    """Each direction's input. A second sequence that has no weights is the backward one's."""
     if auxiliary and any(extra_weights):
         x = b.concat([x, auxiliary], -1)
         return x, x

@@ -6,16 +6,23 @@ ops like any other. Whatever has no exact integer kernel stays in float, which i
 
 from __future__ import annotations
 
-from moco_nb.dialects.tfl.quantized.fusion import integer_kernels
-from moco_nb.dialects.tfl.quantized.hybrid import hybrid_kernels
-from moco_nb.dialects.tfl.quantized.kernels import LITERT
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.quantized.kernels import LITERT, Kernels
 from moco_nb.dialects.tfl.quantized.padding import pad_as_reals
-from moco_nb.rewrite import Pass
+from moco_nb.ir import Graph
+from moco_nb.rewrite import GraphPass, Log, Pass
 
-__all__ = ["AFTER", "BEFORE", "HYBRID", "integer_kernels"]
+__all__ = ["LITERT", "Kernels", "integer_kernels", "pad_as_reals"]
 
-BEFORE: list[Pass] = [pad_as_reals]
-"""On Canonical."""
-AFTER: list[Pass] = [integer_kernels(LITERT)]
-HYBRID: list[Pass] = [hybrid_kernels]
-"""These round their inputs at run time, so they are used only when that is asked for."""
+
+def integer_kernels(kernels: Kernels, hybrid: bool) -> Pass:
+    """Hybrid kernels round their inputs at run time, so they are used only when asked for."""
+
+    def run(graph: Graph, log: Log) -> Graph:
+        if graph.ops.isdisjoint([tfl["QUANTIZE"], tfl["DEQUANTIZE"]]):
+            return graph
+        from moco_nb.dialects.tfl.quantized.fusion import fusion_rules  # float models need none
+
+        return fusion_rules(kernels, hybrid).run(graph, log)
+
+    return GraphPass("integer_kernels", "Turns quantised ops into integer kernels.", run)

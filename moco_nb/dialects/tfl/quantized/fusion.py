@@ -10,6 +10,7 @@ import numpy as np
 
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import CLIPS
+from moco_nb.dialects.tfl.quantized.hybrid import hybrid_kernel
 from moco_nb.dialects.tfl.quantized.kernels import (
     BYTES,
     COMPUTING,
@@ -20,7 +21,7 @@ from moco_nb.dialects.tfl.quantized.kernels import (
     is_activation,
     takes_scales,
 )
-from moco_nb.dialects.tfl.quantized.layers import integer_bias, takes_weights
+from moco_nb.dialects.tfl.quantized.layers import integer_bias, move_weights, takes_weights
 from moco_nb.dialects.tfl.quantized.tensors import (
     DEQUANTIZE,
     QUANTIZE,
@@ -39,14 +40,15 @@ from moco_nb.dialects.tfl.quantized.tensors import (
 from moco_nb.ir import Node, Op, TensorType, Value
 from moco_nb.rewrite import Match, Replacement, RulePass
 
+_REARRANGING = "RESHAPE", "REVERSE_V2", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TRANSPOSE"
 _BOUNDS: dict[str, tuple[float, float]] = {"RELU": (0, math.inf), **CLIPS}
 
 
-def integer_kernels(kernels: Kernels) -> RulePass:
-    rules, fusion = (
-        RulePass("integer_kernels", "Makes quantised ops integer kernels."),
-        _Rules(kernels),
-    )
+def fusion_rules(kernels: Kernels, hybrid: bool) -> RulePass:
+    rules, fusion = RulePass("integer_kernels", ""), _Rules(kernels)
+    rules.rule(*_ops(_REARRANGING))(move_weights)
+    for name in kernels.hybrid if hybrid else ():
+        rules.rule(tfl[name])(hybrid_kernel)
     rules.rule(*_ops(SELECTING))(fusion.sink_dequantize)
     rules.rule(*_ops(SCALE_BLIND))(fusion.read_integers)
     for rule in (

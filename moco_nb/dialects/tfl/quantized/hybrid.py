@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.quantized.kernels import WEIGHTED, Weighted
 from moco_nb.dialects.tfl.quantized.layers import takes_weights
 from moco_nb.dialects.tfl.quantized.tensors import grid, stored
 from moco_nb.ir import Quantization, Value
-from moco_nb.rewrite import Match, Replacement, RulePass
-
-hybrid_kernels = RulePass("hybrid_kernels", "Gives float layers their int8 weights directly.")
+from moco_nb.rewrite import Match, Replacement
 
 
-def _int8_weights(m: Match, layer: Weighted) -> Value | None:
-    weights = stored(m, m.inputs[layer.weights])
-    is_usable = weights and weights.const and takes_weights(layer, weights, "int8")
-    return weights if is_usable and m.output.dtype == "float32" else None
-
-
-@hybrid_kernels.rule(tfl["FULLY_CONNECTED"], tfl["BATCH_MATMUL"])
-def hybrid_product(m: Match) -> Replacement:
-    if not (weights := _int8_weights(m, Weighted())):
+def hybrid_kernel(m: Match) -> Replacement:
+    name, (x, given, *rest) = m.node.op.name, m.inputs
+    layer, weights, attrs = WEIGHTED.get(name, Weighted()), stored(m, given), dict(m.attrs)
+    if not (weights and weights.const and takes_weights(layer, weights, "int8")):
         return None
-    if m.node.op.name == "BATCH_MATMUL" and grid(weights.type).axis is not None:
+    scales, _, axis = grid(weights.type)
+    if name == "BATCH_MATMUL" and axis is not None:
         return None
-    attrs = {**m.attrs, "asymmetric_quantize_inputs": True}
-    return m.become(m.node.op, m.inputs[0], weights, *m.inputs[2:], **attrs)
-
-
-@hybrid_kernels.rule(tfl["CONV_2D"], tfl["DEPTHWISE_CONV_2D"])
-def hybrid_convolution(m: Match) -> Replacement:
-    layer, x = WEIGHTED[m.node.op.name], m.inputs[0]
-    if not (weights := _int8_weights(m, layer)) or not weights.const:
+    if name == "CONV_2D" and x.shape[-1] != weights.shape[-1]:
         return None
-    if m.node.op.name == "CONV_2D" and x.shape[-1] != weights.shape[-1]:
-        return None
-    if grid(weights.type).axis is None and (count := weights.static_dim(layer.axis)) > 1:
-        each = Quantization(grid(weights.type).scales * count, (0,) * count, layer.axis)
+    if name in ("FULLY_CONNECTED", "BATCH_MATMUL"):
+        attrs["asymmetric_quantize_inputs"] = True
+    elif axis is None and (count := weights.static_dim(layer.axis)) > 1:
+        each = Quantization(scales * count, (0,) * count, layer.axis)
         weights = Value.constant(weights.const, weights.name, each)
-    return m.become(m.node.op, x, weights, *m.inputs[2:], **m.attrs)
+    return m.become(m.node.op, x, weights, *rest, **attrs)

@@ -90,6 +90,8 @@ class Kernels(NamedTuple):
     """The ops whose weights may have a scale for each output channel."""
     requantizes: Sequence[Sequence[str]]
     """The types that QUANTIZE goes from and to."""
+    hybrid: Sequence[str]
+    """The ops that take int8 weights with float data."""
 
     def has(self, op_name: str, dtype: str) -> bool:
         return dtype in self.dtypes.get(op_name, ())
@@ -117,6 +119,7 @@ LITERT = Kernels(
         *[(source, target) for source in BYTES for target in BYTES],
         *[("int16", target) for target in ("int8", "int16", "int32")],
     ],
+    ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
 )
 
 _PROBABILITY = {"int8": (2**-8, -128), "uint8": (2**-8, 0), "int16": (2**-15, 0)}

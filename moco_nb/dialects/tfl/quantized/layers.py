@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.lower.operands import bias_quantization
 from moco_nb.dialects.tfl.quantized.kernels import Weighted
-from moco_nb.dialects.tfl.quantized.tensors import grid, real_values, stored
-from moco_nb.ir import Quantization, Value
-from moco_nb.rewrite import Match
+from moco_nb.dialects.tfl.quantized.tensors import dequantized, grid, real_values, stored
+from moco_nb.ir import Array, Quantization, Value
+from moco_nb.ir.types import UNKNOWN
+from moco_nb.rewrite import Match, Replacement
 
 
 def takes_weights(layer: Weighted, weights: Value, dtype: str) -> bool:
@@ -46,3 +48,37 @@ def _is_on(given: Quantization | None, wanted: Quantization) -> bool:
     if given is None or any(given.zero_points) or len(given.scales) != len(wanted.scales):
         return False
     return np.allclose(given.scales, wanted.scales, rtol=1e-6, atol=0)
+
+
+def move_weights(m: Match) -> Replacement:
+    """Rearranges the stored integers instead, if each slice still has a scale of its own."""
+    position = int(m.node.op.name == "SPLIT")
+    weights = stored(m, m.inputs[position])
+    if not weights or not weights.const:
+        return None
+
+    def moved(data: Value) -> tuple[Value, ...]:
+        inputs = [data if i == position else value for i, value in enumerate(m.inputs)]
+        return Builder().emit(m.node.op, inputs, m.attrs, (), (UNKNOWN,) * len(m.node.outputs))
+
+    results, quantization = moved(Value.constant(weights.const)), grid(weights.type)
+    grids: list[Quantization | None] = [quantization] * len(results)
+    if quantization.axis is not None and all(result.const for result in results):
+        count = len(quantization.scales)
+        numbers = m.b.along(m.b.range(0, count), quantization.axis, weights.rank).array
+        channels = moved(Value.constant(np.broadcast_to(numbers, weights.static_shape)))
+        grids = [_of_channels(quantization, value.array) for value in channels]
+    integers = [Value.constant(r.const, "", q) for r, q in zip(results, grids) if r.const and q]
+    return [dequantized(m, value) for value in integers] if len(integers) == len(results) else None
+
+
+def _of_channels(quantization: Quantization, channels: Array) -> Quantization | None:
+    """The parameters of a tensor whose elements came from these channels."""
+    for axis in range(channels.ndim if channels.size else 0):
+        slices = np.moveaxis(channels, axis, 0).reshape(channels.shape[axis], -1)
+        if (slices == slices[:, :1]).all():
+            scales, zero_points = (
+                tuple(np.take(p, slices[:, 0]).tolist()) for p in quantization[:2]
+            )
+            return Quantization(scales, zero_points, axis if len(scales) > 1 else None)
+    return None
