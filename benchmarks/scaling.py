@@ -193,9 +193,7 @@ def main() -> None:
                 converted = Path(folder, f"converted.{to}")
                 seconds, size = in_new_process(convert_large, source, converted)
                 verdict = "matches" if mn.compare(source, converted).ok else "DOES NOT MATCH"
-                print(
-                    f"3 GB to {to}: {seconds:.1f} s, {size:.0f} MB of anonymous memory; {verdict}."
-                )
+                print(f"3 GB to {to}: {seconds:.1f} s, {size:.0f} MB anonymous; {verdict}.")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def field_header(number: int, length: int) -> bytes:
     return varint(number << 3 | 2) + varint(length)
 
 
-def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+def read_varint(data: memoryview, at: int) -> tuple[int, int]:
     number = 0
     for shift in range(0, 70, 7):
         byte = data[at]
@@ -47,11 +47,11 @@ def delimited_fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
     try:
         while at < size:
             start = at
-            tag, at = _read_varint(data, at)
+            tag, at = read_varint(data, at)
             if tag & 7 == 0:
-                _, at = _read_varint(data, at)
+                _, at = read_varint(data, at)
             elif tag & 7 == 2:
-                length, payload = _read_varint(data, at)
+                length, payload = read_varint(data, at)
                 at = payload + length
                 if at <= size:
                     yield tag >> 3, start, payload, at

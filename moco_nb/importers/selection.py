@@ -13,10 +13,27 @@ from moco_nb.ir import Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, numpy_dtype
 from moco_nb.ir.graph import needed
 from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.types import UNKNOWN
 from moco_nb.options import Selection
 
 
+def _with_state(graph: Graph, selection: Selection) -> Selection:
+    """Variables that the model updates stay inputs and outputs, unless they are given a value."""
+    cut = set(map(graph.value, selection.cuts))
+    fixed = set(map(graph.value, selection.constants))
+    inputs, outputs = selection.inputs, selection.outputs
+    for input_name, output_name in graph.metadata.get("state", {}).items():
+        if input_name not in graph.input_names or graph.value(input_name) in fixed:
+            continue
+        if inputs is not None and graph.value(input_name) not in cut:
+            inputs = {**inputs, input_name: UNKNOWN}
+        if outputs is not None and output_name not in outputs:
+            outputs = (*outputs, output_name)
+    return selection._replace(inputs=inputs, outputs=outputs)
+
+
 def select(graph: Graph, selection: Selection) -> Graph:
+    selection = _with_state(graph, selection)
     inputs = {graph.value(name): type_ for name, type_ in (selection.inputs or {}).items()}
     constants = {graph.value(name): data for name, data in selection.constants.items()}
     if len(inputs) + len(constants.keys() - inputs.keys()) < len(selection.cuts):

@@ -14,6 +14,7 @@ from moco_nb.passes.movement import (
     move_stored_weights,
 )
 from moco_nb.passes.norms import recognise_norms
+from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.tuning import tune_for_layout
 from moco_nb.passes.windows import fold_padding, recognise_dilation
@@ -29,6 +30,7 @@ def optimise(history: History, channels_last: bool, io_layout: str | None) -> No
         remove_identities,
         merge_reshapes,
         remove_dead_nodes,
+        trim_regions,
         merge_duplicates,
         *USER_PASSES.values(),
         merge_transposes,

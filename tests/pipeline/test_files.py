@@ -41,7 +41,7 @@ def test_bad_files_get_one_clear_message(tmp_path, name):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(mn.UsageError, match="nowhere.*No such file"):
+    with pytest.raises(mn.UsageError, match=r"nowhere.*No such file"):
         mn.load(tmp_path / "nowhere")
 
 

@@ -1,0 +1,86 @@
+"""Trims what branches and loops take and give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+trim_regions = RulePass(
+    "trim_regions", "Drops unused loop state and branch results, and moves constants inside."
+)
+
+
+def _inputs_behind(region: Graph, outputs: Sequence[Value], seen: set[Value]) -> list[int]:
+    """The positions of the inputs that these values depend on, less any already `seen`."""
+    pending, found = list(outputs), set()
+    while pending:
+        if (value := pending.pop()) and value not in seen:
+            seen.add(value)
+            found.add(value)
+            pending += region.producers[value].inputs if value in region.producers else ()
+    return [i for i, value in enumerate(region.inputs) if value in found]
+
+
+def _part(
+    region: Graph, outputs: Sequence[int], arguments: Sequence[Value], state: Sequence[int] = ()
+) -> Callable[..., list[Value]]:
+    """Some of a region's outputs, as a function of a builder and of the inputs at `state`."""
+    part = Graph(region.inputs, region.nodes, [region.outputs[i] for i in outputs]).pruned()
+
+    def build(b: Builder, *values: Value) -> list[Value]:
+        given = dict(zip(state, values))
+        return b.inline(part, [given.get(i, value) for i, value in enumerate(arguments)])
+
+    return build
+
+
+def _is_settled(node: Node) -> bool:
+    """Inlining would lower the nodes that a target has asked to keep in its own dialect."""
+    inside = (inner for region in node.regions for inner in region.walk())
+    return any(not inner.op.is_canonical and not inner.blocker for inner in inside)
+
+
+@trim_regions.rule(ops.If)
+def unused_by_branches(m: Match) -> Replacement:
+    condition, *arguments = m.inputs
+    used = [i for i, value in enumerate(m.node.outputs) if m.uses(value)]
+    read = {
+        position
+        for branch in m.node.regions
+        for position in _inputs_behind(branch, [branch.outputs[i] for i in used], set())
+    }
+    is_trim = len(used) == len(m.node.outputs) and len(read) == len(arguments)
+    if (is_trim and not any(value.const for value in arguments)) or _is_settled(m.node):
+        return None
+    then, otherwise = (_part(branch, used, arguments) for branch in m.node.regions)
+    results = dict(zip(used, m.b.cond(condition, then, otherwise)))
+    return [results.get(i, value) for i, value in enumerate(m.node.outputs)]
+
+
+@trim_regions.rule(ops.While)
+def unused_by_loop(m: Match) -> Replacement:
+    (condition, body), outputs = m.node.regions, m.node.outputs
+    changing = {i for i, value in enumerate(body.outputs) if value is not body.inputs[i]}
+    read = {*_inputs_behind(condition, condition.outputs, set())}
+    fresh = read | {i for i in changing if m.uses(outputs[i])}
+    seen: set[Value] = set()
+    while fresh:
+        read |= fresh
+        fresh = {*_inputs_behind(body, [body.outputs[i] for i in fresh & changing], seen)} - read
+    state = sorted(read & changing)
+    is_trim = len(state) == len(outputs) and len(read) == len(m.inputs)
+    if is_trim and not any(value.const for value in m.inputs[len(outputs) :]):
+        return None
+    if _is_settled(m.node):
+        return None
+    test = _part(condition, [0], m.inputs, state)
+    last = m.b.while_loop(
+        lambda *arguments: test(*arguments)[0],
+        _part(body, state, m.inputs, state),
+        [m.inputs[i] for i in state],
+    )
+    results = dict(zip(state, last))
+    return [results.get(i, old) if i in changing else m.inputs[i] for i, old in enumerate(outputs)]
