@@ -8,8 +8,8 @@ from moco_nb.canonical import END, Builder, Size
 from moco_nb.canonical.movement import sizes_in
 from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Window, split_shape
+from moco_nb.dialects.common.operands import merge_leading
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import merge_leading
 from moco_nb.dialects.tf.windows import Geometry, spatial
 from moco_nb.ir import Dim, Shape, TensorType, Value
 

@@ -6,7 +6,6 @@ from functools import reduce
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import widened
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Op, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
@@ -14,9 +13,9 @@ from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil
-    Cos Cosh Erf Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsInf IsNan Less LessEqual
-    Log Log1p Maximum Minimum Mul Neg Pow Relu Rsqrt Sigmoid Sign Sin Sinh Softplus Sqrt Square
-    SquaredDifference Sub Tan Tanh"""
+    Cos Cosh Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsInf IsNan Less
+    LessEqual Log Log1p Maximum Minimum Mul Neg Pow Relu Rsqrt Sigmoid Sign Sin Sinh Softplus Sqrt
+    Square SquaredDifference Sub Tan Tanh"""
 _OTHER_NAME = {
     "AddV2": ops.Add,
     "LogicalAnd": ops.And,
@@ -180,11 +179,6 @@ def selu(b: Builder, x: Value) -> Value:
 @tf.op("Softsign")
 def softsign(b: Builder, x: Value) -> Value:
     return b.div(x, b.add(b.abs(x), 1))
-
-
-@tf.op("Erfc")
-def erfc(b: Builder, x: Value) -> Value:
-    return b.cast(b.sub(1, b.erf(widened(b, x))), x.dtype)
 
 
 @tf.op("Cross")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.indexing import Combine
+from moco_nb.dialects.common.operands import counting, flat, merge_leading, on_axis
+from moco_nb.dialects.common.sequences import true_positions
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import counting, flat, merge_leading, on_axis
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
@@ -120,11 +121,6 @@ def unravel_index(b: Builder, indices: Value, shape: Value) -> Value:
         coordinates.append(b.floor_mod(indices, size))
         indices = b.floor_div(indices, size)
     return b.stack(coordinates[::-1], 0)
-
-
-def true_positions(b: Builder, mask: Value) -> Value:
-    """Where a vector is true."""
-    return b.squeeze(b.nonzero(mask), [1])
 
 
 @tf.op("DynamicPartition")

@@ -7,8 +7,8 @@ from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.registry import require
+from moco_nb.dialects.common.operands import Ints, counting, widened
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import Ints, counting, widened
 from moco_nb.dialects.tf.windows import Geometry, is_channels_last, spatial_steps, taps
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import value_range

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from moco_nb.canonical import Builder, ops
+from moco_nb.dialects.common.operands import flat, on_axis, widened
+from moco_nb.dialects.common.sequences import cumprod, scan
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import counting, flat, on_axis, repeat, widened
 from moco_nb.ir import Op, Value
 from moco_nb.ir.dtypes import INTEGERS
 
@@ -73,38 +73,6 @@ def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: bool, reverse: bool)
     return on_axis(b, axis, x.rank, lambda b, axis: b.cumsum(x, axis, exclusive, reverse))
 
 
-def _scan(
-    b: Builder,
-    axis: int,
-    *,
-    x: Value,
-    combine: Callable[[Builder, Value, Value], Value],
-    neutral: float,
-    exclusive: bool,
-    reverse: bool,
-) -> Value:
-    """A running total in logarithmic time: each round combines elements twice as far apart."""
-    size = b.dim(x, axis)
-    positions = counting(b, size)
-
-    def shifted(b: Builder, y: Value, distance: Value) -> Value:
-        sources = (b.add if reverse else b.sub)(positions, distance)
-        inside = b.minimum(b.maximum(sources, 0), b.sub(size, 1))
-        is_inside = b.along(b.equal(sources, inside), axis, y.rank)
-        return b.where(is_inside, b.gather(y, inside, axis), neutral)
-
-    def double(b: Builder, _: Value | None, distance: Value, y: Value) -> list[Value]:
-        return [b.mul(distance, 2), combine(b, y, shifted(b, y, distance))]
-
-    state = [b.const(1), shifted(b, x, b.const(1)) if exclusive else x]
-    if not isinstance(size, int):
-        rounds = b.reduce_sum(b.cast(b.less([2**n for n in range(31)], size), "int32"))
-        return b.reshape(repeat(b, rounds, double, state)[1], b.shape(x))
-    for _ in range(max(size - 1, 0).bit_length()):
-        state = double(b, None, *state)
-    return state[1]
-
-
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
     low, high = b.minimum(x, y), b.maximum(x, y)
     return b.where(b.is_inf(low), high, b.add(high, b.log1p(b.exp(b.sub(low, high)))))
@@ -114,13 +82,9 @@ def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
 def cumulative(
     b: Builder, x: Value, axis: Value, *, op_name: str, exclusive: bool, reverse: bool
 ) -> Value:
-    is_product = op_name == "Cumprod"
-    scan = partial(
-        _scan,
-        x=widened(b, x),
-        combine=(lambda b, x, y: b.mul(x, y)) if is_product else _log_add_exp,
-        neutral=1 if is_product else float("-inf"),
-        exclusive=exclusive,
-        reverse=reverse,
-    )
-    return b.cast(on_axis(b, axis, x.rank, scan), x.dtype)
+    def along(b: Builder, axis: int) -> Value:
+        if op_name == "Cumprod":
+            return cumprod(b, x, axis, exclusive, reverse)
+        return scan(b, x, axis, _log_add_exp, float("-inf"), exclusive, reverse)
+
+    return on_axis(b, axis, x.rank, along)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from moco_nb.canonical import END, Builder, Size
 from moco_nb.canonical.registry import normal_axis, require
-from moco_nb.canonical.windows import to_channels_first, to_channels_last
+from moco_nb.dialects.common.operands import Ints, counting, flat, on_axis
+from moco_nb.dialects.common.sequences import reverse_sequence
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import Ints, counting, flat, on_axis
-from moco_nb.errors import UnknownType, Unsupported
+from moco_nb.dialects.tf.windows import is_channels_last
+from moco_nb.errors import UnknownType
 from moco_nb.ir import TensorType, Value
 
 
@@ -235,15 +236,10 @@ def reverse_v2(b: Builder, x: Value, axes: Value) -> Value:
 
 
 @tf.op("ReverseSequence")
-def reverse_sequence(
+def reverse_sequence_(
     b: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int
 ) -> Value:
-    front = [normal_axis(batch_dim, x.rank), normal_axis(seq_dim, x.rank)]
-    perm = front + [axis for axis in range(x.rank) if axis not in front]
-    steps = counting(b, b.dim(x, seq_dim))
-    mirrored = b.sub(b.unsqueeze(b.sub(b.cast(lengths, "int32"), 1), [1]), steps)
-    y = b.gather(b.transpose(x, perm), b.where(b.less(mirrored, 0), steps, mirrored), 1, 1)
-    return b.transpose(y, map(perm.index, range(x.rank)))
+    return reverse_sequence(b, x, lengths, seq_dim, batch_dim)
 
 
 @tf.op("Roll")
@@ -267,11 +263,7 @@ def depth_and_space(
     b: Builder, x: Value, *, op_name: str, block_size: int, data_format: str
 ) -> Value:
     move = b.depth_to_space if op_name == "DepthToSpace" else b.space_to_depth
-    if data_format == "NHWC":
-        return move(x, block_size)
-    if data_format != "NCHW":
-        raise Unsupported(f"the layout {data_format} is not supported")
-    return b.transpose(move(b.transpose(x, to_channels_last(4)), block_size), to_channels_first(4))
+    return move(x, block_size, is_channels_last(data_format))
 
 
 @tf.op("SpaceToBatchND", "BatchToSpaceND")

@@ -6,8 +6,8 @@ from typing import Any
 
 from moco_nb.canonical import END, Builder, Size
 from moco_nb.canonical.registry import require
+from moco_nb.dialects.common.operands import counting, flat
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.operands import counting, flat
 from moco_nb.ir import Value
 
 

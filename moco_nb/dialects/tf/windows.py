@@ -10,7 +10,7 @@ import numpy as np
 from moco_nb.canonical import Builder
 from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Pads, Window
-from moco_nb.dialects.tf.operands import Ints
+from moco_nb.dialects.common.operands import Ints
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 

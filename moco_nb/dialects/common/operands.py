@@ -43,7 +43,7 @@ def merge_leading(b: Builder, x: Value, count: int) -> Value:
 
 
 def widened(b: Builder, x: Value) -> Value:
-    """TensorFlow's kernels for 16-bit floats work in float32 and round once."""
+    """Kernels for 16-bit floats work in float32 and round once."""
     return b.cast(x, "float32") if x.dtype in ("float16", "bfloat16") else x
 
 

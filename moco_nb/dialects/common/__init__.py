@@ -1,0 +1,1 @@
+"""Compositions of Canonical ops that several dialects lower to."""

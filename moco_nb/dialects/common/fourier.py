@@ -1,0 +1,93 @@
+"""Discrete Fourier transforms along the last axis, as matrix products."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.dialects.common.operands import counting
+from moco_nb.ir import Value
+
+Pair = tuple[Value, Value]
+"""The real and the imaginary part."""
+
+_LONGEST_DIRECT = 512
+
+
+def multiply(b: Builder, x: Pair, y: Pair) -> Pair:
+    return (
+        b.sub(b.mul(x[0], y[0]), b.mul(x[1], y[1])),
+        b.add(b.mul(x[0], y[1]), b.mul(x[1], y[0])),
+    )
+
+
+def fitted(b: Builder, x: Value, length: Size, axis: int = -1) -> Value:
+    """Cut, or padded with zeros, to this length."""
+    if x.shape[axis] == length:
+        return x
+    sizes, pads = b.dims(x), list[tuple[Size, Size]]([(0, 0)] * x.rank)
+    pads[axis] = 0, b.maximum(b.sub(length, sizes[axis]), 0)
+    sizes[axis] = length
+    return b.reshape(b.slice_axis(b.pad(x, pads), axis, 0, length), sizes)
+
+
+def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype: str) -> Pair:
+    """exp(sign * 2 pi i * row * column / length)."""
+    if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
+        turns = np.outer(np.arange(rows), np.arange(columns)) % length * (sign / length)
+        cos, sin = (f(2 * np.pi * turns).round(15) for f in (np.cos, np.sin))
+        return b.const(cos, dtype), b.const(sin, dtype)
+    steps = b.floor_mod(b.mul(b.unsqueeze(counting(b, rows), [1]), counting(b, columns)), length)
+    angles = b.mul(b.cast(steps, dtype), b.div(sign * 2 * math.pi, b.cast(length, dtype)))
+    return b.cos(angles), b.sin(angles)
+
+
+def _transform(b: Builder, real: Value, imag: Value | None, sign: int, bins: Size) -> Pair:
+    *batch, length = b.dims(real)
+    if isinstance(length, int) and length > _LONGEST_DIRECT:
+        rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+        if rows > 1:  # Cooley and Tukey: two short transforms, so that the matrices stay small
+            columns = length // rows
+
+            def swapped(x: Value) -> Value:
+                return b.transpose(x, (0, 2, 1))
+
+            def grid(x: Value) -> Value:
+                return swapped(b.reshape(x, [-1, rows, columns]))
+
+            inner = _transform(b, grid(real), imag and grid(imag), sign, rows)
+            real, imag = multiply(b, inner, _roots(b, columns, rows, length, sign, real.dtype))
+            real, imag = (
+                fitted(b, b.reshape(swapped(part), [*batch, length]), bins)
+                for part in _transform(b, swapped(real), swapped(imag), sign, columns)
+            )
+            return real, imag
+    cos, sin = _roots(b, length, bins, length, sign, real.dtype)
+    result = b.matmul(real, cos), b.matmul(real, sin)
+    if imag is None:
+        return result
+    return b.sub(result[0], b.matmul(imag, sin)), b.add(result[1], b.matmul(imag, cos))
+
+
+def dft(
+    b: Builder, real: Value, imag: Value | None, inverse: bool = False, one_sided: bool = False
+) -> Pair:
+    """As numpy's fft and ifft. `one_sided` keeps the first n // 2 + 1 bins."""
+    length = b.dim(real, -1)
+    bins = b.size(b.add(b.floor_div(length, 2), 1)) if one_sided else length
+    real, imag = _transform(b, real, imag, 1 if inverse else -1, bins)
+    if not inverse:
+        return real, imag
+    count = b.cast(length, real.dtype)
+    return b.div(real, count), b.div(imag, count)
+
+
+def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Value:
+    """As numpy's irfft."""
+    twice = b.mul(counting(b, length), 2)
+    is_alone = b.logical_or(b.equal(twice, 0), b.equal(twice, length))
+    weights = b.where(is_alone, 1, b.where(b.less(twice, length), 2, 0))
+    real, imag = (b.mul(fitted(b, x, length), b.cast(weights, x.dtype)) for x in (real, imag))
+    return dft(b, real, imag, inverse=True)[0]
