@@ -133,7 +133,7 @@ DOMAINS = {"log": (0.1, 9), "sqrt": (0, 9), "rsqrt": (0.1, 9), "log1p": (-0.9, 3
 DOMAINS |= dict.fromkeys(["asin", "acos", "atanh", "tan"], (-0.95, 0.95))
 DOMAINS |= dict.fromkeys(["exp", "expm1", "erf", "sin", "cos", "atan", "sinh", "cosh"], (-4, 4))
 DOMAINS |= dict.fromkeys(["asinh", "tanh", "sigmoid", "elu", "softplus", "gelu"], (-6, 6))
-DOMAINS["hard_swish"] = -6, 6
+DOMAINS |= dict.fromkeys(["hard_swish", "erfc"], (-6, 6))
 for op, (low, high) in DOMAINS.items():
     for t in FLOATS:
         case(f"{op}-{t}", calling(op), drawn(3, 7, dtype=t, low=low, high=high))
@@ -214,6 +214,7 @@ for t in MOVED:
     )
     rows = given([[1, 2], [0, 1]]), drawn(2, 4, dtype=t, seed=1)
     case(f"scatter_nd-{t}", calling("scatter_nd"), block, *rows)
+case("abs-uint8", calling("abs"), drawn(5, dtype="uint8"))
 case("identity", calling("identity"), drawn(2, 3))
 for t in ("int32", "int64"):
     case(f"shape-{t}", calling("shape", t), drawn("n", 3, "t"))

@@ -1,0 +1,240 @@
+"""Writes ONNX. Weights are spliced into the wire format and never pass through protobuf."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from moco_nb import __version__
+from moco_nb.dialects.onnx.legalize import OPSETS, OnnxLegalizer
+from moco_nb.errors import UnknownType, Unsupported, UsageError
+from moco_nb.formats.files import Chunk, Files, chunk_size
+from moco_nb.formats.onnx import DTYPE_CODES, PACKED_BITS, message
+from moco_nb.formats.wire import field_header
+from moco_nb.ir import Constant, Graph, Node, Value
+from moco_nb.ir.dims import plain_shape
+from moco_nb.ir.text import UniqueNames
+from moco_nb.options import Options
+from moco_nb.rewrite import GraphPass, Log, Pass
+
+CHANNELS_LAST = False
+DIALECTS = ("onnx",)
+KEEPS_SIGNATURES = False
+
+LARGEST_FILE = 2**31 - 1
+"""Protobuf's limit. Past it the weights go in a file of their own."""
+_SMALL_BYTES = 1024
+_PAGE = 4096
+_IR_VERSIONS = {13: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
+"""By the first opset of each: the oldest that will do lets the most runtimes read the file."""
+_SUBGRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
+_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
+
+
+def before_lowering(options: Options) -> list[Pass]:
+    return []
+
+
+def passes(options: Options) -> list[Pass]:
+    opset = options.opset
+    if opset is not None and (not isinstance(opset, int | np.integer) or opset not in OPSETS):
+        raise UsageError(f"opset={opset!r} is not a number from {OPSETS[0]} to {OPSETS[-1]}.")
+    naming = GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs)
+    return [OnnxLegalizer(opset and operator.index(opset)), naming]
+
+
+def _name_outputs(graph: Graph, log: Log) -> Graph:
+    """In ONNX one name is one tensor. "x:0" is another spelling of "x" for this library."""
+    inputs = dict(zip(graph.input_names, graph.inputs))
+    unique, names = UniqueNames([*inputs, *graph.output_names]), []
+    for name, value in zip(graph.output_names, graph.outputs):
+        names.append(name if inputs.get(name, value) is value else unique.claim(f"{name}:0"))
+        if names[-1] != name:
+            log.notes.append(f"The output {name!r} is {names[-1]!r}, as an input has its name.")
+    return graph if tuple(names) == graph.output_names else graph.replace(output_names=names)
+
+
+def export(graph: Graph, file_name: str) -> Files:
+    writer, body = _Writer(graph), message("GraphProto")()
+    writer.write(body, graph, graph.input_names, graph.output_names)
+    opset = graph.metadata["opset"]
+    model = message("ModelProto")(
+        ir_version=max(version for first, version in _IR_VERSIONS.items() if first <= opset),
+        producer_name="moco_nb",
+        producer_version=__version__,
+        opset_import=[{"domain": "", "version": opset}],
+    )
+
+    def assemble(initializers: list[list[Chunk]]) -> list[Chunk]:
+        fields = [chunk for tensor in initializers for chunk in _field(_GRAPH_INITIALIZER, tensor)]
+        return [
+            model.SerializeToString(),
+            *_field(_MODEL_GRAPH, [body.SerializeToString(), *fields]),
+        ]
+
+    whole = assemble([_inline(*pair) for pair in writer.initializers.items()])
+    if sum(map(chunk_size, whole)) <= LARGEST_FILE:
+        return {file_name: whole}
+    data_name = f"{file_name}.data"
+    data: list[Chunk] = []
+    return {
+        file_name: assemble(list(_external(writer.initializers, data_name, data))),
+        data_name: data,
+    }
+
+
+def _field(number: int, chunks: Sequence[Chunk]) -> list[Chunk]:
+    return [field_header(number, sum(map(chunk_size, chunks))), *chunks]
+
+
+def _dtype_code(value: Value | Constant, name: str) -> int:
+    if value.dtype not in DTYPE_CODES:
+        raise Unsupported(f"Cannot convert to onnx: {name!r} is {value.dtype}, which ONNX lacks.")
+    return DTYPE_CODES[value.dtype]
+
+
+def _header(name: str, const: Constant) -> Any:
+    return message("TensorProto")(name=name, data_type=_dtype_code(const, name), dims=const.shape)
+
+
+def _raw(const: Constant) -> Constant:
+    """The bytes as ONNX stores them: several narrow elements to a byte, the first lowest."""
+    if (bits := PACKED_BITS.get(const.dtype)) is None:
+        return const
+
+    def pack() -> Any:
+        elements = np.ascontiguousarray(const.numpy()).view(np.uint8).reshape(-1, 1)
+        return np.packbits(np.unpackbits(elements, 1, bits, "little"), bitorder="little")
+
+    return Constant("uint8", (-(-const.size * bits // 8),), pack)
+
+
+def _inline(name: str, const: Constant) -> list[Chunk]:
+    tensor = _header(name, const)
+    if const.dtype == "string":
+        texts = const.numpy().flat
+        tensor.string_data.extend(s.encode() if isinstance(s, str) else bytes(s) for s in texts)
+        return [tensor.SerializeToString()]
+    return [tensor.SerializeToString(), *_field(_TENSOR_RAW_DATA, [_raw(const)])]
+
+
+def _external(
+    initializers: dict[str, Constant], location: str, data: list[Chunk]
+) -> Iterator[list[Chunk]]:
+    """Each initializer. The large ones are appended to `data`, on pages so that they can be mapped."""
+    offset = 0
+    for name, const in initializers.items():
+        if const.dtype == "string" or const.nbytes <= _SMALL_BYTES:
+            yield _inline(name, const)
+            continue
+        tensor, raw, gap = _header(name, const), _raw(const), -offset % _PAGE
+        tensor.data_location = tensor.EXTERNAL
+        for key, entry in (
+            ("location", location),
+            ("offset", offset + gap),
+            ("length", raw.nbytes),
+        ):
+            tensor.external_data.add(key=key, value=str(entry))
+        data += bytes(gap), raw
+        offset += gap + raw.nbytes
+        yield [tensor.SerializeToString()]
+
+
+class _Writer:
+    """Fills in graphs, under names that are unique in the whole model."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.initializers: dict[str, Constant] = {}
+        self._constant_names: dict[object, str] = {}
+        self._tensors = UniqueNames(["", *graph.input_names, *graph.output_names])
+        self._nodes = UniqueNames()
+
+    def write(
+        self,
+        proto: Any,
+        graph: Graph,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        captures: int = 0,
+    ) -> None:
+        """The last `captures` of `inputs` name tensors of the enclosing graph."""
+        proto.name = self._nodes.claim(graph.name or "graph")
+        names = dict(zip(graph.inputs, inputs, strict=True))
+        for value in graph.inputs[: len(inputs) - captures]:
+            _describe(proto.input, names[value], value)
+        claimed = {value: name for value, name in reversed(list(zip(graph.outputs, outputs)))}
+        for node in graph.nodes:
+            for value in node.outputs:
+                if value in claimed:
+                    names[value] = claimed[value]
+                else:
+                    names[value] = self._tensors.claim(value.name or f"{node.name}/{node.op.name}")
+                    _describe(proto.value_info, names[value], value)
+            self._write_node(proto, node, names)
+        for value, name in zip(graph.outputs, outputs):
+            if (source := self._name(value, names)) != name:
+                node_name = self._nodes.claim(name)
+                proto.node.add(op_type="Identity", name=node_name, input=[source], output=[name])
+            _describe(proto.output, name, value)
+
+    def _name(self, value: Value | None, names: dict[Value, str]) -> str:
+        if value is None or value in names:
+            return names[value] if value else ""
+        const = value.const
+        assert const, f"{value} is used before it is defined"
+        key: object = const
+        if not const.steps and const.size <= 16 and const.dtype != "string":
+            key = const.dtype, const.shape, const.numpy().tobytes()
+        if key not in self._constant_names:
+            self._constant_names[key] = self._tensors.claim(value.name or "constant")
+            self.initializers[self._constant_names[key]] = const
+        return self._constant_names[key]
+
+    def _write_node(self, graph: Any, node: Node, names: dict[Value, str]) -> None:
+        inputs = [self._name(value, names) for value in node.inputs]
+        own = len(inputs) - node.attrs.get("captures", 0)
+        proto = graph.node.add(
+            op_type=node.op.name,
+            name=self._nodes.claim(node.name or node.op.name),
+            input=inputs[:own],
+            output=[names[value] for value in node.outputs],
+        )
+        for key, given in sorted(node.attrs.items()):
+            if key not in ("opset", "captures"):
+                proto.attribute.add(name=key, **_attribute(given))
+        for key, region in zip(_SUBGRAPHS.get(node.op.name, ()), node.regions, strict=True):
+            captured = inputs[own:]
+            parameters = region.inputs[: len(region.inputs) - len(captured)]
+            given, results = (
+                [self._tensors.claim(value.name or f"{node.name}/{key}") for value in values]
+                for values in (parameters, region.outputs)
+            )
+            subgraph = proto.attribute.add(name=key, type="GRAPH").g
+            self.write(subgraph, region, [*given, *captured], results, len(captured))
+
+
+def _attribute(given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        return {"type": "STRING", "s": given.encode()}
+    if isinstance(given, float):
+        return {"type": "FLOAT", "f": given}
+    return (
+        {"type": "INTS", "ints": given}
+        if isinstance(given, tuple | list)
+        else {"type": "INT", "i": given}
+    )
+
+
+def _describe(infos: Any, name: str, value: Value) -> None:
+    if value.type.dtype is None:
+        raise UnknownType(f"Cannot convert to onnx: give the dtype of {name!r} with hints=.")
+    tensor = infos.add(name=name).type.tensor_type
+    tensor.elem_type = _dtype_code(value, name)
+    if (shape := plain_shape(value.type.shape)) is not None:
+        tensor.shape.SetInParent()
+        add = tensor.shape.dim.add
+        for size in shape:
+            add(dim_value=size) if isinstance(size, int) else add(dim_param=size)

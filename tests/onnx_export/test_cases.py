@@ -1,0 +1,26 @@
+"""Every Canonical op, checked by onnx and run in onnxruntime."""
+
+import onnx
+import pytest
+
+import moco_nb as mn
+from moco_nb.canonical import interpreter
+from tests.canonical.cases import CASES
+from tests.support import assert_close, run_onnx
+
+NEEDS_OPSET = {"bitcast-float": 26}
+
+
+@pytest.mark.parametrize("opset", [13, None, 28])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case, opset):
+    graph, inputs = case.graph(), case.samples()
+    if opset and opset < NEEDS_OPSET.get(case.name, 0):
+        with pytest.raises(mn.Unsupported, match=f"opset={NEEDS_OPSET[case.name]}"):
+            mn.convert(graph, to="onnx", opset=opset)
+        return
+    model = bytes(mn.convert(graph, to="onnx", opset=opset))
+    onnx.checker.check_model(model, full_check=True)
+    got, want = run_onnx(model, inputs), interpreter.run(graph, inputs)
+    assert [array.dtype for array in got] == [array.dtype for array in want]
+    assert_close(got, want, case.tolerance)
