@@ -14,6 +14,7 @@ from moco_nb.dialects.tfl.legalize import (  # noqa: F401  (each registers its r
     reductions,
     slicing,
 )
+from moco_nb.dialects.tfl.legalize.aliasing import protect_shared_memory
 from moco_nb.dialects.tfl.legalize.boundary import choose_placeholder_sizes, separate_outputs
 from moco_nb.dialects.tfl.legalize.custom import custom_operators
 from moco_nb.dialects.tfl.legalize.floats import narrow_floats
@@ -38,5 +39,6 @@ def passes(options: Options, rules: Pass = legalize, kernels: Kernels = LITERT) 
         fuse_operators,
         integer_kernels(kernels, hybrid=options.quantize == "dynamic"),
         expand_constants,
+        protect_shared_memory,
         separate_outputs,
     ]

@@ -2,39 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Collection, Iterator
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, ops
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.legalize.kernels import emit, ints
+from moco_nb.dialects.tfl.legalize.kernels import CASTABLE, emit, ints, is_empty
 from moco_nb.dialects.tfl.legalize.movement import fixed_target
+from moco_nb.dialects.tfl.legalize.slicing import mirrors_twice
 from moco_nb.errors import MocoError
-from moco_nb.ir import Dim, Graph, Sym, TensorType, Value, dims
+from moco_nb.ir import Dim, Graph, Node, Sym, TensorType, Value, dims
 from moco_nb.rewrite import GraphPass, Log
+
+Copy = Callable[[Builder, Value], Value]
 
 _LIKELY_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256, 512, 3, 6, 12, 28, 96, 299, 1024, 16384)
 
 
-def with_own_outputs(graph: Graph) -> Graph:
-    """Copies each output that is an input, a constant or another output into its own tensor."""
-    b, shared, outputs = Builder(), set(graph.inputs), []
+def with_own_outputs(graph: Graph, copy: Copy, also: Collection[Value] = ()) -> Graph:
+    """Copies each output that is an input, a constant, another output or among `also`."""
+    b, shared, outputs = Builder(), {*graph.inputs, *also}, []
     for value, name in zip(graph.outputs, graph.output_names):
         if value.const or value in shared:
             b.name = b.origin = name
-            value = _copy(b, value)
+            value = copy(b, value)
             value.name = name
         shared.add(value)
         outputs.append(value)
     return graph.replace(nodes=(*graph.nodes, *b.nodes), outputs=outputs) if b.nodes else graph
 
 
-def _copy(b: Builder, x: Value) -> Value:
-    if (target := fixed_target(x.type.shape)) is not None:
-        sizes, attrs = ints(b, target), {"new_shape": tuple(target)}
-    else:
-        rank = dims.unknown() if x.type.shape is None else x.rank
-        sizes, attrs = emit(b, "SHAPE", x, dtype="int32", shape=(rank,), out_type="int32"), {}
-    return b.emit_typed(tfl["RESHAPE"], [x, sizes], attrs, [x.type])[0]
+def shape_of(b: Builder, x: Value) -> Value:
+    rank = dims.unknown() if x.type.shape is None else x.rank
+    return emit(b, "SHAPE", x, dtype="int32", shape=(rank,), out_type="int32")
+
+
+def copy_when_run(b: Builder, x: Value) -> Value:
+    """LiteRT runs a RESHAPE of known data while it prepares the graph, but never a CAST."""
+    if x.type.dtype not in CASTABLE:
+        return _copy_by_reshape(b, x)
+    options = {"in_data_type": x.dtype, "out_data_type": x.dtype}
+    return b.emit_typed(tfl["CAST"], [x], options, [x.type])[0]
+
+
+def _copy_by_reshape(b: Builder, x: Value) -> Value:
+    target = fixed_target(x.type.shape)
+    sizes = shape_of(b, x) if target is None else ints(b, target)
+    return b.emit_typed(tfl["RESHAPE"], [x, sizes], {}, [x.type])[0]
+
+
+def _separate_outputs(graph: Graph, log: Log) -> Graph:
+    """LiteRT's Python interface cannot read an empty tensor that has ever had memory."""
+    may_be_empty = {v for v in graph.outputs if is_empty(v)}
+    may_be_empty.update(v for node in graph.nodes if node.regions for v in _resized_by(node))
+
+    def copy(b: Builder, x: Value) -> Value:
+        return (copy_when_run if x in may_be_empty else _copy_by_reshape)(b, x)
+
+    return with_own_outputs(graph, copy, may_be_empty)
+
+
+def _resized_by(node: Node) -> list[Value]:
+    given = {dim for value in node.inputs for dim in value.type.shape or ()}
+    return [v for v in node.outputs if not dims.is_static(set(v.type.shape or ()) - given)]
 
 
 def _choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
@@ -69,6 +99,8 @@ def _resulting_sizes(graph: Graph, chosen: dict[Dim, int]) -> dict[Dim, int] | N
         return None
     sizes = dict(chosen)
     for node, twin in zip(graph.nodes, trial.nodes):
+        if _needs_more_room(twin):
+            return None
         for value, other in zip(node.outputs, twin.outputs):
             for dim, size in zip(value.type.shape or (), other.type.shape or ()):
                 if isinstance(dim, Sym) and isinstance(size, int):
@@ -76,10 +108,23 @@ def _resulting_sizes(graph: Graph, chosen: dict[Dim, int]) -> dict[Dim, int] | N
     return None if 0 in sizes.values() else sizes
 
 
+def _needs_more_room(node: Node) -> bool:
+    """What a kernel checks as it is prepared, and inference does not."""
+    if node.op not in (ops.Pad, ops.UpdateSlice, ops.TopK):
+        return False
+    x, second = node.inputs[:2]
+    if not (x.is_static and second.is_static and node.output.is_static):
+        return False
+    if node.op is ops.Pad:
+        return bool(second.const) and mirrors_twice(x, second, node.attrs["mode"])
+    inner = second if node.op is ops.UpdateSlice else node.output
+    return any(map(operator.gt, inner.shape, x.shape))
+
+
 separate_outputs = GraphPass(
     "separate_outputs",
     "Gives each output a tensor of its own, to carry its name.",
-    lambda graph, _: with_own_outputs(graph),
+    _separate_outputs,
 )
 choose_placeholder_sizes = GraphPass(
     "choose_placeholder_sizes",

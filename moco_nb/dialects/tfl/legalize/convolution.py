@@ -166,10 +166,10 @@ def _as_convolution(m: Match, window: Window) -> Value:
         )
     ]
     return b.conv(
-        _spread(b, x, window.strides),
+        _pad_or_crop(b, _spread(b, x, window.strides), np.minimum(pads, 0).tolist()),
         b.reverse(weights, range(1, x.rank - 1)),
         bias,
         dilations=window.dilations,
-        padding=pads,
+        padding=np.maximum(pads, 0).tolist(),
         groups=m.attrs["groups"],
     )

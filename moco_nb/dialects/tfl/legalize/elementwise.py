@@ -15,6 +15,7 @@ from moco_nb.dialects.tfl.legalize.broadcasting import (
 )
 from moco_nb.dialects.tfl.legalize.kernels import (
     ALL,
+    CASTABLE,
     FLOAT,
     NUMBERS,
     NUMBERS_32,
@@ -74,7 +75,6 @@ _KERNELS: dict[Op, tuple[str, Collection[str], int]] = {
 }
 """The operator, the dtypes that it computes exactly, and the highest rank that it broadcasts at."""
 _CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
-_CASTABLE = (FLOATS | INTEGERS | {"bool", "complex64"}) - {"int4", "uint4", "uint64"}
 
 
 @legalize.rule(ops.Pow)
@@ -154,11 +154,13 @@ def cast(m: Match) -> Replacement:
             x = b.cast(x, "float32")
             x = b.where(b.less(x, 2.0**63), x, b.sub(x, 2.0**64))
         return b.bitcast(b.cast(x, "int64"), dtype)
-    if not _CASTABLE.issuperset((x.dtype, dtype)):
+    if not CASTABLE.issuperset((x.dtype, dtype)):
         raise Unsupported(f"TFLite cannot cast {x.dtype} to {dtype}")
     return m.become(tfl["CAST"], x, in_data_type=x.dtype, out_data_type=dtype)
 
 
 @legalize.rule(ops.Bitcast)
 def bitcast(m: Match) -> Replacement:
+    if (inner := m.producer(0, tfl["BITCAST"])) and inner.inputs[0].type == m.output.type:
+        return inner.inputs
     return m.become(tfl["BITCAST"], *m.inputs)

@@ -16,6 +16,7 @@ from moco_nb.dialects.tfl.legalize.kernels import (
     legalize,
     merge_axes,
 )
+from moco_nb.errors import Unsupported
 from moco_nb.ir import TensorType, Value, dims
 from moco_nb.rewrite import Match, Replacement
 
@@ -47,6 +48,8 @@ def gather_nd(m: Match) -> Replacement:
 @kernel(ops.UpdateSlice, dtypes=NUMBERS | {"bool"}, data=slice(2))
 def update_slice(m: Match) -> Replacement:
     x, update, begin = m.inputs
+    if x.rank > 8:
+        raise Unsupported(f"TFLite updates a slice at up to rank 8, not {x.rank}")
     return m.become(tfl["DYNAMIC_UPDATE_SLICE"], x, update, int32(m, begin)) if x.rank else update
 
 

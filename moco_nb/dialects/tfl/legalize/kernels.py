@@ -11,7 +11,7 @@ import numpy as np
 from moco_nb.canonical import END, Builder, Size, ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Op, Shape, TensorType, Value
-from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
 
 legalize = Legalizer("legalize", "Turns each op into TFLite's built-in operators.", "tfl")
@@ -21,6 +21,9 @@ NUMBERS_32 = FLOAT | {"int32"}
 NUMBERS = NUMBERS_32 | {"int64"}
 """Arithmetic kernels read narrower integers as quantised, so those are widened."""
 MOVABLE = NUMBERS | {"int8", "uint8"}
+CASTABLE = (FLOATS | INTEGERS | {"bool", "complex64"}) - {"int4", "uint4", "uint64"}
+XNNPACK_RANK = 6
+"""Past it, XNNPACK takes some operators and then fails, so that the model cannot be loaded."""
 FIRST, ALL = slice(1), slice(None)
 
 _CARRIERS = {

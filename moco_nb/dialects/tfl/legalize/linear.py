@@ -7,7 +7,14 @@ from functools import partial
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.broadcasting import at_lower_rank
-from moco_nb.dialects.tfl.legalize.kernels import ALL, FLOAT, again, kernel
+from moco_nb.dialects.tfl.legalize.kernels import (
+    ALL,
+    FLOAT,
+    XNNPACK_RANK,
+    again,
+    kernel,
+    merge_axes,
+)
 from moco_nb.rewrite import Match, Replacement
 
 _HIGHEST_RANK = 5
@@ -15,6 +22,10 @@ _HIGHEST_RANK = 5
 
 @kernel(ops.Dense, dtypes=FLOAT)
 def dense(m: Match) -> Replacement:
+    b, (x, *parameters) = m.b, m.inputs
+    if x.rank > XNNPACK_RANK:
+        y = again(m, merge_axes(b, x, [range(x.rank - 1), [-1]]), *parameters)
+        return b.reshape(y, [*b.dims(x)[:-1], b.dim(y, 1)])
     return m.become(tfl["FULLY_CONNECTED"], *m.inputs, keep_num_dims=m.output.rank != 2)
 
 

@@ -11,6 +11,7 @@ from moco_nb.dialects.tfl.legalize.kernels import (
     MOVABLE,
     NUMBERS,
     NUMBERS_32,
+    XNNPACK_RANK,
     int32,
     ints,
     kernel,
@@ -56,7 +57,7 @@ def reshape(m: Match) -> Replacement:
     if wanted.shape is not None and source.type == wanted:
         return source
     if (target := fixed_target(wanted.shape)) is not None:
-        return m.become(tfl["RESHAPE"], source, ints(b, target), new_shape=tuple(target))
+        return m.become(tfl["RESHAPE"], source, ints(b, target))
     if m.node.op is ops.Reshape:
         return m.become(tfl["RESHAPE"], source, int32(m, m.inputs[1]))
     if m.node.op is ops.Squeeze:
@@ -93,7 +94,12 @@ def transpose(m: Match) -> Replacement:
 
 @kernel(ops.Concat, dtypes=_ANY, data=ALL)
 def concatenate(m: Match) -> Replacement:
-    axis = m.attrs["axis"]
+    axis, rank = m.attrs["axis"], m.output.rank
+    if rank > XNNPACK_RANK:
+        groups = range(axis), [axis], range(axis + 1, rank)
+        rows = m.b.concat([merge_axes(m.b, part, groups) for part in m.inputs], 1)
+        sizes = m.b.dims(m.inputs[0])
+        return m.b.reshape(rows, [*sizes[:axis], m.b.dim(rows, 1), *sizes[axis + 1 :]])
     if m.output.dtype in NUMBERS and all(part.shape[axis] == 1 for part in m.inputs):
         shape = m.output.shape[:axis] + m.output.shape[axis + 1 :]
         items = [m.b.squeeze(x, [axis]) if x.const else _before_views(m, x) for x in m.inputs]
@@ -154,9 +160,9 @@ def tile(m: Match) -> Replacement:
 
 @kernel(ops.Reverse, dtypes=_ANY)
 def reverse(m: Match) -> Replacement:
-    """Older runtimes reverse one axis at a time."""
+    """Older runtimes reverse one axis at a time. The kernel crashes if a size turns out zero."""
     (x,), (*others, last) = m.inputs, m.attrs["axes"]
-    if x.rank > _HIGHEST_BROADCAST:
+    if x.rank > _HIGHEST_BROADCAST or not x.is_static:
         return None
     return m.become(tfl["REVERSE_V2"], m.b.reverse(x, others), ints(m.b, [last]))
 

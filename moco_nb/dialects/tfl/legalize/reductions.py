@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.legalize.kernels import FLOAT, NUMBERS, NUMBERS_32, again, ints, kernel
+from moco_nb.dialects.tfl.legalize.kernels import (
+    FLOAT,
+    NUMBERS,
+    NUMBERS_32,
+    XNNPACK_RANK,
+    again,
+    ints,
+    kernel,
+    on_middle_axis,
+)
 from moco_nb.rewrite import Match, Replacement
 
 _REDUCERS = {
@@ -19,8 +28,12 @@ _REDUCERS = {
 
 
 def reduce(m: Match) -> Replacement:
-    axes = ints(m.b, m.attrs["axes"])
-    return m.become(tfl[_REDUCERS[m.node.op]], *m.inputs, axes, keep_dims=m.attrs["keepdims"])
+    b, (x,), axes, keeps = m.b, m.inputs, m.attrs["axes"], m.attrs["keepdims"]
+    if x.rank <= XNNPACK_RANK:
+        return m.become(tfl[_REDUCERS[m.node.op]], x, ints(b, axes), keep_dims=keeps)
+    for axis in axes:
+        x = on_middle_axis(b, x, axis, lambda rows: b.reduce(m.node.op, rows, [1], True))
+    return x if keeps else b.squeeze(x, axes)
 
 
 kernel(ops.ReduceSum, ops.ReduceProd, ops.ReduceMax, ops.ReduceMin, dtypes=NUMBERS)(reduce)
@@ -57,6 +70,8 @@ def softmax(m: Match) -> Replacement:
     """The kernels work on the last axis."""
     b, (x,), axis = m.b, m.inputs, m.attrs["axis"]
     last = x.rank - 1
+    if x.rank > XNNPACK_RANK:
+        return on_middle_axis(b, x, axis, lambda rows: again(m, rows, axis=1))
     if axis == last and m.node.op is ops.Softmax:
         return m.become(tfl["SOFTMAX"], x, beta=1.0)
     if axis == last:

@@ -82,7 +82,7 @@ def pad(m: Match) -> Replacement:
                 x = on_middle_axis(b, x, axis, grow)
         return x
     if mode != "constant":
-        if pads.const and x.is_static and _mirrors_twice(x, pads, mode):
+        if pads.const and x.is_static and mirrors_twice(x, pads, mode):
             for axis, (size, pair) in enumerate(zip(x.static_shape, pads.array)):
                 if pair.any():
                     x = b.gather(x, np.pad(np.arange(size, dtype=np.int32), pair, mode), axis)
@@ -95,5 +95,6 @@ def pad(m: Match) -> Replacement:
     return m.become(tfl["PAD"], x, int32(m, pads))
 
 
-def _mirrors_twice(x: Value, pads: Value, mode: str) -> bool:
-    return bool((pads.array.max(1) > np.subtract(x.static_shape, mode == "reflect")).any())
+def mirrors_twice(x: Value, pads: Value, mode: str) -> bool:
+    room = np.maximum(np.subtract(x.static_shape, mode == "reflect"), 0)
+    return mode != "constant" and bool((pads.array.max(1, initial=0) > room).any())
