@@ -184,9 +184,7 @@ def main() -> None:
                     f"| {make.__name__.replace('_', ' ')} | {to} | {' | '.join(cells)} |",
                     flush=True,
                 )
-        print(
-            f"\n200 more conversions grow memory by {in_new_process(growth_over_conversions):.1f} MB."
-        )
+        print(f"\n200 conversions grow memory by {in_new_process(growth_over_conversions):.1f} MB.")
         if arguments.past_2gb:
             write_large_onnx(source := Path(folder, "source.onnx"))
             for to in ("tflite", "onnx"):

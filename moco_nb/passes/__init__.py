@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from moco_nb.passes.broadcasts import sink_broadcasts
 from moco_nb.passes.cleanup import canonicalize, fold_constants, merge_duplicates, remove_dead_nodes
 from moco_nb.passes.formulas import recognise_functions
 from moco_nb.passes.identities import remove_identities
@@ -28,6 +29,7 @@ def optimise(history: History, channels_last: bool, io_layout: str | None) -> No
     """Takes an imported graph through the stages "canonical", "simplified" and "laid out"."""
     simplifications = [
         remove_identities,
+        sink_broadcasts,
         merge_reshapes,
         remove_dead_nodes,
         trim_regions,

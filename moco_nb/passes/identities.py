@@ -76,3 +76,9 @@ def cast_through_wider_type(m: Match) -> Replacement:
 def decided_branch(m: Match) -> Replacement:
     condition, *arguments = m.inputs
     return m.b.inline(m.node.regions[0 if condition.item else 1], arguments)
+
+
+@remove_identities.rule(ops.Bitcast)
+def bitcast_there_and_back(m: Match) -> Replacement:
+    inner = m.producer(0, ops.Bitcast)
+    return inner.inputs if inner and inner.inputs[0].dtype == m.output.dtype else None

@@ -135,6 +135,27 @@ def nested_concat(m: Match) -> Replacement:
     return m.b.concat(parts, axis) if parts and tuple(parts) != m.inputs else None
 
 
+@merge_concats.rule(ops.Split)
+def split_of_concat(m: Match) -> Replacement:
+    inner, axis = m.producer(0, ops.Concat), m.attrs["axis"]
+    if not inner or inner.attrs["axis"] != axis:
+        return None
+    return inner.inputs if tuple(p.shape[axis] for p in inner.inputs) == m.attrs["sizes"] else None
+
+
+@merge_concats.rule(ops.Slice)
+def slice_of_concat(m: Match) -> Replacement:
+    if not (inner := m.producer(0, ops.Concat)) or set(m.attrs["steps"]) != {1}:
+        return None
+    axis = inner.attrs["axis"]
+    begin = range(inner.output.static_dim(axis))[m.inputs[1].ints[axis] :].start
+    for part in inner.inputs:
+        if begin == 0 and part.shape == m.output.shape:
+            return (part,)
+        begin -= part.static_dim(axis)
+    return None
+
+
 @move_stored_weights.rule(ops.Transpose, *RESHAPES)
 def move_before_widening(m: Match) -> Replacement:
     widening = m.producer(0, ops.Dequantize, ops.FakeQuant)

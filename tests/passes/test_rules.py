@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from moco_nb import Quantization
+from moco_nb import Quantization, TensorType, Unsupported, convert
 from tests.passes.support import graph_of, optimised, weights
 from tests.support import assert_converts, op_names, sample
 
@@ -100,7 +100,23 @@ def open_reshape(b, x):
     return b.add(b.reshape(y, [*b.dims(y)[:2], 2, 3]), weights(b, 2, 3))
 
 
+def dropout(b, x, keep):
+    draw = b.clip(b.refused("it is random", TensorType("float32", [])), 0, 1 - 2**-23)
+    return b.tanh(b.mul(x, b.floor(b.add(keep, b.broadcast_to(draw, b.shape(x))))))
+
+
+def test_dropout_goes_only_when_it_keeps_everything():
+    assert op_names(convert(graph_of(lambda b, x: dropout(b, x, 1), ["n", 3])).graph) == ["TANH"]
+    with pytest.raises(Unsupported, match="it is random"):
+        convert(graph_of(lambda b, x: dropout(b, x, 0.9), ["n", 3]))
+
+
 CASES = {
+    "idle broadcast": (lambda b, x: b.mul(x, b.broadcast_to(mean(b, x), ROWS)), ROWS, "ReduceMean Mul"),
+    "late broadcast": (lambda b, x: b.exp(b.broadcast_to(x, [3, *ROWS])), ROWS, "Exp BroadcastTo"),
+    "part of a concat": (lambda b, x: b.slice_axis(b.concat([x, b.exp(x)], 1), 1, -5), ROWS, "Exp"),
+    "across a concat": (
+        lambda b, x: b.slice_axis(b.concat([x, b.exp(x)], 1), 1, 1, 6), ROWS, "Exp Concat Slice"),
     "constants": (lambda b, x: b.add(x, b.exp(weights(b, 4))), ROWS, "Add"),
     "neutral": (lambda b, x: b.tanh(b.add(b.mul(b.identity(x), 1), 0)), ROWS, "Tanh"),
     "widening zeros": (lambda b, x: b.add(x, np.zeros([3, 1, 1, 1])), ROWS, "Add"),
