@@ -18,8 +18,9 @@ UNUSED_FIELDS = [
     "tensorflow.MetaGraphDef.MetaInfoDef.any_info",
     "tensorflow.MetaGraphDef.MetaInfoDef.stripped_op_list",
     "tensorflow.MetaGraphDef.asset_file_def",
-    "tensorflow.MetaGraphDef.collection_def",
-    "tensorflow.MetaGraphDef.object_graph_def",
+    "tensorflow.CollectionDef.AnyList.value",
+    "tensorflow.SavedObjectGraph.concrete_functions",
+    "tensorflow.SavedObjectGraph.nodes",
     "tensorflow.TensorInfo.CompositeTensor.type_spec",
 ]
 INTERNAL_OPS = ["_FusedConv2D", "_FusedMatMul", "_FusedBatchNormEx", "_FusedDepthwiseConv2dNative"]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from moco_nb.errors import InvalidModel
+from pathlib import Path
+
+from moco_nb.errors import InvalidModel, UsageError
+from moco_nb.formats.files import snapshot
 from moco_nb.formats.tensorflow import graphs
 from moco_nb.importers.source import Source
 from moco_nb.importers.tensorflow.program import Program, to_graph
@@ -11,13 +14,43 @@ from moco_nb.options import Selection
 
 
 def read(source: Source, selection: Selection) -> Graph:
-    data = source.data
+    return to_graph(_program(source, selection), selection)
+
+
+def _program(source: Source, selection: Selection) -> Program:
+    live, data, path = source.live, source.data, source.path
+    live = live.as_graph_def() if hasattr(live, "as_graph_def") else live
+    if hasattr(live, "SerializeToString"):
+        data = memoryview(live.SerializeToString())
+    elif data is None and path:
+        path = _saved_model_file(path)
+        data = snapshot(path)
     if data is None:
-        data = memoryview(source.live.SerializeToString())
+        from moco_nb.importers.tensorflow.live import trace
+
+        return trace(live, selection).program("function")
     try:
         kind, message, payload = graphs.parse(data)
     except InvalidModel as error:
-        raise InvalidModel(f"{source.label} is not a readable model: {error}.") from None
-    if not message.node:
-        raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
-    return to_graph(Program(message, payload, {"format": "graphdef"}), selection)
+        raise InvalidModel(f"{path or source.label} is not a readable model: {error}.") from None
+    if kind == "GraphDef":
+        if not message.node:
+            raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
+        if selection.signature or selection.tags:
+            raise UsageError("A GraphDef has no signatures or tags; use inputs= and outputs=.")
+        return Program(message, payload, {"format": "graphdef"})
+    from moco_nb.importers.tensorflow import saved_model
+
+    if kind == "MetaGraphDef":
+        return saved_model.from_meta_graph(message, payload, path, selection)
+    program = saved_model.from_saved_model(message, payload, path and path.parent, selection)
+    return program._replace(name=path.parent.name if path else "")
+
+
+def _saved_model_file(folder: Path) -> Path:
+    for name in ("saved_model.pb", "saved_model.pbtxt"):
+        if (folder / name).is_file():
+            return folder / name
+    nearby = [*folder.glob("*/saved_model.pb"), *folder.glob("*.meta"), *folder.glob("*.pb")]
+    advice = f" Did you mean {max(nearby)}?" if nearby else ""
+    raise UsageError(f"{folder} is not a SavedModel: it has no saved_model.pb.{advice}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from moco_nb.dialects.tf import tf
 from moco_nb.errors import UsageError
 from moco_nb.importers.tensorflow.definitions import Body, Definition, Tensor, tensor_name
@@ -59,7 +61,7 @@ class GraphBuilder:
         if op == "Const":
             return [Value.constant(step.attrs["value"], name)]
         if not caller and name in self._weights:
-            variable = Value.constant(self._weights[name](), name)
+            variable = Value.constant(np.asarray(self._weights[name]()), name)
             self.variables.add(variable)
             return [variable]
         if op in PLACEHOLDERS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from moco_nb.dialects.tf.state import VARIABLES
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.formats.tensorflow.signatures import attr_value
 from moco_nb.formats.tensorflow.tensors import Payload
@@ -12,6 +13,7 @@ from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weigh
 from moco_nb.importers.tensorflow.definitions import Tensor, parse_tensor, tensor_name
 from moco_nb.importers.tensorflow.outputs import default_outputs
 from moco_nb.importers.tensorflow.scopes import Library, Scope
+from moco_nb.importers.tensorflow.state import with_explicit_state
 from moco_nb.ir import Graph, TensorType, Value
 from moco_nb.ir.graph import NO_ATTRS
 from moco_nb.options import Selection
@@ -29,6 +31,7 @@ class Program(NamedTuple):
     weights: Weights = NO_ATTRS
     effects: tuple[str, ...] = ()
     """Nodes that run although no output needs them."""
+    name: str = ""
 
 
 def to_graph(program: Program, selection: Selection) -> Graph:
@@ -47,14 +50,18 @@ def to_graph(program: Program, selection: Selection) -> Graph:
     if program.outputs is None and selection.outputs is None:
         placeholders = _unused_placeholders(scope, inputs, placeholders) | placeholders
     in_file_order = [placeholders[name] for name in scope.protos if name in placeholders]
-    return Graph(
+    graph = Graph(
         [*inputs.values(), *in_file_order],
         builder.nodes,
         values,
         outputs,
+        name=program.name,
         dialect="tf",
         metadata=program.metadata,
     )
+    fed = [_find(program, scope, name) for name in selection.inputs or ()]
+    variables = [inputs[t] for t in fed if t and scope.protos[t[0]].op in VARIABLES]
+    return with_explicit_state(graph, {*builder.variables, *variables}, selection)
 
 
 def _find(program: Program, scope: Scope, name: str) -> Tensor | None:
@@ -93,7 +100,7 @@ def _type_at(scope: Scope, tensor: Tensor) -> TensorType:
     if head.op == "Const":
         return TensorType.of(head.attrs["value"].dtype, head.attrs["value"].shape)
     declared = head.types[index]
-    if head.op in ("VarHandleOp", "VariableV2", "Variable"):
+    if head.op in VARIABLES:
         return TensorType(head.attrs["dtype"], head.attrs["shape"])
     attrs = scope.protos[head.name].attr
     for key in ("output_shapes", "_output_shapes"):

@@ -17,6 +17,7 @@ from moco_nb.importers.tensorflow.definitions import (
     ordered,
     parse_tensor,
 )
+from moco_nb.importers.tensorflow.idioms import Idioms
 from moco_nb.ir import TensorType
 from moco_nb.ir.types import UNKNOWN
 
@@ -225,5 +226,6 @@ class Scope:
                 found[name] = self._wire(name)
                 pending += found[name].predecessors
         definitions = fed | {name: found[name] for name in self.protos if name in found}
+        Idioms(definitions).recognise()
         structure(definitions)
         return Body(parameters, ordered(definitions, roots, fed), results, function)

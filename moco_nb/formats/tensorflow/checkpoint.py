@@ -1,0 +1,143 @@
+"""A checkpoint: an index in LevelDB's table format, and data files. Every checksum is honoured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from moco_nb import limits
+from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.formats.files import snapshot
+from moco_nb.formats.tensorflow import SCHEMA
+from moco_nb.formats.tensorflow.tensors import layout_of, view
+from moco_nb.formats.wire import read_varint
+from moco_nb.ir import Array
+from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
+
+_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_FOOTER_SIZE = 48
+_TRAILER_SIZE = 5
+"""After each block: its kind of compression, then its checksum."""
+
+
+def _checksum(data: memoryview) -> int:
+    """CRC-32C, masked as LevelDB stores it."""
+    crc = google_crc32c.value(np.frombuffer(data, np.uint8))
+    return int(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]:
+    numbers = []
+    for _ in range(count):
+        number, at = read_varint(data, at)
+        numbers.append(number)
+    return numbers, at
+
+
+def _block_entries(table: memoryview, offset: int, size: int) -> Iterator[tuple[bytes, memoryview]]:
+    block = table[offset : offset + size + _TRAILER_SIZE]
+    stored = int.from_bytes(block[size + 1 :], "little")
+    if len(block) != size + _TRAILER_SIZE or _checksum(block[: size + 1]) != stored or block[size]:
+        raise InvalidModel("a checksum is wrong")
+    restarts = int.from_bytes(block[size - 4 : size], "little")
+    at, key, end = 0, b"", size - 4 * (restarts + 1)
+    while at < end:
+        (shared, unshared, length), at = _varints(block, at, 3)
+        key = key[:shared] + block[at : at + unshared]
+        at += unshared + length
+        if at > end or len(key) > 2**12:
+            raise InvalidModel("an entry is too long")
+        yield key, block[at - length : at]
+
+
+def _table_entries(table: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    if len(table) < _FOOTER_SIZE or table[-8:] != _MAGIC:
+        raise InvalidModel("it is cut short")
+    (*_, offset, size), _ = _varints(table, len(table) - _FOOTER_SIZE, 4)
+    read_up_to = 0
+    for _, handle in _block_entries(table, offset, size):
+        (offset, size), _ = _varints(handle, 0, 2)
+        if offset < read_up_to:
+            raise InvalidModel("its blocks overlap")
+        read_up_to = offset + size
+        yield from _block_entries(table, offset, size)
+
+
+def _signed_code(number: int) -> bytes:
+    """A number in OrderedCode: its length in unary, then its value."""
+    length = max(number, ~number).bit_length() // 7 + 1
+    header = (2**length - 1) << (7 * length)
+    return ((number % 2 ** (8 * length)) ^ header).to_bytes(length, "big")
+
+
+def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:
+    rank = b"\x01" + bytes([len(extents)]) if extents else b"\x00"
+    numbers = b"".join(_signed_code(number) for extent in extents for number in extent)
+    return b"\x00" + name + b"\x00\x01" + rank + numbers
+
+
+class Checkpoint:
+    def __init__(self, prefix: Path) -> None:
+        self._prefix = prefix
+        index = Path(f"{prefix}.index")
+        self._shards: dict[int, memoryview] = {}
+        try:
+            self._entries = dict(_table_entries(snapshot(index)))
+            self._header = SCHEMA.parse("BundleHeaderProto", self._entries[b""])
+        except (InvalidModel, LookupError):
+            raise InvalidModel(f"{index} is cut short or damaged.") from None
+        if self._header.endianness:
+            raise Unsupported(f"{index} was written on a big-endian machine.")
+
+    def read(self, name: bytes) -> Array:
+        """A view of the data file, unless the tensor was saved in slices."""
+        try:
+            entry = self._entry(name)
+            return self._assemble(name, entry) if entry.slices else self._stored(entry)
+        except (InvalidModel, ValueError, IndexError) as error:
+            variable = name.decode(errors="replace")
+            raise InvalidModel(f"Cannot read {variable!r} from {self._prefix}: {error}.") from None
+
+    def _entry(self, key: bytes) -> Any:
+        if key not in self._entries:
+            raise InvalidModel("the checkpoint does not hold it")
+        return SCHEMA.parse("BundleEntryProto", self._entries[key])
+
+    def _stored(self, entry: Any) -> Array:
+        dtype, shape = layout_of(entry.dtype, entry.shape)
+        if dtype in OPAQUE:
+            raise Unsupported(f"The model reads a variable of the type {dtype}.")
+        content = self._shard(entry.shard_id)[entry.offset : entry.offset + entry.size]
+        if entry.offset < 0 or len(content) != entry.size:
+            raise InvalidModel("its data file is cut short")
+        if _checksum(content) != entry.crc32c:
+            raise InvalidModel("its checksum is wrong, so the data file is damaged")
+        return view(content, dtype, shape)
+
+    def _shard(self, number: int) -> memoryview:
+        if number not in self._shards:
+            path = Path(f"{self._prefix}.data-{number:05}-of-{self._header.num_shards:05}")
+            if not path.is_file():
+                raise InvalidModel(f"{path.name} is missing")
+            self._shards[number] = snapshot(path)
+        return self._shards[number]
+
+    def _assemble(self, name: bytes, entry: Any) -> Array:
+        dtype, shape = layout_of(entry.dtype, entry.shape)
+        pieces = []
+        for part in entry.slices:
+            extents = [(e.start, e.length if e.HasField("length") else -1) for e in part.extent]
+            place = tuple(slice(at, None if size < 0 else at + size) for at, size in extents)
+            pieces.append((place, self._stored(self._entry(_slice_key(name, extents)))))
+        if sum(piece.size for _, piece in pieces) != np.prod(shape, dtype=object):
+            raise InvalidModel("its slices do not add up to the whole")
+        if sum(piece.nbytes for _, piece in pieces) > limits.SPLAT_BYTES:
+            raise LimitExceeded(f"A variable saved in slices has over {limits.SPLAT_BYTES} bytes.")
+        whole = np.zeros(shape, numpy_dtype(dtype))
+        for place, piece in pieces:
+            whole[place] = piece
+        return whole

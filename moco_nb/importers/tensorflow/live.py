@@ -1,0 +1,198 @@
+"""tf.function, concrete functions and tf.Module, through the TensorFlow that made them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from moco_nb.errors import MocoError, Unsupported, UsageError
+from moco_nb.formats.tensorflow import graphs
+from moco_nb.importers.tensorflow.program import Program
+from moco_nb.ir import Array, TensorType
+from moco_nb.ir.dims import plain_shape
+from moco_nb.ir.text import UniqueNames
+from moco_nb.options import Selection
+
+
+class Traced:
+    """A concrete function, with the names of its flat inputs and outputs."""
+
+    def __init__(
+        self, function: Any, inputs: Mapping[str, int], outputs: Mapping[str, int], name: str = ""
+    ) -> None:
+        self.function, self.name = function, name
+        self.inputs, self.outputs = inputs, outputs
+        """In the model's own order, each with its position among the function's."""
+        graph = function.graph
+        unique = UniqueNames([*inputs, *(op.name for op in graph.get_operations())])
+        self.variables = {unique.claim(v.name.removesuffix(":0")): v for v in function.variables}
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """Runs it in TensorFlow, leaving its variables as they were.
+
+        A variable that is fed by name starts at that value, and gives the output "<name>_next".
+        """
+        state = {name: v for name, v in self.variables.items() if name in feeds}
+        before = {name: variable.numpy() for name, variable in state.items()}
+        try:
+            for name, variable in state.items():
+                variable.assign(feeds[name])
+            specs = tf.nest.flatten(self.function.structured_input_signature)
+            tensors = (
+                tf.constant(feeds[n]) for n in sorted(self.inputs, key=self.inputs.__getitem__)
+            )
+            filled = [next(tensors) if isinstance(s, tf.TensorSpec) else s for s in specs]
+            args, kwargs = tf.nest.pack_sequence_as(
+                self.function.structured_input_signature, filled
+            )
+            results = [r for r in tf.nest.flatten(self.function(*args, **kwargs)) if r is not None]
+            outputs = {name: results[position] for name, position in self.outputs.items()}
+            outputs |= {f"{name}_next": variable for name, variable in state.items()}
+            return {name: np.array(value.numpy()) for name, value in outputs.items()}
+        finally:
+            for name, variable in state.items():
+                variable.assign(before[name])
+
+    def program(self, format_name: str) -> Program:
+        graph = self.function.graph
+        graph_def, weights, renamed = graph.as_graph_def(), {}, {}
+        by_handle = {id(variable.handle): name for name, variable in self.variables.items()}
+        unreadable = set()
+        for captured, placeholder in zip(self.function.captured_inputs, graph.internal_captures):
+            if name := by_handle.get(id(captured)):
+                renamed[placeholder.op.name], weights[name] = name, self.variables[name].numpy
+            elif captured.dtype in (tf.resource, tf.variant):
+                unreadable.add(placeholder.op.name)
+            else:
+                weights[placeholder.op.name] = captured.numpy
+        for node in graph_def.node:
+            node.op = "CapturedResource" if node.name in unreadable else node.op
+            node.name = renamed.get(node.name, node.name)
+            node.input[:] = [renamed.get(text, text) for text in node.input]
+        _, message, payload = graphs.parse(memoryview(graph_def.SerializeToString()))
+        return Program(
+            message,
+            payload,
+            {"format": format_name},
+            {name: _described(graph.inputs[position]) for name, position in self.inputs.items()},
+            {name: graph.outputs[position].name for name, position in self.outputs.items()},
+            weights,
+            tuple(op.name for op in graph.control_outputs),
+            self.name,
+        )
+
+
+def _described(tensor: Any) -> tuple[str, TensorType]:
+    shape = None if tensor.shape.rank is None else tensor.shape.as_list()
+    return tensor.name, TensorType(tensor.dtype.name, shape)
+
+
+def specs_of(selection: Selection) -> dict[str, Any]:
+    """What to trace with, where only the user knows: float32 unless a TensorType says otherwise."""
+    specs = {}
+    for name, type_ in (selection.inputs or {}).items():
+        shape = plain_shape(type_.shape)
+        sizes = shape and [size if isinstance(size, int) else None for size in shape]
+        specs[name] = tf.TensorSpec(sizes, type_.dtype or "float32", name)
+    return specs
+
+
+def concrete_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function.get_concrete_function(*args, **kwargs)
+    except MocoError:
+        raise
+    except Exception as error:  # the model's own code may raise anything
+        raise UsageError(
+            f"TensorFlow cannot trace the model ({summary(error)}). If it lacks input shapes, "
+            "give them as in inputs={'x': [None, 224, 224, 3]}."
+        ) from error
+
+
+def summary(error: Exception) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def _paths(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The leaves in the order in which they were written, where tf.nest would sort dicts."""
+    if not tf.nest.is_nested(structure):
+        yield path, structure
+        return
+    keys = getattr(structure, "_fields", range(len(structure)))
+    for key, part in structure.items() if isinstance(structure, Mapping) else zip(keys, structure):
+        yield from _paths(part, (*path, key))
+
+
+def named_positions(structure: Any, unnamed: Sequence[str] = ()) -> dict[str, int]:
+    """A name for each leaf, with its place in `tf.nest.flatten`: its keys, or one of `unnamed`."""
+    leaves = tf.nest.flatten(structure)
+    count = iter(range(len(leaves)))
+    places = [None if leaf is None else next(count) for leaf in leaves]
+    unique, named = UniqueNames(), {}
+    for path, place in _paths(tf.nest.pack_sequence_as(structure, places)):
+        if place is not None:
+            default = unnamed[place] if place < len(unnamed) else f"output_{place}"
+            has_key = any(isinstance(key, str) for key in path)
+            named[unique.claim("_".join(map(str, path)) if has_key else default)] = place
+    return named
+
+
+def _function_of(module: Any, signature: str | None) -> Any:
+    functions = dict(getattr(module, "signatures", {}))
+    for name in dir(module) if signature not in functions else ():
+        member = getattr(type(module), name, None) or vars(module).get(name)
+        if hasattr(member, "get_concrete_function"):
+            functions[name] = getattr(module, name)
+    defaults = ["serving_default", "__call__", *(functions if len(functions) == 1 else ())]
+    for name in [signature] if signature else defaults:
+        if name in functions:
+            return functions[name]
+    if signature is None and callable(module):
+        return tf.function(module.__call__)
+    if not functions:
+        raise UsageError(f"Cannot load a {type(module).__name__}: it has no tf.function.")
+    raise UsageError(f"Choose one of {sorted(functions)} with signature=.")
+
+
+def _concrete(function: Any, selection: Selection) -> Any:
+    if isinstance(function, tf.types.experimental.ConcreteFunction):
+        return function
+    if function.input_signature is not None:
+        return concrete_function(function)
+    specs = specs_of(selection)
+    traces = function._list_all_concrete_functions()
+    if len(traces) == 1 and not any(spec.shape.rank is not None for spec in specs.values()):
+        return traces[0]
+    if specs.keys() <= set(function.function_spec.arg_names):
+        return concrete_function(function, **specs)
+    return concrete_function(function, *specs.values())
+
+
+def trace(live: Any, selection: Selection) -> Traced:
+    """From a tf.function, a concrete function, or a module that has one."""
+    is_function = hasattr(live, "get_concrete_function") or hasattr(live, "captured_inputs")
+    function = _concrete(
+        live if is_function else _function_of(live, selection.signature), selection
+    )
+    parts = tf.nest.flatten([function.structured_input_signature, function.structured_outputs])
+    if any(
+        isinstance(p, tf.TypeSpec | tf.__internal__.CompositeTensor) and not _is_dense(p)
+        for p in parts
+    ):
+        raise Unsupported("The function takes or gives a sparse or ragged tensor.")
+    placeholders = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+    specs = [s for s in tf.nest.flatten(function.structured_input_signature) if _is_dense(s)]
+    unique = UniqueNames()
+    names = [unique.claim(spec.name or x.op.name) for spec, x in zip(specs, placeholders)]
+    return Traced(
+        function,
+        {name: i for i, name in enumerate(names)},
+        named_positions(function.structured_outputs),
+    )
+
+
+def _is_dense(part: Any) -> bool:
+    return isinstance(part, tf.TensorSpec | tf.Tensor)

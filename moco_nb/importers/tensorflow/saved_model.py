@@ -1,0 +1,101 @@
+"""SavedModels, and MetaGraphDefs beside their checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from moco_nb.errors import InvalidModel, Unsupported, UsageError, suggestion
+from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
+from moco_nb.importers.tensorflow.program import Program
+from moco_nb.importers.tensorflow.weights import saved_weights
+from moco_nb.ir import TensorType
+from moco_nb.options import Selection
+
+_DEFAULT_SIGNATURE = "serving_default"
+
+
+def from_saved_model(
+    saved_model: Any, payload: Payload, folder: Path | None, selection: Selection
+) -> Program:
+    meta_graph = _tagged(saved_model.meta_graphs, selection.tags)
+    metadata = {"format": "saved_model", "tags": tuple(meta_graph.meta_info_def.tags)}
+    prefix = folder and folder / "variables" / "variables"
+    return _program(meta_graph, payload, prefix, selection, metadata)
+
+
+def from_meta_graph(
+    meta_graph: Any, payload: Payload, path: Path | None, selection: Selection
+) -> Program:
+    """The checkpoint is the one of the same name, or else the only one in the folder."""
+    prefix = path and path.with_suffix("")
+    if path and not path.with_suffix(".index").is_file():
+        others = list(path.parent.glob("*.index"))
+        prefix = others[0].with_suffix("") if len(others) == 1 else prefix
+    metadata = {"format": "meta_graph", "checkpoint": prefix}
+    return _program(meta_graph, payload, prefix, selection, metadata)
+
+
+def _tagged(meta_graphs: Sequence[Any], tags: tuple[str, ...] | None) -> Any:
+    if not meta_graphs:
+        raise InvalidModel("The SavedModel holds no graph.")
+    if tags is None and len(meta_graphs) == 1:
+        return meta_graphs[0]
+    for meta_graph in meta_graphs:
+        if set(meta_graph.meta_info_def.tags) == set(tags or ["serve"]):
+            return meta_graph
+    choices = " or ".join(str(sorted(graph.meta_info_def.tags)) for graph in meta_graphs)
+    raise UsageError(f"Choose the SavedModel's graph with tags= (--tags): {choices}.")
+
+
+def _signature_key(keys: list[str], selection: Selection) -> str | None:
+    wanted = selection.signature
+    if wanted is None and len(keys) == 1:
+        return keys[0]
+    if (wanted or _DEFAULT_SIGNATURE) in keys:
+        return wanted or _DEFAULT_SIGNATURE
+    if wanted is not None:
+        raise UsageError(
+            f"There is no signature {wanted!r}; the model has {keys}.{suggestion(wanted, keys)}"
+        )
+    if keys and selection.outputs is None:
+        raise UsageError(f"Choose one of {keys} with signature= (--signature).")
+    return None
+
+
+def _program(
+    meta_graph: Any,
+    payload: Payload,
+    prefix: Path | None,
+    selection: Selection,
+    metadata: dict[str, Any],
+) -> Program:
+    keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
+    key = _signature_key(keys, selection)
+    weights = saved_weights(meta_graph, payload, prefix)
+    program = Program(meta_graph.graph_def, payload, metadata, weights=weights)
+    if key is None:
+        if meta_graph.HasField("object_graph_def") and selection.outputs is None:
+            raise UsageError(
+                "The SavedModel has no signature. Save it again with signatures=, or pass one of "
+                "the functions that tf.saved_model.load gives."
+            )
+        return program
+    signature = meta_graph.signature_def[key]
+    inputs, outputs = sorted(signature.inputs.items()), sorted(signature.outputs.items())
+    for name, info in (*inputs, *outputs):
+        if not info.name:
+            raise Unsupported(f"The signature's {name!r} is a sparse or ragged tensor.")
+    metadata["signature"] = key
+    if selection.signature is None and len(keys) > 1:
+        metadata["notes"] = (f"This is the signature {key!r} of {keys}; signature= picks another.",)
+    return program._replace(
+        inputs={name: (info.name, _type_of(info)) for name, info in inputs},
+        outputs={name: info.name for name, info in outputs},
+    )
+
+
+def _type_of(info: Any) -> TensorType:
+    shape = shape_of(info.tensor_shape) if info.HasField("tensor_shape") else None
+    return TensorType(dtype_of(info.dtype), shape)

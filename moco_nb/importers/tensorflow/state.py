@@ -1,0 +1,178 @@
+"""Variables that a model updates become explicit inputs and outputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from moco_nb.canonical import infer
+from moco_nb.dialects.tf.control import LOOPS
+from moco_nb.dialects.tf.state import VARIABLES
+from moco_nb.errors import Unsupported
+from moco_nb.importers.selection import select
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.options import Selection
+
+_UPDATES = re.compile(
+    r"Assign(Add|Sub)?(VariableOp)?|(Resource)?StridedSliceAssign|(Resource)?CountUpTo"
+    r"|(Resource)?(Scatter(Nd)?(Update|Add|Sub|Mul|Div|Max|Min)|(Sparse)?Apply[A-Z]\w+)"
+)
+_ALIASES = ("Identity", "IdentityN", "RefIdentity", "Switch")
+
+
+class _Threading:
+    """Walks nodes in their order, keeping the current value of each variable."""
+
+    def __init__(self, variable_of: dict[Value, Value], current: dict[Value, Value]) -> None:
+        self.variable_of, self.current = variable_of, current
+        self.updated: dict[Value, None] = {}
+
+    def now(self, value: Value) -> Value:
+        return self.current[self.variable_of[value]] if value in self.variable_of else value
+
+    def run(self, graph: Graph) -> Graph:
+        nodes = [self._visit(node) for node in graph.nodes]
+        return graph.replace(nodes=nodes, outputs=map(self.now, graph.outputs))
+
+    def _set(self, variable: Value, value: Value) -> None:
+        self.current[variable], self.updated[variable] = value, None
+
+    def _visit(self, node: Node) -> Node:
+        name, inputs = node.op.name, node.inputs
+        node = node.replace(inputs=tuple(map(self.now, inputs)))
+        if name in _ALIASES:
+            sources = [inputs[0]] * 2 if name == "Switch" else inputs
+            self._alias(sources, node.outputs)
+        elif node.regions:
+            return self._visit_regions(node, inputs if name in LOOPS else inputs[1:])
+        elif _UPDATES.fullmatch(name) and inputs:
+            if (variable := self.variable_of.get(inputs[0])) is None:
+                raise Unsupported(f"Node {node.name!r} updates a variable chosen at run time.")
+            node.outputs = node.outputs or (Value(name=node.name),)
+            self.variable_of[node.output] = variable
+            self._set(variable, node.output)
+        return node
+
+    def _alias(self, sources: Collection[Value], aliases: Collection[Value]) -> None:
+        for source, alias in zip(sources, aliases):
+            if source in self.variable_of:
+                self.variable_of[alias] = self.variable_of[source]
+
+    def _visit_regions(self, node: Node, arguments: tuple[Value, ...]) -> Node:
+        passed = {i: self.variable_of[x] for i, x in enumerate(arguments) if x in self.variable_of}
+        inners = [
+            _Threading(
+                {region.inputs[i]: variable for i, variable in passed.items()},
+                {variable: region.inputs[i] for i, variable in passed.items()},
+            )
+            for region in node.regions
+        ]
+        regions = [inner.run(region) for inner, region in zip(inners, node.regions)]
+        updated = list({variable: None for inner in inners for variable in inner.updated})
+        if node.op.name in LOOPS:
+            return self._finish_loop(node, passed, inners, regions)
+        extra = [Value(name=f"{node.name}/{variable.name}") for variable in updated]
+        for variable, value in zip(updated, extra):
+            self._set(variable, value)
+        regions = [
+            region.replace(
+                outputs=[*region.outputs, *map(inner.current.get, updated)], output_names=None
+            )
+            for inner, region in zip(inners, regions)
+        ]
+        return node.replace(regions=tuple(regions), outputs=(*node.outputs, *extra))
+
+    def _finish_loop(
+        self, node: Node, passed: dict[int, Value], inners: list[_Threading], regions: list[Graph]
+    ) -> Node:
+        if inners[0].updated:
+            raise Unsupported(f"The condition of the loop {node.name!r} updates a variable.")
+        body, before = inners[1], node.regions[1].outputs
+        results = list(regions[1].outputs)
+        for i, variable in passed.items():
+            if body.variable_of.get(before[i]) is variable:
+                self.variable_of[node.outputs[i]] = variable
+                if variable in body.updated:
+                    self._set(variable, node.outputs[i])
+                else:
+                    results[i] = regions[1].inputs[i]
+            elif variable in body.updated or list(passed.values()).count(variable) > 1:
+                raise Unsupported(f"The loop {node.name!r} both replaces and shares a variable.")
+        return node.replace(regions=(regions[0], regions[1].replace(outputs=results)))
+
+
+def _thread(graph: Graph, first_values: dict[Value, Value]) -> tuple[Graph, dict[Value, Value]]:
+    """The graph with its updates as plain dataflow, and the last value of each updated variable."""
+    threading = _Threading({variable: variable for variable in first_values}, dict(first_values))
+    threaded = threading.run(graph)
+    return threaded, {variable: threading.current[variable] for variable in threading.updated}
+
+
+def _targets(graph: Graph) -> set[Value]:
+    """What updates may act on, found by following each back as far as it is the same variable."""
+    found = set()
+    for node in reversed(graph.nodes):
+        name = node.op.name
+        if _UPDATES.fullmatch(name):
+            found.update(node.inputs[:1])
+        elif node.regions:
+            skipped = name not in LOOPS
+            for region in node.regions:
+                inner = _targets(region)
+                found.update(x for x, p in zip(node.inputs[skipped:], region.inputs) if p in inner)
+        if name in (*_ALIASES, *LOOPS):
+            sources = [node.inputs[0]] * 2 if name == "Switch" else node.inputs
+            found.update(x for x, alias in zip(sources, node.outputs) if alias in found)
+    return found
+
+
+def with_explicit_state(graph: Graph, variables: Collection[Value], selection: Selection) -> Graph:
+    """`variables` are the values that last from one call to the next."""
+    if not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
+        return graph
+    producers = graph.producers
+    roots = {
+        value: value
+        for value in _targets(graph)
+        if value not in producers or producers[value].op.name in VARIABLES
+    }
+    threaded, last = _thread(graph, roots)
+    lasting = [variable for variable in last if variable in variables]
+    if not lasting or _never_change(threaded, {v: last[v] for v in lasting}, selection):
+        return threaded
+    inputs = {v: Value(v.type, v.name) for v in lasting if v.const}
+    threaded, last = _thread(graph, roots | inputs)
+    state = {variable.name: f"{variable.name}_next" for variable in lasting}
+    pairs = ", ".join(f"{name!r} and {after!r}" for name, after in state.items())
+    note = (
+        f"The model updates variables, so each is an extra input and output: {pairs}. Feed each "
+        "output to the next call; the first values are in the graph's metadata['first_state']."
+    )
+    return threaded.replace(
+        inputs=[*graph.inputs, *inputs.values()],
+        outputs=[*threaded.outputs, *(last[variable] for variable in lasting)],
+        output_names=[*graph.output_names, *state.values()],
+        metadata={
+            **graph.metadata,
+            "state": state,
+            "first_state": {v.name: v.array for v in inputs},
+            "notes": (*graph.metadata.get("notes", ()), note),
+        },
+    )
+
+
+def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) -> bool:
+    """True where the updates are all in branches that constants rule out, such as training's."""
+    if not all(variable.const for variable in last):
+        return False
+    names = [f"next {i}" for i in range(len(last))]
+    trial = graph.replace(
+        outputs=[*last.values(), *graph.outputs], output_names=[*names, *graph.output_names]
+    )
+    results = infer(select(trial, selection._replace(outputs=tuple(names), hints={}))).outputs
+    return all(
+        result.const and np.array_equal(result.array, variable.array)
+        for variable, result in zip(last, results)
+    )

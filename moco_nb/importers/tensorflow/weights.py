@@ -1,0 +1,103 @@
+"""Which saved tensor each variable takes, found by reading the graph's own restore op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from moco_nb.canonical import infer
+from moco_nb.dialects.tf.state import VARIABLES
+from moco_nb.errors import InvalidModel, Unsupported
+from moco_nb.formats.tensorflow.checkpoint import Checkpoint
+from moco_nb.formats.tensorflow.tensors import Payload
+from moco_nb.importers.tensorflow.build import GraphBuilder, Weights
+from moco_nb.importers.tensorflow.definitions import parse_tensor
+from moco_nb.importers.tensorflow.scopes import Library, Scope
+from moco_nb.ir import Array, Graph, Value
+
+INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+
+
+def saved_weights(meta_graph: Any, payload: Payload, prefix: Path | None) -> Weights:
+    scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
+    variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
+    if not variables:
+        return {}
+
+    @cache
+    def checkpoint() -> Checkpoint:
+        if prefix is None:
+            raise InvalidModel("The model's variables are in other files, so load it by its path.")
+        if not Path(f"{prefix}.index").is_file():
+            raise InvalidModel(f"The model's variables are missing: there is no {prefix}.index.")
+        return Checkpoint(prefix)
+
+    def restore(key: bytes, part: bytes = b"") -> Array:
+        return _part_of(checkpoint().read(key), part)
+
+    weights: dict[str, Callable[[], Array]] = {}
+    if restore_op := meta_graph.saver_def.restore_op_name:
+        for name, value, graph in _assignments(scope, restore_op):
+            if (node := graph.producers.get(value)) and node.op.name == "RestoreV2":
+                index = node.outputs.index(value)
+                weights[name] = partial(restore, *(_text(x, index) for x in node.inputs[1:]))
+    else:
+        weights = {name: partial(restore, name.encode()) for name in variables}
+    for init_op in _init_ops(meta_graph):
+        for name, value, graph in _assignments(scope, init_op):
+            weights[name] = partial(_initial_value, name, value, graph)
+    return weights
+
+
+def _text(strings: Value, index: int) -> bytes:
+    if not strings.const or strings.dtype != "string" or index >= strings.const.size:
+        raise InvalidModel("The model's restore op does not name what it restores.")
+    return bytes(strings.array.flat[index])
+
+
+def _part_of(whole: Array, spec: bytes) -> Array:
+    """A partitioned variable's part is written "8 4 0,4:-": the shape, then a start and length."""
+    if not spec:
+        return whole
+    try:
+        extents = [extent.partition(b",") for extent in spec.split()[-1].split(b":")]
+        place = [slice(int(at), int(at) + int(n)) if n else slice(None) for at, _, n in extents]
+        return whole[tuple(place)]
+    except (ValueError, IndexError):
+        raise InvalidModel(f"The model restores the slice {spec!r}, which is not valid.") from None
+
+
+def _init_ops(meta_graph: Any) -> list[str]:
+    """What TensorFlow runs on loading, after the restore op."""
+    if INIT_SIGNATURE in meta_graph.signature_def:
+        return [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
+    collections = meta_graph.collection_def
+    found = [collections[key].node_list.value for key in _INIT_COLLECTIONS if key in collections]
+    return list(found[0]) if found else []
+
+
+def _initial_value(name: str, value: Value, graph: Graph) -> Array:
+    (result,) = infer(graph.replace(outputs=[value], output_names=[name]).pruned()).outputs
+    if not result.const:
+        raise Unsupported(f"The variable {name!r} is computed when the model is loaded.")
+    return result.array
+
+
+def _assignments(scope: Scope, op: str) -> Iterator[tuple[str, Value, Graph]]:
+    """For each variable that running `op` assigns: its name, the value, and the value's graph."""
+    builder = GraphBuilder(scope.protos, {})
+    builder.run(scope.body([], [], [parse_tensor(op)[0]]), [])
+    graph = Graph(builder.placeholders, builder.nodes, ())
+
+    def source(value: Value) -> Value:
+        while (node := graph.producers.get(value)) and node.op.name == "Identity":
+            value = node.inputs[0]
+        return value
+
+    for node in graph.nodes:
+        if node.op.name in ("Assign", "AssignVariableOp"):
+            variable, value = map(source, node.inputs)
+            yield variable.name, value, graph
