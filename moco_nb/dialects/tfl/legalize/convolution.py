@@ -48,7 +48,7 @@ def with_unit_height(m: Match, images: int) -> Value:
     return m.b.squeeze(again(m, *inputs, *m.inputs[images:], **changes), [1])
 
 
-def _window(m: Match) -> Window:
+def window_of(m: Match) -> Window:
     return Window(kernel_of(m.inputs[1], True), m.attrs["strides"], m.attrs["dilations"])
 
 
@@ -59,12 +59,12 @@ def convolution_1d(m: Match) -> Replacement:
 
 @legalize.rule(ops.Conv)
 def convolution(m: Match) -> Replacement:
-    b, (x, weights, bias), groups, window = m.b, m.inputs, m.attrs["groups"], _window(m)
+    b, (x, weights, bias), groups, window = m.b, m.inputs, m.attrs["groups"], window_of(m)
     has_kernel = x.dtype == "float32" and x.rank <= 5
     if groups > 1 and not (has_kernel and x.rank == 4):
-        return _each_group(m)
+        return each_group(m)
     if not has_kernel:
-        return _as_matrix_product(m, window)
+        return as_matrix_product(m, window)
     padding = named_padding(window, x.shape[1:-1], m.attrs["padding"])
     if padding is None:
         x, padding = _pad_or_crop(b, x, m.attrs["padding"]), "VALID"
@@ -79,14 +79,14 @@ def convolution(m: Match) -> Replacement:
     return m.become(tfl["CONV_2D"], x, weights, bias, **options)
 
 
-def _each_group(m: Match) -> Value:
+def each_group(m: Match) -> Value:
     b, (x, weights, bias), groups = m.b, m.inputs, m.attrs["groups"]
     biases = b.split(bias, 0, groups) if bias else [None] * groups
     parts = zip(b.split(x, -1, groups), b.split(weights, 0, groups), biases)
     return b.concat([again(m, *part, groups=1) for part in parts], -1)
 
 
-def _as_matrix_product(m: Match, window: Window) -> Value:
+def as_matrix_product(m: Match, window: Window) -> Value:
     """For integers, and for more than three spatial axes."""
     b, (x, weights, bias) = m.b, m.inputs
     x = b.pad(x, [(0, 0), *b.window_pads(x, window, m.attrs["padding"], True), (0, 0)])
@@ -123,9 +123,9 @@ def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
 
 @legalize.rule(ops.TransposedConv)
 def transposed_convolution(m: Match) -> Replacement:
-    b, (x, weights, bias), pads, window = m.b, m.inputs, m.attrs["padding"], _window(m)
+    b, (x, weights, bias), pads, window = m.b, m.inputs, m.attrs["padding"], window_of(m)
     if m.attrs["groups"] > 1 or max(window.dilations) > 1 or x.dtype != "float32" or x.rank > 5:
-        return _as_convolution(m, window)
+        return as_convolution(m, window)
     if padding := _transposed_padding(window, pads):
         sizes = [
             b.add(b.mul(b.dim(x, axis), stride), extent - stride - sum(pair))
@@ -156,7 +156,7 @@ def _transposed_padding(window: Window, pads: Pads) -> str | None:
     return "SAME" if is_same else None
 
 
-def _as_convolution(m: Match, window: Window) -> Value:
+def as_convolution(m: Match, window: Window) -> Value:
     """The flipped kernel slides over the input, spread out by the strides."""
     b, (x, weights, bias) = m.b, m.inputs
     pads = [

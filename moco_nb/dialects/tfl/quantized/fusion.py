@@ -149,8 +149,6 @@ class _Rules:
         x, weights = stored(m, inputs[layer.data]), stored(m, inputs[layer.weights])
         if not x or not weights or x.dtype != type_.dtype or not is_activation(x.type):
             return None
-        if grid(weights.type).axis is not None and node.op.name not in self._kernels.per_channel:
-            return None
         if x.dtype == "uint8" and weights.dtype == "int8":
             x, type_ = quantized(m, x, with_other_sign(x.type)), with_other_sign(type_)
         bias = integer_bias(m, inputs[layer.bias], x, weights, layer)

@@ -86,8 +86,6 @@ class Kernels(NamedTuple):
     """What one runtime has."""
 
     dtypes: Mapping[str, Sequence[str]]
-    per_channel: Sequence[str]
-    """The ops whose weights may have a scale for each output channel."""
     requantizes: Sequence[Sequence[str]]
     """The types that QUANTIZE goes from and to."""
     hybrid: Sequence[str]
@@ -114,7 +112,6 @@ WEIGHTED = {
 }
 LITERT = Kernels(
     SELECTING | COMPUTING | SCALE_BLIND,
-    tuple(WEIGHTED),
     [
         *[(source, target) for source in BYTES for target in BYTES],
         *[("int16", target) for target in ("int8", "int16", "int32")],

@@ -1,0 +1,156 @@
+"""Canonical ops whose TFLite operator onert lacks, or computes wrongly at some ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from moco_nb.canonical import END, ops
+from moco_nb.dialects.tfl.legalize import kernels as tflite
+from moco_nb.dialects.tfl.legalize.broadcasting import at_lower_rank
+from moco_nb.dialects.tfl.legalize.convolution import (
+    as_convolution,
+    as_matrix_product,
+    each_group,
+    window_of,
+)
+from moco_nb.dialects.tfl.legalize.kernels import again, on_middle_axis
+from moco_nb.ir import Op
+from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
+from moco_nb.rewrite.passes import decompose
+
+_HIGHEST_RANK = 4
+
+
+class CircleLegalizer(Legalizer):
+    """Its own rules come first, then TFLite's."""
+
+    def rules_for(self, op: Op) -> Sequence[Rule]:
+        inherited = tflite.legalize.rules_for(op)
+        return (
+            [tflite.empty_tensors, *self.rules[op], *inherited] if op in self.rules else inherited
+        )
+
+
+legalize = CircleLegalizer("legalize", "Turns each op into Circle's operators.", "circle")
+legalize.rule(ops.HardSwish, ops.LocalResponseNorm, ops.GatherND)(decompose)
+
+
+@legalize.rule(ops.Ceil, ops.PRelu, ops.Resize, ops.Split, ops.Pad, ops.Gather)
+def decompose_some_forms(m: Match) -> Replacement:
+    match m.node.op.name:
+        case "Ceil":
+            lacks_kernel = m.output.dtype == "float32"
+        case "PRelu":
+            lacks_kernel = not (m.inputs[1].const and m.inputs[1].type.size == 1)
+        case "Split":
+            lacks_kernel = len(set(m.attrs["sizes"])) > 1
+        case "Gather":
+            lacks_kernel = m.attrs["batch_dims"] > 0
+        case _:
+            lacks_kernel = m.attrs["mode"] in ("nearest", "reflect", "symmetric")
+    return decompose(m) if lacks_kernel else None
+
+
+@legalize.rule(ops.Conv)
+def convolution(m: Match) -> Replacement:
+    x, weights, _ = m.inputs
+    if m.attrs["groups"] > 1 and (weights.shape[-1] != 1 or x.rank > _HIGHEST_RANK):
+        return each_group(m)
+    return as_matrix_product(m, window_of(m)) if x.rank > _HIGHEST_RANK else None
+
+
+@legalize.rule(ops.TransposedConv)
+def transposed_convolution(m: Match) -> Replacement:
+    return as_convolution(m, window_of(m))
+
+
+@legalize.rule(ops.Sign)
+def sign(m: Match) -> Replacement:
+    b, (x,) = m.b, m.inputs
+    return (
+        b.where(b.greater(x, 0), b.const(1, x.dtype), b.where(b.less(x, 0), -1, x))
+        if x.dtype == "float32"
+        else None
+    )
+
+
+@legalize.rule(ops.ReduceMin)
+def least(m: Match) -> Replacement:
+    b, (x,) = m.b, m.inputs
+    return b.neg(b.apply(ops.ReduceMax, b.neg(x), **m.attrs)) if x.dtype == "float32" else None
+
+
+@legalize.rule(ops.UpdateSlice)
+def update_row(m: Match) -> Replacement:
+    """How a recurrent layer's loop collects its outputs."""
+    b, (x, update, begin) = m.b, m.inputs
+    if not x.rank or update.shape != (1, *x.shape[1:]):
+        return None
+    rows = b.range(0, b.dim(x, 0))
+    is_written = b.equal(rows, b.cast(b.slice_axis(begin, 0, 0, 1), "int32"))
+    return b.where(b.along(is_written, 0, x.rank), update, x)
+
+
+@legalize.rule(
+    *(ops.Maximum, ops.Minimum, ops.SquaredDifference, ops.Pow, ops.FloorDiv, ops.FloorMod),
+    *(ops.Equal, ops.NotEqual, ops.Less, ops.LessEqual, ops.Greater, ops.GreaterEqual),
+    *(ops.And, ops.Or, ops.Where, ops.MatMul),
+)
+def broadcast_at_lower_rank(m: Match) -> Replacement:
+    if m.output.rank <= _HIGHEST_RANK:
+        return None
+    kept = 2 * (m.node.op is ops.MatMul)
+    return at_lower_rank(m.b, partial(again, m), m.inputs, m.output.shape, _HIGHEST_RANK, kept)
+
+
+@legalize.rule(ops.BroadcastTo)
+def tile_at_high_rank(m: Match) -> Replacement:
+    if m.output.rank <= _HIGHEST_RANK:
+        return None
+    b, x = m.b, m.b.at_rank(m.inputs[0], m.output.rank)
+    return b.tile(x, b.floor_div(b.cast(m.inputs[1], "int32"), b.maximum(b.shape(x), 1)))
+
+
+@legalize.rule(ops.Slice)
+def slice_each_axis(m: Match) -> Replacement:
+    b, (x, begin, end) = m.b, m.inputs
+    if x.rank <= _HIGHEST_RANK:
+        return None
+    for axis, bounds in enumerate(zip(b.elements(begin), b.elements(end), m.attrs["steps"])):
+        if bounds != (0, END, 1):
+            x = on_middle_axis(
+                b,
+                x,
+                axis,
+                partial(b.slice_axis, axis=1, begin=bounds[0], end=bounds[1], step=bounds[2]),
+            )
+    return x
+
+
+@legalize.rule(ops.Pad)
+def pad_each_axis(m: Match) -> Replacement:
+    b, (x, pads, fill) = m.b, m.inputs
+    if x.rank <= _HIGHEST_RANK:
+        return None
+    amounts = b.elements(pads)
+    for axis, pair in enumerate(zip(amounts[::2], amounts[1::2])):
+        if pair != (0, 0):
+            x = on_middle_axis(b, x, axis, partial(b.pad, pads=[(0, 0), pair, (0, 0)], fill=fill))
+    return x
+
+
+@legalize.rule(
+    ops.ReduceSum, ops.ReduceProd, ops.ReduceMean, ops.ReduceMax, ops.ReduceAny, ops.ReduceAll
+)
+def reduce_in_place(m: Match) -> Replacement:
+    """An image can lose only its height and width together, and no rank is above an image's."""
+    b, (x,), axes = m.b, m.inputs, m.attrs["axes"]
+    if x.rank > _HIGHEST_RANK:
+        for axis in axes:
+            x = on_middle_axis(b, x, axis, partial(again, m, axes=(1,), keepdims=True))
+    elif x.rank == _HIGHEST_RANK and not m.attrs["keepdims"] and axes != (1, 2):
+        x = again(m, x, keepdims=True)
+    else:
+        return None
+    return x if m.attrs["keepdims"] else b.squeeze(x, axes)

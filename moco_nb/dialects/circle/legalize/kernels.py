@@ -1,0 +1,79 @@
+"""What the CPU backend of onert can run."""
+
+from __future__ import annotations
+
+from moco_nb.dialects.tfl.quantized import LITERT, Kernels
+from moco_nb.ir import Graph, Node
+from moco_nb.rewrite import GraphPass, Log
+
+_VIEWS = "RESHAPE SQUEEZE EXPAND_DIMS SHAPE"
+_COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
+_INTEGERS = f"{_VIEWS} {_COMPARISONS} ADD SUB MUL NEG CAST CONCATENATION SPLIT STRIDED_SLICE"
+_QUANTIZED = (
+    f"{_VIEWS} ADD SUB MUL CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D SOFTMAX PAD CONCATENATION "
+    "DEPTH_TO_SPACE RESIZE_BILINEAR QUANTIZE DEQUANTIZE"
+)
+_NAMES = {
+    "float32": (
+        f"{_INTEGERS} {_QUANTIZED} ABS ADD_N ARG_MAX ARG_MIN BATCH_MATMUL BATCH_TO_SPACE_ND "
+        "BROADCAST_TO COS DIV ELU EXP FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER GELU "
+        "L2_NORMALIZATION LEAKY_RELU LOG LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM "
+        "PACK PADV2 POW RANGE REDUCE_MAX REDUCE_PROD RELU RELU6 REVERSE_V2 ROUND RSQRT SELECT_V2 "
+        "SIN SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SQRT SQUARE SQUARED_DIFFERENCE SUM TANH TILE "
+        "TRANSPOSE UNPACK"
+    ),
+    "int32": (
+        f"{_INTEGERS} ARG_MAX ARG_MIN BROADCAST_TO DEPTH_TO_SPACE FLOOR_DIV GATHER MINIMUM PACK "
+        "RANGE REDUCE_PROD TRANSPOSE UNPACK"
+    ),
+    "int64": f"{_INTEGERS} DEPTH_TO_SPACE FLOOR_MOD",
+    "bool": f"{_VIEWS} CAST EQUAL NOT_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ALL REDUCE_ANY",
+    "int8": _QUANTIZED,
+    "uint8": (
+        f"{_QUANTIZED} ARG_MAX ARG_MIN BATCH_TO_SPACE_ND CAST FULLY_CONNECTED GATHER LOGISTIC "
+        "MAXIMUM MAX_POOL_2D MEAN MINIMUM SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TANH "
+        "TRANSPOSE"
+    ),
+}
+_KERNELS = {dtype: frozenset(names.split()) for dtype, names in _NAMES.items()}
+"""By the dtype of the operator's data."""
+_DATA_POSITIONS = {"SPLIT": 1, "SELECT_V2": 1, "FILL": 1}
+
+
+def _has(op_name: str, dtype: str) -> bool:
+    return op_name in _KERNELS.get(dtype, ())
+
+
+def data_dtype(node: Node) -> str:
+    data = node.inputs[_DATA_POSITIONS.get(node.op.name, 0) :][:1]
+    return data[0].type.dtype or "unknown" if data and data[0] else "unknown"
+
+
+def has_kernel(node: Node) -> bool:
+    return node.op.name in ("IF", "WHILE") or _has(node.op.name, data_dtype(node))
+
+
+INTEGER_KERNELS = Kernels(
+    {
+        # A dense layer becomes a convolution. onert runs nothing in int16, but ONE's compilers do.
+        name: [d for d in dtypes if _has(name, d) or d == "int16" or name == "FULLY_CONNECTED"]
+        for name, dtypes in LITERT.dtypes.items()
+    },
+    LITERT.requantizes,
+    ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"),
+)
+
+
+def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
+    written = (node for node in graph.walk() if not node.op.is_canonical and not node.blocker)
+    missing = {f"{n.op.name} of {data_dtype(n)}" for n in written if not has_kernel(n)}
+    if missing:
+        log.notes.append(
+            f"The file is valid Circle, but onert has no CPU kernel for {', '.join(sorted(missing))}."
+        )
+    return graph
+
+
+report_missing_kernels = GraphPass(
+    "report_missing_kernels", "Lists the operators that onert cannot run.", _report_missing_kernels
+)

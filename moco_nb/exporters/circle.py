@@ -1,0 +1,27 @@
+"""Circle files, for Samsung's ONE compiler and its runtime, onert."""
+
+from __future__ import annotations
+
+from moco_nb.dialects.circle.legalize import passes
+from moco_nb.dialects.tfl.legalize import custom_operators
+from moco_nb.dialects.tfl.verbatim import keep_operators
+from moco_nb.exporters.tflite_writer import write_model
+from moco_nb.formats.files import Files
+from moco_nb.formats.flatbuffer_schema import schema
+from moco_nb.ir import Graph
+from moco_nb.options import Options
+from moco_nb.rewrite import Pass
+
+__all__ = ["CHANNELS_LAST", "DIALECTS", "KEEPS_SIGNATURES", "before_lowering", "export", "passes"]
+
+CHANNELS_LAST = True
+DIALECTS = ("tfl", "circle")
+KEEPS_SIGNATURES = True
+
+
+def before_lowering(options: Options) -> list[Pass]:
+    return [custom_operators(options.custom_ops), keep_operators(options, has_every_kernel=False)]
+
+
+def export(graph: Graph, file_name: str) -> Files:
+    return {file_name: write_model(graph, schema("circle"))}
