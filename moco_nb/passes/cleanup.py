@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
-from moco_nb.ir import Graph, Value
+from moco_nb.ir import Graph
 from moco_nb.ir.graph import needed
-from moco_nb.rewrite import GraphPass, Log, Match, Replacement, Rewrite, RulePass
+from moco_nb.rewrite import GraphPass, Log, Rewrite
+from moco_nb.rewrite.duplicates import merging_duplicates
 
 
 def _canonicalize(graph: Graph, log: Log) -> Graph:
@@ -46,35 +45,9 @@ def _without_dead_nodes(graph: Graph) -> Graph:
     return graph.replace(nodes=[replaced.get(n, n) for n in graph.nodes]) if replaced else graph
 
 
-def _operand_key(value: Value | None) -> Hashable:
-    if value and value.const and value.const.size <= 64 and value.dtype != "string":
-        return value.type, value.array.tobytes()
-    return value
-
-
-def _merge_duplicates(graph: Graph, log: Log) -> Graph:
-    seen: dict[Hashable, tuple[Value, ...]] = {}
-    sweep = RulePass("merge_duplicates", "")
-
-    @sweep.rule()
-    def duplicate(m: Match) -> Replacement:
-        node = m.node
-        if any(v and not v.const and m.uses(v) < 2 for v in node.inputs):
-            return None
-        if node.regions or not node.op.is_canonical:
-            return None
-        key = m.graph, node.op, *map(_operand_key, node.inputs), *node.attrs.items()
-        first = seen.setdefault(key, node.outputs)
-        return None if first is node.outputs or not any(map(m.uses, first)) else first
-
-    return sweep.run(graph, log)
-
-
 canonicalize = GraphPass("canonicalize", "Lowers each source op to Canonical.", _canonicalize)
 fold_constants = GraphPass("fold_constants", "Computes what no input affects.", _fold_constants)
 remove_dead_nodes = GraphPass(
     "remove_dead_nodes", "Drops what no output needs.", lambda graph, _: _without_dead_nodes(graph)
 )
-merge_duplicates = GraphPass(
-    "merge_duplicates", "Computes each common subexpression once.", _merge_duplicates
-)
+merge_duplicates = merging_duplicates("merge_duplicates", lambda op: op.is_canonical)

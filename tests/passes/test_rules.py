@@ -112,7 +112,8 @@ def test_dropout_goes_only_when_it_keeps_everything():
 
 
 CASES = {
-    "idle broadcast": (lambda b, x: b.mul(x, b.broadcast_to(mean(b, x), ROWS)), ROWS, "ReduceMean Mul"),
+    "idle broadcast": (
+        lambda b, x: b.mul(x, b.broadcast_to(mean(b, x), ROWS)), ROWS, "ReduceMean Mul"),
     "late broadcast": (lambda b, x: b.exp(b.broadcast_to(x, [3, *ROWS])), ROWS, "Exp BroadcastTo"),
     "part of a concat": (lambda b, x: b.slice_axis(b.concat([x, b.exp(x)], 1), 1, -5), ROWS, "Exp"),
     "across a concat": (

@@ -1,0 +1,39 @@
+"""Common subexpressions, in any dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from moco_nb.ir import Graph, Op, Value
+from moco_nb.rewrite.driver import Match, Replacement, Sweep
+from moco_nb.rewrite.history import Log
+from moco_nb.rewrite.passes import GraphPass
+
+
+def _operand_key(value: Value | None) -> Hashable:
+    if value and value.const and value.const.size <= 64 and value.dtype != "string":
+        return value.type, value.array.tobytes()
+    return value
+
+
+def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
+    """A pass that merges equal nodes of the ops whose outputs depend on nothing but their inputs."""
+
+    def run(graph: Graph, log: Log) -> Graph:
+        seen: dict[Hashable, tuple[Value, ...]] = {}
+
+        def duplicate(m: Match) -> Replacement:
+            node = m.node
+            for value in node.inputs:
+                if value and not value.const and m.uses(value) < 2:
+                    return None
+            if node.regions:
+                return None
+            stored = [(value.type.dtype, value.type.quantization) for value in node.outputs]
+            key = m.graph, node.op, *map(_operand_key, node.inputs), *node.attrs.items(), *stored
+            first = seen.setdefault(key, node.outputs)
+            return None if first is node.outputs or not any(map(m.uses, first)) else first
+
+        return Sweep(graph, lambda op: [duplicate] if is_pure(op) else (), log).run()
+
+    return GraphPass(name, "Computes each common subexpression once.", run)
