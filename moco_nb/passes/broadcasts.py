@@ -8,8 +8,9 @@ from moco_nb.canonical import CANONICAL, ops
 from moco_nb.canonical.elementwise import EACH_ELEMENT
 from moco_nb.ir import dims
 from moco_nb.ir.dtypes import numpy_dtype
-from moco_nb.passes.matching import redo, scalar
+from moco_nb.passes.matching import scalar
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
 
 sink_broadcasts = RulePass(
     "sink_broadcasts", "Broadcasts after elementwise ops, or not at all; drops idle dropout."

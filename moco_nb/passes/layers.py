@@ -13,12 +13,12 @@ from moco_nb.passes.matching import (
     fixed_sizes,
     is_float,
     is_weight,
-    redo,
     scalar,
     with_constant,
 )
 from moco_nb.passes.movement import reshape_to
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
 
 fold_into_layers = RulePass(
     "fold_into_layers", "Folds batch norms, biases and scales into convolutions and dense layers."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import ops
 from moco_nb.ir import Array, Dim, Node, Value
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Match
@@ -52,12 +52,6 @@ def fixed_sizes(shape: Sequence[Dim]) -> list[int] | None:
     """A constant operand for Reshape, if at most one size is open."""
     sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
     return sizes if sizes.count(-1) + (0 in sizes) <= 1 or -1 not in sizes else None
-
-
-def redo(b: Builder, node: Node, *first_inputs: Value | None, **attrs: object) -> Value:
-    """A node again, with its first inputs and some attributes changed."""
-    inputs = (*first_inputs, *node.inputs[len(first_inputs) :])
-    return b.emit(node.op, inputs, {**node.attrs, **attrs} if attrs else node.attrs)[0]
 
 
 def is_weight(m: Match, value: Value) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.reductions import REDUCTIONS
 from moco_nb.ir import Dim, Quantization, Shape, Value, dims
-from moco_nb.passes.matching import RESHAPES, fixed_sizes, redo
+from moco_nb.passes.matching import RESHAPES, fixed_sizes
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
 
 Perm = tuple[int, ...]
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from moco_nb.canonical import ops
 from moco_nb.ir import Op, Value, dims
 from moco_nb.passes.formulas import with_scalar
-from moco_nb.passes.matching import either_order, is_float, redo, with_constant
+from moco_nb.passes.matching import either_order, is_float, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
 
 recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.passes.layers import with_scaled_inputs
-from moco_nb.passes.matching import at_hand, is_float, redo, with_constant
+from moco_nb.passes.matching import at_hand, is_float, with_constant
 from moco_nb.passes.movement import moves_only_units, reshape_to
 from moco_nb.passes.windows import absorbed_zeros
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo, with_unit_height
 
 tune_for_layout = RulePass("tune_for_layout", "Picks the forms that the target runs fastest.")
 _SAFE_SCALES = 1e-6, 1e6
@@ -26,15 +27,7 @@ def only_unit_axes_move(m: Match) -> Replacement:
 @tune_for_layout.rule(ops.Conv, ops.TransposedConv, ops.MaxPool, ops.AvgPool)
 def lift_to_two_dimensions(m: Match) -> Replacement:
     """Channels-last runtimes have no 1-D kernels. The reshapes between layers then cancel."""
-    if not m.attrs["channels_last"] or m.output.rank != 3:
-        return None
-    geometry = {
-        key: (1, *m.attrs[key]) for key in ("kernel", "strides", "dilations") if key in m.attrs
-    }
-    if m.attrs["padding"] != "same":
-        geometry["padding"] = ((0, 0), *m.attrs["padding"])
-    lifted = [m.b.unsqueeze(value, [1]) for value in m.inputs[:2]]
-    return m.b.squeeze(redo(m.b, m.node, *lifted, **geometry), [1])
+    return with_unit_height(m) if m.attrs["channels_last"] and m.output.rank == 3 else None
 
 
 @tune_for_layout.rule(ops.MaxPool)

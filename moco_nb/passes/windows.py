@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Node, Value
-from moco_nb.passes.matching import RESHAPES, redo
+from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
 
 fold_padding = RulePass("fold_padding", "Makes padding and cropping part of a convolution.")
 recognise_dilation = RulePass("recognise_dilation", "Turns space-to-batch back into dilation.")

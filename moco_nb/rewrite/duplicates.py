@@ -17,7 +17,7 @@ def _operand_key(value: Value | None) -> Hashable:
 
 
 def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
-    """A pass that merges equal nodes of the ops whose outputs depend on nothing but their inputs."""
+    """A pass that merges equal nodes, of the ops whose outputs depend only on their inputs."""
 
     def run(graph: Graph, log: Log) -> Graph:
         seen: dict[Hashable, tuple[Value, ...]] = {}

@@ -9,9 +9,9 @@ from moco_nb.canonical.windows import to_channels_first, to_channels_last
 from moco_nb.ir import Graph, Value
 from moco_nb.passes.layout.axes import SPATIAL, axis_map, kept_axes
 from moco_nb.passes.layout.choice import choose_orders, output_perm
-from moco_nb.passes.matching import redo
 from moco_nb.passes.movement import Perm, compose, inverse
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
 
 
 def _moved(m: Match, value: Value, perm: Perm) -> Value:
