@@ -1,0 +1,1 @@
+"""Pictures, tables and explorers. The compiler reaches them only through `views`."""

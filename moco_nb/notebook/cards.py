@@ -1,0 +1,251 @@
+"""The SVG of one box, drawn from the middle of its top edge."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import NamedTuple
+
+from moco_nb.ir import Node, Value
+from moco_nb.notebook.facts import fused_activation, is_weight
+from moco_nb.notebook.items import Item
+from moco_nb.notebook.outline import Outline
+from moco_nb.notebook.overview import op_counts
+from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG
+from moco_nb.notebook.words import (
+    amount,
+    counted,
+    dotted,
+    is_known,
+    shortened,
+    shortened_name,
+    sizes,
+    type_label,
+)
+
+ARROW = 7
+_HEAD, _LINE, _STRIP, _PAD, _CORNER = 22, 14, 17, 9, 6
+_NAME_LENGTH, _TEXT_LENGTH = 30, 36
+_MOST_OPERANDS, _MOST_LABELS, _MOST_ELEMENTS, _MOST_CAPTIONS = 4, 3, 6, 3
+
+
+class Mark(NamedTuple):
+    """An outline and a caption for a node. A closed group shows the heaviest of its marks."""
+
+    color: str
+    caption: str = ""
+    weight: float = 0
+
+
+class Card(NamedTuple):
+    width: int
+    height: int
+    svg: str
+    arrow: str = ""
+    label: str = ""
+    """The SVG of the types on the edges that leave it, drawn from the middle of its foot."""
+    reach: float = 0
+    """How far it reaches to the right, with the label."""
+    depth: int = 0
+    """Its height with the label."""
+
+
+class Cards:
+    """Draws the items of one level, whose names lose the scope that they all share."""
+
+    def __init__(self, outline: Outline, marks: Mapping[Node, Mark], scope: str) -> None:
+        self._outline, self._facts, self._marks, self._scope = outline, outline.facts, marks, scope
+
+    def card(self, item: Item) -> Card:
+        if item.node:
+            card = self._node(item, item.node)
+        else:
+            card = self._group(item) if item.kind == "group" else self._end(item)
+        used = [value for value in item.writes if self._outline.uses[value]] or item.writes[:1]
+        labels = _labels(used)
+        texts = [
+            SMALL.text(6, _LINE * line, text, "muted" if known else "warning")
+            for line, (text, known) in enumerate(labels, 1)
+        ]
+        arrow = f'<path class="arrow" d="M-3.5 -{ARROW}h7L0 0z"/>' * bool(item.reads)
+        return card._replace(
+            arrow=arrow,
+            label="".join(texts),
+            reach=max([card.width / 2, *(6 + SMALL.width(text) for text, _ in labels)]),
+            depth=card.height + _LINE * len(labels) + 3,
+        )
+
+    def _name(self, item: Item) -> str:
+        return shortened_name(item.name.removeprefix(self._scope), _NAME_LENGTH)
+
+    def _end(self, item: Item) -> Card:
+        name, is_stub = self._name(item), item.kind == "stub"
+        if item.kind == "output" and item.value and not item.reads:
+            name += f" = {operand_text(item.value)}"
+        font, height = (SMALL, 20) if is_stub else (HEADING, 24)
+        width = _even(font.width(name) + 26)
+        pill = _rect(width, height, f'class="{"stub" if is_stub else "ink"}"', corner=height // 2)
+        text = font.text(0, height / 2 + 4, name, "muted" if is_stub else "reversed", "middle")
+        return Card(width, height, pill + text)
+
+    def _node(self, item: Item, node: Node) -> Card:
+        facts = self._facts.of[node]
+        op, activation = shortened(node.op.name, _TEXT_LENGTH), fused_activation(node)[:16]
+        lines = [(self._name(item), ""), *self._operands(node), *_window(facts.principal)]
+        lines += [(region.title, counted(len(region.nodes()), "node")) for region in item.children]
+        lines += [(shortened(node.note, _TEXT_LENGTH), "")] * bool(node.note)
+        lines = [line for line in lines if any(line)]
+        marks = self._marks_of([node]) or self._marks_of(item.nodes()[1:], are_inside=True)
+        tag_width = TAG.width(activation) + 14 if activation else 0
+        width = _width(HEADING.width(op) + tag_width, lines, marks)
+        left, color = _PAD - width // 2, FAMILY_COLORS[facts.family]
+        head = _cap(-width // 2, width, 0, _HEAD, color) + HEADING.text(left, 15.5, op, "white")
+        if activation:
+            x, color = width // 2 - tag_width, FAMILY_COLORS["activation"]
+            head += _cap(x, tag_width, 0, _HEAD, color, left_corner=0)
+            head += TAG.text(x + tag_width / 2, 15, activation, "white", "middle")
+        return self._finished(width, "card", head, _HEAD + 1, lines, marks, bool(item.children))
+
+    def _group(self, item: Item) -> Card:
+        nodes = item.nodes()
+        facts = [self._facts.of[node] for node in nodes]
+        parameters = sum(known.parameters for known in facts)
+        title = " … ".join(shortened_name(end, 16) for end in item.title.split(" … ", 1))
+        title = title if " … " in item.title else shortened_name(item.title, _NAME_LENGTH)
+        count = counted(len(nodes), "node") if nodes else counted(len(item.children), "item")
+        lines = [(dotted(count, parameters and f"{amount(parameters)} parameters"), "")]
+        order = list(FAMILY_COLORS)
+        if nodes:
+            leading = min((known.family for known in facts), key=order.index)
+            alike = [node for node, known in zip(nodes, facts) if known.family == leading]
+            lines.append((shortened(op_counts(alike, 2), _TEXT_LENGTH), ""))
+        marks = self._marks_of(nodes, are_inside=True)
+        width = _width(max(HEADING.width(title), 140), lines, marks)
+        x = float(_PAD - width // 2)
+        head = HEADING.text(x, 17, title)
+        shares = Counter(known.family for known in facts)
+        for family in sorted(shares, key=order.index):
+            length = (width - 2 * _PAD) * shares[family] / len(nodes)
+            head += f'<path d="M{x:.1f} 26h{length:.1f}" stroke="{FAMILY_COLORS[family]}" stroke-width="5"/>'
+            x += length
+        return self._finished(width, "panel", head, 30, lines, marks, is_stack=True)
+
+    def _finished(
+        self,
+        width: int,
+        surface: str,
+        head: str,
+        y: int,
+        lines: Sequence[tuple[str, str]],
+        marks: Sequence[Mark],
+        is_stack: bool,
+    ) -> Card:
+        parts, edge = [head], width // 2 - _PAD
+        for key, text in lines:
+            y += _LINE
+            parts += [SMALL.text(-edge, y - 1, key, "muted")] * bool(key)
+            parts += [SMALL.text(edge, y - 1, text, "ink", "end")] * bool(text)
+        y += 6
+        captions = [mark for mark in marks if mark.caption]
+        for count, mark in enumerate(captions, 1):
+            corner = _CORNER * (count == len(captions))
+            parts.append(_cap(-width // 2, width, y + _STRIP, -_STRIP, mark.color, corner, corner))
+            parts.append(TAG.text(0, y + 12, mark.caption, "white", "middle"))
+            y += _STRIP
+        inside = "".join(parts)
+        if marks:
+            outline = f'fill="none" stroke="{escape(marks[0].color)}" stroke-width="2.5"'
+            inside += _rect(width, y, outline)
+        elif self._marks:
+            inside = f'<g opacity=".55">{inside}</g>'
+        sheet = _rect(width - 12, y + 4, f'class="{surface}"') * is_stack
+        return Card(width, y + 4 * is_stack, sheet + _rect(width, y, f'class="{surface}"') + inside)
+
+    def _marks_of(self, nodes: Iterable[Node], are_inside: bool = False) -> list[Mark]:
+        marks: Counter[Mark] = Counter()
+        for node in nodes:
+            marks.update([Mark(RED, "unsupported")] * bool(node.blocker))
+            marks.update([self._marks[node]] if node in self._marks else [])
+        shown = sorted(marks, key=lambda mark: -mark.weight)
+        if are_inside and len(shown) <= _MOST_CAPTIONS and not any(m.weight for m in shown):
+            shown = [mark._replace(caption=f"{marks[mark]} {mark.caption}") for mark in shown]
+        elif are_inside:
+            shown = shown[:1]
+        return [mark._replace(caption=shortened(mark.caption, _TEXT_LENGTH)) for mark in shown]
+
+    def _operands(self, node: Node) -> list[tuple[str, str]]:
+        drawn, names = self._outline.drawn, operand_names(node)
+        folded = [(name, v) for name, v in zip(names, node.inputs) if v and v not in drawn]
+        lines = [(name, operand_text(value)) for name, value in folded[:_MOST_OPERANDS]]
+        if len(folded) > _MOST_OPERANDS:
+            lines[-1] = f"and {len(folded) - _MOST_OPERANDS + 1} more", ""
+        return lines
+
+
+def operand_names(node: Node) -> list[str]:
+    """What the op's own rule calls each input."""
+    rule = node.op.lowering.function if node.op.lowering else node.op.shape
+    names: Sequence[str] = ()
+    if code := getattr(rule, "__code__", None):
+        names = code.co_varnames[bool(node.op.lowering) : code.co_argcount]
+    return [
+        names[index].strip("_") if index < len(names) and len(names[index]) > 1 else "constant"
+        for index in range(len(node.inputs))
+    ]
+
+
+def operand_text(value: Value) -> str:
+    """A small constant's elements; of any other, its type."""
+    const, type_ = value.const, value.type
+    is_small = const and 0 < const.size <= _MOST_ELEMENTS and not const.steps
+    if is_small and (not is_weight(value) or type_.size == 1) and not type_.quantization:
+        elements = value.array.ravel().tolist()
+        texts = [f"{e:.4g}" if isinstance(e, float) else str(e) for e in elements]
+        return shortened(f"[{', '.join(texts)}]" if type_.shape else texts[0], 26)
+    return shortened(sizes(type_.shape) if type_.dtype == "float32" else type_label(type_), 30)
+
+
+def _window(principal: Node | None) -> list[tuple[str, str]]:
+    if principal is None or principal.op.family not in ("convolution", "pooling"):
+        return []
+    settings = [(key, principal.attrs.get(key, ())) for key in ("kernel", "strides", "dilations")]
+    return [(key, shortened(sizes(steps), 26)) for key, steps in settings if set(steps) - {1}]
+
+
+def _labels(values: Sequence[Value]) -> list[tuple[str, bool]]:
+    counts = Counter((shortened(type_label(v.type), 44), is_known(v.type)) for v in values)
+    labels = [(text + f" (×{n})" * (n > 1), known) for (text, known), n in counts.items()]
+    if len(labels) > _MOST_LABELS:
+        labels[_MOST_LABELS - 1 :] = [(f"and {len(labels) - _MOST_LABELS + 1} more types", True)]
+    return labels
+
+
+def _width(head: int, lines: Iterable[tuple[str, str]], marks: Iterable[Mark]) -> int:
+    texts = [SMALL.width(key) + SMALL.width(text) + 12 * bool(text) for key, text in lines]
+    captions = [TAG.width(mark.caption) for mark in marks]
+    return _even(max(84, head + 4, *texts, *captions) + 2 * _PAD)
+
+
+def _even(width: int) -> int:
+    return width + width % 2
+
+
+def _rect(width: int, height: int, paint: str, corner: int = _CORNER) -> str:
+    return f'<rect x="{-width // 2}" width="{width}" height="{height}" rx="{corner}" {paint}/>'
+
+
+def _cap(
+    x: int,
+    width: int,
+    y: int,
+    height: int,
+    color: str,
+    left_corner: int = _CORNER,
+    right_corner: int = _CORNER,
+) -> str:
+    """A band whose corners at `y` are round. A negative height makes it a card's foot."""
+    a, b, down = left_corner, right_corner, 1 if height > 0 else -1
+    path = f"M{x} {y + height}V{y + down * a}q0 {-down * a} {a} {-down * a}"
+    path += f"h{width - a - b}q{b} 0 {b} {down * b}V{y + height}z"
+    return f'<path d="{path}" fill="{escape(color)}"/>'

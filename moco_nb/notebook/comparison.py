@@ -1,0 +1,178 @@
+"""What differs between two graphs, such as two stages of one conversion."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.dims import plain_shape
+from moco_nb.notebook.cards import Mark
+from moco_nb.notebook.facts import facts_of
+from moco_nb.notebook.grouping import MOST_UNGROUPED
+from moco_nb.notebook.items import Item
+from moco_nb.notebook.outline import Outline
+from moco_nb.notebook.overview import Overview, kind_of, op_counts
+from moco_nb.notebook.picture import PAGE_WIDTH, Drawing, Picture, page
+from moco_nb.notebook.scene import scene
+from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED
+from moco_nb.notebook.words import counted, dotted, shortened
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MARKS = {
+    "removed": Mark(RED, "removed"),
+    "added": Mark(GREEN, "added"),
+    "changed": Mark(AMBER, "changed"),
+}
+_MOST_UNFOLDED = 12
+_PANEL_GAP = 44
+# Two nodes are the same node if they give the same tensors, or else have the same names.
+_IDENTITIES: Sequence[Callable[[Node], Hashable]] = (
+    lambda node: node.outputs,
+    lambda node: node.outputs and node.output.name and (node.name, node.output.name),
+    lambda node: node.outputs and node.output.name.removesuffix(":0"),
+    lambda node: (node.name, node.op),
+)
+
+
+class Changes:
+    def __init__(self, before: Graph, after: Graph) -> None:
+        self.graphs = before, after
+        self.removed, self.added = list(before.walk()), list(after.walk())
+        self.changed: list[tuple[Node, Node, str]] = []
+        """Each node before and after, with what differs."""
+        self._partner: dict[Node, Node] = {}
+        for identity in _IDENTITIES:
+            self._match(identity)
+        for old in before.walk():
+            if (new := self._partner.get(old)) and (what := _difference(old, new)):
+                self.changed.append((old, new, what))
+
+    def _match(self, identity: Callable[[Node], Hashable]) -> None:
+        candidates: dict[Hashable, deque[Node]] = defaultdict(deque)
+        for node in self.added:
+            candidates[identity(node)].append(node)
+        for node in self.removed:
+            if (key := identity(node)) and candidates[key]:
+                self._partner[node] = candidates[key].popleft()
+        matched = set(self._partner.values())
+        self.removed = [node for node in self.removed if node not in self._partner]
+        self.added = [node for node in self.added if node not in matched]
+
+    def marks(self, side: int) -> dict[Node, Mark]:
+        """For the graph before, which is side 0, or after."""
+        own = dict.fromkeys(*[(self.removed, MARKS["removed"]), (self.added, MARKS["added"])][side])
+        return own | {(old, new)[side]: MARKS["changed"] for old, new, _ in self.changed}
+
+    def levels(self, depth: int) -> list[tuple[Outline, Sequence[Item]]]:
+        """What to draw of each graph: the surroundings of a small change, or else the whole."""
+        marked = [list(self.marks(side)) for side in (0, 1)]
+        unfolds = sum(map(len, marked)) <= _MOST_UNFOLDED
+        outlines = [
+            Outline(graph, unfolded=nodes if unfolds else ())
+            for graph, nodes in zip(self.graphs, marked)
+        ]
+        wholes: list[tuple[Outline, Sequence[Item]]] = [(o, o.root.children) for o in outlines]
+        if not any(marked) or max(len(facts_of(g).of) for g in self.graphs) <= _MOST_UNFOLDED:
+            return wholes
+        centres = [outline.items_of(nodes) for outline, nodes in zip(outlines, marked)]
+        if max(map(len, centres)) > MOST_UNGROUPED // 2 or not any(centres):
+            return wholes
+        # Where a node only went away, the other side shows the place where it was.
+        partners = self._partner, {new: old for old, new in self._partner.items()}
+        nearby = [outline.near(centre, depth) for outline, centre in zip(outlines, centres)]
+        for side, other in ((0, 1), (1, 0)):
+            nodes = [partners[other].get(node) for item in nearby[other] for node in item.nodes()]
+            centres[side] = [
+                item for top in nearby[side] for item in top.walk() if item.kind != "group"
+            ]
+            centres[side] += outlines[side].items_of(filter(None, nodes))
+        return [(outline, outline.near(centre, 0)) for outline, centre in zip(outlines, centres)]
+
+    def figures(self) -> list[tuple[str, str]]:
+        counts = len(self.removed), len(self.added), len(self.changed)
+        return [(f"{count:,}", what) for count, what in zip(counts, MARKS)]
+
+
+def _type(value: Value | None) -> object:
+    type_ = value and value.type
+    return type_ and (type_.dtype, plain_shape(type_.shape), type_.quantization)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or repr(one) == repr(other)
+
+
+def _is_same_constant(one: Value | None, other: Value | None) -> bool:
+    """Recipes are not run, so two of them are the same only if they are one object."""
+    if not (one and other and one.const and other.const) or one.const is other.const:
+        return True
+    is_stored = not one.const.steps and not other.const.steps
+    return is_stored and bool(((one.array == other.array) | (one.array != one.array)).all())
+
+
+def _difference(old: Node, new: Node) -> str:
+    if old is new:
+        return ""
+    if old.op is not new.op:
+        return "op"
+    keys = sorted(old.attrs.keys() | new.attrs.keys())
+    found = [key for key in keys if not _is_same(old.attrs.get(key), new.attrs.get(key))]
+    if list(map(_type, old.inputs)) != list(map(_type, new.inputs)):
+        found.append("input types")
+    elif not all(map(_is_same_constant, old.inputs, new.inputs)):
+        found.append("constants")
+    if list(map(_type, old.outputs)) != list(map(_type, new.outputs)):
+        found.append("output types")
+    return ", ".join(found)
+
+
+class Diff(Picture):
+    """Two graphs side by side, with the removed, added and changed nodes marked."""
+
+    def __init__(self, before: Graph, after: Graph, depth: int, theme: str | None) -> None:
+        changes = self._changes = Changes(before, after)
+        panels = [
+            _panel(title, outline, level, changes.marks(side))
+            for side, (title, (outline, level)) in enumerate(
+                zip(("before", "after"), changes.levels(depth))
+            )
+        ]
+        half, height = (max(sizes) for sizes in list(zip(*panels))[:2])
+        svg = f'<path class="rule" d="M{half + _PANEL_GAP // 2}.5 0v{height}"/>'
+        for x, panel in zip((0, half + _PANEL_GAP), panels):
+            svg += panel.at(x + (half - panel.width) // 2, 0)
+        lists = changes.removed, changes.added, [new for _, new, _ in changes.changed]
+        overview = Overview(
+            shortened(after.name or "graph", 48),
+            shortened(f"{kind_of(before)} → {kind_of(after)}", 80),
+            changes.figures(),
+            [(what, op_counts(nodes, 6)) for what, nodes in zip(MARKS, lists) if nodes],
+            [],
+        )
+        legend = [(what, mark.color) for what, mark in MARKS.items()]
+        drawing = Drawing(2 * half + _PANEL_GAP, height, svg)
+        super().__init__(page(drawing, overview, legend, "", theme), str(overview))
+
+    def table(self) -> DataFrame:
+        """A row for each node that was removed, added or changed."""
+        from moco_nb.notebook.tables import frame
+
+        changes = self._changes
+        records = [("removed", node.name, str(node.op), "", "") for node in changes.removed]
+        records += [("added", node.name, "", str(node.op), "") for node in changes.added]
+        records += [
+            ("changed", b.name, str(a.op), str(b.op), what) for a, b, what in changes.changed
+        ]
+        return frame(records, ("change", "name", "op_before", "op_after", "what"))
+
+
+def _panel(title: str, outline: Outline, level: Sequence[Item], marks: dict[Node, Mark]) -> Drawing:
+    drawing = Drawing.of(scene(outline, level, marks, (PAGE_WIDTH - _PANEL_GAP) // 2))
+    caption = dotted(title, counted(len(outline.facts.of), "node"))
+    width = max(drawing.width, HEADING.width(caption))
+    svg = HEADING.text(width / 2, 8, caption, "muted", "middle")
+    return Drawing(width, drawing.height + 26, svg + drawing.at((width - drawing.width) / 2, 26))

@@ -1,0 +1,195 @@
+"""What the views say of a node beyond its own fields: family, weights and cost.
+
+The rules are written on Canonical. A node of another dialect is judged by what it lowers to.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from moco_nb.canonical import infer, ops
+from moco_nb.errors import MocoError, UnknownType
+from moco_nb.ir import Dim, Graph, Node, Value
+from moco_nb.ir.op import Family
+
+# A node that lowers to several ops belongs to the earliest of their families.
+_PRECEDENCE: tuple[Family, ...] = (
+    "recurrent",
+    "control",
+    "convolution",
+    "linear",
+    "pooling",
+    "normalization",
+    "reduction",
+    "indexing",
+    "activation",
+    "math",
+    "shape",
+    "quantization",
+    "other",
+)
+_LOWERINGS = {"tfl": "tfl.lower", "circle": "circle", "onnx": "onnx.lower"}
+_NOT_WEIGHTS = ("int32", "int64", "bool", "string")
+
+
+class NodeFacts(NamedTuple):
+    family: Family
+    principal: Node | None
+    """The Canonical node that does the main work."""
+    multiply_adds: int | None
+    """With each open size counted as 1; None where a shape is unknown."""
+    parameters: int
+    """The weights that this node is the first to use, through any constant subgraph."""
+    is_constant: bool
+
+
+class Facts:
+    """The facts of every node of a graph, those in regions too."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.of: dict[Node, NodeFacts] = {}
+        self.constant_values: dict[Value, Node] = {}
+        """The outputs of the nodes that no input affects, each with its node."""
+        self._counted: set[Value] = set()
+        self._add(graph, _lowered(graph))
+        self.parameters = sum(facts.parameters for facts in self.of.values())
+        self.multiply_adds = sum(facts.multiply_adds or 0 for facts in self.of.values())
+
+    def is_constant(self, value: Value) -> bool:
+        return value.const is not None or value in self.constant_values
+
+    def _add(self, graph: Graph, lowered: Graph) -> None:
+        for node, twin in zip(graph.nodes, lowered.nodes, strict=True):
+            parts = [twin] if twin.op.is_canonical else twin.lowered or ()
+            is_constant = self._is_constant_node(node)
+            if is_constant:
+                self.constant_values |= dict.fromkeys(node.outputs, node)
+            principal = _principal(node, parts)
+            self.of[node] = NodeFacts(
+                _family(node, principal),
+                principal,
+                0 if is_constant or node.regions else _multiply_adds(parts),
+                0 if is_constant else self._new_parameters(node),
+                is_constant,
+            )
+            for region, twin_region in zip(node.regions, twin.regions, strict=True):
+                self._add(region, twin_region)
+
+    def _is_constant_node(self, node: Node) -> bool:
+        if node.blocker or node.regions or not node.outputs:
+            return False
+        if all(value.const for value in node.outputs):
+            return True
+        return any(node.inputs) and all(map(self.is_constant, filter(None, node.inputs)))
+
+    def _new_parameters(self, node: Node) -> int:
+        count, pending = 0, list(filter(None, node.inputs))
+        while pending:
+            value = pending.pop()
+            if value in self._counted or not self.is_constant(value):
+                continue
+            self._counted.add(value)
+            if (producer := self.constant_values.get(value)) and any(producer.inputs):
+                pending += filter(None, producer.inputs)
+            elif is_weight(value):
+                count += value.type.size or 0
+        return count
+
+
+_cache: WeakKeyDictionary[Graph, Facts] = WeakKeyDictionary()
+
+
+def facts_of(graph: Graph) -> Facts:
+    if graph not in _cache:
+        _cache[graph] = Facts(graph)
+    return _cache[graph]
+
+
+def is_weight(value: Value) -> bool:
+    """Whether a constant was learnt, as opposed to a shape, an index or a lone number."""
+    type_ = value.type
+    return bool(type_.shape) and (type_.dtype not in _NOT_WEIGHTS or bool(type_.quantization))
+
+
+def fused_activation(node: Node) -> str:
+    activation = node.attrs.get("fused_activation_function", "NONE")
+    return activation if isinstance(activation, str) and activation != "NONE" else ""
+
+
+def region_names(node: Node) -> list[str]:
+    if len(node.regions) == 2:
+        return ["condition", "body"] if "while" in node.op.name.lower() else ["then", "else"]
+    return ["body"] if len(node.regions) == 1 else [f"branch {i}" for i in range(len(node.regions))]
+
+
+def graphs_in(graph: Graph, path: str = "") -> Iterator[tuple[str, Graph]]:
+    """The graph and each region in it, with a path such as "loop/body"."""
+    yield path, graph
+    for node in graph.nodes:
+        if node.regions:
+            for name, region in zip(region_names(node), node.regions):
+                yield from graphs_in(region, f"{node.name}/{name}")
+
+
+def _lowered(graph: Graph) -> Graph:
+    """The same nodes with their Canonical parts, which a target's nodes are made without."""
+    bare = {n.op.dialect for n in graph.walk() if n.lowered is None and not n.blocker}
+    if bare <= {"canonical"}:
+        return graph
+    for dialect in bare & _LOWERINGS.keys():
+        import_module(f"moco_nb.dialects.{_LOWERINGS[dialect]}")
+    with suppress(MocoError):  # a graph that contradicts itself is still worth seeing
+        return infer(graph)
+    return graph
+
+
+def _principal(node: Node, parts: Iterable[Node]) -> Node | None:
+    is_fused = bool(fused_activation(node))
+    working = [
+        part
+        for part in parts
+        if part.op is not ops.Identity and not (is_fused and part.op.family == "activation")
+    ]
+    running = [part for part in working if not all(value.const for value in part.outputs)]
+    return min(running or working, key=lambda p: _PRECEDENCE.index(p.op.family), default=None)
+
+
+def _family(node: Node, principal: Node | None) -> Family:
+    if "norm" in node.op.name.lower().removesuffix("normal"):  # these lower to plain arithmetic
+        return "normalization"
+    if principal:
+        return principal.op.family
+    return "control" if node.regions else "other" if node.blocker else "shape"
+
+
+def _multiply_adds(parts: Sequence[Node]) -> int | None:
+    try:
+        return sum(map(_products, parts))
+    except UnknownType:
+        return None
+
+
+def _products(node: Node) -> int:
+    op, inputs = node.op, node.inputs
+    if op is ops.Conv or op is ops.Dense:
+        return _count(node.output.shape) * _count(inputs[1].shape[1:])
+    if op is ops.TransposedConv:
+        channels = inputs[0].shape[-1 if node.attrs["channels_last"] else 1]
+        positions = _count(inputs[0].shape) // (_count([channels]) or 1)
+        return positions * _count(inputs[1].shape)
+    if op is ops.MatMul:
+        inner = inputs[0].shape[-2 if node.attrs["transpose_x"] else -1]
+        return _count([*node.output.shape, inner])
+    if op is ops.LSTM or op is ops.GRU:
+        matrices = inputs[3:5] if op is ops.LSTM else inputs[2:4]
+        return _count(inputs[0].shape[:2]) * sum(_count(matrix.shape) for matrix in matrices)
+    return 0
+
+
+def _count(shape: Iterable[Dim]) -> int:
+    return math.prod(dim for dim in shape if isinstance(dim, int))

@@ -1,0 +1,183 @@
+"""Nests a long list of items in groups, so that no level is too large to take in.
+
+Name scopes come first, then the stems that names share, then the graph's narrow places. A group is
+always a run of a topological order, so the groups of a level never form a cycle.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import accumulate, chain, groupby, pairwise
+from math import ceil
+
+from moco_nb.ir import Value
+from moco_nb.notebook.items import Item, boundary
+
+MOST_UNGROUPED = 40
+_MOST_IN_A_LEVEL = 30
+_MOST_IN_A_PLAIN_GROUP = 20
+_DEEPEST_SCOPE = 16
+_DOMINANT = 0.75
+_LONGEST_PERIOD = 12
+# A word and its number, as in "block_3", "layer.3" and "block3a", with more of the name after it.
+_NUMBERED = re.compile(r"\d[a-z]?(?=[_.].)")
+_DIMENSIONAL = re.compile(r"(conv|pool|pooling|padding|sampling|cropping)\dd$", re.IGNORECASE)
+
+
+class Grouper:
+    def __init__(self, uses: Counter[Value]) -> None:
+        self._uses = uses
+
+    def nest(self, items: Sequence[Item]) -> list[Item]:
+        if len(items) <= MOST_UNGROUPED:
+            return list(items)
+        return self._condensed(self._by_scope(items, 0))
+
+    def group(self, name: str, title: str, children: Sequence[Item]) -> Item:
+        return Item("group", name, *boundary(children, self._uses), children, title=title)
+
+    def _wrapped(self, name: str, title: str, run: Sequence[Item], stems: int = 0) -> Item:
+        if len(run) == 1:
+            return run[0]
+        leaves = _few_leaves(run)
+        return self.group(name, title, leaves or self._condensed(run, stems))
+
+    def _by_scope(self, items: Sequence[Item], depth: int) -> list[Item]:
+        if depth == _DEEPEST_SCOPE:
+            return list(items)
+        level = []
+        for scope, run in _runs(items, lambda item: "".join(_path(item)[depth : depth + 1])):
+            if len(run) == 1:
+                run[0].title = scope or run[0].title
+                level += run
+            elif len(run) > _DOMINANT * len(items):
+                level += self._by_scope(run, depth + 1)
+            else:
+                name = "/".join(_path(run[0])[: depth + 1])
+                is_small = len(run) <= _MOST_IN_A_PLAIN_GROUP
+                inner = run if is_small else self._condensed(self._by_scope(run, depth + 1))
+                level.append(self.group(name, scope, inner))
+        return level
+
+    def _condensed(self, items: Sequence[Item], stems: int = 0) -> list[Item]:
+        """`stems` counts the numbered words that all the titles are known to share."""
+        if len(items) <= _MOST_IN_A_LEVEL:
+            return list(items)
+        runs = list(_runs(items, lambda item: _stem(item.title, stems)))
+        if len(runs) <= len(items) / 2 and stems < _DEEPEST_SCOPE:
+            return self._condensed(
+                [self._wrapped(stem, stem, run, stems + 1) for stem, run in runs], stems
+            )
+        spans = [(f"{run[0].title} … {run[-1].title}", run) for run in _blocks(items)]
+        return [self._wrapped(title, title, run, stems) for title, run in spans]
+
+
+def _few_leaves(items: Sequence[Item]) -> list[Item]:
+    """The items out of their groups, if they are few enough to need none."""
+    leaves, pending = [], list(reversed(items))
+    while pending and len(leaves) <= _MOST_IN_A_PLAIN_GROUP:
+        item = pending.pop()
+        if item.kind == "group":
+            pending += reversed(item.children)
+        else:
+            leaves.append(item)
+    return leaves if len(leaves) <= _MOST_IN_A_PLAIN_GROUP else []
+
+
+def _path(item: Item) -> list[str]:
+    return item.name.partition(";")[0].strip("/").split("/", _DEEPEST_SCOPE)
+
+
+def _stem(title: str, shared: int) -> str:
+    stems = [title[: match.end()] for match in _NUMBERED.finditer(title[:200])]
+    stems = [stem for stem in stems if not _DIMENSIONAL.search(stem)]
+    return stems[shared] if shared < len(stems) and "…" not in title else ""
+
+
+def predecessors(items: Sequence[Item]) -> list[list[int]]:
+    """For each item, the indexes of those that it reads from."""
+    writer = {value: index for index, item in enumerate(items) for value in item.writes}
+    return [list(dict.fromkeys(writer[v] for v in item.reads if v in writer)) for item in items]
+
+
+def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[str, list[Item]]]:
+    """The items in a topological order that keeps those of one key together where it can."""
+    keys = list(map(key, items))
+    before = predecessors(items)
+    after: list[list[int]] = [[] for _ in items]
+    waiting = list(map(len, before))
+    waiting_outside: Counter[str] = Counter()
+    for index, sources in enumerate(before):
+        for source in sources:
+            after[source].append(index)
+            waiting_outside[keys[index]] += keys[source] != keys[index]
+    ready: dict[str, list[int]] = defaultdict(list)
+    starts: list[tuple[bool, int]] = []  # a key that can be finished in one run goes first
+    done = [False] * len(items)
+
+    def offer(index: int) -> None:
+        heappush(starts, (bool(keys[index] and waiting_outside[keys[index]]), index))
+
+    for index in range(len(items)):
+        if not waiting[index]:
+            ready[keys[index]].append(index)
+            offer(index)
+    while starts:
+        _, start = heappop(starts)
+        if done[start]:
+            continue
+        run, queue = [], ready[keys[start]] if keys[start] else [start]
+        while queue:
+            index = heappop(queue)
+            done[index] = True
+            run.append(items[index])
+            for later in after[index]:
+                other = keys[later]
+                waiting[later] -= 1
+                if other != keys[index]:
+                    waiting_outside[other] -= 1
+                    if other and ready[other] and not waiting_outside[other]:
+                        offer(ready[other][0])
+                if not waiting[later]:
+                    heappush(ready[other], later)
+                    offer(later)
+        yield keys[start], run
+
+
+def _blocks(items: Sequence[Item]) -> list[Sequence[Item]]:
+    """Runs that end where the fewest edges cross."""
+    last_reader = {s: index for index, sources in enumerate(predecessors(items)) for s in sources}
+    changes = [0] * len(items)
+    for source, reader in last_reader.items():
+        changes[source] += 1
+        changes[reader] -= 1
+    crossing = list(accumulate(changes))[:-1]
+
+    def cut(width: int) -> list[Sequence[Item]]:
+        ends = [index + 1 for index, count in enumerate(crossing) if count <= width]
+        return [items[start:end] for start, end in pairwise([0, *ends, len(items)])]
+
+    half, widths = len(items) / 2, sorted(set(crossing))
+    narrowest = bisect_left(widths, True, key=lambda width: max(map(len, cut(width))) <= half)
+    blocks: list[Sequence[Item]] = []
+    for is_chain, alike in groupby(cut(widths[narrowest]), lambda block: len(block) == 1):
+        run = list(alike)
+        blocks += [list(chain(*run))] if is_chain and len(run) <= half else run
+    if len(blocks) <= _MOST_IN_A_LEVEL:
+        return blocks
+    period = _period(blocks)
+    step = period * ceil(len(blocks) / period / _MOST_IN_A_LEVEL)
+    return [list(chain(*blocks[start : start + step])) for start in range(0, len(blocks), step)]
+
+
+def _period(blocks: Sequence[Sequence[Item]]) -> int:
+    """After how many blocks the model repeats itself, as a transformer does with each layer."""
+    looks = [[node.op for item in block for node in item.nodes()] for block in blocks]
+    for period in range(1, _LONGEST_PERIOD):
+        if sum(a == b for a, b in zip(looks, looks[period:])) > _DOMINANT * len(looks):
+            return period
+    return 1

@@ -1,0 +1,177 @@
+"""Puts the boxes of an acyclic graph in rows, and finds each one's x.
+
+This is Sugiyama's method, with Brandes and Köpf's coordinates. All the long edges that leave one
+box share a single lane, which keeps a tensor with many users from becoming a tangle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
+from itertools import pairwise, product
+from statistics import fmean
+from typing import TypeAlias
+
+_BOX_GAP = 22
+_LANE_GAP = 14
+_SWEEPS = 4
+
+
+class Vertex:
+    """A box, or one row's stretch of the lane that leaves box `source`."""
+
+    __slots__ = ("above", "below", "is_lane", "left", "place", "right", "source", "x")
+
+    def __init__(self, source: int, left: float = 0, right: float = 0, is_lane: bool = False):
+        self.source, self.is_lane = source, is_lane
+        self.left, self.right = left, right
+        """How far it reaches on either side of `x`."""
+        self.above: list[Vertex] = []
+        self.below: list[Vertex] = []
+        self.place, self.x = 0, 0.0
+
+
+Rows: TypeAlias = list[list[Vertex]]
+_Segment: TypeAlias = frozenset[Vertex]
+
+
+def arrange(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
+    """`before` lists the boxes that each box reads from, all of which precede it."""
+    rows = _rows(boxes, before)
+    _order(rows)
+    _place(rows)
+    return rows
+
+
+def _rows(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
+    ranks: list[int] = []
+    after: list[list[int]] = [[] for _ in boxes]
+    for index, sources in enumerate(before):
+        ranks.append(max((ranks[source] + 1 for source in sources), default=0))
+        for source in sources:
+            after[source].append(index)
+    for index, users in enumerate(after):
+        if users and not before[index]:
+            ranks[index] = min(ranks[user] for user in users) - 1
+    rows: Rows = [[] for _ in range(max(ranks, default=-1) + 1)]
+    for index, box in enumerate(boxes):
+        rows[ranks[index]].append(box)
+    for index, users in enumerate(after):
+        lane = [boxes[index]]
+        for rank in range(ranks[index] + 1, max((ranks[user] for user in users), default=0)):
+            lane.append(Vertex(index, is_lane=True))
+            rows[rank].append(lane[-1])
+        branches = [(lane[ranks[user] - ranks[index] - 1], boxes[user]) for user in users]
+        for upper, lower in (*pairwise(lane), *branches):
+            upper.below.append(lower)
+            lower.above.append(upper)
+    return rows
+
+
+def _number(rows: Rows) -> None:
+    for row in rows:
+        for place, vertex in enumerate(row):
+            vertex.place = place
+
+
+def _sweep(rows: Rows, downwards: bool) -> None:
+    def centre(vertex: Vertex) -> float:
+        others = vertex.above if downwards else vertex.below
+        return fmean([other.place for other in others]) if others else vertex.place
+
+    for row in rows[1:] if downwards else rows[-2::-1]:
+        if len(row) > 1:
+            row.sort(key=centre)
+            _number([row])
+
+
+def _crossings(rows: Rows) -> Iterator[tuple[tuple[Vertex, Vertex], tuple[Vertex, Vertex]]]:
+    for row in rows:
+        passed: list[tuple[Vertex, Vertex]] = []  # in the order of their lower ends
+        for upper in row if len(row) > 1 else ():
+            for lower in sorted(upper.below, key=lambda vertex: vertex.place):
+                index = len(passed)
+                while index and passed[index - 1][1].place > lower.place:
+                    index -= 1
+                    yield passed[index], (upper, lower)
+                passed.insert(index, (upper, lower))
+
+
+def _order(rows: Rows) -> None:
+    """Each try ends with a downward sweep, after which no two lanes cross."""
+    _number(rows)
+    tries = []
+    for _ in range(_SWEEPS):
+        _sweep(rows, downwards=True)
+        tries.append((sum(1 for _ in _crossings(rows)), [list(row) for row in rows]))
+        if not tries[-1][0]:
+            break
+        _sweep(rows, downwards=False)
+    rows[:] = min(tries, key=lambda found: found[0])[1]
+    _number(rows)
+
+
+def _slanted(rows: Rows) -> set[_Segment]:
+    """The segments that must not be made vertical, so that lanes and the main path can be."""
+    slanted = set()
+    for first, second in _crossings(rows):
+        for one, other in ((first, second), (second, first)):
+            if other[0].is_lane and other[1].is_lane:
+                slanted.add(frozenset(one))
+    for vertex in (vertex for row in rows for vertex in row):
+        for others in (vertex.above, vertex.below):
+            unlike = [other for other in others if other.is_lane != vertex.is_lane]
+            if len(others) - len(unlike) == 1 and (vertex.is_lane or len(unlike) == 1):
+                slanted.update(frozenset((vertex, other)) for other in unlike)
+    return slanted
+
+
+def _columns(rows: Rows, slanted: set[_Segment], down: bool, sign: int) -> dict[Vertex, Vertex]:
+    """Lines each vertex up with a median neighbour; gives the first vertex of each one's column."""
+    first: dict[Vertex, Vertex] = {}
+    for row in rows if down else rows[::-1]:
+        taken = -float("inf")
+        for vertex in row[::sign]:
+            first[vertex] = vertex
+            others = vertex.above if down else vertex.below
+            others = [other for other in others if frozenset((vertex, other)) not in slanted]
+            others.sort(key=lambda other: sign * other.place)
+            for other in others[(len(others) - 1) // 2 : len(others) // 2 + 1]:
+                if sign * other.place > taken:
+                    first[vertex], taken = first[other], sign * other.place
+                    break
+    return first
+
+
+def _packed(rows: Rows, column: dict[Vertex, Vertex], sign: int) -> dict[Vertex, float]:
+    """Moves the columns as close together as their widths allow."""
+    behind: dict[Vertex, dict[Vertex, float]] = {first: {} for first in column.values()}
+    ahead: dict[Vertex, dict[Vertex, float]] = {first: {} for first in behind}
+    for row in rows:
+        for left, right in pairwise(row):
+            gap = _LANE_GAP if left.is_lane or right.is_lane else _BOX_GAP
+            near, far = (column[left], column[right])[::sign]
+            distance = max(left.right + gap + right.left, behind[far].get(near, 0))
+            behind[far][near] = ahead[near][far] = distance
+    order = list(TopologicalSorter(behind).static_order())
+    x: dict[Vertex, float] = {}
+    for first in order:
+        x[first] = max((x[near] + gap for near, gap in behind[first].items()), default=0)
+    for first in reversed(order):
+        x[first] = min((x[far] - gap for far, gap in ahead[first].items()), default=x[first])
+    return {vertex: sign * x[first] for vertex, first in column.items()}
+
+
+def _place(rows: Rows) -> None:
+    """Takes the median of four placements, each of them biased to one corner."""
+    if not rows:
+        return
+    slanted = _slanted(rows)
+    corners = list(product((True, False), (1, -1)))
+    tries = [_packed(rows, _columns(rows, slanted, *corner), corner[1]) for corner in corners]
+    narrowest = min(tries, key=lambda x: max(x.values()) - min(x.values()))
+    edges = [min if sign > 0 else max for _, sign in corners]
+    shifts = [edge(narrowest.values()) - edge(x.values()) for edge, x in zip(edges, tries)]
+    for vertex in narrowest:
+        _, low, high, _ = sorted(x[vertex] + shift for x, shift in zip(tries, shifts))
+        vertex.x = (low + high) / 2

@@ -1,0 +1,139 @@
+"""A graph as a tree of items, with its constant subgraphs folded into their consumers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.notebook.facts import facts_of, region_names
+from moco_nb.notebook.grouping import Grouper
+from moco_nb.notebook.items import Item, boundary
+from moco_nb.notebook.words import counted
+
+_MOST_ENDS = 12
+_MOST_STUBS = 5
+
+
+class Outline:
+    def __init__(self, graph: Graph, *, groups: bool = True, unfolded: Iterable[Node] = ()) -> None:
+        """`unfolded` are nodes to draw even if they are constant."""
+        self.graph, self.facts = graph, facts_of(graph)
+        self.uses: Counter[Value] = Counter()
+        self.drawn: set[Value] = set()
+        """The values that are edges. Any other is listed on the card that uses it."""
+        self._groups, self._unfolded = groups, set(unfolded)
+        self._grouper = Grouper(self.uses)
+        self._leaves: list[Item] = []
+        self.root = Item("group", graph.name, children=self._level(graph))
+
+    def _level(self, graph: Graph) -> list[Item]:
+        facts = self.facts.of
+        shown = [n for n in graph.nodes if not facts[n].is_constant or n in self._unfolded]
+        nodes = shown or graph.nodes
+        self.drawn.update(graph.inputs, *[node.outputs for node in nodes])
+        items = [
+            Item("input", value.name or f"argument {index}", writes=[value], value=value)
+            for index, value in enumerate(graph.inputs)
+        ]
+        items += map(self._node_item, nodes)
+        items += [
+            Item("output", name or f"result {index}", self._edges([value]), value=value)
+            for index, (name, value) in enumerate(zip(graph.output_names, graph.outputs))
+        ]
+        self.uses.update(value for item in items for value in item.reads)
+        self._leaves += items
+        return self._nested(items)
+
+    def _edges(self, values: Iterable[Value | None]) -> list[Value]:
+        return [value for value in dict.fromkeys(values) if value in self.drawn]
+
+    def _node_item(self, node: Node) -> Item:
+        regions = [
+            Item("group", f"{node.name}/{name}", children=self._level(region), title=name)
+            for name, region in zip(region_names(node), node.regions)
+        ]
+        name = node.name or next((value.name for value in node.outputs), "")
+        return Item("node", name, self._edges(node.inputs), node.outputs, regions, node=node)
+
+    def _nested(self, items: Sequence[Item]) -> list[Item]:
+        if not self._groups:
+            return list(items)
+        level = []
+        for kind in ("input", "node", "output"):
+            alike = [item for item in items if item.kind == kind]
+            nested = self._grouper.nest(alike)
+            is_crowd = kind != "node" and len(alike) > _MOST_ENDS
+            level += [self._grouper.group(f"{kind}s", "", nested)] if is_crowd else nested
+        return level
+
+    def with_stubs(self, items: Sequence[Item]) -> list[Item]:
+        """The items, between stubs for the tensors that enter and leave them."""
+        entering, leaving = boundary(items, self.uses)
+        return [
+            *[Item("stub", name, writes=values) for name, values in _stubs(entering)],
+            *items,
+            *[Item("stub", name, reads=values) for name, values in _stubs(leaving)],
+        ]
+
+    def near(self, centre: Iterable[Item], depth: int) -> list[Item]:
+        """The items within `depth` edges of these, grouped if they are many."""
+        writers = {value: item for item in self._leaves for value in item.writes}
+        neighbours: dict[Item, list[Item]] = {item: [] for item in self._leaves}
+        for item in self._leaves:
+            for value in item.reads:
+                neighbours[item].append(writers[value])
+                neighbours[writers[value]].append(item)
+        found = frontier = set(centre)
+        while depth > 0 and frontier:
+            frontier = {other for item in frontier for other in neighbours[item]} - found
+            found, depth = found | frontier, depth - 1
+        return self._nested([item for item in self._leaves if item in found])
+
+    def items_of(self, nodes: Iterable[Node]) -> list[Item]:
+        wanted = set(nodes)
+        return [item for item in self._leaves if item.node in wanted]
+
+    def named(self, name: str) -> list[Item]:
+        """The nodes, inputs and outputs of this name, else the users of such a constant."""
+        names = spellings(name)
+        return [
+            item
+            for item in self._leaves
+            if item.name in names or any(value.name in names for value in item.writes)
+        ] or [
+            item
+            for item in self._leaves
+            if item.node and any(value and value.name in names for value in item.node.inputs)
+        ]
+
+    def find(self, name: str) -> list[Item]:
+        """Like `named`, but the end of a name will do, since cards show no more than that."""
+        ending = name.removeprefix("…")
+        if found := self.named(name) or [i for i in self._leaves if i.name.endswith(ending)][:1]:
+            return found
+        names = [item.name for item in self._leaves]
+        raise UsageError(f"There is no node or tensor named {name!r}.{suggestion(name, names)}")
+
+    def group_named(self, name: str) -> Item:
+        """The outermost group or region whose name is `name`, or else ends with it."""
+        groups = list(self.root.children)
+        for group in groups:
+            groups += group.children
+        groups = [group for group in groups if group.children]
+        exact = [group for group in groups if name in (group.name, group.title)]
+        for group in exact or [group for group in groups if group.name.endswith(name)]:
+            return group
+        titles = [group.title for group in groups]
+        raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")
+
+
+def spellings(name: str) -> set[str]:
+    return {name, name.removesuffix(":0"), f"{name}:0"}
+
+
+def _stubs(values: Sequence[Value]) -> list[tuple[str, Sequence[Value]]]:
+    if len(values) > _MOST_STUBS:
+        return [(counted(len(values), "tensor"), values)]
+    return [(value.name or "…", [value]) for value in values]

@@ -1,0 +1,113 @@
+"""Colours, type and text measures. No font is loaded, so text is measured as Helvetica."""
+
+from __future__ import annotations
+
+from html import escape
+from typing import NamedTuple
+
+from moco_nb.errors import UsageError, printable
+from moco_nb.ir.op import Family
+
+FAMILY_COLORS: dict[Family, str] = {
+    "convolution": "#3569cf",
+    "linear": "#6152cc",
+    "recurrent": "#9340bf",
+    "normalization": "#0f8196",
+    "activation": "#c65d17",
+    "pooling": "#25855a",
+    "reduction": "#6d7f1d",
+    "math": "#566479",
+    "shape": "#8c7358",
+    "indexing": "#a34f8b",
+    "quantization": "#9c7400",
+    "control": "#bd3767",
+    "other": "#70757d",
+}
+RED, AMBER, GREEN = "#d1303a", "#b07500", "#1f8a45"
+
+_THEMES = "light", "dark"
+_PALETTE = {
+    "page": ("#fbfcfe", "#15181e"),
+    "card": ("#ffffff", "#222731"),
+    "panel": ("#eef2f8", "#2a3140"),
+    "border": ("#ccd3de", "#424b5c"),
+    "edge": ("#8793a5", "#76829a"),
+    "ink": ("#1c2433", "#e6eaf2"),
+    "muted": ("#5d6a7e", "#9eaabe"),
+    "warning": ("#a63d10", "#ffa873"),
+    "accent": ("#2563eb", "#74a7ff"),
+}
+_FONT = "Helvetica,Arial,'Liberation Sans',sans-serif"
+# The widths of the printable ASCII characters, in hundredths of the font's size, from the space on.
+_WIDTHS = bytes.fromhex(
+    "1c1c2438385943132121273a1c211c1c383838383838383838381c1c3a3a3a38"
+    "6643434848433d4e481c32433853484e434e48433d48435e43433d1c1c1c2f38"
+    "2138383238381c383816163216533838383821321c383248323232211a213a"
+)
+
+
+class Font(NamedTuple):
+    name: str
+    size: float
+    is_bold: bool = False
+
+    def width(self, text: str) -> int:
+        return round(sum(map(_advance, text)) * self.size * (0.0109 if self.is_bold else 0.0101))
+
+    def text(self, x: float, y: float, text: str, ink: str = "ink", anchor: str = "") -> str:
+        classes = f"{self.name} {ink} {anchor}".rstrip()
+        return f'<text x="{x:g}" y="{y:g}" class="{classes}">{escape(printable(text))}</text>'
+
+
+TITLE = Font("title", 18, True)
+FIGURE = Font("figure", 14, True)
+HEADING = Font("heading", 12, True)
+BODY = Font("body", 12)
+SMALL = Font("small", 10.5)
+TAG = Font("tag", 10.5, True)
+
+
+def _advance(character: str) -> int:
+    if " " <= character <= "~":
+        return _WIDTHS[ord(character) - 32]
+    return {"·": 30, "×": 59}.get(character, 72 if character < "\u1100" else 104)
+
+
+def _palette(theme: str) -> dict[str, str]:
+    if theme not in _THEMES:
+        raise UsageError(f"theme= is 'light' or 'dark', not {theme!r}.")
+    return {name: pair[_THEMES.index(theme)] for name, pair in _PALETTE.items()}
+
+
+def variables(theme: str) -> str:
+    """The theme as CSS declarations, for the explorers' panels."""
+    declared = [f"--{name}:{color}" for name, color in _palette(theme).items()]
+    return ";".join([*declared, f"color-scheme:{theme}"])
+
+
+def colors(theme: str, scope: str = "") -> str:
+    """The CSS that colours a picture for the "light" or the "dark" theme."""
+    page, card, panel, border, edge, ink, muted, warning, _ = _palette(theme).values()
+    rules = {
+        "page": f"fill:{page};stroke:{border}",
+        "card": f"fill:{card};stroke:{border}",
+        "panel": f"fill:{panel};stroke:{border}",
+        "stub": f"fill:{page};stroke:{edge};stroke-dasharray:3 3",
+        "rule": f"stroke:{border}",
+        "edge": f"fill:none;stroke:{edge};stroke-width:1.25",
+        "arrow": f"fill:{edge}",
+        "ink": f"fill:{ink}",
+        "muted": f"fill:{muted}",
+        "warning": f"fill:{warning}",
+        "reversed": f"fill:{page}",
+    }
+    return "".join(f"{scope}.{name}{{{rule}}}" for name, rule in rules.items())
+
+
+def typography(scope: str = "") -> str:
+    fonts = [
+        f"{scope}.{font.name}{{font:{700 if font.is_bold else 400} {font.size}px {_FONT}}}"
+        for font in (TITLE, FIGURE, HEADING, BODY, SMALL, TAG)
+    ]
+    others = ".white{fill:#fff}", ".middle{text-anchor:middle}", ".end{text-anchor:end}"
+    return "".join([*fonts, *(scope + rule for rule in others)])
