@@ -1,0 +1,21 @@
+"""What each ONNX op means in Canonical. Importing this package registers the lowerings."""
+
+from moco_nb.dialects.onnx.lower import (  # noqa: F401
+    activations,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    library,
+    linear,
+    movement,
+    normalization,
+    pooling,
+    quantization,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    slicing,
+)

@@ -1,0 +1,139 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from moco_nb.canonical import Builder
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
+from moco_nb.ir import Value
+from moco_nb.ir.dtypes import FLOATS
+from moco_nb.ir.op import Rule
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+@onnx.op("Clip")
+def clip(
+    b: Builder,
+    x: Value,
+    low: Value | None = None,
+    high: Value | None = None,
+    *,
+    min: float | None = None,
+    max: float | None = None,
+) -> Value:
+    low = unless_empty(operand(b, low, min, x.dtype))
+    high = unless_empty(operand(b, high, max, x.dtype))
+    if x.dtype in FLOATS and all(bound.const for bound in (low, high) if bound):
+        least = float(low.item) if low and low.item != -_LARGEST_FLOAT32 else -math.inf
+        most = float(high.item) if high and high.item != _LARGEST_FLOAT32 else math.inf
+        if least <= most:
+            return b.clip(x, least, most)
+    x = b.maximum(x, b.scalar(low)) if low else x
+    return b.minimum(x, b.scalar(high)) if high else x
+
+
+@onnx.op("LeakyRelu")
+def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
+    return b.leaky_relu(x, alpha)
+
+
+@onnx.op("PRelu")
+def prelu(b: Builder, x: Value, slope: Value, *, opset: int = 7) -> Value:
+    if opset < 7 and slope.rank == 1 and x.rank > 1:
+        slope = b.along(slope, 1, x.rank)
+    return b.prelu(x, slope)
+
+
+@onnx.op("Elu")
+def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b.elu(x, alpha=alpha)
+
+
+@onnx.op("Selu")
+def selu(b: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
+    return b.mul(b.elu(x, alpha=alpha), gamma)
+
+
+@onnx.op("Celu")
+def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    if alpha > 0:
+        return b.mul(b.elu(b.div(x, alpha)), alpha)
+    return b.add(b.relu(x), b.minimum(b.mul(b.expm1(b.div(x, alpha)), alpha), 0))
+
+
+@onnx.op("ThresholdedRelu")
+def thresholded_relu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b.where(b.greater(x, alpha), x, 0)
+
+
+@onnx.op("HardSigmoid")
+def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return b.clip(affine(b, x, alpha=alpha, beta=beta), 0.0, 1.0)
+
+
+@onnx.op("Affine")
+def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return b.add(b.mul(x, alpha), beta)
+
+
+@onnx.op("ScaledTanh")
+def scaled_tanh(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return b.mul(b.tanh(b.mul(x, beta)), alpha)
+
+
+@onnx.op("Softsign")
+def softsign(b: Builder, x: Value) -> Value:
+    return b.div(x, b.add(b.abs(x), 1))
+
+
+@onnx.op("Mish")
+def mish(b: Builder, x: Value) -> Value:
+    return b.mul(x, b.tanh(b.softplus(x)))
+
+
+@onnx.op("Swish")
+def swish(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b.mul(x, b.sigmoid(x if alpha == 1 else b.mul(x, alpha)))
+
+
+@onnx.op("Gelu", "com.microsoft.Gelu")
+def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
+    one_of("approximation", approximate, "none", "tanh")
+    return b.gelu(x, approximate=approximate == "tanh")
+
+
+@onnx.op("Shrink")
+def shrink(b: Builder, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    real = x if x.dtype in FLOATS else b.cast(x, "float64")
+    above = b.where(b.greater(real, lambd), b.sub(real, bias), 0)
+    return b.cast(b.where(b.less(real, -lambd), b.add(real, bias), above), x.dtype)
+
+
+_BY_NAME: dict[str, tuple[Rule, tuple[str, ...]]] = {
+    "leakyrelu": (leaky_relu, ("alpha",)),
+    "elu": (elu, ("alpha",)),
+    "thresholdedrelu": (thresholded_relu, ("alpha",)),
+    "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "affine": (affine, ("alpha", "beta")),
+    "scaledtanh": (scaled_tanh, ("alpha", "beta")),
+    "softsign": (softsign, ()),
+    "relu": (Builder.relu, ()),
+    "tanh": (Builder.tanh, ()),
+    "sigmoid": (Builder.sigmoid, ()),
+    "softplus": (Builder.softplus, ()),
+    "hardswish": (Builder.hard_swish, ()),
+}
+
+
+def named_activation(name: str, alphas: list[float], betas: list[float]) -> Rule:
+    """A function of `(builder, x)`. It takes the parameters that it uses out of the lists."""
+    one_of("activation", name.lower(), *_BY_NAME)
+    function, keys = _BY_NAME[name.lower()]
+    supplies = {"alpha": alphas, "beta": betas}
+    return partial(function, **{key: supplies[key].pop(0) for key in keys if supplies[key]})

@@ -1,0 +1,287 @@
+"""If, Loop, Scan and SequenceMap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.registry import require
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import Ints, sizes_of
+from moco_nb.dialects.onnx.lower.sequences import Held, hold, identity, listed, stacked
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Shape, Value, dims
+from moco_nb.ir.emitter import flattened
+from moco_nb.ir.graph import needed
+
+Regions = tuple[Graph, ...]
+_Step = Callable[[Builder, Value, Sequence[Value]], Sequence[Value]]
+_MOST_UNROLLED = 256
+_DEEPEST_LOOPS = 6
+
+
+def run_region(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """Inlines a region, and fails with the first reason that its outputs cannot be converted."""
+    require(len(arguments) == len(region.inputs), "its subgraph takes other inputs than it gives")
+    start = len(b.nodes)
+    outputs = b.inline(region, arguments)
+    for node in needed(list(flattened(b.nodes[start:])), outputs):
+        if node.blocker and not isinstance(node.output, Held):
+            raise type(node.blocker)(f"in {node.name!r} ({node.op.name}), {node.blocker}")
+    return outputs
+
+
+@onnx.op("If")
+def if_(b: Builder, condition: Value, *captured: Value, regions: Regions) -> Sequence[Value]:
+    require(len(regions) == 2, "it needs two branches")
+    if condition.const:
+        return [identity(b, x) for x in run_region(b, regions[not condition.item], captured)]
+    results: list[list[Value]] = []
+
+    def branch(region: Graph) -> Callable[[Builder], list[Value]]:
+        def run(b: Builder) -> list[Value]:
+            results.append(run_region(b, region, captured))
+            return [item for x in results[-1] for item in _tensors_in(b, x)]
+
+        return run
+
+    tensors = iter(b.cond(condition, *map(branch, regions)))
+    outputs: list[Value] = []
+    for x, other in zip(*results, strict=True):
+        if (count := _item_count(x)) != _item_count(other):
+            raise Unsupported("its branches give sequences or optionals of different lengths")
+        is_held = isinstance(x, Held) and count is not None
+        outputs.append(hold(b, islice(tensors, count), x.is_optional) if is_held else next(tensors))
+    return outputs
+
+
+def _tensors_in(b: Builder, x: Value) -> list[Value]:
+    return listed(b, x) if isinstance(x, Held) else [x]
+
+
+def _item_count(x: Value) -> int | None:
+    if not isinstance(x, Held):
+        return None
+    return len(x.items) if isinstance(x.items, list) else x.items.static_dim(0)
+
+
+def _loop_depth(graph: Graph) -> int:
+    inner = [(node, region) for node in graph.nodes for region in node.regions]
+    return max((_loop_depth(r) + (node.op.name != "If") for node, r in inner), default=0)
+
+
+def _only_body(regions: Regions) -> Graph:
+    (body,) = regions
+    if _loop_depth(body) >= _DEEPEST_LOOPS:  # each level is traced several times
+        raise Unsupported(f"its loops are nested more than {_DEEPEST_LOOPS} deep")
+    return body
+
+
+class _Collector:
+    """Stacks the value that each turn of a loop gives, in a few tensors of loop state."""
+
+    def __init__(self, b: Builder, sample: Value, count: Size | None, outer: Sequence[Value]):
+        self._shape, sizes = sample.shape, _sizes_outside(b, sample.shape, outer)
+        self._is_allocated = count is not None and sizes is not None
+        if count is not None and sizes is not None:
+            self.start = [b.fill([count, *sizes], 0, sample.dtype)]
+        else:  # the elements so far, and the shape of one turn's
+            shape = sizes or [n if isinstance(n, int) else 0 for n in sample.shape]
+            self.start = [b.fill([0], 0, sample.dtype), b.vector([1, *shape])]
+
+    def add(self, b: Builder, turn: Value, x: Value, state: Sequence[Value]) -> list[Value]:
+        if self._is_allocated:
+            return [b.update_slice(state[0], b.unsqueeze(x, [0]), [turn, *[0] * x.rank])]
+        return [b.concat([state[0], b.reshape(x, [-1])], 0), b.vector([1, *b.dims(x)])]
+
+    def result(self, b: Builder, turns: Value, state: Sequence[Value]) -> Value:
+        if self._is_allocated:
+            return state[0]
+        found = b.elements(state[1])[1:]
+        sizes = [n if isinstance(n, int) else size for n, size in zip(self._shape, found)]
+        return b.reshape(state[0], [turns, *sizes])
+
+
+def _sizes_outside(b: Builder, shape: Shape, outer: Sequence[Value]) -> list[Size] | None:
+    """A shape found inside a loop, as sizes that can be computed before it starts."""
+    sources = {dim: (x, axis) for x in outer for axis, dim in enumerate(x.type.shape or ())}
+    if all(isinstance(dim, int) or dim in sources for dim in shape):
+        return [dim if isinstance(dim, int) else b.dim(*sources[dim]) for dim in shape]
+    return None
+
+
+def _iterate(
+    b: Builder,
+    step: _Step,
+    limit: Size | None,
+    state: Sequence[Value],
+    captured: Sequence[Value],
+    collected: int,
+) -> list[Value]:
+    """Runs `step(builder, turn, state)`, which gives the next state and the values to collect.
+
+    The state starts with whether to go on. The result is the rest of it, then the stacks.
+    """
+    has_sequences = any(isinstance(x, Held) for x in state)
+    if has_sequences and (unrolled := _unrolled(b, step, limit, state)):
+        return unrolled
+    size, outer = len(state), [*state, *captured]
+    trial = [x if isinstance(x, Held) else Value(x.type) for x in state[1:]]
+    sample = state
+    if collected or has_sequences:
+        sample = step(b.child(), Value(b.const(0).type), [state[0], *trial])
+    runs_to_limit = all(go.const and go.item for go in (state[0], sample[0]))
+    count = b.maximum(limit, 0) if runs_to_limit and limit is not None else None
+    count = limit if count and isinstance(limit, Value) and _is_size(limit) else count
+    collectors = [_Collector(b, x, count, outer) for x in sample[size:]]
+    start = [_as_tensor(b, x, after, outer) for x, after in zip(state, sample)]
+
+    def held(b: Builder, tensors: Sequence[Value]) -> list[Value]:
+        return [hold(b, x) if isinstance(old, Held) else x for x, old in zip(tensors, state)]
+
+    def shares(tensors: Sequence[Value]) -> list[list[Value]]:
+        rest = iter(tensors[size:])
+        return [list(islice(rest, len(collector.start))) for collector in collectors]
+
+    def goes_on(b: Builder, turn: Value, go: Value, *_: Value) -> Value:
+        return go if limit is None else b.logical_and(go, b.less(turn, limit))
+
+    def body(b: Builder, turn: Value, *tensors: Value) -> list[Value]:
+        results = step(b, turn, held(b, tensors))
+        after = [stacked(b, x) if isinstance(x, Held) else x for x in results[:size]]
+        for collector, x, share in zip(collectors, results[size:], shares(tensors)):
+            after += collector.add(b, turn, x, share)
+        return [b.add(turn, 1), *after]
+
+    start += [x for collector in collectors for x in collector.start]
+    turns, *last = b.while_loop(goes_on, body, [b.const(0), *start])
+    stacks = [c.result(b, turns, share) for c, share in zip(collectors, shares(last))]
+    return [*held(b, last)[1:], *stacks]
+
+
+def _is_size(x: Value) -> bool:
+    size = None if x.elements is None else x.elements.item()
+    return size is not None and dims.is_nonnegative(size)
+
+
+def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]) -> Value:
+    """Loop state as a tensor. An empty sequence takes the shape of what the loop puts in."""
+    if not isinstance(x, Held):
+        return x
+    if x.is_optional:
+        raise Unsupported("it carries an optional")
+    if x.items:
+        return stacked(b, x)
+    filled = stacked(b.child(), after_a_turn)
+    if (sizes := _sizes_outside(b, filled.shape[1:], outer)) is None:
+        raise Unsupported("the shapes in its sequence are not known before it starts")
+    return b.fill([0, *sizes], 0, filled.dtype)
+
+
+def _unrolled(
+    b: Builder, step: _Step, limit: Size | None, state: Sequence[Value]
+) -> list[Value] | None:
+    """A short, fixed loop as straight code, in which a sequence's tensors may differ in shape."""
+    if not isinstance(limit, int) or not 0 < limit <= _MOST_UNROLLED:
+        return None
+    start, size, turns = len(b.nodes), len(state), []
+    for turn in range(limit):
+        if not (state[0].const and state[0].item) or len(b.nodes) > _MOST_UNROLLED**2:
+            del b.nodes[start:]
+            return None
+        results = step(b, b.const(turn), state)
+        state = results[:size]
+        turns.append(results[size:])
+    return [*(identity(b, x) for x in state[1:]), *(b.stack(xs, 0) for xs in zip(*turns))]
+
+
+@onnx.op("Loop")
+def loop(
+    b: Builder,
+    trips: Value | None = None,
+    condition: Value | None = None,
+    *rest: Value,
+    regions: Regions,
+    captures: int = 0,
+) -> list[Value]:
+    body, size = _only_body(regions), len(rest) - captures
+    state, captured = rest[:size], rest[size:]
+    require(len(body.outputs) > size, "its body gives too few outputs")
+
+    def step(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
+        counters = [
+            b.reshape(x, [1]) if declared.type.shape == (1,) else x
+            for x, declared in zip((b.cast(turn, "int64"), state[0]), body.inputs)
+        ]
+        go, *results = run_region(b, body, [*counters, *state[1:], *captured])
+        return [b.scalar(go), *results]
+
+    limit = sizes_of(b, trips)[0] if trips else None
+    go = b.scalar(condition) if condition else b.const(True, "bool")
+    return _iterate(b, step, limit, [go, *state], captured, len(body.outputs) - size - 1)
+
+
+@onnx.op("Scan")
+def scan(
+    b: Builder,
+    *inputs: Value,
+    regions: Regions,
+    num_scan_inputs: int,
+    opset: int = 9,
+    captures: int = 0,
+    directions: Ints = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> list[Value]:
+    body, end = _only_body(regions), len(inputs) - captures
+    own, captured = inputs[opset < 9 : end], inputs[end:]
+    size = len(own) - num_scan_inputs
+    require(0 <= size < len(own), "num_scan_inputs does not fit its inputs")
+    collected = len(body.outputs) - size
+
+    def one(b: Builder, own: Sequence[Value]) -> list[Value]:
+        scanned = [
+            b.reverse(b.move_axis(x, _entry(scan_input_axes, i), 0), [0] * backwards)
+            for i, x in enumerate(own[size:])
+            for backwards in [bool(_entry(scan_input_directions or directions, i))]
+        ]
+
+        def step(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
+            slices = [b.gather(x, turn) for x in scanned]
+            return [state[0], *run_region(b, body, [*state[1:], *slices, *captured])]
+
+        state = [b.const(True, "bool"), *own[:size]]
+        results = _iterate(b, step, b.dim(scanned[0], 0), state, [*scanned, *captured], collected)
+        for i, x in enumerate(results[size:]):
+            x = b.reverse(x, [0]) if _entry(scan_output_directions, i) else x
+            results[size + i] = b.move_axis(x, 0, _entry(scan_output_axes, i))
+        return results
+
+    if opset >= 9:
+        return one(b, own)
+    if inputs[0] is not None:
+        raise Unsupported("opset 8's sequence_lens leaves the rest of each output undefined")
+
+    def each_example(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
+        return [state[0], *one(b, [b.gather(x, turn) for x in own])]
+
+    return _iterate(b, each_example, b.dim(own[0], 0), [b.const(True, "bool")], inputs[1:], 1)
+
+
+def _entry(entries: Ints, index: int) -> int:
+    return entries[index] if entries else 0
+
+
+@onnx.op("SequenceMap")
+def sequence_map(b: Builder, *inputs: Value, regions: Regions, captures: int = 0) -> list[Value]:
+    (body,), count = regions, len(listed(b, inputs[0]))
+    mapped = len(inputs) - captures
+    columns = [
+        listed(b, x) if i < mapped and x.dtype == "variant" else [x] * count
+        for i, x in enumerate(inputs)
+    ]
+    rows = [run_region(b, body, arguments) for arguments in zip(*columns, strict=True)]
+    return [hold(b, [row[i] for row in rows]) for i in range(len(body.outputs))]

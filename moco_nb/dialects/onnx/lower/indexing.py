@@ -1,0 +1,180 @@
+"""Ops that read, write or find elements by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.elementwise import inverted
+from moco_nb.dialects.onnx.lower.operands import one_of, sizes_of, unless_empty
+from moco_nb.ir import Value
+from moco_nb.ir.dtypes import INTEGERS
+
+_MOST_UNROLLED_SUPPRESSIONS = 8
+
+
+def _plain(b: Builder, indices: Value, length: Size | Value) -> Value:
+    """Indices from the start. Constant ones are checked, as no runtime of a target need do."""
+    indices, limit = b.wrap_indices(indices, length), b.const(length)
+    if indices.const and limit.const:
+        is_inside = (indices.array >= 0) & (indices.array < limit.array)
+        require(is_inside.all(), "an index is out of range")
+    return indices
+
+
+@onnx.op("Gather")
+def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(x, _plain(b, indices, b.dim(x, normal_axis(axis, x.rank))), axis)
+
+
+@onnx.op("GatherElements")
+def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather_elements(x, _plain(b, indices, b.dim(x, axis)), axis)
+
+
+@onnx.op("GatherND")
+def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    sizes, end = b.dims(x), batch_dims + indices.static_dim(-1)
+    indices = _plain(b, indices, b.vector(sizes[batch_dims:end]))
+    if not batch_dims:
+        return b.gather_nd(x, indices)
+    rows = b.reshape(x, [*sizes[:batch_dims], b.product(sizes[batch_dims:end]), *sizes[end:]])
+    return b.gather(rows, b.flat_indices(indices, sizes[batch_dims:end]), batch_dims, batch_dims)
+
+
+def _scatter(b: Builder, x: Value, coordinates: Value, updates: Value, reduction: Any) -> Value:
+    one_of("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
+    if reduction != "mean":
+        return b.scatter_nd(
+            x, coordinates, updates, "replace" if reduction == "none" else reduction
+        )
+    count = b.scatter_nd(b.fill_like(x, 1), coordinates, b.fill_like(updates, 1), "add")
+    divide = b.floor_div if x.dtype in INTEGERS else b.div
+    return divide(b.scatter_nd(x, coordinates, updates, "add"), count)
+
+
+@onnx.op("ScatterND")
+def scatter_nd(
+    b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
+    if depth := indices.static_dim(-1):
+        indices = _plain(b, indices, b.vector(b.dims(x)[:depth]))
+        return _scatter(b, x, indices, updates, reduction)
+    whole = b.fill([*b.dims(indices)[:-1], 1], 0)
+    return b.squeeze(_scatter(b, b.unsqueeze(x, [0]), whole, updates, reduction), [0])
+
+
+@onnx.op("ScatterElements", "Scatter")
+def scatter_elements(
+    b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    coordinates = b.element_coordinates(_plain(b, indices, b.dim(x, axis)), axis)
+    return _scatter(b, x, coordinates, updates, reduction)
+
+
+@onnx.op("TensorScatter")
+def tensor_scatter(
+    b: Builder,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    one_of("mode", mode, "linear", "circular")
+    axis = normal_axis(axis, cache.rank)
+    positions = b.range(0, b.dim(update, axis))
+    if starts:
+        positions = b.add(positions, b.along(b.cast(starts, "int32"), 0, axis + 1))
+    if mode == "circular":
+        positions = b.floor_mod(positions, b.dim(cache, axis))
+    positions = b.broadcast_to(positions, b.dims(update)[: axis + 1])
+    return b.scatter_nd(cache, b.element_coordinates(positions, axis), update)
+
+
+@onnx.op("OneHot")
+def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    classes = b.size(depth)
+    indices = indices if indices.dtype == "int32" else b.cast(indices, "int64")
+    off, on = b.unstack(values, 0, 2)
+    return b.where(b.one_hot(b.wrap_indices(indices, classes), classes, axis), on, off)
+
+
+@onnx.op("NonZero")
+def nonzero(b: Builder, x: Value) -> Value:
+    return b.transpose(b.nonzero(b.at_rank(x, 1)), (1, 0))
+
+
+@onnx.op("Compress")
+def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x, axis = (b.reshape(x, [-1]), 0) if axis is None else (x, axis)
+    chosen = b.nonzero(b.slice_axis(condition, 0, 0, b.dim(x, axis)))
+    return b.gather(x, b.squeeze(chosen, [1]), axis)
+
+
+def ordered(b: Builder, x: Value, count: Size, largest: bool) -> Sequence[Value]:
+    """The largest or smallest on the last axis, in order, with their int32 indices."""
+    if largest:
+        return b.top_k(x, count)
+    flip = inverted if x.dtype in INTEGERS else Builder.neg
+    values, indices = b.top_k(flip(b, x), count)
+    return flip(b, values), indices
+
+
+@onnx.op("TopK")
+def top_k(
+    b: Builder,
+    x: Value,
+    count: Value | None = None,
+    *,
+    axis: int = -1,
+    k: int = 1,
+    largest: int = 1,
+) -> list[Value]:
+    size, length = b.size(count or k), x.shape[axis]
+    if isinstance(size, int) and isinstance(length, int):
+        require(0 <= size <= length, f"it takes {size} of {length} elements")
+    values, indices = ordered(b, b.move_axis(x, axis, -1), size, bool(largest))
+    return [b.move_axis(values, -1, axis), b.cast(b.move_axis(indices, -1, axis), "int64")]
+
+
+@onnx.op("NonMaxSuppression")
+def non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    iou: Value | None = None,
+    least_score: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    if center_point_box:
+        centres, sizes = b.split(boxes, 2, [2, 2])
+        half = b.mul(sizes, 0.5)
+        boxes = b.concat([b.sub(centres, half), b.add(centres, half)], 2)
+    batch, classes, count = b.dims(scores)
+    (limit,) = sizes_of(b, unless_empty(most) or b.const(0))
+    limit = b.minimum(b.maximum(limit, 0), count)
+    thresholds = unless_empty(iou) or 0.0, unless_empty(least_score) or -np.inf
+
+    def rows(b: Builder, i: Value) -> Value:
+        image, label = b.floor_div(i, classes), b.floor_mod(i, classes)
+        own = b.gather(boxes, image), b.gather(b.gather(scores, image), label)
+        kept = b.non_max_suppression(*own, limit, *thresholds)
+        return b.stack([b.fill(b.shape(kept), image), b.fill(b.shape(kept), label), kept], 1)
+
+    def step(b: Builder, i: Value, found: Value) -> list[Value]:
+        return [b.add(i, 1), b.concat([found, rows(b, i)], 0)]
+
+    total = b.product([batch, classes])
+    if isinstance(total, int) and 0 < total <= _MOST_UNROLLED_SUPPRESSIONS:
+        return b.cast(b.concat([rows(b, b.const(i)) for i in range(total)], 0), "int64")
+    start = [b.const(0), b.fill([0, 3], 0)]
+    return b.cast(b.while_loop(lambda b, i, _: b.less(i, total), step, start)[1], "int64")

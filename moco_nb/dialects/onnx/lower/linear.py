@@ -1,0 +1,46 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import Builder
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Value
+from moco_nb.ir.dtypes import FLOATS
+
+
+@onnx.op("MatMul")
+def matmul(b: Builder, x: Value, y: Value) -> Value:
+    return b.matmul(x, y)
+
+
+def scaled(b: Builder, x: Value, factor: float) -> Value:
+    if x.dtype not in FLOATS and factor % 1:
+        raise Unsupported(f"it scales integers by {factor}")
+    return x if factor == 1 else b.mul(x, factor)
+
+
+@onnx.op("Gemm")
+def gemm(
+    b: Builder,
+    x: Value,
+    y: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    x = b.move_axis(x, -1, -2) if transA and x.rank > 1 else x
+    weights = y if transB else b.transpose(y, (1, 0))
+    bias = scaled(b, c, beta) if c and beta else None
+    if alpha == 1 and bias and bias.type.shape == weights.shape[:1]:
+        return b.dense(x, weights, bias)
+    product = scaled(b, b.matmul(x, y, transpose_y=bool(transB)), alpha)
+    return b.add(product, bias) if bias else product
+
+
+@onnx.op("Einsum")
+def einsum(b: Builder, *operands: Value, equation: str) -> Value:
+    return b.einsum(equation, operands)

@@ -1,0 +1,154 @@
+"""Softmax and the normalising layers."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from moco_nb.canonical import Builder
+from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import Ints, Types, dtype_of, flat_around
+from moco_nb.ir import Value
+
+
+def _hardmax(b: Builder, x: Value, axis: int) -> Value:
+    return b.cast(b.one_hot(b.argmax(x, axis), b.dim(x, axis), axis), x.dtype)
+
+
+@onnx.op("Softmax", "LogSoftmax", "Hardmax")
+def softmax(
+    b: Builder, x: Value, *, op_name: str, opset: int = 13, axis: int | None = None
+) -> Value:
+    """Before opset 13 these work on all the axes from `axis` on."""
+    function = {"Softmax": Builder.softmax, "LogSoftmax": Builder.log_softmax}.get(
+        op_name, _hardmax
+    )
+    if opset >= 13:
+        return function(b, x, -1 if axis is None else axis)
+    axis = normal_axis(1 if axis is None else axis, x.rank)
+    long = [i for i in range(axis, x.rank) if x.shape[i] != 1] or [axis]
+    if len(long) == 1:
+        return function(b, x, long[0])
+    return b.reshape(function(b, flat_around(b, x, axis), 1), b.shape(x))
+
+
+def _moments(b: Builder, x: Value, axes: Ints | range, keepdims: bool) -> tuple[Value, Value]:
+    squares = b.squared_difference(x, b.reduce_mean(x, axes, True))
+    return b.reduce_mean(x, axes, keepdims), b.reduce_mean(squares, axes, keepdims)
+
+
+@onnx.op("BatchNormalization")
+def batch_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    offset: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    output_types: Types,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Value]:
+    dtype = "float64" if x.dtype == "float64" else "float32"
+    statistics, running = [b.cast(mean, dtype), b.cast(variance, dtype)], []
+    if training_mode or len(output_types) > 1:
+        found = _moments(b, b.cast(x, dtype), (0, *range(1 + scale.rank, x.rank)), False)
+        for old, new in zip(statistics, found):
+            running.append(
+                b.cast(b.add(b.mul(old, momentum), b.mul(new, 1 - momentum)), mean.dtype)
+            )
+        statistics = list(found)
+    axis = 1 if scale.rank == 1 and x.rank > 1 else -1  # with spatial=0, one for each position
+    scale, offset = b.cast(scale, dtype), b.cast(offset, dtype)
+    return [b.batch_norm(x, scale, offset, statistics[0], statistics[1], epsilon, axis), *running]
+
+
+@onnx.op("InstanceNormalization")
+def instance_normalization(
+    b: Builder, x: Value, scale: Value, offset: Value, *, epsilon: float = 1e-5
+) -> Value:
+    require(x.rank > 2, "it needs a spatial axis")
+    scale, offset = b.along(scale, 1, x.rank), b.along(offset, 1, x.rank)
+    return b.layer_norm(x, scale, offset, range(2, x.rank), epsilon)
+
+
+def _stashed(b: Builder, x: Value, stash_type: int) -> Value:
+    """Half precision is too narrow for sums of squares."""
+    return b.cast(x, dtype_of(stash_type)) if x.dtype in ("float16", "bfloat16") else x
+
+
+@onnx.op("GroupNormalization")
+def group_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    offset: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    """Opset 18 has a scale and an offset for each group, and later opsets for each channel."""
+    batch, *sizes = b.dims(x)
+    groups = b.reshape(x, [batch, num_groups, b.floor_div(b.product(sizes), num_groups)])
+    y = b.cast(b.layer_norm(_stashed(b, groups, stash_type), None, None, [2], epsilon), x.dtype)
+    y = y if scale.shape == (num_groups,) else b.reshape(y, b.shape(x))
+    y = b.add(b.mul(y, b.along(scale, 1, y.rank)), b.along(offset, 1, y.rank))
+    return b.reshape(y, b.shape(x))
+
+
+@onnx.op("LayerNormalization")
+def layer_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    offset: Value | None = None,
+    *,
+    output_types: Types = (),
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axes, wide = range(normal_axis(axis, x.rank), x.rank), _stashed(b, x, stash_type)
+    scale, offset = b.cast(scale, wide.dtype), offset and b.cast(offset, wide.dtype)
+    y = b.cast(b.layer_norm(wide, scale, offset, axes, epsilon), x.dtype)
+    if len(output_types) < 2:
+        return [y]
+    mean, variance = _moments(b, b.cast(x, dtype_of(stash_type)), axes, True)
+    return [y, mean, b.rsqrt(b.add(variance, epsilon))]
+
+
+@onnx.op("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axes, wide = range(normal_axis(axis, x.rank), x.rank), _stashed(b, x, stash_type)
+    factor = b.rsqrt(b.add(b.reduce_mean(b.square(wide), axes, True), epsilon))
+    return [b.mul(b.cast(b.mul(wide, factor), scale.dtype), scale), factor]
+
+
+@onnx.op("LpNormalization")
+def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    require(p in (1, 2), f"p is {p}, not 1 or 2")
+    total = b.reduce_sum(b.abs(x) if p == 1 else b.square(x), [axis], True)
+    return b.div(x, b.where(b.equal(total, 0), 1, total if p == 1 else b.sqrt(total)))
+
+
+@onnx.op("LRN")
+def lrn(
+    b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    require(0 < size < 2**12, f"its size is {size}")
+    if size % 2:
+        return b.local_response_norm(x, size // 2, bias, alpha / size, beta, channels_last=False)
+    squares = b.pad(b.square(x), [(0, 0), (size // 2 - 1, size // 2), *[(0, 0)] * (x.rank - 2)])
+    shifted = (b.slice_axis(squares, 1, n, b.add(b.dim(x, 1), n)) for n in range(size))
+    return b.mul(x, b.pow(b.add(b.mul(reduce(b.add, shifted), alpha / size), bias), -beta))

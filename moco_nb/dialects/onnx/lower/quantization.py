@@ -1,0 +1,176 @@
+"""QDQ, the QLinear ops as float ops between the two, and exact integer products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from moco_nb.canonical import Builder
+from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.convolution import conv
+from moco_nb.dialects.onnx.lower.elementwise import converted
+from moco_nb.dialects.onnx.lower.linear import scaled
+from moco_nb.dialects.onnx.lower.operands import dtype_of, unless_empty
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Quantization, Value, dims
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, value_range
+
+_STORAGE = ("int8", "uint8", "int16", "uint16", "int32")
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def _parameters(x: Value, scale: Value, zero: Value | None, axis: int) -> Quantization | None:
+    """None unless they are constant, and for the whole tensor or one axis."""
+    if not scale.const or scale.rank > 1 or (zero and not zero.const):
+        return None
+    scales = scale.array.astype(np.float32).ravel()
+    if not (np.isfinite(scales) & (scales > 0)).all():
+        return None
+    zeros = np.broadcast_to(zero.ints if zero else 0, scales.shape)
+    if scales.size == 1:
+        return Quantization((scales.item(),), (zeros.item(),))
+    axis = normal_axis(axis, x.rank)
+    dims.unify(x.shape[axis], scales.size)
+    return Quantization(tuple(scales.tolist()), tuple(zeros.tolist()), axis)
+
+
+def _spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point, shaped to broadcast against `x`."""
+    if parameter.type.size == 1:
+        return b.scalar(parameter)
+    if block_size:
+        return b.gather(parameter, b.floor_div(b.range(0, b.dim(x, axis)), block_size), axis)
+    return b.along(parameter, axis, x.rank) if parameter.rank == 1 else parameter
+
+
+@onnx.op("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
+    real = dtype_of(precision) if precision else scale.dtype
+    real = real if real in FLOATS else "float32"
+    x = b.cast(x, real)
+    is_plain = dtype in _STORAGE and real == "float32" and not block_size
+    if is_plain and (parameters := _parameters(x, scale, zero, axis)):
+        return b.quantize(x, dtype, parameters)
+    steps = b.cast(b.div(x, _spread(b, b.cast(scale, real), x, axis, block_size)), "float32")
+    is_integer = "int" in dtype
+    steps = b.round(steps) if is_integer else steps
+    if zero:
+        steps = b.add(steps, _spread(b, b.cast(zero, "float32"), x, axis, block_size))
+    if not is_integer:
+        return converted(b, steps, dtype, saturate)
+    if dtype not in INTEGERS:
+        raise Unsupported(f"it quantises to {dtype}")
+    return b.cast(b.clip(steps, *value_range(dtype)), dtype)
+
+
+@onnx.op("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype, zero = dtype_of(output_dtype) if output_dtype else scale.dtype, unless_empty(zero)
+    if x.dtype in ("int2", "uint2", "int4", "uint4"):
+        x, zero = b.cast(x, "int8"), zero and b.cast(zero, "int8")
+    is_plain = x.dtype in _STORAGE and not block_size
+    if is_plain and (parameters := _parameters(x, scale, zero, axis)):
+        return b.cast(b.dequantize(x, parameters), dtype)
+    real = b.cast(x, "float32")
+    if zero:
+        real = b.sub(real, _spread(b, b.cast(zero, "float32"), x, axis, block_size))
+    return b.cast(b.mul(real, _spread(b, b.cast(scale, "float32"), x, axis, block_size)), dtype)
+
+
+@onnx.op("DynamicQuantizeLinear")
+def dynamic_quantize(b: Builder, x: Value) -> list[Value]:
+    low, high = b.minimum(b.reduce_min(x), 0), b.maximum(b.reduce_max(x), 0)
+    scale = b.where(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
+    zero = b.cast(b.round(b.clip(b.div(b.neg(low), scale), 0, 255)), "uint8")
+    return [quantize(b, x, scale, zero), scale, zero]
+
+
+@onnx.op("QLinearConv")
+def qlinear_conv(b: Builder, *inputs: Value, **attrs: Any) -> Value:
+    x, weights = dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6], axis=0)
+    bias = None
+    if len(inputs) > 8:
+        bias = dequantize(b, inputs[8], b.mul(inputs[1], inputs[4]), axis=0)
+    return quantize(b, conv(b, x, weights, bias, **attrs), *inputs[6:8])
+
+
+@onnx.op("QLinearMatMul")
+def qlinear_matmul(b: Builder, *inputs: Value) -> Value:
+    x = dequantize(b, *inputs[:3], axis=-2, output_dtype=1)
+    y = dequantize(b, *inputs[3:6], axis=-1, output_dtype=1)
+    return quantize(b, b.matmul(x, y), *inputs[6:8], axis=-2, precision=1)
+
+
+def _centred(b: Builder, x: Value, zero: Value | None, axis: int) -> Value:
+    require(x.dtype in ("int8", "uint8"), f"it takes 8-bit integers, not {x.dtype}")
+    x = b.cast(x, "float32")
+    return b.sub(x, _spread(b, b.cast(zero, "float32"), x, axis)) if zero else x
+
+
+def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, terms: int) -> Value:
+    """A sum of products of 9-bit integers, as int32, from float kernels.
+
+    `x` is taken a few bits at a time, so few that no partial sum is rounded.
+    """
+    base = _EXACT_IN_FLOAT32 // (255 * max(terms, 1))
+    if base < 2:
+        raise Unsupported(f"its sums of {terms} terms are too long to compute exactly")
+    base = 1 << base.bit_length() - 1
+    parts, unit = [], 1
+    while unit * base < 256:
+        rest = b.floor(b.mul(x, 1 / base))
+        parts.append((b.sub(x, b.mul(rest, base)), unit))
+        x, unit = rest, unit * base
+    sums = [scaled(b, b.cast(product(digit), "int32"), n) for digit, n in [*parts, (x, unit)]]
+    return reduce(b.add, sums)
+
+
+@onnx.op("MatMulInteger")
+def matmul_integer(
+    b: Builder, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
+) -> Value:
+    x, y = _centred(b, x, x_zero, -2), _centred(b, y, y_zero, -1)
+    terms = dims.unify(x.shape[-1], y.shape[-min(y.rank, 2)])
+    if not isinstance(terms, int):
+        return b.matmul(b.cast(x, "int32"), b.cast(y, "int32"))
+    return _exactly(b, lambda x: b.matmul(x, y), x, terms)
+
+
+@onnx.op("ConvInteger")
+def conv_integer(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    **attrs: Any,
+) -> Value:
+    x, weights = _centred(b, x, x_zero, 1), _centred(b, weights, weights_zero, 0)
+    terms = math.prod(weights.static_shape[1:])
+    return _exactly(b, lambda x: conv(b, x, weights, **attrs), x, terms)

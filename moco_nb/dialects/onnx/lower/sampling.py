@@ -1,0 +1,211 @@
+"""Ops that read an image at positions computed at run time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import TypeAlias
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.registry import require
+from moco_nb.canonical.windows import Window, kernel_of
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.convolution import paired
+from moco_nb.dialects.onnx.lower.operands import Ints, floats, one_of
+from moco_nb.dialects.onnx.lower.resize import cubic_weights
+from moco_nb.ir import Value
+
+_Tap: TypeAlias = tuple[Value, Value]
+"""Whole positions on one axis, as floats, and their weights."""
+
+
+def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -> list[Value]:
+    """For each choice of a tap on every axis, the weighted pixels, with their channels last.
+
+    `images` and the taps broadcast against each other. Whatever is outside the image is zero.
+    """
+    batch, channels, *sizes = b.dims(x)
+    pixels = b.reshape(b.move_axis(x, 1, -1), [b.product([batch, *sizes]), channels])
+    choices = []
+    for i, (taps, size) in enumerate(zip(axes, sizes, strict=True)):
+        choices.append([])
+        for at, weight in taps:
+            inside = _clamped(b, at, size)
+            offset = b.mul(b.cast(inside, "int32"), b.product(sizes[i + 1 :]))
+            choices[-1].append((offset, b.where(b.equal(at, inside), weight, 0)))
+    first, parts = b.mul(images, b.product(sizes)), []
+    for choice in itertools.product(*choices):
+        offsets, weights = zip(*choice)
+        weight = b.unsqueeze(b.cast(reduce(b.mul, weights), x.dtype), [-1])
+        parts.append(b.mul(b.gather(pixels, reduce(b.add, offsets, first)), weight))
+    return parts
+
+
+def _clamped(b: Builder, at: Value, size: Size) -> Value:
+    return b.minimum(b.maximum(at, 0), *floats(b, b.sub(size, 1)))
+
+
+def _linear_taps(b: Builder, at: Value) -> list[_Tap]:
+    below = b.floor(at)
+    share = b.sub(at, below)
+    return [(below, b.sub(1, share)), (b.add(below, 1), share)]
+
+
+@onnx.op("GridSample", "com.microsoft.GridSample")
+def grid_sample(
+    b: Builder,
+    x: Value,
+    grid: Value,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Value:
+    mode = mode.removeprefix("bi")
+    one_of("mode", mode, "linear", "nearest", "cubic")
+    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+    require(3 <= x.rank <= 6, f"its input has rank {x.rank}")
+
+    def padded(at: Value, size: Size) -> Value:
+        if padding_mode == "reflection":
+            low = 0 if align_corners else -0.5
+            span = b.maximum(*floats(b, b.sub(size, 1 if align_corners else 0), 1))
+            turned = b.abs(b.sub(b.floor_mod(b.sub(at, low), b.mul(span, 2)), span))
+            at = b.add(b.sub(span, turned), low)
+        return at if padding_mode == "zeros" else _clamped(b, at, size)
+
+    axes = []
+    coordinates = b.unstack(b.cast(grid, "float32"), -1, x.rank - 2)[::-1]
+    for unit, size in zip(coordinates, b.dims(x)[2:]):
+        if align_corners:
+            at = b.mul(b.mul(b.add(unit, 1), 0.5), *floats(b, b.sub(size, 1)))
+        else:
+            at = b.mul(b.sub(b.mul(b.add(unit, 1), *floats(b, size)), 1), 0.5)
+        if mode == "linear":
+            axes.append(_linear_taps(b, padded(at, size)))
+        elif mode == "nearest":
+            axes.append([(padded(b.round(at), size), b.const(1.0))])
+        else:
+            taps = [b.add(b.floor(at), n) for n in (-1, 0, 1, 2)]
+            weights = [cubic_weights(b, b.abs(b.sub(tap, at)), -0.75) for tap in taps]
+            axes.append([(padded(tap, size), weight) for tap, weight in zip(taps, weights)])
+    images = b.along(b.range(0, b.dim(x, 0)), 0, x.rank - 1)
+    return b.move_axis(reduce(b.add, _read(b, x, images, axes)), -1, 1)
+
+
+def _per_bin(b: Builder, samples: Value, bins: Sequence[int], counts: Sequence[Size]) -> Value:
+    """[rois, rows, columns, channels], with the samples of a bin on axes 2 and 4."""
+    rois, *_, channels = b.dims(samples)
+    return b.reshape(samples, [rois, bins[0], counts[0], bins[1], counts[1], channels])
+
+
+def _on_axis(b: Builder, samples: Value, axis: int) -> Value:
+    """[rois, bins, samples] as the rows or the columns of [rois, rows, columns]."""
+    rois, *rest = b.dims(samples)
+    return b.unsqueeze(b.reshape(samples, [rois, b.product(rest)]), [2 - axis])
+
+
+def _most(b: Builder, counts: Value) -> Size:
+    return b.size(b.reduce_max(b.concat([b.reshape(counts, [-1]), b.const([1.0])], 0)))
+
+
+@onnx.op("RoiAlign")
+def roi_align(
+    b: Builder,
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    opset: int = 16,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    """Every bin takes as many samples as the largest needs; the surplus has no effect."""
+    one_of("mode", mode, "avg", "max")
+    is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
+    corners = b.sub(b.mul(b.cast(rois, "float32"), spatial_scale), 0.5 * is_aligned)
+    left, top, right, bottom = b.split(b.unsqueeze(corners, [1]), 2, [1] * 4)
+    bins, axes, counts = (output_height, output_width), [], []
+    for i, (start, end) in enumerate([(top, bottom), (left, right)]):
+        extent = b.sub(end, start) if is_aligned else b.maximum(b.sub(end, start), 1)
+        step, size = b.div(extent, bins[i]), b.dim(x, 2 + i)
+        count = b.const(float(sampling_ratio)) if sampling_ratio > 0 else b.ceil(step)
+        counts.append(_most(b, count))
+        cells, samples = floats(b, b.unsqueeze(b.range(0, bins[i]), [1]), b.range(0, counts[i]))
+        divisor = b.maximum(count, 1)
+        within = b.div(b.mul(b.add(b.minimum(samples, b.sub(divisor, 1)), 0.5), step), divisor)
+        at = b.add(b.add(start, b.mul(cells, step)), within)
+        is_near = b.logical_and(b.greater_equal(at, -1), b.less_equal(at, *floats(b, size)))
+        is_used = b.logical_and(is_near, b.less(samples if mode == "avg" else 0.0, count))
+        share = _on_axis(b, b.where(is_used, b.div(1, divisor) if mode == "avg" else 1.0, 0), i)
+        taps = _linear_taps(b, _on_axis(b, _clamped(b, at, size), i))
+        axes.append([(_clamped(b, tap, size), b.mul(weight, share)) for tap, weight in taps])
+    parts = _read(b, x, b.along(b.cast(images, "int32"), 0, 3), axes)
+    combine, over = (b.add, b.reduce_sum) if mode == "avg" else (b.maximum, b.reduce_max)
+    return b.move_axis(over(_per_bin(b, reduce(combine, parts), bins, counts), [2, 4]), -1, 1)
+
+
+@onnx.op("MaxRoiPool")
+def max_roi_pool(
+    b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
+) -> Value:
+    images, corners = b.split(b.unsqueeze(b.cast(rois, "float32"), [1]), 2, [1, 4])
+    corners = b.mul(corners, spatial_scale)
+    corners = b.mul(b.sign(corners), b.floor(b.add(b.abs(corners), 0.5)))
+    left, top, right, bottom = b.split(corners, 2, [1] * 4)
+    axes, counts = [], []
+    for i, (start, end) in enumerate([(top, bottom), (left, right)]):
+        step = b.div(b.maximum(b.add(b.sub(end, start), 1), 1), pooled_shape[i])
+        cells, size = floats(b, b.unsqueeze(b.range(0, pooled_shape[i]), [1]), b.dim(x, 2 + i))
+        low, high = (
+            b.minimum(b.maximum(b.add(edge, start), 0), size)
+            for edge in (b.floor(b.mul(cells, step)), b.ceil(b.mul(b.add(cells, 1), step)))
+        )
+        counts.append(_most(b, b.sub(high, low)))
+        at = b.minimum(b.add(low, *floats(b, b.range(0, counts[i]))), b.sub(high, 1))
+        at = b.where(b.less(low, high), at, -1)
+        axes.append([(_on_axis(b, at, i), b.const(1.0))])
+    (samples,) = _read(b, x, b.cast(images, "int32"), axes)
+    return b.move_axis(b.reduce_max(_per_bin(b, samples, pooled_shape, counts), [2, 4]), -1, 1)
+
+
+@onnx.op("DeformConv")
+def deform_conv(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints | None = None,
+    group: int = 1,
+    offset_group: int = 1,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    """Samples what each kernel position sees, then mixes those as channels."""
+    window, rank = Window.of(kernel_of(weights, False), strides, dilations), x.rank - 2
+    (batch, channels, *sizes), outputs = b.dims(x), b.dims(offsets)[2:]
+    planes, taps = b.mul(batch, offset_group), math.prod(window.kernel)
+    shifts = b.reshape(b.cast(offsets, "float32"), [planes, taps, rank, *outputs])
+    axes = []
+    for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), paired(pads, rank))):
+        in_kernel = b.floor_div(b.range(0, taps), math.prod(window.kernel[i + 1 :]))
+        in_kernel = b.mul(b.floor_mod(in_kernel, window.kernel[i]), window.dilations[i])
+        starts = b.sub(b.mul(b.range(0, outputs[i]), window.strides[i]), before)
+        regular = b.add(b.along(in_kernel, 1, x.rank), b.along(starts, 2 + i, x.rank))
+        axes.append(_linear_taps(b, b.add(shift, *floats(b, regular))))
+    grouped = b.reshape(x, [planes, b.floor_div(channels, offset_group), *sizes])
+    seen = reduce(b.add, _read(b, grouped, b.along(b.range(0, planes), 0, x.rank), axes))
+    if mask:
+        seen = b.mul(seen, b.reshape(mask, [planes, taps, *outputs, 1]))
+    columns = b.reshape(b.move_axis(seen, -1, 1), [batch, b.mul(channels, taps), *outputs])
+    pointwise = b.reshape(weights, [b.dim(weights, 0), -1, *[1] * rank])
+    return b.conv(columns, pointwise, bias, groups=group, channels_last=False)

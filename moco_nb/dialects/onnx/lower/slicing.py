@@ -1,0 +1,159 @@
+"""Slice, Split and Pad."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from moco_nb.canonical import END, Builder, Size
+from moco_nb.canonical.registry import require
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import (
+    Ints,
+    Types,
+    known_elements,
+    one_of,
+    operand,
+    per_axis,
+    sizes_of,
+    unless_empty,
+)
+from moco_nb.ir import Value, dims
+
+
+@onnx.op("Slice")
+def slice_(
+    b: Builder,
+    x: Value,
+    given_starts: Value | None = None,
+    given_ends: Value | None = None,
+    given_axes: Value | None = None,
+    given_steps: Value | None = None,
+    *,
+    starts: Ints = (),
+    ends: Ints = (),
+    axes: Ints | None = None,
+) -> Value:
+    chosen = unless_empty(operand(b, given_axes, axes))
+
+    def spread(vector: Value | None, default: int) -> list[Size]:
+        if vector is None:
+            return [default] * x.rank
+        return per_axis(b, chosen, sizes_of(b, vector), x.rank, default)
+
+    begin = spread(given_starts or b.const(starts, "int64"), 0)
+    end = spread(given_ends or b.const(ends, "int64"), END)
+    steps = []
+    for axis, step in enumerate(spread(unless_empty(given_steps), 1)):
+        if isinstance(step, Value):
+            x = b.gather(x, _positions(b, b.dim(x, axis), begin[axis], end[axis], step), axis)
+            begin[axis], end[axis], step = 0, END, 1
+        elif step < 0:
+            if begin[axis] != -1:  # a start before the first element is that element
+                begin[axis] = b.maximum(begin[axis], b.neg(b.dim(x, axis)))
+            if end[axis] == END:  # as onnxruntime reads it
+                end[axis] = -END
+        steps.append(step)
+    return b.slice(x, begin, end, steps)
+
+
+def _positions(b: Builder, length: Size, begin: Size, end: Size, step: Value) -> Value:
+    back = b.cast(b.less(step, 0), "int32")
+    begin, end = (b.where(b.less(n, 0), b.add(b.minimum(n, 0), length), n) for n in (begin, end))
+    last = b.sub(length, back)
+    begin = b.minimum(b.maximum(begin, 0), last)
+    end = b.minimum(b.maximum(end, b.neg(back)), last)
+    count = b.maximum(b.neg(b.floor_div(b.sub(begin, end), step)), 0)
+    return b.add(b.mul(b.range(0, count), step), begin)
+
+
+def pieces(b: Builder, x: Value, axis: int, sizes: Sequence[Size]) -> Sequence[Value]:
+    sizes = b.elements(sizes)
+    fixed = [size for size in sizes if isinstance(size, int)]
+    if len(fixed) == len(sizes):
+        return b.split(x, axis, fixed)
+    bounds: list[Size] = [0, *accumulate(sizes, b.add)]
+    return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
+
+
+@onnx.op("Split")
+def split_(
+    b: Builder,
+    x: Value,
+    given: Value | None = None,
+    *,
+    output_types: Types,
+    axis: int = 0,
+    split: Ints | None = None,
+    num_outputs: int = 0,
+) -> Sequence[Value]:
+    if given := unless_empty(operand(b, given, split)):
+        return pieces(b, x, axis, b.elements(given))
+    if not num_outputs:
+        return b.split(x, axis, len(output_types))
+    require(num_outputs == len(output_types), "num_outputs is not its number of outputs")
+    length = b.dim(x, axis)
+    chunk = b.floor_div(b.add(length, num_outputs - 1), num_outputs)
+    if isinstance(length, Value):
+        bounds = [b.mul(chunk, i) for i in range(num_outputs + 1)]
+        return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
+    sizes = [max(min(chunk.item, length - i * chunk.item), 0) for i in range(num_outputs)]
+    return b.split(x, axis, sizes)
+
+
+@onnx.op("Pad")
+def pad(
+    b: Builder,
+    x: Value,
+    given: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+    pads: Ints = (),
+    value: float | None = None,
+) -> Value:
+    one_of("mode", mode, "constant", "reflect", "edge", "wrap")
+    given = given or b.const(pads, "int64")
+    amounts = b.elements(given)
+    half = len(amounts) // 2
+    require(axes or half == x.rank, f"it has {len(amounts)} pads for {x.rank} axes")
+    before, after = (per_axis(b, axes, n, x.rank, 0) for n in (amounts[:half], amounts[half:]))
+    may_crop = any(n is None or not dims.is_nonnegative(n) for n in known_elements(given))
+    if may_crop and mode != "constant":
+        x = _cropped(b, x, before, after)
+    pairs = [
+        (b.size(b.maximum(n, 0)), b.size(b.maximum(m, 0))) if may_crop else (n, m)
+        for n, m in zip(before, after)
+    ]
+    if mode == "constant":
+        x = b.pad(x, pairs, unless_empty(operand(b, fill, value, x.dtype)))
+        return _cropped(b, x, before, after) if may_crop else x
+    if mode == "reflect" and not any(map(_outgrows, b.dims(x), pairs)):
+        return b.pad(x, pairs, mode="reflect")
+    if mode == "edge" and all(n in (0, 1) for pair in pairs for n in pair):
+        return b.pad(x, pairs, mode="symmetric")
+    for axis, pair in enumerate(pairs):
+        if pair != (0, 0):
+            x = b.gather(x, _padded_positions(b, b.dim(x, axis), *pair, mode), axis)
+    return x
+
+
+def _outgrows(size: Size, pair: tuple[Size, Size]) -> bool:
+    return isinstance(size, int) and any(isinstance(n, int) and n and n >= size for n in pair)
+
+
+def _cropped(b: Builder, x: Value, before: list[Size], after: list[Size]) -> Value:
+    begin = [b.maximum(b.neg(n), 0) for n in before]
+    end = [b.where(b.less(n, 0), n, END) for n in after]
+    return b.slice(x, begin, end)
+
+
+def _padded_positions(b: Builder, length: Size, before: Size, after: Size, mode: str) -> Value:
+    positions = b.sub(b.range(0, b.add(b.add(length, before), after)), before)
+    last = b.sub(length, 1)
+    if mode == "edge":
+        return b.minimum(b.maximum(positions, 0), last)
+    if mode == "wrap":
+        return b.floor_mod(positions, length)
+    return b.sub(last, b.abs(b.sub(b.floor_mod(positions, b.maximum(b.mul(last, 2), 1)), last)))
