@@ -36,7 +36,9 @@ def trace(source: Source, selection: Selection) -> Traced:
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(structure)]
 
     def call(*flat: Any) -> Any:
-        _scope_by_layer(tf.compat.v1.get_default_graph(), model.name)
+        tf.autograph.experimental.do_not_convert(_scope_by_layer)(
+            tf.compat.v1.get_default_graph(), model.name
+        )
         return model(tf.nest.pack_sequence_as(structure, flat), training=False)
 
     function = live.concrete_function(tf.function(call), *specs)
@@ -82,7 +84,7 @@ def _scope_by_layer(graph: Any, model_name: str) -> None:
 
     @contextmanager
     def name_scope(name: str) -> Iterator[str]:
-        key, ops_before = (graph.get_name_scope(), name), graph.version
+        key, ops_before = (graph.get_name_scope(), name and name.rstrip("/")), graph.version
         with open_scope(unused.pop(key, name)) as scope:
             yield scope
         if graph.version == ops_before:

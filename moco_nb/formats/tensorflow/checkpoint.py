@@ -20,6 +20,7 @@ from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
+_BEST_SNAPPY_RATIO = 32
 _TRAILER_SIZE = 5
 """After each block: its kind of compression, then its checksum."""
 
@@ -38,13 +39,25 @@ def _varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]:
     return numbers, at
 
 
+def _unsnappied(block: memoryview) -> memoryview:
+    import cramjam
+
+    if read_varint(block, 0)[0] > _BEST_SNAPPY_RATIO * len(block):
+        raise InvalidModel("a block is too long")
+    try:
+        return memoryview(bytes(cramjam.snappy.decompress_raw(block)))
+    except cramjam.DecompressionError:
+        raise InvalidModel("a block does not decompress") from None
+
+
 def _block_entries(table: memoryview, offset: int, size: int) -> Iterator[tuple[bytes, memoryview]]:
     block = table[offset : offset + size + _TRAILER_SIZE]
     stored = int.from_bytes(block[size + 1 :], "little")
-    if len(block) != size + _TRAILER_SIZE or _checksum(block[: size + 1]) != stored or block[size]:
+    if len(block) != size + _TRAILER_SIZE or _checksum(block[: size + 1]) != stored:
         raise InvalidModel("a checksum is wrong")
-    restarts = int.from_bytes(block[size - 4 : size], "little")
-    at, key, end = 0, b"", size - 4 * (restarts + 1)
+    block = _unsnappied(block[:size]) if block[size] else block[:size]
+    restarts = int.from_bytes(block[-4:], "little")
+    at, key, end = 0, b"", len(block) - 4 * (restarts + 1)
     while at < end:
         (shared, unshared, length), at = _varints(block, at, 3)
         key = key[:shared] + block[at : at + unshared]

@@ -73,7 +73,8 @@ def _program(
 ) -> Program:
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
     key = _signature_key(keys, selection)
-    weights = saved_weights(meta_graph, payload, prefix)
+    weights, notes = saved_weights(meta_graph, payload, prefix)
+    metadata["notes"] = notes
     program = Program(meta_graph.graph_def, payload, metadata, weights=weights)
     if key is None:
         if meta_graph.HasField("object_graph_def") and selection.outputs is None:
@@ -89,7 +90,7 @@ def _program(
             raise Unsupported(f"The signature's {name!r} is a sparse or ragged tensor.")
     metadata["signature"] = key
     if selection.signature is None and len(keys) > 1:
-        metadata["notes"] = (f"This is the signature {key!r} of {keys}; signature= picks another.",)
+        notes.append(f"This is the signature {key!r} of {keys}; signature= picks another.")
     return program._replace(
         inputs={name: (info.name, _type_of(info)) for name, info in inputs},
         outputs={name: info.name for name, info in outputs},

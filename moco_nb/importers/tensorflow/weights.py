@@ -17,15 +17,22 @@ from moco_nb.importers.tensorflow.definitions import parse_tensor
 from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.ir import Array, Graph, Value
 
-INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_REDRAWN = (
+    "On loading, TensorFlow overwrites some of this model's variables with new random values. "
+    "The conversion has their saved values."
+)
 
 
-def saved_weights(meta_graph: Any, payload: Payload, prefix: Path | None) -> Weights:
+def saved_weights(
+    meta_graph: Any, payload: Payload, prefix: Path | None
+) -> tuple[Weights, list[str]]:
+    """The variables' values after loading, and any notes on them."""
     scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
     variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
     if not variables:
-        return {}
+        return {}, []
 
     @cache
     def checkpoint() -> Checkpoint:
@@ -40,16 +47,30 @@ def saved_weights(meta_graph: Any, payload: Payload, prefix: Path | None) -> Wei
 
     weights: dict[str, Callable[[], Array]] = {}
     if restore_op := meta_graph.saver_def.restore_op_name:
-        for name, value, graph in _assignments(scope, restore_op):
+        graph = _graph_of(scope, restore_op)
+        for name, value in _assignments(graph):
             if (node := graph.producers.get(value)) and node.op.name == "RestoreV2":
                 index = node.outputs.index(value)
                 weights[name] = partial(restore, *(_text(x, index) for x in node.inputs[1:]))
     else:
         weights = {name: partial(restore, name.encode()) for name in variables}
-    for init_op in _init_ops(meta_graph):
-        for name, value, graph in _assignments(scope, init_op):
-            weights[name] = partial(_initial_value, name, value, graph)
-    return weights
+    notes = []
+    for graph in [_graph_of(scope, op) for op in _init_ops(meta_graph)]:
+        random = _random_values(graph)
+        for name, value in _assignments(graph):
+            if value in random and name in weights:
+                notes = [_REDRAWN]
+            else:
+                weights[name] = partial(_initial_value, name, value, graph)
+    return weights, notes
+
+
+def _random_values(graph: Graph) -> set[Value]:
+    random: set[Value] = set()
+    for node in graph.nodes:
+        if node.op.name.startswith(("Random", "Truncated")) or not random.isdisjoint(node.inputs):
+            random.update(node.outputs)
+    return random
 
 
 def _text(strings: Value, index: int) -> bytes:
@@ -72,8 +93,8 @@ def _part_of(whole: Array, spec: bytes) -> Array:
 
 def _init_ops(meta_graph: Any) -> list[str]:
     """What TensorFlow runs on loading, after the restore op."""
-    if INIT_SIGNATURE in meta_graph.signature_def:
-        return [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
+    if _INIT_SIGNATURE in meta_graph.signature_def:
+        return [info.name for info in meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()]
     collections = meta_graph.collection_def
     found = [collections[key].node_list.value for key in _INIT_COLLECTIONS if key in collections]
     return list(found[0]) if found else []
@@ -86,11 +107,14 @@ def _initial_value(name: str, value: Value, graph: Graph) -> Array:
     return result.array
 
 
-def _assignments(scope: Scope, op: str) -> Iterator[tuple[str, Value, Graph]]:
-    """For each variable that running `op` assigns: its name, the value, and the value's graph."""
+def _graph_of(scope: Scope, op: str) -> Graph:
     builder = GraphBuilder(scope.protos, {})
     builder.run(scope.body([], [], [parse_tensor(op)[0]]), [])
-    graph = Graph(builder.placeholders, builder.nodes, ())
+    return Graph(builder.placeholders, builder.nodes, ())
+
+
+def _assignments(graph: Graph) -> Iterator[tuple[str, Value]]:
+    """Each variable that the graph assigns, by name, with the value."""
 
     def source(value: Value) -> Value:
         while (node := graph.producers.get(value)) and node.op.name == "Identity":
@@ -100,4 +124,4 @@ def _assignments(scope: Scope, op: str) -> Iterator[tuple[str, Value, Graph]]:
     for node in graph.nodes:
         if node.op.name in ("Assign", "AssignVariableOp"):
             variable, value = map(source, node.inputs)
-            yield variable.name, value, graph
+            yield variable.name, value
