@@ -1,23 +1,32 @@
 """The TensorFlow dialect. Importing it registers each op's lowering to Canonical."""
 
 from moco_nb.dialects.tf import (  # noqa: F401
+    boxes,
+    colour,
+    complex,
     control,
     convolution,
+    diagonals,
     elementwise,
     fake_quant,
     fused,
     indexing,
+    linear_algebra,
     lists,
     normalization,
     ordering,
     pooling,
+    quantized,
     random,
     recurrent,
     reductions,
+    resize,
     segments,
     shapes,
+    signal,
     slicing,
     sparse,
+    special,
     state,
 )
 from moco_nb.dialects.tf.dialect import tf

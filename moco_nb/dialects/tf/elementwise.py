@@ -144,11 +144,10 @@ def population_count(b: Builder, x: Value) -> Value:
     return b.cast(b.reduce_sum(b.cast(bits, "int32"), [-1]), "uint8")
 
 
-@tf.op("Cast")
-def cast(b: Builder, x: Value, *, DstT: str, Truncate: bool = False) -> Value:
-    if Truncate and {x.dtype, DstT} <= FLOATS and x.dtype != DstT and DstT != "float64":
+def cast(b: Builder, x: Value, dtype: str, truncates: bool) -> Value:
+    if truncates and {x.dtype, dtype} <= FLOATS and dtype not in (x.dtype, "float64"):
         raise Unsupported("a cast that truncates the mantissa is not supported")
-    return b.cast(x, DstT)
+    return b.cast(x, dtype)
 
 
 @tf.op("Bitcast")
