@@ -1,0 +1,75 @@
+"""Quantisation, as passes on Canonical. They give float ops between Dequantize and Quantize."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from functools import partial
+from numbers import Real
+
+from moco_nb.errors import UsageError
+from moco_nb.options import Options, one_of
+from moco_nb.passes.quantize.calibrate import calibrate
+from moco_nb.passes.quantize.equalize import equalize_channels
+from moco_nb.passes.quantize.finish import quantize_graph
+from moco_nb.passes.quantize.goal import reach_min_snr
+from moco_nb.passes.quantize.outputs import protect_outputs
+from moco_nb.passes.quantize.plan import Plan
+from moco_nb.passes.quantize.prepare import check_request, prepare_for_integers, widen_weights
+from moco_nb.passes.quantize.ranges import choose_ranges
+from moco_nb.passes.quantize.rounding import compensate_rounding, correct_biases
+from moco_nb.passes.quantize.samples import FORMS
+from moco_nb.passes.quantize.storage import shrink_weights
+from moco_nb.rewrite import GraphPass, Pass
+
+_IO_DTYPES = {"int8": ("int8", "uint8"), "int16x8": ("int16",)}
+_INTEGER_STEPS = (
+    (calibrate, "Runs the samples, and records what each tensor holds."),
+    (equalize_channels, "Rescales channels between layers to fill their tensor's range."),
+    (choose_ranges, "Picks the ranges that give the least error."),
+    (compensate_rounding, "Rounds weights so that their errors cancel."),
+    (correct_biases, "Takes the mean error of the rounded weights out of each bias."),
+    (protect_outputs, "Keeps in float a last op whose result one scale would erase."),
+    (reach_min_snr, "Keeps in float the fewest layers that reach min_snr."),
+    (quantize_graph, "Puts integer tensors between the ops, and measures the damage."),
+)
+
+
+def quantization_passes(options: Options) -> list[Pass]:
+    options = _checked(options)
+    description = "Checks that the model can be quantised as asked."
+    first = [
+        GraphPass("check_request", description, partial(check_request, options)),
+        widen_weights,
+    ]
+    if not options.quantize:
+        return []
+    if options.quantize not in _IO_DTYPES:
+        return [*first, shrink_weights(options)]
+    plan = Plan(options)
+    steps = [GraphPass(step.__name__, text, partial(step, plan)) for step, text in _INTEGER_STEPS]
+    return [*first, prepare_for_integers(options), *steps]
+
+
+def _checked(options: Options) -> Options:
+    mode, calibration, goal = options.quantize, options.calibration, options.min_snr
+    io_dtype = one_of("io_dtype", options.io_dtype, ("float32", "int8", "uint8", "int16"))
+    io_dtype = None if io_dtype == "float32" else io_dtype
+    if options.keep_float and not mode:
+        raise UsageError("keep_float= has no effect without quantize=.")
+    if mode not in _IO_DTYPES:
+        given = {"calibration": calibration, "min_snr": goal, "io_dtype": io_dtype}
+        for keyword, value in given.items():
+            if value is not None:
+                raise UsageError(f"{keyword}= needs quantize='int8' or 'int16x8'.")
+    elif io_dtype and io_dtype not in _IO_DTYPES[mode]:
+        raise UsageError(f"quantize={mode!r} takes io_dtype={_IO_DTYPES[mode][0]!r}.")
+    if goal is not None and not (isinstance(goal, Real) and math.isfinite(goal)):
+        raise UsageError(f"min_snr= takes a number of decibels, such as 30, not {goal!r}.")
+    if not isinstance(calibration, Iterable | os.PathLike | None):
+        hint = " Call the function first." if callable(calibration) else ""
+        raise UsageError(f"calibration= takes {FORMS}.{hint}")
+    if "calibrate" in options.skip_passes:
+        raise UsageError("The pass 'calibrate' cannot be skipped. Leave quantize= out instead.")
+    return options._replace(io_dtype=io_dtype)

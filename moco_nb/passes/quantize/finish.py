@@ -1,0 +1,78 @@
+"""The pass that makes the integer graph, and says what is wrong with it."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+
+from moco_nb.canonical import ops
+from moco_nb.errors import printable
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.passes.quantize import kernels
+from moco_nb.passes.quantize.assemble import assemble, with_integer_ends
+from moco_nb.passes.quantize.damage import Damage, measure
+from moco_nb.passes.quantize.plan import Plan
+from moco_nb.rewrite import Log
+
+_RUINED_DB = 10
+_ERASED_DB = 1
+_NOT_COMPUTE = kernels.MOVES | {ops.Concat, ops.Cast}
+
+
+def quantize_graph(plan: Plan, graph: Graph, log: Log) -> Graph:
+    assembly = assemble(plan, graph, plan.integer)
+    result, io_dtype = assembly.graph, plan.options.io_dtype
+    _note_float_nodes(plan, assembly.left, log)
+    if plan.feeds:
+        damage = measure(plan, assembly)
+        _warn_of_ruin(plan, damage, log)
+        result = result.replace(metadata={**result.metadata, "damage": tuple(damage.values())})
+    plan.release()
+    return with_integer_ends(result, io_dtype) if io_dtype else result.pruned()
+
+
+def _note_float_nodes(plan: Plan, left: list[Node], log: Log) -> None:
+    """Of those that the user did not ask for."""
+    able = {node.output for node in kernels.integer_nodes(plan.reference, plan.dtype)}
+    computing = [
+        node
+        for node in left
+        if node.op not in _NOT_COMPUTE and any(v.dtype.startswith("float") for v in node.outputs)
+    ]
+    no_range = "no usable range is known" if plan.feeds else "no range was learned or calibrated"
+    for nodes, reason in (
+        ([n for n in computing if n.output not in able], "there is no integer kernel"),
+        ([n for n in computing if n.output in plan.integer], no_range),
+    ):
+        if nodes:
+            counts = Counter(node.op.name for node in nodes)
+            listed = ", ".join(f"{count} {op}" for op, count in counts.items())
+            log.notes.append(f"Left in float, as {reason}: {listed}, from {nodes[0].name!r} on.")
+
+
+def _warn_of_ruin(plan: Plan, damage: dict[Value, Damage], log: Log) -> None:
+    graph = plan.reference
+    for name, value in zip(graph.output_names, graph.outputs):
+        if not (found := damage.get(value)):
+            continue
+        if found.snr < _RUINED_DB:
+            harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"
+        elif found.worst_channel_snr < _ERASED_DB and _has_independent_channels(plan, value):
+            harm = f"erases channel {found.worst_channel} of {name!r}"
+        else:
+            continue
+        worst = min(damage.values(), key=lambda row: row.own_snr)
+        text = (
+            f"Quantising {harm}. The coarsest tensor comes from {worst.node!r} ({worst.op}). "
+            "See result.damage(), and try min_snr=, keep_float= or quantize='int16x8'."
+        )
+        log.notes.append(text)
+        warnings.warn(printable(text), RuntimeWarning, stacklevel=1)
+
+
+def _has_independent_channels(plan: Plan, value: Value) -> bool:
+    """An improbable class or a unit that seldom fires is rightly rounded to zero."""
+    seen, producer = plan.observed.get(value), plan.reference.producers.get(value)
+    if not seen or not producer or producer.op in kernels.FIXED_GRIDS["int8"]:
+        return False
+    return seen.count >= 16 and bool((abs(seen.rows) > 0).mean() > 0.99)

@@ -1,0 +1,139 @@
+"""Calibration data in any of its forms, as a checked stream of feeds."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.ir import Array, Graph, Value
+from moco_nb.ir.dims import shape_text
+from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.progress import progress
+
+Feed = list[Array]
+"""An array for each input of the graph."""
+
+FORMS = "an iterable of arrays or of {input name: array}, an array of samples, or an .npz file"
+
+
+def feeds(calibration: Any, graph: Graph) -> Iterator[Feed]:
+    """Reads `calibration` once, holding a sample at a time."""
+    inputs, perms = graph.inputs, graph.metadata.get("io_perms", {}).get("inputs", {})
+    if isinstance(calibration, str | os.PathLike):
+        calibration = _read(calibration)
+    if isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
+        calibration = _unstacked(calibration, inputs)
+    total, count = len(calibration) if isinstance(calibration, Sized) else None, 0
+    for count, sample in enumerate(progress(calibration, "Calibrating", total), 1):
+        where = f"Calibration sample {count - 1}"
+        arrays = _by_input(sample, inputs, where)
+        for feed in _aligned([_batches(a, v) for a, v in zip(arrays, inputs)], inputs):
+            yield [_checked(a, v, perms.get(v.name), where) for a, v in zip(feed, inputs)]
+    if not count:
+        raise UsageError("calibration= holds no samples. A generator can be used only once.")
+
+
+def _read(path: str | os.PathLike[str]) -> Any:
+    try:
+        loaded = np.load(os.path.expanduser(path), mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or "it is not an .npz file of numbers"
+        raise UsageError(f"Cannot read the calibration file {os.fspath(path)}: {reason}.") from None
+
+
+def _unstacked(stacks: Any, inputs: Sequence[Value]) -> list[dict[str, Array]]:
+    """Samples that lie along an extra first axis, or along the batch axis."""
+    columns: list[Sequence[Array]] = []
+    for array, value in zip(_by_input(stacks, inputs, "The calibration data"), inputs):
+        if value.type.shape is None or array.ndim == value.rank + 1:
+            columns.append(list(np.atleast_1d(array)))
+        else:
+            columns.append(_batches(array, value, open_size=1))
+    names = [value.name for value in inputs]
+    return [dict(zip(names, feed)) for feed in _aligned(columns, inputs)]
+
+
+def _batches(array: Array, value: Value, open_size: int = 0) -> list[Array]:
+    """The array in pieces of the input's batch size. A lone item gains its batch axis."""
+    shape = value.type.shape
+    if shape and array.ndim == len(shape) - 1:
+        return [array[None]]
+    if not shape or array.ndim != len(shape):
+        return [array]
+    size = shape[0] if isinstance(shape[0], int) else open_size
+    if not size or 0 < len(array) < size:
+        return [array]
+    return [array[start : start + size] for start in range(0, len(array) - size + 1, size)]
+
+
+def _aligned(columns: list[Sequence[Array]], inputs: Sequence[Value]) -> Iterator[Feed]:
+    """An input that is given once serves every sample."""
+    counts = {len(column) for column in columns} - {1} or {1}
+    if len(counts) > 1:
+        given = ", ".join(f"{len(c)} for {value.name!r}" for c, value in zip(columns, inputs))
+        raise UsageError(f"The inputs have different numbers of calibration samples: {given}.")
+    for index in range(counts.pop()):
+        yield [column[index % len(column)] for column in columns]
+
+
+def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
+    names = [value.name.removesuffix(":0") for value in inputs]
+    if isinstance(sample, Mapping) and list(sample) == [f"arr_{i}" for i in range(len(names))]:
+        parts: Iterable[Any] = sample.values()
+    elif isinstance(sample, Mapping):
+        given = {str(name).removesuffix(":0"): part for name, part in sample.items()}
+        for name in given:
+            if name not in names:
+                raise UsageError(
+                    f"{where} names {name!r}, but the inputs are {names}.{suggestion(name, names)}"
+                )
+        if missing := [name for name in names if name not in given]:
+            raise UsageError(f"{where} has nothing for the input {missing[0]!r}.")
+        parts = [given[name] for name in names]
+    elif isinstance(sample, list | tuple) and len(sample) == len(names):
+        parts = sample
+    elif len(names) == 1:
+        parts = [sample]
+    else:
+        raise UsageError(f"{where} must be a dict with an array for each of {names}.")
+    try:
+        return [np.asarray(part) for part in parts]
+    except ValueError:
+        raise UsageError(f"{where} is not an array. Leave any labels out.") from None
+
+
+def _checked(array: Array, value: Value, perm: tuple[int, ...] | None, where: str) -> Array:
+    """`perm` is how io_layout= changed the input. Samples may have either layout."""
+    shape = value.type.shape
+    if perm and array.ndim == len(perm) and not _fits(array.shape, value):
+        moved = array.transpose(perm)
+        array = moved if _fits(moved.shape, value) else array
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{where} holds {array.dtype} for {value.name!r}, not numbers.")
+    if shape is not None and not _fits(array.shape, value):
+        raise UsageError(
+            f"{where} has shape {list(array.shape)}, but {value.name!r} takes {shape_text(shape)}."
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(numpy_dtype(value.dtype))
+    if not (np.isfinite(array).all() and np.isfinite(converted).all()):
+        raise UsageError(f"{where} holds NaN or infinity for {value.name!r}.")
+    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise UsageError(f"{where} has values for {value.name!r} that are not {value.dtype}.")
+    return converted
+
+
+def _fits(shape: tuple[int, ...], value: Value) -> bool:
+    return len(shape) == value.rank and all(
+        size == dim for size, dim in zip(shape, value.shape) if isinstance(dim, int)
+    )
