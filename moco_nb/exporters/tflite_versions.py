@@ -155,7 +155,7 @@ _BY_FEATURE: dict[str, Callable[[Node], dict[int, bool]]] = {
     "BATCH_MATMUL": lambda n: {4: n.attrs.get("asymmetric_quantize_inputs", False)},
     "BATCH_TO_SPACE_ND": lambda n: {3: _rank(n) != 4},
     "BROADCAST_TO": lambda n: {2: True},
-    "CAST": lambda n: {_CAST.get(v.type.dtype, 1): True for v in (n.inputs[0], n.output)},
+    "CAST": lambda n: {_CAST.get(v.dtype, 1): True for v in (n.inputs[0], n.output)},
     "CONV_2D": _conv,
     "DEPTHWISE_CONV_2D": _depthwise,
     "DEQUANTIZE": lambda n: {5: _is_per_axis(n.inputs[0])},

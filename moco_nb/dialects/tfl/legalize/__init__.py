@@ -18,7 +18,7 @@ from moco_nb.dialects.tfl.legalize.aliasing import protect_shared_memory
 from moco_nb.dialects.tfl.legalize.boundary import choose_placeholder_sizes, separate_outputs
 from moco_nb.dialects.tfl.legalize.custom import custom_operators
 from moco_nb.dialects.tfl.legalize.floats import narrow_floats
-from moco_nb.dialects.tfl.legalize.fusion import fuse_operators
+from moco_nb.dialects.tfl.legalize.fusion import fuse_operators, merge_shape_arithmetic
 from moco_nb.dialects.tfl.legalize.kernels import legalize
 from moco_nb.dialects.tfl.legalize.quantization import expand_constants
 from moco_nb.dialects.tfl.quantized import LITERT, Kernels, integer_kernels, pad_as_reals
@@ -37,6 +37,7 @@ def passes(options: Options, rules: Pass = legalize, kernels: Kernels = LITERT) 
         pad_as_reals,
         rules,
         fuse_operators,
+        merge_shape_arithmetic,
         integer_kernels(kernels, hybrid=options.quantize == "dynamic"),
         expand_constants,
         protect_shared_memory,

@@ -12,6 +12,7 @@ from moco_nb.dialects.tfl.legalize.movement import fixed_target
 from moco_nb.dialects.tfl.legalize.slicing import mirrors_twice
 from moco_nb.errors import MocoError
 from moco_nb.ir import Dim, Graph, Node, Sym, TensorType, Value, dims
+from moco_nb.ir.emitter import MALFORMED
 from moco_nb.rewrite import GraphPass, Log
 
 Copy = Callable[[Builder, Value], Value]
@@ -39,13 +40,15 @@ def shape_of(b: Builder, x: Value) -> Value:
 
 def copy_when_run(b: Builder, x: Value) -> Value:
     """LiteRT runs a RESHAPE of known data while it prepares the graph, but never a CAST."""
+    if x.type.dtype == "uint64":
+        return b.emit_typed(tfl["BITCAST"], [x], {}, [x.type])[0]
     if x.type.dtype not in CASTABLE:
-        return _copy_by_reshape(b, x)
+        return copy_by_reshape(b, x)
     options = {"in_data_type": x.dtype, "out_data_type": x.dtype}
     return b.emit_typed(tfl["CAST"], [x], options, [x.type])[0]
 
 
-def _copy_by_reshape(b: Builder, x: Value) -> Value:
+def copy_by_reshape(b: Builder, x: Value) -> Value:
     target = fixed_target(x.type.shape)
     sizes = shape_of(b, x) if target is None else ints(b, target)
     return b.emit_typed(tfl["RESHAPE"], [x, sizes], {}, [x.type])[0]
@@ -57,7 +60,7 @@ def _separate_outputs(graph: Graph, log: Log) -> Graph:
     may_be_empty.update(v for node in graph.nodes if node.regions for v in _resized_by(node))
 
     def copy(b: Builder, x: Value) -> Value:
-        return (copy_when_run if x in may_be_empty else _copy_by_reshape)(b, x)
+        return (copy_when_run if x in may_be_empty else copy_by_reshape)(b, x)
 
     return with_own_outputs(graph, copy, may_be_empty)
 
@@ -95,7 +98,7 @@ def _resulting_sizes(graph: Graph, chosen: dict[Dim, int]) -> dict[Dim, int] | N
 
     try:
         trial = Builder().replay(graph, [Value(fixed(value.type)) for value in graph.inputs])
-    except MocoError:
+    except (MocoError, *MALFORMED):
         return None
     sizes = dict(chosen)
     for node, twin in zip(graph.nodes, trial.nodes):
@@ -118,7 +121,7 @@ def _needs_more_room(node: Node) -> bool:
     if node.op is ops.Pad:
         return bool(second.const) and mirrors_twice(x, second, node.attrs["mode"])
     inner = second if node.op is ops.UpdateSlice else node.output
-    return any(map(operator.gt, inner.shape, x.shape))
+    return any(map(operator.gt, inner.static_shape, x.static_shape))
 
 
 separate_outputs = GraphPass(

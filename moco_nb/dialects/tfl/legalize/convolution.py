@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import product
 from typing import Any
 
@@ -13,6 +14,12 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.kernels import again, legalize, on_middle_axis
 from moco_nb.ir import Shape, Value
 from moco_nb.rewrite import Match, Replacement
+from moco_nb.rewrite.forms import with_unit_height
+
+_SMALLEST_SUBPIXEL_INPUT = 2**10
+"""Elements. Below it, TRANSPOSE_CONV takes microseconds and is the plainer form."""
+_MOST_SUBPIXEL_ZEROS = 2**18
+"""How many weights may be added to make a kernel of whole blocks."""
 
 
 def named_padding(window: Window, sizes: Shape, padding: Padding) -> str | None:
@@ -37,24 +44,13 @@ def stride_options(strides: tuple[int, ...], dilations: tuple[int, ...] = ()) ->
     }
 
 
-def with_unit_height(m: Match, images: int) -> Value:
-    """A 1-D window op as a 2-D one. Its first `images` inputs have a spatial axis."""
-    changes = {
-        key: ((0, 0) if key == "padding" else 1, *value)
-        for key, value in m.attrs.items()
-        if isinstance(value, tuple)
-    }
-    inputs = [m.b.unsqueeze(value, [1]) for value in m.inputs[:images]]
-    return m.b.squeeze(again(m, *inputs, *m.inputs[images:], **changes), [1])
-
-
 def window_of(m: Match) -> Window:
     return Window(kernel_of(m.inputs[1], True), m.attrs["strides"], m.attrs["dilations"])
 
 
 @legalize.rule(ops.Conv, ops.TransposedConv)
 def convolution_1d(m: Match) -> Replacement:
-    return with_unit_height(m, 2) if m.output.rank == 3 else None
+    return with_unit_height(m) if m.output.rank == 3 else None
 
 
 @legalize.rule(ops.Conv)
@@ -122,6 +118,35 @@ def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
 
 
 @legalize.rule(ops.TransposedConv)
+def subpixel_convolution(m: Match) -> Replacement:
+    """Each place in a block of the output is a plain convolution with its share of the kernel.
+
+    XNNPACK runs this two to three times as fast as TRANSPOSE_CONV, and at open sizes too.
+    """
+    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
+    if x.rank != 4 or x.dtype != "float32" or m.attrs["groups"] > 1 or not weights.const:
+        return None
+    block, (outputs, *kernel, inputs) = window.strides[0], weights.static_shape
+    is_regular = window.strides[1] == block > 1 and window.extents == window.kernel
+    is_tiny = x.type.size is not None and x.type.size < _SMALLEST_SUBPIXEL_INPUT
+    if not is_regular or min(kernel) < block or is_tiny:
+        return None
+    spare = [(0, -size % block) for size in kernel]
+    taps = [-(-size // block) for size in kernel]
+    whole_blocks, crops = np.divmod(np.add(m.attrs["padding"], spare), block)
+    pads = np.array(taps)[:, None] - 1 - whole_blocks
+    zeros = outputs * inputs * (math.prod(taps) * block**2 - math.prod(kernel))
+    if pads.min() < 0 or zeros > _MOST_SUBPIXEL_ZEROS:
+        return None
+    shares = b.pad(weights, [(0, 0), *spare, (0, 0)])
+    shares = b.reshape(shares, [outputs, taps[0], block, taps[1], block, inputs])
+    shares = b.transpose(b.reverse(shares, [1, 3]), (2, 4, 0, 1, 3, 5))
+    shares = b.reshape(shares, [-1, *taps, inputs])
+    y = b.conv(x, shares, bias and b.tile(bias, [block * block]), padding=pads.tolist())
+    return _pad_or_crop(b, b.depth_to_space(y, block), (-crops).tolist())
+
+
+@legalize.rule(ops.TransposedConv)
 def transposed_convolution(m: Match) -> Replacement:
     b, (x, weights, bias), pads, window = m.b, m.inputs, m.attrs["padding"], window_of(m)
     if m.attrs["groups"] > 1 or max(window.dilations) > 1 or x.dtype != "float32" or x.rank > 5:
@@ -140,7 +165,7 @@ def transposed_convolution(m: Match) -> Replacement:
         return m.become(tfl[name], *inputs, padding=padding, **stride_options(window.strides))
     grows = min(map(min, pads)) < 0
     whole = again(m, x, weights, None if grows else bias, padding=((0, 0),) * len(pads))
-    y = _pad_or_crop(b, whole, tuple([(-before, -after) for before, after in pads]))
+    y = _pad_or_crop(b, whole, (-np.array(pads)).tolist())
     return b.add(y, bias) if bias and grows else y
 
 

@@ -97,8 +97,8 @@ def built_in(m: Match) -> Replacement:
     return m.become(tfl[name], *m.inputs, **m.attrs)
 
 
-for _op, (_, _dtypes, _) in _KERNELS.items():
-    kernel(_op, dtypes=_dtypes, data=slice(1, None) if _op is ops.Where else ALL)(built_in)
+for _op, _row in _KERNELS.items():
+    kernel(_op, dtypes=_row[1], data=slice(1, None) if _op is ops.Where else ALL)(built_in)
 
 
 @legalize.rule(ops.Floor, ops.Ceil, ops.Round)

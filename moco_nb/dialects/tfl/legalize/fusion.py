@@ -7,10 +7,17 @@ from moco_nb.dialects.tfl.legalize.kernels import ints
 from moco_nb.dialects.tfl.legalize.movement import VIEWS
 from moco_nb.ir import Node, Value
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.duplicates import merging_duplicates
 
 fuse_operators = RulePass("fuse_operators", "Folds activations and reshapes into other operators.")
 
+_ON_SIZES = {
+    *("SHAPE", "SLICE", "STRIDED_SLICE", "RESHAPE", "CAST", "BITCAST", "PACK", "CONCATENATION"),
+    *("ADD", "SUB", "MUL", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "RANGE", "FILL"),
+}
+"""The operators that legalization repeats, as each rule reads the open sizes for itself."""
 _ACTIVATION = "fused_activation_function"
+_MOVES = (*VIEWS, tfl["DEPTH_TO_SPACE"], tfl["SLICE"], tfl["STRIDED_SLICE"])
 _HOSTS = [
     tfl[name]
     for name in (
@@ -18,6 +25,10 @@ _HOSTS = [
         *("ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
     )
 ]
+
+merge_shape_arithmetic = merging_duplicates(
+    "merge_shape_arithmetic", lambda op: op.dialect == tfl.name and op.name in _ON_SIZES
+)
 
 
 def _copy(m: Match, node: Node, *inputs: Value, **changes: object) -> Value:
@@ -28,13 +39,17 @@ def _copy(m: Match, node: Node, *inputs: Value, **changes: object) -> Value:
 
 @fuse_operators.rule(tfl["RELU"], tfl["RELU6"], tfl["RELU_N1_TO_1"])
 def fuse_activation(m: Match) -> Replacement:
-    """Through a reshape too, which is how a 1-D convolution ends."""
-    view = m.sole_producer(0, *VIEWS)
-    host = m.sole_producer(view.inputs[0] if view else 0, *_HOSTS)
+    """Through operators that only move elements too, such as those that end a 1-D convolution."""
+    x, moves = m.inputs[0], list[Node]()
+    while move := m.sole_producer(x, *_MOVES):
+        x, moves = move.inputs[0], [move, *moves]
+    host = m.sole_producer(x, *_HOSTS)
     if not host or host.attrs.get(_ACTIVATION, "NONE") != "NONE" or host.output.dtype != "float32":
         return None
     fused = _copy(m, host, *host.inputs, **{_ACTIVATION: m.node.op.name})
-    return _copy(m, view, fused, *view.inputs[1:]) if view else fused
+    for move in moves:
+        fused = _copy(m, move, fused, *move.inputs[1:])
+    return fused
 
 
 @fuse_operators.rule(*VIEWS)

@@ -13,6 +13,7 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Op, Shape, TensorType, Value
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
+from moco_nb.rewrite.forms import redo
 
 legalize = Legalizer("legalize", "Turns each op into TFLite's built-in operators.", "tfl")
 
@@ -96,7 +97,7 @@ def _on_converted(m: Match, data: slice, convert: Callable[[Value], Value]) -> S
 
 def again(m: Match, *inputs: Value | None, **changes: Any) -> Value:
     """The matched op on other inputs, with some attributes changed."""
-    return m.b.apply(m.node.op, *inputs, **{**m.attrs, **changes})
+    return redo(m.b, m.node, *inputs, **changes)
 
 
 def emit(

@@ -24,7 +24,7 @@ from moco_nb.rewrite import Match, Replacement
 VIEWS = tfl["RESHAPE"], tfl["SQUEEZE"], tfl["EXPAND_DIMS"]
 _ANY = MOVABLE | {"bool", "int16"}
 _HIGHEST_TRANSPOSE = 5
-_HIGHEST_BROADCAST = 8
+_HIGHEST_RANK = 8
 
 
 @legalize.rule(ops.Identity)
@@ -61,7 +61,8 @@ def reshape(m: Match) -> Replacement:
     if m.node.op is ops.Reshape:
         return m.become(tfl["RESHAPE"], source, int32(m, m.inputs[1]))
     if m.node.op is ops.Squeeze:
-        return m.become(tfl["SQUEEZE"], x, squeeze_dims=m.attrs["axes"])
+        has_kernel = x.rank <= _HIGHEST_RANK
+        return m.become(tfl["SQUEEZE"], x, squeeze_dims=m.attrs["axes"]) if has_kernel else None
     *others, last = m.attrs["axes"]
     return m.become(tfl["EXPAND_DIMS"], b.unsqueeze(x, others), ints(b, last))
 
@@ -112,7 +113,7 @@ def concatenate(m: Match) -> Replacement:
 def split(m: Match) -> Replacement:
     b, (x,), axis, sizes = m.b, m.inputs, m.attrs["axis"], m.attrs["sizes"]
     if len(sizes) == 1:
-        return x
+        return m.inputs
     if 0 in sizes:
         return None
     if set(sizes) == {1} and x.dtype in NUMBERS_32 and _are_squeezed(m):
@@ -136,11 +137,11 @@ def _are_squeezed(m: Match) -> bool:
 @kernel(ops.BroadcastTo, dtypes=_ANY)
 def broadcast_to(m: Match) -> Replacement:
     b, (x, sizes), rank = m.b, m.inputs, len(m.output.type.shape or ())
-    if x.type.shape is not None and x.type.size is not None and x.type.size == m.output.type.size:
+    if m.output.is_static and x.type.size == m.output.type.size:
         return b.reshape(x, m.output.static_shape)
     if x.type.size == 1 and x.dtype in NUMBERS | {"bool"}:
         return m.become(tfl["FILL"], int32(m, sizes), b.scalar(x))
-    if rank <= _HIGHEST_BROADCAST:
+    if rank <= _HIGHEST_RANK:
         return m.become(tfl["BROADCAST_TO"], x, int32(m, sizes))
     x = b.at_rank(x, rank)
     for axis, size in enumerate(target := b.elements(sizes)):
@@ -162,7 +163,7 @@ def tile(m: Match) -> Replacement:
 def reverse(m: Match) -> Replacement:
     """Older runtimes reverse one axis at a time. The kernel crashes if a size turns out zero."""
     (x,), (*others, last) = m.inputs, m.attrs["axes"]
-    if x.rank > _HIGHEST_BROADCAST or not x.is_static:
+    if x.rank > _HIGHEST_RANK or not x.is_static:
         return None
     return m.become(tfl["REVERSE_V2"], m.b.reverse(x, others), ints(m.b, [last]))
 

@@ -10,7 +10,6 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.convolution import (
     named_padding,
     stride_options,
-    with_unit_height,
 )
 from moco_nb.dialects.tfl.legalize.kernels import (
     FLOAT,
@@ -23,6 +22,7 @@ from moco_nb.dialects.tfl.legalize.kernels import (
 )
 from moco_nb.ir import Value
 from moco_nb.rewrite import Match, Replacement
+from moco_nb.rewrite.forms import with_unit_height
 
 
 @legalize.rule(ops.MaxPool, ops.Resize)
@@ -38,7 +38,7 @@ def pool(m: Match) -> Replacement:
     if window.extents != window.kernel:
         return None
     if x.rank != 4:
-        return with_unit_height(m, 1) if x.rank == 3 else _first_axis_apart(m)
+        return with_unit_height(m) if x.rank == 3 else _first_axis_apart(m)
     if padding := named_padding(window, x.shape[1:-1], pads):
         height, width = window.kernel
         options = {"filter_height": height, "filter_width": width, **stride_options(window.strides)}
@@ -49,7 +49,9 @@ def pool(m: Match) -> Replacement:
         return again(m, b.pad(value, [(0, 0), *pads, (0, 0)], fill), padding=((0, 0), (0, 0)))
 
     if m.node.op is ops.MaxPool:
-        return padded_pool(x, -math.inf)
+        is_rectified = m.producer(0, tfl["RELU"], tfl["RELU6"])  # XNNPACK pads only with zeros
+        always_sees_data = all(max(pair) < size for pair, size in zip(pads, window.kernel))
+        return padded_pool(x, 0 if is_rectified and always_sees_data else -math.inf)
     share = padded_pool(b.fill([1, b.dim(x, 1), b.dim(x, 2), 1], 1, x.dtype), 0)
     return b.mul(padded_pool(x, 0), b.div(1, share))
 

@@ -20,12 +20,14 @@ from moco_nb.ir import Dim, Value
 from moco_nb.rewrite import Match, Replacement
 
 _HIGHEST_RANK = 5
+_NOTHING = 0, 0, 2
+"""An empty slice that XNNPACK leaves alone: it would take an end of 0 for the whole axis."""
 
 
 @kernel(ops.Slice, dtypes=MOVABLE | {"bool", "int16", "string"})
 def slice_(m: Match) -> Replacement:
-    b, x, steps = m.b, m.inputs[0], m.attrs["steps"]
-    steps = [max(-END, min(step, END)) for step in steps]
+    x: Value = m.inputs[0]
+    b, steps = m.b, [max(-END, min(step, END)) for step in m.attrs["steps"]]
     begin, end = (_bounds(m, value) for value in m.inputs[1:])
     if not steps:
         return x
@@ -62,16 +64,17 @@ def _bounds(m: Match, bounds: Value) -> Value:
 
 def _normal_bounds(size: Dim, start: int, stop: int, step: int) -> tuple[int, int, int]:
     if not isinstance(size, int):
-        return start, max(stop, -END), step
+        return _NOTHING if stop == 0 and step > 0 else (start, max(stop, -END), step)
     start, stop, step = slice(start, stop, step).indices(size)
     if not (length := len(range(start, stop, step))):
-        return 0, 0, 1
+        return _NOTHING
     return (start, start + 1, 1) if length == 1 else (start, stop if stop >= 0 else -END, step)
 
 
 @kernel(ops.Pad, dtypes=MOVABLE, data=slice(0, None, 2))
 def pad(m: Match) -> Replacement:
-    b, (x, pads, fill), mode = m.b, m.inputs, m.attrs["mode"]
+    x: Value = m.inputs[0]
+    b, (pads, fill), mode = m.b, m.inputs[1:], m.attrs["mode"]
     if not x.rank:
         return x
     if x.rank > _HIGHEST_RANK:
