@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from moco_nb.ir import Node, Value
 from moco_nb.notebook.facts import fused_activation, is_weight
-from moco_nb.notebook.items import Item
+from moco_nb.notebook.items import SPAN, Item
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import op_counts
 from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG
@@ -111,15 +112,16 @@ class Cards:
         nodes = item.nodes()
         facts = [self._facts.of[node] for node in nodes]
         parameters = sum(known.parameters for known in facts)
-        title = " … ".join(shortened_name(end, 16) for end in item.title.split(" … ", 1))
-        title = title if " … " in item.title else shortened_name(item.title, _NAME_LENGTH)
+        first, is_span, last = item.title.rpartition(SPAN)
+        title = "up to " * bool(is_span) + shortened_name(last, _NAME_LENGTH)
         count = counted(len(nodes), "node") if nodes else counted(len(item.children), "item")
-        lines = [(dotted(count, parameters and f"{amount(parameters)} parameters"), "")]
+        lines = [(f"from {shortened_name(first, _NAME_LENGTH)}", "")] if is_span else []
+        lines += [(dotted(count, parameters and f"{amount(parameters)} parameters"), "")]
         order = list(FAMILY_COLORS)
         if nodes:
             leading = min((known.family for known in facts), key=order.index)
             alike = [node for node, known in zip(nodes, facts) if known.family == leading]
-            lines.append((shortened(op_counts(alike, 2), _TEXT_LENGTH), ""))
+            lines.append((op_counts(alike, _TEXT_LENGTH), ""))
         marks = self._marks_of(nodes, are_inside=True)
         width = _width(max(HEADING.width(title), 140), lines, marks)
         x = float(_PAD - width // 2)
@@ -127,7 +129,7 @@ class Cards:
         shares = Counter(known.family for known in facts)
         for family in sorted(shares, key=order.index):
             length = (width - 2 * _PAD) * shares[family] / len(nodes)
-            head += f'<path d="M{x:.1f} 26h{length:.1f}" stroke="{FAMILY_COLORS[family]}" stroke-width="5"/>'
+            head += f'<path d="M{x:.1f} 23h{length:.1f}v5H{x:.1f}" fill="{FAMILY_COLORS[family]}"/>'
             x += length
         return self._finished(width, "panel", head, 30, lines, marks, is_stack=True)
 
@@ -165,7 +167,7 @@ class Cards:
     def _marks_of(self, nodes: Iterable[Node], are_inside: bool = False) -> list[Mark]:
         marks: Counter[Mark] = Counter()
         for node in nodes:
-            marks.update([Mark(RED, "unsupported")] * bool(node.blocker))
+            marks.update([Mark(RED, "unsupported")] * self._facts.of[node].is_unsupported)
             marks.update([self._marks[node]] if node in self._marks else [])
         shown = sorted(marks, key=lambda mark: -mark.weight)
         if are_inside and len(shown) <= _MOST_CAPTIONS and not any(m.weight for m in shown):
@@ -190,8 +192,8 @@ def operand_names(node: Node) -> list[str]:
     if code := getattr(rule, "__code__", None):
         names = code.co_varnames[bool(node.op.lowering) : code.co_argcount]
     return [
-        names[index].strip("_") if index < len(names) and len(names[index]) > 1 else "constant"
-        for index in range(len(node.inputs))
+        name.strip("_") if len(name) > 1 else "weights" if v and is_weight(v) else "constant"
+        for v, name in zip(node.inputs, chain(names, repeat("")))
     ]
 
 

@@ -11,7 +11,7 @@ from moco_nb.ir.dims import plain_shape
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.facts import facts_of
 from moco_nb.notebook.grouping import MOST_UNGROUPED
-from moco_nb.notebook.items import Item
+from moco_nb.notebook.items import Item, leaves
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, kind_of, op_counts
 from moco_nb.notebook.picture import PAGE_WIDTH, Drawing, Picture, page
@@ -86,9 +86,7 @@ class Changes:
         nearby = [outline.near(centre, depth) for outline, centre in zip(outlines, centres)]
         for side, other in ((0, 1), (1, 0)):
             nodes = [partners[other].get(node) for item in nearby[other] for node in item.nodes()]
-            centres[side] = [
-                item for top in nearby[side] for item in top.walk() if item.kind != "group"
-            ]
+            centres[side] = list(leaves(nearby[side]))
             centres[side] += outlines[side].items_of(filter(None, nodes))
         return [(outline, outline.near(centre, 0)) for outline, centre in zip(outlines, centres)]
 
@@ -150,7 +148,7 @@ class Diff(Picture):
             shortened(after.name or "graph", 48),
             shortened(f"{kind_of(before)} → {kind_of(after)}", 80),
             changes.figures(),
-            [(what, op_counts(nodes, 6)) for what, nodes in zip(MARKS, lists) if nodes],
+            [(what, op_counts(nodes)) for what, nodes in zip(MARKS, lists) if nodes],
             [],
         )
         legend = [(what, mark.color) for what, mark in MARKS.items()]

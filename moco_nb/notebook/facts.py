@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from moco_nb.canonical import infer, ops
 from moco_nb.errors import MocoError, UnknownType
 from moco_nb.ir import Dim, Graph, Node, Value
+from moco_nb.ir.graph import needed
 from moco_nb.ir.op import Family
 
 # A node that lowers to several ops belongs to the earliest of their families.
@@ -46,6 +47,13 @@ class NodeFacts(NamedTuple):
     parameters: int
     """The weights that this node is the first to use, through any constant subgraph."""
     is_constant: bool
+    blocker: MocoError | None
+    """Its own, or that of a part which an output in use needs."""
+
+    @property
+    def is_unsupported(self) -> bool:
+        """As opposed to blocked only because a type is not known."""
+        return self.blocker is not None and not isinstance(self.blocker, UnknownType)
 
 
 class Facts:
@@ -66,24 +74,26 @@ class Facts:
     def _add(self, graph: Graph, lowered: Graph) -> None:
         for node, twin in zip(graph.nodes, lowered.nodes, strict=True):
             parts = [twin] if twin.op.is_canonical else twin.lowered or ()
-            is_constant = self._is_constant_node(node)
+            blocker = _blocker(node, graph)
+            is_constant = not blocker and self._is_constant_node(node)
             if is_constant:
                 self.constant_values |= dict.fromkeys(node.outputs, node)
             principal = _principal(node, parts)
             self.of[node] = NodeFacts(
                 _family(node, principal),
                 principal,
-                0 if is_constant or node.regions else _multiply_adds(parts),
+                0 if is_constant or node.regions else None if blocker else _multiply_adds(parts),
                 0 if is_constant else self._new_parameters(node),
                 is_constant,
+                blocker,
             )
             for region, twin_region in zip(node.regions, twin.regions, strict=True):
                 self._add(region, twin_region)
 
     def _is_constant_node(self, node: Node) -> bool:
-        if node.blocker or node.regions or not node.outputs:
+        if node.regions or not node.outputs:
             return False
-        if all(value.const for value in node.outputs):
+        if node.op.dialect == "moco" or all(value.const for value in node.outputs):
             return True
         return any(node.inputs) and all(map(self.is_constant, filter(None, node.inputs)))
 
@@ -146,6 +156,16 @@ def _lowered(graph: Graph) -> Graph:
     with suppress(MocoError):  # a graph that contradicts itself is still worth seeing
         return infer(graph)
     return graph
+
+
+def _blocker(node: Node, graph: Graph) -> MocoError | None:
+    if node.blocker and node.op.dialect != "moco":
+        return node.blocker
+    parts = node.lowered or [node]
+    if not any(part.blocker for part in parts):
+        return None
+    used = needed(parts, filter(graph.use_counts.get, node.outputs))
+    return next((part.blocker for part in used if part.blocker), None)
 
 
 def _principal(node: Node, parts: Iterable[Node]) -> Node | None:

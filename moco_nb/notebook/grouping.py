@@ -15,7 +15,7 @@ from itertools import accumulate, chain, groupby, pairwise
 from math import ceil
 
 from moco_nb.ir import Value
-from moco_nb.notebook.items import Item, boundary
+from moco_nb.notebook.items import SPAN, Item, boundary, leaves
 
 MOST_UNGROUPED = 40
 _MOST_IN_A_LEVEL = 30
@@ -43,8 +43,9 @@ class Grouper:
     def _wrapped(self, name: str, title: str, run: Sequence[Item], stems: int = 0) -> Item:
         if len(run) == 1:
             return run[0]
-        leaves = _few_leaves(run)
-        return self.group(name, title, leaves or self._condensed(run, stems))
+        plain = list(leaves(run))
+        is_small = len(plain) <= _MOST_IN_A_PLAIN_GROUP
+        return self.group(name, title, plain if is_small else self._condensed(run, stems))
 
     def _by_scope(self, items: Sequence[Item], depth: int) -> list[Item]:
         if depth == _DEEPEST_SCOPE:
@@ -72,20 +73,14 @@ class Grouper:
             return self._condensed(
                 [self._wrapped(stem, stem, run, stems + 1) for stem, run in runs], stems
             )
-        spans = [(f"{run[0].title} … {run[-1].title}", run) for run in _blocks(items)]
+        if len(items) <= MOST_UNGROUPED:
+            return list(items)
+        spans = [(_span(run), run) for run in _blocks(items)]
         return [self._wrapped(title, title, run, stems) for title, run in spans]
 
 
-def _few_leaves(items: Sequence[Item]) -> list[Item]:
-    """The items out of their groups, if they are few enough to need none."""
-    leaves, pending = [], list(reversed(items))
-    while pending and len(leaves) <= _MOST_IN_A_PLAIN_GROUP:
-        item = pending.pop()
-        if item.kind == "group":
-            pending += reversed(item.children)
-        else:
-            leaves.append(item)
-    return leaves if len(leaves) <= _MOST_IN_A_PLAIN_GROUP else []
+def _span(run: Sequence[Item]) -> str:
+    return run[0].title.partition(SPAN)[0] + SPAN + run[-1].title.rpartition(SPAN)[2]
 
 
 def _path(item: Item) -> list[str]:
@@ -95,7 +90,7 @@ def _path(item: Item) -> list[str]:
 def _stem(title: str, shared: int) -> str:
     stems = [title[: match.end()] for match in _NUMBERED.finditer(title[:200])]
     stems = [stem for stem in stems if not _DIMENSIONAL.search(stem)]
-    return stems[shared] if shared < len(stems) and "…" not in title else ""
+    return stems[shared] if shared < len(stems) and SPAN not in title else ""
 
 
 def predecessors(items: Sequence[Item]) -> list[list[int]]:
@@ -150,11 +145,17 @@ def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[s
 
 def _blocks(items: Sequence[Item]) -> list[Sequence[Item]]:
     """Runs that end where the fewest edges cross."""
-    last_reader = {s: index for index, sources in enumerate(predecessors(items)) for s in sources}
+    writer = {value: index for index, item in enumerate(items) for value in item.writes}
+    first_use: dict[Value, int] = {}
+    last_use: dict[Value, int] = {}
+    for index, item in enumerate(items):
+        for value in item.reads:
+            first_use.setdefault(value, writer.get(value, index))
+            last_use[value] = index
     changes = [0] * len(items)
-    for source, reader in last_reader.items():
-        changes[source] += 1
-        changes[reader] -= 1
+    for value, index in first_use.items():
+        changes[index] += 1
+        changes[last_use[value]] -= 1
     crossing = list(accumulate(changes))[:-1]
 
     def cut(width: int) -> list[Sequence[Item]]:

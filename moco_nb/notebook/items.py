@@ -11,6 +11,9 @@ from moco_nb.ir import Node, Value
 Kind: TypeAlias = Literal["input", "output", "node", "group", "stub"]
 """A stub stands for tensors that enter or leave the part that is drawn."""
 
+SPAN = " … "
+"""Joins the first and last titles of a group that has no name of its own."""
+
 
 class Item:
     """One box. The children of a node are its regions, each of them a group."""
@@ -47,17 +50,19 @@ class Item:
 
 def boundary(items: Sequence[Item], uses: Counter[Value]) -> tuple[list[Value], list[Value]]:
     """The values that enter these items from outside, and those that others use."""
-    written = dict.fromkeys(value for item in items for value in item.writes)
-    read = Counter(value for item in items for value in _leaf_reads(item))
+    ungrouped = list(leaves(items))
+    written = dict.fromkeys(value for item in ungrouped for value in item.writes)
+    read = Counter(value for item in ungrouped for value in item.reads)
     entering = [value for value in read if value not in written]
     return entering, [value for value in written if uses[value] > read[value]]
 
 
-def _leaf_reads(item: Item) -> Iterator[Value]:
-    pending = [item]
+def leaves(items: Sequence[Item]) -> Iterator[Item]:
+    """The items out of their groups. Regions stay in their nodes."""
+    pending = list(reversed(items))
     while pending:
         item = pending.pop()
         if item.kind == "group":
             pending += reversed(item.children)
         else:
-            yield from item.reads
+            yield item

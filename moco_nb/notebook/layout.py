@@ -12,7 +12,7 @@ from moco_nb.notebook.layers import Rows, Vertex, arrange
 _SHORTEST_COLUMN = 460
 _MOST_COLUMNS = 5
 _MOST_WRAPPED_EDGES = 3
-_COST_OF_A_WRAPPED_EDGE = 140
+_COST_OF_A_WRAPPED_EDGE = 260
 _GUTTER = 18
 _PITCH = 7
 _HEADROOM = 40

@@ -14,6 +14,9 @@ from moco_nb.notebook.outline import spellings
 from moco_nb.notebook.rows import ValueNames, input_op
 from moco_nb.rewrite import History, Rewrite
 
+_SPARE_PARTS = ("Identity", "Refused")
+"""What lowering makes of a node's unused outputs."""
+
 
 class Trace(NamedTuple):
     stage: str
@@ -113,5 +116,6 @@ def _descendants(
             if not sources.isdisjoint(origins := source_names(value.origin)):
                 yield value, value, "Const", tuple(origins)
         for node in inner.nodes:
-            if node.outputs and descends(node, sources):
+            is_spare = node.op.name in _SPARE_PARTS and not inner.use_counts[node.output]
+            if node.outputs and not is_spare and descends(node, sources):
                 yield _key(node), node.output, node.op.name, tuple(node.sources)

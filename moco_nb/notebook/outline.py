@@ -123,7 +123,9 @@ class Outline:
             groups += group.children
         groups = [group for group in groups if group.children]
         exact = [group for group in groups if name in (group.name, group.title)]
-        for group in exact or [group for group in groups if group.name.endswith(name)]:
+        for group in exact or [
+            group for group in groups if group.name.endswith(name.removeprefix("…"))
+        ]:
             return group
         titles = [group.title for group in groups]
         raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.notebook.facts import facts_of
+from moco_nb.notebook.facts import facts_of, graphs_in
 from moco_nb.notebook.words import (
     amount,
     counted,
@@ -34,6 +34,7 @@ _DIALECTS = {
 _FORMATS = {**_DIALECTS, "graphdef": "GraphDef", "savedmodel": "SavedModel", "keras": "Keras"}
 _MOST_LISTED = 4
 _MOST_NOTES = 12
+_LINE_LENGTH = 80
 
 
 class Overview(NamedTuple):
@@ -61,11 +62,29 @@ def kind_of(graph: Graph) -> str:
     return f"{dialect} {written}" if graph.dialect == "tf" and written else dialect
 
 
-def op_counts(nodes: Iterable[Node], most: int) -> str:
-    counts = Counter(node.op.name for node in nodes).most_common()
-    listed = [f"{count} {shortened(op, 40)}" for op, count in counts[:most]]
-    rest = sum(count for _, count in counts[most:])
-    return ", ".join(listed) + f" and {rest} more" * bool(rest) or "none"
+def op_counts(nodes: Iterable[Node], length: int = _LINE_LENGTH) -> str:
+    """The commonest ops, as many as fit in `length` characters."""
+    return _listed(Counter(node.op.name for node in nodes).most_common(), length)
+
+
+def _listed(counts: list[tuple[str, int]], length: int = _LINE_LENGTH) -> str:
+    texts = [f"{count} {shortened(op, length - 8)}" for op, count in counts[:20]]
+    for shown in range(len(texts), 0, -1):
+        rest = sum(count for _, count in counts[shown:])
+        text = ", ".join(texts[:shown]) + f" and {rest:,} more" * bool(rest)
+        if len(text) <= length or shown == 1:
+            return text
+    return "none"
+
+
+def _main_ops(graph: Graph) -> str:
+    """The layers first, then the other ops that run, then those that only make constants."""
+    facts = facts_of(graph).of
+    counts = Counter(node.op.name for node in facts)
+    running = Counter(node.op.name for node, known in facts.items() if not known.is_constant)
+    layers = {node.op.name for node, known in facts.items() if known.multiply_adds}
+    order = sorted(counts, key=lambda op: (op not in layers, -running[op]))
+    return _listed([(op, counts[op]) for op in order])
 
 
 def _tensors(label: str, names: Iterable[str], values: Iterable[Value]) -> list[tuple[str, str]]:
@@ -105,34 +124,35 @@ def _notes(notes: Iterable[str]) -> list[str]:
 
 
 def graph_overview(graph: Graph) -> Overview:
-    nodes = list(graph.walk())
-    blocked = [node for node in nodes if node.blocker]
-    untyped = sum(not is_known(value.type) for node in nodes for value in node.outputs)
-    warnings = [f"Unsupported: {op_counts(blocked, 5)}"] if blocked else []
+    facts = facts_of(graph).of
+    blocked = [node for node, known in facts.items() if known.is_unsupported]
+    used = [value for _, inner in graphs_in(graph) for value in inner.use_counts if value]
+    untyped = sum(not is_known(value.type) for value in used)
+    warnings = [f"Unsupported: {op_counts(blocked)}"] if blocked else []
     if untyped:
         warnings.append(f"{counted(untyped, 'tensor')} of unknown shape or dtype")
-    number, _, noun = counted(len(nodes), "node").partition(" ")
+    number, _, noun = counted(len(facts), "node").partition(" ")
     return Overview(
         shortened(graph.name or "graph", 48),
         shortened(kind_of(graph), 40),
         [(number, noun), *_costs(graph)],
-        [*_interface(graph), ("ops", op_counts(nodes, 6))],
+        [*_interface(graph), ("ops", _main_ops(graph))],
         warnings,
     )
 
 
 def result_overview(result: Result) -> Overview:
     source, final = result.history.stages["imported"], result.graph
-    before, after = list(source.walk()), list(final.walk())
+    before, after = (len(facts_of(graph).of) for graph in (source, final))
     target = dotted(_FORMATS[result.options.to], result.options.quantize)
     return Overview(
         shortened(final.name or "model", 48),
         f"{shortened(kind_of(source), 40)} → {target}",
         [
-            (f"{len(before):,} → {len(after):,}", "nodes"),
+            (f"{before:,} → {after:,}", "nodes"),
             (file_size(result.nbytes), "file"),
             *_costs(final),
         ],
-        [*_interface(final), ("before", op_counts(before, 6)), ("after", op_counts(after, 6))],
+        [*_interface(final), ("before", _main_ops(source)), ("after", _main_ops(final))],
         _notes(result.notes),
     )

@@ -15,15 +15,15 @@ from moco_nb.formats.files import save_atomically
 from moco_nb.ir import Graph, Node
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.items import Item
+from moco_nb.notebook.items import SPAN, Item
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, graph_overview
 from moco_nb.notebook.scene import Scene, scene
 from moco_nb.notebook.style import BODY, FIGURE, HEADING, SMALL, TAG, TITLE
-from moco_nb.notebook.words import counted, shortened, shortened_name
+from moco_nb.notebook.words import counted, shortened_name
 
 PAGE_WIDTH = 900
-_NARROWEST_PAGE = 620
+_NARROWEST_PAGE = 660
 _MARGIN = 20
 _REGION_BYTES = 120_000
 """How much HTML the regions may add, so that a notebook's output stays small."""
@@ -121,8 +121,10 @@ def _hint(level: Sequence[Item]) -> str:
     closed = [item for item in level if item.kind == "group"]
     if not closed:
         return ""
-    name = max(closed, key=lambda item: len(item.nodes())).title.rpartition(" … ")[2]
-    return f"Open a group with graph.show(inside={shortened(name, 40)!r}), or graph.explore()."
+    name = max(closed, key=lambda item: len(item.nodes())).title.rpartition(SPAN)[2]
+    return (
+        f"Open a group with the graph's .show(inside={shortened_name(name, 40)!r}) or .explore()."
+    )
 
 
 def _regions(
@@ -190,12 +192,13 @@ def _headline(overview: Overview) -> Drawing:
         f'<rect class="panel" x="{start}" width="{length}" height="19" rx="9.5"/>',
         TAG.text(start + length / 2, 13, overview.kind, "muted", "middle"),
     ]
-    x = 0
-    for number, noun in overview.figures:
-        x += FIGURE.width(number)
-        parts += [FIGURE.text(x, 42, number, "ink", "end"), BODY.text(x + 5, 42, noun, "muted")]
-        x += BODY.width(noun) + 27
-    return Drawing(max(start + length, x - 22), 48, "".join(parts))
+    figures = [
+        FIGURE.span(number, "ink", 22 * bool(index)) + BODY.span(noun, "muted", 5)
+        for index, (number, noun) in enumerate(overview.figures)
+    ]
+    width = sum(FIGURE.width(number) + BODY.width(noun) + 27 for number, noun in overview.figures)
+    parts.append(f'<text y="42">{"".join(figures)}</text>')
+    return Drawing(max(start + length, width), 48, "".join(parts))
 
 
 def _details(overview: Overview, width: int) -> Drawing:
@@ -205,7 +208,7 @@ def _details(overview: Overview, width: int) -> Drawing:
     parts, y = [], 0
     for label, text, ink in entries:
         parts.append(BODY.text(0, y + 17, label, "muted"))
-        fitting = int(0.94 * len(text) * (width - indent) / max(BODY.width(text), 1))
+        fitting = int(0.97 * len(text) * (width - indent) / max(BODY.width(text), 1))
         for line in wrap(text, max(fitting, 20), max_lines=5, placeholder=" …"):
             y += 17
             parts.append(BODY.text(indent, y, line, ink))

@@ -56,9 +56,10 @@ def type_from(value: Value) -> str:
     return "unknown" if value.type.dtype is None and value.type.shape is None else value.basis
 
 
-def remark(node: Node) -> str:
+def remark(node: Node, facts: Facts) -> str:
     """Why a node cannot be converted, or else why it is there."""
-    return f"unsupported: {node.blocker}" if node.blocker else node.note
+    known = facts.of[node]
+    return "unsupported: " * known.is_unsupported + str(known.blocker or node.note)
 
 
 def rows(graph: Graph) -> Iterator[tuple[Value, Row]]:
@@ -97,7 +98,7 @@ def _rows(graph: Graph, top: Graph, facts: Facts, names: ValueNames) -> Iterator
                 inputs=inputs,
                 parameters=0 if index else known.parameters,
                 multiply_adds=0 if index else known.multiply_adds,
-                note=remark(node),
+                note=remark(node, facts),
             )
             yield value, row
     yield from constants(graph.outputs)

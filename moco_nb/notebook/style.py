@@ -58,6 +58,9 @@ class Font(NamedTuple):
         classes = f"{self.name} {ink} {anchor}".rstrip()
         return f'<text x="{x:g}" y="{y:g}" class="{classes}">{escape(printable(text))}</text>'
 
+    def span(self, text: str, ink: str, gap: int) -> str:
+        return f'<tspan dx="{gap}" class="{self.name} {ink}">{escape(printable(text))}</tspan>'
+
 
 TITLE = Font("title", 18, True)
 FIGURE = Font("figure", 14, True)

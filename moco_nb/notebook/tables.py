@@ -63,7 +63,7 @@ def summary(graph: Graph) -> pd.DataFrame:
             len(nodes),
             sum(facts[node].parameters for node in nodes),
             sum(facts[node].multiply_adds or 0 for node in nodes),
-            sum(node.blocker is not None for node in nodes),
+            sum(facts[node].is_unsupported for node in nodes),
         )
         for (op, dialect), nodes in sorted(by_op.items(), key=lambda op: (-len(op[1]), op[0]))
     ]

@@ -41,7 +41,7 @@ def details(item: Item, outline: Outline, link: Callable[[Value], int | None]) -
     return {
         "name": printable(item.name),
         "op": printable(str(node.op)) if node else item.kind,
-        "note": printable(remark(node)) if node else "",
+        "note": printable(remark(node, outline.facts)) if node else "",
         "histograms": histograms,
         "sections": [(title, _limited(entries)) for title, entries in sections.items() if entries],
     }
@@ -89,7 +89,7 @@ def _limited(entries: list[Entry]) -> list[Entry]:
 def _stored(value: Value, outline: Outline) -> Value | None:
     """The constant itself, or the one that a chain of constant nodes makes it from."""
     while value.const is None and value in outline.facts.constant_values:
-        value = next(filter(None, outline.facts.constant_values[value].inputs))
+        value = next(filter(None, outline.facts.constant_values[value].inputs), Value())
     return value if value.const else None
 
 

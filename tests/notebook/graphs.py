@@ -1,0 +1,52 @@
+"""Hand-built graphs of the kinds that are hard to draw."""
+
+import numpy as np
+
+import moco_nb as mn
+from moco_nb.ir import Dialect
+from tests.support import sample
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def residual(blocks, name=lambda block, layer: f"net/block_{block}/{layer}"):
+    b = mn.Builder()
+    x = b.input("x", "float32", [1, 6, 5, 4])
+    for block in range(blocks):
+        b.name = b.origin = name(block, "conv")
+        y = b.conv(x, b.const(sample([4, 3, 3, 4], seed=block)), padding="same")
+        b.name = b.origin = name(block, "relu")
+        y = b.relu(y)
+        b.name = b.origin = name(block, "add")
+        x = b.add(x, y)
+    return b.graph({"y": x}, "residual")
+
+
+def loop():
+    b = mn.Builder()
+    x, count = b.input("x", "float32", [1, 2]), b.input("count", "int32", [])
+    b.name = b.origin = "loop"
+    _, y = b.while_loop(
+        lambda b, i, y: b.less(i, count),
+        lambda b, i, y: [b.add(i, 1), b.tanh(b.dense(y, b.const(sample([2, 2]))))],
+        [b.const(0), x],
+    )
+    return b.graph({"y": y}, "looping")
+
+
+def opaque(op="Mystery"):
+    b = mn.Builder()
+    (y,) = b.emit(Dialect("tf")[op], [b.input("x", "float32", [2, 3])], {op: op})
+    return b.graph({"y": b.relu(y)}, "opaque")
+
+
+def named(text, blocks=1):
+    """With this text wherever a model can put one."""
+    b = mn.Builder()
+    x = b.input(f"{text} in", "float32", [text, 3])
+    for block in range(blocks):
+        b.name = b.origin = f"{text}{block}/{text}" if block else text
+        weights = b.const(np.arange(9, dtype="float32").reshape(3, 3))
+        weights.name = f"{text} weights {block}"
+        x = b.tanh(b.dense(x, weights))
+    return b.graph({f"{text} out": x}, text)
