@@ -44,6 +44,11 @@ class Options(NamedTuple):
     custom_ops: tuple[str, ...] = ()
     skip_passes: tuple[str, ...] = ()
 
+    @property
+    def asks_for_quantization(self) -> bool:
+        given = self.quantize, self.calibration, self.min_snr, self.io_dtype
+        return bool(self.keep_float) or any(option is not None for option in given)
+
 
 def names(keyword: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     """One name or several, as a tuple."""

@@ -152,9 +152,9 @@ def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[
     target = exporter(options.to)
     history = History(imported, options.skip_passes)
     history.notes += imported.metadata.get("notes", ())
-    history.run("canonical", getattr(target, "before_lowering", lambda _: [])(options))
+    history.run("canonical", target.before_lowering(options))
     optimise(history, target.CHANNELS_LAST, options.io_layout)
-    if options.quantize or options.io_dtype or options.min_snr or options.calibration is not None:
+    if options.asks_for_quantization:
         from moco_nb.passes.quantize import quantization_passes
 
         if blockers := find_blockers(history.graph, imported, ("canonical",)):
@@ -164,6 +164,11 @@ def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[
     history.check_skipped_names()
     blockers = find_blockers(history.graph, imported, target.DIALECTS)
     if target.KEEPS_SIGNATURES and (others := imported.metadata.get("other_signatures")):
+        if options.quantize in ("int8", "int16x8"):
+            raise UsageError(
+                "The model has several signatures, and one set of samples cannot calibrate them "
+                "all. Choose one with signature= (--signature)."
+            )
         compiled = [_compile(typed_part(other, Selection()), options) for other in others]
         blockers += [blocker for *_, found in compiled for blocker in found]
         signatures = {"other_signatures": tuple(other.graph for other, *_ in compiled)}

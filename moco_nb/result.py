@@ -78,6 +78,15 @@ class Result:
         """What became of a source node, or where a final node came from."""
         return views().trace(self, name)  # type: ignore[no-any-return]
 
+    def damage(self) -> DataFrame:
+        """A row for each quantised tensor: its noise on the samples, and its worst channel."""
+        from pandas import DataFrame
+
+        rows = self.stages.get("quantized", self.graph).metadata.get("damage")
+        if rows is None:
+            raise UsageError("Damage is measured with quantize='int8' or 'int16x8', and samples.")
+        return DataFrame(list(rows))
+
     def explore(self) -> Any:
         """A widget that steps through the stages, the passes and each rewrite."""
         return views().explore_result(self)

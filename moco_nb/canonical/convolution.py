@@ -109,8 +109,16 @@ def _conv(
     padding: Padding,
     groups: int,
 ) -> Any:
+    window = Window(weights.shape[1:-1], strides, dilations)
     total: Any = 0 if bias is None else bias
-    for position, seen in Window(weights.shape[1:-1], strides, dilations).taps(x, padding):
+    if (
+        len(weights) == groups == x.shape[-1]
+        and (patches := window.patches(x, padding)) is not None
+    ):
+        kernel = "klm"[: x.ndim - 2]
+        taps = np.ascontiguousarray(np.moveaxis(weights[..., 0], 0, -1))
+        return np.einsum(f"...c{kernel},{kernel}c->...c", patches, taps) + total
+    for position, seen in window.taps(x, padding):
         part = _mix_channels(seen, weights[:, *position], groups)
         total = np.add(part, total, out=part)
     return total

@@ -93,15 +93,26 @@ class Window(NamedTuple):
                 require(False, f"a window of {extent} does not fit an input of {size}")
         return tuple(outputs)
 
-    def taps(self, x: Array, padding: Padding, fill: Any = 0) -> Iterator[tuple[Any, Array]]:
-        """For each kernel position, what it sees of a channels-last array at every step."""
+    def _padded(self, x: Array, padding: Padding, fill: Any) -> Array:
         pads = self.padding(x.shape[1:-1], padding)
         assert pads != "same"
-        counts: Any = self.output_sizes(x.shape[1:-1], pads)
-        if np.any(pads):
-            x = np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill)
+        return np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill) if np.any(pads) else x
+
+    def taps(self, x: Array, padding: Padding, fill: Any = 0) -> Iterator[tuple[Any, Array]]:
+        """For each kernel position, what it sees of a channels-last array at every step."""
+        counts: Any = self.output_sizes(x.shape[1:-1], self.padding(x.shape[1:-1], padding))
+        x = self._padded(x, padding, fill)
         for position in np.ndindex(self.kernel):
             yield position, x[self.view(position, counts)]
+
+    def patches(self, x: Array, padding: Padding) -> Array | None:
+        """A view as [batch, *steps, channels, *kernel]; None if the window never fits."""
+        x = self._padded(x, padding, 0)
+        if any(size < extent for size, extent in zip(x.shape[1:], self.extents)):
+            return None
+        axes: Any = tuple(range(1, x.ndim - 1))
+        windows = np.lib.stride_tricks.sliding_window_view(x, self.extents, axes)
+        return windows[tuple(slice(None, None, n) for n in (1, *self.strides, 1, *self.dilations))]
 
     def view(self, position: Sequence[int], counts: Sequence[int]) -> tuple[slice, ...]:
         axes = zip(position, self.dilations, self.strides, counts)
