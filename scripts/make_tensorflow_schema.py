@@ -23,7 +23,13 @@ UNUSED_FIELDS = [
     "tensorflow.SavedObjectGraph.nodes",
     "tensorflow.TensorInfo.CompositeTensor.type_spec",
 ]
-INTERNAL_OPS = ["_FusedConv2D", "_FusedMatMul", "_FusedBatchNormEx", "_FusedDepthwiseConv2dNative"]
+INTERNAL_OPS = [
+    "_FusedConv2D",
+    "_FusedMatMul",
+    "_FusedBatchNormEx",
+    "_FusedDepthwiseConv2dNative",
+    "_SwitchN",
+]
 """Grappler leaves these in optimised graphs; tf.raw_ops does not list them."""
 
 

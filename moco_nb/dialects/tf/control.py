@@ -3,49 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.dialects.tf import lists
 from moco_nb.dialects.tf.control_recurrent import as_recurrent_layer
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.errors import NotConstant, Unsupported
-from moco_nb.ir import Graph, Value
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Node, TensorType, Value
 
 Regions = tuple[Graph, ...]
 LOOPS = ("While", "StatelessWhile")
+SWITCHES = ("Switch", "_SwitchN")
+_DATAFLOW = ("Enter", "Exit", "LoopCond", "NextIteration")
 
 
-@tf.op("Switch")
-def switch(b: Builder, x: Value, predicate: Value) -> list[Value]:
-    """The choice is made by the If that this is part of."""
-    return [x, x]
+def forwarded(node: Node) -> list[tuple[Value, Value]]:
+    """Each output that is one of the node's inputs passed on, with that input."""
+    if node.op.name in SWITCHES:
+        return [(output, x) for x in node.inputs[:1] for output in node.outputs]
+    is_merged = node.op.name == "Merge" and len(node.inputs) == 1
+    if is_merged or node.op.name in ("Identity", "IdentityN", "RefIdentity", *_DATAFLOW):
+        return list(zip(node.outputs, node.inputs))
+    return []
 
 
-@tf.op("_Merged", "PlaceholderWithDefault")
+@tf.op(*SWITCHES)
+def switch(
+    b: Builder, x: Value, choice: Value, *, output_types: Sequence[TensorType]
+) -> list[Value]:
+    """The choice is made by the If or Case that this is part of."""
+    return [x] * len(output_types)
+
+
+@tf.op(*_DATAFLOW, "PlaceholderWithDefault")
 def forward(b: Builder, x: Value) -> Value:
     return x
 
 
 @tf.op("Merge")
-def merge(b: Builder, x: Value, *others: Value) -> list[Value]:
+def merge(b: Builder, x: Value, *others: Value) -> Value:
+    """It reads the If or Case that the importer made of its inputs."""
     if others:
-        raise Unsupported("its inputs are not the two sides of one Switch")
-    return [x, b.const(0)]
+        raise Unsupported("its inputs are not the sides of one Switch")
+    return x
 
 
 @tf.op("_Refused")
 def refused(b: Builder, *inputs: Value, reason: str) -> Value:
     raise Unsupported(reason)
-
-
-@tf.op("_DropoutMask")
-def dropout_mask(b: Builder, shape: Value, level: Value, *, keeps_all_at: float) -> Value:
-    """`floor(level + noise)` if `keeps_all_at` is 1; `noise >= level` if it is 0."""
-    if not level.const:
-        raise NotConstant(f"this dropout is random unless {level.name!r} is {keeps_all_at}")
-    if (level.array != keeps_all_at).any():
-        raise Unsupported("this dropout is switched on, so its result is random")
-    return b.fill(shape, 1, level.dtype if keeps_all_at else "bool")
 
 
 def _truth(b: Builder, x: Value) -> Value:
@@ -79,7 +85,7 @@ def _branches(
         results = enumerate(_results(b, region, arguments))
         filled |= {i: value for i, value in results if lists.is_filled(value)}
 
-    def run(b: Builder, region: Graph) -> list[Value]:
+    def run(region: Graph, b: Builder) -> list[Value]:
         results = b.inline(region, arguments)
         for i, example in filled.items():
             if lists.is_blank(results[i]):
@@ -88,7 +94,7 @@ def _branches(
                 results[i] = lists.sized(b, results[i], sizes)
         return results
 
-    return [lambda b, region=region: run(b, region) for region in regions]  # type: ignore[misc]
+    return [partial(run, region) for region in regions]
 
 
 @tf.op("If", "StatelessIf")
@@ -119,10 +125,12 @@ def _passes_through(body: Graph, position: int) -> bool:
     value = body.outputs[position]
     while node := body.producers.get(value):
         index = node.outputs.index(value)
-        is_nested = node.op.name in LOOPS and _passes_through(node.regions[1], index)
-        if not is_nested and node.op.name not in ("Identity", "IdentityN"):
+        if node.op.name in LOOPS and _passes_through(node.regions[1], index):
+            value = node.inputs[index]
+        elif source := dict(forwarded(node)).get(value):
+            value = source
+        else:
             return False
-        value = node.inputs[index]
     return value is body.inputs[position]
 
 

@@ -236,9 +236,15 @@ def array_size(b: Builder, grows: Value, items: Value) -> Value:
 
 @tf.op("TensorArrayGatherV3")
 def array_gather(
-    b: Builder, grows: Value, indices: Value, items: Value, *, is_range: bool = False
+    b: Builder,
+    grows: Value,
+    indices: Value,
+    items: Value,
+    *,
+    element_shape: Declared,
+    is_range: bool = False,
 ) -> Value:
-    return _gather(b, items, indices, is_range)
+    return _gather(b, sized(b, items, _item_sizes(b, element_shape)), indices, is_range)
 
 
 @tf.op("TensorArrayScatterV3")

@@ -13,7 +13,7 @@ from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
 from moco_nb.formats.files import snapshot
 from moco_nb.formats.tensorflow import SCHEMA
-from moco_nb.formats.tensorflow.tensors import layout_of, view
+from moco_nb.formats.tensorflow.tensors import layout_of, read_varints, view
 from moco_nb.formats.wire import read_varint
 from moco_nb.ir import Array
 from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
@@ -29,14 +29,6 @@ def _checksum(data: memoryview) -> int:
     """CRC-32C, masked as LevelDB stores it."""
     crc = google_crc32c.value(np.frombuffer(data, np.uint8))
     return int(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]:
-    numbers = []
-    for _ in range(count):
-        number, at = read_varint(data, at)
-        numbers.append(number)
-    return numbers, at
 
 
 def _unsnappied(block: memoryview) -> memoryview:
@@ -59,7 +51,7 @@ def _block_entries(table: memoryview, offset: int, size: int) -> Iterator[tuple[
     restarts = int.from_bytes(block[-4:], "little")
     at, key, end = 0, b"", len(block) - 4 * (restarts + 1)
     while at < end:
-        (shared, unshared, length), at = _varints(block, at, 3)
+        (shared, unshared, length), at = read_varints(block, at, 3)
         key = key[:shared] + block[at : at + unshared]
         at += unshared + length
         if at > end or len(key) > 2**12:
@@ -70,10 +62,10 @@ def _block_entries(table: memoryview, offset: int, size: int) -> Iterator[tuple[
 def _table_entries(table: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     if len(table) < _FOOTER_SIZE or table[-8:] != _MAGIC:
         raise InvalidModel("it is cut short")
-    (*_, offset, size), _ = _varints(table, len(table) - _FOOTER_SIZE, 4)
+    (*_, offset, size), _ = read_varints(table, len(table) - _FOOTER_SIZE, 4)
     read_up_to = 0
     for _, handle in _block_entries(table, offset, size):
-        (offset, size), _ = _varints(handle, 0, 2)
+        (offset, size), _ = read_varints(handle, 0, 2)
         if offset < read_up_to:
             raise InvalidModel("its blocks overlap")
         read_up_to = offset + size

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.formats.wire import read_varint
 from moco_nb.ir import Array, Constant
 from moco_nb.ir.dtypes import numpy_dtype
 
@@ -72,15 +74,32 @@ def view(content: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Arr
     return np.frombuffer(content, numpy_dtype(dtype)).reshape(shape)
 
 
+def _packed_strings(content: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
+    """Every length, then every string."""
+    try:
+        lengths, start = read_varints(memoryview(content), 0, math.prod(shape))
+    except IndexError:
+        raise InvalidModel("its strings are cut short") from None
+    ends = pairwise(accumulate(lengths, initial=start))
+    return np.array([bytes(content[at:end]) for at, end in ends], object).reshape(shape)
+
+
+def read_varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]:
+    numbers = []
+    for _ in range(count):
+        number, at = read_varint(data, at)
+        numbers.append(number)
+    return numbers, at
+
+
 def constant_of(proto: Any, payload: Payload) -> Constant:
     """A view of the file where it holds every element, else one that allocates nothing yet."""
     dtype, shape = layout_of(proto.dtype, proto.tensor_shape)
     if dtype in ("resource", "variant"):
         raise Unsupported(f"it holds a serialised {dtype}")
     if content := proto.tensor_content:
-        if dtype == "string":
-            raise Unsupported("it holds packed strings")
-        return Constant.of(view(payload(content), dtype, shape))
+        read = _packed_strings if dtype == "string" else view
+        return Constant.of(read(payload(content), dtype, shape))
     listed, size = _listed_elements(proto, dtype), math.prod(shape)
     if len(listed) >= size:
         return Constant.of(listed[:size].reshape(shape))

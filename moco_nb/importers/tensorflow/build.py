@@ -8,10 +8,11 @@ from typing import TypeAlias
 import numpy as np
 
 from moco_nb.dialects.tf import tf
+from moco_nb.dialects.tf.control import forwarded
 from moco_nb.errors import UsageError
 from moco_nb.importers.tensorflow.definitions import Body, Definition, Tensor, tensor_name
 from moco_nb.importers.tensorflow.scopes import CALLS
-from moco_nb.ir import Array, Constant, Graph, Node, TensorType, Value
+from moco_nb.ir import Array, Constant, Graph, Node, Value
 from moco_nb.ir.text import UniqueNames
 from moco_nb.ir.types import UNKNOWN
 
@@ -19,7 +20,12 @@ Weights: TypeAlias = Mapping[str, Callable[[], Array]]
 """Reads a variable's value, by the name of its node."""
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-_FORWARDERS = ("Identity", "IdentityN", "Switch", "_Merged", "While", "StatelessWhile")
+_INDICES_AT = {
+    "TensorArrayGatherV3": 1,
+    "TensorArrayScatterV3": 1,
+    "TensorListGather": 1,
+    "TensorListScatterIntoExistingList": 2,
+}
 
 
 class GraphBuilder:
@@ -33,6 +39,7 @@ class GraphBuilder:
         self._names = UniqueNames(self._reserved)
         self._flows: set[Value] = set()
         """A TensorArray's flow is declared as a float, but here it holds the elements."""
+        self._ranges: dict[Value, tuple[Value, ...]] = {}
         self._depth = 0
 
     def run(self, body: Body, arguments: Sequence[Value], caller: str = "") -> list[Value]:
@@ -44,7 +51,7 @@ class GraphBuilder:
                 inputs = tuple([values[tensor] for tensor in step.inputs])
             except KeyError as error:
                 raise _cut_inside(step.name, error.args[0][0].removesuffix(":0")) from None
-            outputs = self._emit(step, name, inputs, caller if body.function == "" else name)
+            outputs = self._emit(step, name, inputs, name if body.function else caller)
             for index, value in enumerate(outputs):
                 values[step.name, index] = value
         return [values[tensor] for tensor in body.results]
@@ -79,35 +86,36 @@ class GraphBuilder:
             self._region(body, arguments, name if body.function else caller) for body in step.bodies
         )
         outputs = tuple([Value(t, tensor_name(name, i)) for i, t in enumerate(step.types)])
-        if op.startswith("TensorArray"):
-            self._flows.update(value for value in outputs if value.type is UNKNOWN)
-        elif self._flows:
-            self._follow_flows(op, inputs, outputs, regions)
         attrs = step.attrs
+        if op in _INDICES_AT and self._counts_up(inputs[_INDICES_AT[op]]):
+            attrs = {**attrs, "is_range": True}
+        elif op == "Range":
+            self._ranges[outputs[0]] = inputs
         if Constant in map(type, attrs.values()):
             attrs = {k: v.numpy() if isinstance(v, Constant) else v for k, v in attrs.items()}
-        self.nodes.append(Node(tf[op], inputs, outputs, attrs, regions, name))
+        self._add(Node(tf[op], inputs, outputs, attrs, regions, name))
         return outputs
 
-    def _follow_flows(
-        self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], regions: Sequence[Graph]
-    ) -> None:
-        if op in _FORWARDERS:
-            sources = [inputs[0]] * 2 if op == "Switch" else inputs
-        else:
-            sources = regions[0].outputs if regions else ()
-        for source, value in zip(sources, outputs):
-            if source in self._flows:
-                value.type = UNKNOWN
-                self._flows.add(value)
+    def _counts_up(self, indices: Value) -> bool:
+        """Indices 0, 1, 2... need no gather or scatter, even where their count is open."""
+        start_and_step = self._ranges.get(indices, ())[::2]
+        return [x.item for x in start_and_step if x.const and x.const.size == 1] == [0, 1]
+
+    def _add(self, node: Node) -> None:
+        self.nodes.append(node)
+        if node.op.name.startswith("TensorArray"):
+            self._flows.update(value for value in node.outputs if value.type is UNKNOWN)
+        elif self._flows:
+            results = zip(node.outputs, node.regions[-1].outputs) if node.regions else ()
+            for value, source in (*forwarded(node), *results):
+                if source in self._flows:
+                    value.type = UNKNOWN
+                    self._flows.add(value)
 
     def _rename(self, result: Value, call: str, index: int) -> Value:
         """A call's output keeps its name, which signatures and users refer to."""
-        value = Value(TensorType.of(result.type.dtype, None), tensor_name(call, index))
-        if result.const or result.type is UNKNOWN:
-            value.type = UNKNOWN
-        self._follow_flows("Identity", [result], [value], ())
-        self.nodes.append(Node(tf["Identity"], (result,), (value,), name=value.name))
+        value = Value(UNKNOWN, tensor_name(call, index))
+        self._add(Node(tf["Identity"], (result,), (value,), name=value.name))
         return value
 
     def _region(self, body: Body, arguments: Sequence[Value], caller: str) -> Graph:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+from moco_nb.dialects.tf.control import SWITCHES
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.importers.tensorflow.definitions import (
     Body,
@@ -31,11 +32,6 @@ def structure(definitions: Definitions) -> None:
         loops = [_close_frame(definitions, frame, names) for frame in _frames(definitions)]
         _close_branches(definitions, names)
         _fill_loops(definitions, loops)
-
-
-def _forward(definition: Definition, tensor: Tensor) -> None:
-    """Leaves the node in place under its name, passing on `tensor`."""
-    definition.op, definition.inputs, definition.attrs = "Identity", [tensor], {}
 
 
 class _Frame(NamedTuple):
@@ -106,12 +102,9 @@ def _close_frame(definitions: Definitions, frame: _Frame, names: UniqueNames) ->
     definitions[node.name] = node
     position = {merge: index for index, merge in enumerate(frame.merges)}
     for exit_, merge in frame.exits:
-        _forward(exit_, (node.name, position[merge]))
-        exit_.controls = []
+        exit_.inputs, exit_.controls = [(node.name, position[merge])], []
     results = [merge.inputs[1] for merge in frame.merges]
     results += [(enter.name, 0) for enter in invariants]
-    for name, _ in (*results[: len(starts)], *conditions):
-        _forward(definitions[name], definitions[name].inputs[0])
     for switch in frame.switches:
         switch.op, switch.inputs = "IdentityN", [switch.inputs[0]] * 2
     for parameter in parameters:
@@ -137,10 +130,11 @@ def _through_identities(definitions: Definitions, tensor: Tensor) -> Tensor:
 
 
 class _Branch(NamedTuple):
-    """Merges that can be the outputs of one If, each with its inputs as false, then true."""
+    """Merges that can be the outputs of one If or Case, their inputs in the order of its sides."""
 
     predicate: Tensor
     guard: Guard
+    count: int
     merges: list[Definition]
 
 
@@ -150,16 +144,20 @@ class _Guards:
     def __init__(self, definitions: Definitions) -> None:
         self.of_node: dict[str, Guard] = {}
         self.branches: list[_Branch] = []
+        self.indices: set[Tensor] = set()
+        """The predicates that are integers."""
         self._predicates: dict[str, Tensor] = {}
-        self._unread: dict[tuple[Tensor, Guard], _Branch] = {}
+        self._unread: dict[tuple[Tensor, Guard, int], _Branch] = {}
         self._branch_of: dict[str, _Branch] = {}
         for node in ordered(definitions, definitions):
             self._close_branches_read_by(node)
-            if node.op == "Switch":
+            if node.op in SWITCHES:
                 self._predicates[node.name] = _through_identities(definitions, node.inputs[1])
+            if node.op == "_SwitchN":
+                self.indices.add(self._predicates[node.name])
             guards = [*map(self.of_tensor, node.inputs), *[self.of_node[n] for n in node.controls]]
-            if node.op == "Merge" and len(node.inputs) == 2:
-                self.of_node[node.name] = self._merge(node, *guards[:2]).union(*guards[2:])
+            if node.op == "Merge" and (count := len(node.inputs)) > 1:
+                self.of_node[node.name] = self._merge(node, guards[:count]).union(*guards[count:])
             else:
                 self.of_node[node.name] = _ALWAYS.union(*guards)
             check_nesting(len(self.of_node[node.name]))
@@ -174,31 +172,34 @@ class _Guards:
         """A later Merge may depend on `node`, so it cannot join an If that `node` reads."""
         for name in node.predecessors:
             branch = self._branch_of.get(name)
-            if branch and self._unread.get(branch[:2]) is branch:
-                del self._unread[branch[:2]]
+            if branch and self._unread.get(branch[:3]) is branch:
+                del self._unread[branch[:3]]
 
-    def _merge(self, merge: Definition, first: Guard, second: Guard) -> Guard:
-        guard = first & second
-        for predicate, side in sorted(first - second):
-            if (predicate, 1 - side) in second - first:
-                if (predicate, guard) not in self._unread:
-                    self.branches.append(_Branch(predicate, guard, []))
-                    self._unread[predicate, guard] = self.branches[-1]
-                self._branch_of[merge.name] = self._unread[predicate, guard]
-                self._branch_of[merge.name].merges.append(merge)
-                merge.inputs = merge.inputs[:: -1 if side else 1]
+    def _merge(self, merge: Definition, guards: list[Guard]) -> Guard:
+        shared, count = guards[0].intersection(*guards), len(guards)
+        for predicate, _ in sorted(guards[0] - shared):
+            sides = [dict(guard - shared).get(predicate, -1) for guard in guards]
+            if sorted(sides) == list(range(count)):
+                if (key := (predicate, shared, count)) not in self._unread:
+                    self._unread[key] = _Branch(*key, [])
+                    self.branches.append(self._unread[key])
+                self._branch_of[merge.name] = self._unread[key]
+                self._unread[key].merges.append(merge)
+                merge.inputs = [tensor for _, tensor in sorted(zip(sides, merge.inputs))]
                 break
-        return guard
+        return shared
 
 
 def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
     guards = _Guards(definitions)
     for branch in sorted(guards.branches, key=lambda branch: -len(branch.guard)):
         merges = branch.merges
-        sides = [[merge.inputs[side] for merge in merges] for side in (1, 0)]
+        is_case = branch.predicate in guards.indices
+        order = range(branch.count) if is_case else (1, 0)
+        sides = [[merge.inputs[side] for merge in merges] for side in order]
         insides = [
             _inside(definitions, guards, results, (branch.predicate, side))
-            for side, results in zip((1, 0), sides)
+            for side, results in zip(order, sides)
         ]
         captured: dict[Tensor, None] = {}
         controls = [name for merge in merges for name in merge.controls]
@@ -214,10 +215,18 @@ def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
         scope = merges[0].name.rpartition("/")[0]
         types = [merge.types[0] for merge in merges]
         inputs = [branch.predicate, *captured]
-        node = Definition(names.claim(scope or "cond"), "If", types, inputs, controls, None, bodies)
+        node = Definition(
+            names.claim(scope or "cond"),
+            "Case" if is_case else "If",
+            types,
+            inputs,
+            controls,
+            None,
+            bodies,
+        )
         definitions[node.name], guards.of_node[node.name] = node, branch.guard
         for index, merge in enumerate(merges):
-            merge.op, merge.inputs, merge.controls = "_Merged", [(node.name, index)], []
+            merge.inputs, merge.controls = [(node.name, index)], []
 
 
 def _inside(

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from moco_nb.canonical import infer
 from moco_nb.dialects.tf.state import VARIABLES
-from moco_nb.errors import UsageError, suggestion
+from moco_nb.errors import MocoError, UsageError, suggestion
 from moco_nb.formats.tensorflow.signatures import attr_value
 from moco_nb.formats.tensorflow.tensors import Payload
 from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weights
@@ -60,7 +64,11 @@ def to_graph(program: Program, selection: Selection) -> Graph:
         metadata=program.metadata,
     )
     fed = [_find(program, scope, name) for name in selection.inputs or ()]
-    variables = [inputs[t] for t in fed if t and scope.protos[t[0]].op in VARIABLES]
+    variables = [
+        inputs[tensor]
+        for tensor in filter(None, fed)
+        if tensor[0] in program.weights or scope.protos[tensor[0]].op in VARIABLES
+    ]
     return with_explicit_state(graph, {*builder.variables, *variables}, selection)
 
 
@@ -88,17 +96,32 @@ def _inputs(program: Program, scope: Scope, selection: Selection) -> dict[Tensor
     for name in selection.cuts:
         if tensor := _find(program, scope, name):
             if tensor not in inputs:
-                inputs[tensor] = Value(_type_at(scope, tensor), tensor_name(*tensor))
+                inputs[tensor] = Value(_declared_type(program, scope, tensor), tensor_name(*tensor))
             if name.removesuffix(":0") != inputs[tensor].name.removesuffix(":0"):
                 inputs[tensor].name = name.removesuffix(":0")
+    for name, asked in (selection.inputs or {}).items():
+        tensor = _find(program, scope, name)
+        if tensor and asked.shape is None and scope.protos[tensor[0]].input:
+            with suppress(MocoError):  # what is cut off may be invalid
+                inputs[tensor].type = inputs[tensor].type.merge(_inferred_type(program, tensor))
     return inputs
 
 
-def _type_at(scope: Scope, tensor: Tensor) -> TensorType:
+def _inferred_type(program: Program, tensor: Tensor) -> TensorType:
+    """The type that the part of the graph before a cut gives, less the names of open sizes."""
+    type_ = infer(to_graph(program, Selection(outputs=(tensor_name(*tensor),)))).outputs[0].type
+    return TensorType(
+        type_.dtype, type_.shape and [d if isinstance(d, int) else None for d in type_.shape]
+    )
+
+
+def _declared_type(program: Program, scope: Scope, tensor: Tensor) -> TensorType:
     """What the file says of a tensor that is to be fed."""
     head, index = scope.head(tensor[0]), tensor[1]
     if head.op == "Const":
         return TensorType.of(head.attrs["value"].dtype, head.attrs["value"].shape)
+    if head.name in program.weights and head.op in PLACEHOLDERS:
+        return Value.constant(np.asarray(program.weights[head.name]())).type
     declared = head.types[index]
     if head.op in VARIABLES:
         return TensorType(head.attrs["dtype"], head.attrs["shape"])

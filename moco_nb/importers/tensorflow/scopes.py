@@ -17,7 +17,6 @@ from moco_nb.importers.tensorflow.definitions import (
     ordered,
     parse_tensor,
 )
-from moco_nb.importers.tensorflow.idioms import Idioms
 from moco_nb.ir import TensorType
 from moco_nb.ir.types import UNKNOWN
 
@@ -49,7 +48,7 @@ class Library:
     def body(self, name: str) -> Body:
         if name not in self._bodies:
             if name not in self.protos:
-                raise InvalidModel(f"it calls the function {name!r}, which the file lacks")
+                raise InvalidModel(f"The model calls the function {name!r}, which it lacks.")
             if name in self._reading:
                 raise Unsupported(f"the function {name!r} calls itself")
             self._reading.append(name)
@@ -64,7 +63,7 @@ class Library:
         signature, scope = Signature(proto.signature), Scope(proto.node_def, self)
         parameters = [scope.feed((a.name, 0), _declared(a.dtype)) for a in signature.inputs]
         if any(output.name not in proto.ret for output in signature.outputs):
-            raise InvalidModel(f"the function {name!r} does not return all its outputs")
+            raise InvalidModel(f"The function {name!r} does not return all its outputs.")
         results = [scope.tensor(proto.ret[output.name], name) for output in signature.outputs]
         effects = sorted(proto.control_ret.values())
         return scope.body(parameters, results, effects, name)
@@ -133,8 +132,6 @@ class Scope:
             try:
                 self._heads[name] = self._read_head(proto)
             except InvalidModel as error:
-                if str(error).endswith("."):
-                    raise
                 raise InvalidModel(f"Node {name!r} ({proto.op}) is not valid: {error}.") from None
         return self._heads[name]
 
@@ -196,10 +193,6 @@ class Scope:
         except Unsupported as reason:
             definition.op, definition.attrs = "_Refused", {"reason": str(reason)}
             return
-        except InvalidModel as error:
-            if str(error).endswith("."):
-                raise
-            raise InvalidModel(f"Node {definition.name!r} is not valid: {error}.") from None
         is_loop = definition.op.endswith("While")
         arguments = len(definition.inputs) - definition.op.endswith(("If", "Case"))
         wanted = [(arguments, len(definition.types))] * len(names)
@@ -226,6 +219,5 @@ class Scope:
                 found[name] = self._wire(name)
                 pending += found[name].predecessors
         definitions = fed | {name: found[name] for name in self.protos if name in found}
-        Idioms(definitions).recognise()
         structure(definitions)
         return Body(parameters, ordered(definitions, roots, fed), results, function)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from moco_nb.canonical import infer
-from moco_nb.dialects.tf.control import LOOPS
+from moco_nb.dialects.tf.control import LOOPS, forwarded
 from moco_nb.dialects.tf.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
@@ -19,7 +19,6 @@ _UPDATES = re.compile(
     r"Assign(Add|Sub)?(VariableOp)?|(Resource)?StridedSliceAssign|(Resource)?CountUpTo"
     r"|(Resource)?(Scatter(Nd)?(Update|Add|Sub|Mul|Div|Max|Min)|(Sparse)?Apply[A-Z]\w+)"
 )
-_ALIASES = ("Identity", "IdentityN", "RefIdentity", "Switch")
 
 
 class _Threading:
@@ -41,24 +40,19 @@ class _Threading:
 
     def _visit(self, node: Node) -> Node:
         name, inputs = node.op.name, node.inputs
+        for alias, source in forwarded(node):
+            if source in self.variable_of:
+                self.variable_of[alias] = self.variable_of[source]
         node = node.replace(inputs=tuple(map(self.now, inputs)))
-        if name in _ALIASES:
-            sources = [inputs[0]] * 2 if name == "Switch" else inputs
-            self._alias(sources, node.outputs)
-        elif node.regions:
+        if node.regions:
             return self._visit_regions(node, inputs if name in LOOPS else inputs[1:])
-        elif _UPDATES.fullmatch(name) and inputs:
+        if _UPDATES.fullmatch(name) and inputs:
             if (variable := self.variable_of.get(inputs[0])) is None:
                 raise Unsupported(f"Node {node.name!r} updates a variable chosen at run time.")
             node.outputs = node.outputs or (Value(name=node.name),)
             self.variable_of[node.output] = variable
             self._set(variable, node.output)
         return node
-
-    def _alias(self, sources: Collection[Value], aliases: Collection[Value]) -> None:
-        for source, alias in zip(sources, aliases):
-            if source in self.variable_of:
-                self.variable_of[alias] = self.variable_of[source]
 
     def _visit_regions(self, node: Node, arguments: tuple[Value, ...]) -> Node:
         passed = {i: self.variable_of[x] for i, x in enumerate(arguments) if x in self.variable_of}
@@ -122,9 +116,8 @@ def _targets(graph: Graph) -> set[Value]:
             for region in node.regions:
                 inner = _targets(region)
                 found.update(x for x, p in zip(node.inputs[skipped:], region.inputs) if p in inner)
-        if name in (*_ALIASES, *LOOPS):
-            sources = [node.inputs[0]] * 2 if name == "Switch" else node.inputs
-            found.update(x for x, alias in zip(sources, node.outputs) if alias in found)
+        aliases = zip(node.outputs, node.inputs) if name in LOOPS else forwarded(node)
+        found.update([source for alias, source in aliases if alias in found])
     return found
 
 
