@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
 from moco_nb.exporters.tflite_versions import operator_version
 from moco_nb.formats.files import Chunk, chunk_size
@@ -31,11 +32,17 @@ _STALE_METADATA = {"min_runtime_version", "CONVERSION_METADATA", "model_control_
 """Entries that describe the operators of the file they came from."""
 
 
-def write_model(graph: Graph, schema: Schema) -> list[Chunk]:
-    """Writes every node whose op is named in the schema, whatever its dialect."""
+def write_model(graph: Graph, schema: Schema, open_outputs: bool = True) -> list[Chunk]:
+    """Writes every node whose op is named in the schema, whatever its dialect.
+
+    Without `open_outputs`, only inputs and inner tensors say which of their sizes are open.
+    """
     model = _Model(schema)
     signed = [graph, *graph.metadata.get("other_signatures", ())]
     signatures = [model.add_signature(each) for each in signed]
+    for subgraph in () if open_outputs else model.subgraphs:
+        for index in subgraph["outputs"]:
+            subgraph["tensors"][index].pop("shape_signature", None)
     metadata = [
         {"name": name, "buffer": model.add_buffer(memoryview(data))}
         for name, data in graph.metadata.get("tflite_metadata", {}).items()
@@ -189,6 +196,12 @@ class _Tensors:
         self._taken = set(names.values())
 
     def index(self, value: Value, user: Node | None = None) -> int:
+        if user and (sparse := sparse_operand(user)) and sparse is value.const:
+            table = self._table(
+                value, self._model.buffer_of(sparse.values), self._name(value, user)
+            )
+            self.tables.append({**table, "sparsity": sparse.sparsity})
+            return len(self.tables) - 1
         if value not in self._indexes:
             buffer = self._model.buffer_of(value.const) if value.const else 0
             key = (buffer, value.type) if buffer else value

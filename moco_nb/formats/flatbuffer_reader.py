@@ -96,6 +96,16 @@ class Table:
         """A field that only some schemas have."""
         return self[name] if name in self.fields else None
 
+    def as_dict(self) -> dict[str, Any]:
+        """With all that it refers to, as the writer takes it."""
+        return {name: _plain(value) for name in self.fields if (value := self[name]) is not None}
+
     def _named(self, field: Field, number: Any) -> Any:
         """A number that the schema does not know stays a number."""
         return self._buffer.schema.names(field.enum).get(number, number) if field.enum else number
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple) and value and isinstance(value[0], Table):
+        return list(map(_plain, value))
+    return value.as_dict() if isinstance(value, Table) else value

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Graph, Node
+from moco_nb.ir import Graph, Node, Value
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
 
@@ -28,7 +29,9 @@ def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
         return "variable_inputs" in node.attrs or (keeps_kernels and _is_special_kernel(node))
 
     def run(graph: Graph, _: Log) -> Graph:
-        return _keeping(graph, is_kept)
+        if not any(op.dialect == tfl.name for op in graph.ops):
+            return graph
+        return _keeping(_keeping_sparse(graph) if keeps_kernels else graph, is_kept)
 
     return GraphPass("keep_operators", "Leaves quantised, fused and custom ops as they are.", run)
 
@@ -55,6 +58,21 @@ def _is_special_kernel(node: Node) -> bool:
     return len(computed) > _MOST_PARTS and node.output.elements is None
 
 
+def _keeping_sparse(graph: Graph) -> Graph:
+    """XNNPACK runs a network with sparse kernels only if its weights come from DENSIFY."""
+    unfolded: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        if sparse_operand(node) and node.op.name == "DENSIFY":
+            if all(map(_is_writable, graph.consumers.get(node.output, [node]))):
+                dense = unfolded[node.output] = Value(node.output.type, node.output.name)
+                node = node.replace(outputs=(dense,), lowered=None)
+        elif _is_writable(node) and (sparse_operand(node) or unfolded.keys() & node.inputs):
+            node = node.replace(inputs=tuple(unfolded.get(v, v) for v in node.inputs), lowered=None)
+        nodes.append(node)
+    return graph if tuple(nodes) == graph.nodes else graph.replace(nodes=nodes)
+
+
 def _keeping(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
     """Inside regions the ops are lowered already, so only those that could not be are left."""
 
@@ -67,7 +85,5 @@ def _keeping(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
             return node.replace(regions=tuple(_keeping(region, is_kept) for region in node.regions))
         return node
 
-    if not any(op.dialect == tfl.name for op in graph.ops):
-        return graph
     nodes = tuple(map(kept, graph.nodes))
     return graph if nodes == graph.nodes else graph.replace(nodes=nodes)

@@ -57,13 +57,17 @@ def _chosen(signatures: dict[str, Table], asked: str | None) -> Any:
 
 
 def _graph(subgraphs: Subgraphs, signature: Table | None, selection: Selection) -> Graph:
-    metadata, index = {"format": subgraphs.model.format}, 0
+    metadata: dict[str, Any] = {"format": subgraphs.model.format}
+    index = 0
     keys: list[dict[int, str]] = [{}, {}]
     if signature:
         metadata["signature"], index = signature["signature_key"], signature["subgraph_index"]
         keys = [{t["tensor_index"]: t["name"] for t in signature[s]} for s in ("inputs", "outputs")]
     reader = SubgraphReader(subgraphs, index, selection.cuts)
-    return reader.read(*keys).replace(metadata=metadata)
+    graph = reader.read(*keys)
+    if subgraphs.is_hybrid:
+        metadata["is_hybrid"] = True
+    return graph.replace(metadata={**graph.metadata, **metadata})
 
 
 def _appended_zip(data: memoryview) -> memoryview | None:

@@ -29,6 +29,8 @@ class Subgraphs:
         self.model = model
         self.resized = resized
         """Whether the user gave input shapes, which makes every inner shape stale."""
+        self.is_hybrid = False
+        """Whether any layer so far takes float data with quantised weights."""
         self.variables = Variables(model)
         self._regions: dict[int, tuple[Graph, int]] = {}
         self._open: list[int] = []
@@ -58,7 +60,8 @@ class SubgraphReader:
         self._subgraphs, self._model = subgraphs, subgraphs.model
         self._subgraph = self._model.subgraph(index)
         self._tensors, self._operators = self._subgraph["tensors"], self._model.operators[index]
-        self._named_inputs, self._is_region = named_inputs, is_region
+        self._named_inputs = {name.removesuffix(":0") for name in named_inputs}
+        self._is_region = is_region
         self._uses = Counter(i for operator in self._operators for i in operator.inputs)
         self._names = UniqueNames(())
         self._values: dict[int, Value] = {}
@@ -74,7 +77,7 @@ class SubgraphReader:
         """The keys are a signature's names, by tensor index."""
         for index in self._subgraph["inputs"]:
             tensor = entry(self._tensors, index, "tensor")
-            is_named = tensor["name"] in self._named_inputs
+            is_named = self._is_named(tensor["name"])
             name = self._name(index, None if is_named else input_keys.get(index))
             self._values[index] = Value(tensor_type(tensor), name)
             self._inputs.append(self._values[index])
@@ -85,14 +88,18 @@ class SubgraphReader:
         outputs = list(map(self._value, indices))
         names = [output_keys.get(i) or value.name for i, value in zip(indices, outputs)]
         outputs += [self._states[name] for name in self._explicit]
-        names += [f"{name}/next" for name in self._explicit]
+        state = {name: f"{name}/next" for name in self._explicit}
         return Graph(
-            self._inputs, self._nodes, outputs, map(unique.claim, names), dialect=self._dialect
+            self._inputs,
+            self._nodes,
+            outputs,
+            map(unique.claim, [*names, *state.values()]),
+            dialect="circle" if self._model.format == "circle" else tfl.name,
+            metadata={"state": state} if state else {},
         )
 
-    @property
-    def _dialect(self) -> str:
-        return "circle" if self._model.format == "circle" else tfl.name
+    def _is_named(self, name: str) -> bool:
+        return name.removesuffix(":0") in self._named_inputs
 
     def _name(self, index: int, name: str | None = None) -> str:
         return self._names.claim(name or self._tensors[index]["name"] or f"tensor_{index}")
@@ -114,7 +121,7 @@ class SubgraphReader:
     def _state(self, name: str, type_: TensorType) -> Value:
         """What an earlier run left behind."""
         value = self._states[name] = Value(type_, name)
-        if name in self._named_inputs:
+        if self._is_named(name):
             self._inputs.append(value)
             self._explicit.append(name)
         else:
@@ -150,7 +157,7 @@ class SubgraphReader:
             return
         attrs = dict(operator.attrs)
         owned = self._owned_states(operator)
-        explicit = [i for i in owned if self._tensors[i]["name"] in self._named_inputs]
+        explicit = [i for i in owned if self._is_named(self._tensors[i]["name"])]
         if owned and not explicit:
             attrs["variable_inputs"] = tuple(map(operator.inputs.index, owned))
             for index in owned:
@@ -164,6 +171,8 @@ class SubgraphReader:
             tensors = (entry(self._tensors, i, "tensor") for i in operator.intermediates)
             attrs["intermediates"] = tuple(map(tensor_type, tensors))
         inputs = tuple([None if i == -1 else self._value(i) for i in operator.inputs])
+        if inputs and inputs[0] and inputs[0].dtype == "float32":
+            self._subgraphs.is_hybrid |= any(v and v.type.quantization for v in inputs)
         outputs = [self._output(operator, index) for index in operator.outputs]
         for state in map(self._value, explicit):
             outputs.append(Value(state.type, self._names.claim(f"{state.name}/next")))
@@ -196,7 +205,8 @@ class SubgraphReader:
         """The runtimes work out inner shapes afresh, so files often hold stale ones."""
         type_ = tensor_type(entry(self._tensors, index, "tensor"))
         shape = type_.shape
-        if operator.op.lowering or not (shape or self._tensors[index]["has_rank"]):
+        is_inferred = operator.op.lowering and operator.op.name != "CUSTOM"
+        if is_inferred or not (shape or self._tensors[index]["has_rank"]):
             shape = None
         elif shape and self._subgraphs.resized:
             shape = TensorType(None, [None] * len(shape)).shape

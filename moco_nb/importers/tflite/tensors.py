@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from moco_nb import limits
+from moco_nb.dialects.tfl.sparse import SparseConstant
 from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
 from moco_nb.ir import Array, Constant, Quantization, TensorType
@@ -166,7 +167,7 @@ def _densified(values: Array, sparsity: Table, shape: tuple[int, ...]) -> Consta
         dense.reshape(-1)[positions] = values
         return dense
 
-    return Constant(values.dtype.name, shape, densify)
+    return SparseConstant(shape, densify, values, sparsity.as_dict())
 
 
 def _indices(vector: Table | None) -> Array:

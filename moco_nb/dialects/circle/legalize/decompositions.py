@@ -16,6 +16,7 @@ from moco_nb.dialects.tfl.legalize.convolution import (
 )
 from moco_nb.dialects.tfl.legalize.kernels import again, on_middle_axis
 from moco_nb.ir import Op
+from moco_nb.ir.dims import is_static
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
 from moco_nb.rewrite.passes import decompose
 
@@ -50,6 +51,29 @@ def decompose_some_forms(m: Match) -> Replacement:
         case _:
             lacks_kernel = m.attrs["mode"] in ("nearest", "reflect", "symmetric")
     return decompose(m) if lacks_kernel else None
+
+
+@legalize.rule(
+    ops.LogSoftmax, ops.DepthToSpace, ops.SpaceToDepth, ops.SpaceToBatch, ops.BatchToSpace
+)
+def decompose_open(m: Match) -> Replacement:
+    """These kernels are set up before the open sizes are known."""
+    shape = m.inputs[0].shape
+    return None if is_static(shape if m.node.op is ops.LogSoftmax else shape[1:]) else decompose(m)
+
+
+@legalize.rule(ops.SpaceToBatch, ops.BatchToSpace)
+def decompose_unless_image(m: Match) -> Replacement:
+    return None if m.output.rank == _HIGHEST_RANK else decompose(m)
+
+
+@legalize.rule(ops.MatMul)
+def constant_on_the_right(m: Match) -> Replacement:
+    b, (x, y) = m.b, m.inputs
+    if not x.const or y.const:
+        return None
+    swapped = b.matmul(y, x, not m.attrs["transpose_y"], not m.attrs["transpose_x"])
+    return b.move_axis(swapped, -1, -2)
 
 
 @legalize.rule(ops.Conv)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.dialects.tfl.quantized import LITERT, Kernels
-from moco_nb.ir import Graph, Node
+from moco_nb.ir import Graph, Node, dims
 from moco_nb.rewrite import GraphPass, Log
 
 _VIEWS = "RESHAPE SQUEEZE EXPAND_DIMS SHAPE"
@@ -27,7 +27,9 @@ _NAMES = {
         "RANGE REDUCE_PROD TRANSPOSE UNPACK"
     ),
     "int64": f"{_INTEGERS} DEPTH_TO_SPACE FLOOR_MOD",
-    "bool": f"{_VIEWS} CAST EQUAL NOT_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ALL REDUCE_ANY",
+    "bool": (
+        f"{_VIEWS} CAST EQUAL NOT_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ALL REDUCE_ANY"
+    ),
     "int8": _QUANTIZED,
     "uint8": (
         f"{_QUANTIZED} ARG_MAX ARG_MIN BATCH_TO_SPACE_ND CAST FULLY_CONNECTED GATHER LOGISTIC "
@@ -37,6 +39,8 @@ _NAMES = {
 }
 _KERNELS = {dtype: frozenset(names.split()) for dtype, names in _NAMES.items()}
 """By the dtype of the operator's data."""
+_CAST_TO = "float32", "int32", "int64", "bool", "uint8"
+_HIGHEST_RANK = 6
 _DATA_POSITIONS = {"SPLIT": 1, "SELECT_V2": 1, "FILL": 1}
 
 
@@ -49,28 +53,46 @@ def data_dtype(node: Node) -> str:
     return data[0].type.dtype or "unknown" if data and data[0] else "unknown"
 
 
+def is_only_unsigned(op_name: str) -> bool:
+    return _has(op_name, "uint8") and not _has(op_name, "int8")
+
+
+def has_static_shapes(graph: Graph) -> bool:
+    """Whether every size follows from the inputs' without running anything."""
+    sizes = [size for value in graph.outputs for size in value.type.shape or ()]
+    return all(map(dims.knowledge, sizes)) and all(op.name != "SHAPE" for op in graph.ops)
+
+
+def _slices_at_run_time(node: Node) -> bool:
+    return node.op.name == "STRIDED_SLICE" and not all(value.const for value in node.inputs[1:])
+
+
 def has_kernel(node: Node) -> bool:
+    if node.op.name == "CAST" and node.output.type.dtype not in _CAST_TO:
+        return False
     return node.op.name in ("IF", "WHILE") or _has(node.op.name, data_dtype(node))
 
 
 INTEGER_KERNELS = Kernels(
     {
-        # A dense layer becomes a convolution. onert runs nothing in int16, but ONE's compilers do.
-        name: [d for d in dtypes if _has(name, d) or d == "int16" or name == "FULLY_CONNECTED"]
+        # int8 can always borrow a uint8 kernel. onert has none for int16, but ONE's compilers do.
+        name: [dtype for dtype in dtypes if _has(name, "uint8") or dtype == "int16"]
         for name, dtypes in LITERT.dtypes.items()
     },
     LITERT.requantizes,
-    ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"),
+    hybrid=(),  # onert's hybrid convolutions overrun their buffers on a batch of two
 )
 
 
 def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
     written = (node for node in graph.walk() if not node.op.is_canonical and not node.blocker)
     missing = {f"{n.op.name} of {data_dtype(n)}" for n in written if not has_kernel(n)}
-    if missing:
-        log.notes.append(
-            f"The file is valid Circle, but onert has no CPU kernel for {', '.join(sorted(missing))}."
-        )
+    if any(map(_slices_at_run_time, graph.walk())):
+        missing.add("slices whose bounds are computed")
+    if any(len(v.type.shape or ()) > _HIGHEST_RANK for v in (*graph.inputs, *graph.producers)):
+        missing.add(f"ranks above {_HIGHEST_RANK}")
+    if listed := ", ".join(sorted(missing)):
+        log.notes.append(f"The file is valid Circle, but onert has no CPU kernel for {listed}.")
     return graph
 
 

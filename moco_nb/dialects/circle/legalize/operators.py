@@ -4,38 +4,57 @@ from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.canonical import Size, ops
+from moco_nb.canonical import ops
+from moco_nb.canonical.quantization import parameters
 from moco_nb.dialects.circle.legalize.decompositions import CircleLegalizer
-from moco_nb.dialects.circle.legalize.kernels import data_dtype, has_kernel
+from moco_nb.dialects.circle.legalize.kernels import data_dtype, is_only_unsigned
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.legalize.boundary import copy_by_reshape, with_own_outputs
 from moco_nb.dialects.tfl.legalize.kernels import ints
-from moco_nb.dialects.tfl.quantized.tensors import grid, quantized, with_other_sign
-from moco_nb.ir import TensorType, Value, dims
-from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.dialects.tfl.quantized.kernels import (
+    COMPUTING,
+    SCALE_BLIND,
+    SELECTING,
+    WEIGHTED,
+    is_activation,
+)
+from moco_nb.dialects.tfl.quantized.tensors import (
+    dequantized,
+    grid,
+    is_alike,
+    quantized,
+    with_other_sign,
+)
+from moco_nb.ir import Quantization, TensorType, Value
+from moco_nb.rewrite import GraphPass, Match, Replacement, RulePass
 
-expand_weights = RulePass("expand_weights", "Makes float32 of weights that no kernel takes.")
+widen_float16 = RulePass("widen_float16", "Makes float32 of float16 weights, for onert.")
 fit_operators = CircleLegalizer("fit_operators", "Keeps to the forms that onert runs.", "circle")
+copy_read_outputs = GraphPass(
+    "copy_read_outputs",
+    "Copies each output that an operator reads, since onert would then reuse its memory.",
+    lambda graph, _: with_own_outputs(graph, copy_by_reshape, graph.consumers),
+)
 
 
-@expand_weights.rule(tfl["DEQUANTIZE"])
-def expand(m: Match) -> Replacement:
+@widen_float16.rule(tfl["DEQUANTIZE"])
+def widen(m: Match) -> Replacement:
     (x,) = m.inputs
-    if not x.const or (has_kernel(m.node) and grid(x.type).axis is None):
-        return None
-    assert ops.Dequantize.decompose
-    result: Value = ops.Dequantize.decompose(m.b, x, quantization=x.type.quantization)
-    return result
+    return m.b.cast(x, "float32") if x.const and x.dtype == "float16" else None
 
 
 @fit_operators.rule(tfl["DEQUANTIZE"])
 def dequantize_channels(m: Match) -> Replacement:
     """The kernel would use the first scale for every channel."""
-    quantization = m.inputs[0].type.quantization
-    if quantization is None or quantization.axis is None:
+    b, (x,) = m.b, m.inputs
+    if x.type.quantization is None or x.type.quantization.axis is None:
         return None
-    assert ops.Dequantize.decompose
-    result: Value = ops.Dequantize.decompose(m.b, *m.inputs, quantization=quantization)
-    return result
+    scales, zero_points = parameters(x.type.quantization, x.rank)
+    if x.const:
+        steps = dequantized(m, Value.constant(x.const, x.name, Quantization((1.0,), (0,))))
+    else:
+        steps = b.cast(x, "float32")
+    return b.mul(b.sub(steps, zero_points) if zero_points.any() else steps, scales)
 
 
 @fit_operators.rule(tfl["QUANTIZE"])
@@ -46,42 +65,67 @@ def quantize_through_other_sign(m: Match) -> Replacement:
         assert ops.Quantize.decompose
         result: Value = ops.Quantize.decompose(m.b, x, dtype=type_.dtype, quantization=grid(type_))
         return result
+    before = m.producer(0, m.node.op)
+    if (
+        before
+        and is_alike(before.inputs[0].type, type_)
+        and is_alike(with_other_sign(x.type), type_)
+    ):
+        return before.inputs[:1]
     if (x.dtype, type_.dtype) not in (("float32", "int8"), ("int8", "int8"), ("uint8", "uint8")):
         return None
     return m.become(m.node.op, quantized(m, x, with_other_sign(type_)))
 
 
-def _reshaped(m: Match, x: Value, sizes: list[int]) -> Value:
-    shape = [size if size >= 0 else dims.product(x.shape) // -dims.product(sizes) for size in sizes]
-    type_ = TensorType.of(x.dtype, tuple(shape), x.type.quantization)
-    return m.b.emit_typed(tfl["RESHAPE"], [x, ints(m.b, sizes)], {}, [type_])[0]
+@fit_operators.rule(
+    *[
+        tfl[name]
+        for name in SELECTING | COMPUTING | SCALE_BLIND
+        if is_only_unsigned(name) and name not in WEIGHTED
+    ]
+)
+def borrow_unsigned_kernel(m: Match) -> Replacement:
+    """Adding 128 to the integers and to their zero point changes nothing."""
+
+    def is_signed(value: Value) -> bool:
+        return value.dtype == "int8" and is_activation(value.type)
+
+    def unsigned(x: Value) -> Value:
+        if x.const:
+            data = (x.array.astype(np.int16) + 128).astype(np.uint8)
+            return Value.constant(data, x.name, grid(with_other_sign(x.type)))
+        return quantized(m, x, with_other_sign(x.type))
+
+    if not any(map(is_signed, m.inputs)):
+        return None
+    inputs = [unsigned(x) if is_signed(x) else x for x in m.inputs]
+    types = [with_other_sign(y.type) if is_signed(y) else y.type for y in m.node.outputs]
+    results = zip(m.b.emit_typed(m.node.op, inputs, m.attrs, types), m.node.outputs)
+    return [quantized(m, new, old.type) if is_signed(old) else new for new, old in results]
 
 
 @fit_operators.rule(tfl["FULLY_CONNECTED"])
 def dense(m: Match) -> Replacement:
-    """The kernel always gives a matrix, and takes int8 only as weights with a single scale."""
-    b, (x, weights, bias) = m.b, [*m.inputs, None][:3]
-    assert x and weights
-    is_convolution = x.dtype == "int8" or (weights.dtype == "int8" and grid(weights.type).axis == 0)
-    if not (is_convolution or m.attrs.get("keep_num_dims")) or x.dtype == "int16":
+    """The kernel always gives a matrix. It takes no int8, but a 1 x 1 convolution does."""
+    b, (x, weights, *bias), type_ = m.b, m.inputs, m.output.type
+    keeps_rank = m.attrs.get("keep_num_dims")
+    if x.dtype == "int16" or not (keeps_rank or x.dtype == "int8"):
         return None
-    (units, inner), type_ = weights.static_shape, m.output.type
-    activation = {"fused_activation_function": m.attrs.get("fused_activation_function", "NONE")}
+    units, inner = weights.static_shape
     op, attrs, ones = m.node.op, {**m.attrs, "keep_num_dims": False}, []
-    if is_convolution and weights.const:
-        ones = [1, 1]
-        op, attrs = tfl["CONV_2D"], {"padding": "VALID", "stride_h": 1, "stride_w": 1, **activation}
-        data = b.reshape(weights, [units, *ones, inner]).const
-        assert data
-        weights = Value.constant(data, weights.name, weights.type.quantization)
-        bias = bias or b.const(np.zeros(units, np.float32))
-    rows = _reshaped(m, x, [-1, *ones, inner])
-    shape = (rows.shape[0], *ones, units)
-    (y,) = b.emit_typed(
-        op, [rows, weights, bias], attrs, [TensorType.of(type_.dtype, shape, type_.quantization)]
-    )
-    sizes: list[Size] = [*b.dims(x)[:-1], units] if m.attrs.get("keep_num_dims") else [-1, units]
-    return b.reshape(y, sizes)
+    if x.dtype == "int8":
+        op, ones = tfl["CONV_2D"], [1, 1]
+        activation = m.attrs.get("fused_activation_function", "NONE")
+        attrs = {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+        attrs["fused_activation_function"] = activation
+        kernel = b.reshape(weights, [units, *ones, inner])
+        if not kernel.const:
+            return None
+        weights = Value.constant(kernel.const, weights.name, weights.type.quantization)
+    rows = b.reshape(x, [-1, *ones, inner])
+    rows_type = TensorType.of(type_.dtype, (rows.shape[0], *ones, units), type_.quantization)
+    (y,) = b.emit_typed(op, [rows, weights, *bias], attrs, [rows_type])
+    return b.reshape(y, [*b.dims(x)[:-1], units] if keeps_rank else [-1, units])
 
 
 @fit_operators.rule(tfl["RELU_N1_TO_1"])

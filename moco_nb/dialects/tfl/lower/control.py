@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
+from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph, Value
 
 
@@ -40,6 +42,17 @@ def while_(b: Builder, *state: Value, regions: Sequence[Graph]) -> Sequence[Valu
 @tfl.op("STABLEHLO_COMPOSITE", "CALL")
 def call(b: Builder, *arguments: Value, regions: Sequence[Graph]) -> Sequence[Value]:
     return b.inline(regions[0], arguments)
+
+
+@tfl.op("CUSTOM")
+def custom(b: Builder, *inputs: Value | None, custom_code: str = "", **attrs: Any) -> Any:
+    """A custom op is opaque, unless a lowering is registered under its own name."""
+    if (
+        custom_code in schema("tflite").enums["BuiltinOperator"]
+        or (lowering := tfl[custom_code].lowering) is None
+    ):
+        raise Unsupported(f"there is no lowering for the custom op {custom_code!r}")
+    return lowering.function(b, *inputs, **lowering.arguments(attrs))
 
 
 def hidden_state(*names: str) -> str:

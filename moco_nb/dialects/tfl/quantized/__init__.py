@@ -16,13 +16,14 @@ __all__ = ["LITERT", "Kernels", "integer_kernels", "pad_as_reals"]
 
 
 def integer_kernels(kernels: Kernels, hybrid: bool) -> Pass:
-    """Hybrid kernels round their inputs at run time, so they are used only when asked for."""
+    """Hybrid kernels round their inputs at run time, so they need asking for, or a
+    source that had them."""
 
     def run(graph: Graph, log: Log) -> Graph:
         if graph.ops.isdisjoint([tfl["QUANTIZE"], tfl["DEQUANTIZE"]]):
             return graph
         from moco_nb.dialects.tfl.quantized.fusion import fusion_rules  # float models need none
 
-        return fusion_rules(kernels, hybrid).run(graph, log)
+        return fusion_rules(kernels, hybrid or "is_hybrid" in graph.metadata).run(graph, log)
 
     return GraphPass("integer_kernels", "Turns quantised ops into integer kernels.", run)

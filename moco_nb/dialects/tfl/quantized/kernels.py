@@ -53,13 +53,13 @@ COMPUTING = {
     "CONV_2D": EVERY,
     "DEPTHWISE_CONV_2D": EVERY,
     "ELU": ("int8",),
-    "EXP": SIGNED,
+    "EXP": ("int8",),
     "FULLY_CONNECTED": EVERY,
-    "GELU": EVERY,
+    "GELU": BYTES,
     "HARD_SWISH": BYTES,
     "L2_NORMALIZATION": BYTES,
     "LEAKY_RELU": EVERY,
-    "LOG": SIGNED,
+    "LOG": ("int8",),
     "LOGISTIC": EVERY,
     "LOG_SOFTMAX": BYTES,
     "MEAN": EVERY,
@@ -70,7 +70,7 @@ COMPUTING = {
     "RELU_0_TO_1": BYTES,
     "RELU_N1_TO_1": BYTES,
     "RESIZE_BILINEAR": EVERY,
-    "RSQRT": SIGNED,
+    "RSQRT": ("int8",),
     "SOFTMAX": EVERY,
     "SQUARED_DIFFERENCE": ("int8",),
     "SUB": EVERY,
@@ -78,6 +78,7 @@ COMPUTING = {
     "TANH": EVERY,
     "TRANSPOSE_CONV": EVERY,
 }
+"""The int16 kernels of EXP, GELU, LOG and RSQRT interpolate too coarsely to be listed."""
 SCALE_BLIND = {"ARG_MAX": BYTES, "ARG_MIN": BYTES, "SHAPE": EVERY}
 """These give the same for the stored integers as for the real numbers."""
 

@@ -1,0 +1,109 @@
+"""Circle files run in onert, or say that they will not."""
+
+import numpy as np
+import pytest
+
+import moco_nb as mn
+from moco_nb.canonical import interpreter
+from tests.canonical.cases import CASES
+from tests.support import assert_close, op_names, run_circle, sample, samples_for
+from tests.tflite_import.cases import Case, fed, weights
+
+pytest.importorskip("onert")
+
+
+def onert_can_bind(case):
+    """Its Python interface takes no scalars, no empty tensors and few dtypes."""
+    graph = case.graph()
+    values = (*graph.inputs, *graph.outputs)
+    if not all(v.rank and v.dtype in ("float32", "int32", "int64", "bool") for v in values):
+        return False
+    return all(array.size for array in (*case.samples(), *interpreter.run(graph, case.samples())))
+
+
+def lacks_kernel(result):
+    return any("onert has no CPU kernel" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_every_canonical_op(case):
+    result, inputs = mn.convert(case.graph(), to="circle"), case.samples()
+    if onert_can_bind(case) and not lacks_kernel(result):
+        got = run_circle(bytes(result), inputs)
+    else:
+        got = interpreter.run(mn.load(bytes(result)), inputs)
+    assert_close(got, interpreter.run(case.graph(), inputs), case.tolerance)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, x: b.hard_swish(x),
+        lambda b, x: b.prelu(x, weights(4)),
+        lambda b, x: b.clip(x, -1, 1),
+        lambda b, x: b.conv(x, b.const(weights(6, 2, 2, 2)), groups=2),
+        lambda b, x: b.conv(x, b.const(weights(3, 3, 2, 4)), strides=(2, 2), transposed=True),
+        lambda b, x: b.resize(x, [10, 12], "nearest", "half_pixel"),
+        lambda b, x: b.pad(x, [(0, 0), (1, 2), (2, 1), (0, 0)], mode="reflect"),
+        lambda b, x: b.dense(x, b.const(weights(5, 4))),
+        lambda b, x: b.reduce_min(x, [1]),
+        lambda b, x: b.split(x, 1, [2, 3])[1],
+    ],
+)
+def test_common_layers_that_onert_lacks_are_rewritten(function):
+    b = mn.Builder()
+    graph = b.graph({"y": function(b, b.input("x", "float32", [2, 5, 6, 4]))})
+    result, inputs = mn.convert(graph, to="circle"), samples_for(graph)
+    assert not lacks_kernel(result)
+    assert_close(run_circle(bytes(result), inputs), interpreter.run(graph, inputs))
+
+
+def instance_norm(shape, axes, parameters):
+    """As TensorFlow's instance_norm layers spell it."""
+    b = mn.Builder()
+    x = b.input("x", "float32", shape)
+    mean = b.reduce_mean(x, axes, True)
+    variance = b.reduce_mean(b.squared_difference(x, mean), axes, True)
+    factor = b.mul(b.rsqrt(b.add(variance, 1e-3)), weights(*parameters))
+    shift = b.sub(weights(*parameters, seed=2), b.mul(mean, factor))
+    return b.graph({"y": b.add(b.mul(x, factor), shift)})
+
+
+def test_instance_norm_is_fused_and_read_back():
+    graph = instance_norm([2, 5, 6, 4], [1, 2], [4])
+    result, inputs = mn.convert(graph, to="circle"), samples_for(graph)
+    read = mn.load(bytes(result))
+    assert op_names(result.graph) == op_names(read) == ["INSTANCE_NORM"]
+    assert lacks_kernel(result)
+    want = interpreter.run(graph, inputs)
+    assert_close(interpreter.run(read, inputs), want)
+    unfused = mn.convert(read, to="circle", skip_passes="fuse_instance_norm")
+    assert_close(run_circle(bytes(unfused), inputs), want)
+
+
+@pytest.mark.parametrize(("axes", "parameters"), [([1, 2, 3], [4]), ([1, 2], [6, 1]), ([3], [4])])
+def test_other_norms_are_not_instance_norm(axes, parameters):
+    graph = instance_norm([2, 5, 6, 4], axes, parameters)
+    result, inputs = mn.convert(graph, to="circle"), samples_for(graph)
+    assert_close(run_circle(bytes(result), inputs), interpreter.run(graph, inputs))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("RMS_NORM", fed(2, 3, 5, 4), weights(4), epsilon=0.01),
+        Case("ROPE", fed(1, 3, 1, 6), fed(1, 1, 1, 6, seed=1), fed(1, 1, 1, 6, seed=2)),
+    ],
+    ids=lambda case: case.op,
+)
+def test_circles_own_ops_mean_what_they_do_in_onert(case):
+    file = case.file("circle")
+    assert_close(interpreter.run(mn.load(file), case.feeds), run_circle(file, case.feeds))
+
+
+def test_an_output_that_is_read_again_keeps_its_value():
+    b = mn.Builder()
+    first = b.exp(b.input("x", "float32", [2, 4]))
+    graph, x = b.graph({"first": first, "last": b.sin(b.cos(b.tanh(first)))}), sample([2, 4])
+    got = run_circle(bytes(mn.convert(graph, to="circle")), [x])
+    assert_close(got, [np.exp(x), np.sin(np.cos(np.tanh(np.exp(x))))])

@@ -1,0 +1,212 @@
+"""What a file holds beside plain operators."""
+
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+import moco_nb as mn
+from moco_nb.canonical import interpreter
+from moco_nb.dialects.tfl import tfl
+from tests.support import RUN, assert_close, op_names, run_tflite, sample
+from tests.tflite_import import files
+from tests.tflite_import.cases import (
+    HYBRID_CASES,
+    Case,
+    X,
+    fed,
+    lstm_case,
+    rnn_weights,
+    weights,
+    zeros,
+)
+from tests.tflite_import.files import File, make, unpacked
+
+each_target = pytest.mark.parametrize("to", ["onnx", "tflite"])
+
+
+def test_a_type_annotation_gives_a_hand_built_relu_its_dtype():
+    b = mn.Builder()
+    graph = b.graph({"output": b.apply(tfl["RELU"], b.input("input"))})
+    assert mn.infer(graph).outputs[0].type.dtype is None
+    once = mn.infer(graph.annotate({"output": mn.TensorType("int64")}))
+    assert once.outputs[0].dtype == "int64"
+    assert mn.infer(once).outputs[0].type == once.outputs[0].type
+    with pytest.raises(mn.UsageError, match="contradicts"):
+        mn.load(once, hints={"input": mn.TensorType("float32")})
+
+
+def test_signatures_name_the_inputs_and_outputs_and_all_survive():
+    file, x = bytes(files.two_signatures()), sample([2, 3])
+    graph = mn.load(file)
+    assert (graph.input_names, graph.output_names, op_names(graph)) == (("x",), ("y",), ["EXP"])
+    assert op_names(mn.load(file, signature="decode")) == ["NEG"]
+    runtime = Interpreter(model_content=bytes(mn.convert(file)))
+    for key, function in (("encode", np.exp), ("decode", np.negative)):
+        assert_close([runtime.get_signature_runner(key)(x=x)["y"]], [function(x)])
+    with pytest.raises(mn.UsageError, match="'encode', 'decode'"):
+        mn.load(file, signature="train")
+
+
+def test_an_input_may_be_named_as_its_tensor():
+    graph = mn.load(bytes(files.two_signatures()), inputs={"encode_x": [5, 3]})
+    assert graph.outputs[0].shape == (5, 3)
+
+
+@each_target
+def test_open_sizes_stay_open_and_stale_shapes_are_ignored(to):
+    f = File()
+    x = f.input("x", [1, 3], shapeSignature=[-1, 3])
+    f.operator("CONCATENATION", [x, x], [f.output("y", [7])])
+    result = mn.convert(bytes(f), to=to)
+    assert str(mn.load(bytes(f)).outputs[0].type) == "float32[2*batch, 3]"
+    assert_close(RUN[to](bytes(result), [x := sample([4, 3])]), [np.concatenate([x, x])])
+
+
+@each_target
+@pytest.mark.parametrize("flag", [False, True])
+def test_control_flow(to, flag):
+    file, inputs = bytes(files.loop()), [np.array(1, "int32"), np.float32([1, -3]), np.array(flag)]
+    assert_close(RUN[to](bytes(mn.convert(file, to=to)), inputs), run_tflite(file, inputs))
+
+
+@each_target
+def test_sparse_weights(to):
+    file, x = bytes(files.sparse()), sample([3, 4])
+    converted = bytes(mn.convert(file, to=to))
+    assert_close([*RUN[to](converted, [x]), *run_tflite(file, [x])], [x * files.SPARSE] * 2)
+    if to == "tflite":
+        assert any(tensor.sparsity for tensor in unpacked(converted).subgraphs[0].tensors)
+
+
+def test_int4_weights_are_widened():
+    f = File()
+    grid = make("QuantizationParameters", scale=[0.5], zeroPoint=[0])
+    w = f.tensor("w", [3], "int4", buffer=f.buffer(b"\x8f\x07"), quantization=grid)
+    f.operator("DEQUANTIZE", [w], [f.output("y", [3])])
+    assert_close(interpreter.run(mn.load(bytes(f)), []), [np.float32([-0.5, -4, 3.5])])
+
+
+def test_weights_after_the_flatbuffer_are_views_of_the_file():
+    f, w = File(), sample([4, 3])
+    f.operator("MUL", [f.input("x", [3]), f.constant("w", w)], [f.output("y", [4, 3])])
+    f.model.buffers[1] = make("Buffer", offset=1024, size=w.nbytes)
+    graph = mn.load(bytes(f).ljust(1024, b"\0") + w.tobytes())
+    assert_close([graph.value("w").array], [w])
+    assert np.shares_memory(graph.value("w").array, np.asarray(graph.metadata["source"].data))
+    with pytest.raises(mn.InvalidModel, match="cut short"):
+        mn.load(bytes(f).ljust(1024, b"\0") + w.tobytes()[:-1])
+
+
+def test_metadata_and_appended_files_survive_unless_the_graph_is_cut():
+    f = files.custom()
+    f.model.metadata = [make("Metadata", name="TFLITE_METADATA", buffer=f.buffer(b"about"))]
+    file = io.BytesIO(bytes(f))
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("labels.txt", "cat\ndog")
+    converted = bytes(mn.convert(file.getvalue()))
+    model = unpacked(converted)
+    assert {m.name: bytes(model.buffers[m.buffer].data) for m in model.metadata}[
+        b"TFLITE_METADATA"
+    ] == b"about"
+    assert zipfile.ZipFile(io.BytesIO(converted)).read("labels.txt") == b"cat\ndog"
+    assert b"labels.txt" not in bytes(mn.convert(file.getvalue(), outputs=["inner"]))
+
+
+def test_a_custom_op_passes_through_to_tflite_and_blocks_onnx():
+    file = bytes(files.custom())
+    model = unpacked(bytes(mn.convert(file)))
+    operator = model.subgraphs[0].operators[0]
+    assert model.operatorCodes[operator.opcodeIndex].customCode == b"Mystery"
+    assert bytes(operator.customOptions) == b"\x01\x02\xff"
+    with pytest.raises(mn.Unsupported, match="'inner'.*Mystery"):
+        mn.convert(file, to="onnx")
+
+
+def test_a_custom_op_takes_the_lowering_registered_under_its_name(monkeypatch):
+    monkeypatch.setattr(tfl["Mystery"], "lowering", None)
+
+    @mn.lowering("tfl", "Mystery")
+    def mystery(b, x, *, custom_options):
+        return b.mul(x, custom_options[1])
+
+    result, x = mn.convert(bytes(files.custom()), to="onnx"), sample([2, 3])
+    assert_close(RUN["onnx"](bytes(result), [x]), [np.maximum(2 * x, 0)])
+
+
+@each_target
+def test_a_variable_that_never_changes_is_a_constant(to):
+    file, x = bytes(files.variable(accumulates=False)), [sample([2])]
+    assert_close(RUN[to](bytes(mn.convert(file, to=to)), x), run_tflite(file, x))
+
+
+def run_streaming(file, feeds):
+    runtime = Interpreter(model_content=file)
+    runtime.allocate_tensors()
+    for x in feeds:
+        runtime.set_tensor(runtime.get_input_details()[0]["index"], x)
+        runtime.invoke()
+        yield runtime.get_tensor(runtime.get_output_details()[0]["index"])
+
+
+def assert_streams_alike(file, to, states, shape):
+    feeds, name = [sample(shape, seed=seed) for seed in range(4)], mn.load(file).input_names[0]
+    result = mn.convert(file, to=to, inputs=[name, *states])
+    assert result.graph.output_names[1:] == tuple(f"{state}/next" for state in states)
+    values = list(states.values())
+    for x, want in zip(feeds, run_streaming(file, feeds)):
+        y, *values = RUN[to](bytes(result), [x, *values])
+        assert_close([y], [want])
+
+
+@each_target
+def test_a_changing_variable_is_refused_or_made_explicit(to):
+    file = bytes(files.variable(accumulates=True))
+    with pytest.raises(mn.Unsupported, match=r"keeps 'total' between runs.*inputs="):
+        mn.convert(file, to=to)
+    assert_streams_alike(file, to, {"total": np.float32([1, 2])}, [2])
+
+
+STEP = fed(2, 4)
+ONE_STEP = [
+    lstm_case(STEP, op="LSTM", peepholes=True),
+    Case("RNN", STEP, *rnn_weights(), variable_inputs=(4,), fused_activation_function="TANH"),
+    Case(
+        "SVDF",
+        STEP,
+        weights(6, 4),
+        weights(6, 3),
+        weights(3),
+        zeros(2, 18),
+        rank=2,
+        variable_inputs=(4,),
+    ),
+]
+
+
+@pytest.mark.parametrize("case", [*ONE_STEP, lstm_case(X)], ids=lambda case: case.op)
+def test_the_state_of_a_fused_op_is_never_frozen(case):
+    file, shape = case.file(), case.feeds[0].shape
+    if case in ONE_STEP:
+        with pytest.raises(mn.Unsupported, match="between runs"):
+            mn.convert(file, to="onnx")
+    else:
+        assert "starts from zeros" in mn.convert(file, to="onnx").notes[0]
+    feeds = [sample(shape, seed=seed) for seed in range(3)]
+    assert_close(
+        list(run_streaming(bytes(mn.convert(file)), feeds)), list(run_streaming(file, feeds)), 0
+    )
+    (node,) = mn.load(file).nodes
+    states = {
+        node.inputs[i].name: np.array(node.inputs[i].array) for i in node.attrs["variable_inputs"]
+    }
+    assert_streams_alike(file, "onnx", states, shape)
+
+
+def test_a_hybrid_model_stays_hybrid_when_it_goes_through_canonical():
+    for case in HYBRID_CASES[:3]:
+        result = mn.convert(case.file(), skip_passes="keep_operators")
+        assert result.graph.nodes[-1].inputs[1].dtype == "int8"
+        assert_close(run_tflite(bytes(result), case.feeds), run_tflite(case.file(), case.feeds))
