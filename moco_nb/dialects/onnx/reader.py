@@ -20,7 +20,7 @@ from moco_nb.ir.types import UNKNOWN
 
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _TENSORS = range(1, 10)
 _SPARSE_TENSOR, _TYPE = 11, 13
-_RESERVED_ATTRS = ("captures", "op_name", "output_types", "regions")
+_RESERVED_ATTRS = ("captures", "only_branch", "op_name", "output_types", "regions")
 # Exporters write these for sizes that need not be equal.
 _NOT_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"})
 _CONSTANT_DTYPES = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
@@ -199,6 +199,8 @@ class Reader:
                 if (is_opaque or value.name in self._cuts) and name in scope.infos:
                     value.type = _tensor_type(scope.infos[name])
                 outputs.append(scope.define(name, value))
+            if "opset" in attrs:
+                attrs["own_opset"] = attrs["opset"]
             attrs["opset"] = frame.opsets.get(domain, 1)
             pending.append((proto, op, attrs, function, outputs))
 

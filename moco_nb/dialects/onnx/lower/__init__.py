@@ -8,6 +8,7 @@ from moco_nb.dialects.onnx.lower import (  # noqa: F401
     indexing,
     library,
     linear,
+    microsoft,
     movement,
     normalization,
     pooling,
@@ -17,5 +18,6 @@ from moco_nb.dialects.onnx.lower import (  # noqa: F401
     resize,
     sampling,
     sequences,
+    signal,
     slicing,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 
 from moco_nb.canonical import Builder, Size
@@ -10,7 +11,7 @@ from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import Ints, sizes_of
 from moco_nb.dialects.onnx.lower.sequences import Held, hold, identity, listed, stacked
-from moco_nb.errors import Unsupported
+from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Graph, Shape, Value, dims
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.graph import needed
@@ -28,36 +29,42 @@ def run_region(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Va
     outputs = b.inline(region, arguments)
     for node in needed(list(flattened(b.nodes[start:])), outputs):
         if node.blocker and not isinstance(node.output, Held):
-            raise type(node.blocker)(f"in {node.name!r} ({node.op.name}), {node.blocker}")
+            error = type(node.blocker)(f"in {node.name!r} ({node.op.name}), {node.blocker}")
+            raise error from node.blocker.__cause__
     return outputs
 
 
 @onnx.op("If")
-def if_(b: Builder, condition: Value, *captured: Value, regions: Regions) -> Sequence[Value]:
+def if_(
+    b: Builder, condition: Value, *captured: Value, regions: Regions, only_branch: int | None = None
+) -> Sequence[Value]:
+    """The importer sets `only_branch` where the model fails whenever it takes the other."""
     require(len(regions) == 2, "it needs two branches")
-    if condition.const:
-        return [identity(b, x) for x in run_region(b, regions[not condition.item], captured)]
+    taken = int(not condition.item) if condition.const else only_branch
+    if taken is not None:
+        return [identity(b, x) for x in run_region(b, regions[taken], captured)]
     results: list[list[Value]] = []
 
-    def branch(region: Graph) -> Callable[[Builder], list[Value]]:
-        def run(b: Builder) -> list[Value]:
-            results.append(run_region(b, region, captured))
-            return [item for x in results[-1] for item in _tensors_in(b, x)]
+    def branch(b: Builder, region: Graph) -> list[Value]:
+        results.append(run_region(b, region, captured))
+        return [
+            item for x in results[-1] for item in (listed(b, x) if isinstance(x, Held) else [x])
+        ]
 
-        return run
-
-    tensors = iter(b.cond(condition, *map(branch, regions)))
+    try:
+        tensors = iter(b.cond(condition, *[partial(branch, region=r) for r in regions]))
+    except InvalidModel as error:
+        if not results:
+            run_region(b.child(), regions[1], captured)  # invalid only if this fails too
+        raise Unsupported(str(error)) from None
     outputs: list[Value] = []
     for x, other in zip(*results, strict=True):
         if (count := _item_count(x)) != _item_count(other):
             raise Unsupported("its branches give sequences or optionals of different lengths")
-        is_held = isinstance(x, Held) and count is not None
-        outputs.append(hold(b, islice(tensors, count), x.is_optional) if is_held else next(tensors))
+        outputs.append(
+            hold(b, islice(tensors, count), x.is_optional) if isinstance(x, Held) else next(tensors)
+        )
     return outputs
-
-
-def _tensors_in(b: Builder, x: Value) -> list[Value]:
-    return listed(b, x) if isinstance(x, Held) else [x]
 
 
 def _item_count(x: Value) -> int | None:

@@ -9,9 +9,11 @@ import numpy as np
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.dialects.common import sequences
+from moco_nb.dialects.common.operands import repeat
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.elementwise import inverted
-from moco_nb.dialects.onnx.lower.operands import one_of, sizes_of, unless_empty
+from moco_nb.dialects.onnx.lower.operands import flat_around, one_of, sizes_of, unless_empty
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import INTEGERS
 
@@ -144,6 +146,38 @@ def top_k(
     return [b.move_axis(values, -1, axis), b.cast(b.move_axis(indices, -1, axis), "int64")]
 
 
+@onnx.op("ReverseSequence")
+def reverse_sequence(
+    b: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    return sequences.reverse_sequence(b, x, lengths, time_axis, batch_axis)
+
+
+@onnx.op("Unique")
+def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    x, axis = (b.reshape(x, [-1]), 0) if axis is None else (x, axis)
+    values, firsts, inverse, counts = sequences.unique(b, x, axis)
+    if sorted:
+        count = b.dim(firsts, 0)
+        _, order = ordered(b, _sort_keys(b, b.move_axis(values, axis, 0)), count, largest=False)
+        values = b.gather(values, order, axis)
+        firsts, counts = b.gather(firsts, order), b.gather(counts, order)
+        inverse = b.gather(ordered(b, order, count, largest=False)[1], inverse)
+    return [values, *(b.cast(indices, "int64") for indices in (firsts, inverse, counts))]
+
+
+def _sort_keys(b: Builder, x: Value) -> Value:
+    """For distinct slices on axis 0, numbers that are in the slices' dictionary order."""
+    x = b.cast(x, "int32") if x.dtype == "bool" else x
+    if x.rank == 1:
+        return x
+    rows = flat_around(b, x, 1)
+    others = b.unsqueeze(rows, [1])
+    precedes, follows = (b.cast(side(rows, others), "int32") for side in (b.less, b.greater))
+    deciding = b.unsqueeze(b.argmax(b.add(precedes, follows), 2), [2])
+    return b.reduce_sum(b.gather_elements(precedes, deciding, 2), [1, 2])
+
+
 @onnx.op("NonMaxSuppression")
 def non_max_suppression(
     b: Builder,
@@ -171,10 +205,9 @@ def non_max_suppression(
         return b.stack([b.fill(b.shape(kept), image), b.fill(b.shape(kept), label), kept], 1)
 
     def step(b: Builder, i: Value, found: Value) -> list[Value]:
-        return [b.add(i, 1), b.concat([found, rows(b, i)], 0)]
+        return [b.concat([found, rows(b, i)], 0)]
 
     total = b.product([batch, classes])
     if isinstance(total, int) and 0 < total <= _MOST_UNROLLED_SUPPRESSIONS:
         return b.cast(b.concat([rows(b, b.const(i)) for i in range(total)], 0), "int64")
-    start = [b.const(0), b.fill([0, 3], 0)]
-    return b.cast(b.while_loop(lambda b, i, _: b.less(i, total), step, start)[1], "int64")
+    return b.cast(repeat(b, total, step, [b.fill([0, 3], 0)])[0], "int64")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder
+from moco_nb.dialects.common.elimination import determinant
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
@@ -44,3 +45,6 @@ def gemm(
 @onnx.op("Einsum")
 def einsum(b: Builder, *operands: Value, equation: str) -> Value:
     return b.einsum(equation, operands)
+
+
+onnx.op("Det")(determinant)

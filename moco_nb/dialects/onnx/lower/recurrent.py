@@ -103,6 +103,7 @@ def layer(
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     count, units = 1 + (direction == "bidirectional"), r.static_dim(2)
     rows, batch_first = _GATES[kind] * units, attrs.get("layout", 0)
+    require(x.rank == w.rank == 3, "its input and weights must have rank 3")
     require(w.shape[:2] == r.shape[:2] == (count, rows), "its weights do not fit each other")
 
     def time_first(x: Value) -> Value:
@@ -130,7 +131,8 @@ def layer(
         one = _Direction(
             x, b.index(w, i), b.index(r, i), w_bias, r_bias, [b.index(s, i) for s in states],
             peepholes and b.index(peepholes, i), lengths, i == 1 or direction == "reverse",
-            [named_activation(name, alphas, betas) for name in own], is_plain and own == usual, attrs,
+            [named_activation(name, alphas, betas) for name in own], is_plain and own == usual,
+            attrs,
         )  # fmt: skip
         runs.append({"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}[kind](b, one))
     sequences, *lasts = zip(*runs)

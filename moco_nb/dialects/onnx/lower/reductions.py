@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from moco_nb.canonical import Builder, ops
+from moco_nb.dialects.common.operands import on_axis
+from moco_nb.dialects.common.sequences import cumprod
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import (
     Axes,
@@ -42,7 +43,8 @@ _EXTREMES = {
 
 
 @onnx.op(
-    *_PLAIN, *_EXTREMES, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"
+    *_PLAIN, *_EXTREMES, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum",
+    "ReduceLogSumExp",
 )  # fmt: skip
 def reduction(
     b: Builder,
@@ -107,16 +109,9 @@ def arg_extreme(
     return b.unsqueeze(found, [axis]) if keepdims else found
 
 
-def along_axis(b: Builder, x: Value, axis: Value, function: Callable[[Value, int], Value]) -> Value:
-    """Applies `function(x, axis)`, which keeps the shape, on an axis that may not be constant."""
-    if axis.const or x.rank == 1:
-        return function(x, axis.item if axis.const else 0)
-    position, shape = b.wrap_indices(b.const(b.size(axis)), x.rank), b.shape(x)
-    sides: Any = (b.less, b.equal, b.greater)
-    parts = [b.reduce_prod(b.where(on(b.range(0, x.rank), position), shape, 1)) for on in sides]
-    return b.reshape(function(b.reshape(x, parts), 1), shape)
-
-
-@onnx.op("CumSum")
-def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return along_axis(b, x, axis, lambda x, i: b.cumsum(x, i, bool(exclusive), bool(reverse)))
+@onnx.op("CumSum", "CumProd")
+def running_total(
+    b: Builder, x: Value, axis: Value, *, op_name: str, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    function = Builder.cumsum if op_name == "CumSum" else cumprod
+    return on_axis(b, axis, x.rank, lambda b, i: function(b, x, i, bool(exclusive), bool(reverse)))

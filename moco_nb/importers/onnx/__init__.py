@@ -12,6 +12,7 @@ from moco_nb.errors import InvalidModel, Unsupported, UsageError
 from moco_nb.formats.onnx import NEWEST_OPSET, SCHEMA, WEIGHTS_ROUTE
 from moco_nb.formats.onnx.tensors import Tensors
 from moco_nb.formats.wire import Detached
+from moco_nb.importers.onnx.branches import settle_branches
 from moco_nb.importers.source import Source
 from moco_nb.ir import Graph
 from moco_nb.options import Selection
@@ -32,10 +33,10 @@ def read(source: Source, selection: Selection) -> Graph:
         raise InvalidModel(f"{source.label} is not a valid ONNX model: {error}.") from None
     outputs = dict(zip(graph.output_names, graph.outputs))
     properties = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+    graph = graph.replace(outputs=outputs.values(), output_names=outputs)
+    notes = settle_branches(graph, selection)
     return graph.replace(
-        outputs=outputs.values(),
-        output_names=outputs,
-        metadata={"format": "onnx", "opsets": opsets, "onnx_properties": properties},
+        metadata={"format": "onnx", "opsets": opsets, "onnx_properties": properties, "notes": notes}
     )
 
 

@@ -1,0 +1,84 @@
+"""Fourier transforms. A last axis of size 2 holds real and imaginary parts; of size 1, reals."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moco_nb import limits
+from moco_nb.canonical import Builder
+from moco_nb.canonical.registry import require
+from moco_nb.dialects.common import fourier
+from moco_nb.dialects.common.operands import on_axis
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import dtype_of
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Value
+
+
+def _parts(b: Builder, x: Value) -> tuple[Value, Value | None]:
+    require(x.static_dim(-1) in (1, 2), "its last axis must have size 1 or 2")
+    real, *imaginary = b.unstack(x, -1)
+    return real, imaginary[0] if imaginary else None
+
+
+@onnx.op("DFT")
+def dft(
+    b: Builder,
+    x: Value,
+    given_length: Value | None = None,
+    given_axis: Value | None = None,
+    *,
+    opset: int = 20,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    def along(b: Builder, axis: int) -> Value:
+        real, imaginary = _parts(b, b.move_axis(x, axis, -2))
+        length = b.dim(real, -1)
+        if inverse and onesided:
+            length = b.size(given_length or b.mul(b.sub(length, 1), 2))
+            parts = [fourier.inverse_real_dft(b, real, imaginary or b.fill_like(real, 0), length)]
+        else:
+            if given_length:
+                real = fourier.fitted(b, real, b.size(given_length))
+                imaginary = imaginary and fourier.fitted(b, imaginary, b.size(given_length))
+            parts = list(fourier.dft(b, real, imaginary, bool(inverse), bool(onesided)))
+        return b.move_axis(b.stack(parts, -1), -2, axis)
+
+    chosen = b.wrap_indices(given_axis or b.const(axis if opset < 20 else -2), x.rank)
+    return on_axis(b, chosen, x.rank - 1, along)
+
+
+@onnx.op("STFT")
+def stft(
+    b: Builder,
+    signal: Value,
+    step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
+    signal = signal if signal.rank == 3 else b.unsqueeze(signal, [2])
+    total = b.dim(signal, 1)
+    length = b.dim(window, 0) if window else b.size(frame_length or total)
+    starts = b.range(0, b.add(b.sub(total, length), 1), b.size(step))
+    frames = b.gather(signal, b.add(b.unsqueeze(starts, [1]), b.range(0, length)), 1)
+    frames = b.mul(frames, b.unsqueeze(window, [1])) if window else frames
+    return b.stack(fourier.dft(b, *_parts(b, frames), one_sided=bool(onesided)), -1)
+
+
+@onnx.op("MelWeightMatrix")
+def mel_weight_matrix(b: Builder, *operands: Value, output_datatype: int = 1) -> Value:
+    """Triangles between whole frequency bins, evenly spaced in mels."""
+    bands, length, rate, *hertz = (x.item for x in operands)
+    if (length // 2 + 1) * max(bands, 1) > limits.FOLD_GROWTH_BYTES:
+        raise Unsupported("its matrix is too large")
+    low, high = np.log10(1 + np.array(hertz) / 700)
+    mels = low + np.arange(bands + 2) * (high - low) / (bands + 2)
+    edges = (length + 1) * 700 * (10**mels - 1) // rate
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    offsets = np.arange(length // 2 + 1)[:, None] - centre
+    widths = np.maximum(np.where(offsets < 0, centre - left, right - centre), 1)
+    return b.const(np.maximum(1 - abs(offsets) / widths, 0), dtype_of(output_datatype))
