@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterable
 from functools import partial
 from numbers import Real
 
@@ -19,7 +17,6 @@ from moco_nb.passes.quantize.plan import Plan
 from moco_nb.passes.quantize.prepare import check_request, prepare_for_integers, widen_weights
 from moco_nb.passes.quantize.ranges import choose_ranges
 from moco_nb.passes.quantize.rounding import compensate_rounding, correct_biases
-from moco_nb.passes.quantize.samples import FORMS
 from moco_nb.passes.quantize.storage import shrink_weights
 from moco_nb.rewrite import GraphPass, Pass
 
@@ -39,7 +36,7 @@ _INTEGER_STEPS = (
 def quantization_passes(options: Options) -> list[Pass]:
     options = _checked(options)
     description = "Checks that the model can be quantised as asked."
-    first = [
+    first: list[Pass] = [
         GraphPass("check_request", description, partial(check_request, options)),
         widen_weights,
     ]
@@ -67,9 +64,6 @@ def _checked(options: Options) -> Options:
         raise UsageError(f"quantize={mode!r} takes io_dtype={_IO_DTYPES[mode][0]!r}.")
     if goal is not None and not (isinstance(goal, Real) and math.isfinite(goal)):
         raise UsageError(f"min_snr= takes a number of decibels, such as 30, not {goal!r}.")
-    if not isinstance(calibration, Iterable | os.PathLike | None):
-        hint = " Call the function first." if callable(calibration) else ""
-        raise UsageError(f"calibration= takes {FORMS}.{hint}")
     if "calibrate" in options.skip_passes:
         raise UsageError("The pass 'calibrate' cannot be skipped. Leave quantize= out instead.")
     return options._replace(io_dtype=io_dtype)

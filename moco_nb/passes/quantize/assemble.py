@@ -124,6 +124,8 @@ class _Assembler:
 
     def _round(self, real: Value, grid: Quantization, name: str) -> Value:
         integers = self._b.quantize(real, self._plan.dtype, grid)
+        if integers.const:
+            self._b.nodes.pop()
         rounded = self._b.dequantize(integers)
         integers.name, rounded.name = f"{name}/{self._plan.dtype}", f"{name}/rounded"
         return rounded

@@ -123,10 +123,8 @@ def _moved(node: Node, channels: Channels) -> Channels | None:
     if op in _ELEMENTWISE or (op is ops.Clip and attrs["low"] == 0):
         # A gain lowers a Clip's ceiling. Equalisation keeps it above all that the channel reaches.
         return channels if before == after else None
-    if op in (ops.MaxPool, ops.AvgPool):
+    if op in (ops.MaxPool, ops.AvgPool, ops.Resize):
         return channels if axis == (len(before) - 1 if attrs["channels_last"] else 1) else None
-    if op is ops.Resize:
-        return channels if axis not in attrs["axes"] else None
     if op is ops.Pad:
         pads = node.inputs[1]
         return channels if pads.const and not pads.array[axis].any() else None

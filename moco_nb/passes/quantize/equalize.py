@@ -71,7 +71,7 @@ def _ceilings(plan: Plan, graph: Graph) -> Array:
             top = plan.observed[value].magnitudes.max() if is_decider else np.inf
             top = min(top, producer.attrs["high"]) if producer.op is ops.Clip else top
             np.maximum.at(shares, labels, np.minimum(reach / top, 1) if top > 0 else 1)
-    return 1 / shares
+    return np.asarray(1 / shares)
 
 
 def _reach(plan: Plan, producer: Node) -> Array:

@@ -11,11 +11,13 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.passes.quantize import kernels
 from moco_nb.passes.quantize.assemble import assemble, with_integer_ends
 from moco_nb.passes.quantize.damage import Damage, measure
+from moco_nb.passes.quantize.outputs import TELLING_ROWS, TELLING_SHARE
 from moco_nb.passes.quantize.plan import Plan
 from moco_nb.rewrite import Log
 
 _RUINED_DB = 10
 _ERASED_DB = 1
+_SAMPLES_TO_VERIFY = 16
 _NOT_COMPUTE = kernels.MOVES | {ops.Concat, ops.Cast}
 
 
@@ -26,7 +28,8 @@ def quantize_graph(plan: Plan, graph: Graph, log: Log) -> Graph:
     if plan.feeds:
         damage = measure(plan, assembly)
         _warn_of_ruin(plan, damage, log)
-        result = result.replace(metadata={**result.metadata, "damage": tuple(damage.values())})
+        found = {"damage": tuple(damage.values()), "samples": plan.feeds[:_SAMPLES_TO_VERIFY]}
+        result = result.replace(metadata={**result.metadata, **found})
     plan.release()
     return with_integer_ends(result, io_dtype) if io_dtype else result.pruned()
 
@@ -57,7 +60,9 @@ def _warn_of_ruin(plan: Plan, damage: dict[Value, Damage], log: Log) -> None:
             continue
         if found.snr < _RUINED_DB:
             harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"
-        elif found.worst_channel_snr < _ERASED_DB and _has_independent_channels(plan, value):
+        elif _loses_variation(plan, value, found):
+            harm = f"gives {name!r} as much noise as it has variation"
+        elif _loses_channels(plan, value, found):
             harm = f"erases channel {found.worst_channel} of {name!r}"
         else:
             continue
@@ -70,9 +75,22 @@ def _warn_of_ruin(plan: Plan, damage: dict[Value, Damage], log: Log) -> None:
         warnings.warn(printable(text), RuntimeWarning, stacklevel=1)
 
 
-def _has_independent_channels(plan: Plan, value: Value) -> bool:
+def _loses_variation(plan: Plan, value: Value, damage: Damage) -> bool:
+    """A large constant part keeps the ratio high even where nothing else survives."""
+    seen = plan.observed.get(value)
+    if not seen or seen.count < TELLING_ROWS or not seen.is_bounded:
+        return False
+    rows = seen.rows.astype(float)
+    noise = (rows**2).mean() / 10 ** (damage.snr / 10)
+    return bool(0 < rows.var(axis=0).mean() < 2 * noise)
+
+
+def _loses_channels(plan: Plan, value: Value, damage: Damage) -> bool:
     """An improbable class or a unit that seldom fires is rightly rounded to zero."""
     seen, producer = plan.observed.get(value), plan.reference.producers.get(value)
     if not seen or not producer or producer.op in kernels.FIXED_GRIDS["int8"]:
         return False
-    return seen.count >= 16 and bool((abs(seen.rows) > 0).mean() > 0.99)
+    if seen.count < TELLING_ROWS or not seen.rows.all():
+        return False
+    lost = sum(snr < _ERASED_DB for snr in damage.channel_snr)
+    return lost >= TELLING_SHARE * len(damage.channel_snr)

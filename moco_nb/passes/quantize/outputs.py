@@ -8,13 +8,15 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Graph, Node, Quantization
+from moco_nb.ir import Array, Graph, Node, Quantization
 from moco_nb.passes.quantize import kernels
 from moco_nb.passes.quantize.plan import Plan
 from moco_nb.rewrite import Log
 
-_FEWEST_STEPS = 4
-"""A part of an output that spans fewer is lost."""
+TELLING_ROWS = 16
+"""Fewer values of a channel say little about it."""
+TELLING_SHARE = 0.1
+"""Fewer lost channels than this are chance: among many logits, some stay near zero."""
 _MOST_NOISE = 0.1
 _CAN_MIX_RANGES = kernels.WEIGHTED | kernels.ARITHMETIC
 
@@ -69,17 +71,19 @@ def _loss(plan: Plan, node: Node) -> str | None:
             for value in node.inputs
             if value in plan.observed and plan.observed[value].count
         }
-    elif node.op in _CAN_MIX_RANGES and seen.count >= 16:
+        fewest_steps, fewest_parts = 4, 1.0
+    elif node.op in _CAN_MIX_RANGES and seen.count >= TELLING_ROWS:
         parts = {f"channel {index}": size for index, size in enumerate(seen.magnitudes)}
+        fewest_steps, fewest_parts = 2, TELLING_SHARE * len(parts)
     else:
         return None
     step = grid.scales[0]
-    for part, size in parts.items():
-        if step * 1e-6 < size < step * _FEWEST_STEPS:
-            return f"erase {part} (at most {size:.2g}, in steps of {step:.2g})"
-    return None
+    lost = [part for part, size in parts.items() if step * 1e-6 < size < step * fewest_steps]
+    if len(lost) < max(fewest_parts, 1):
+        return None
+    return f"erase {lost[0]} (at most {parts[lost[0]]:.2g}, in steps of {step:.2g})"
 
 
-def _is_too_coarse(grid: Quantization, rows: np.ndarray) -> bool:
+def _is_too_coarse(grid: Quantization, rows: Array) -> bool:
     error = rows - np.rint(rows / grid.scales[0]) * grid.scales[0]
     return bool(np.square(error).sum() > _MOST_NOISE * np.square(rows).sum())

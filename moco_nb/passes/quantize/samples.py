@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,21 +22,24 @@ Feed = list[Array]
 FORMS = "an iterable of arrays or of {input name: array}, an array of samples, or an .npz file"
 
 
-def feeds(calibration: Any, graph: Graph) -> Iterator[Feed]:
-    """Reads `calibration` once, holding a sample at a time."""
+def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Feed]:
+    """Reads `data` once, holding a sample at a time. Messages say what it is for."""
     inputs, perms = graph.inputs, graph.metadata.get("io_perms", {}).get("inputs", {})
-    if isinstance(calibration, str | os.PathLike):
-        calibration = _read(calibration)
-    if isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
-        calibration = _unstacked(calibration, inputs)
-    total, count = len(calibration) if isinstance(calibration, Sized) else None, 0
-    for count, sample in enumerate(progress(calibration, "Calibrating", total), 1):
-        where = f"Calibration sample {count - 1}"
+    if isinstance(data, str | os.PathLike):
+        data = _read(data)
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        data = _unstacked(data, inputs, f"The {purpose} data")
+    if not isinstance(data, Iterable):
+        hint = " Call the function first." if callable(data) else ""
+        raise UsageError(f"The {purpose} data must be {FORMS}.{hint}")
+    count, title = 0, purpose.capitalize()
+    for count, sample in enumerate(progress(data, title), 1):
+        where = f"{title} sample {count - 1}"
         arrays = _by_input(sample, inputs, where)
         for feed in _aligned([_batches(a, v) for a, v in zip(arrays, inputs)], inputs):
             yield [_checked(a, v, perms.get(v.name), where) for a, v in zip(feed, inputs)]
     if not count:
-        raise UsageError("calibration= holds no samples. A generator can be used only once.")
+        raise UsageError(f"The {purpose} data has no samples. A generator can be used only once.")
 
 
 def _read(path: str | os.PathLike[str]) -> Any:
@@ -48,13 +51,13 @@ def _read(path: str | os.PathLike[str]) -> Any:
             return dict(loaded)
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         reason = getattr(error, "strerror", None) or "it is not an .npz file of numbers"
-        raise UsageError(f"Cannot read the calibration file {os.fspath(path)}: {reason}.") from None
+        raise UsageError(f"Cannot read the samples in {os.fspath(path)}: {reason}.") from None
 
 
-def _unstacked(stacks: Any, inputs: Sequence[Value]) -> list[dict[str, Array]]:
+def _unstacked(stacks: Any, inputs: Sequence[Value], where: str) -> list[dict[str, Array]]:
     """Samples that lie along an extra first axis, or along the batch axis."""
     columns: list[Sequence[Array]] = []
-    for array, value in zip(_by_input(stacks, inputs, "The calibration data"), inputs):
+    for array, value in zip(_by_input(stacks, inputs, where), inputs):
         if value.type.shape is None or array.ndim == value.rank + 1:
             columns.append(list(np.atleast_1d(array)))
         else:
@@ -81,7 +84,7 @@ def _aligned(columns: list[Sequence[Array]], inputs: Sequence[Value]) -> Iterato
     counts = {len(column) for column in columns} - {1} or {1}
     if len(counts) > 1:
         given = ", ".join(f"{len(c)} for {value.name!r}" for c, value in zip(columns, inputs))
-        raise UsageError(f"The inputs have different numbers of calibration samples: {given}.")
+        raise UsageError(f"The inputs have different numbers of samples: {given}.")
     for index in range(counts.pop()):
         yield [column[index % len(column)] for column in columns]
 
@@ -118,17 +121,22 @@ def _checked(array: Array, value: Value, perm: tuple[int, ...] | None, where: st
     if perm and array.ndim == len(perm) and not _fits(array.shape, value):
         moved = array.transpose(perm)
         array = moved if _fits(moved.shape, value) else array
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f"{where} holds {array.dtype} for {value.name!r}, not numbers.")
+    is_text = value.dtype == "string"
+    if array.dtype.kind not in (
+        "OSU" if is_text else "biufc" if "complex" in value.dtype else "biuf"
+    ):
+        raise UsageError(f"{where} holds {array.dtype} for {value.name!r}, not {value.dtype}.")
     if shape is not None and not _fits(array.shape, value):
         raise UsageError(
             f"{where} has shape {list(array.shape)}, but {value.name!r} takes {shape_text(shape)}."
         )
+    if is_text:
+        return array.astype(object)
     with np.errstate(all="ignore"):
         converted = array.astype(numpy_dtype(value.dtype))
     if not (np.isfinite(array).all() and np.isfinite(converted).all()):
         raise UsageError(f"{where} holds NaN or infinity for {value.name!r}.")
-    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+    if converted.dtype.kind in "biu" and not np.array_equal(converted, array):
         raise UsageError(f"{where} has values for {value.name!r} that are not {value.dtype}.")
     return converted
 
