@@ -43,7 +43,7 @@ def passes(options: Options) -> list[Pass]:
     if opset is not None and (not isinstance(opset, int | np.integer) or opset not in OPSETS):
         raise UsageError(f"opset={opset!r} is not a number from {OPSETS[0]} to {OPSETS[-1]}.")
     naming = GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs)
-    return [OnnxLegalizer(opset and operator.index(opset)), naming]
+    return [OnnxLegalizer(opset and operator.index(opset), options.quantize == "dynamic"), naming]
 
 
 def _name_outputs(graph: Graph, log: Log) -> Graph:
@@ -124,7 +124,7 @@ def _inline(name: str, const: Constant) -> list[Chunk]:
 def _external(
     initializers: dict[str, Constant], location: str, data: list[Chunk]
 ) -> Iterator[list[Chunk]]:
-    """Each initializer. The large ones are appended to `data`, on pages so that they can be mapped."""
+    """Each initializer. Large ones are appended to `data`, on pages so they can be mapped."""
     offset = 0
     for name, const in initializers.items():
         if const.dtype == "string" or const.nbytes <= _SMALL_BYTES:
@@ -165,7 +165,7 @@ class _Writer:
         names = dict(zip(graph.inputs, inputs, strict=True))
         for value in graph.inputs[: len(inputs) - captures]:
             _describe(proto.input, names[value], value)
-        claimed = {value: name for value, name in reversed(list(zip(graph.outputs, outputs)))}
+        claimed = dict(zip(graph.outputs[::-1], outputs[::-1]))
         for node in graph.nodes:
             for value in node.outputs:
                 if value in claimed:

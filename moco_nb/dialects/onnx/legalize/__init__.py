@@ -32,15 +32,16 @@ for _module in (
 class OnnxLegalizer(Legalizer):
     """The graph that it gives has the opset in `metadata["opset"]`."""
 
-    def __init__(self, opset: int | None) -> None:
+    def __init__(self, opset: int | None, is_dynamic: bool) -> None:
         super().__init__("legalize", "Turns Canonical ops into ONNX's.", "onnx")
         self._asked, self._opset = opset, opset or DEFAULT_OPSET
+        self._is_dynamic = is_dynamic
         for roots, writer in WRITERS:
             self.rule(*roots)(self._bind(writer))
 
     def _bind(self, writer: Writer) -> Rule:
         def rule(m: Match) -> Replacement:
-            return writer(Site(m, self._opset), *m.inputs, **m.attrs)
+            return writer(Site(m, self._opset, self._is_dynamic), *m.inputs, **m.attrs)
 
         rule.__name__ = writer.__name__
         return rule

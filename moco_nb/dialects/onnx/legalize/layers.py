@@ -7,6 +7,7 @@ from typing import Any
 
 from moco_nb.canonical import ops
 from moco_nb.dialects.onnx.legalize.site import NATIVE_FLOATS, Site, writes
+from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import TensorType, Value
 from moco_nb.rewrite import Replacement
 
@@ -18,8 +19,26 @@ _LSTM_GATES = 0, 3, 1, 2
 def matmul(t: Site, x: Value, y: Value, *, transpose_x: bool, transpose_y: bool) -> Replacement:
     if (transpose_x or transpose_y) and x.rank == y.rank == 2 and x.dtype in NATIVE_FLOATS:
         return t.become("Gemm", x, y, transA=int(transpose_x), transB=int(transpose_y))
-    pairs = (x, transpose_x), (y, transpose_y)
-    return t.become("MatMul", *(t.b.move_axis(v, -1, -2) if flip else v for v, flip in pairs))
+    if transpose_x or transpose_y:
+        pairs = (x, transpose_x), (y, transpose_y)
+        x, y = (t.b.move_axis(value, -1, -2) if flip else value for value, flip in pairs)
+        return t.b.matmul(x, y)
+    return t.become("MatMul", x, _exact_weights(t, x, y))
+
+
+def _exact_weights(t: Site, x: Value, weights: Value) -> Value:
+    """onnxruntime rounds `x` to 8 bits wherever the weights come from a DequantizeLinear."""
+    stored, activations = (t.producer(value, "DequantizeLinear") for value in (weights, x))
+    is_rounded = activations and activations.inputs[0].dtype in ("int8", "uint8")
+    if t.is_dynamic or is_rounded or not (stored and stored.inputs[0].const):
+        return weights
+    b, (steps, scales, zero_points) = t.b, stored.inputs
+    steps = t.emit("Cast", "float32", steps.shape, steps, to=DTYPE_CODES["float32"])
+    scales, zero_points = (
+        b.along(b.cast(vector, "float32"), stored.attrs.get("axis", 0), steps.rank)
+        for vector in (scales, zero_points)
+    )
+    return b.mul(b.sub(steps, zero_points) if zero_points.array.any() else steps, scales)
 
 
 @writes(ops.Dense)

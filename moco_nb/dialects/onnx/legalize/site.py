@@ -32,7 +32,9 @@ def writes(*ops: Op) -> Callable[[_Writer], _Writer]:
 class Site:
     """One Canonical node on its way to an opset. The nodes before it are ONNX's already."""
 
-    def __init__(self, match: Match, opset: int) -> None:
+    def __init__(self, match: Match, opset: int, is_dynamic: bool) -> None:
+        self.is_dynamic = is_dynamic
+        """Whether the user asked for activations to be quantised as they come."""
         self.match, self.opset, self.op, self.output = match, opset, match.node.op, match.output
 
     @property

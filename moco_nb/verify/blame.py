@@ -1,0 +1,113 @@
+"""Finds the rewrite at which a conversion went wrong, by bisecting its history."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from moco_nb.ir import Graph
+from moco_nb.rewrite import History, PassRecord
+from moco_nb.verify.ends import Ends
+from moco_nb.verify.jobs import CannotRun, RunFailed
+from moco_nb.verify.measures import Criterion, Error
+from moco_nb.verify.models import INTERPRETER, Model
+from moco_nb.verify.nodes import NodeComparison
+from moco_nb.verify.outputs import Trial
+from moco_nb.verify.report import Fault
+
+
+class Blame:
+    """Runs stages in the interpreter, on the inputs that showed the difference."""
+
+    def __init__(self, history: History, reference: Model, trial: Trial, exact: Criterion) -> None:
+        self._history, self._reference, self._trial, self._exact = history, reference, trial, exact
+        records = history.records
+        count = next((i for i, r in enumerate(records) if r.stage == "quantized"), len(records))
+        self._lossless = [record for record in records[:count] if record.after is not record.before]
+        self._is_quantized = count < len(records)
+
+    def is_wrong(self, graph: Graph) -> bool:
+        """Raises CannotRun if the interpreter lacks one of its ops."""
+        ends = Ends(self._reference.graph, graph)
+        try:
+            got = Model(graph).outputs(ends.forward(self._trial.feed))
+        except CannotRun:
+            raise
+        except RunFailed:
+            return True
+        return any(
+            array is None
+            or array.shape != want.shape
+            or not self._exact.accepts(Error().add(want, array), want.dtype.kind not in "biuOSU")
+            for want, array in ends.outputs(self._trial.want, got)
+        )
+
+    def before_quantizing(self) -> Fault | None:
+        """A fault that the noise of quantisation could hide."""
+        try:
+            if self._is_quantized and self._lossless and self.is_wrong(self._lossless[-1].after):
+                return self._bisect()
+        except CannotRun:
+            pass
+        return None
+
+    def find(self, runtime: str) -> Fault:
+        try:
+            if self._lossless and self.is_wrong(self._lossless[-1].after):
+                return self._bisect()
+        except CannotRun as error:
+            return Fault(explanation=f"unknown, as {INTERPRETER} cannot run every stage ({error})")
+        if self._is_quantized:
+            explanation = (
+                "quantisation, as every earlier stage matches; see keep_float= and min_snr="
+            )
+            return Fault(pass_name="quantize", explanation=explanation)
+        explanation = f"the file, or {runtime} itself, as every stage matches in {INTERPRETER}"
+        return Fault(pass_name="export", explanation=explanation)
+
+    def _bisect(self) -> Fault:
+        imported = self._history.stages["imported"]
+        if self.is_wrong(imported):
+            return self._in_lowering(imported)
+        records = self._lossless
+        record = records[_first(len(records), lambda i: self.is_wrong(records[i].after))]
+        return self._in_pass(record)
+
+    def _in_lowering(self, imported: Graph) -> Fault:
+        """Here every node has a counterpart, as nothing is fused yet."""
+        nodes = NodeComparison(
+            self._reference, Model(imported), Ends(imported, imported), self._exact, False
+        )
+        try:
+            nodes.add(self._trial.feed)
+        except RunFailed:
+            pass
+        fault = nodes.first_fault(imported.outputs) or Fault()
+        culprit = (
+            f"the lowering of {fault.op}, or a change to the loaded graph"
+            if fault.op
+            else "the import"
+        )
+        explanation = f"{culprit}: the graph differs from the source before any pass"
+        return fault._replace(
+            pass_name="canonicalize", rule=fault.op and f"lower {fault.op}", explanation=explanation
+        )
+
+    def _in_pass(self, record: PassRecord) -> Fault:
+        fault = Fault(pass_name=record.name, explanation=f"the pass {record.name!r}")
+        if not record.rewrites:
+            return fault
+        position = _first(len(record.rewrites), lambda i: self.is_wrong(record.graph_after(i + 1)))
+        rewrite = record.rewrites[position]
+        explanation = f"{fault.explanation}, rule {rewrite.rule!r}"
+        fault = fault._replace(rule=rewrite.rule, explanation=explanation)
+        if not rewrite.replaced:
+            return fault
+        root, ops = rewrite.removed[-1], {n.name: n.op.name for n in self._reference.graph.walk()}
+        covers = (*dict.fromkeys(n.name for n in rewrite.removed if n.name != root.name), root.name)
+        return fault._replace(node=root.name, op=ops.get(root.name, root.op.name), covers=covers)
+
+
+def _first(count: int, is_wrong: Callable[[int], bool]) -> int:
+    """The first of so many steps that is wrong, where the last is known to be."""
+    return bisect_left(range(count - 1), True, key=is_wrong)

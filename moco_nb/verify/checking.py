@@ -1,0 +1,245 @@
+"""verify_result and compare: choosing the models, the inputs and the criterion."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import cycle, islice
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.importers import open_source
+from moco_nb.ir import Graph, Node, TensorType
+from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.emitter import flattened
+from moco_nb.pipeline import load
+from moco_nb.result import Result
+from moco_nb.verify.blame import Blame
+from moco_nb.verify.ends import Ends
+from moco_nb.verify.inputs import RANGES, SPARE_RANGES, Draws, given_feeds
+from moco_nb.verify.jobs import RunFailed
+from moco_nb.verify.measures import TOLERANCE, Criterion, coarseness, criterion_for
+from moco_nb.verify.models import Converted, Model, source_of
+from moco_nb.verify.nodes import NodeComparison
+from moco_nb.verify.outputs import Comparison
+from moco_nb.verify.report import Fault, NodeRow, Report, listed
+
+_MOST_NOISY_RUNS = 8
+
+
+class Settings(NamedTuple):
+    per_node: bool = False
+    draws: int = len(RANGES)
+    seed: int = 0
+    tolerance: float | None = None
+    min_snr: float | None = None
+    timeout: float = 600
+
+
+def _settings(keywords: dict[str, Any], others: Any = ()) -> Settings:
+    """Takes its own keywords out of `keywords`."""
+    known = [*Settings._fields, *others]
+    if unknown := keywords.keys() - known:
+        raise UsageError(f"{min(unknown)}= is not a keyword.{suggestion(min(unknown), known)}")
+    given = {key: keywords.pop(key) for key in Settings._fields if key in keywords}
+    for key, least in (("draws", 1), ("seed", 0), ("tolerance", 0), ("min_snr", 0), ("timeout", 0)):
+        kind, noun = (Integral, "whole number") if key in ("draws", "seed") else (Real, "number")
+        if (number := given.get(key)) is not None and not (
+            isinstance(number, kind) and float(number) >= least
+        ):
+            raise UsageError(f"{key}= takes a {noun} from {least} up, not {number!r}.")
+    return Settings(**{key: value for key, value in given.items() if value is not None})
+
+
+def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report:
+    """Runs a conversion's source and its result, each in its own runtime, and compares them.
+
+    Args:
+        inputs: Samples: an array, `{input name: array}`, an iterable of either, or an .npz file.
+        per_node: Compares inner tensors too, to find the first node at fault.
+        draws: How many seeded inputs to make, where none are given.
+        seed: Of those inputs.
+        tolerance: The error allowed, as a share of an output's largest magnitude.
+        min_snr: The signal-to-noise ratio in dB at which an output passes instead.
+        timeout: The seconds that one run may take.
+    """
+    settings = _settings(keywords)
+    reference = source_of(result.stages["imported"], settings.timeout)
+    with closing(reference), closing(Converted(result, settings.timeout)) as candidate:
+        return _Check(reference, candidate, settings, result).report(inputs)
+
+
+def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
+    """Compares `b` with `a`: any two files, results, graphs or live models, from any converter.
+
+    It takes the keywords of `Result.verify`, and those of `load`, which apply to `a`, and to `b`
+    if that is of the same format. `inputs=` may hold samples, as in `verify`, or shapes, as in
+    `load`. A Graph is run as it stands, by the interpreter.
+    """
+    settings = _settings(keywords, load.__kwdefaults__)
+    if samples is None and not _selects(keywords.get("inputs")):
+        samples = keywords.pop("inputs")
+    with closing(_model(a, keywords, settings)) as reference:
+        shared = {"trusted": keywords.get("trusted", False)}
+        if keywords.keys() - shared.keys() and _format(b) == _format(a):
+            shared = keywords
+        with closing(_model(b, shared, settings)) as candidate:
+            return _Check(reference, candidate, settings).report(samples)
+
+
+def _selects(inputs: Any) -> bool:
+    """Whether `inputs=` is names or shapes, and not samples."""
+    if isinstance(inputs, Mapping):
+        return all(isinstance(part, list | tuple | TensorType | None) for part in inputs.values())
+    if isinstance(inputs, str):
+        return not inputs.endswith((".npz", ".npy"))
+    return inputs is None or (
+        isinstance(inputs, list | tuple) and all(isinstance(n, str) for n in inputs)
+    )
+
+
+def _format(model: Any) -> object:
+    return model if isinstance(model, Result | Graph) else open_source(model).importer
+
+
+def _model(given: Any, keywords: dict[str, Any], settings: Settings) -> Model:
+    if isinstance(given, Result):
+        return Converted(given, settings.timeout)
+    if isinstance(given, Graph):
+        return Model(load(given, **keywords) if any(keywords.values()) else given)
+    return source_of(load(given, **keywords), settings.timeout)
+
+
+def _calibrated_ranges(graph: Graph) -> dict[int, tuple[float, float]]:
+    """By position, the span that each input is quantised to, past which it would only clip."""
+    origin, spans = {value: i for i, value in enumerate(graph.inputs)}, {}
+    for node in flattened(graph.nodes):
+        if node.inputs and node.inputs[0] in origin:
+            position = origin[node.inputs[0]]
+            for value in (node.inputs[0], node.output):
+                if (grid := value.type.quantization) and grid.axis is None:
+                    low, high = (
+                        (n - grid.zero_points[0]) * grid.scales[0] for n in value_range(value.dtype)
+                    )
+                    spans.setdefault(position, (low, high))
+            if node.op.family == "shape" or node.op.name in ("Transpose", "TRANSPOSE"):
+                origin[node.output] = position
+    return spans
+
+
+class _Check:
+    def __init__(
+        self, reference: Model, candidate: Model, settings: Settings, result: Result | None = None
+    ) -> None:
+        self._reference, self._candidate, self._settings = reference, candidate, settings
+        self._result, self._notes = result, list[str]()
+        self._ends = Ends(reference.graph, candidate.graph, is_foreign=result is None)
+        self._criterion = criterion_for(reference.graph, candidate.graph)
+        if settings.tolerance is not None or settings.min_snr is not None:
+            tolerance = TOLERANCE if settings.tolerance is None else settings.tolerance
+            self._criterion = Criterion(tolerance, settings.min_snr)
+        self._outputs = Comparison(reference, candidate, self._ends, self._criterion)
+
+    def report(self, samples: Any) -> Report:
+        noun = self._run_drawn() if samples is None else self._run_given(samples)
+        outputs, reference = self._outputs, self._reference
+        rows, count = outputs.rows(), len(outputs.trials)
+        failing = [v for v, row in zip(reference.graph.outputs, rows) if row.verdict == "differs"]
+        nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
+        if self._result and outputs.worst and not outputs.failure:
+            exact = criterion_for(reference.graph, reference.graph)
+            exact = exact if self._result.options.quantize else self._criterion
+            blame = Blame(self._result.history, reference, outputs.worst, exact)
+            if (
+                cause := blame.find(self._candidate.runtime)
+                if failing
+                else blame.before_quantizing()
+            ):
+                fault = (
+                    cause
+                    if cause.node or not fault
+                    else cause._replace(node=fault.node, op=fault.op, covers=fault.covers)
+                )
+            if cause and not failing:
+                detail = "before quantisation"
+                rows = [row._replace(verdict="differs", detail=detail) for row in rows]
+        if failing and not self._settings.per_node and not (fault and fault.node):
+            self._notes.append("per_node=True (--per-node) finds the first node at fault.")
+        if outputs.refused:
+            self._notes.append(
+                f"The source did not take {outputs.refused} of the inputs: {outputs.refusal}."
+            )
+        if samples is None and any(row.verdict == "inconclusive" for row in rows):
+            self._notes.append("Real samples may show more: pass them as inputs= (--samples).")
+        return Report(
+            reference.graph,
+            reference=reference.runtime,
+            runtime=self._candidate.runtime,
+            criterion=self._criterion,
+            runs=f"{count} {noun}{'s' * (count != 1)}",
+            outputs=rows,
+            nodes=nodes,
+            fault=fault,
+            notes=[*reference.notes, *self._candidate.notes, *self._ends.notes, *self._notes],
+        )
+
+    def _run_given(self, samples: Any) -> str:
+        """They may be in the form that either model takes."""
+        samples = list(samples) if hasattr(samples, "__next__") else samples
+        try:
+            feeds = given_feeds(samples, self._reference.graph)
+        except UsageError as error:
+            try:
+                feeds = list(map(self._ends.backward, given_feeds(samples, self._candidate.graph)))
+            except (UsageError, KeyError):
+                raise error from None
+        self._outputs.run(feeds)
+        return "given input"
+
+    def _run_drawn(self) -> str:
+        graph, outputs, settings = self._reference.graph, self._outputs, self._settings
+        if self._result and (kept := self._result.graph.metadata.get("samples")):
+            outputs.run(map(Ends(graph, self._result.stages["laid out"]).backward, kept))
+            return "calibration sample"
+        draws = Draws(graph, self._ends.input_types(), settings.seed)
+        spans = {}
+        if coarseness(self._candidate.graph) > 1:
+            spans = self._ends.of_reference(_calibrated_ranges(self._candidate.graph))
+
+        def run(ranges: Any) -> None:
+            outputs.run(
+                draws.feeds(
+                    [[spans.get(i, span) for i in range(len(graph.inputs))] for span in ranges]
+                )
+            )
+
+        run(islice(cycle(RANGES), settings.draws if graph.inputs else 1))
+        if graph.inputs and any(row.verdict == "inconclusive" for row in outputs.rows()):
+            run(SPARE_RANGES)
+        if draws.has_one_size:
+            self._notes.append("Only one size was found that the open inputs take.")
+        return "seeded input"
+
+    def _per_node(self, failing: list[Any]) -> tuple[dict[Node, NodeRow], Fault | None]:
+        outputs = self._outputs
+        if not outputs.worst:
+            return {}, None
+        is_foreign = self._result is None
+        nodes = NodeComparison(
+            self._reference, self._candidate, self._ends, self._criterion, is_foreign
+        )
+        others = [trial for trial in outputs.trials if trial is not outputs.worst]
+        is_noisy = self._criterion.min_snr is not None
+        try:
+            for trial in [outputs.worst, *others][: _MOST_NOISY_RUNS if is_noisy else 1]:
+                nodes.add(trial.feed)
+        except RunFailed as error:
+            self._notes.append(f"Inner tensors could not be compared: {error}.")
+        rows = nodes.rows()
+        if ruined := [repr(row.node) for row in rows.values() if row.ruined_channels and is_noisy]:
+            self._notes.append(f"Some channels are ruined at {listed(ruined)}.")
+        hidden = next((row.node for row in rows.values() if row.verdict == "differs"), None)
+        if hidden and not failing and not is_noisy:
+            self._notes.append(f"{hidden!r} differs, though no output shows it on these inputs.")
+        return rows, nodes.first_fault(failing)

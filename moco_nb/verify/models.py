@@ -1,0 +1,298 @@
+"""The things that are compared: each a graph that describes it, and a way to run it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moco_nb import extensions
+from moco_nb.canonical import infer, interpreter
+from moco_nb.errors import MocoError
+from moco_nb.exporters import exporter
+from moco_nb.formats.files import save_atomically
+from moco_nb.importers import Source, import_graph, open_source
+from moco_nb.ir import Array, Graph, Value
+from moco_nb.ir.emitter import MALFORMED, flattened
+from moco_nb.ir.text import UniqueNames
+from moco_nb.options import Selection
+from moco_nb.result import Result
+from moco_nb.verify.child import child_for
+from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run, RunFailed, complaint
+
+Feed = list[Array]
+"""An array for each input of a graph."""
+Tensors = dict[Value, Array]
+
+INTERPRETER = "moco_nb's interpreter"
+_RUNTIMES = {"tflite": "LiteRT", "onnx": "onnxruntime", "circle": "onert", "keras": "Keras"}
+_PACKAGES = {"tflite": "ai_edge_litert", "onnx": "onnxruntime", "circle": "onert"}
+
+
+def _live_part(graph: Graph) -> Graph:
+    """Lowered as far as is known, without such things as a batch norm's unused statistics."""
+    nodes = [node for node in flattened(graph.nodes) if not all(v.const for v in node.outputs)]
+    return graph.replace(nodes=nodes).pruned()
+
+
+def inner_values(graph: Graph) -> list[Value]:
+    """The named tensors of numbers on the way from the graph's inputs to its outputs, in order."""
+    live = _live_part(graph).use_counts
+    return [
+        value
+        for node in graph.nodes
+        for value in node.outputs
+        if value in live and value.name and not value.const and value.type.nbytes != 0
+        if value.type.dtype not in (None, "string", "resource", "variant")
+    ]
+
+
+class Model:
+    """A graph of any dialect, run by the interpreter."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.runtime = graph, INTERPRETER
+        self.notes: list[str] = []
+
+    @cached_property
+    def _lowered(self) -> tuple[Graph, dict[Value, Value]]:
+        """The graph in Canonical, and for each of its values the one that it stands for."""
+        graph = self.graph
+        pending = {n.op.dialect for n in graph.walk() if n.lowered is None and not n.blocker}
+        if dialects := pending & set(extensions.DIALECTS):
+            for name in dialects:
+                extensions.dialect(name)
+            graph = infer(graph)
+        return _live_part(graph), dict(zip(graph.producers, self.graph.producers))
+
+    def interpret(self, feed: Feed, observe: interpreter.Observer | None = None) -> list[Array]:
+        """`observe` is given the values of `self.graph`, among others."""
+        try:
+            graph, own = self._lowered
+            return interpreter.run(
+                graph, feed, observe and (lambda v, x: observe(own.get(v, v), x))
+            )
+        except MocoError as error:
+            raise CannotRun(complaint(error)) from None
+        except (*MALFORMED, MemoryError) as error:
+            raise RunFailed(complaint(error)) from None
+
+    def outputs(self, feed: Feed) -> list[Array]:
+        return self.interpret(feed)
+
+    def inner(self, feed: Feed) -> Tensors:
+        """As many of `inner_values` as can be seen."""
+        wanted, seen = set(inner_values(self.graph)), {}
+
+        def keep(value: Value, array: Array) -> None:
+            if value in wanted:
+                seen[value] = array
+
+        self.interpret(feed, keep)
+        return seen
+
+    def fall_back(self, reason: str) -> bool:
+        """Changes to the interpreter, and says whether that is a change."""
+        return False
+
+    def close(self) -> None:
+        """Deletes any files made for the runtime."""
+
+
+class _Native(Model):
+    """A model in its format's own runtime."""
+
+    def __init__(self, graph: Graph, format_name: str, timeout: float) -> None:
+        super().__init__(graph)
+        self.format, self._timeout = format_name, timeout
+        self.runtime = _RUNTIMES.get(format_name, "TensorFlow")
+        self._folder = tempfile.TemporaryDirectory(prefix="moco_nb-")
+        self._package = _PACKAGES.get(format_name, "tensorflow")
+        if not find_spec(self._package):
+            self.notes.append(f"{self._package} is not installed, so {INTERPRETER} ran instead.")
+            self.runtime = INTERPRETER
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def fall_back(self, reason: str) -> bool:
+        if self.runtime == INTERPRETER:
+            return False
+        self.notes.append(f"{self.runtime} cannot run the model ({reason}), so {INTERPRETER} did.")
+        self.runtime = INTERPRETER
+        return True
+
+    def note(self, text: str) -> None:
+        self.notes += [text] * (text not in self.notes)
+
+    def _in_child(self, job: Job) -> Run:
+        return lambda feeds: child_for(self._package).run(job, feeds, self._timeout)
+
+
+class Loaded(_Native):
+    """The file or live object that `graph` was loaded from."""
+
+    def __init__(self, graph: Graph, timeout: float) -> None:
+        self._source: Source = graph.metadata["source"]
+        self._selection: Selection = graph.metadata["selection"]
+        super().__init__(graph, graph.metadata["format"], timeout)
+
+    @cached_property
+    def _path(self) -> Path:
+        """A copy of what was loaded, since the file may have changed since."""
+        source = self._source
+        if source.path and (source.data is None or self.format == "saved_model"):
+            return source.path if source.path.is_dir() else source.path.parent
+        path = Path(self._folder.name, f"source.{self.format}")
+        live = source.live.as_graph_def() if hasattr(source.live, "as_graph_def") else source.live
+        path.write_bytes(live.SerializeToString() if source.data is None else source.data)
+        return path
+
+    def _open(self, wanted: Sequence[str], is_inner: bool) -> Run:
+        selection, metadata, source = self._selection, self.graph.metadata, self._source
+        is_cut = is_inner or bool(selection.cuts) or selection.outputs is not None
+        details: dict[str, Any] = {
+            key: metadata.get(key) for key in ("signature", "tags", "checkpoint")
+        }
+        details |= {"is_cut": is_cut, "is_stateful": bool(metadata.get("state"))}
+        if source.live is not None and self.format in ("keras", "function"):
+            return _in_process(source, selection, Job(self.format, "", tuple(wanted), details))
+        details["folder"] = source.path and str(source.path.parent)
+        details["selection"] = {"inputs": selection.inputs, "trusted": selection.trusted}
+        if self.format == "circle":
+            whole = import_graph(source, Selection()) if is_cut else self.graph
+            details |= {"inputs": whole.input_names, "outputs": whole.output_names}
+        return self._in_child(Job(self.format, str(self._path), tuple(wanted), details))
+
+    @cached_property
+    def _run_outputs(self) -> Run:
+        return self._open(self.graph.output_names, False)
+
+    @cached_property
+    def _run_inner(self) -> Run:
+        return self._open([value.name for value in inner_values(self.graph)], True)
+
+    @cached_property
+    def _constants(self) -> Arrays:
+        """What `constants=` replaced, which the source must be fed."""
+        given = {name.removesuffix(":0") for name in self._selection.constants}
+        return {
+            v.name: np.array(v.array)
+            for v in self.graph.constants
+            if v.name.removesuffix(":0") in given
+        }
+
+    def _feeds(self, feed: Feed) -> Arrays:
+        feeds = dict(zip(self.graph.input_names, feed))
+        # Variables start from the checkpoint by themselves.
+        for name, first in self.graph.metadata.get("first_state", {}).items():
+            if self.format in ("saved_model", "meta_graph") and np.array_equal(feeds[name], first):
+                del feeds[name]
+        return self._constants | feeds
+
+    def outputs(self, feed: Feed) -> list[Array]:
+        if self.runtime == INTERPRETER:
+            return self.interpret(feed)
+        results, names = self._run_outputs(self._feeds(feed)), self.graph.output_names
+        if missing := [name for name in names if name not in results]:
+            self.note(f"{self.runtime} does not show {missing[0]!r}, so {INTERPRETER} gave it.")
+            results = dict(zip(names, self.interpret(feed))) | results
+        return [np.asarray(results[name]) for name in names]
+
+    def inner(self, feed: Feed) -> Tensors:
+        if self.runtime != INTERPRETER:
+            try:
+                results, values = self._run_inner(self._feeds(feed)), inner_values(self.graph)
+                seen = {value: results[value.name] for value in values if value.name in results}
+                if 2 * len(seen) >= len(values):
+                    return seen
+                reason = "it does not show them"
+            except RunFailed as error:
+                reason = str(error)
+            self.note(f"Inner tensors are from {INTERPRETER}, not {self.runtime}: {reason}.")
+        return super().inner(feed)
+
+
+def _in_process(source: Source, selection: Selection, job: Job) -> Run:
+    """A live object cannot be sent to another process."""
+    from moco_nb.verify.tensorflow import open_traced
+
+    def guarded(failure: type[RunFailed], action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except CannotRun:
+            raise
+        except Exception as error:  # the model's own code may raise anything
+            raise failure(complaint(error)) from None
+
+    run = guarded(CannotRun, open_traced, source, selection, job)
+    return lambda feeds: guarded(RunFailed, run, feeds)
+
+
+class Converted(_Native):
+    """A result, as the file that it saves. To show inner tensors, it is written with more outputs."""
+
+    def __init__(self, result: Result, timeout: float) -> None:
+        super().__init__(result.graph, result.options.to, timeout)
+        self._result = result
+        self._files: dict[Graph, tuple[Job, Callable[[], Model]]] = {}
+
+    @cached_property
+    def _exposed(self) -> Graph:
+        graph = self.graph
+        shown = set(graph.outputs)
+        extra = [value for value in inner_values(graph) if value not in shown]
+        unique = UniqueNames(
+            name.removesuffix(":0") for name in (*graph.input_names, *graph.output_names)
+        )
+        names = [*graph.output_names, *(unique.claim("inner") for _ in extra)]
+        return graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
+
+    def _write(self, graph: Graph) -> tuple[Job, Callable[[], Model]]:
+        path = Path(self._folder.name, f"result{len(self._files)}.{self.format}")
+        if graph is self.graph:
+            self._result.save(path)
+        else:
+            save_atomically(path.parent, exporter(self.format).export(graph, path.name))
+        details: Mapping[str, Any] = {
+            "signature": self.format == "tflite"
+            and (graph.metadata.get("signature") or "serving_default"),
+            "inputs": graph.input_names,
+            "outputs": graph.output_names,
+        }
+        read_back = cache(lambda: Model(import_graph(open_source(path), Selection())))
+        return Job(self.format, str(path), graph.output_names, details), read_back
+
+    def _run(self, graph: Graph, feed: Feed) -> list[Array]:
+        if graph not in self._files:
+            self._files[graph] = self._write(graph)
+        job, read_back = self._files[graph]
+        if self.runtime == INTERPRETER:
+            return read_back().outputs(feed)
+        results = self._in_child(job)(dict(zip(graph.input_names, feed)))
+        if missing := [name for name in graph.output_names if name not in results]:
+            raise CannotRun(f"the file has no output named {missing[0]!r}")
+        return [results[name] for name in graph.output_names]
+
+    def outputs(self, feed: Feed) -> list[Array]:
+        return self._run(self.graph, feed)
+
+    def inner(self, feed: Feed) -> Tensors:
+        try:
+            if self.runtime == "onert" and not all(value.is_static for value in self.graph.inputs):
+                raise CannotRun("with open sizes it frees them early")
+            seen = dict(zip(self._exposed.outputs, self._run(self._exposed, feed)))
+        except RunFailed as error:
+            self.note(f"Inner tensors are from {INTERPRETER}, not {self.runtime}: {error}.")
+            return super().inner(feed)
+        return {value: seen[value] for value in inner_values(self.graph)}
+
+
+def source_of(graph: Graph, timeout: float) -> Model:
+    """What an imported graph came from. One built by hand stands for itself."""
+    return Loaded(graph, timeout) if graph.metadata.get("source") else Model(graph)

@@ -1,0 +1,178 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from moco_nb.errors import printable
+from moco_nb.ir import Graph, Node
+from moco_nb.ir.graph import views
+from moco_nb.verify.measures import Channel, Criterion
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Verdict = Literal["match", "differs", "inconclusive", "failed"]
+ROUNDING = 1e-5
+"""Below this an error depends on the processor, so notebook displays leave its digits out."""
+_MOST_LISTED = 8
+
+
+class OutputRow(NamedTuple):
+    output: str
+    verdict: Verdict
+    error: float
+    """The largest, as a share of the largest magnitude."""
+    absolute_error: float
+    snr: float
+    worst_channel: int | None
+    channel_snr: float
+    detail: str
+
+
+class NodeRow(NamedTuple):
+    """A source node whose output has a counterpart in the result."""
+
+    node: str
+    op: str
+    depth: int
+    verdict: Literal["match", "differs", "inherited"]
+    error: float
+    own_error: float
+    """What would remain if the node's inputs were right; NaN where the interpreter cannot tell."""
+    inherited_error: float
+    snr: float
+    own_snr: float
+    worst_channel: int | None
+    channel_snr: float
+    ruined_channels: tuple[int, ...]
+    paired_with: str
+    covers: tuple[str, ...]
+    """This node and those before it that have no counterpart, having been fused into it."""
+
+
+class Fault(NamedTuple):
+    """Where a difference starts. Whatever was not found is empty."""
+
+    node: str = ""
+    op: str = ""
+    covers: tuple[str, ...] = ()
+    pass_name: str = ""
+    rule: str = ""
+    explanation: str = ""
+
+
+def error_text(error: float, is_exact: bool = False) -> str:
+    if math.isnan(error):
+        return "unknown"
+    if error < ROUNDING and not is_exact:
+        return "< 1e-5"
+    return f"{error:.2g}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def channels_text(channels: Sequence[Channel]) -> str:
+    positions = [channel.position for channel in channels if channel.axis == channels[0].axis]
+    return f"channel{'s' * (len(positions) > 1)} {listed(map(str, positions))} on axis {channels[0].axis}"
+
+
+def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:
+    texts = list(texts)
+    return ", ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
+
+
+class Report:
+    """True if every output matches. An output that shows nothing either way does not."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        reference: str,
+        runtime: str,
+        criterion: Criterion,
+        runs: str,
+        outputs: Sequence[OutputRow],
+        nodes: dict[Node, NodeRow],
+        fault: Fault | None,
+        notes: Sequence[str],
+    ) -> None:
+        self.graph, self.criterion, self.runs = graph, criterion, runs
+        self.reference, self.runtime = reference, runtime
+        """What ran the source, and what ran the result."""
+        self.outputs, self.nodes, self.fault, self.notes = outputs, nodes, fault, notes
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {row.verdict for row in self.outputs}
+        worst_first: tuple[Verdict, ...] = "failed", "differs", "inconclusive"
+        return next((verdict for verdict in worst_first if verdict in verdicts), "match")
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "match"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def table(self) -> DataFrame:
+        """A row for each paired node after `per_node=True`, else for each output."""
+        return views().report_table(self)  # type: ignore[no-any-return]
+
+    @property
+    def headline(self) -> str:
+        return {
+            "match": "The outputs match",
+            "differs": "The outputs differ",
+            "inconclusive": "Inconclusive",
+            "failed": "The result does not run",
+        }[self.verdict]
+
+    def lines(self, is_exact: bool = False) -> list[tuple[str, str]]:
+        """Each finding under a label. Unless `is_exact`, they read alike on every machine."""
+        ran = f"the source in {self.reference}, the result in {self.runtime}, on {self.runs}"
+        lines = [("ran", ran), ("needs", str(self.criterion))]
+        rows = sorted(self.outputs, key=lambda row: row.verdict == "match")
+        lines += [("output", self._output_text(row, is_exact)) for row in rows[:_MOST_LISTED]]
+        if len(rows) > _MOST_LISTED:
+            lines.append(("", f"and {len(rows) - _MOST_LISTED} more"))
+        if self.nodes:
+            differing = sum(row.verdict != "match" for row in self.nodes.values())
+            lines.append(("nodes", f"{len(self.nodes):,} compared, {differing:,} differ"))
+        if self.nodes and self.criterion.min_snr is not None:
+            noisy = sorted(
+                (r for r in self.nodes.values() if r.own_error >= ROUNDING), key=lambda r: r.own_snr
+            )
+            texts = (f"{row.node!r} ({row.own_snr:.0f} dB)" for row in noisy[:3])
+            lines += [("noisiest", listed(texts))] * bool(noisy)
+        if fault := self.fault:
+            fused = listed(map(repr, fault.covers[:-1]))
+            node = f"{fault.node!r} ({fault.op})" + f", computed with {fused}" * bool(fused)
+            lines += [("first node", node)] * bool(fault.node)
+            lines += [("cause", fault.explanation)] * bool(fault.explanation)
+        return [(label, printable(text)) for label, text in lines]
+
+    def _output_text(self, row: OutputRow, is_exact: bool) -> str:
+        parts = [f"{row.output!r}: {row.verdict}"]
+        if row.verdict in ("match", "differs") and not math.isnan(row.error):
+            parts.append(f"error {error_text(row.error, is_exact)}")
+            if row.error >= ROUNDING and math.isfinite(row.snr):
+                parts.append(f"{row.snr:.0f} dB")
+        return ", ".join(parts) + f"; {row.detail}" * bool(row.detail)
+
+    def _text(self, is_exact: bool) -> str:
+        lines = [*self.lines(is_exact), *(("note", printable(note)) for note in self.notes)]
+        width = max(len(label) for label, _ in lines)
+        return "\n".join(
+            [f"{self.headline}.", *(f"  {label:{width}}  {text}" for label, text in lines)]
+        )
+
+    def __str__(self) -> str:
+        return self._text(is_exact=True)
+
+    def __repr__(self) -> str:
+        return self._text(is_exact=False)
+
+    def _repr_html_(self) -> str:
+        return str(views().report_html(self))

@@ -1,0 +1,138 @@
+"""Runs a file in LiteRT, onnxruntime or onert. Only the child process imports those."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moco_nb.formats.onnx import DTYPE_CODES, SCHEMA
+from moco_nb.ir.dtypes import dtype_name
+from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run
+
+
+def _indexes(details: list[Any], keyed: dict[str, Any]) -> dict[str, int]:
+    """Tensors by their own names, where those are distinct, and by a signature's."""
+    counts = Counter(detail["name"] for detail in details)
+    named = {detail["name"]: detail["index"] for detail in details if counts[detail["name"]] == 1}
+    return named | {key: detail["index"] for key, detail in keyed.items()}
+
+
+def _lookup(indexes: dict[str, int], name: str) -> int | None:
+    return indexes.get(name, indexes.get(name.removesuffix(":0")))
+
+
+def open_tflite(job: Job) -> Run:
+    from ai_edge_litert.interpreter import Interpreter
+
+    plain = Interpreter(job.path)
+    if key := job.details.get("signature") or next(iter(plain.get_signature_list()), None):
+        runner = plain.get_signature_runner(key)
+        subgraph, keyed = runner._subgraph_index, runner.get_input_details()
+        outputs = _indexes([], runner.get_output_details())
+    else:
+        subgraph, keyed, outputs = 0, {}, {}
+    if not subgraph:
+        outputs = _indexes(plain.get_output_details(), {}) | outputs
+    inputs = _indexes([] if subgraph else plain.get_input_details(), keyed)
+    has_inner = any(_lookup(outputs, name) is None for name in job.wanted)
+    tensors = _indexes(plain.get_tensor_details(subgraph) if has_inner else [], {}) | outputs
+    wanted = {name: i for name in job.wanted if (i := _lookup(tensors, name)) is not None}
+
+    def run(feeds: Arrays) -> Arrays:
+        # A new interpreter each time, as fused recurrent layers keep their state.
+        model = Interpreter(job.path, experimental_preserve_all_tensors=has_inner)
+        model = model._interpreter  # the public class cannot address any subgraph but the first
+        arrays = {_lookup(inputs, name): array for name, array in feeds.items()}
+        if None in arrays:
+            raise CannotRun("it cannot feed an inner tensor")
+        for index, array in arrays.items():
+            if tuple(model.TensorSize(index, subgraph)) != array.shape:
+                model.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
+        model.AllocateTensors(subgraph)
+        for index, array in arrays.items():
+            model.SetTensor(index, array, subgraph)
+        model.Invoke(subgraph)
+        return {name: model.GetTensor(index, subgraph) for name, index in wanted.items()}
+
+    return run
+
+
+def _read_names(node: Any) -> Iterator[str]:
+    """With what its subgraphs take from outside."""
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _read_names(inner)
+
+
+def _cut(graph: Any, feeds: Arrays, wanted: tuple[str, ...]) -> None:
+    """Makes the feeds the inputs of a GraphProto, in any shape, and the wanted tensors its outputs."""
+    known = {
+        *feeds,
+        *(t.name for t in graph.initializer),
+        *(o for n in graph.node for o in n.output),
+    }
+    outputs = [name for name in wanted if name in known]
+    live, kept = set(outputs) - feeds.keys(), []
+    for node in reversed(graph.node):
+        if not live.isdisjoint(node.output):
+            live |= set(_read_names(node)) - feeds.keys() - {""}
+            node.output[:] = [f"{name}/unused" if name in feeds else name for name in node.output]
+            kept.append(node)
+    declared = [value for value in graph.input if value.name in live]
+    for field in ("node", "input", "output", "value_info"):
+        graph.ClearField(field)
+    graph.node.extend(reversed(kept))
+    graph.input.extend(declared)
+    for name, array in feeds.items():
+        graph.input.add(name=name).type.tensor_type.elem_type = DTYPE_CODES[dtype_name(array.dtype)]
+    for name in outputs:
+        graph.output.add(name=name)
+
+
+def open_onnx(job: Job) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # Without this, 8-bit products saturate on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    folder = job.details.get("folder") or str(Path(job.path).parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    session = None
+
+    def run(feeds: Arrays) -> Arrays:
+        nonlocal session
+        if session is None:
+            model = Path(job.path).read_bytes()
+            if job.details.get("is_cut"):
+                proto = SCHEMA.parse("ModelProto", model)
+                _cut(proto.graph, feeds, job.wanted)
+                model = proto.SerializeToString()
+            try:
+                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            except Exception as error:
+                raise CannotRun(error) from None
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(None, feeds)))
+
+    return run
+
+
+def open_circle(job: Job) -> Run:
+    """onert knows tensors only by position, and files only by their suffix."""
+    import onert
+
+    def run(feeds: Arrays) -> Arrays:
+        if feeds.keys() != set(job.details["inputs"]):
+            raise CannotRun("it cannot feed an inner tensor")
+        session = onert.infer.session(job.path, "cpu")
+        results = session.infer([feeds[name] for name in job.details["inputs"]])
+        return dict(zip(job.details["outputs"], map(np.array, results)))
+
+    return run

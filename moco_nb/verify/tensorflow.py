@@ -1,0 +1,147 @@
+"""Runs a source in TensorFlow. Only live objects are run in the user's own process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from moco_nb.importers import Source, keras
+from moco_nb.importers.tensorflow import live
+from moco_nb.options import Selection
+from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run
+
+v1 = tf.compat.v1
+_CALL_SCOPE = re.compile(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)?/")
+
+
+def _parse(kind: Any, path: str) -> Any:
+    data = Path(path).read_bytes()
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        return text_format.Parse(data.decode("utf-8-sig"), kind())
+
+
+def _tensors(graph: Any) -> dict[str, Any]:
+    """By the names that the importer gives them, which leave out the scopes of calls."""
+    named = {
+        t.name: t for op in graph.get_operations() if graph.is_fetchable(op) for t in op.outputs
+    }
+    named = {_CALL_SCOPE.sub("", name): tensor for name, tensor in named.items()} | named
+    return {name.removesuffix(":0"): tensor for name, tensor in named.items()} | named
+
+
+def _in_session(
+    session: Any,
+    wanted: tuple[str, ...],
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+    restore: Callable[[], object] = lambda: None,
+) -> Run:
+    """`inputs` and `outputs` give the tensors behind public names."""
+    tensors = _tensors(session.graph)
+    fed = tensors | {key: tensors[name] for key, name in inputs.items()}
+    tensors |= {key: tensors[name] for key, name in outputs.items()}
+    fetches = {name: tensors[name] for name in wanted if name in tensors}
+
+    def run(feeds: Arrays) -> Arrays:
+        if unknown := feeds.keys() - fed.keys():
+            raise CannotRun(f"it cannot feed {min(unknown)!r}")
+        restore()
+        results = session.run(fetches, {fed[name]: array for name, array in feeds.items()})
+        return {name: np.asarray(result) for name, result in results.items()}
+
+    return run
+
+
+def _session_of(graph_def: Any) -> Any:
+    for node in graph_def.node:
+        node.device = ""
+        if node.op == "Placeholder":  # the user may have opened a fixed size
+            for key in {"shape", "_output_shapes"} & set(node.attr):
+                del node.attr[key]
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return v1.Session(graph=graph)
+
+
+def _frozen(
+    function: Any, wanted: tuple[str, ...], inputs: Mapping[str, int], outputs: Mapping[str, int]
+) -> Run:
+    """A function as one flat graph, in which inner tensors can be fed and read."""
+    frozen = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
+    return _in_session(
+        _session_of(frozen.graph.as_graph_def()),
+        wanted,
+        {name: frozen.inputs[i].name for name, i in inputs.items()},
+        {name: frozen.outputs[i].name for name, i in outputs.items()},
+    )
+
+
+def open_graphdef(job: Job) -> Run:
+    return _in_session(_session_of(_parse(v1.GraphDef, job.path)), job.wanted, {}, {})
+
+
+def _restored(job: Job, meta_graph: Any, session: Any, restore: Callable[[], object]) -> Run:
+    key = job.details.get("signature")
+    ends = [
+        getattr(meta_graph.signature_def[key], end) if key else {} for end in ("inputs", "outputs")
+    ]
+    inputs, outputs = ({name: info.name for name, info in end.items()} for end in ends)
+    return _in_session(session, job.wanted, inputs, outputs, restore)
+
+
+def open_meta_graph(job: Job) -> Run:
+    meta_graph = _parse(v1.MetaGraphDef, job.path)
+    with tf.Graph().as_default():
+        saver, session = v1.train.import_meta_graph(meta_graph, clear_devices=True), v1.Session()
+    prefix = job.details["checkpoint"]
+    return _restored(
+        job, meta_graph, session, lambda: saver and saver.restore(session, str(prefix))
+    )
+
+
+def open_saved_model(job: Job) -> Run:
+    tags = list(job.details["tags"])
+
+    def load() -> tuple[Any, Run]:
+        with tf.Graph().as_default():
+            session = v1.Session()
+            meta_graph = v1.saved_model.load(session, tags, job.path, clear_devices=True)
+        return meta_graph, _restored(job, meta_graph, session, lambda: None)
+
+    meta_graph, run = load()
+    if job.details["is_stateful"]:
+        return lambda feeds: load()[1](feeds)
+    if not (job.details["is_cut"] and meta_graph.HasField("object_graph_def")):
+        return run
+    loaded = tf.saved_model.load(job.path, tags)
+    function = loaded.signatures[job.details["signature"]]
+    sides = function.structured_input_signature[1], function.structured_outputs
+    return _frozen(function, job.wanted, *({k: i for i, k in enumerate(sorted(s))} for s in sides))
+
+
+def open_keras(job: Job) -> Run:
+    path = Path(job.path)
+    source = Source("keras", None if path.is_dir() else memoryview(path.read_bytes()), path)
+    return open_traced(source, Selection(**job.details["selection"]), job)
+
+
+def open_traced(source: Source, selection: Selection, job: Job) -> Run:
+    """A Keras model or a tf.function."""
+    traced = (
+        keras.trace(source, selection)
+        if job.format == "keras"
+        else live.trace(source.live, selection)
+    )
+    if job.details["is_cut"] and not job.details["is_stateful"]:
+        return _frozen(traced.function, job.wanted, traced.inputs, traced.outputs)
+    return traced.run
