@@ -189,7 +189,7 @@ def operand_names(node: Node) -> list[str]:
     """What the op's own rule calls each input."""
     rule = node.op.lowering.function if node.op.lowering else node.op.shape
     names: Sequence[str] = ()
-    if code := getattr(rule, "__code__", None):
+    if code := getattr(getattr(rule, "__wrapped__", rule), "__code__", None):
         names = code.co_varnames[bool(node.op.lowering) : code.co_argcount]
     return [
         name.strip("_") if len(name) > 1 else "weights" if v and is_weight(v) else "constant"

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dims import plain_shape
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.facts import facts_of
 from moco_nb.notebook.grouping import MOST_UNGROUPED
 from moco_nb.notebook.items import Item, leaves
+from moco_nb.notebook.lineage import descends
 from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.overview import Overview, kind_of, op_counts
+from moco_nb.notebook.overview import Overview, kind_of, op_counts, title_of
 from moco_nb.notebook.picture import PAGE_WIDTH, Drawing, Picture, page
 from moco_nb.notebook.scene import scene
 from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED
@@ -29,12 +29,29 @@ MARKS = {
 }
 _MOST_UNFOLDED = 12
 _PANEL_GAP = 44
-# Two nodes are the same node if they give the same tensors, or else have the same names.
-_IDENTITIES: Sequence[Callable[[Node], Hashable]] = (
-    lambda node: node.outputs,
-    lambda node: node.outputs and node.output.name and (node.name, node.output.name),
-    lambda node: node.outputs and node.output.name.removesuffix(":0"),
-    lambda node: (node.name, node.op),
+
+
+def _tensors(node: Node) -> Hashable:
+    return node.outputs
+
+
+def _tensor_name(node: Node) -> Hashable:
+    return node.outputs and node.output.name.removesuffix(":0")
+
+
+def _first_source(node: Node) -> Hashable:
+    sources = node.sources
+    return (sources[0], all(value.const for value in node.outputs)) if sources else None
+
+
+# What makes two nodes the same node, surest first, and whether their ops must be equal too.
+_IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], bool]] = (
+    (_tensors, True),
+    (_tensor_name, True),
+    (_first_source, True),
+    (_tensors, False),
+    (_first_source, False),
+    (_tensor_name, False),
 )
 
 
@@ -46,18 +63,18 @@ class Changes:
         """Each node before and after, with what differs."""
         self._partner: dict[Node, Node] = {}
         for identity in _IDENTITIES:
-            self._match(identity)
+            self._match(*identity)
         for old in before.walk():
             if (new := self._partner.get(old)) and (what := _difference(old, new)):
                 self.changed.append((old, new, what))
 
-    def _match(self, identity: Callable[[Node], Hashable]) -> None:
+    def _match(self, identity: Callable[[Node], Hashable], same_op: bool) -> None:
         candidates: dict[Hashable, deque[Node]] = defaultdict(deque)
         for node in self.added:
-            candidates[identity(node)].append(node)
+            candidates[identity(node), same_op and node.op].append(node)
         for node in self.removed:
-            if (key := identity(node)) and candidates[key]:
-                self._partner[node] = candidates[key].popleft()
+            if (key := identity(node)) and (alike := candidates[key, same_op and node.op]):
+                self._partner[node] = alike.popleft()
         matched = set(self._partner.values())
         self.removed = [node for node in self.removed if node not in self._partner]
         self.added = [node for node in self.added if node not in matched]
@@ -76,10 +93,9 @@ class Changes:
             for graph, nodes in zip(self.graphs, marked)
         ]
         wholes: list[tuple[Outline, Sequence[Item]]] = [(o, o.root.children) for o in outlines]
-        if not any(marked) or max(len(facts_of(g).of) for g in self.graphs) <= _MOST_UNFOLDED:
-            return wholes
         centres = [outline.items_of(nodes) for outline, nodes in zip(outlines, marked)]
-        if max(map(len, centres)) > MOST_UNGROUPED // 2 or not any(centres):
+        size = max(len(outline.root.nodes()) for outline in outlines)
+        if not 0 < max(map(len, centres)) <= min(size // 6, MOST_UNGROUPED // 2):
             return wholes
         # Where a node only went away, the other side shows the place where it was.
         partners = self._partner, {new: old for old, new in self._partner.items()}
@@ -89,6 +105,15 @@ class Changes:
             centres[side] = list(leaves(nearby[side]))
             centres[side] += outlines[side].items_of(filter(None, nodes))
         return [(outline, outline.near(centre, 0)) for outline, centre in zip(outlines, centres)]
+
+    def levels_about(self, name: str, depth: int) -> list[tuple[Outline, Sequence[Item]]]:
+        """What to draw of each graph for one group or node, which either graph may have."""
+        outlines = list(map(Outline, self.graphs))
+        found = outlines[0].group_or_node(name) or outlines[1].group_or_node(name)
+        nodes = [node for item in found or outlines[0].find(name) for node in item.nodes()]
+        sources = {source for node in nodes for source in node.sources}
+        kin = [[node for node in o.facts.of if descends(node, sources)] for o in outlines]
+        return [(o, o.near(o.items_of(nodes), depth)) for o, nodes in zip(outlines, kin)]
 
     def figures(self) -> list[tuple[str, str]]:
         counts = len(self.removed), len(self.added), len(self.changed)
@@ -131,13 +156,14 @@ def _difference(old: Node, new: Node) -> str:
 class Diff(Picture):
     """Two graphs side by side, with the removed, added and changed nodes marked."""
 
-    def __init__(self, before: Graph, after: Graph, depth: int, theme: str | None) -> None:
+    def __init__(
+        self, before: Graph, after: Graph, around: str | None, depth: int, theme: str | None
+    ) -> None:
         changes = self._changes = Changes(before, after)
+        levels = changes.levels(depth) if around is None else changes.levels_about(around, depth)
         panels = [
             _panel(title, outline, level, changes.marks(side))
-            for side, (title, (outline, level)) in enumerate(
-                zip(("before", "after"), changes.levels(depth))
-            )
+            for side, (title, (outline, level)) in enumerate(zip(("before", "after"), levels))
         ]
         half, height = (max(sizes) for sizes in list(zip(*panels))[:2])
         svg = f'<path class="rule" d="M{half + _PANEL_GAP // 2}.5 0v{height}"/>'
@@ -145,15 +171,17 @@ class Diff(Picture):
             svg += panel.at(x + (half - panel.width) // 2, 0)
         lists = changes.removed, changes.added, [new for _, new, _ in changes.changed]
         overview = Overview(
-            shortened(after.name or "graph", 48),
+            title_of(after),
             shortened(f"{kind_of(before)} → {kind_of(after)}", 80),
             changes.figures(),
             [(what, op_counts(nodes)) for what, nodes in zip(MARKS, lists) if nodes],
             [],
         )
         legend = [(what, mark.color) for what, mark in MARKS.items()]
+        is_grouped = any(item.kind == "group" for _, level in levels for item in level)
+        hint = "Give a group's or a node's name as around= to see it closely." * is_grouped
         drawing = Drawing(2 * half + _PANEL_GAP, height, svg)
-        super().__init__(page(drawing, overview, legend, "", theme), str(overview))
+        super().__init__(page(drawing, overview, legend, hint, theme), str(overview))
 
     def table(self) -> DataFrame:
         """A row for each node that was removed, added or changed."""

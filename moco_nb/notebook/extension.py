@@ -50,7 +50,8 @@ def onnx(shell: Any, line: str, cell: str) -> Any:
         has_header = cell.lstrip().startswith(("<", "#"))
         model = parser.parse_model(cell if has_header else _DEFAULT_ONNX_HEADER + cell)
     except parser.ParseError as error:
-        raise InvalidModel(f"The cell is not in ONNX's text syntax: {error}") from None
+        reason = error.args[0].decode(errors="replace")
+        raise InvalidModel(f"The cell is not in ONNX's text syntax: {reason}") from None
     return _kept(shell, line, moco_nb.load(model))
 
 

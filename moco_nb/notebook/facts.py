@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from moco_nb import extensions
 from moco_nb.canonical import infer, ops
 from moco_nb.errors import MocoError, UnknownType
 from moco_nb.ir import Dim, Graph, Node, Value
@@ -34,7 +34,6 @@ _PRECEDENCE: tuple[Family, ...] = (
     "quantization",
     "other",
 )
-_LOWERINGS = {"tfl": "tfl.lower", "circle": "circle", "onnx": "onnx.lower"}
 _NOT_WEIGHTS = ("int32", "int64", "bool", "string")
 
 
@@ -72,6 +71,7 @@ class Facts:
         return value.const is not None or value in self.constant_values
 
     def _add(self, graph: Graph, lowered: Graph) -> None:
+        self._counted.update(graph.inputs)  # a region's constant arguments belong to its node
         for node, twin in zip(graph.nodes, lowered.nodes, strict=True):
             parts = [twin] if twin.op.is_canonical else twin.lowered or ()
             blocker = _blocker(node, graph)
@@ -151,8 +151,8 @@ def _lowered(graph: Graph) -> Graph:
     bare = {n.op.dialect for n in graph.walk() if n.lowered is None and not n.blocker}
     if bare <= {"canonical"}:
         return graph
-    for dialect in bare & _LOWERINGS.keys():
-        import_module(f"moco_nb.dialects.{_LOWERINGS[dialect]}")
+    for name in bare.intersection(extensions.DIALECTS):
+        extensions.dialect(name)  # registers its lowerings
     with suppress(MocoError):  # a graph that contradicts itself is still worth seeing
         return infer(graph)
     return graph

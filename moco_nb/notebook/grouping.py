@@ -50,7 +50,8 @@ class Grouper:
     def _by_scope(self, items: Sequence[Item], depth: int) -> list[Item]:
         if depth == _DEEPEST_SCOPE:
             return list(items)
-        level = []
+        level: list[Item] = []
+        parts: Counter[str] = Counter()  # a scope that others interrupt becomes several groups
         for scope, run in _runs(items, lambda item: "".join(_path(item)[depth : depth + 1])):
             if len(run) == 1:
                 run[0].title = scope or run[0].title
@@ -61,7 +62,9 @@ class Grouper:
                 name = "/".join(_path(run[0])[: depth + 1])
                 is_small = len(run) <= _MOST_IN_A_PLAIN_GROUP
                 inner = run if is_small else self._condensed(self._by_scope(run, depth + 1))
-                level.append(self.group(name, scope, inner))
+                parts[scope] += 1
+                part = f" ({parts[scope]})" * (parts[scope] > 1)
+                level.append(self.group(name + part, scope + part, inner))
         return level
 
     def _condensed(self, items: Sequence[Item], stems: int = 0) -> list[Item]:
@@ -69,7 +72,9 @@ class Grouper:
         if len(items) <= _MOST_IN_A_LEVEL:
             return list(items)
         runs = list(_runs(items, lambda item: _stem(item.title, stems)))
-        if len(runs) <= len(items) / 2 and stems < _DEEPEST_SCOPE:
+        if stems < _DEEPEST_SCOPE and max(len(run) for _, run in runs) > _DOMINANT * len(items):
+            return self._condensed(items, stems + 1)
+        if stems < _DEEPEST_SCOPE and len(runs) <= len(items) / 2:
             return self._condensed(
                 [self._wrapped(stem, stem, run, stems + 1) for stem, run in runs], stems
             )
@@ -146,16 +151,17 @@ def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[s
 def _blocks(items: Sequence[Item]) -> list[Sequence[Item]]:
     """Runs that end where the fewest edges cross."""
     writer = {value: index for index, item in enumerate(items) for value in item.writes}
-    first_use: dict[Value, int] = {}
-    last_use: dict[Value, int] = {}
+    first_use: dict[Value | int, int] = {}
+    last_use: dict[Value | int, int] = {}
     for index, item in enumerate(items):
         for value in item.reads:
-            first_use.setdefault(value, writer.get(value, index))
-            last_use[value] = index
+            lane = writer.get(value, value)  # all that one item writes is drawn as one edge
+            first_use.setdefault(lane, writer.get(value, index))
+            last_use[lane] = index
     changes = [0] * len(items)
-    for value, index in first_use.items():
+    for lane, index in first_use.items():
         changes[index] += 1
-        changes[last_use[value]] -= 1
+        changes[last_use[lane]] -= 1
     crossing = list(accumulate(changes))[:-1]
 
     def cut(width: int) -> list[Sequence[Item]]:

@@ -11,11 +11,9 @@ from moco_nb.notebook.layers import Rows, Vertex, arrange
 
 _SHORTEST_COLUMN = 460
 _MOST_COLUMNS = 5
-_MOST_WRAPPED_EDGES = 3
-_COST_OF_A_WRAPPED_EDGE = 260
+_MOST_UNEVEN = 2.5
 _GUTTER = 18
-_PITCH = 7
-_HEADROOM = 40
+_HEADROOM = 28
 _RADIUS = 9
 
 
@@ -63,29 +61,23 @@ def _extent(bands: Sequence[_Band]) -> tuple[float, float]:
     return min(band.left for band in bands), max(band.right for band in bands)
 
 
-def _gutter(last: _Band) -> int:
-    return 2 * _GUTTER + _PITCH * max(last.exits - 1, 0)
-
-
 def _wrap(bands: Sequence[_Band], page_width: int) -> list[range]:
-    """The rows of each column: as many columns as fit, cut where few edges cross."""
-    bottoms = list(accumulate(band.height + band.gap for band in bands))
-    narrow = [
-        row for row, band in enumerate(bands[:-2]) if row and band.exits <= _MOST_WRAPPED_EDGES
-    ]
+    """The rows of each column: as many as fit and help, cut where a single edge crosses."""
+    tops = [0, *accumulate(band.height + band.gap for band in bands)]
+    narrow = [row for row in range(2, len(bands) - 1) if bands[row - 1].exits <= 1]
 
     def cut_near(y: float) -> int:
-        costs = [abs(bottoms[r] - y) + _COST_OF_A_WRAPPED_EDGE * bands[r].exits for r in narrow]
-        return narrow[costs.index(min(costs))] + 1
+        return min(narrow, key=lambda row: abs(tops[row] - y))
 
-    most = min(bottoms[-1] // _SHORTEST_COLUMN, _MOST_COLUMNS) if narrow and page_width else 1
+    most = min(tops[-1] // _SHORTEST_COLUMN, _MOST_COLUMNS) if narrow and page_width else 1
     for count in range(most, 1, -1):
-        cuts = sorted({cut_near(bottoms[-1] * part / count) for part in range(1, count)})
-        columns = [range(*ends) for ends in pairwise([0, *cuts, len(bands)])]
-        extents = [_extent(bands[column.start : column.stop]) for column in columns]
-        gutters = sum(_gutter(bands[cut - 1]) for cut in cuts)
-        if sum(right - left for left, right in extents) + gutters <= page_width:
-            return columns
+        cuts = sorted({cut_near(tops[-1] * part / count) for part in range(1, count)})
+        spans = list(pairwise([0, *cuts, len(bands)]))
+        extents = [_extent(bands[start:stop]) for start, stop in spans]
+        width = sum(right - left for left, right in extents) + 2 * _GUTTER * len(cuts)
+        heights = [tops[stop] - tops[start] for start, stop in spans]
+        if width <= page_width and max(heights) <= _MOST_UNEVEN * min(heights):
+            return [range(*span) for span in spans]
     return [range(len(bands))]
 
 
@@ -102,15 +94,15 @@ def _route(rows: Rows, bands: Sequence[_Band], columns: Sequence[range], count: 
         width += right - left
         if column.stop < len(rows):
             gutters[column[-1]] = width + _GUTTER
-            width += _gutter(bands[column[-1]])
-            y += _HEADROOM - bands[column[-1]].gap
+            width += 2 * _GUTTER
+            y += _RADIUS - bands[column[-1]].gap
         height = max(height, y)
     places, paths = [(0, 0)] * count, [""] * count
     for row, (vertices, band) in enumerate(zip(rows, bands)):
         for vertex in vertices:
             if not vertex.is_lane:
                 places[vertex.source] = at[vertex]
-        for order, upper in enumerate(vertex for vertex in vertices if vertex.below):
+        for upper in (vertex for vertex in vertices if vertex.below):
             x, top = at[upper]
             y = top + band.height
             pieces = [f"M{x} {top if upper.is_lane else top + 1}L{x} {y}"]  # from behind the card
@@ -118,7 +110,7 @@ def _route(rows: Rows, bands: Sequence[_Band], columns: Sequence[range], count: 
                 end_x, end_y = at[lower]
                 end = end_x, end_y if lower.is_lane else end_y - ARROW + 1
                 if row in gutters:
-                    pieces.append(_return((x, y), end, round(gutters[row]), order, band.exits))
+                    pieces.append(_return((x, y), end, round(gutters[row])))
                 else:
                     pieces.append(_curve((x, y), end))
             paths[upper.source] += "".join(pieces)
@@ -133,13 +125,10 @@ def _curve(start: tuple[int, int], end: tuple[int, int]) -> str:
     return f"M{x} {y}C{x} {y + pull} {end_x} {end_y - pull} {end_x} {end_y}"
 
 
-def _return(start: tuple[int, int], end: tuple[int, int], gutter: int, order: int, of: int) -> str:
-    """From the foot of a column, up the gutter, to the head of the next."""
+def _return(start: tuple[int, int], end: tuple[int, int], side: int) -> str:
+    """From the foot of a column, up the gutter at `side`, to the head of the next."""
     (x, y), (end_x, end_y), r = start, end, _RADIUS
-    outwards = _PITCH * (of - 1 - order)
-    low, side, high = y + r + outwards, gutter + outwards, 1 + outwards
     return (
-        f"M{x} {y}L{x} {low - r}Q{x} {low} {x + r} {low}L{side - r} {low}"
-        f"Q{side} {low} {side} {low - r}L{side} {high + r}Q{side} {high} {side + r} {high}"
-        f"L{end_x - r} {high}Q{end_x} {high} {end_x} {high + r}L{end_x} {end_y}"
+        f"M{x} {y}Q{x} {y + r} {x + r} {y + r}L{side - r} {y + r}Q{side} {y + r} {side} {y}"
+        f"L{side} {r}Q{side} 0 {side + r} 0L{end_x - r} 0Q{end_x} 0 {end_x} {r}L{end_x} {end_y}"
     )

@@ -79,6 +79,8 @@ class Outline:
 
     def near(self, centre: Iterable[Item], depth: int) -> list[Item]:
         """The items within `depth` edges of these, grouped if they are many."""
+        if not isinstance(depth, int) or depth < 0:
+            raise UsageError(f"depth= is a whole number from 0 up, not {depth!r}.")
         writers = {value: item for item in self._leaves for value in item.writes}
         neighbours: dict[Item, list[Item]] = {item: [] for item in self._leaves}
         for item in self._leaves:
@@ -116,22 +118,32 @@ class Outline:
         names = [item.name for item in self._leaves]
         raise UsageError(f"There is no node or tensor named {name!r}.{suggestion(name, names)}")
 
+    def _all_groups(self) -> list[Item]:
+        """With the nodes that have regions; outermost first."""
+        items = list(self.root.children)
+        for item in items:
+            items += item.children
+        return [item for item in items if item.children]
+
+    def _groups_named(self, name: str) -> list[Item]:
+        names, ending, groups = spellings(name), name.removeprefix("…"), self._all_groups()
+        exact = [group for group in groups if names & {group.name, group.title}]
+        return exact or [group for group in groups if group.name.endswith(ending)]
+
+    def group_or_node(self, name: str) -> list[Item]:
+        return self._groups_named(name)[:1] or self.named(name)
+
     def group_named(self, name: str) -> Item:
         """The outermost group or region whose name is `name`, or else ends with it."""
-        groups = list(self.root.children)
-        for group in groups:
-            groups += group.children
-        groups = [group for group in groups if group.children]
-        exact = [group for group in groups if name in (group.name, group.title)]
-        for group in exact or [
-            group for group in groups if group.name.endswith(name.removeprefix("…"))
-        ]:
-            return group
-        titles = [group.title for group in groups]
+        if found := self._groups_named(name):
+            return found[0]
+        titles = [group.title for group in self._all_groups()]
         raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")
 
 
 def spellings(name: str) -> set[str]:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"Give the name of a node or a tensor, not {name!r}.")
     return {name, name.removesuffix(":0"), f"{name}:0"}
 
 

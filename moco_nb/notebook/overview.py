@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.notebook.facts import facts_of, graphs_in
 from moco_nb.notebook.words import (
@@ -52,6 +51,13 @@ class Overview(NamedTuple):
         lines = [f"  {label:{width}}  {text}" for label, text in self.lines]
         warnings = [f"  ! {warning}" for warning in self.warnings]
         return "\n".join([f"{self.title} ({self.kind}): {figures}", *lines, *warnings])
+
+
+def title_of(graph: Graph) -> str:
+    """The file's name, since exporters give every graph the same one."""
+    source = graph.metadata.get("source")
+    is_named = source and source.path and source.path.stem != "saved_model"
+    return shortened(source.path.stem if is_named else graph.name or "graph", 48)
 
 
 def kind_of(graph: Graph) -> str:
@@ -117,7 +123,7 @@ def _costs(graph: Graph) -> list[tuple[str, str]]:
 
 
 def _notes(notes: Iterable[str]) -> list[str]:
-    texts = list(map(printable, notes))
+    texts = [shortened(note, 500) for note in notes]
     if len(texts) > _MOST_NOTES:
         texts[_MOST_NOTES:] = [f"and {len(texts) - _MOST_NOTES} more notes"]
     return texts
@@ -133,7 +139,7 @@ def graph_overview(graph: Graph) -> Overview:
         warnings.append(f"{counted(untyped, 'tensor')} of unknown shape or dtype")
     number, _, noun = counted(len(facts), "node").partition(" ")
     return Overview(
-        shortened(graph.name or "graph", 48),
+        title_of(graph),
         shortened(kind_of(graph), 40),
         [(number, noun), *_costs(graph)],
         [*_interface(graph), ("ops", _main_ops(graph))],
@@ -146,7 +152,7 @@ def result_overview(result: Result) -> Overview:
     before, after = (len(facts_of(graph).of) for graph in (source, final))
     target = dotted(_FORMATS[result.options.to], result.options.quantize)
     return Overview(
-        shortened(final.name or "model", 48),
+        title_of(source),
         f"{shortened(kind_of(source), 40)} → {target}",
         [
             (f"{before:,} → {after:,}", "nodes"),

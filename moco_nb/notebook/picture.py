@@ -25,6 +25,7 @@ from moco_nb.notebook.words import counted, shortened_name
 PAGE_WIDTH = 900
 _NARROWEST_PAGE = 660
 _MARGIN = 20
+_MOST_LISTED_REGIONS = 4
 _REGION_BYTES = 120_000
 """How much HTML the regions may add, so that a notebook's output stays small."""
 
@@ -101,14 +102,16 @@ def draw(
     marks = marks or {}
     drawing = Drawing.of(scene(outline, level, marks, PAGE_WIDTH))
     whole = page(drawing, overview, _legend(outline, level), _hint(level), theme)
-    return Picture(whole, str(overview), "".join(_regions(outline, level, marks, theme)))
+    regions = list(_regions(outline, level, marks, theme))
+    if len(regions) > _MOST_LISTED_REGIONS:
+        regions = [_folded("If and While regions", "".join(regions))]
+    return Picture(whole, str(overview), "".join(regions))
 
 
 def _around(outline: Outline, name: str, depth: int, groups: bool) -> tuple[Outline, list[Item]]:
-    if not isinstance(name, str) or not isinstance(depth, int) or depth < 0:
-        raise UsageError("around= takes a node's name, and depth= a whole number from 0 up.")
     if not outline.named(name):
-        outline = Outline(outline.graph, groups=groups, unfolded=outline.graph.walk())
+        unfolded = Outline(outline.graph, groups=groups, unfolded=outline.graph.walk())
+        outline = unfolded if unfolded.named(name) else outline
     return outline, outline.near(outline.find(name), depth)
 
 
@@ -141,8 +144,12 @@ def _regions(
             left = counted(len(regions) - count, "more region")
             yield f"<p>{left}: <code>{escape(f'graph.show(inside={name!r})')}</code></p>"
             return
-        summary = escape(f"{name}: {counted(len(region.nodes()), 'node')}")
-        yield f'<details><summary style="cursor:pointer">{summary}</summary>{image}</details>'
+        yield _folded(f"{name}: {counted(len(region.nodes()), 'node')}", image)
+
+
+def _folded(title: str, html: str) -> str:
+    summary = f'<summary style="cursor:pointer">{escape(title)}</summary>'
+    return f'<details style="margin:4px 0 4px 12px">{summary}{html}</details>'
 
 
 def _image(page_: Drawing, text: str) -> str:

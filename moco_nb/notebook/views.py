@@ -48,14 +48,22 @@ def show(graph: Graph, around: str | None = None, depth: int = 2, **options: Any
     return draw(graph, around=around, depth=depth, **options)
 
 
-def diff(before: Graph, after: Graph, *, depth: int = 1, theme: str | None = None) -> Diff:
+def diff(
+    before: Graph,
+    after: Graph,
+    *,
+    around: str | None = None,
+    depth: int = 1,
+    theme: str | None = None,
+) -> Diff:
     """Draws two graphs side by side, marking the nodes that were removed, added and changed.
 
     Of large graphs that differ little, it draws what is within `depth` edges of the changes.
+    `around` narrows it to one group or node, and what that became.
     """
     if not (isinstance(before, Graph) and isinstance(after, Graph)):
         raise UsageError("diff takes two graphs, such as moco_nb.load(path) and result.graph.")
-    return Diff(before, after, depth, theme)
+    return Diff(before, after, around, depth, theme)
 
 
 def result_html(result: Result) -> str:

@@ -68,8 +68,8 @@ class Lab:
         """The repr of an expression in the notebook's kernel."""
         script = """async (value) => {
             const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
-            const reply = await kernel.requestExecute({ code: "", user_expressions: { value } }).done;
-            return reply.content.user_expressions.value;
+            const request = kernel.requestExecute({ code: "", user_expressions: { value } });
+            return (await request.done).content.user_expressions.value;
         }"""
         reply = page.evaluate(script, expression)
         assert reply["status"] == "ok", reply

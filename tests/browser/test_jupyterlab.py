@@ -80,6 +80,7 @@ def test_result_explorer(lab, page):
     page.get_by_label("Next", exact=True).click()
     expect(bar).to_contain_text("rewrite 1 of")
     expect(canvases.first).to_contain_text("removed")
+    expect(canvases.last).to_contain_text("changed")
     assert lab.evaluate(page, "len(explorer.before.nodes) - len(explorer.after.nodes)") == "1"
 
     canvases.first.locator("[data-id]", has_text="24×3×3×1").click()
@@ -95,6 +96,7 @@ def test_result_explorer(lab, page):
 
     lab.evaluate(page, "explorer.go('simplified')")
     expect(bar.locator(".moco-title")).to_have_text("simplified")
+    expect(bar).to_contain_text("whole stage")
 
 
 def test_markup_in_names_stays_text_in_both_explorers(lab, page):

@@ -50,3 +50,16 @@ def named(text, blocks=1):
         weights.name = f"{text} weights {block}"
         x = b.tanh(b.dense(x, weights))
     return b.graph({f"{text} out": x}, text)
+
+
+def tangle(seed, size):
+    """Long edges, fans, unused values, several inputs and outputs, and interleaved scopes."""
+    rng, b = np.random.default_rng(seed), mn.Builder()
+    values = [b.input(f"x{i}", "float32", [2]) for i in range(rng.integers(1, 16))]
+    for index in range(size):
+        b.name = (
+            f"scope{rng.integers(4) if seed % 2 else index // 9}/{'n' * rng.integers(20)}{index}"
+        )
+        reach = np.minimum(rng.geometric(rng.choice([0.9, 0.2]), 2), len(values))
+        values.append(b.add(values[-reach[0]], values[-reach[1]]))
+    return b.graph(values[::-17])

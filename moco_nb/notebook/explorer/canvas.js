@@ -16,7 +16,7 @@ class Canvas {
       button("+", "Zoom in", () => this.zoom(ZOOM.step)),
       button("−", "Zoom out", () => this.zoom(1 / ZOOM.step)),
       button("Fit", "Fit the whole graph", () => this.fit(ZOOM.least)),
-      button("Close", "Close every group", () => this.closeAll()),
+      button("Collapse", "Close every group", () => this.closeAll()),
     );
     this.element = block("canvas", this.svg, tools);
     this.element.tabIndex = 0;

@@ -8,10 +8,9 @@ class Table {
   constructor(items, onPick) {
     Object.assign(this, { items, onPick, selected: 0 });
     this.rows = block("rows");
-    this.scroller = block("scroller", this.rows);
     const titles = Object.values(COLUMNS).map((title) => element("span", {}, title));
-    this.element = block("table", block("titles", ...titles), this.scroller);
-    this.scroller.onscroll = () => this.draw();
+    this.element = block("table", block("titles", ...titles), this.rows);
+    this.element.onscroll = () => this.draw();
     this.filter("");
   }
 
@@ -24,21 +23,21 @@ class Table {
       return name !== undefined && words.every((word) => text.includes(word));
     });
     this.rows.style.height = `${this.ids.length * ROW_HEIGHT}px`;
-    this.scroller.scrollTop = 0;
+    this.element.scrollTop = 0;
     this.draw();
   }
 
   select(id) {
     this.selected = id;
     const top = this.ids.indexOf(id) * ROW_HEIGHT;
-    const { scrollTop, clientHeight } = this.scroller;
-    const isHidden = top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight;
-    if (top >= 0 && isHidden) this.scroller.scrollTop = top - 2 * ROW_HEIGHT;
+    const { scrollTop, clientHeight } = this.element;
+    const isHidden = top < scrollTop || top + 2 * ROW_HEIGHT > scrollTop + clientHeight;
+    if (top >= 0 && isHidden) this.element.scrollTop = top - 2 * ROW_HEIGHT;
     this.draw();
   }
 
   draw() {
-    const first = Math.floor(this.scroller.scrollTop / ROW_HEIGHT);
+    const first = Math.floor(this.element.scrollTop / ROW_HEIGHT);
     const rows = this.ids.slice(first, first + 30).map((id) => {
       const item = this.items[id];
       const cells = Object.keys(COLUMNS).map((key) => element("span", {}, element("bdi", {}, item[key] ?? "")));

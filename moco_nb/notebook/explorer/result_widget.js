@@ -61,8 +61,8 @@ class Stepper {
   }
 
   show() {
-    const { title, caption, sheets } = this.model.get("_view");
-    const [step, rewrite] = this.position;
+    const { title, caption, sheets, position } = this.model.get("_view");
+    const [step, rewrite] = position;
     const { rewrites, isStage } = this.steps[step];
     this.sheets = sheets;
     this.title.textContent = title;
@@ -83,7 +83,7 @@ class Stepper {
     this.sheets.forEach(({ key }, side) => this.canvases[side].reveal(ids[key] ?? []));
     const touched = new Set(stops.map(([step]) => step));
     this.entries.forEach((entry, step) => entry.classList.toggle("moco-touched", touched.has(step)));
-    const [step, rewrite] = this.position;
+    const [step, rewrite] = this.model.get("_view").position;
     const order = (stop) => stop[0] - step || stop[1] - rewrite;
     const jump = (label, title, stop) =>
       Object.assign(button(label, title, () => this.go(stop)), { disabled: !stop });

@@ -72,13 +72,16 @@ class GraphExplorer(_Explorer):
         self.selected = item.name if self._selection else None
 
     @validate("selected")
-    def _find(self, proposal: Any) -> str | None:
+    def _find(self, proposal: Any) -> str:
         name, sheet = proposal["value"], self._sheet
-        if name is None:
-            self._selection = 0
-        elif name != sheet.items[self._selection].name:
+        if name != sheet.items[self._selection].name:
             self._selection = sheet.ids[sheet.outline.find(name)[0]]
-        return sheet.items[self._selection].name if self._selection else None
+        return sheet.items[self._selection].name
+
+    @observe("selected")
+    def _clear(self, change: Any) -> None:
+        if change["new"] is None:  # which traitlets does not validate
+            self._selection = 0
 
     def __repr__(self) -> str:
         return f"<Explorer of {self._index['title']}>"
@@ -146,7 +149,7 @@ class ResultExplorer(_Explorer):
         if name not in self.steps:
             hint = suggestion(name, self.steps)
             raise UsageError(f"No stage, and no pass that changed anything, is {name!r}.{hint}")
-        with self.hold_trait_notifications():
+        with self.hold_sync(), self.hold_trait_notifications():
             self.step, self.rewrite = self.steps.index(name), rewrite
 
     @validate("step")
@@ -159,14 +162,14 @@ class ResultExplorer(_Explorer):
         return int(min(max(proposal["value"], 0), len(step.rewrites)))
 
     @validate("selected")
-    def _find(self, proposal: Any) -> str | None:
-        name: str | None = proposal["value"]
-        self._sources = set() if name is None else sources_of(self._history, name)
+    def _find(self, proposal: Any) -> str:
+        name: str = proposal["value"]
+        self._sources = sources_of(self._history, name)
         return name
 
     def _pick(self, item: Item) -> None:
         """A click follows the sources of that very node, which its name alone may not tell."""
-        self.selected = item.name if item.node else None
+        self.selected = item.name if item.node and item.name else None
         self._sources = set(item.node.sources if item.node else ())
         self._follow()
 
@@ -190,8 +193,9 @@ class ResultExplorer(_Explorer):
         }
         with self.hold_sync():
             self._view = {
+                "position": self._shown,
                 "title": printable(title),
-                "caption": dotted(step.description, ", ".join(map(" ".join, changes.figures()))),
+                "caption": dotted(", ".join(map(" ".join, changes.figures())), step.description),
                 "sheets": [{"key": key, **sheet.index()} for key, sheet in self._sheets.items()],
             }
             self._follow()
@@ -199,11 +203,11 @@ class ResultExplorer(_Explorer):
     @observe("selected")
     def _follow(self, _: object = None) -> None:
         sources = self._sources
-        if not sources:
+        if self.selected is None:
             self._followed = {}
             return
         self._followed = {
-            "name": printable(self.selected or ""),
+            "name": printable(self.selected),
             "ids": {
                 str(key): [
                     sheet.ids[i] for i in sheet.items if i.node and descends(i.node, sources)
