@@ -107,7 +107,7 @@ def parser() -> ArgumentParser:
     convert.add_argument("sources", nargs="+", metavar="SOURCE")
     convert.add_argument("-o", dest="destination", metavar="OUT", help="a file, or a folder")
     convert.add_argument("--to", choices=["tflite", "circle", "onnx"], help="default: OUT's suffix")
-    convert.add_argument("--verify", action="store_true", help="save only if the runtimes agree")
+    convert.add_argument("--verify", action="store_true", help="run both models; save no mismatch")
     convert.add_argument("-j", "--jobs", type=int, default=1, help="models to convert at once")
 
     show = add("show", "print a model's table, or draw it")

@@ -84,15 +84,17 @@ def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
 def _convert_one(arguments: Namespace, to: str, source: str, destination: Path) -> Outcome:
     result = pipeline.convert(source, to, **_keywords(arguments))
     lines = list(map(printable, result.notes))
+    ok = True
     if arguments.verify or arguments.per_node or arguments.samples:
         report = result.verify(arguments.samples, per_node=arguments.per_node)
         lines.append(str(report))
-        if not report.ok:
+        ok = report.ok
+        if not ok and report.verdict != "inconclusive":
             return Outcome(report, "\n".join([*lines, f"{destination} was not written."]), ok=False)
     result.save(destination)
     before, after = (len(graph.nodes) for graph in (result.stages["imported"], result.graph))
     lines.append(f"Wrote {destination}: {result.nbytes:,} bytes, {after} ops from {before}.")
-    return Outcome(result, "\n".join(lines))
+    return Outcome(result, "\n".join(lines), ok)
 
 
 def _attempt(arguments: Namespace, to: str, job: tuple[str, Path]) -> Outcome:
