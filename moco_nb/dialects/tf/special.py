@@ -180,12 +180,12 @@ def incomplete_beta(b: Builder, p: Value, q: Value, x: Value) -> Value:
     p, q, x = (b.where(is_flipped, *pair) for pair in ((q, p), (p, q), (b.sub(1, x), x)))
 
     def terms(b: Builder, n: Value) -> list[tuple[Value, Value]]:
-        middle, one = b.add(p, b.mul(n, 2)), b.const(1, n.dtype)
+        m, middle = b.sub(n, 1), b.add(p, b.mul(n, 2))
+        odd = b.div(b.mul(b.add(p, m), b.add(total, m)), b.mul(b.sub(middle, 2), b.sub(1, middle)))
         even = b.div(b.mul(n, b.sub(q, n)), b.mul(middle, b.sub(middle, 1)))
-        odd = b.div(b.mul(b.add(p, n), b.add(total, n)), b.mul(middle, b.add(middle, 1)))
-        return [(b.mul(even, x), one), (b.neg(b.mul(odd, x)), one)]
+        return [(b.mul(factor, x), b.const(1, x.dtype)) for factor in (odd, even)]
 
-    fraction = _continued_fraction(b, b.sub(1, b.div(b.mul(total, x), b.add(p, 1))), terms)
+    fraction = _continued_fraction(b, b.fill_like(x, 1), terms)
     part = b.div(b.mul(factor, fraction), p)
     return _nan_unless(b, b.where(is_flipped, b.sub(1, part), part), *is_valid)
 
