@@ -9,6 +9,9 @@ NESTING = 32
 RANK = 32
 """Axes of a tensor."""
 
+PARTS = 2**16
+"""Pieces that one op splits a tensor into, and entries of a shape operand."""
+
 SPLAT_BYTES = 2**31
 """A constant that a file declares without holding its elements."""
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
+from moco_nb import limits
 from moco_nb.canonical.elementwise import Elementwise
 from moco_nb.canonical.registry import (
     common_dtype,
@@ -21,7 +22,9 @@ from moco_nb.canonical.registry import (
     same_quantization,
     same_shape,
 )
+from moco_nb.errors import LimitExceeded
 from moco_nb.ir import Array, AxisMap, Dim, Op, Quantization, Shape, Value, dims
+from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.ir.emitter import Operand
 from moco_nb.ir.inference import elements_of
 from moco_nb.ir.op import Family, Rule
@@ -55,8 +58,17 @@ def mover(
     return define(name, family, evaluate=evaluate, **rules)
 
 
+def _check_parts(count: int) -> None:
+    if count > limits.PARTS:
+        raise LimitExceeded(
+            f"A tensor would be taken in {count} parts; the limit is {limits.PARTS}."
+        )
+
+
 def sizes_in(vector: Value) -> list[Dim]:
     """The elements of a shape operand. One that might be negative or is unknown is a new symbol."""
+    require(vector.dtype in INTEGERS, "a size is not an integer")
+    _check_parts(vector.type.size or 0)
     elements = elements_of(vector).ravel().tolist()
     return [
         d if isinstance(d, int) or (d is not None and dims.is_nonnegative(d)) else dims.unknown()
@@ -351,6 +363,7 @@ class Movement(Elementwise):
         """The entries of an integer vector of fixed length; numbers where they are known."""
         if not isinstance(vector, Value):
             return [self.size(size) for size in vector]
+        _check_parts(vector.type.size or 0)
         if vector.const:
             return [self.size(size) for size in vector.ints]
         vector = vector if vector.rank == 1 else self.reshape(vector, [-1])
@@ -423,6 +436,7 @@ class Movement(Elementwise):
     def split(self, x: Value, axis: int, sizes: int | Sequence[int]) -> Sequence[Value]:
         """Into pieces of these sizes, or into this many equal ones."""
         axis = normal_axis(axis, x.rank)
+        _check_parts(sizes if isinstance(sizes, int) else len(sizes))
         if isinstance(sizes, int) and isinstance(length := self.dim(x, axis), Value):
             size = self.floor_div(length, sizes)
             ends = [self.mul(size, i) for i in range(sizes + 1)]
@@ -432,6 +446,7 @@ class Movement(Elementwise):
 
     def unstack(self, x: Value, axis: int, count: int | None = None) -> list[Value]:
         count = x.static_dim(axis) if count is None else count
+        _check_parts(count)
         return [self.squeeze(part, [axis]) for part in self.split(x, axis, [1] * count)]
 
     def slice(

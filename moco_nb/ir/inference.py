@@ -116,7 +116,13 @@ def set_elements(value: Value, elements: Array, origin: Origin) -> None:
         array = elements.astype(np.int64).astype(numpy_dtype(value.dtype))
         _make_constant(value, Constant.of(array), origin)
     elif kinds != {type(None)}:
-        value.elements = elements
+        value.elements = elements if kinds <= {Sym, type(None), int, bool} else _plain(elements)
+
+
+def _plain(elements: Array) -> Array:
+    """With Python's numbers in place of numpy's, which some of numpy's functions slip in."""
+    listed = [item.item() if isinstance(item, np.generic) else item for item in elements.flat]
+    return np.array(listed, object).reshape(elements.shape)
 
 
 def _track_elements(
