@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from moco_nb.errors import NotConstant, UnknownType, Unsupported
@@ -19,7 +20,7 @@ class Blocker(NamedTuple):
 
 def find_blockers(graph: Graph, imported: Graph, dialects: tuple[str, ...]) -> list[Blocker]:
     """The nodes outside these dialects, less those that only lack an earlier blocker's types."""
-    stuck = [n for n in graph.walk() if n.blocker or n.op.dialect not in dialects]
+    stuck = list(_stuck(graph, dialects))
     causes = [node for node in stuck if not isinstance(node.blocker, UnknownType)]
     if not stuck:
         return []
@@ -35,6 +36,16 @@ def find_blockers(graph: Graph, imported: Graph, dialects: tuple[str, ...]) -> l
         for node in causes or stuck[:1]
     ]
     return list(dict.fromkeys(found))
+
+
+def _stuck(graph: Graph, dialects: tuple[str, ...], is_lowered: bool = True) -> Iterator[Node]:
+    """Inside a node that is stuck, nothing has been lowered, so only a stated reason counts."""
+    for node in graph.nodes:
+        is_stuck = bool(node.blocker) or (is_lowered and node.op.dialect not in dialects)
+        if is_stuck:
+            yield node
+        for region in node.regions:
+            yield from _stuck(region, dialects, is_lowered and not is_stuck)
 
 
 def _reason(node: Node, source_op: str | None) -> str:

@@ -37,7 +37,10 @@ def run_tflite(model, inputs):
     for detail, array in zip(details, inputs):
         runtime.set_tensor(detail["index"], array.astype(detail["dtype"]))
     runtime.invoke()
-    return [runtime.get_tensor(detail["index"]) for detail in runtime.get_output_details()]
+    return [
+        np.empty(d["shape"], d["dtype"]) if 0 in d["shape"] else runtime.get_tensor(d["index"])
+        for d in runtime.get_output_details()
+    ]
 
 
 def run_onnx(model, inputs):
