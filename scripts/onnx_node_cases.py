@@ -4,6 +4,9 @@
 
 A case is converted as it is. If that is refused because an operand must be known, it is tried
 again with its shape-like inputs as constants=, and counted apart as "match with constants".
+A result that differs from the case's own values is wrong, unless it equals one of these, each of
+which is also counted apart: what onnxruntime gives for the source, or, for a target without
+float64, what ONNX's reference gives once the inputs are rounded to float32.
 The exit status is 1 if any case is wrong, invalid or crashed.
 """
 
@@ -21,6 +24,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import moco_nb as mn
 from tests.support import RUN
@@ -63,6 +67,11 @@ def difference(got, want):
     return None if is_close.all() else f"{got[~is_close][0]}, expected {want[~is_close][0]}"
 
 
+def first_difference(got, want):
+    faults = (difference(np.asarray(g), np.asarray(w)) for g, w in zip(got, want, strict=True))
+    return next(filter(None, faults), None)
+
+
 def is_shape_like(array):
     return isinstance(array, np.ndarray) and array.ndim < 2 and array.dtype.kind in "ib"
 
@@ -91,9 +100,24 @@ def check(case, to):
     except Exception as error:
         yield "invalid", str(error)
         return
-    faults = [difference(np.asarray(g), w) for g, w in zip(got, expected, strict=True)]
-    fault = next(filter(None, faults), "")
-    yield "wrong" if fault else "match with constants" if constants else "match", fault
+    if not (fault := first_difference(got, expected)):
+        yield "match with constants" if constants else "match", ""
+        return
+    yield "wrong", fault
+    for outcome, other in other_answers(case.model, feeds, to):
+        if not first_difference(got, other):
+            yield outcome, fault
+
+
+def other_answers(model, feeds, to):
+    if to != "onnx" and any(x.dtype == np.float64 for x in feeds.values()):
+        rounded = {
+            name: x.astype(np.float32).astype(x.dtype) if x.dtype == np.float64 else x
+            for name, x in feeds.items()
+        }
+        yield "as on float32 inputs", ReferenceEvaluator(model).run(None, rounded)
+    with contextlib.suppress(Exception):  # onnxruntime lacks many of the kernels
+        yield "as onnxruntime", RUN["onnx"](model.SerializeToString(), list(feeds.values()))
 
 
 def outcomes(cases, to):

@@ -9,6 +9,7 @@ from moco_nb.dialects.onnx.lower import (  # noqa: F401
     library,
     linear,
     microsoft,
+    ml,
     movement,
     normalization,
     pooling,

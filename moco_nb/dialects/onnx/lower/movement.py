@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.registry import normal_axes, require
+from moco_nb.dialects.common.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import (
     Ints,
@@ -40,9 +41,8 @@ def constant_of_shape(b: Builder, shape: Value, *, value: Array | None = None) -
 
 
 @onnx.op("Range")
-def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    wide = dtype_of(stash_type) if start.dtype in ("float16", "bfloat16") else start.dtype
-    return b.cast(b.range(*[b.cast(x, wide) for x in (start, limit, delta)]), start.dtype)
+def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
+    return b.cast(b.range(*[widened(b, x) for x in (start, limit, delta)]), start.dtype)
 
 
 def _diagonal_numbers(b: Builder, x: Value) -> Value:

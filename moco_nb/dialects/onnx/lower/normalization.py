@@ -6,8 +6,10 @@ from functools import reduce
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.dialects.common.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import Ints, Types, dtype_of, flat_around
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
 
@@ -54,6 +56,11 @@ def batch_normalization(
     dtype = "float64" if x.dtype == "float64" else "float32"
     statistics, running = [b.cast(mean, dtype), b.cast(variance, dtype)], []
     if training_mode or len(output_types) > 1:
+        if {mean, variance} & {scale, offset}:
+            raise Unsupported(
+                "in training mode onnxruntime overwrites the running statistics, and here they "
+                "are also its scale or offset; export the model in inference mode"
+            )
         found = _moments(b, b.cast(x, dtype), (0, *range(1 + scale.rank, x.rank)), False)
         for old, new in zip(statistics, found):
             running.append(
@@ -74,11 +81,6 @@ def instance_normalization(
     return b.layer_norm(x, scale, offset, range(2, x.rank), epsilon)
 
 
-def _stashed(b: Builder, x: Value, stash_type: int) -> Value:
-    """Half precision is too narrow for sums of squares."""
-    return b.cast(x, dtype_of(stash_type)) if x.dtype in ("float16", "bfloat16") else x
-
-
 @onnx.op("GroupNormalization")
 def group_normalization(
     b: Builder,
@@ -88,12 +90,11 @@ def group_normalization(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
 ) -> Value:
     """Opset 18 has a scale and an offset for each group, and later opsets for each channel."""
     batch, *sizes = b.dims(x)
     groups = b.reshape(x, [batch, num_groups, b.floor_div(b.product(sizes), num_groups)])
-    y = b.cast(b.layer_norm(_stashed(b, groups, stash_type), None, None, [2], epsilon), x.dtype)
+    y = b.cast(b.layer_norm(widened(b, groups), None, None, [2], epsilon), x.dtype)
     y = y if scale.shape == (num_groups,) else b.reshape(y, b.shape(x))
     y = b.add(b.mul(y, b.along(scale, 1, y.rank)), b.along(offset, 1, y.rank))
     return b.reshape(y, b.shape(x))
@@ -111,7 +112,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    axes, wide = range(normal_axis(axis, x.rank), x.rank), _stashed(b, x, stash_type)
+    axes, wide = range(normal_axis(axis, x.rank), x.rank), widened(b, x)
     scale, offset = b.cast(scale, wide.dtype), offset and b.cast(offset, wide.dtype)
     y = b.cast(b.layer_norm(wide, scale, offset, axes, epsilon), x.dtype)
     if len(output_types) < 2:
@@ -128,9 +129,8 @@ def rms_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
 ) -> list[Value]:
-    axes, wide = range(normal_axis(axis, x.rank), x.rank), _stashed(b, x, stash_type)
+    axes, wide = range(normal_axis(axis, x.rank), x.rank), widened(b, x)
     factor = b.rsqrt(b.add(b.reduce_mean(b.square(wide), axes, True), epsilon))
     return [b.mul(b.cast(b.mul(wide, factor), scale.dtype), scale), factor]
 

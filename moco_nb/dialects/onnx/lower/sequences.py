@@ -72,7 +72,9 @@ def _position(b: Builder, position: Value, sequence: Value) -> Value:
 
 @onnx.op("Identity")
 def identity(b: Builder, x: Value) -> Value:
-    return hold(b, x.items, x.is_optional) if isinstance(x, Held) else x
+    if x.type.dtype != "variant":
+        return x
+    return hold(b, items_of(x), isinstance(x, Held) and x.is_optional)
 
 
 @onnx.op("SequenceConstruct", "SequenceEmpty", "Optional")

@@ -37,7 +37,7 @@ def dft(
         real, imaginary = _parts(b, b.move_axis(x, axis, -2))
         length = b.dim(real, -1)
         if inverse and onesided:
-            length = b.size(given_length or b.mul(b.sub(length, 1), 2))
+            length = b.size(given_length or b.maximum(b.mul(b.sub(length, 1), 2), 1))
             parts = [fourier.inverse_real_dft(b, real, imaginary or b.fill_like(real, 0), length)]
         else:
             if given_length:
