@@ -15,11 +15,12 @@ from moco_nb.dialects.tfl.legalize import (  # noqa: F401  (each registers its r
     slicing,
 )
 from moco_nb.dialects.tfl.legalize.aliasing import protect_shared_memory
-from moco_nb.dialects.tfl.legalize.boundary import choose_placeholder_sizes, separate_outputs
 from moco_nb.dialects.tfl.legalize.custom import custom_operators
 from moco_nb.dialects.tfl.legalize.floats import narrow_floats
 from moco_nb.dialects.tfl.legalize.fusion import fuse_operators, merge_shape_arithmetic
 from moco_nb.dialects.tfl.legalize.kernels import legalize
+from moco_nb.dialects.tfl.legalize.outputs import separate_outputs
+from moco_nb.dialects.tfl.legalize.placeholders import choose_placeholder_sizes
 from moco_nb.dialects.tfl.legalize.quantization import expand_constants
 from moco_nb.dialects.tfl.quantized import LITERT, Kernels, integer_kernels, pad_as_reals
 from moco_nb.options import Options

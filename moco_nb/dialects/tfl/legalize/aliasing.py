@@ -8,8 +8,8 @@ those of the tensors between the two.
 from __future__ import annotations
 
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.legalize.boundary import copy_when_run
 from moco_nb.dialects.tfl.legalize.movement import VIEWS
+from moco_nb.dialects.tfl.legalize.outputs import copy_when_run
 from moco_nb.ir import Node, Value
 from moco_nb.rewrite import Match, Replacement, RulePass
 

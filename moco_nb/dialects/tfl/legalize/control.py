@@ -4,43 +4,51 @@ from __future__ import annotations
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.legalize.boundary import copy_when_run, shape_of, with_own_outputs
-from moco_nb.dialects.tfl.legalize.kernels import legalize
+from moco_nb.dialects.tfl.legalize.kernels import NUMBERS, emit, ints, legalize
 from moco_nb.ir import Graph, Value
 from moco_nb.rewrite import Match, Replacement
+
+_LARGE_BLANK = 2**10
 
 
 @legalize.rule(ops.If)
 def branch(m: Match) -> Replacement:
-    """IF redirects a branch's outputs as it runs, and so would miss one that was computed early."""
-    regions = tuple([with_own_outputs(r, copy_when_run, _known_early(r)) for r in m.node.regions])
-    return m.b.emit_typed(tfl["IF"], m.inputs, {}, [v.type for v in m.node.outputs], regions)
-
-
-def _known_early(region: Graph) -> set[Value]:
-    """What depends only on shapes and constants, which LiteRT may compute as it prepares."""
-    early: set[Value] = set()
-    for node in region.nodes:
-        if node.op is tfl["SHAPE"] or all(v.const or v in early for v in node.inputs if v):
-            early.update(node.outputs)
-    return early
+    return m.become(tfl["IF"], *m.inputs)
 
 
 @legalize.rule(ops.While)
 def loop(m: Match) -> Replacement:
     """WHILE has no invariants, so the body passes them on as state."""
-    condition, body = (with_own_outputs(region, copy_when_run) for region in m.node.regions)
-    b, count = Builder(m.node.name, m.node.origin), len(body.outputs)
-    state = [_visibly_resized(b, *pair) for pair in zip(body.inputs, body.outputs)]
-    body = Graph(body.inputs, [*body.nodes, *b.nodes], [*state, *body.inputs[count:]])
-    types = [value.type for value in (*m.node.outputs, *m.inputs[count:])]
-    return m.b.emit_typed(tfl["WHILE"], m.inputs, {}, types, (condition, body))[:count]
+    b, (condition, body), count = m.b, m.node.regions, len(m.node.outputs)
+    kept = [i for i in range(len(m.inputs)) if i >= count or not _is_unread_record(m, i)]
+    condition = Graph([condition.inputs[i] for i in kept], condition.nodes, condition.outputs)
+    state = [(body.outputs if i < count else body.inputs)[i] for i in kept]
+    body = Graph([body.inputs[i] for i in kept], body.nodes, state).pruned()
+    inputs = [_filled_when_run(b, m.inputs[i]) for i in kept]
+    types = [(m.node.outputs if i < count else m.inputs)[i].type for i in kept]
+    results = dict(zip(kept, b.emit_typed(tfl["WHILE"], inputs, {}, types, (condition, body))))
+    return [results.get(i, unused) for i, unused in enumerate(m.node.outputs)]
 
 
-def _visibly_resized(b: Builder, before: Value, after: Value) -> Value:
-    """WHILE overlooks a first size that goes from 0 to 1 or back, unless its body is dynamic."""
-    old, new = before.type.shape, after.type.shape
-    if old is not None and new is not None and old[:1] == new[:1]:
-        return after
-    sizes = copy_when_run(b, shape_of(b, after))
-    return b.emit_typed(tfl["RESHAPE"], [after, sizes], {}, [after.type])[0]
+def _is_unread_record(m: Match, index: int) -> bool:
+    """Such as every step's output, of a recurrent layer whose last state alone is used.
+
+    WHILE copies all of its state at each step, which for a long record is most of the time.
+    """
+    condition, body = m.node.regions
+    before, after = body.inputs[index], body.outputs[index]
+    if m.uses(m.node.outputs[index]) or condition.use_counts[condition.inputs[index]]:
+        return False
+    writer = body.producers.get(after)
+    is_private = body.use_counts[before] == body.use_counts[after] == 1
+    return bool(is_private and writer and before in writer.inputs and len(writer.outputs) == 1)
+
+
+def _filled_when_run(b: Builder, x: Value) -> Value:
+    """A large blank to be written over need not be stored in the file."""
+    if not x.const or x.const.steps or x.const.size < _LARGE_BLANK or x.dtype not in NUMBERS:
+        return x
+    if any(step for step, n in zip(x.array.strides, x.shape) if n != 1):
+        return x
+    operands = ints(b, x.shape), b.const(x.array.flat[0])
+    return emit(b, "FILL", *operands, dtype=x.dtype, shape=x.shape)

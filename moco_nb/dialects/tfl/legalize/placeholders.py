@@ -1,73 +1,18 @@
-"""What a subgraph's inputs and outputs need in a file."""
+"""The sizes that a file states where a shape is open."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.legalize.kernels import CASTABLE, emit, ints, is_empty
-from moco_nb.dialects.tfl.legalize.movement import fixed_target
 from moco_nb.dialects.tfl.legalize.slicing import mirrors_twice
 from moco_nb.errors import MocoError
-from moco_nb.ir import Dim, Graph, Node, Sym, TensorType, Value, dims
+from moco_nb.ir import Dim, Graph, Node, Sym, TensorType, Value
 from moco_nb.ir.emitter import MALFORMED
 from moco_nb.rewrite import GraphPass, Log
 
-Copy = Callable[[Builder, Value], Value]
-
 _LIKELY_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256, 512, 3, 6, 12, 28, 96, 299, 1024, 16384)
-
-
-def with_own_outputs(graph: Graph, copy: Copy, also: Collection[Value] = ()) -> Graph:
-    """Copies each output that is an input, a constant, another output or among `also`."""
-    b, shared, outputs = Builder(), {*graph.inputs, *also}, []
-    for value, name in zip(graph.outputs, graph.output_names):
-        if value.const or value in shared:
-            b.name = b.origin = name
-            value = copy(b, value)
-            value.name = name
-        shared.add(value)
-        outputs.append(value)
-    return graph.replace(nodes=(*graph.nodes, *b.nodes), outputs=outputs) if b.nodes else graph
-
-
-def shape_of(b: Builder, x: Value) -> Value:
-    rank = dims.unknown() if x.type.shape is None else x.rank
-    return emit(b, "SHAPE", x, dtype="int32", shape=(rank,), out_type="int32")
-
-
-def copy_when_run(b: Builder, x: Value) -> Value:
-    """LiteRT runs a RESHAPE of known data while it prepares the graph, but never a CAST."""
-    if x.type.dtype == "uint64":
-        return b.emit_typed(tfl["BITCAST"], [x], {}, [x.type])[0]
-    if x.type.dtype not in CASTABLE:
-        return copy_by_reshape(b, x)
-    options = {"in_data_type": x.dtype, "out_data_type": x.dtype}
-    return b.emit_typed(tfl["CAST"], [x], options, [x.type])[0]
-
-
-def copy_by_reshape(b: Builder, x: Value) -> Value:
-    target = fixed_target(x.type.shape)
-    sizes = shape_of(b, x) if target is None else ints(b, target)
-    return b.emit_typed(tfl["RESHAPE"], [x, sizes], {}, [x.type])[0]
-
-
-def _separate_outputs(graph: Graph, log: Log) -> Graph:
-    """LiteRT's Python interface cannot read an empty tensor that has ever had memory."""
-    may_be_empty = {v for v in graph.outputs if is_empty(v)}
-    may_be_empty.update(v for node in graph.nodes if node.regions for v in _resized_by(node))
-
-    def copy(b: Builder, x: Value) -> Value:
-        return (copy_when_run if x in may_be_empty else copy_by_reshape)(b, x)
-
-    return with_own_outputs(graph, copy, may_be_empty)
-
-
-def _resized_by(node: Node) -> list[Value]:
-    given = {dim for value in node.inputs for dim in value.type.shape or ()}
-    return [v for v in node.outputs if not dims.is_static(set(v.type.shape or ()) - given)]
 
 
 def _choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
@@ -124,11 +69,6 @@ def _needs_more_room(node: Node) -> bool:
     return any(map(operator.gt, inner.static_shape, x.static_shape))
 
 
-separate_outputs = GraphPass(
-    "separate_outputs",
-    "Gives each output a tensor of its own, to carry its name.",
-    _separate_outputs,
-)
 choose_placeholder_sizes = GraphPass(
     "choose_placeholder_sizes",
     "Finds small values of the open sizes at which every op can run.",
