@@ -79,6 +79,21 @@ def test_a_huge_tensor_with_little_data():
         mn.load(bytes(f))
 
 
+def test_an_operator_from_a_newer_schema_loads_and_is_refused():
+    f = files.custom()
+    f.model.operatorCodes[1].builtinCode = 9999
+    assert mn.load(bytes(f)).nodes[1].op.name == "BUILTIN_9999"
+    with pytest.raises(mn.Unsupported, match="BUILTIN_9999"):
+        mn.convert(bytes(f))
+
+
+def test_a_missing_operand():
+    f = File()
+    f.operator("MUL", [f.input("x", [2])], [f.output("y", [2])])
+    with pytest.raises(mn.InvalidModel, match="MUL"):
+        mn.load(bytes(f))
+
+
 def test_a_tensor_that_nothing_makes():
     f = File()
     f.operator("NEG", [f.tensor("ghost", [2])], [f.output("y", [2])])

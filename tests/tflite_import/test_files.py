@@ -81,6 +81,25 @@ def test_sparse_weights(to):
         assert any(tensor.sparsity for tensor in unpacked(converted).subgraphs[0].tensors)
 
 
+@each_target
+def test_complex_numbers_between_a_transform_and_its_magnitude(to):
+    f, x = File(), sample([2, 1, 16])
+    spectrum, rows = f.tensor("spectrum", [], "complex64"), f.tensor("rows", [], "complex64")
+    f.operator("RFFT2D", [f.input("x", x.shape), f.constant("n", np.int32([1, 16]))], [spectrum])
+    f.operator("RESHAPE", [spectrum, f.constant("shape", np.int32([2, 9]))], [rows])
+    f.operator("COMPLEX_ABS", [rows], [f.output("y", [2, 9])])
+    assert_close(RUN[to](bytes(mn.convert(bytes(f), to=to)), [x]), [abs(np.fft.rfft(x[:, 0]))])
+
+
+def test_a_quantised_operand_whose_scale_is_zero_is_zeros():
+    f, x = File(), sample([3], "int16", -999, 999)
+    on, off = (make("QuantizationParameters", scale=[s], zeroPoint=[0]) for s in (0.1, 0))
+    zero = f.tensor("zero", [3], "int16", buffer=f.buffer(bytes(6)), quantization=off)
+    operands = [zero, f.input("x", [3], "int16", quantization=on)]
+    f.operator("SUB", operands, [f.output("y", [3], "int16", quantization=on)])
+    assert_close(interpreter.run(mn.load(bytes(f)), [x]), [-x])
+
+
 def test_int4_weights_are_widened():
     f = File()
     grid = make("QuantizationParameters", scale=[0.5], zeroPoint=[0])
@@ -121,7 +140,7 @@ def test_a_custom_op_passes_through_to_tflite_and_blocks_onnx():
     operator = model.subgraphs[0].operators[0]
     assert model.operatorCodes[operator.opcodeIndex].customCode == b"Mystery"
     assert bytes(operator.customOptions) == b"\x01\x02\xff"
-    with pytest.raises(mn.Unsupported, match="'inner'.*Mystery"):
+    with pytest.raises(mn.Unsupported, match=r"'inner'.*Mystery"):
         mn.convert(file, to="onnx")
 
 

@@ -128,6 +128,18 @@ def test_in_onert(name, dtype):
     assert not {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"} & set(float_ops(result))
 
 
+@pytest.mark.parametrize(("to", "run"), [("tflite", run_tflite), ("circle", run_circle)])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "align_corners"])
+def test_bilinear_resize_on_one_scale(to, run, coordinates):
+    b = mn.Builder()
+
+    def rounded(x):
+        return b.dequantize(b.quantize(x, "int8", grid(STEP, 23)))
+
+    x = rounded(b.input("x", "float32", [1, 4, 6, 3]))
+    checked(b.graph({"y": rounded(b.resize(x, [8, 12], "linear", coordinates))}), to, run)
+
+
 @pytest.mark.parametrize(
     "function",
     [

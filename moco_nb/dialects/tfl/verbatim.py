@@ -7,6 +7,7 @@ from collections.abc import Callable
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
+from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
@@ -17,8 +18,8 @@ _STATES = {"LSTM", "RNN", "SVDF"}
 
 
 def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
-    """Custom ops and stateful ops always stay. If the target has every kernel and the options ask
-    for no change, so do quantised and fused ones, which keeps their integer results exact."""
+    """Custom ops always stay. Where the target has every kernel so do stateful ones and, unless the
+    options ask for a change, quantised and fused ones, which keeps their results exact."""
     keeps_kernels = has_every_kernel and not (options.quantize or options.io_layout)
 
     def is_kept(node: Node) -> bool:
@@ -26,7 +27,8 @@ def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
             return False
         if node.blocker:
             return isinstance(node.blocker, Unsupported) and (has_every_kernel or _is_custom(node))
-        return "variable_inputs" in node.attrs or (keeps_kernels and _is_special_kernel(node))
+        is_stateful = has_every_kernel and "variable_inputs" in node.attrs
+        return is_stateful or (keeps_kernels and _is_special_kernel(node))
 
     def run(graph: Graph, _: Log) -> Graph:
         if not any(op.dialect == tfl.name for op in graph.ops):
@@ -44,6 +46,8 @@ def _is_writable(node: Node) -> bool:
     """Resources depend on ops that have no outputs, and explicit states add outputs to an op."""
     if node.op.dialect != tfl.name or node.regions or all(v.const for v in node.outputs):
         return False
+    if node.op.name not in schema("tflite").enums["BuiltinOperator"]:
+        return False
     if node.op.name.rpartition("_")[2] in _STATES:
         return "variable_inputs" in node.attrs
     dtypes = {value.type.dtype for value in (*node.inputs, *node.outputs) if value}
@@ -52,7 +56,7 @@ def _is_writable(node: Node) -> bool:
 
 def _is_special_kernel(node: Node) -> bool:
     types = [value.type for value in (*node.inputs, *node.outputs) if value]
-    if any(type_.quantization or type_.dtype in ("complex64", "complex128") for type_ in types):
+    if any(type_.quantization or str(type_.dtype).startswith("complex") for type_ in types):
         return True
     computed = [part for part in node.lowered or () if not part.output.const]
     return len(computed) > _MOST_PARTS and node.output.elements is None

@@ -18,7 +18,7 @@ from moco_nb.options import Selection
 _ZIP_END = b"PK\x05\x06"
 _LONGEST_ZIP_END = 22 + 2**16
 _STATE_NOTE = (
-    "The fused recurrent layers keep their state between runs in TFLite and Circle. Elsewhere each "
+    "The fused recurrent layers keep their state between runs in TFLite. In any other format each "
     "run starts from zeros, unless the states are named in inputs=."
 )
 

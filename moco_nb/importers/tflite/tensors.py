@@ -14,7 +14,7 @@ from moco_nb.dialects.tfl.sparse import SparseConstant
 from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
 from moco_nb.ir import Array, Constant, Quantization, TensorType
-from moco_nb.ir.dtypes import INTEGERS, OPAQUE, numpy_dtype
+from moco_nb.ir.dtypes import INTEGERS, OPAQUE, numpy_dtype, value_range
 
 _Item = TypeVar("_Item")
 _PACKED = {"int4": (4, "int8"), "uint4": (4, "uint8"), "int2": (2, "int8")}
@@ -69,6 +69,9 @@ def _quantization(tensor: Table, shape: tuple[int, ...]) -> Quantization | None:
     fits = len(scales) == 1 or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
     if not fits or len(zero_points) != len(scales) or not all(0 <= s < math.inf for s in scales):
         raise damaged(f"the scales of tensor {tensor['name']!r} are not valid for {list(shape)}")
+    low, high = value_range(_dtype(tensor))
+    if not all(low <= zero <= high for zero in zero_points):
+        raise damaged(f"a zero point of tensor {tensor['name']!r} is outside its type's range")
     return Quantization(scales, zero_points, axis if len(scales) > 1 else None)
 
 

@@ -11,16 +11,16 @@ _COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
 _INTEGERS = f"{_VIEWS} {_COMPARISONS} ADD SUB MUL NEG CAST CONCATENATION SPLIT STRIDED_SLICE"
 _QUANTIZED = (
     f"{_VIEWS} ADD SUB MUL CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D SOFTMAX PAD CONCATENATION "
-    "DEPTH_TO_SPACE RESIZE_BILINEAR QUANTIZE DEQUANTIZE"
+    "DEPTH_TO_SPACE QUANTIZE DEQUANTIZE"
 )
 _NAMES = {
     "float32": (
         f"{_INTEGERS} {_QUANTIZED} ABS ADD_N ARG_MAX ARG_MIN BATCH_MATMUL BATCH_TO_SPACE_ND "
         "BROADCAST_TO COS DIV ELU EXP FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER GELU "
         "L2_NORMALIZATION LEAKY_RELU LOG LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM "
-        "PACK PADV2 POW RANGE REDUCE_MAX REDUCE_PROD RELU RELU6 REVERSE_V2 ROUND RSQRT SELECT_V2 "
-        "SIN SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SQRT SQUARE SQUARED_DIFFERENCE SUM TANH TILE "
-        "TRANSPOSE UNPACK"
+        "PACK PADV2 POW RANGE REDUCE_MAX REDUCE_PROD RELU RELU6 RESIZE_BILINEAR REVERSE_V2 ROUND "
+        "RSQRT SELECT_V2 SIN SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SQRT SQUARE SQUARED_DIFFERENCE "
+        "SUM TANH TILE TRANSPOSE UNPACK"
     ),
     "int32": (
         f"{_INTEGERS} ARG_MAX ARG_MIN BROADCAST_TO DEPTH_TO_SPACE FLOOR_DIV GATHER MINIMUM PACK "
@@ -38,7 +38,7 @@ _NAMES = {
     ),
 }
 _KERNELS = {dtype: frozenset(names.split()) for dtype, names in _NAMES.items()}
-"""By the dtype of the operator's data."""
+"""By the dtype of the operator's data. Kernels that run but give wrong results are left out."""
 _CAST_TO = "float32", "int32", "int64", "bool", "uint8"
 _HIGHEST_RANK = 6
 _DATA_POSITIONS = {"SPLIT": 1, "SELECT_V2": 1, "FILL": 1}
@@ -67,6 +67,10 @@ def _slices_at_run_time(node: Node) -> bool:
     return node.op.name == "STRIDED_SLICE" and not all(value.const for value in node.inputs[1:])
 
 
+def _is_int8_convolution(node: Node) -> bool:
+    return node.op.name.endswith("CONV_2D") and data_dtype(node) == "int8"
+
+
 def has_kernel(node: Node) -> bool:
     if node.op.name == "CAST" and node.output.type.dtype not in _CAST_TO:
         return False
@@ -89,6 +93,8 @@ def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
     missing = {f"{n.op.name} of {data_dtype(n)}" for n in written if not has_kernel(n)}
     if any(map(_slices_at_run_time, graph.walk())):
         missing.add("slices whose bounds are computed")
+    if not has_static_shapes(graph) and any(map(_is_int8_convolution, graph.walk())):
+        missing.add("int8 convolutions whose sizes are computed")
     if any(len(v.type.shape or ()) > _HIGHEST_RANK for v in (*graph.inputs, *graph.producers)):
         missing.add(f"ranks above {_HIGHEST_RANK}")
     if listed := ", ".join(sorted(missing)):

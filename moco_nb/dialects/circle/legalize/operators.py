@@ -92,7 +92,7 @@ def borrow_unsigned_kernel(m: Match) -> Replacement:
 
     def unsigned(x: Value) -> Value:
         if x.const:
-            data = (x.array.astype(np.int16) + 128).astype(np.uint8)
+            data = np.asarray(x.array.astype(np.int16) + 128).astype(np.uint8)
             return Value.constant(data, x.name, grid(with_other_sign(x.type)))
         return quantized(m, x, with_other_sign(x.type))
 

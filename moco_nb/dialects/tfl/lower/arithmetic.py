@@ -13,39 +13,41 @@ from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
 
 Types = tuple[TensorType, ...]
 
-_SAME_MEANING = {
+_UNARY = {
     "ABS": ops.Abs,
-    "ADD": ops.Add,
-    "ATAN2": ops.Atan2,
-    "BITWISE_XOR": ops.BitwiseXor,
     "CEIL": ops.Ceil,
     "COS": ops.Cos,
-    "EQUAL": ops.Equal,
     "EXP": ops.Exp,
     "FLOOR": ops.Floor,
-    "FLOOR_DIV": ops.FloorDiv,
-    "FLOOR_MOD": ops.FloorMod,
-    "GREATER": ops.Greater,
-    "GREATER_EQUAL": ops.GreaterEqual,
     "HARD_SWISH": ops.HardSwish,
-    "LESS": ops.Less,
-    "LESS_EQUAL": ops.LessEqual,
     "LOG": ops.Log,
-    "LOGICAL_AND": ops.And,
     "LOGICAL_NOT": ops.Not,
-    "LOGICAL_OR": ops.Or,
     "LOGISTIC": ops.Sigmoid,
-    "MUL": ops.Mul,
     "NEG": ops.Neg,
-    "NOT_EQUAL": ops.NotEqual,
-    "POW": ops.Pow,
-    "PRELU": ops.PRelu,
     "ROUND": ops.Round,
     "RSQRT": ops.Rsqrt,
     "SIGN": ops.Sign,
     "SIN": ops.Sin,
     "SQRT": ops.Sqrt,
     "SQUARE": ops.Square,
+}
+_BINARY = {
+    "ADD": ops.Add,
+    "ATAN2": ops.Atan2,
+    "BITWISE_XOR": ops.BitwiseXor,
+    "EQUAL": ops.Equal,
+    "FLOOR_DIV": ops.FloorDiv,
+    "FLOOR_MOD": ops.FloorMod,
+    "GREATER": ops.Greater,
+    "GREATER_EQUAL": ops.GreaterEqual,
+    "LESS": ops.Less,
+    "LESS_EQUAL": ops.LessEqual,
+    "LOGICAL_AND": ops.And,
+    "LOGICAL_OR": ops.Or,
+    "MUL": ops.Mul,
+    "NOT_EQUAL": ops.NotEqual,
+    "POW": ops.Pow,
+    "PRELU": ops.PRelu,
     "SQUARED_DIFFERENCE": ops.SquaredDifference,
     "STABLEHLO_ADD": ops.Add,
     "STABLEHLO_MAXIMUM": ops.Maximum,
@@ -65,9 +67,14 @@ _REDUCTIONS = {
 }
 
 
-@computes(*_SAME_MEANING)
-def elementwise(b: Builder, *operands: Value, op_name: str) -> Value:
-    return b.apply(_SAME_MEANING[op_name], *operands)
+@computes(*_UNARY)
+def unary(b: Builder, x: Value, *, op_name: str) -> Value:
+    return b.apply(_UNARY[op_name], x)
+
+
+@computes(*_BINARY)
+def binary(b: Builder, x: Value, y: Value, *, op_name: str) -> Value:
+    return b.apply(_BINARY[op_name], x, y)
 
 
 @selects("MAXIMUM", "MINIMUM")

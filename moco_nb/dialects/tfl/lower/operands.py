@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from moco_nb.ir.op import Lowering, Rule
 
 NARROW = ("int8", "uint8", "int16", "uint16")
 """The kernels ignore a scale on any other type, except in a bias."""
+COMPLEX = ("complex64", "complex128")
 CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 
@@ -48,7 +49,11 @@ def real_operands(b: Builder, *operands: Value | None) -> list[Any]:
     """The operands as real numbers. Those after the first may be its weights."""
     is_float = operands[0] and operands[0].type.dtype == "float32"
 
+    scaled = {x.type.dtype for x in operands if x and is_quantized(x.type)}
+
     def real(x: Value) -> Value:
+        if x.type.dtype in scaled and x.type.quantization is None:
+            return b.fill(b.shape(x), 0.0)  # a tensor of zeros is given a scale of zero
         if is_float and x.type.dtype == "uint8" and (q := x.type.quantization) and x.const:
             # Early dynamic-range files hold signed weights under an unsigned type.
             return b.dequantize(b.bitcast(x, "int8"), q._replace(zero_points=(0,) * len(q.scales)))
@@ -103,14 +108,32 @@ def moves(*names: str) -> Callable[[Rule], Rule]:
         inner = Lowering(function)
 
         def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
-            results = function(b, *inputs, **inner.arguments(attrs))
-            results = [results] if isinstance(results, Value) else results
+            def moved(*operands: Value | None) -> Sequence[Value]:
+                results = function(b, *operands, **inner.arguments(attrs))
+                return [results] if isinstance(results, Value) else results
+
+            is_complex = _is_complex(attrs["output_types"][0]) and any(
+                x and _is_complex(x.type) for x in inputs
+            )
+            results = _by_parts(b, moved, inputs) if is_complex else moved(*inputs)
             return [relabelled(b, y, type_) for y, type_ in zip(results, attrs["output_types"])]
 
         tfl.op(*names)(lower)
         return function
 
     return register
+
+
+def _is_complex(type_: TensorType) -> bool:
+    return type_.dtype in COMPLEX
+
+
+def _by_parts(b: Builder, move: Rule, inputs: Sequence[Value | None]) -> list[Value]:
+    """No target moves complex numbers, so their real and imaginary parts go separately."""
+    from moco_nb.dialects.tf.complex import joined, parts
+
+    pairs = [parts(b, x) if x and _is_complex(x.type) else (x, x) for x in inputs]
+    return [joined(b, *pair) for pair in zip(*(move(*operands) for operands in zip(*pairs)))]
 
 
 def relabelled(b: Builder, x: Value, type_: TensorType) -> Value:
