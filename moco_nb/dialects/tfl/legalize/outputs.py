@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
@@ -49,8 +49,8 @@ def _shared_outputs(graph: Graph, copy: Copy) -> dict[int, Copy]:
     return shared
 
 
-def _among(graph: Graph, values: set[Value]) -> dict[int, Copy]:
-    return {index: copy_when_run for index, value in enumerate(graph.outputs) if value in values}
+def _among(graph: Graph, values: Container[Value], copy: Copy = copy_when_run) -> dict[int, Copy]:
+    return {index: copy for index, value in enumerate(graph.outputs) if value in values}
 
 
 def _with_copies(graph: Graph, copies: dict[int, Copy]) -> Graph:
@@ -59,16 +59,25 @@ def _with_copies(graph: Graph, copies: dict[int, Copy]) -> Graph:
         b.name = b.origin = graph.output_names[index]
         outputs[index] = copy(b, outputs[index])
         outputs[index].name = b.name
-    nodes = tuple([_with_separate_results(n) if n.regions else n for n in graph.nodes])
-    if not copies and nodes == graph.nodes:
+    return graph.replace(nodes=(*graph.nodes, *b.nodes), outputs=outputs) if copies else graph
+
+
+def with_copied_outputs(graph: Graph, values: Container[Value]) -> Graph:
+    """Copies those of the graph's outputs that are among `values`."""
+    return _with_copies(graph, _among(graph, values, _copy_by_reshape))
+
+
+def _with_separate_regions(graph: Graph) -> Graph:
+    def separated(node: Node) -> Node:
+        finders = (_of_branch, _of_branch if node.op is tfl["IF"] else _of_body)
+        regions = map(_with_separate_regions, node.regions)
+        return node.replace(
+            regions=tuple([_with_copies(r, f(r)) for r, f in zip(regions, finders)])
+        )
+
+    if not any(node.regions for node in graph.nodes):
         return graph
-    return graph.replace(nodes=(*nodes, *b.nodes), outputs=outputs)
-
-
-def _with_separate_results(node: Node) -> Node:
-    finders = (_of_branch, _of_branch) if node.op is tfl["IF"] else (_of_branch, _of_body)
-    regions = [_with_copies(region, find(region)) for region, find in zip(node.regions, finders)]
-    return node.replace(regions=tuple(regions))
+    return graph.replace(nodes=[separated(n) if n.regions else n for n in graph.nodes])
 
 
 def _of_branch(branch: Graph) -> dict[int, Copy]:
@@ -102,7 +111,7 @@ def _separate_outputs(graph: Graph, log: Log) -> Graph:
     may_be_empty = set(filter(is_empty, graph.outputs))
     may_be_empty.update(v for node in graph.nodes if node.regions for v in _resized_by(node))
     copies = _shared_outputs(graph, _copy_by_reshape) | _among(graph, may_be_empty)
-    return _with_copies(graph, copies)
+    return _with_copies(_with_separate_regions(graph), copies)
 
 
 separate_outputs = GraphPass(
