@@ -142,7 +142,14 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return a
     if is_nonnegative(a - b):
         return b
-    return _derived("min({},{})".format(*sorted(Sym(_terms(d))._text() for d in (a, b))))
+    texts = sorted((isinstance(d, Sym), Sym(_terms(d))._text()) for d in (a, b))
+    return _derived(f"min({texts[0][1]},{texts[1][1]})")
+
+
+def _is_capped(dim: Sym, whole: Sym) -> bool:
+    """Whether `dim` is min(n, whole) for an n above 1, so that it is 1 only if `whole` is."""
+    cap = dim._text().removeprefix("min(").partition(",")[0]
+    return cap.isdecimal() and int(cap) > 1 and dim == minimum(int(cap), whole)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -190,7 +197,8 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if isinstance(a, Sym) and isinstance(b, Sym):
-        return unknown()  # either may turn out to be 1
+        # Otherwise either may turn out to be 1.
+        return a if _is_capped(b, a) else b if _is_capped(a, b) else unknown()
     return unify(a, b)
 
 

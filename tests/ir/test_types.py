@@ -29,6 +29,7 @@ def test_open_slice_length_is_right_at_every_size(size, begin, end, step):
 def test_two_open_sizes_broadcast_to_neither():
     (size,) = dims.broadcast((N,), (M,))
     assert size not in (N, M)
+    assert dims.broadcast((dims.minimum(N, 512),), (N,)) == (N,)
     assert dims.broadcast((N, 1), (4, M)) == (4, M)
 
 
