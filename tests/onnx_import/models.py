@@ -91,23 +91,30 @@ def parse(text, opset=18):
     return parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "my": 1]>\n{text}')
 
 
-def assert_matches(model, *feeds, tolerance=2e-5, **keywords):
-    """Each of `feeds` is a list with an array for each input."""
+def assert_matches(model, *feeds, tolerance=2e-5, is_requantized=False, **keywords):
+    """Each of `feeds` is a list with an array for each input.
+
+    TFLite's integer kernels rescale in fixed point, so a requantised result may be one step off.
+    """
     data = model.SerializeToString()
     converted = {to: bytes(mn.convert(data, to=to, **keywords)) for to in ("tflite", "onnx")}
     for inputs in feeds:
         want = run_onnx(data, inputs)
         for to, result in converted.items():
             got = RUN[to](result, inputs)
-            assert_close(got, want, tolerance)
+            if is_requantized and to == "tflite":
+                assert np.abs(got[0].astype(int) - want[0]).max() <= 1
+            else:
+                assert_close(got, want, tolerance)
             if to == "onnx":
                 assert [y.dtype for y in got] == [y.dtype for y in want]
 
 
 def assert_row(case):
-    assert_matches(case.model(), case.feeds, tolerance=case.tolerance)
+    how = {"tolerance": case.tolerance, "is_requantized": "QLinear" in case.op}
+    assert_matches(case.model(), case.feeds, **how)
     if any(operand.opens for operand in case.operands if isinstance(operand, Fed)):
-        assert_matches(case.model(is_open=True), case.feeds, tolerance=case.tolerance)
+        assert_matches(case.model(is_open=True), case.feeds, **how)
 
 
 def label(case):

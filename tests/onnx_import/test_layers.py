@@ -26,7 +26,9 @@ WINDOWS = [
     row("Conv", IMAGE, real(6, 2, 3, 2), real(6), group=2, pads=[0, 1, 2, 0], dilations=[2, 1]),
     row("Conv", image(2, 3, 9), real(4, 3, 3), strides=[2], v=7),
     *[row("Conv", IMAGE, real(3, 4, 2, 3), strides=[2, 2], auto_pad=pad) for pad in SAMES],
-    row("ConvTranspose", IMAGE, real(4, 3, 3, 2), real(6), group=2, strides=[2, 3], pads=[1, 0] * 2),
+    row(
+        "ConvTranspose", IMAGE, real(4, 3, 3, 2), real(6), group=2, strides=[2, 3], pads=[1, 0] * 2
+    ),
     row("ConvTranspose", IMAGE, real(4, 2, 3, 3), strides=[2, 2], output_padding=[1, 0]),
     *[row("ConvTranspose", IMAGE, real(4, 2, 3, 4), strides=[2, 2], auto_pad=p) for p in SAMES],
     row("ConvTranspose", Fed(IMAGE.array), real(4, 2, 3, 3), strides=[2, 2], output_shape=[14, 14]),
@@ -41,14 +43,36 @@ WINDOWS = [
         for op, attrs in (("MaxPool", {}), ("AveragePool", {"count_include_pad": 1}))
         for pad in SAMES
     ],
-    row("AveragePool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, ceil_mode=1, count_include_pad=1),
+    row(
+        "AveragePool",
+        IMAGE,
+        kernel_shape=[3, 3],
+        strides=[2, 2],
+        pads=[1] * 4,
+        ceil_mode=1,
+        count_include_pad=1,
+    ),
     *[
-        row("MaxPool", IMAGE, kernel_shape=[2, 3], strides=[2, 1], pads=[1, 0, 0, 1], storage_order=order, outputs=2)
+        row(
+            "MaxPool",
+            IMAGE,
+            kernel_shape=[2, 3],
+            strides=[2, 1],
+            pads=[1, 0, 0, 1],
+            storage_order=order,
+            outputs=2,
+        )
         for order in (0, 1)
     ],
-    row("MaxUnpool", image(1, 1, 2, 2), fed([[[[5, 3], [8, 15]]]]), kernel_shape=[2, 2], strides=[2, 2]),
+    row(
+        "MaxUnpool",
+        image(1, 1, 2, 2),
+        fed([[[[5, 3], [8, 15]]]]),
+        kernel_shape=[2, 2],
+        strides=[2, 2],
+    ),
     *[row(f"Global{op}Pool", IMAGE) for op in ("Average", "Max", "Lp")],
-]  # fmt: skip
+]
 RESIZING = [
     row("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 3.0], v=7),
     row("Upsample", IMAGE, [1, 1, 2.0, 1.5], mode="linear", v=9),
@@ -85,27 +109,75 @@ RESIZING = [
 ]
 SAMPLING = [
     *[
-        row("GridSample", IMAGE, x(2, 3, 5, 2, opens=[0, 1], low=-1.6, high=1.6), mode=mode, padding_mode=padding, align_corners=align)
+        row(
+            "GridSample",
+            IMAGE,
+            x(2, 3, 5, 2, opens=[0, 1], low=-1.6, high=1.6),
+            mode=mode,
+            padding_mode=padding,
+            align_corners=align,
+        )
         for mode in ("linear", "nearest", "cubic")
         for padding, align in (("zeros", 0), ("border", 1), ("reflection", 0), ("reflection", 1))
     ],
     row("GridSample", image(1, 2, 3, 4, 5), Fed(real(1, 2, 2, 3, 3, low=-1.2, high=1.2))),
     *[
-        row("RoiAlign", IMAGE, Fed(np.float32(ROIS), [0]), Fed(np.array([1, 0, 1]), [0]), output_height=2, output_width=3, **attrs)
-        for attrs in ({}, {"v": 10, "spatial_scale": 0.7}, {"mode": "max", "sampling_ratio": 2}, {"mode": "max"})
+        row(
+            "RoiAlign",
+            IMAGE,
+            Fed(np.float32(ROIS), [0]),
+            Fed(np.array([1, 0, 1]), [0]),
+            output_height=2,
+            output_width=3,
+            **attrs,
+        )
+        for attrs in (
+            {},
+            {"v": 10, "spatial_scale": 0.7},
+            {"mode": "max", "sampling_ratio": 2},
+            {"mode": "max"},
+        )
     ],
     row("MaxRoiPool", IMAGE, fed([[1, *roi] for roi in ROIS]), pooled_shape=[2, 3]),
-    row("DeformConv", IMAGE, real(6, 2, 2, 3), x(2, 24, 4, 4, opens=[0]), real(6), x(2, 12, 4, 4, opens=[0]), group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 0, 0]),
+    row(
+        "DeformConv",
+        IMAGE,
+        real(6, 2, 2, 3),
+        x(2, 24, 4, 4, opens=[0]),
+        real(6),
+        x(2, 12, 4, 4, opens=[0]),
+        group=2,
+        offset_group=2,
+        strides=[2, 1],
+        pads=[1, 0, 0, 0],
+    ),
     row("AffineGrid", x(2, 2, 3, opens=[0]), [2, 1, 3, 4]),
     *[
-        row("NonMaxSuppression", x(2, 9, 4, opens=[0, 1], low=0.1), x(2, classes, 9), [2**63 - 1], [0.2], fed([-1.0]), center_point_box=centred)
+        row(
+            "NonMaxSuppression",
+            x(2, 9, 4, opens=[0, 1], low=0.1),
+            x(2, classes, 9),
+            [2**63 - 1],
+            [0.2],
+            fed([-1.0]),
+            center_point_box=centred,
+        )
         for classes, centred in ((2, 0), (5, 1))
     ],
-]  # fmt: skip
+]
 NORMALIZING = [
     *[row(op, x(2, 3, 4), v=v) for op in ("Softmax", "LogSoftmax", "Hardmax") for v in (11, 13)],
     row("BatchNormalization", IMAGE, real(4), real(4), real(4), positive(4), epsilon=0.1),
-    row("BatchNormalization", IMAGE, real(4), real(4), fed(real(4)), fed(positive(4)), training_mode=1, outputs=3),
+    row(
+        "BatchNormalization",
+        IMAGE,
+        real(4),
+        real(4),
+        fed(real(4)),
+        fed(positive(4)),
+        training_mode=1,
+        outputs=3,
+    ),
     row("BatchNormalization", image(2, 4, 3), *[real(4, 3)] * 3, positive(4, 3), spatial=0, v=7),
     row("InstanceNormalization", IMAGE, real(4), real(4)),
     row("GroupNormalization", IMAGE, real(4), real(4), num_groups=2),
@@ -114,10 +186,23 @@ NORMALIZING = [
     row("MeanVarianceNormalization", IMAGE),
     *[row("LpNormalization", fed([[0.0, 0], [3, -4]]), p=p) for p in (1, 2)],
     row("LRN", IMAGE, size=3, alpha=0.5),
-    row("Attention", x(2, 4, 3, 8, opens=[0, 2]), *[x(2, 2, 5, 8, opens=[0, 2]) for _ in "kv"], is_causal=1, v=23),
-    row("RotaryEmbedding", x(2, 2, 3, 4, opens=[0]), real(9, 2), real(9, 2), fed([[0, 4, 8]] * 2), v=23),
+    row(
+        "Attention",
+        x(2, 4, 3, 8, opens=[0, 2]),
+        *[x(2, 2, 5, 8, opens=[0, 2]) for _ in "kv"],
+        is_causal=1,
+        v=23,
+    ),
+    row(
+        "RotaryEmbedding",
+        x(2, 2, 3, 4, opens=[0]),
+        real(9, 2),
+        real(9, 2),
+        fed([[0, 4, 8]] * 2),
+        v=23,
+    ),
     row("SoftmaxCrossEntropyLoss", x(3, 4), fed([1, 3, 0]), positive(4), ignore_index=3),
-]  # fmt: skip
+]
 
 
 def recurrent(op, count=1, lengths=None, peepholes=None, **attrs):
@@ -160,18 +245,55 @@ IDS = x(2, 5, dtype="int32", low=0, high=1)
 FUSED = [
     *[row(MS + op, HIDDEN) for op in ("Gelu", "FastGelu", "QuickGelu")],
     row(MS + "BiasGelu", HIDDEN, real(8)),
-    row(MS + "FusedConv", IMAGE, real(3, 4, 2, 2), real(3), activation="Clip", activation_params=[-1.0, 2.0]),
-    row(MS + "FusedGemm", x(2, 4), real(4, 3), real(3), activation="LeakyRelu", activation_alpha=0.2),
+    row(
+        MS + "FusedConv",
+        IMAGE,
+        real(3, 4, 2, 2),
+        real(3),
+        activation="Clip",
+        activation_params=[-1.0, 2.0],
+    ),
+    row(
+        MS + "FusedGemm", x(2, 4), real(4, 3), real(3), activation="LeakyRelu", activation_alpha=0.2
+    ),
     row(MS + "FusedMatMul", x(3, 2, 4), x(2, 5, 4), transBatchA=1, transB=1, alpha=0.5),
     row(MS + "SkipLayerNormalization", HIDDEN, real(2, 5, 8), real(8), real(8), real(8)),
     row(MS + "SkipSimplifiedLayerNormalization", HIDDEN, real(2, 5, 8), real(8), real(8)),
-    row(MS + "EmbedLayerNormalization", IDS, IDS, real(3, 8), real(9, 8), real(2, 8), real(8), real(8), MASK, outputs=2),
+    row(
+        MS + "EmbedLayerNormalization",
+        IDS,
+        IDS,
+        real(3, 8),
+        real(9, 8),
+        real(2, 8),
+        real(8),
+        real(8),
+        MASK,
+        outputs=2,
+    ),
     *[
-        row(MS + "Attention", HIDDEN, real(8, 24, low=-0.5, high=0.5), real(24), mask, num_heads=2, unidirectional=causal)
+        row(
+            MS + "Attention",
+            HIDDEN,
+            real(8, 24, low=-0.5, high=0.5),
+            real(24),
+            mask,
+            num_heads=2,
+            unidirectional=causal,
+        )
         for mask, causal in ((MASK, 0), (Fed(np.int32([3, 5]), [0]), 0), (None, 1))
     ],
-    row(MS + "MultiHeadAttention", HIDDEN, real(2, 5, 8), real(2, 5, 8), real(24), MASK, num_heads=2, scale=0.1),
-]  # fmt: skip
+    row(
+        MS + "MultiHeadAttention",
+        HIDDEN,
+        real(2, 5, 8),
+        real(2, 5, 8),
+        real(24),
+        MASK,
+        num_heads=2,
+        scale=0.1,
+    ),
+]
 
 
 def codes(*shape, dtype="uint8"):
@@ -197,10 +319,28 @@ QUANTIZED = [
     row(MS + "DynamicQuantizeMatMul", HIDDEN, codes(8, 3), positive(3), codes(3), real(3)),
     row(MS + "MatMulIntegerToFloat", fed(codes(2, 8)), codes(8, 3), 0.1, 0.2, U(3), U(9)),
     *[
-        row(MS + "MatMulNBits", x(2, 40), codes(3, 3, 8), positive(9), zeros, K=40, N=3, bits=4, block_size=16)
+        row(
+            MS + "MatMulNBits",
+            x(2, 40),
+            codes(3, 3, 8),
+            positive(9),
+            zeros,
+            K=40,
+            N=3,
+            bits=4,
+            block_size=16,
+        )
         for zeros in (None, codes(6))
     ],
-    row("QLinearConv", *Q, codes(3, 4, 2, 2, dtype="int8"), [0.002, 0.003, 0.001], S([0] * 3), *OUT, np.int32([900, -700, 5])),
+    row(
+        "QLinearConv",
+        *Q,
+        codes(3, 4, 2, 2, dtype="int8"),
+        [0.002, 0.003, 0.001],
+        S([0] * 3),
+        *OUT,
+        np.int32([900, -700, 5]),
+    ),
     row("QLinearMatMul", *Q, codes(5, 3), 0.004, U(128), *OUT),
     *[row(MS + op, *Q, codes(5), 0.0113, U(99), *OUT) for op in ("QLinearAdd", "QLinearMul")],
     row(MS + "QLinearLeakyRelu", *Q, *OUT, alpha=0.3),
@@ -209,8 +349,18 @@ QUANTIZED = [
     row(MS + "QLinearAveragePool", *Q, *OUT, kernel_shape=[2, 2]),
     row(MS + "QLinearSoftmax", *Q, 1 / 256, U(0), axis=2, opset=11),
     row(MS + "QLinearConcat", *OUT, *Q, codes(2, 1, 5, 5), 0.0113, U(99), axis=1),
-    row(MS + "QGemm", fed(codes(2, 5)), *Q[1:], codes(3, 5), 0.004, U(128), np.int32([900, -700, 5]), transB=1, alpha=0.5),
-]  # fmt: skip
+    row(
+        MS + "QGemm",
+        fed(codes(2, 5)),
+        *Q[1:],
+        codes(3, 5),
+        0.004,
+        U(128),
+        np.int32([900, -700, 5]),
+        transB=1,
+        alpha=0.5,
+    ),
+]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import Ints, sizes_of
 from moco_nb.dialects.onnx.lower.sequences import Held, hold, identity, listed, stacked
 from moco_nb.errors import InvalidModel, Unsupported
-from moco_nb.ir import Graph, Shape, Value, dims
+from moco_nb.ir import Graph, Shape, Value
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.graph import needed
 
@@ -90,21 +90,23 @@ class _Collector:
 
     def __init__(self, b: Builder, sample: Value, count: Size | None, outer: Sequence[Value]):
         self._shape, sizes = sample.shape, _sizes_outside(b, sample.shape, outer)
-        self._is_allocated = count is not None and sizes is not None
+        self._allocated: list[Size] = []
         if count is not None and sizes is not None:
-            self.start = [b.fill([count, *sizes], 0, sample.dtype)]
+            self._allocated = [count, *sizes]
+            # TFLite checks that a turn fits even if there will be none.
+            self.start = [b.fill([b.maximum(count, 1), *sizes], 0, sample.dtype)]
         else:  # the elements so far, and the shape of one turn's
             shape = sizes or [n if isinstance(n, int) else 0 for n in sample.shape]
             self.start = [b.fill([0], 0, sample.dtype), b.vector([1, *shape])]
 
     def add(self, b: Builder, turn: Value, x: Value, state: Sequence[Value]) -> list[Value]:
-        if self._is_allocated:
+        if self._allocated:
             return [b.update_slice(state[0], b.unsqueeze(x, [0]), [turn, *[0] * x.rank])]
         return [b.concat([state[0], b.reshape(x, [-1])], 0), b.vector([1, *b.dims(x)])]
 
     def result(self, b: Builder, turns: Value, state: Sequence[Value]) -> Value:
-        if self._is_allocated:
-            return state[0]
+        if self._allocated:
+            return b.reshape(b.slice_axis(state[0], 0, 0, self._allocated[0]), self._allocated)
         found = b.elements(state[1])[1:]
         sizes = [n if isinstance(n, int) else size for n, size in zip(self._shape, found)]
         return b.reshape(state[0], [turns, *sizes])
@@ -139,8 +141,7 @@ def _iterate(
     if collected or has_sequences:
         sample = step(b.child(), Value(b.const(0).type), [state[0], *trial])
     runs_to_limit = all(go.const and go.item for go in (state[0], sample[0]))
-    count = b.maximum(limit, 0) if runs_to_limit and limit is not None else None
-    count = limit if count and isinstance(limit, Value) and _is_size(limit) else count
+    count = b.size(b.maximum(limit, 0)) if runs_to_limit and limit is not None else None
     collectors = [_Collector(b, x, count, outer) for x in sample[size:]]
     start = [_as_tensor(b, x, after, outer) for x, after in zip(state, sample)]
 
@@ -165,11 +166,6 @@ def _iterate(
     turns, *last = b.while_loop(goes_on, body, [b.const(0), *start])
     stacks = [c.result(b, turns, share) for c, share in zip(collectors, shares(last))]
     return [*held(b, last)[1:], *stacks]
-
-
-def _is_size(x: Value) -> bool:
-    size = None if x.elements is None else x.elements.item()
-    return size is not None and dims.is_nonnegative(size)
 
 
 def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]) -> Value:
