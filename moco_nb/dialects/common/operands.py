@@ -7,24 +7,32 @@ from functools import partial
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.registry import normal_axis
+from moco_nb.errors import InvalidModel
 from moco_nb.ir import Value
 
 Ints = tuple[int, ...]
 
 
 def on_axis(b: Builder, axis: Value, rank: int, build: Callable[[Builder, int], Value]) -> Value:
-    """`build(b, axis)`. An axis that is chosen at run time gives a branch for each."""
+    """`build(b, axis)`. An axis that is chosen at run time gives a branch for each that fits."""
     if axis.const:
         return build(b, normal_axis(axis.item, rank))
     chosen = b.floor_mod(b.size(axis), rank)
 
-    def branches(b: Builder, first: int) -> Sequence[Value]:
-        if first >= rank - 1:
-            return [build(b, first)]
-        rest = partial(branches, first=first + 1)
-        return b.cond(b.equal(chosen, first), lambda b: [build(b, first)], rest)
+    def fits(axis: int) -> bool:
+        try:
+            build(b.child(), axis)
+        except InvalidModel:
+            return False
+        return True
 
-    return branches(b, 0)[0]
+    def branches(b: Builder, axes: list[int]) -> Sequence[Value]:
+        if len(axes) == 1:
+            return [build(b, axes[0])]
+        first, rest = partial(branches, axes=axes[:1]), partial(branches, axes=axes[1:])
+        return b.cond(b.equal(chosen, axes[0]), first, rest)
+
+    return branches(b, list(filter(fits, range(rank))) or [0])[0]
 
 
 def counting(b: Builder, count: Size, dtype: str = "int32") -> Value:

@@ -107,6 +107,9 @@ def dequantize(
 @tf.op("RequantizationRange")
 def requantization_range(b: Builder, x: Value, low: Value, high: Value) -> list[Value]:
     least, most = (_reals(b, end, low, high) for end in (b.reduce_min(x), b.reduce_max(x)))
+    if x.dtype == "int32":  # Here the kernel's doubles tell 2 ** 32 - 1 steps from 2 ** 32.
+        half_step = b.mul(b.sub(high, low), 2.0**-33)
+        least, most = b.add(least, half_step), b.add(most, half_step)
     return [b.scalar(b.minimum(least, 0)), b.scalar(most)]
 
 
@@ -180,9 +183,17 @@ def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) 
     limits = tuple(map(b.scalar, limits))
     high = b.mul(b.reduce_max(b.abs(b.stack(limits, 0))), _ADDITION_HEADROOM[op_name])
     low = b.neg(high)
-    terms = (_reals(b, x, *limits[:2]), _reals(b, y, *limits[2:]))
-    total = b.add(*(_stored(b, _levels(b, term, low, high, "int32"), "int32") for term in terms))
-    return [total, low, high]
+
+    def widened(z: Value, *ends: Value) -> Value:
+        return _stored(b, _levels(b, _reals(b, z, *ends), low, high, "int32"), "int32")
+
+    def extrapolated(z: Value, *ends: Value) -> Value:
+        """QuantizedAdd converts the levels 0 and 1, and steps by their rounded difference."""
+        first, second = (widened(b.const(level, z.dtype), *ends) for level in (0, 1))
+        return b.add(first, b.mul(b.cast(z, "int32"), b.sub(second, first)))
+
+    convert = extrapolated if op_name == "QuantizedAdd" and x.dtype == "uint8" else widened
+    return [b.add(convert(x, *limits[:2]), convert(y, *limits[2:])), low, high]
 
 
 @tf.op("QuantizedRelu", "QuantizedRelu6")

@@ -222,8 +222,10 @@ def _folded(b: Builder, at: Value, size: Size, mode: str) -> Value:
         return at
     length, last = _real(b, size), _real(b, b.sub(size, 1))
     if mode == "WRAP":
-        period = b.maximum(last, 1)
-        at = b.where(_is_inside(b, at, size), at, b.floor_mod(at, period))
+        # TensorFlow counts the turns by the last index, but moves by the length.
+        turns = b.floor(b.div(b.abs(at), b.maximum(last, 1)))
+        turns = b.where(b.less(at, 0), b.sub(-1, turns), b.where(b.greater(at, last), turns, 0))
+        at = b.sub(at, b.mul(turns, length))
     elif mode == "REFLECT":
         period = b.mul(length, 2)
         at = b.floor_mod(b.where(b.less(at, 0), b.sub(-1, at), at), period)
@@ -279,8 +281,10 @@ def extract_glimpse(
     for i, (at, new) in enumerate(zip(b.split(offsets, 1, 2), b.elements(size))):
         old = _real(b, b.dim(x, i + 1))
         at = b.mul(at, old) if normalized else at
-        at = b.add(b.div(at, 2), b.div(old, 2)) if centered else at
-        at = b.sub(at, b.div(_real(b, new), 2)) if centered and normalized else at
+        if centered and normalized:
+            at = b.sub(b.add(b.div(at, 2), b.div(old, 2)), b.div(_real(b, new), 2))
+        elif centered:
+            at = b.add(at, b.div(old, 2))
         first = _real(b, b.cast(at, "int32"))
         grid.append(b.unsqueeze(b.add(first, counting(b, new, "float32")), [2 - i]))
     return _sampled(b, x, counting(b, b.dim(x, 0)), grid[0], grid[1], False, b.const(0.0))

@@ -73,7 +73,7 @@ def digamma(b: Builder, x: Value) -> Value:
     y = b.sub(b.sub(b.log(z), b.div(0.5, z)), polynomial(b, b.div(1, b.square(z)), terms[::-1]))
     y = b.where(is_small, b.sub(y, reduce(b.add, [b.div(1, step) for step in steps])), y)
     y = b.where(is_negative, b.sub(y, b.div(math.pi, b.tan(angle))), y)
-    return b.where(_is_pole(b, x), math.nan, y)
+    return b.where(b.equal(x, 0), -math.inf, b.where(_is_pole(b, x), math.nan, y))
 
 
 def _until_settled(
