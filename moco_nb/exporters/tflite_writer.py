@@ -236,6 +236,8 @@ class _Tensors:
         table: dict[str, Any] = {"type": type_.dtype, "name": name, "buffer": buffer}
         if not is_static(shape):
             chosen = self._model.placeholder_sizes
+            if type_.quantization and (axis := type_.quantization.axis) is not None:
+                chosen = {**chosen, shape[axis]: len(type_.quantization.scales)}
             sizes = tuple([d if isinstance(d, int) else chosen.get(d, 1) for d in shape])
             table["shape_signature"] = [d if isinstance(d, int) else -1 for d in shape]
         if sizes and max(sizes) > _LARGEST_SIZE:  # type: ignore[type-var,operator]

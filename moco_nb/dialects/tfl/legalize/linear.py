@@ -10,8 +10,10 @@ from moco_nb.dialects.tfl.legalize.broadcasting import at_lower_rank
 from moco_nb.dialects.tfl.legalize.kernels import (
     ALL,
     FLOAT,
+    NUMBERS,
     XNNPACK_RANK,
     again,
+    is_empty,
     kernel,
     merge_axes,
 )
