@@ -28,7 +28,7 @@ class Operator(NamedTuple):
 
 class Model:
     def __init__(self, data: memoryview) -> None:
-        self.format = "circle" if data[4:8] == b"CIR0" else "tflite"
+        self.format = "circle" if bytes(data[4:8]) == b"CIR0" else "tflite"
         self.file = Flatbuffer(data, schema(self.format))
         self.root = self.file.root("Model")
         self._subgraphs: tuple[Table, ...] = self.root["subgraphs"]

@@ -134,7 +134,8 @@ def _unpacked(content: memoryview, bits: int, dtype: str, shape: tuple[int, ...]
 
     def unpack() -> Array:
         to_the_top = np.arange(8 - bits, -1, -bits, dtype=dtype)
-        return ((packed[:, None] << to_the_top) >> (8 - bits)).reshape(-1)[:count].reshape(shape)
+        elements: Array = (packed[:, None] << to_the_top) >> (8 - bits)
+        return elements.reshape(-1)[:count].reshape(shape)
 
     return Constant(dtype, shape, unpack)
 

@@ -149,7 +149,7 @@ def slice_each_axis(m: Match) -> Replacement:
                 axis,
                 partial(b.slice_axis, axis=1, begin=bounds[0], end=bounds[1], step=bounds[2]),
             )
-    return x
+    return [x]
 
 
 @legalize.rule(ops.Pad)
@@ -161,7 +161,7 @@ def pad_each_axis(m: Match) -> Replacement:
     for axis, pair in enumerate(zip(amounts[::2], amounts[1::2])):
         if pair != (0, 0):
             x = on_middle_axis(b, x, axis, partial(b.pad, pads=[(0, 0), pair, (0, 0)], fill=fill))
-    return x
+    return [x]
 
 
 @legalize.rule(

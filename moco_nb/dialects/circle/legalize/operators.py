@@ -9,8 +9,8 @@ from moco_nb.canonical.quantization import parameters
 from moco_nb.dialects.circle.legalize.decompositions import CircleLegalizer
 from moco_nb.dialects.circle.legalize.kernels import data_dtype, is_only_unsigned
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.legalize.boundary import copy_by_reshape, with_own_outputs
 from moco_nb.dialects.tfl.legalize.kernels import ints
+from moco_nb.dialects.tfl.legalize.outputs import with_copied_outputs
 from moco_nb.dialects.tfl.quantized.kernels import (
     COMPUTING,
     SCALE_BLIND,
@@ -33,7 +33,7 @@ fit_operators = CircleLegalizer("fit_operators", "Keeps to the forms that onert 
 copy_read_outputs = GraphPass(
     "copy_read_outputs",
     "Copies each output that an operator reads, since onert would then reuse its memory.",
-    lambda graph, _: with_own_outputs(graph, copy_by_reshape, graph.consumers),
+    lambda graph, _: with_copied_outputs(graph, graph.consumers),
 )
 
 

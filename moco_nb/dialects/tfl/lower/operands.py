@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,7 @@ def on_reals(function: Rule, operands: Rule = real_operands) -> Rule:
     """From a lowering for floats, one for quantised operands and fused activations too."""
     inner = Lowering(function)
 
+    @wraps(function)
     def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> Value:
         y = function(b, *operands(b, *inputs), **inner.arguments(attrs))
         y = activate(b, y, attrs.get("fused_activation_function", "NONE"))
@@ -92,6 +94,7 @@ def selects(*names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         real = on_reals(function)
 
+        @wraps(function)
         def lower(b: Builder, *inputs: Value, **attrs: Any) -> Any:
             type_ = attrs["output_types"][0]
             return real(b, *[relabelled(b, x, type_) for x in inputs], **attrs)
@@ -107,6 +110,7 @@ def moves(*names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         inner = Lowering(function)
 
+        @wraps(function)
         def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
             def moved(*operands: Value | None) -> Sequence[Value]:
                 results = function(b, *operands, **inner.arguments(attrs))

@@ -6,6 +6,7 @@ Integer kernels are computed in float, with the states rounded to their types at
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 from moco_nb.canonical import Builder
@@ -29,6 +30,7 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
     STATEFUL.extend(names)
 
     def register(function: Rule) -> Rule:
+        @wraps(function)
         def lower(b: Builder, *inputs: Any, variable_inputs: Any = (), **attrs: Any) -> Any:
             if attrs.get("kernel_type", "FULL") != "FULL":
                 raise Unsupported("the BASIC kernel is not supported")

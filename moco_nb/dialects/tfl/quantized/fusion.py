@@ -116,7 +116,7 @@ class _Rules:
             ):
                 return None
         if is_alike(x.type, type_):
-            return x
+            return before.inputs
         if x.const and x.type.quantization:
             return quantized(m, m.b.const(real_values(x).astype(np.float32)), type_)
         is_possible = x.dtype == "float32" or (

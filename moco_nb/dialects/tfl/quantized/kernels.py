@@ -78,7 +78,7 @@ COMPUTING = {
     "TANH": EVERY,
     "TRANSPOSE_CONV": EVERY,
 }
-"""The int16 kernels of EXP, GELU, LOG and RSQRT interpolate too coarsely to be listed."""
+"""The int16 kernels of EXP, GELU, LOG, PRELU and RSQRT are too inexact to be listed."""
 SCALE_BLIND = {"ARG_MAX": BYTES, "ARG_MIN": BYTES, "SHAPE": EVERY}
 """These give the same for the stored integers as for the real numbers."""
 
