@@ -93,7 +93,7 @@ class Cards:
     def _node(self, item: Item, node: Node) -> Card:
         facts = self._facts.of[node]
         op, activation = shortened(node.op.name, _TEXT_LENGTH), fused_activation(node)[:16]
-        lines = [(self._name(item), ""), *self._operands(node), *_window(facts.principal)]
+        lines = [(self._name(item), ""), *_operands(item, node), *_window(facts.principal)]
         lines += [(region.title, counted(len(region.nodes()), "node")) for region in item.children]
         lines += [(shortened(node.note, _TEXT_LENGTH), "")] * bool(node.note)
         lines = [line for line in lines if any(line)]
@@ -176,24 +176,26 @@ class Cards:
             shown = shown[:1]
         return [mark._replace(caption=shortened(mark.caption, _TEXT_LENGTH)) for mark in shown]
 
-    def _operands(self, node: Node) -> list[tuple[str, str]]:
-        drawn, names = self._outline.drawn, operand_names(node)
-        folded = [(name, v) for name, v in zip(names, node.inputs) if v and v not in drawn]
-        lines = [(name, operand_text(value)) for name, value in folded[:_MOST_OPERANDS]]
-        if len(folded) > _MOST_OPERANDS:
-            lines[-1] = f"and {len(folded) - _MOST_OPERANDS + 1} more", ""
-        return lines
+
+def _operands(item: Item, node: Node) -> list[tuple[str, str]]:
+    edges = set(item.reads)
+    folded = [(name, value) for name, value in named_operands(node) if value not in edges]
+    lines = [(name, operand_text(value)) for name, value in folded[:_MOST_OPERANDS]]
+    if len(folded) > _MOST_OPERANDS:
+        lines[-1] = f"and {len(folded) - _MOST_OPERANDS + 1} more", ""
+    return lines
 
 
-def operand_names(node: Node) -> list[str]:
-    """What the op's own rule calls each input."""
+def named_operands(node: Node) -> list[tuple[str, Value]]:
+    """Each input that is present, with what the op's own rule calls it."""
     rule = node.op.lowering.function if node.op.lowering else node.op.shape
     names: Sequence[str] = ()
     if code := getattr(getattr(rule, "__wrapped__", rule), "__code__", None):
         names = code.co_varnames[bool(node.op.lowering) : code.co_argcount]
     return [
-        name.strip("_") if len(name) > 1 else "weights" if v and is_weight(v) else "constant"
-        for v, name in zip(node.inputs, chain(names, repeat("")))
+        (name.strip("_") if len(name) > 1 else "weights" if is_weight(value) else "constant", value)
+        for value, name in zip(node.inputs, chain(names, repeat("")))
+        if value
     ]
 
 

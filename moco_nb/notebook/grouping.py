@@ -99,9 +99,13 @@ def _stem(title: str, shared: int) -> str:
 
 
 def predecessors(items: Sequence[Item]) -> list[list[int]]:
-    """For each item, the indexes of those that it reads from."""
-    writer = {value: index for index, item in enumerate(items) for value in item.writes}
-    return [list(dict.fromkeys(writer[v] for v in item.reads if v in writer)) for item in items]
+    """For each item, the indexes of the earlier ones that it reads from."""
+    writer: dict[Value, int] = {}
+    found = []
+    for index, item in enumerate(items):
+        found.append(list(dict.fromkeys(writer[value] for value in item.reads if value in writer)))
+        writer |= dict.fromkeys(item.writes, index)
+    return found
 
 
 def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[str, list[Item]]]:

@@ -21,8 +21,6 @@ class Outline:
         """`unfolded` are nodes to draw even if they are constant."""
         self.graph, self.facts = graph, facts_of(graph)
         self.uses: Counter[Value] = Counter()
-        self.drawn: set[Value] = set()
-        """The values that are edges. Any other is listed on the card that uses it."""
         self._groups, self._unfolded = groups, set(unfolded)
         self._grouper = Grouper(self.uses)
         self._leaves: list[Item] = []
@@ -32,30 +30,28 @@ class Outline:
         facts = self.facts.of
         shown = [n for n in graph.nodes if not facts[n].is_constant or n in self._unfolded]
         nodes = shown or graph.nodes
-        self.drawn.update(graph.inputs, *[node.outputs for node in nodes])
+        edges = set(graph.inputs).union(*[node.outputs for node in nodes])
         items = [
             Item("input", value.name or f"argument {index}", writes=[value], value=value)
             for index, value in enumerate(graph.inputs)
         ]
-        items += map(self._node_item, nodes)
+        items += [self._node_item(node, edges) for node in nodes]
         items += [
-            Item("output", name or f"result {index}", self._edges([value]), value=value)
+            Item("output", name or f"result {index}", edges & {value}, value=value)
             for index, (name, value) in enumerate(zip(graph.output_names, graph.outputs))
         ]
         self.uses.update(value for item in items for value in item.reads)
         self._leaves += items
         return self._nested(items)
 
-    def _edges(self, values: Iterable[Value | None]) -> list[Value]:
-        return [value for value in dict.fromkeys(values) if value in self.drawn]
-
-    def _node_item(self, node: Node) -> Item:
+    def _node_item(self, node: Node, edges: set[Value]) -> Item:
+        """An operand that is not among `edges` is listed on the card instead."""
+        reads = [value for value in dict.fromkeys(node.inputs) if value in edges]
         regions = [
             Item("group", f"{node.name}/{name}", children=self._level(region), title=name)
             for name, region in zip(region_names(node), node.regions)
         ]
-        name = node.name or next((value.name for value in node.outputs), "")
-        return Item("node", name, self._edges(node.inputs), node.outputs, regions, node=node)
+        return Item("node", _name(node), reads, node.outputs, regions, node=node)
 
     def _nested(self, items: Sequence[Item]) -> list[Item]:
         if not self._groups:
@@ -98,22 +94,26 @@ class Outline:
         return [item for item in self._leaves if item.node in wanted]
 
     def named(self, name: str) -> list[Item]:
-        """The nodes, inputs and outputs of this name, else the users of such a constant."""
+        """The nodes, inputs and outputs of this name, or that write a tensor of this name."""
         names = spellings(name)
         return [
             item
             for item in self._leaves
-            if item.name in names or any(value.name in names for value in item.writes)
-        ] or [
+            if any(part and part.name in names for part in (item, item.node, *item.writes))
+        ]
+
+    def users(self, name: str) -> list[Item]:
+        names = spellings(name)
+        return [
             item
             for item in self._leaves
             if item.node and any(value and value.name in names for value in item.node.inputs)
         ]
 
     def find(self, name: str) -> list[Item]:
-        """Like `named`, but the end of a name will do, since cards show no more than that."""
-        ending = name.removeprefix("…")
-        if found := self.named(name) or [i for i in self._leaves if i.name.endswith(ending)][:1]:
+        """A constant stands for its users, and the end of a name, as cards show it, will do."""
+        found, ending = self.named(name) or self.users(name), name.removeprefix("…")
+        if found := found or [item for item in self._leaves if item.name.endswith(ending)][:1]:
             return found
         names = [item.name for item in self._leaves]
         raise UsageError(f"There is no node or tensor named {name!r}.{suggestion(name, names)}")
@@ -139,6 +139,13 @@ class Outline:
             return found[0]
         titles = [group.title for group in self._all_groups()]
         raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")
+
+
+def _name(node: Node) -> str:
+    """A fused node goes by the last of its sources, as its tensor does in the table."""
+    tensor = node.output.name if node.outputs else ""
+    is_renamed = tensor != node.name and len(node.sources) > 1 and tensor in node.sources
+    return tensor if is_renamed or not node.name else node.name
 
 
 def spellings(name: str) -> set[str]:

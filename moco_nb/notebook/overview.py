@@ -55,9 +55,10 @@ class Overview(NamedTuple):
 
 def title_of(graph: Graph) -> str:
     """The file's name, since exporters give every graph the same one."""
-    source = graph.metadata.get("source")
-    is_named = source and source.path and source.path.stem != "saved_model"
-    return shortened(source.path.stem if is_named else graph.name or "graph", 48)
+    path = (source := graph.metadata.get("source")) and source.path
+    return shortened(
+        path.stem if path and path.stem != "saved_model" else graph.name or "graph", 48
+    )
 
 
 def kind_of(graph: Graph) -> str:

@@ -111,7 +111,7 @@ def draw(
 def _around(outline: Outline, name: str, depth: int, groups: bool) -> tuple[Outline, list[Item]]:
     if not outline.named(name):
         unfolded = Outline(outline.graph, groups=groups, unfolded=outline.graph.walk())
-        outline = unfolded if unfolded.named(name) else outline
+        outline = unfolded if unfolded.named(name) or unfolded.users(name) else outline
     return outline, outline.near(outline.find(name), depth)
 
 

@@ -20,7 +20,7 @@ def visit(page, folder, graph):
 def test_select_pan_and_zoom(page, tmp_path):
     assert main(["show", str(examples.digits()), "-o", str(tmp_path / "digits.html")]) == 0
     page.goto((tmp_path / "digits.html").as_uri())
-    page.get_by_label("Search").fill("matmul")
+    page.get_by_label("Search").fill("Dense/Weights")
     page.locator(".moco-row").click()
     expect(page.locator(".moco-inspector")).to_contain_text("float32 192×10 · mean")
     halo = page.locator(".moco-halo")

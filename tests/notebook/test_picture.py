@@ -58,6 +58,14 @@ def test_constant_subgraphs_fold_and_no_weight_is_read():
     assert "Dense" in texts(mn.diff(graph, mn.infer(graph)))
 
 
+def test_a_region_may_use_a_constant_that_an_outer_node_made():
+    b = mn.Builder()
+    x, limit = b.input("x", "int32", []), b.neg(b.const(-7))
+    graph = b.graph(b.while_loop(lambda b, i: b.less(i, limit), lambda b, i: [b.add(i, 1)], [x]))
+    assert "7" in texts(graph.show(inside="condition", constants=True))
+    assert "Less" not in texts(graph.show(around="neg"))
+
+
 def test_regions_can_be_reached():
     graph = graphs.loop()
     assert {"While", "Less", "Dense"} <= set(texts(graph))

@@ -105,7 +105,9 @@ class Canvas {
     for (let id of ids) while ((id = this.index.items[id].parent)) groups.add(id);
     await this.unfold([...groups]);
     if (this.lit !== ids) return;
+    const { width } = this.whole;
     this.draw();
+    if (this.whole.width !== width) this.pan(((width - this.whole.width) / 2) * this.view.scale, 0);
     this.bringIntoView();
   }
 

@@ -11,7 +11,7 @@ from moco_nb.errors import printable
 from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import OPAQUE
 from moco_nb.ir.text import attr_text
-from moco_nb.notebook.cards import operand_names, operand_text
+from moco_nb.notebook.cards import named_operands, operand_text
 from moco_nb.notebook.items import Item
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.rows import remark, type_from
@@ -31,8 +31,8 @@ def details(item: Item, outline: Outline, link: Callable[[Value], int | None]) -
     sections: dict[str, list[Entry]] = {}
     histograms = []
     if node := item.node:
-        sections = _node_sections(node, outline, link)
-        stored = [(name, _stored(v, outline)) for name, v in _operands(node)]
+        sections = _node_sections(node, set(item.reads), outline, link)
+        stored = [(name, _stored(v, outline)) for name, v in named_operands(node)]
         weights = [(name, v) for name, v in stored if v and _has_a_spread(v)]
         histograms = [{"name": name, **histogram(v)} for name, v in weights[:_MOST_HISTOGRAMS]]
     elif item.value:
@@ -47,30 +47,26 @@ def details(item: Item, outline: Outline, link: Callable[[Value], int | None]) -
     }
 
 
-def _operands(node: Node) -> list[tuple[str, Value]]:
-    return [(name, value) for name, value in zip(operand_names(node), node.inputs) if value]
-
-
 def _node_sections(
-    node: Node, outline: Outline, link: Callable[[Value], int | None]
+    node: Node, edges: set[Value], outline: Outline, link: Callable[[Value], int | None]
 ) -> dict[str, list[Entry]]:
     facts = outline.facts.of[node]
     costs = {"parameters": facts.parameters, "multiply-adds": facts.multiply_adds}
 
     def operand(index: int, name: str, value: Value) -> Entry:
-        if value in outline.drawn:
+        if value in edges:
             return f"input {index}", dotted(value.name, _described(value)), link(value)
         literal = operand_text(value)
         text = dotted(value.name, _described(value))
         return name, text if literal in text else f"{text} = {literal}", None
 
     return {
-        "inputs": [operand(index, *pair) for index, pair in enumerate(_operands(node))],
+        "inputs": [operand(index, *pair) for index, pair in enumerate(named_operands(node))],
         "outputs": [
             (f"output {index}", dotted(value.name, _described(value), type_from(value)), None)
             for index, value in enumerate(node.outputs)
         ],
-        "attributes": [(key, attr_text(value), None) for key, value in node.attrs.items()],
+        "attributes": [(key, attr_text(node.attrs[key]), None) for key in sorted(node.attrs)],
         "cost": [(key, f"{count:,}", None) for key, count in costs.items() if count],
         "origin": [("", source, None) for source in node.sources],
     }

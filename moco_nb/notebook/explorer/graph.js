@@ -14,17 +14,17 @@ class Table {
     this.filter("");
   }
 
-  /** Keeps the rows that have every word in their name, op or type. */
+  /** Keeps the rows that have every word in their name, op, type or constants' names. */
   filter(query) {
     const words = query.toLowerCase().split(/\s+/);
     this.ids = [...this.items.keys()].filter((id) => {
-      const { name, op, type } = this.items[id];
-      const text = `${name} ${op} ${type}`.toLowerCase();
+      const { name, op, type, constants = "" } = this.items[id];
+      const text = `${name} ${op} ${type} ${constants}`.toLowerCase();
       return name !== undefined && words.every((word) => text.includes(word));
     });
     this.rows.style.height = `${this.ids.length * ROW_HEIGHT}px`;
     this.element.scrollTop = 0;
-    this.draw();
+    this.select(this.selected);
   }
 
   select(id) {

@@ -48,6 +48,8 @@ class Sheet:
         }
         if item.node:
             facts = self.outline.facts.of[item.node]
+            constants = [value.name for value in item.node.inputs if value and value.const]
+            row["constants"] = printable(" ".join(constants))
             row["color"] = FAMILY_COLORS[facts.family]
             row["parameters"] = f"{facts.parameters:,}" if facts.parameters else ""
             row["products"] = f"{facts.multiply_adds:,}" if facts.multiply_adds else ""

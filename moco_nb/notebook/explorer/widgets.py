@@ -124,7 +124,7 @@ class ResultExplorer(_Explorer):
     step = Int(0).tag(sync=True)
     rewrite = Int(0).tag(sync=True)
     selected = Unicode(None, allow_none=True)
-    _menu = List().tag(sync=True)
+    _menu = List[Json]().tag(sync=True)
     _view = Dict().tag(sync=True)
     _followed = Dict().tag(sync=True)
 
