@@ -25,7 +25,7 @@ def compute_in_float32(m: Match) -> Replacement:
     m.note(
         f"TFLite has few {others[0].dtype} kernels, so {others[0].dtype} is computed in float32."
     )
-    inputs = [_as_float32(m, v) if v in others else v for v in m.inputs]
+    inputs = [_as_float32(m, v) if v and v.type.dtype in _BACK_TO else v for v in m.inputs]
     return [
         m.b.emit(ops.Cast, [new], _BACK_TO[old.dtype])[0] if old.type.dtype in _BACK_TO else new
         for new, old in zip(m.b.emit(m.node.op, inputs, m.attrs), m.node.outputs)

@@ -26,16 +26,20 @@ def divide_sizes(m: Match) -> Replacement:
     return None
 
 
-@kernel(ops.FloorDiv, dtypes={"int64"}, data=ALL)
+@kernel(ops.FloorDiv, ops.TruncDiv, dtypes={"int64"}, data=ALL)
 def divide_int64(m: Match) -> Replacement:
     """Long division of an exact multiple, with float32 finding 22 bits of the quotient a step."""
     b, (x, y) = m.b, m.inputs
-    rest, divisor = b.sub(x, b.floor_mod(x, y)), b.cast(y, "float32")
+    left_over = b.trunc_mod(x, y)  # the floor's multiple could overflow
+    rest, divisor = b.sub(x, left_over), b.cast(y, "float32")
     digits: list[Value] = []
     for _ in range(3):
         digits.append(b.cast(b.round(b.div(b.cast(rest, "float32"), divisor)), "int64"))
         rest = b.sub(rest, b.mul(digits[-1], y))
-    return b.add(b.add(digits[0], digits[1]), digits[2])
+    quotient = b.add(b.add(digits[0], digits[1]), digits[2])
+    if m.node.op is ops.TruncDiv:
+        return quotient
+    return b.sub(quotient, b.cast(b.not_equal(left_over, b.floor_mod(x, y)), "int64"))
 
 
 @legalize.rule(ops.FloorDiv, ops.FloorMod)

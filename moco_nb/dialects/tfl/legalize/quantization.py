@@ -5,8 +5,12 @@ from __future__ import annotations
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.kernels import legalize
-from moco_nb.ir import Quantization, TensorType, Value
+from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
+from moco_nb.ir.dtypes import SIGNED
+from moco_nb.ir.inference import evaluate
 from moco_nb.rewrite import Match, Replacement, RulePass
+
+_SUB_BYTE = "int4", "uint4"
 
 
 def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
@@ -51,6 +55,18 @@ def expand_constant(m: Match) -> Replacement:
     (x,) = m.inputs
     if not x.const or _has_kernel(x.dtype, x.type.quantization):
         return None
-    assert ops.Dequantize.decompose
-    result: Value = ops.Dequantize.decompose(m.b, x, quantization=x.type.quantization)
-    return result
+    stored: Constant = x.const
+    quantization = x.type.quantization
+    if stored.dtype in _SUB_BYTE:
+        dtype = "int8" if stored.dtype in SIGNED else "uint8"
+        wider = Constant(
+            dtype, stored.shape, lambda: stored.numpy().astype(dtype), stored.steps + 1
+        )
+        return m.become(m.node.op, Value.constant(wider, x.name, quantization))
+
+    attrs, outputs = {"quantization": quantization}, m.node.outputs
+
+    def reals() -> Array:
+        return evaluate(ops.Dequantize, [stored.numpy()], attrs, outputs)[0]
+
+    return Value.constant(Constant("float32", stored.shape, reals, stored.steps + 1))
