@@ -24,7 +24,8 @@ MODELS = {
                           else_branch = te () => (s) { s = Neg(x) }>
         }, else_branch = e () => (r) { r = Concat<axis = 0>(x, x) }>"""),
     "a counted Loop with a scan output": (WITH_COUNT, [*COUNTED, [WIDE, np.array(0)]], """
-        y, all = Loop(k, yes, x) <body = b (int64 i, bool c, float[n, 3] s) => (d, t, float[n, 3] u) {
+        y, all = Loop(k, yes, x) <body = b (int64 i, bool c, float[n, 3] s)
+                                           => (d, t, float[n, 3] u) {
             d = Identity(c)  f = Cast<to = 1>(i)  t = Add(s, f)  u = Mul(t, x)
         }>
         z = ReduceSum(all)"""),

@@ -51,7 +51,8 @@ def test_weights_are_views_of_the_file():
 
 def test_the_onnx_package_is_not_imported(tmp_path):
     onnx.save(dense(), tmp_path / "m.onnx")
-    code = "import sys, moco_nb; moco_nb.convert('m.onnx'); print({'onnx', 'ml_dtypes'} & {*sys.modules})"
+    code = "import sys, moco_nb; moco_nb.convert('m.onnx')\n"
+    code += "print({'onnx', 'ml_dtypes'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip() == b"set()"
 
 
@@ -169,6 +170,7 @@ def doubling(depth):
         ("[a] y = Add(x, t)  [b] t = Neg(y) }", "cycle through 'a', 'b'"),
         ("y = Add(x, lost) }", "'lost', which nothing defines"),
         ("y = Neg(x)  y = Abs(x) }", "'y' is defined twice"),
+        ("y = Elu<alpha = [1, 2]>(x) }", "attribute 'alpha' of the Elu node 'y'"),
         ("y = Concat<axis = 3>(x, x) }", "axis 3 does not exist"),
         ("i = Constant<value_int = 2>()  y = Gather(x, i) }", "out of range"),
         (
@@ -177,7 +179,7 @@ def doubling(depth):
         ),
         (doubling(30), "the limit is"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_invalid_graphs_get_a_clear_message(text, complaint):
     with pytest.raises(mn.MocoError, match=complaint):

@@ -7,7 +7,8 @@ from scripts import make_onnx_schema
 
 
 def test_the_messages_are_current():
-    assert make_onnx_schema.PATH.read_bytes() == make_onnx_schema.messages()
+    for path, content in make_onnx_schema.files().items():
+        assert path.read_bytes() == content
 
 
 def test_the_tables_are_current():

@@ -10,7 +10,7 @@ import numpy as np
 from moco_nb import limits
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
-from moco_nb.formats.onnx import DTYPES
+from moco_nb.formats.onnx import ATTRIBUTE_TYPES, DTYPES
 from moco_nb.formats.onnx.tensors import Tensors
 from moco_nb.ir import Constant, Graph, Node, TensorType, Value
 from moco_nb.ir.graph import NO_ATTRS
@@ -23,6 +23,9 @@ _SPARSE_TENSOR, _TYPE = 11, 13
 _RESERVED_ATTRS = ("captures", "only_branch", "op_name", "output_types", "regions")
 # Exporters write these for sizes that need not be equal.
 _NOT_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"})
+_KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+_GEOMETRY = ("dilations", "kernel_shape", "output_padding", "output_shape", "pads", "strides")
+_LARGEST_SIZE = 2**31 - 2
 _CONSTANT_DTYPES = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
 
 
@@ -54,7 +57,7 @@ def _tensor_type(proto: Any) -> TensorType:
 
 def _dim(dim: Any) -> int | str | None:
     if dim.HasField("dim_value"):
-        return dim.dim_value if dim.dim_value >= 0 else None
+        return dim.dim_value if 0 <= dim.dim_value <= _LARGEST_SIZE else None
     name = text(dim.dim_param)
     return None if name.lower() in _NOT_NAMES else name
 
@@ -192,6 +195,8 @@ class Reader:
                 continue
             op = onnx[f"{domain}.{op_type}" if domain else op_type]
             function = self._callee(proto) if self._functions else None
+            if op.lowering and function is None and domain in _KNOWN_DOMAINS:
+                _check_attributes(proto)
             outputs = []
             for name in names:
                 value = results.pop(name, None) or Value(UNKNOWN, frame.label(name))
@@ -283,6 +288,16 @@ class Reader:
         if not kind:
             raise InvalidModel(f"the attribute {attr.name!r} has no type")
         return _tensor_type(attr.tp) if kind == _TYPE else None
+
+
+def _check_attributes(node: Any) -> None:
+    for attr in node.attribute:
+        is_mistyped = attr.type not in ATTRIBUTE_TYPES.get(attr.name, (attr.type,))
+        if is_mistyped or (
+            attr.name in _GEOMETRY and any(abs(n) > _LARGEST_SIZE for n in attr.ints)
+        ):
+            where = f"{node.op_type} node {node.name or node.output[0]!r}"
+            raise InvalidModel(f"the attribute {attr.name!r} of the {where} is not valid")
 
 
 def _constant(name: str, attrs: dict[str, Any]) -> Any:

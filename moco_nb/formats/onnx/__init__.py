@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,10 @@ from moco_nb.formats.protos import Schema
 
 SCHEMA = Schema(Path(__file__).with_name("messages.binpb"))
 NEWEST_OPSET = 29
+ATTRIBUTE_TYPES: dict[str, list[int]] = json.loads(
+    Path(__file__).with_name("attributes.json").read_bytes()
+)
+"""For each name that standard ops give an attribute, the AttributeProto types that it may have."""
 
 _DTYPE_NAMES = (
     "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool", "float16",

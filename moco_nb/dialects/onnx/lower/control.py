@@ -210,6 +210,7 @@ def loop(
 ) -> list[Value]:
     body, size = _only_body(regions), len(rest) - captures
     state, captured = rest[:size], rest[size:]
+    require(all(rest), "a value that it carries is absent")
     require(len(body.outputs) > size, "its body gives too few outputs")
 
     def step(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:

@@ -36,6 +36,7 @@ def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @onnx.op("GatherElements")
 def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    require(x.rank == indices.rank, "its data and indices differ in rank")
     return b.gather_elements(x, _plain(b, indices, b.dim(x, axis)), axis)
 
 
@@ -75,6 +76,7 @@ def scatter_nd(
 def scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
+    require(x.rank == indices.rank == updates.rank, "its operands differ in rank")
     coordinates = b.element_coordinates(_plain(b, indices, b.dim(x, axis)), axis)
     return _scatter(b, x, coordinates, updates, reduction)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from moco_nb import limits
 from moco_nb.canonical import END, Builder, Size
 from moco_nb.canonical.registry import normal_axes, require
 from moco_nb.formats.onnx import DTYPES
@@ -39,7 +40,9 @@ def operand(b: Builder, given: Value | None, attr: Any, dtype: str = "int64") ->
 def known_elements(vector: Value) -> list[Dim | None]:
     if vector.const or vector.elements is not None:
         return list(elements_of(vector).ravel())
-    return [None] * (vector.static_dim(0) if vector.rank else 1)
+    length = vector.static_dim(0) if vector.rank else 1
+    require(length <= 2 * limits.RANK, f"{length} sizes are too many for one tensor")
+    return [None] * length
 
 
 def sizes_of(b: Builder, vector: Value) -> list[Size]:

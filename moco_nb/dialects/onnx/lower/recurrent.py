@@ -115,7 +115,8 @@ def layer(
         time_first(state) if state else b.fill([count, b.dim(x, 1), units], 0, x.dtype)
         for state in (h, c)[: 1 + (kind == "LSTM")]
     ]
-    if lengths and lengths.is_static and set(known_elements(lengths)) == {x.shape[0]}:
+    is_known = lengths and (lengths.const or lengths.elements is not None)
+    if lengths and is_known and set(known_elements(lengths)) == {x.shape[0]}:
         lengths = None
     if peepholes and peepholes.const and not peepholes.array.any():
         peepholes = None

@@ -135,6 +135,7 @@ def pad(
         return b.pad(x, pairs, mode="symmetric")
     for axis, pair in enumerate(pairs):
         if pair != (0, 0):
+            require(x.shape[axis] != 0, "an empty axis has nothing to repeat")
             x = b.gather(x, _padded_positions(b, b.dim(x, axis), *pair, mode), axis)
     return x
 
