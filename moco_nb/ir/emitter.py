@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from moco_nb.errors import InvalidModel, MocoError, Unsupported, UsageError
+from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
 from moco_nb.ir.constant import Array
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.graph import NO_ATTRS, Graph, Node, Origin, Value
@@ -122,6 +122,10 @@ class Emitter:
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
             node.blocker = error.with_traceback(None)
+        except MemoryError:
+            raise LimitExceeded(
+                f"Node {self.name!r} ({op.name}) is too large for memory."
+            ) from None
         except MALFORMED as error:
             node.blocker = InvalidModel(f"its inputs or attributes are not valid ({error})")
             node.blocker.__cause__ = error

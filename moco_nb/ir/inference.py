@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb import limits
-from moco_nb.errors import UnknownType
+from moco_nb.errors import InvalidModel, UnknownType
 from moco_nb.ir.constant import Array, Constant
 from moco_nb.ir.dims import Sym
 from moco_nb.ir.dtypes import numpy_dtype
@@ -74,7 +74,10 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
         return
 
     def compute() -> list[Array]:
-        return evaluate(op, [c.numpy() if c else None for c in consts], attrs, outputs)
+        try:
+            return evaluate(op, [c.numpy() if c else None for c in consts], attrs, outputs)
+        except (ValueError, IndexError) as error:
+            raise InvalidModel(f"{op} cannot be computed on its constants ({error})") from error
 
     steps = sum([const.steps for const in present])
     is_cheap = nbytes <= _EAGER_BYTES or (op.is_view and not steps)

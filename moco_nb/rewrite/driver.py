@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from moco_nb.canonical import Builder
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
 from moco_nb.ir import Graph, Node, Op, Value
+from moco_nb.ir.emitter import MALFORMED
 from moco_nb.ir.graph import needed
 from moco_nb.rewrite.history import Log, Rewrite
 
@@ -138,7 +139,10 @@ class Sweep:
 
     def _reinfer(self, node: Node) -> bool:
         match = Match(self, node)
-        outputs = match.b.copy(node, node.inputs)
+        try:
+            outputs = match.b.copy(node, node.inputs)
+        except InvalidModel as error:
+            raise _invalid(node, "its operands do not fit", error) from error
         if not any(map(_says_more, outputs, node.outputs)):
             return False
         self._commit(match, outputs)
@@ -160,6 +164,8 @@ class Sweep:
                 if self._records_refusals:
                     return self._update(node, blocker=error.with_traceback(None))
                 continue
+            except (InvalidModel, *MALFORMED) as error:
+                raise _invalid(node, f"{rule.__name__} failed on it", error) from error
             if result is not None:
                 results = (result,) if isinstance(result, Value) else tuple(result)
                 try:
@@ -222,6 +228,10 @@ class Sweep:
                     self._dead.add(producer)
                     removed.append(producer)
         return tuple(reversed(removed))
+
+
+def _invalid(node: Node, what: str, error: Exception) -> InvalidModel:
+    return InvalidModel(f"Node {node.name!r} ({node.op.name}): {what} ({error}).")
 
 
 def _merged(old: Value, new: Value) -> Any:
