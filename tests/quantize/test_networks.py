@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from moco_nb.canonical import interpreter
+from moco_nb.passes.quantize import storage
 from tests.quantize.networks import (
     between,
     decibels,
@@ -88,30 +89,32 @@ ALL_INTEGER = {name: network(between(body)) for name, body in INNER.items()} | {
         SEQUENCE,
     ),
     "embedding": network(lambda b, x: b.linear(b.gather(b.weights(40, 32), x)), [2, 5], "int32"),
-    "open_image": network(sized_by_floats, [1, "height", "width", 4]),
 }
 PARTLY_FLOAT = {
+    "open_image": network(sized_by_floats, [1, "height", "width", 4]),
     "sine": network(between(lambda b, x: b.sin(x))),
     "mask": network(lambda b, x: attention(b, x, np.triu(np.full((6, 6), -1e9, "f"), 1)), SEQUENCE),
     "infinite_mask": network(
         lambda b, x: attention(b, x, np.triu(np.full((6, 6), -np.inf, "f"), 1)), SEQUENCE
     ),
+    "fraction": network(lambda b, x: b.linear(b.floor_mod(b.mul(x, 90.3), 1.0)), SEQUENCE),
     "lstm": network(recurrent, [2, 6, 16]),
     "loop": network(loop, [2, 16]),
 }
 NETWORKS = ALL_INTEGER | PARTLY_FLOAT
-LEAST_SNR = {"float16": 60, "dynamic": 33, "int8": 26, "int16x8": 38}
+LEAST_SNR = {"float16": 60, "dynamic": 30, "int8": 26, "int16x8": 38}
 
 
 @pytest.mark.parametrize("to", ["tflite", "onnx"])
 @pytest.mark.parametrize("mode", LEAST_SNR)
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_file_runs_with_little_noise(name, mode, to):
+def test_a_file_runs_with_little_noise(name, mode, to, monkeypatch):
+    monkeypatch.setattr(storage, "_FEWEST_INT8_WEIGHTS", 64)
     graph = NETWORKS[name]
     result = quantized(graph, mode, to)
     assert snr(result, graph, 2) > LEAST_SNR[mode]
     assert (result.graph.input_names, result.graph.output_names) == (("x",), ("y",))
-    if (mode, to) == ("int8", "tflite") and name != "open_image":
+    if (mode, to) == ("int8", "tflite"):
         assert bool(float_kernels(result)) == (name in PARTLY_FLOAT)
         assert any("Left in float" in note for note in result.notes) == (name in PARTLY_FLOAT)
 

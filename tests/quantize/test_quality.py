@@ -85,11 +85,11 @@ def cancelling(b, x):
 
 
 def test_a_ruined_output_is_announced_and_the_table_shows_where():
-    with pytest.warns(RuntimeWarning, match="leaves 'y' with a signal-to-noise ratio"):
+    with pytest.warns(RuntimeWarning, match="'y' as much noise.*lost at 'relu_1'"):
         result = quantized(network(cancelling))
     assert any("min_snr=" in note for note in result.notes)
     table = result.damage()
-    assert table[table.snr < 10].op.iloc[0] == "Sub"
+    assert list(table[table.snr < 20].node) == ["relu_1", "y"]
 
 
 def test_erased_channels_are_announced():

@@ -9,6 +9,7 @@ from numbers import Real
 from moco_nb.errors import UsageError
 from moco_nb.options import Options, one_of
 from moco_nb.passes.quantize.calibrate import calibrate
+from moco_nb.passes.quantize.drift import correct_drift
 from moco_nb.passes.quantize.equalize import equalize_channels
 from moco_nb.passes.quantize.finish import quantize_graph
 from moco_nb.passes.quantize.goal import reach_min_snr
@@ -27,6 +28,7 @@ _INTEGER_STEPS = (
     (choose_ranges, "Picks the ranges that give the least error."),
     (compensate_rounding, "Rounds weights so that their errors cancel."),
     (correct_biases, "Takes the mean error of the rounded weights out of each bias."),
+    (correct_drift, "Takes the mean error of the rounded activations out too."),
     (protect_outputs, "Keeps in float a last op whose result one scale would erase."),
     (reach_min_snr, "Keeps in float the fewest layers that reach min_snr."),
     (quantize_graph, "Puts integer tensors between the ops, and measures the damage."),

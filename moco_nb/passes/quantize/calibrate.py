@@ -20,7 +20,7 @@ from moco_nb.passes.quantize.samples import FORMS, Feed, feeds
 from moco_nb.passes.quantize.statistics import Moments, Observed
 from moco_nb.rewrite import Log
 
-_MOST_FEEDS = 64
+_FEWEST_FEEDS, _MOST_FEEDS = 6, 64
 _ELEMENTS_TO_REPLAY = 2**24
 """Bounds the time that measuring the damage takes. A search for `min_snr` may take 4 times this."""
 
@@ -82,7 +82,7 @@ class _Recorder:
         for index, feed in enumerate(feeds(plan.options.calibration, self._graph)):
             self._elements = 0
             self._run(feed, index)
-            room = min(max(budget // max(self._elements, 1), 2), _MOST_FEEDS)
+            room = min(max(budget // max(self._elements, 1), _FEWEST_FEEDS), _MOST_FEEDS)
             if len(plan.feeds) < room:
                 plan.feeds.append(feed)
             elif (slot := self._rng.integers(index + 1)) < len(plan.feeds):

@@ -6,6 +6,7 @@ magnifies that of the weights which read it. Each gain minimises the sum of the 
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
@@ -20,8 +21,8 @@ from moco_nb.passes.quantize.layers import Layer
 from moco_nb.passes.quantize.plan import Plan
 from moco_nb.rewrite import Log
 
-_LARGEST_GAIN = 32
-_DEVIATIONS = 4.0
+_LARGEST_GAIN = 16
+_DEVIATIONS = 5.0
 """How far beyond its usual peak a channel is expected to go on samples not yet seen."""
 _COMPENSATED = 0.5
 """The share of the weights' noise that is left after compensated rounding."""
@@ -70,7 +71,11 @@ def _ceilings(plan: Plan, graph: Graph) -> Array:
             reach = _reach(plan, producer)
             top = plan.observed[value].magnitudes.max() if is_decider else np.inf
             top = min(top, producer.attrs["high"]) if producer.op is ops.Clip else top
-            np.maximum.at(shares, labels, np.minimum(reach / top, 1) if top > 0 else 1)
+            seen = plan.observed[value]
+            # A few samples say little about how far one channel can go.
+            least = max(2 / math.sqrt(seen.count), 1 / len(seen.highs))
+            share = np.maximum(reach / top, least) if top > 0 else 1
+            np.maximum.at(shares, labels, np.minimum(share, 1))
     return np.asarray(1 / shares)
 
 

@@ -13,8 +13,11 @@ from moco_nb.passes.quantize.assemble import assemble, with_integer_ends
 from moco_nb.passes.quantize.damage import Damage, measure
 from moco_nb.passes.quantize.outputs import TELLING_ROWS, TELLING_SHARE
 from moco_nb.passes.quantize.plan import Plan
-from moco_nb.rewrite import Log
+from moco_nb.passes.quantize.storage import shrink_weights
+from moco_nb.rewrite import Log, Match
 
+_CLEAN_DB = 40.0
+"""About what one rounding to 8 bits leaves."""
 _RUINED_DB = 10
 _ERASED_DB = 1
 _SAMPLES_TO_VERIFY = 16
@@ -23,6 +26,8 @@ _NOT_COMPUTE = kernels.MOVES | {ops.Concat, ops.Cast}
 
 def quantize_graph(plan: Plan, graph: Graph, log: Log) -> Graph:
     assembly = assemble(plan, graph, plan.integer)
+    if plan.options.min_snr is None:
+        assembly = assembly._replace(graph=_with_small_recurrent_weights(plan, assembly.graph))
     result, io_dtype = assembly.graph, plan.options.io_dtype
     _note_float_nodes(plan, assembly.left, log)
     if plan.feeds:
@@ -34,6 +39,15 @@ def quantize_graph(plan: Plan, graph: Graph, log: Log) -> Graph:
     return with_integer_ends(result, io_dtype) if io_dtype else result.pruned()
 
 
+def _with_small_recurrent_weights(plan: Plan, graph: Graph) -> Graph:
+    """Loops and branches compute in float, but their weights need not take the space of floats."""
+
+    def is_recurrent(m: Match) -> bool:
+        return m.graph is not graph or m.node.op in (ops.LSTM, ops.GRU)
+
+    return shrink_weights(plan.options, is_recurrent).run(graph, Log())
+
+
 def _note_float_nodes(plan: Plan, left: list[Node], log: Log) -> None:
     """Of those that the user did not ask for."""
     able = {node.output for node in kernels.integer_nodes(plan.reference, plan.dtype)}
@@ -42,9 +56,14 @@ def _note_float_nodes(plan: Plan, left: list[Node], log: Log) -> None:
         for node in left
         if node.op not in _NOT_COMPUTE and any(v.dtype.startswith("float") for v in node.outputs)
     ]
+    exact = {node.output for node in kernels.exact_nodes(plan.reference)}
     no_range = "no usable range is known" if plan.feeds else "no range was learned or calibrated"
     for nodes, reason in (
-        ([n for n in computing if n.output not in able], "there is no integer kernel"),
+        ([n for n in computing if n.output in exact], "sizes and coordinates must be exact"),
+        (
+            [n for n in computing if n.output not in able and n.output not in exact],
+            "there is no integer kernel",
+        ),
         ([n for n in computing if n.output in plan.integer], no_range),
     ):
         if nodes:
@@ -66,13 +85,28 @@ def _warn_of_ruin(plan: Plan, damage: dict[Value, Damage], log: Log) -> None:
             harm = f"erases channel {found.worst_channel} of {name!r}"
         else:
             continue
-        worst = min(damage.values(), key=lambda row: row.own_snr)
+        worst = _steepest_fall(graph, damage)
         text = (
-            f"Quantising {harm}. The coarsest tensor comes from {worst.node!r} ({worst.op}). "
+            f"Quantising {harm}. The most is lost at {worst.node!r} ({worst.op}). "
             "See result.damage(), and try min_snr=, keep_float= or quantize='int16x8'."
         )
         log.notes.append(text)
         warnings.warn(printable(text), RuntimeWarning, stacklevel=1)
+
+
+def _steepest_fall(graph: Graph, damage: dict[Value, Damage]) -> Damage:
+    """The tensor whose ratio is furthest below that of the worst tensor it is computed from."""
+    inherited: dict[Value, float] = {}
+    falls = {value: _CLEAN_DB - damage[value].snr for value in graph.inputs if value in damage}
+    for node in graph.nodes:
+        before = min(
+            damage[v].snr if v in damage else inherited.get(v, _CLEAN_DB) for v in node.inputs
+        )
+        for value in node.outputs:
+            inherited[value] = min(before, _CLEAN_DB)
+            if value in damage:
+                falls[value] = inherited[value] - damage[value].snr
+    return damage[max(falls, key=falls.__getitem__)]
 
 
 def _loses_variation(plan: Plan, value: Value, damage: Damage) -> bool:

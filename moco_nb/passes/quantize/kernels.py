@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Node, Quantization, Value
+from moco_nb.ir.dtypes import INTEGERS
 
 WEIGHTED = frozenset({ops.Conv, ops.TransposedConv, ops.Dense})
 CLAMPS = frozenset({ops.Relu, ops.Clip})
@@ -27,6 +28,7 @@ _OTHERS = {
     ops.MatMul, ops.SquaredDifference, ops.ReduceMean, ops.ReduceSum, ops.Abs, ops.Rsqrt,
     ops.Softmax, ops.LogSoftmax, ops.FakeQuant,
 }  # fmt: skip
+_STEPS = (ops.Floor, ops.Ceil, ops.Round, ops.FloorDiv, ops.FloorMod, ops.TruncDiv, ops.TruncMod)
 _INTEGER = WEIGHTED | CLAMPS | KEEPS_GRID | JOINS | ARITHMETIC | CURVES | _OTHERS
 
 _UNIT = Quantization((1 / 256,), (-128,))
@@ -56,13 +58,38 @@ def data_inputs(node: Node) -> tuple[Value, ...]:
 
 
 def integer_nodes(graph: Graph, dtype: str) -> Iterator[Node]:
-    """The nodes that could run on integers. Arithmetic on sizes has to stay exact."""
-    sizes: set[Value] = set()
+    """The nodes that could run on integers."""
+    exact = exact_nodes(graph)
+    for node in graph.nodes:
+        is_float = all(map(is_real, (*data_inputs(node), *node.outputs)))
+        if is_float and node not in exact and _has_kernel(node, dtype):
+            yield node
+
+
+def exact_nodes(graph: Graph) -> set[Node]:
+    """The arithmetic on sizes and coordinates, where a small error would become a whole step."""
+    exact, sizes = set(), set()
     for node in graph.nodes:
         if node.op is ops.ShapeOf or all(v.const or v in sizes for v in node.inputs if v):
+            exact.add(node)
             sizes.update(node.outputs)
-        elif _has_kernel(node, dtype) and all(map(is_real, (*data_inputs(node), *node.outputs))):
-            yield node
+    steps = {node for node in graph.nodes if _makes_whole(node)} - exact
+    source_ops = {node.name for node in steps if node.op is not ops.Cast}
+    before_steps: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op.family in ("convolution", "linear"):
+            continue
+        if node in steps or not before_steps.isdisjoint(node.outputs):
+            exact.add(node)
+            before_steps.update(filter(is_real, node.inputs))
+        elif node.name in source_ops:
+            exact.add(node)
+    return exact
+
+
+def _makes_whole(node: Node) -> bool:
+    is_step = node.op in _STEPS or (node.op is ops.Cast and node.output.dtype in INTEGERS)
+    return is_step and is_real(node.inputs[0])
 
 
 def _has_kernel(node: Node, dtype: str) -> bool:

@@ -22,7 +22,7 @@ from moco_nb.rewrite import Log
 
 View = Callable[[Array], Array]
 
-_CLIPPING_COST = 4.0
+_CLIPPING_COST = 2.0
 """Clipping errors all point one way and hit the values that matter most, so they count for more."""
 _SHRINK = 0.95
 _MOST_SHRINKS = 700

@@ -40,7 +40,7 @@ def _as_int8(array: Array, op: Op) -> Shrunk:
     return nearest(rows, scales).reshape(array.shape), grid
 
 
-def shrink_weights(options: Options) -> RulePass:
+def shrink_weights(options: Options, wanted: Callable[[Match], bool] = lambda _: True) -> RulePass:
     if options.quantize == "float16":
         dtype, shrink, readers = "float16", _as_float16, _MATRICES | ARITHMETIC | {ops.PRelu}
     else:
@@ -60,7 +60,7 @@ def shrink_weights(options: Options) -> RulePass:
 
     @rules.rule(*readers)
     def smaller_weights(m: Match) -> Replacement:
-        if is_kept_float(m.node, options):
+        if not wanted(m) or is_kept_float(m.node, options):
             return None
         inputs = tuple(small(m, value) for value in m.inputs)
         return None if inputs == m.inputs else m.become(m.node.op, *inputs, **m.attrs)
