@@ -16,7 +16,7 @@ Replacement: TypeAlias = Value | Sequence[Value] | None
 Rule: TypeAlias = Callable[["Match"], Replacement]
 """Gives the values that replace the matched node's outputs, or None to leave it."""
 
-_MOST_REWRITES_PER_NODE = 20_000
+_MOST_GENERATIONS = 500
 
 
 class Match:
@@ -84,12 +84,12 @@ class Sweep:
         self._replaced: dict[Value, Value] = {}
         self._dead: set[Node] = set()
         self._pending: list[Node] = []
+        self._generations: dict[tuple[Value, ...], int] = {}
         self._changed = False
 
     def run(self) -> Graph:
         graph, replaced, dead, rules_for = self.graph, self._replaced, self._dead, self._rules_for
         pending = self._pending = list(reversed(graph.nodes))
-        budget = len(self.log.rewrites) + _MOST_REWRITES_PER_NODE + 200 * len(graph.nodes)
         done = []
         while pending:
             node = pending.pop()
@@ -103,9 +103,6 @@ class Sweep:
                 node = self._sweep_regions(node)
             if (rules := rules_for(node.op)) and not self.log.is_full:
                 node = self._try(node, rules)
-                if len(self.log.rewrites) > budget:
-                    rule = self.log.rewrites[-1].rule
-                    raise LimitExceeded(f"The rule {rule!r} keeps rewriting its own result.")
             done.append(node)
         if not self._changed:
             return graph
@@ -172,10 +169,21 @@ class Sweep:
                     removed, added = self._commit(match, results)
                 except InvalidModel as error:
                     raise InvalidModel(f"{rule.__name__} rewrote {node} wrongly: {error}") from None
+                self._count_generation(node, added, rule)
                 pairs = tuple(zip(node.outputs, results))
                 self.log.rewrites.append(Rewrite(rule.__name__, removed, added, pairs))
                 break
         return node
+
+    def _count_generation(self, node: Node, added: Sequence[Node], rule: Rule) -> None:
+        generation = self._generations.pop(node.outputs, 0) + 1
+        if generation > _MOST_GENERATIONS:
+            raise LimitExceeded(
+                f"Node {node.name!r} ({node.op.name} giving {node.output.type}) is rewritten "
+                f"without end, last by the rule {rule.__name__!r}."
+            )
+        for new in added:
+            self._generations[new.outputs] = generation
 
     def _commit(
         self, match: Match, results: Sequence[Value]
