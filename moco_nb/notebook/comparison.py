@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dims import plain_shape
+from moco_nb.ir.graph import source_names
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.grouping import MOST_UNGROUPED
 from moco_nb.notebook.items import Item, leaves
@@ -27,6 +28,7 @@ MARKS = {
     "added": Mark(GREEN, "added"),
     "changed": Mark(AMBER, "changed"),
 }
+_Comparison: TypeAlias = Callable[[Value, Value], bool]
 _MOST_UNFOLDED = 12
 _PANEL_GAP = 44
 
@@ -56,7 +58,7 @@ _IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], bool]] = (
 
 
 class Changes:
-    def __init__(self, before: Graph, after: Graph) -> None:
+    def __init__(self, before: Graph, after: Graph, is_same_constant: _Comparison) -> None:
         self.graphs = before, after
         self.removed, self.added = list(before.walk()), list(after.walk())
         self.changed: list[tuple[Node, Node, str]] = []
@@ -65,7 +67,9 @@ class Changes:
         for identity in _IDENTITIES:
             self._match(*identity)
         for old in before.walk():
-            if (new := self._partner.get(old)) and (what := _difference(old, new)):
+            if (new := self._partner.get(old)) and (
+                what := _difference(old, new, is_same_constant)
+            ):
                 self.changed.append((old, new, what))
 
     def _match(self, identity: Callable[[Node], Hashable], same_op: bool) -> None:
@@ -129,15 +133,21 @@ def _is_same(one: Any, other: Any) -> bool:
     return one is other or repr(one) == repr(other)
 
 
-def _is_same_constant(one: Value | None, other: Value | None) -> bool:
-    """Recipes are not run, so two of them are the same only if they are one object."""
-    if not (one and other and one.const and other.const) or one.const is other.const:
-        return True
-    is_stored = not one.const.steps and not other.const.steps
-    return is_stored and bool(((one.array == other.array) | (one.array != one.array)).all())
+def _has_same_data(one: Value, other: Value) -> bool:
+    a, b = one.array, other.array
+    return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def _difference(old: Node, new: Node) -> str:
+def has_same_recipe(one: Value, other: Value) -> bool:
+    """Within one conversion, tells whether two constants are the same without computing them."""
+    assert one.const and other.const
+    if not one.const.steps and not other.const.steps:
+        return _has_same_data(one, other)
+    is_as_long = one.const.steps == other.const.steps
+    return is_as_long and source_names(one.origin) == source_names(other.origin)
+
+
+def _difference(old: Node, new: Node, is_same_constant: _Comparison) -> str:
     if old is new:
         return ""
     if old.op is not new.op:
@@ -146,7 +156,11 @@ def _difference(old: Node, new: Node) -> str:
     found = [key for key in keys if not _is_same(old.attrs.get(key), new.attrs.get(key))]
     if list(map(_type, old.inputs)) != list(map(_type, new.inputs)):
         found.append("input types")
-    elif not all(map(_is_same_constant, old.inputs, new.inputs)):
+    elif not all(
+        a.const is b.const or is_same_constant(a, b)
+        for a, b in zip(old.inputs, new.inputs)
+        if a and a.const and b.const
+    ):
         found.append("constants")
     if list(map(_type, old.outputs)) != list(map(_type, new.outputs)):
         found.append("output types")
@@ -159,7 +173,7 @@ class Diff(Picture):
     def __init__(
         self, before: Graph, after: Graph, around: str | None, depth: int, theme: str | None
     ) -> None:
-        changes = self._changes = Changes(before, after)
+        changes = self._changes = Changes(before, after, _has_same_data)
         levels = changes.levels(depth) if around is None else changes.levels_about(around, depth)
         panels = [
             _panel(title, outline, level, changes.marks(side))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from moco_nb.notebook.explorer.widgets import GraphExplorer, ResultExplorer
     from moco_nb.result import Result
+    from moco_nb.verify import Report
 
 __all__ = ["table_text"]
 
@@ -114,6 +115,18 @@ def trace(result: Result, name: str) -> DataFrame:
     from moco_nb.notebook import lineage, tables
 
     return tables.frame(lineage.trace(result.history, name), lineage.Trace._fields)
+
+
+def report_html(report: Report) -> str:
+    from moco_nb.notebook import report as report_views
+
+    return report_views.report_html(report)
+
+
+def report_table(report: Report) -> DataFrame:
+    from moco_nb.notebook import report as report_views
+
+    return report_views.report_table(report)
 
 
 def check(source: Any, to: str = "tflite", **keywords: Any) -> DataFrame:

@@ -60,6 +60,13 @@ class Lab:
         )
         self.command(page, "application:toggle-left-area")
 
+    def run(self, page, name, code):
+        """Opens a notebook of one cell, and runs it."""
+        self.open(page, name, [nbformat.v4.new_code_cell(code)])
+        self.command(page, "notebook:run-all-cells")
+        errors = page.locator(".jp-OutputArea [data-mime-type$=stderr]")
+        assert errors.all_text_contents() == []
+
     def command(self, page, name, **arguments):
         script = "([name, args]) => jupyterapp.commands.execute(name, args).then(() => null)"
         page.evaluate(script, [name, arguments])

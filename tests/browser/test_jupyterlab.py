@@ -35,8 +35,7 @@ def test_saved_pictures_show_in_an_untrusted_notebook(lab, page):
 
 def test_graph_explorer(lab, page):
     code = SETUP + "explorer = graphs.residual(20).explore(); explorer"
-    lab.open(page, "graph", [new_code_cell(code)])
-    lab.command(page, "notebook:run-all-cells")
+    lab.run(page, "graph", code)
     inspector, current = page.locator(".moco-inspector"), page.locator(".moco-row.moco-current")
 
     card(page, "block_1").click()
@@ -70,8 +69,7 @@ def test_graph_explorer(lab, page):
 
 def test_result_explorer(lab, page):
     code = SETUP + "explorer = mn.convert(mn.examples.digits()).explore(); explorer"
-    lab.open(page, "result", [new_code_cell(code)])
-    lab.command(page, "notebook:run-all-cells")
+    lab.run(page, "result", code)
     bar, canvases = page.locator(".moco-bar"), page.locator(".moco-canvas")
     expect(bar).to_contain_text("whole stage")
 
@@ -103,8 +101,7 @@ def test_markup_in_names_stays_text_in_both_explorers(lab, page):
     code = SETUP + "graph = graphs.named(graphs.MARKUP)\n"
     code += "display(graph.explore()); steps = mn.convert(graph).explore()\n"
     code += "steps.selected = graphs.MARKUP; steps"
-    lab.open(page, "markup", [new_code_cell(code)])
-    lab.command(page, "notebook:run-all-cells")
+    lab.run(page, "markup", code)
     expect(page.locator(".moco-following")).to_contain_text(MARKUP)
     page.locator(".moco-row", has_text="Dense").click()
     expect(page.locator(".moco-name")).to_have_text(MARKUP)

@@ -37,6 +37,10 @@ def test_two_loads_of_a_file_are_the_same():
     assert changes(mn.load(examples.digits()), mn.load(examples.digits())) == []
 
 
+def test_two_conversions_of_a_file_are_the_same():
+    assert changes(mn.convert(examples.digits()).graph, mn.convert(examples.digits()).graph) == []
+
+
 def test_a_layer_lasts_through_its_fusions():
     result = mn.convert(examples.digits())
     found = changes(result.stages["imported"], result.graph)

@@ -51,6 +51,13 @@ def test_following_a_node_from_python():
     assert explorer.get_state()["_followed"] == {}
 
 
+def test_a_rewrite_marks_only_what_it_changed():
+    explorer = mn.convert(examples.digits()).explore()
+    for number in range(1, 10):
+        explorer.go("fold_into_layers", rewrite=number)
+        assert explorer.get_state()["_view"]["caption"].startswith("1 removed, 0 added, 1 changed")
+
+
 def test_go():
     explorer = mn.convert(examples.digits()).explore()
     explorer.go("fold_into_layers", rewrite=2)

@@ -55,7 +55,6 @@ def test_constant_subgraphs_fold_and_no_weight_is_read():
     assert "Transpose" in texts(graph.show(constants=True))
     assert "Transpose" in texts(graph.show(around="w", depth=0))
     assert graph.summary().set_index("op").parameters.to_dict() == {"Dense": 60_000, "Transpose": 0}
-    assert "Dense" in texts(mn.diff(graph, mn.infer(graph)))
 
 
 def test_a_region_may_use_a_constant_that_an_outer_node_made():

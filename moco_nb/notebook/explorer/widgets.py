@@ -11,7 +11,7 @@ from traitlets import Dict, Int, List, Unicode, observe, validate
 
 from moco_nb.errors import UsageError, printable, suggestion
 from moco_nb.ir import Graph, Node
-from moco_nb.notebook.comparison import Changes
+from moco_nb.notebook.comparison import Changes, has_same_recipe
 from moco_nb.notebook.explorer import assets
 from moco_nb.notebook.explorer.details import Json
 from moco_nb.notebook.explorer.sheet import Sheet
@@ -186,7 +186,8 @@ class ResultExplorer(_Explorer):
             self.before = step.record.graph_after(self.rewrite - 1)
             self.after = step.record.graph_after(self.rewrite)
             title += f": {step.rewrites[self.rewrite - 1].rule}"
-        changes, first = Changes(self.before, self.after), max(self._sheets, default=0) + 1
+        changes = Changes(self.before, self.after, has_same_recipe)
+        first = max(self._sheets, default=0) + 1
         self._sheets = {
             first + side: Sheet(outline, level, changes.marks(side))
             for side, (outline, level) in enumerate(changes.levels(depth=1))
