@@ -219,9 +219,9 @@ class _Tensors:
     def _name(self, value: Value, user: Node | None) -> str:
         if value in self._names:
             return self._names[value]
-        name = value.name or (user and user.name) or "tensor"
-        if name in self._taken and (user or not value.name):
-            name = f"{name};{len(self.tables)}"
+        name = value.name
+        if not name or (user and name in self._taken):
+            name = f"{name or (user.name if user else 'tensor')};{len(self.tables)}"
         self._taken.add(name)
         return name
 

@@ -37,6 +37,13 @@ def test_the_signature_keeps_names_and_order():
     assert {name: array.tolist() for name, array in got.items()} == expected
 
 
+def test_inner_tensors_keep_their_names():
+    result = mn.convert(layers())
+    names = [tensor.name.decode() for tensor in parsed(result).subgraphs[0].tensors]
+    assert len(set(names)) == len(names)
+    assert [name for name in names if ";" not in name] == ["x", "dense", "tanh", "y"]
+
+
 def test_the_bytes_are_the_same_each_time():
     assert bytes(mn.convert(layers())) == bytes(mn.convert(layers()))
 

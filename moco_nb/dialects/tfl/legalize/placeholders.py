@@ -18,12 +18,24 @@ _LIKELY_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256, 512, 3, 6, 12, 28, 96, 299,
 def _choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
     """The runtime prepares every operator at the sizes in the file, before any is resized."""
     open_sizes = {d for value in graph.inputs for d in value.type.shape or () if isinstance(d, Sym)}
-    for chosen in _candidates(graph, open_sizes) if open_sizes else ():
+    if not open_sizes or _has_only_open_batches(graph):
+        return graph
+    for chosen in _candidates(graph, open_sizes):
         if (sizes := _resulting_sizes(graph, chosen)) is not None:
             if set(sizes.values()) == {1}:
                 break
             return graph.replace(metadata={**graph.metadata, "placeholder_sizes": sizes})
     return graph
+
+
+def _has_only_open_batches(graph: Graph) -> bool:
+    """Then 1 will do, as long as no other size follows from them."""
+    batches = {value.shape[0] for value in graph.inputs if len(value.type.shape or ()) > 1}
+    return graph.ops.isdisjoint([ops.UpdateSlice, ops.TopK]) and all(
+        isinstance(size, int) or (size in batches and axis == 0)
+        for value in (*graph.inputs, *graph.producers)
+        for axis, size in enumerate(value.type.shape or ())
+    )
 
 
 def _candidates(graph: Graph, open_sizes: set[Sym]) -> Iterator[dict[Dim, int]]:
