@@ -29,6 +29,10 @@ _BINARY = {
         "Or", "Sub", "Xor",
     )
 } | {"GreaterOrEqual": ops.GreaterEqual, "LessOrEqual": ops.LessEqual}  # fmt: skip
+_LARGEST = {
+    "float8_e4m3fn": 448, "float8_e4m3fnuz": 240, "float8_e5m2": 57344, "float8_e5m2fnuz": 57344,
+    "float6_e2m3fn": 7.5, "float6_e3m2fn": 28, "float4_e2m1fn": 6,
+}  # fmt: skip
 
 
 @onnx.op(*_UNARY)
@@ -132,11 +136,9 @@ def converted(b: Builder, x: Value, dtype: str, saturate: int = 1) -> Value:
     if "string" in (x.dtype, dtype):
         raise Unsupported("strings cannot be cast")
     if dtype.startswith("float") and dtype not in FLOATS:
-        if not saturate or dtype == "float8_e8m0fnu":
+        if not saturate or dtype not in _LARGEST:
             raise Unsupported(f"this rounding to {dtype} has no equivalent")
-        from ml_dtypes import finfo
-
-        largest = float(finfo(numpy_dtype(dtype)).max)
+        largest = _LARGEST[dtype]
         x = b.clip(b.cast(x, "float32"), -largest, largest)
     return b.cast(x, dtype)
 

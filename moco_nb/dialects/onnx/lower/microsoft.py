@@ -174,7 +174,7 @@ def attention(b: Builder, x: Value, weights: Value, *rest: Any, **attrs: Any) ->
 @_op("MultiHeadAttention")
 def multi_head_attention(b: Builder, *inputs: Any, **attrs: Any) -> Value:
     _refuse(past=len(inputs) > 6, packed_input=len(inputs) < 3 or not all(inputs[:3]))
-    *parts, bias, mask, score_bias = [*inputs, None, None, None][:6]
+    parts, (bias, mask, score_bias) = list(inputs[:3]), [*inputs, None, None, None][3:6]
     if bias:
         _refuse(bias_with_split_heads=parts[1].rank != 3)
         parts = list(map(b.add, parts, b.split(bias, 0, [x.static_dim(2) for x in parts])))

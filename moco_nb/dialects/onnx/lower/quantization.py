@@ -129,6 +129,8 @@ def qlinear_matmul(b: Builder, *inputs: Value) -> Value:
 
 def _centred(b: Builder, x: Value, zero: Value | None, axis: int) -> Value:
     require(x.dtype in ("int8", "uint8"), f"it takes 8-bit integers, not {x.dtype}")
+    if x.const and (zero is None or (zero.const and zero.rank < 2)):  # so that weights stay 8-bit
+        return dequantize(b, x, b.fill_like(b.cast(zero or 0, "float32"), 1), zero, axis=axis)
     x = b.cast(x, "float32")
     return b.sub(x, _spread(b, b.cast(zero, "float32"), x, axis)) if zero else x
 

@@ -28,7 +28,7 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
     """
     batch, channels, *sizes = b.dims(x)
     pixels = b.reshape(b.move_axis(x, 1, -1), [b.product([batch, *sizes]), channels])
-    choices = []
+    choices: list[list[tuple[Value, Value]]] = []
     for i, (taps, size) in enumerate(zip(axes, sizes, strict=True)):
         choices.append([])
         for at, weight in taps:

@@ -91,7 +91,7 @@ def length(b: Builder, sequence: Value) -> Value:
 def at(b: Builder, sequence: Value, position: Value) -> Value:
     items = items_of(sequence)
     if isinstance(items, list) and position.const:
-        return items[position.item]
+        return items[int(position.item)]
     return b.gather(stacked(b, sequence), _position(b, position, sequence))
 
 
