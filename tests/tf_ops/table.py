@@ -55,7 +55,7 @@ def each(names):
 
 
 def row(op, *operands, keep=None, sized=True, tolerance=2e-5, **attrs):
-    """`op` is a name or a function; `keep` picks outputs; `sized` is False if data decides sizes."""
+    """`op` is a name or a function; `keep` picks outputs; not `sized` if data decides sizes."""
     name = op if isinstance(op, str) else op.__name__.strip("<>")
     return pytest.param((op, operands, attrs, keep, sized, tolerance), id=name)
 

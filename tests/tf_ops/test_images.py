@@ -76,6 +76,8 @@ BOXES = Fed(np.concatenate([CORNERS, CORNERS + fed(12, 2, seed=1, low=0.5, high=
 SCORES = fed(12, low=-1, high=1)
 DETECTIONS = fed(2, 12, 3, low=0, high=1)
 SUPPRESSION = [
+    row("DrawBoundingBoxes", fed(1, 9, 12, 3), Fed(BOXES.array[None] - 0.4)),
+    row("DrawBoundingBoxesV2", fed(1, 9, 12, 1), Fed(BOXES.array[None] - 0.4), fed(3, 4)),
     row("NonMaxSuppression", BOXES, SCORES, 9, iou_threshold=0.3, sized=False),
     row(
         "NonMaxSuppressionV3",

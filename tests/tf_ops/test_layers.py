@@ -73,6 +73,12 @@ CONVOLUTIONS = [
     ),
 ]
 
+
+def input_gradient(x, op, **attrs):
+    y = apply(op, x, **attrs)[0]
+    return tf.gradients(y, x, y)
+
+
 WINDOW = [1, 3, 2, 1]
 POOLS = [
     *[row(each("MaxPool AvgPool"), x, ksize=WINDOW, **SAME) for x in (IMAGE, OPEN)],
@@ -86,6 +92,18 @@ POOLS = [
     row("Dilation2D", IMAGE, fed(3, 2, 4), rates=[1, 1, 2, 1], **SAME),
     row("ExtractImagePatches", OPEN, ksizes=WINDOW, rates=[1, 2, 1, 1], **SAME),
     row("ExtractVolumePatches", VOLUME, ksizes=[1, 2, 1, 2, 1], **CUBIC),
+    row(
+        "ExtractImagePatches",
+        fed(1, 6, 9, 2),
+        ksizes=[1, 3, 3, 1],
+        strides=[1, 3, 3, 1],
+        rates=ONES,
+        padding="SAME",
+    ),
+    row(input_gradient, IMAGE, "MaxPool", ksize=WINDOW, **SAME),
+    row(input_gradient, IMAGE, "MaxPoolWithArgmax", ksize=WINDOW, **VALID),
+    row(input_gradient, OPEN, "AvgPool", ksize=WINDOW, **SAME),
+    row(input_gradient, VOLUME, "AvgPool3D", ksize=[1, 2, 3, 2, 1], **CUBIC),
     row("LRN", IMAGE, depth_radius=1, bias=2.0, alpha=0.3, beta=0.7),
     row("FusedBatchNorm", IMAGE, *STATISTICS, is_training=False, keep=[0, 1, 2]),
     row("FusedBatchNormV3", OPEN, *STATISTICS, exponential_avg_factor=0.3, keep=range(5)),
@@ -224,6 +242,7 @@ def test_dropout_that_keeps_everything_disappears(form):
         (dropout, [IMAGE, 0.5], {}, "RandomUniform.*random numbers"),
         (old_dropout, [IMAGE, 0.5], {}, "RandomUniform.*random numbers"),
         ("Cast", [IMAGE], {"DstT": "float16", "Truncate": True}, "truncates the mantissa"),
+        ("RFFT", [IMAGE, [2**31 - 1]], {}, "too large a table"),
         ("Squeeze", [OPEN], {}, "rank depends on sizes"),
         ("SelfAdjointEigV2", [fed(3, 3)], {}, "eigenvectors"),
         ("SpaceToBatchND", [IMAGE, Fed([1, 2]), [[0, 0]] * 2], {}, "must be a constant"),

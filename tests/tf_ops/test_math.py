@@ -12,6 +12,10 @@ FLAGS = fed(2, 3, dtype="bool")
 CUBE = fed(2, 3, 4)
 
 
+def ulps_moved(x, towards):
+    return tf.bitcast(tf.math.nextafter(x, towards), tf.int32)
+
+
 ELEMENTWISE = [
     row(each("Abs Neg Sign Square Ceil Floor Exp Expm1 Sin Cos Tan Sinh Cosh Tanh"), X),
     row(each("Atan Asinh Erf Erfc Sigmoid Softplus Softsign Relu Elu Selu Reciprocal Inv"), X),
@@ -47,6 +51,17 @@ ELEMENTWISE = [
     row("Select", FLAGS, X, POSITIVE),
     row("SelectV2", Fed([True, False, True]), X, 0.5),
     row("Cross", X, POSITIVE),
+    row("ToBool", Fed(-0.5)),
+    row(ulps_moved, Fed([1.0, 1.0, -2.0, -2.0, 0.0, 0.0, 5.0]), Fed([9.0, 0, 9, -9, 1, -1, 5])),
+    row(each("ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad"), X, fed(2, 3, high=9)),
+    row(each("SoftplusGrad SoftsignGrad SigmoidGrad TanhGrad SqrtGrad RsqrtGrad InvGrad"), X, UNIT),
+    row("BiasAddGrad", CUBE, data_format="NCHW"),
+    row("BroadcastGradientArgs", Fed([2, 1, 1, 3]), Fed([4, 1, 1]), sized=False),
+    row("BroadcastGradientArgs", [2, 1], [2, 1]),
+    row(each("Tanh Exp Softmax Lgamma Softsign"), fed(2, 3, dtype="float64")),
+    row(
+        each("Add Mul Maximum"), fed(3, dtype="float16"), fed(2, 3, dtype="float16"), tolerance=1e-3
+    ),
     *[row("Cast", X, DstT=dtype) for dtype in ("int32", "int64", "bool", "float64")],
     row("Cast", FLAGS, DstT="float32"),
     row("Bitcast", X, type="int32"),
@@ -94,6 +109,8 @@ REDUCTIONS = [
     row(each("LowerBound UpperBound"), Fed([[-2, 0, 0, 3]]), ints(1, 9)),
     row("Bucketize", Fed([[-2.0, 0], [1, 5]]), boundaries=[-1.0, 0.0, 2.0]),
     row(each("Softmax LogSoftmax"), CUBE),
+    row("CTCGreedyDecoder", fed(9, 2, 3), Fed([9, 5]), merge_repeated=True, sized=False),
+    row(each("Sum Prod Max"), fed(2, 0), 1),
     row("SoftmaxCrossEntropyWithLogits", X, POSITIVE),
     row("SparseSoftmaxCrossEntropyWithLogits", X, Fed([2, 0], "int64")),
 ]

@@ -137,6 +137,17 @@ INDEXING = [
     row("SparseTensorDenseMatMul", *SPARSE, fed(2, 4), adjoint_a=True, adjoint_b=True),
     row("SparseReshape", SPARSE[0], SPARSE[2], np.int64([2, -1])),
     row("SparseFillEmptyRows", *SPARSE, 5.0, sized=False),
+    row("SparseReorder", Fed([[2, 0], [0, 1], [1, 2]], "int64"), *SPARSE[1:]),
+    row(each("SparseDenseCwiseMul SparseDenseCwiseDiv"), *SPARSE, fed(4, 1)),
+    row("SparseReduceSum", *SPARSE, [-1]),
+    row(
+        "RaggedGather",
+        (Fed([0, 3, 3, 5]),),
+        fed(5),
+        Fed([2, 1, 0]),
+        OUTPUT_RAGGED_RANK=1,
+        sized=False,
+    ),
     row("RaggedRange", Fed([2, 5, 8]), Fed([7, 5, 11]), 2, sized=False),
     row(ragged, fed(5), Fed([3, 0, 2], "int64"), sized=False),
 ]
@@ -145,3 +156,9 @@ INDEXING = [
 @pytest.mark.parametrize("case", SHAPES + SLICES + INDEXING)
 def test_matches_tensorflow(case):
     check(case)
+
+
+@pytest.mark.parametrize("kind", ["Sum", "Prod"])
+def test_segments_with_a_count_match_their_unsorted_kin(kind):
+    case = row(f"Segment{kind}V2", X, SORTED, 5)
+    check(*case.values, each(f"UnsortedSegment{kind}"))

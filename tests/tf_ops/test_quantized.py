@@ -69,12 +69,12 @@ INTEGER = [
     row(unary, fed(30, high=9), "QuantizedRelu"),
     row(unary, fed(30, high=9), "QuantizedRelu6"),
     row(unary, IMAGE, "QuantizedMaxPool", **POOL),
-    row(unary, IMAGE, "QuantizedAvgPool", **POOL),
     row(binary, IMAGE, data(3, 2, 3, 4), "QuantizedConv2D", strides=[1, 2, 2, 1], padding="SAME"),
     row(binary, fed(2, 3000, low=1), fed(3, 3000, high=-1), "QuantizedMatMul", transpose_b=True),
     row(binary, X, fed(3), "QuantizedMul"),
     row(shrunk, X, fed(3), "QuantizedAdd"),
-    row(shrunk, X, fed(3), "QuantizedBiasAdd", out_type=tf.qint32),
+    row(binary, X, data(3), "QuantizedAdd"),
+    row(binary, X, fed(3), "QuantizedBiasAdd", out_type=tf.qint32),
     row(requantized, X, data(3, 4)),
     row(concatenated, X, fed(9, 3)),
     row(uniform, X, [0.02, 0.03, 0.1], [3, -20, 0], 1),
@@ -84,3 +84,14 @@ INTEGER = [
 @pytest.mark.parametrize("case", FAKE + INTEGER)
 def test_matches_tensorflow(case):
     check(case)
+
+
+def test_average_pool_truncates():
+    """As TensorFlow's own kernel does. Where oneDNN replaces it, that one rounds."""
+
+    def truncated(x, _, **window):
+        levels, *limits = quantized(x, -2.0, 8.2)
+        (means,) = apply("AvgPool", tf.cast(tf.bitcast(levels, tf.uint8), tf.float64), **window)
+        return [tf.cast(means + 1e-9, tf.uint8), *limits]
+
+    check(*row(unary, IMAGE, "QuantizedAvgPool", **POOL).values, truncated)

@@ -8,12 +8,14 @@ import numpy as np
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.dialects.common.operands import counting
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
 Pair = tuple[Value, Value]
 """The real and the imaginary part."""
 
 _LONGEST_DIRECT = 512
+_MOST_ROOTS = 2**22
 
 
 def multiply(b: Builder, x: Pair, y: Pair) -> Pair:
@@ -36,6 +38,8 @@ def fitted(b: Builder, x: Value, length: Size, axis: int = -1) -> Value:
 def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype: str) -> Pair:
     """exp(sign * 2 pi i * row * column / length)."""
     if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
+        if rows * columns > _MOST_ROOTS:
+            raise Unsupported(f"a Fourier transform of length {length} needs too large a table")
         turns = np.outer(np.arange(rows), np.arange(columns)) % length * (sign / length)
         cos, sin = (f(2 * np.pi * turns).round(15) for f in (np.cos, np.sin))
         return b.const(cos, dtype), b.const(sin, dtype)
@@ -46,7 +50,7 @@ def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype
 
 def _transform(b: Builder, real: Value, imag: Value | None, sign: int, bins: Size) -> Pair:
     *batch, length = b.dims(real)
-    if isinstance(length, int) and length > _LONGEST_DIRECT:
+    if isinstance(length, int) and _LONGEST_DIRECT < length <= _MOST_ROOTS:
         rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
         if rows > 1:  # Cooley and Tukey: two short transforms, so that the matrices stay small
             columns = length // rows

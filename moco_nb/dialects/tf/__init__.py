@@ -10,6 +10,7 @@ from moco_nb.dialects.tf import (  # noqa: F401
     elementwise,
     fake_quant,
     fused,
+    gradients,
     indexing,
     linear_algebra,
     lists,

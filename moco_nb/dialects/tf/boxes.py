@@ -1,4 +1,4 @@
-"""Non-maximum suppression."""
+"""Bounding boxes: non-maximum suppression and drawing."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from moco_nb.dialects.common.fourier import fitted
 from moco_nb.dialects.common.operands import counting, repeat
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value
+
+_BOX_COLOURS = [
+    (1, 1, 0, 1), (0, 0, 1, 1), (1, 0, 0, 1), (0, 1, 0, 1), (0.5, 0, 0.5, 1),
+    (0.5, 0.5, 0, 1), (0.5, 0, 0, 1), (0, 0, 0.5, 1), (0, 1, 1, 1), (1, 0, 1, 1),
+]  # fmt: skip
 
 
 def _overlaps_with(b: Builder, boxes: Value, index: Value) -> Value:
@@ -156,3 +161,23 @@ def combined_non_max_suppression(
     best_scores, labels, ones = (b.squeeze(column, [2]) for column in columns)
     found = b.clip(found, 0, 1) if clip_boxes else found
     return [found, best_scores, labels, b.cast(b.reduce_sum(ones, [1]), "int32")]
+
+
+@tf.op("DrawBoundingBoxes", "DrawBoundingBoxesV2")
+def draw_boxes(b: Builder, x: Value, boxes: Value, colours: Value | None = None) -> Value:
+    """The boxes take the colours in turn, and a later box covers an earlier one."""
+    _, height, width, depth = b.dims(x)
+    if colours is None or colours.static_dim(0) == 0:
+        colours = b.const([[1.0]] if depth == 1 else _BOX_COLOURS, "float32")
+    is_within, is_on_edge = [], []
+    for axis, size in enumerate((height, width)):
+        ends = b.cast(b.mul(boxes, b.cast(b.sub(size, 1), "float32")), "int32")
+        low, high = (b.unsqueeze(b.index(ends, i, 2), [1, 2]) for i in (axis, axis + 2))
+        at = b.along(counting(b, size), axis + 1, 4)
+        is_within.append(b.logical_and(b.less_equal(low, at), b.less_equal(at, high)))
+        is_on_edge.append(b.logical_or(b.equal(low, at), b.equal(at, high)))
+    is_drawn = b.logical_and(b.logical_and(*is_within), b.logical_or(*is_on_edge))
+    last = b.reduce_max(b.where(is_drawn, counting(b, b.dim(boxes, 1)), -1), [3])
+    palette = b.cast(b.slice_axis(colours, 1, 0, depth), x.dtype)
+    painted = b.gather(palette, b.floor_mod(last, b.dim(colours, 0)))
+    return b.where(b.unsqueeze(b.less(last, 0), [3]), x, painted)

@@ -54,19 +54,19 @@ def _crops(
 ) -> list[tuple[int, int]] | None:
     """What to cut from each side of the whole transposed convolution, if it is fixed."""
     crops = []
-    forward = window.padding(given, "valid" if geometry.padding == "same" else geometry.padding)
+    forward = [(0, 0)] * len(given) if isinstance(geometry.padding, str) else geometry.padding
     for size, target, stride, extent, pads in zip(
         given, wanted, window.strides, window.extents, forward, strict=True
     ):
         excess = (size - 1) * stride + extent - target
         if not isinstance(excess, int):
             return None
-        before = max(excess, 0) // 2 if geometry.padding == "same" else int(pads[0])
+        before = max(excess, 0) // 2 if geometry.padding == "same" else pads[0]
         crops.append((before, excess - before))
     return crops
 
 
-def _transposed(
+def transposed_conv(
     b: Builder, x: Value, weights: Value, sizes: Value, groups: int, geometry: Geometry
 ) -> Value:
     """`weights` is [*kernel, inputs / groups, outputs]; `sizes` has the spatial sizes or all."""
@@ -112,7 +112,7 @@ def conv_backprop_input(b: Builder, sizes: Value, weights: Value, x: Value, **at
         weights = b.reshape(weights, [*kernel, outputs, groups, inputs // groups])
         weights = b.transpose(weights, [*range(count), count + 2, count + 1, count])
         weights = b.reshape(weights, [*kernel, inputs // groups, groups * outputs])
-    return _transposed(b, x, weights, sizes, groups, geometry)
+    return transposed_conv(b, x, weights, sizes, groups, geometry)
 
 
 @tf.op("Conv2DBackpropInputV2", "Conv3DBackpropInput")
@@ -125,7 +125,7 @@ def depthwise_backprop_input(
     b: Builder, sizes: Value, weights: Value, x: Value, **attrs: Any
 ) -> Value:
     swapped = b.move_axis(weights, -1, -2)
-    return _transposed(b, x, swapped, sizes, weights.static_dim(2), Geometry.of(**attrs))
+    return transposed_conv(b, x, swapped, sizes, weights.static_dim(2), Geometry.of(**attrs))
 
 
 @tf.op("MatMul")

@@ -10,7 +10,7 @@ from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Op, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil
     Cos Cosh Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsInf IsNan Less
@@ -150,6 +150,11 @@ def cast(b: Builder, x: Value, dtype: str, truncates: bool) -> Value:
     return b.cast(x, dtype)
 
 
+@tf.op("ToBool")
+def to_bool(b: Builder, x: Value) -> Value:
+    return b.cast(x, "bool") if x.rank == 0 else b.greater(b.product(b.dims(x)), 0)
+
+
 @tf.op("Bitcast")
 def bitcast(b: Builder, x: Value, *, output_types: tuple[TensorType, ...]) -> Value:
     return b.bitcast(x, str(output_types[0].dtype))
@@ -172,12 +177,23 @@ def elu(b: Builder, x: Value) -> Value:
 
 @tf.op("Selu")
 def selu(b: Builder, x: Value) -> Value:
-    return b.mul(b.elu(x, alpha=_SELU_ALPHA), _SELU_SCALE)
+    return b.mul(b.elu(x, alpha=SELU_ALPHA), SELU_SCALE)
 
 
 @tf.op("Softsign")
 def softsign(b: Builder, x: Value) -> Value:
     return b.div(x, b.add(b.abs(x), 1))
+
+
+@tf.op("NextAfter")
+def next_after(b: Builder, x: Value, towards: Value) -> Value:
+    integers = f"int{_bits(x)}"
+    is_outwards = b.equal(b.greater(towards, x), b.greater(x, 0))
+    step = b.cast(b.where(is_outwards, 1, -1), integers)
+    from_zero = b.add(b.bitcast(b.mul(b.sign(towards), 0), integers), 1)
+    bits = b.where(b.equal(x, 0), from_zero, b.add(b.bitcast(x, integers), step))
+    is_moved = b.logical_or(b.less(x, towards), b.greater(x, towards))
+    return b.where(is_moved, b.bitcast(bits, x.dtype), b.where(b.is_nan(x), x, towards))
 
 
 @tf.op("Cross")

@@ -18,9 +18,11 @@ from moco_nb.dialects.common.elimination import (
 )
 from moco_nb.dialects.common.operands import counting, repeat
 from moco_nb.dialects.tf.dialect import tf
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
 _MOST_SWEEPS = 40
+_LARGEST_JACOBI = 512
 _SMALLEST_DIVIDED_SVD = 16
 """From this many columns TensorFlow divides and conquers, which gives vectors of other signs."""
 
@@ -182,7 +184,8 @@ def _rotations(b: Builder, block: Value) -> Sequence[Value]:
 
 def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
     """The singular values and vectors of stacked square matrices, by two-sided rotations."""
-    size = x.static_dim(1)
+    if (size := x.static_dim(1)) > _LARGEST_JACOBI:
+        raise Unsupported(f"matrices of more than {_LARGEST_JACOBI} rows and columns are too large")
     count, precision = size * (size - 1) // 2, 2 * float(np.finfo(x.dtype).eps)
     pairs, unit = np.stack(np.tril_indices(size, -1), 1), identity_matrix(b, size, size, x.dtype)
     scale = b.reduce_max(b.abs(x), [1, 2], True)

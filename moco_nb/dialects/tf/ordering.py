@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.dialects.common.operands import flat
+from moco_nb.dialects.common.operands import counting, flat
 from moco_nb.dialects.common.sequences import true_positions, unique
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.elementwise import is_finite
@@ -60,3 +60,25 @@ def bucketize(b: Builder, x: Value, *, boundaries: tuple[float, ...]) -> Value:
     column = b.unsqueeze(flat(b, b.cast(x, "float64" if x.dtype == "float64" else "float32")), [1])
     is_past = b.logical_not(b.less(column, boundaries))
     return b.reshape(b.reduce_sum(b.cast(is_past, "int32"), [1]), b.shape(x))
+
+
+@tf.op("CTCGreedyDecoder")
+def ctc_greedy_decoder(
+    b: Builder, logits: Value, lengths: Value, *, merge_repeated: bool, blank_index: int = -1
+) -> list[Value]:
+    """The best class at each step, less blanks, as a sparse tensor; then the negated scores."""
+    steps, batch, classes = b.dims(logits)
+    logits = b.transpose(logits, (1, 0, 2))
+    best, is_live = b.argmax(logits, 2), b.less(counting(b, steps), b.unsqueeze(lengths, [1]))
+    is_kept = b.logical_and(is_live, b.not_equal(best, b.floor_mod(blank_index, classes)))
+    if merge_repeated:
+        before = b.slice_axis(b.pad(best, [(0, 0), (1, 0)], -1), 1, 0, steps)
+        is_kept = b.logical_and(is_kept, b.not_equal(best, before))
+    ones, found = b.cast(is_kept, "int32"), b.nonzero(is_kept)
+    places = b.cast(b.gather_nd(b.cumsum(ones, 1, exclusive=True), found), "int64")
+    return [
+        b.stack([b.index(found, 0, 1), places], 1),
+        b.cast(b.gather_nd(best, found), "int64"),
+        b.cast(b.vector([batch, b.reduce_max(b.reduce_sum(ones, [1]))]), "int64"),
+        b.neg(b.reduce_sum(b.where(is_live, b.reduce_max(logits, [2]), 0), [1], True)),
+    ]

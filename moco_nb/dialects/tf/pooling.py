@@ -40,7 +40,8 @@ def max_pool_v2(b: Builder, x: Value, ksize: Value, strides: Value, **attrs: Any
 def max_pool_with_argmax(
     b: Builder, x: Value, *, ksize: Ints, Targmax: str, include_batch_in_index: bool, **attrs: Any
 ) -> list[Value]:
-    geometry, kernel = Geometry.of(**attrs), spatial_steps(ksize)
+    geometry = Geometry.of(**attrs)
+    kernel = spatial_steps(ksize, geometry.channels_last)
     best = b.max_pool(x, kernel, **geometry._asdict())
     sizes = b.dims(x) if include_batch_in_index else [1, *b.dims(x)[1:]]
     positions = b.reshape(counting(b, b.product(sizes)), sizes)
@@ -66,7 +67,10 @@ def dilation_2d(b: Builder, x: Value, heights: Value, *, rates: Ints, **attrs: A
 
 @tf.op("ExtractImagePatches", "ExtractVolumePatches")
 def extract_patches(b: Builder, x: Value, *, ksizes: Ints, rates: Ints = (), **attrs: Any) -> Value:
-    geometry = Geometry.of(dilations=rates, **attrs)
+    geometry, block = Geometry.of(dilations=rates, **attrs), ksizes[1]
+    is_tiling = tuple(ksizes) == tuple(attrs["strides"]) == (1, block, block, 1) and max(rates) == 1
+    if is_tiling and all(isinstance(n, int) and n % block == 0 for n in x.shape[1:3]):
+        return b.space_to_depth(x, block)
     return b.concat([seen for _, seen in taps(b, x, spatial_steps(ksizes), geometry, 0)], -1)
 
 

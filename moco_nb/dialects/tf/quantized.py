@@ -193,7 +193,14 @@ def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) 
         return b.add(first, b.mul(b.cast(z, "int32"), b.sub(second, first)))
 
     convert = extrapolated if op_name == "QuantizedAdd" and x.dtype == "uint8" else widened
-    return [b.add(convert(x, *limits[:2]), convert(y, *limits[2:])), low, high]
+    total = b.add(convert(x, *limits[:2]), convert(y, *limits[2:]))
+    # Zero lies halfway between the levels 0 and -1; rounding in doubles picks one.
+    reach = b.cast(high, "float64")
+    is_below = b.less(
+        b.mul(reach, b.div(2**32, b.mul(reach, 2 * 2**32 / (2**32 - 1)))), 2**31 - 0.5
+    )
+    zeros = b.mul(b.cast(is_below, "int32"), 2 if convert is extrapolated else 1)
+    return [b.sub(total, zeros), low, high]
 
 
 @tf.op("QuantizedRelu", "QuantizedRelu6")

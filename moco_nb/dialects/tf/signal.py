@@ -52,7 +52,7 @@ def audio_spectrogram(
     b: Builder, audio: Value, *, window_size: int, stride: int, magnitude_squared: bool
 ) -> Value:
     """From [samples, channels] to [channels, frames, bins], under a periodic Hann window."""
-    require(1 < window_size <= 2**24 and stride > 0, "its window or its stride is out of range")
+    require(1 < window_size <= 2**20 and stride > 0, "its window or its stride is out of range")
     count = b.maximum(b.floor_div(b.add(b.dim(audio, 0), stride - window_size), stride), 0)
     places = b.add(b.unsqueeze(b.mul(counting(b, count), stride), [1]), counting(b, window_size))
     frames = b.mul(

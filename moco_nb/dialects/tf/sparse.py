@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.registry import normal_axes
 from moco_nb.dialects.common.operands import counting, flat
 from moco_nb.dialects.common.sequences import true_positions
 from moco_nb.dialects.tf.dialect import tf
@@ -71,6 +72,33 @@ def sparse_fill_empty_rows(
     ]
 
 
+@tf.op("SparseReorder")
+def sparse_reorder(b: Builder, indices: Value, values: Value, shape: Value) -> list[Value]:
+    places = b.flat_indices(indices, b.elements(shape))
+    order = b.top_k(b.neg(places), b.dim(places, 0))[1]
+    return [b.gather(indices, order), b.gather(values, order)]
+
+
+@tf.op("SparseDenseCwiseAdd", "SparseDenseCwiseMul", "SparseDenseCwiseDiv")
+def sparse_dense_arithmetic(
+    b: Builder, indices: Value, values: Value, shape: Value, x: Value, *, op_name: str
+) -> Value:
+    others = b.gather_nd(b.broadcast_to(x, shape), indices)
+    return b.emit(tf[op_name.removeprefix("SparseDenseCwise")], [values, others])[0]
+
+
+@tf.op("SparseReduceSum")
+def sparse_reduce_sum(
+    b: Builder, indices: Value, values: Value, shape: Value, axes: Value, *, keep_dims: bool
+) -> Value:
+    rank = shape.static_dim(0)
+    reduced = normal_axes(axes.ints, rank)
+    sizes = [1 if axis in reduced else size for axis, size in enumerate(b.elements(shape))]
+    places = b.mul(indices, [axis not in reduced for axis in range(rank)])
+    totals = b.scatter_nd(b.fill(sizes, 0, values.dtype), places, values, "add")
+    return totals if keep_dims else b.squeeze(totals, reduced)
+
+
 def _rows_of(b: Builder, splits: Value, count: Size) -> Value:
     """The row of each of `count` values, where row i ends before `splits[i + 1]`."""
     ends = b.slice_axis(splits, 0, 1)
@@ -89,6 +117,20 @@ def ragged_range(b: Builder, *operands: Value, Tsplits: str) -> list[Value]:
     steps = b.cast(b.sub(counting(b, total), b.gather(splits, rows)), span.dtype)
     starts, deltas = (b.gather(b.broadcast_to(x, b.shape(sizes)), rows) for x in (starts, deltas))
     return [b.cast(splits, Tsplits), b.add(starts, b.mul(steps, deltas))]
+
+
+@tf.op("RaggedGather")
+def ragged_gather(b: Builder, *operands: Value) -> list[Value]:
+    *levels, values, indices = operands
+    if indices.rank != 1:
+        raise Unsupported("its indices must be a vector")
+    outputs = []
+    for splits in levels:
+        starts, limits = (b.gather(splits, b.add(indices, i)) for i in (0, 1))
+        one = b.const(1, splits.dtype)
+        new_splits, indices = ragged_range(b, starts, limits, one, Tsplits=splits.dtype)
+        outputs.append(new_splits)
+    return [*outputs, b.gather(values, indices)]
 
 
 @tf.op("RaggedTensorToTensor")

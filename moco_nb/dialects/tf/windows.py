@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import END, Builder
 from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Pads, Window
 from moco_nb.dialects.common.operands import Ints
@@ -15,6 +16,7 @@ from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
 _Entry = TypeVar("_Entry")
+_MOST_TAPS = 4096
 
 
 def is_channels_last(data_format: str) -> bool:
@@ -65,13 +67,19 @@ class Geometry(NamedTuple):
 def taps(
     b: Builder, x: Value, kernel: Sequence[int], geometry: Geometry, fill: float
 ) -> Iterator[tuple[Ints, Value]]:
-    """For each kernel position, what it sees of a channels-last tensor at every step."""
-    window = geometry.window(kernel)
-    pads = b.window_pads(x, window, window.padding(x.shape[1:-1], geometry.padding), True)
-    x = b.pad(x, [(0, 0), *pads, (0, 0)], fill)
-    batch, *sizes, channels = b.dims(x)
-    spans = [b.sub(size, extent - 1) for size, extent in zip(sizes, window.extents)]
+    """For each kernel position, what it sees of `x` at every step."""
+    window, last = geometry.window(kernel), geometry.channels_last
+    if math.prod(kernel) > _MOST_TAPS:
+        raise Unsupported(f"its window has more than {_MOST_TAPS} elements")
+
+    def on_every_axis(entries: Iterable[Any], elsewhere: Any) -> list[Any]:
+        return [elsewhere, *entries, elsewhere] if last else [elsewhere, elsewhere, *entries]
+
+    pads = b.window_pads(x, window, window.padding(spatial(x.shape, last), geometry.padding), last)
+    x = b.pad(x, on_every_axis(pads, (0, 0)), fill)
+    spans = [b.sub(n, extent - 1) for n, extent in zip(spatial(b.dims(x), last), window.extents)]
+    steps = on_every_axis(window.strides, 1)
     for position in np.ndindex(window.kernel):
         starts = [k * dilation for k, dilation in zip(position, window.dilations)]
-        ends = [batch, *map(b.add, spans, starts), channels]
-        yield position, b.slice(x, [0, *starts, 0], ends, (1, *window.strides, 1))
+        ends = on_every_axis(map(b.add, spans, starts), END)
+        yield position, b.slice(x, on_every_axis(starts, 0), ends, steps)
