@@ -117,7 +117,8 @@ def _conv(
     ):
         kernel = "klm"[: x.ndim - 2]
         taps = np.ascontiguousarray(np.moveaxis(weights[..., 0], 0, -1))
-        return np.einsum(f"...c{kernel},{kernel}c->...c", patches, taps) + total
+        y = np.einsum(f"...c{kernel},{kernel}c->...c", patches, taps)
+        return np.add(y, total, out=y)
     for position, seen in window.taps(x, padding):
         part = _mix_channels(seen, weights[:, *position], groups)
         total = np.add(part, total, out=part)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,8 +14,24 @@ if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 
-def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    return lambda x: np.fromiter(map(function, x.ravel().tolist()), float, x.size).reshape(x.shape)
+_ERF_SERIES = [1 / 216, -1 / 42, 1 / 10, -1 / 3, 1]
+_ERFC_FIT = [0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807]
+_ERFC_FIT += [-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223]
+"""A Chebyshev fit whose relative error stays near 1.2e-7 in the tail, where 1 - erf is 0."""
+
+
+def _error_function(x: Array, complement: bool) -> Array:
+    """numpy has none. The fit is as fine as float32, and much faster than Python's on many."""
+    if x.dtype == np.float64 or x.size <= 4096:
+        exact = map(math.erfc if complement else math.erf, x.ravel().tolist())
+        return np.fromiter(exact, float, x.size).reshape(x.shape)
+    wide = x.astype(np.float64)
+    t = 1 / (1 + np.abs(wide) / 2)
+    tail = t * np.exp(np.polyval(_ERFC_FIT, t) - wide * wide)
+    if complement:
+        return np.where(x < 0, 2 - tail, tail)
+    series = 2 / math.sqrt(math.pi) * wide * np.polyval(_ERF_SERIES, wide * wide)
+    return np.where(np.abs(x) < 0.25, series, np.sign(wide) * (1 - tail))
 
 
 def polynomial(b: Builder, x: Value, coefficients: list[float]) -> Value:
@@ -33,16 +48,13 @@ def _decompose_erf(b: Builder, x: Value) -> Value:
     tail = polynomial(b, t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
     square = b.square(x)
     far = b.mul(b.sign(x), b.sub(1, b.mul(b.mul(tail, t), b.exp(b.neg(square)))))
-    series = [2 / math.sqrt(math.pi) * term for term in (-1 / 42, 1 / 10, -1 / 3, 1)]
+    series = [2 / math.sqrt(math.pi) * term for term in _ERF_SERIES]
     return b.where(b.less(square, 0.0625), b.mul(x, polynomial(b, square, series)), far)
 
 
 def _decompose_erfc(b: Builder, x: Value) -> Value:
-    """A Chebyshev fit whose relative error stays near 1.2e-7 in the tail, where 1 - erf is 0."""
     t = b.div(1, b.add(b.mul(b.abs(x), 0.5), 1))
-    fit = [0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807]
-    fit += [-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223]
-    tail = b.mul(t, b.exp(b.sub(polynomial(b, t, fit), b.square(x))))
+    tail = b.mul(t, b.exp(b.sub(polynomial(b, t, _ERFC_FIT), b.square(x))))
     return b.where(b.less(x, 0), b.sub(2, tail), tail)
 
 
@@ -88,8 +100,8 @@ Sqrt = elementwise("Sqrt", np.sqrt)
 Rsqrt = elementwise("Rsqrt", lambda x: 1 / np.sqrt(x), lambda b, x: b.div(1, b.sqrt(x)))
 Log1p = elementwise("Log1p", np.log1p, _decompose_log1p)
 Expm1 = elementwise("Expm1", np.expm1, _decompose_expm1)
-Erf = elementwise("Erf", _each(math.erf), _decompose_erf)
-Erfc = elementwise("Erfc", _each(math.erfc), _decompose_erfc)
+Erf = elementwise("Erf", lambda x: _error_function(x, False), _decompose_erf)
+Erfc = elementwise("Erfc", lambda x: _error_function(x, True), _decompose_erfc)
 Sin = elementwise("Sin", np.sin)
 Cos = elementwise("Cos", np.cos)
 Tan = elementwise("Tan", np.tan, lambda b, x: b.div(b.sin(x), b.cos(x)))

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -87,3 +89,10 @@ def test_large_folded_constants_are_recipes_and_huge_ones_stay_ops():
     assert scaled.const.steps == 1
     assert scaled.array[3, 4] == 2
     assert b.fill([2**20, 2**20], 1.0).const is None
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc"])
+def test_error_functions_fold_large_constants_to_float32s_precision(name):
+    x = np.linspace(-6, 6, 5001, dtype="float32")
+    want = list(map(getattr(math, name), x.tolist()))
+    np.testing.assert_allclose(getattr(mn.Builder(), name)(x).array, want, rtol=5e-7)
