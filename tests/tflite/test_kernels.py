@@ -75,6 +75,15 @@ case(
     given([[0, 0, 1, 2], [0, 0, 1, 1], *[[5, 5, 6, 6]] * 5], "float32"),
     given([0.5] * 7, "float32"),
 )
+for overlap in (0.0, 0.5, 1.0):
+    case(
+        f"suppression-of-flat-boxes-{overlap}",
+        calling("non_max_suppression", 9, overlap, 0.0),
+        given([[0, 0, 0, 2], [0, 0, 1, 1], [0, 0, 1, 1], [0, 0, 0, 0], [3, 3, 2, 2]], "float32"),
+        given([0.9, 0.8, 0.7, 0.6, 0.5], "float32"),
+    )
+case("nonzero-of-none", calling("nonzero"), given([False, False], "bool"))
+case("range-of-nothing", calling("range"), given(5), given(0), given(1))
 case(
     "per-axis-quantize-open",
     lambda b, x: b.dequantize(b.quantize(x, "int8", mn.Quantization((0.1, 0.3), (0, 0), 0))),
@@ -218,8 +227,17 @@ def test_weights_that_no_kernel_dequantises(dtype, size, stored):
     assert [value.dtype for value in result.graph.constants] == [stored or "float32"]
 
 
-def test_what_has_no_kernel_is_refused_by_name():
+@pytest.mark.parametrize(
+    ("dtype", "shape", "build", "reason"),
+    [
+        ("complex64", [3], calling("reduce_mean"), "no arithmetic in complex64"),
+        ("float8_e4m3fn", [3], calling("atan"), "no arithmetic in float8_e4m3fn"),
+        ("int32", [3], calling("atan"), "only of floats"),
+        ("float32", [2**32], calling("unsqueeze", [0]), "31 bits"),
+    ],
+)
+def test_what_has_no_kernel_is_refused_by_name(dtype, shape, build, reason):
     b = mn.Builder()
-    x = b.input("x", "complex64", [3])
-    with pytest.raises(mn.MocoError, match="Exp at node 'y'"):
-        mn.convert(b.graph({"y": b.exp(x)}))
+    graph = b.graph({"y": build(b, b.input("x", dtype, shape))})
+    with pytest.raises(mn.MocoError, match=f"at node 'y': .*{reason}"):
+        mn.convert(graph)

@@ -106,9 +106,11 @@ def already_whole(m: Match) -> Replacement:
     return m.inputs if m.output.dtype in INTEGERS else None
 
 
-@kernel(ops.Atan2, dtypes=FLOAT)
+@legalize.rule(ops.Atan2)
 def atan2(m: Match) -> Replacement:
     """The kernel does not broadcast."""
+    if m.output.dtype not in FLOAT:
+        raise Unsupported("TFLite takes the arctangent only of floats")
     b, shape = m.b, m.output.shape
     sizes = broadcast_sizes(b, [b.at_rank(x, len(shape)) for x in m.inputs], shape)
     return m.become(

@@ -137,14 +137,28 @@ def non_max_suppression(m: Match) -> Replacement:
     count = b.dim(scores, 0)
     falling, order = b.top_k(scores, count)
     ranks = b.where(b.greater(falling, least), b.cast(b.range(count, 0, -1), "float32"), 0)
+    boxes = _with_area(b, b.gather(boxes, order), b.less(overlap, 1))
     # It also drops a box whose overlap equals the limit, so the limit becomes the next float.
-    overlap = b.add(overlap, b.maximum(b.mul(overlap, 1.001 * 2**-24), 1e-37))
+    overlap = b.minimum(b.add(overlap, b.maximum(b.mul(overlap, 1.001 * 2**-24), 1e-37)), 1)
     most = b.clip(b.minimum(int32(m, most), count), 0, 2**31 - 1)
     room = most.item if most.const else dims.unknown()
     chosen, found = b.emit_typed(
         tfl["NON_MAX_SUPPRESSION_V4"],
-        [b.gather(boxes, order), ranks, most, overlap, b.const(0.5)],
+        [boxes, ranks, most, overlap, b.const(0.5)],
         {},
         [TensorType.of("int32", (room,)), TensorType.of("int32", ())],
     )
     return b.gather(order, b.slice_axis(chosen, 0, 0, found))
+
+
+def _with_area(b: Builder, boxes: Value, can_suppress: Value) -> Value:
+    """Puts a box that overlaps no other in the place of each that cannot suppress one.
+
+    The kernel chooses a box again and again until its overlap with itself suppresses it.
+    """
+    top, left, bottom, right = b.split(boxes, 1, 4)
+    has_area = b.greater(b.abs(b.mul(b.sub(bottom, top), b.sub(right, left))), 1e-37)
+    beyond = b.add(b.mul(b.reduce_max(b.abs(boxes)), 2), 1)
+    row = b.unsqueeze(b.cast(b.range(0, b.dim(boxes, 0)), "float32"), [1])
+    apart = b.add(b.mul(b.add(row, [0, 0, 1, 0]), [1, 0, 1, 0]), b.mul(beyond, [0, 1, 0, 2]))
+    return b.where(b.logical_and(has_area, can_suppress), boxes, apart)

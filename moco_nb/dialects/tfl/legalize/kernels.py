@@ -10,6 +10,7 @@ import numpy as np
 
 from moco_nb.canonical import END, Builder, Size, ops
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Op, Shape, TensorType, Value
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
@@ -39,6 +40,8 @@ _ORDERING = {
     *(ops.Less, ops.LessEqual, ops.Greater, ops.GreaterEqual, ops.Maximum, ops.Minimum),
     *(ops.ReduceMax, ops.ReduceMin, ops.ArgMax, ops.ArgMin, ops.TopK),
 }
+_COMPUTABLE = FLOATS | INTEGERS | {"bool"}
+_ANY_DTYPE_FAMILIES = "shape", "indexing", "quantization", "control"
 _SIGN_DEPENDENT = {ops.FloorDiv, ops.TruncDiv, ops.FloorMod, ops.TruncMod}
 
 
@@ -114,7 +117,10 @@ def int32(m: Match, sizes: Value) -> Value:
 
 
 def ints(b: Builder, numbers: Any) -> Value:
-    return b.const(np.array(numbers, np.int32))
+    try:
+        return b.const(np.array(numbers, np.int32))
+    except OverflowError:
+        raise Unsupported("TFLite's sizes must fit in 31 bits") from None
 
 
 def holds_sizes(value: Value) -> bool:
@@ -143,6 +149,17 @@ def on_middle_axis(b: Builder, x: Value, axis: int, function: Callable[[Value], 
 
 def is_empty(value: Value | None) -> bool:
     return value is not None and 0 in (value.type.shape or ())
+
+
+@legalize.rule()
+def no_arithmetic(m: Match) -> Replacement:
+    """Decompositions would lead into each other for ever, on a dtype that no kernel computes in."""
+    dtype = m.inputs[0].type.dtype
+    if dtype is None or dtype in _COMPUTABLE or m.node.op.family in _ANY_DTYPE_FAMILIES:
+        return None
+    if m.node.op in (ops.Cast, ops.Bitcast, ops.Equal, ops.NotEqual):
+        return None
+    raise Unsupported(f"TFLite has no arithmetic in {dtype}")
 
 
 @legalize.rule()

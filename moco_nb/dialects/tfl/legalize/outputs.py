@@ -13,6 +13,9 @@ from moco_nb.rewrite import GraphPass, Log
 
 Copy = Callable[[Builder, Value], Value]
 
+_CONTROL = tfl["IF"], tfl["WHILE"]
+_SIZED_BY_DATA = {*_CONTROL, tfl["WHERE"], tfl["RANGE"], tfl["TOPK_V2"]}
+
 
 def copy_when_run(b: Builder, x: Value) -> Value:
     """LiteRT runs a RESHAPE of known data while it prepares the graph, but never a CAST."""
@@ -75,9 +78,9 @@ def _with_separate_regions(graph: Graph) -> Graph:
             regions=tuple([_with_copies(r, f(r)) for r, f in zip(regions, finders)])
         )
 
-    if not any(node.regions for node in graph.nodes):
+    if graph.ops.isdisjoint(_CONTROL):
         return graph
-    return graph.replace(nodes=[separated(n) if n.regions else n for n in graph.nodes])
+    return graph.replace(nodes=[separated(n) if n.op in _CONTROL else n for n in graph.nodes])
 
 
 def _of_branch(branch: Graph) -> dict[int, Copy]:
@@ -102,14 +105,16 @@ def _of_body(body: Graph) -> dict[int, Copy]:
 
 
 def _resized_by(node: Node) -> Iterable[Value]:
-    given = {dim for value in node.inputs for dim in value.type.shape or ()}
+    given = {dim for value in node.inputs if value for dim in value.type.shape or ()}
     return (v for v in node.outputs if not dims.is_static(set(v.type.shape or ()) - given))
 
 
 def _separate_outputs(graph: Graph, log: Log) -> Graph:
     # LiteRT's Python interface cannot read an empty tensor that has ever had memory.
     may_be_empty = set(filter(is_empty, graph.outputs))
-    may_be_empty.update(v for node in graph.nodes if node.regions for v in _resized_by(node))
+    may_be_empty.update(
+        v for node in graph.nodes if node.op in _SIZED_BY_DATA for v in _resized_by(node)
+    )
     copies = _shared_outputs(graph, _copy_by_reshape) | _among(graph, may_be_empty)
     return _with_copies(_with_separate_regions(graph), copies)
 

@@ -23,7 +23,7 @@ def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
 
 @legalize.rule(ops.Quantize)
 def quantize(m: Match) -> Replacement:
-    if _has_kernel(m.attrs["dtype"], m.attrs["quantization"]):
+    if m.inputs[0].dtype == "float32" and _has_kernel(m.attrs["dtype"], m.attrs["quantization"]):
         return m.become(tfl["QUANTIZE"], *m.inputs)
     return None
 
