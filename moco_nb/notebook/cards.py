@@ -112,8 +112,8 @@ class Cards:
         nodes = item.nodes()
         facts = [self._facts.of[node] for node in nodes]
         parameters = sum(known.parameters for known in facts)
-        first, is_span, last = item.title.rpartition(SPAN)
-        title = "up to " * bool(is_span) + shortened_name(last, _NAME_LENGTH)
+        first, is_span, _ = item.title.rpartition(SPAN)
+        title = shortened_name(item.heading, _TEXT_LENGTH)
         count = counted(len(nodes), "node") if nodes else counted(len(item.children), "item")
         lines = [(f"from {shortened_name(first, _NAME_LENGTH)}", "")] if is_span else []
         lines += [(dotted(count, parameters and f"{amount(parameters)} parameters"), "")]

@@ -164,6 +164,8 @@ def _difference(old: Node, new: Node, is_same_constant: _Comparison) -> str:
         found.append("constants")
     if list(map(_type, old.outputs)) != list(map(_type, new.outputs)):
         found.append("output types")
+    if new.note != old.note:
+        found.append("note")
     return ", ".join(found)
 
 

@@ -36,6 +36,12 @@ class Item:
         self.reads, self.writes = tuple(reads), tuple(writes)
         self.node, self.value = node, value
 
+    @property
+    def heading(self) -> str:
+        """What a group's card calls it."""
+        _, is_span, last = self.title.rpartition(SPAN)
+        return "up to " * bool(is_span) + last
+
     def walk(self) -> Iterator[Item]:
         """Itself and all that it holds, outermost first."""
         pending = [self]

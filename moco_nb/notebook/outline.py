@@ -127,7 +127,7 @@ class Outline:
 
     def _groups_named(self, name: str) -> list[Item]:
         names, ending, groups = spellings(name), name.removeprefix("…"), self._all_groups()
-        exact = [group for group in groups if names & {group.name, group.title}]
+        exact = [group for group in groups if names & {group.name, group.title, group.heading}]
         return exact or [group for group in groups if group.name.endswith(ending)]
 
     def group_or_node(self, name: str) -> list[Item]:
@@ -137,7 +137,7 @@ class Outline:
         """The outermost group or region whose name is `name`, or else ends with it."""
         if found := self._groups_named(name):
             return found[0]
-        titles = [group.title for group in self._all_groups()]
+        titles = [group.heading for group in self._all_groups()]
         raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")
 
 

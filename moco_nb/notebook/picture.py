@@ -15,7 +15,7 @@ from moco_nb.formats.files import save_atomically
 from moco_nb.ir import Graph, Node
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.items import SPAN, Item
+from moco_nb.notebook.items import Item
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, graph_overview
 from moco_nb.notebook.scene import Scene, scene
@@ -124,7 +124,7 @@ def _hint(level: Sequence[Item]) -> str:
     closed = [item for item in level if item.kind == "group"]
     if not closed:
         return ""
-    name = max(closed, key=lambda item: len(item.nodes())).title.rpartition(SPAN)[2]
+    name = max(closed, key=lambda item: len(item.nodes())).heading
     return (
         f"Open a group with the graph's .show(inside={shortened_name(name, 40)!r}) or .explore()."
     )

@@ -55,7 +55,9 @@ def test_a_rewrite_marks_only_what_it_changed():
     explorer = mn.convert(examples.digits()).explore()
     for number in range(1, 10):
         explorer.go("fold_into_layers", rewrite=number)
-        assert explorer.get_state()["_view"]["caption"].startswith("1 removed, 0 added, 1 changed")
+        removed = len(explorer.before.nodes) - len(explorer.after.nodes)
+        caption = explorer.get_state()["_view"]["caption"]
+        assert caption.startswith(f"{removed} removed, 0 added, 1 changed")
 
 
 def test_go():

@@ -86,6 +86,8 @@ def test_a_large_graph_opens_as_its_blocks(name, expected):
     assert titles(graph) == [expected.format(block) for block in range(20)]
     assert "Conv" not in texts(graph)
     assert texts(graph.show(inside=titles(graph)[7])).count("Conv") == 1
+    hinted = re.search("inside='(.*)'", texts(graph)[-1])[1]
+    assert hinted in texts(graph) and "Conv" in texts(graph.show(inside=hinted))
     assert texts(graph.show(groups=False)).count("Conv") == 20
 
 
