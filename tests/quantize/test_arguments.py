@@ -5,6 +5,7 @@ import pytest
 
 import moco_nb as mn
 from tests.quantize.networks import Net, between, float_kernels, network, quantized, snr
+from tests.support import RUN
 
 GRAPH = network(between(lambda b, x: b.relu(x)))
 STACK = np.random.default_rng(0).uniform(-2, 3, (6, 6, 8, 4)).astype("float32")
@@ -123,3 +124,24 @@ def test_memory_does_not_grow_with_the_samples():
         return most
 
     assert peak(130) * 1.25 > peak(520)
+
+
+def test_a_mode_that_changes_nothing_says_so():
+    assert "Nothing was quantised" in quantized(GRAPH, "dynamic").notes[0]
+    assert not quantized(GRAPH, "float16").notes
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
+@pytest.mark.parametrize("io_dtype", [None, "int8", "uint8"])
+def test_unusual_inputs_and_outputs_keep_their_places(io_dtype, to):
+    b = Net()
+    x, _ = b.input("x", "float32", [2, 5]), b.input("unused", "float32", [3])
+    y = b.linear(x)
+    outputs = {"y": y, "label": b.argmax(y, 1), "same": x, "again": y, "fixed": b.bias(4)}
+    samples = {"x": STACK[:, :2, :5, 0], "unused": np.ones(3)}
+    result = quantized(b.graph(outputs), to=to, calibration=samples, io_dtype=io_dtype)
+    dtype = io_dtype or "float32"
+    got = RUN[to](bytes(result), [np.full((2, 5), 2, dtype), np.ones(3, dtype)])
+    assert [array.dtype for array in got] == [dtype, "int32", dtype, dtype, dtype]
+    assert np.array_equal(got[0], got[3]) and np.array_equal(got[0].argmax(1), got[1])
+    assert (got[2] == 2).all()

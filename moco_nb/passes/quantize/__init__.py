@@ -18,7 +18,7 @@ from moco_nb.passes.quantize.plan import Plan
 from moco_nb.passes.quantize.prepare import check_request, prepare_for_integers, widen_weights
 from moco_nb.passes.quantize.ranges import choose_ranges
 from moco_nb.passes.quantize.rounding import compensate_rounding, correct_biases
-from moco_nb.passes.quantize.storage import shrink_weights
+from moco_nb.passes.quantize.storage import check_savings, shrink_weights
 from moco_nb.rewrite import GraphPass, Pass
 
 _IO_DTYPES = {"int8": ("int8", "uint8"), "int16x8": ("int16",)}
@@ -26,10 +26,10 @@ _INTEGER_STEPS = (
     (calibrate, "Runs the samples, and records what each tensor holds."),
     (equalize_channels, "Rescales channels between layers to fill their tensor's range."),
     (choose_ranges, "Picks the ranges that give the least error."),
+    (protect_outputs, "Keeps in float a last op whose result one scale would erase."),
     (compensate_rounding, "Rounds weights so that their errors cancel."),
     (correct_biases, "Takes the mean error of the rounded weights out of each bias."),
     (correct_drift, "Takes the mean error of the rounded activations out too."),
-    (protect_outputs, "Keeps in float a last op whose result one scale would erase."),
     (reach_min_snr, "Keeps in float the fewest layers that reach min_snr."),
     (quantize_graph, "Puts integer tensors between the ops, and measures the damage."),
 )
@@ -45,7 +45,8 @@ def quantization_passes(options: Options) -> list[Pass]:
     if not options.quantize:
         return []
     if options.quantize not in _IO_DTYPES:
-        return [*first, shrink_weights(options)]
+        last = GraphPass("check_savings", "Says so if no weight was made smaller.", check_savings)
+        return [*first, shrink_weights(options), last]
     plan = Plan(options)
     steps = [GraphPass(step.__name__, text, partial(step, plan)) for step, text in _INTEGER_STEPS]
     return [*first, prepare_for_integers(options), *steps]

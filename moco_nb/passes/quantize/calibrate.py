@@ -20,7 +20,7 @@ from moco_nb.passes.quantize.samples import FORMS, Feed, feeds
 from moco_nb.passes.quantize.statistics import Moments, Observed
 from moco_nb.rewrite import Log
 
-_FEWEST_FEEDS, _MOST_FEEDS = 6, 64
+_FEWEST_FEEDS, _MOST_FEEDS = 4, 64
 _ELEMENTS_TO_REPLAY = 2**24
 """Bounds the time that measuring the damage takes. A search for `min_snr` may take 4 times this."""
 

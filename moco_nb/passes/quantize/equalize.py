@@ -35,8 +35,7 @@ def equalize_channels(plan: Plan, graph: Graph, log: Log) -> Graph:
         return graph
     ceilings = _ceilings(plan, graph)
     gains = np.sqrt(ceilings)
-    readers = [_Reader(plan, n) for n in plan.nodes(graph) if n.output in plan.moments]
-    readers = [reader for reader in readers if reader.can_gain]
+    readers = [_Reader(plan, node) for node in plan.nodes(graph) if _can_gain(plan, node)]
     for _ in range(_ROUNDS):
         falling, rising = np.zeros((2, len(gains)))
         for reader in readers:
@@ -93,17 +92,20 @@ def _reach(plan: Plan, producer: Node) -> Array:
     return np.asarray(np.abs(clamp(producer, both) if is_clamped else both).max(axis=0))
 
 
+def _can_gain(plan: Plan, node: Node) -> bool:
+    found = plan.channels.get(node.inputs[0]) if node.output in plan.moments else None
+    return bool(
+        found and found.labels.any() and plan.observed[plan.decider(node.inputs[0])].is_bounded
+    )
+
+
 class _Reader:
     """The noise that a layer's output gets from each input channel, relative to its own power."""
 
     def __init__(self, plan: Plan, node: Node) -> None:
         self._layer = layer = Layer(node)
         x = node.inputs[0]
-        found = plan.channels.get(x)
-        self.can_gain = bool(found and found.labels.any())
-        if not found or not self.can_gain:
-            return
-        self.labels = found.labels
+        self.labels = plan.channels[x].labels
         seen = plan.observed[plan.decider(x)]
         span = max(seen.highs.max(), 0) - min(seen.lows.min(), 0)
         by_channel = (layer.groups, -1, layer.inputs, layer.taps)

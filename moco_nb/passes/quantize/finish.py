@@ -99,11 +99,11 @@ def _steepest_fall(graph: Graph, damage: dict[Value, Damage]) -> Damage:
     inherited: dict[Value, float] = {}
     falls = {value: _CLEAN_DB - damage[value].snr for value in graph.inputs if value in damage}
     for node in graph.nodes:
-        before = min(
+        before = [
             damage[v].snr if v in damage else inherited.get(v, _CLEAN_DB) for v in node.inputs
-        )
+        ]
         for value in node.outputs:
-            inherited[value] = min(before, _CLEAN_DB)
+            inherited[value] = min([*before, _CLEAN_DB])
             if value in damage:
                 falls[value] = inherited[value] - damage[value].snr
     return damage[max(falls, key=falls.__getitem__)]

@@ -24,6 +24,8 @@ class Layer:
         self.inputs = rest[-1 if self._channels_last else 0]
         """Channels in each group."""
         self.taps = math.prod(rest) // self.inputs
+        strides, padding = node.attrs.get("strides", ()), node.attrs.get("padding")
+        self._sees_every_pixel = set(strides) == {1} and padding == ((0, 0),) * len(strides)
 
     def matrices(self) -> Array:
         """The weights as [groups, outputs in a group, inputs in a group * taps]."""
@@ -46,7 +48,7 @@ class Layer:
     def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
         """What the kernel sees at up to `count` random places: [places, taps, channels]."""
         x = np.moveaxis(x, self.axis, -1)
-        if self.node.op is ops.Dense:
+        if self.node.op is ops.Dense or (self.taps == 1 and self._sees_every_pixel):
             rows = x.reshape(-1, 1, x.shape[-1])
             return rows[_places(len(rows), count, rng)]
         attrs, sizes = self.node.attrs, x.shape[1:-1]

@@ -17,6 +17,8 @@ _FEWEST_ROWS = 64
 _MOST_PEAKS = 128
 _WIDEST_BLOCK = 576
 _PATCHES_PER_PRODUCT = 512
+_PLACES_AT_FIRST, _PLACES_LATER = 96, 16
+"""In each batch item."""
 _VECTOR = 1024
 
 
@@ -120,8 +122,9 @@ class Moments:
 
     def add(self, x: Array, rng: np.random.Generator) -> None:
         if x.size:
-            places = min(max(self._width, 16), 96) * len(x)
-            self._pending.append(self._layer.patches(x, places, rng))
+            has_enough = self.count >= max(4 * self._width, _PATCHES_PER_PRODUCT)
+            places = _PLACES_LATER if has_enough else _PLACES_AT_FIRST
+            self._pending.append(self._layer.patches(x, places * len(x), rng))
         if sum(map(len, self._pending)) >= _PATCHES_PER_PRODUCT:
             self.flush()
 

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Op, Quantization, Value
+from moco_nb.ir import Array, Graph, Op, Quantization, Value
 from moco_nb.options import Options
 from moco_nb.passes.quantize.grids import nearest, stored, symmetric_grid, weight_scales
 from moco_nb.passes.quantize.kernels import ARITHMETIC, WEIGHTED, is_real
 from moco_nb.passes.quantize.plan import is_kept_float
-from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite import Log, Match, Replacement, RulePass
 
 Shrunk = tuple[Array, Quantization | None] | None
-Shrinker = Callable[[Array, Op], Shrunk]
+Shrinker = Callable[[Array, Graph, Op], Shrunk]
 
 _MATRICES = WEIGHTED | {ops.MatMul, ops.Gather, ops.LSTM, ops.GRU}
 _FEWEST_INT8_WEIGHTS = 1024
@@ -66,3 +66,9 @@ def shrink_weights(options: Options, wanted: Callable[[Match], bool] = lambda _:
         return None if inputs == m.inputs else m.become(m.node.op, *inputs, **m.attrs)
 
     return rules
+
+
+def check_savings(graph: Graph, log: Log) -> Graph:
+    if ops.Dequantize not in graph.ops:
+        log.notes.append("Nothing was quantised: no float32 weights are large enough to gain.")
+    return graph
