@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import io
 import json
 import re
@@ -69,7 +70,7 @@ def _describe(source: Source) -> tuple[str, Any, str]:
     if source.data is None:
         assert source.path
         return "3", json.loads((source.path / "config.json").read_bytes()), ""
-    if source.data[:2] == b"PK":
+    if bytes(source.data[:2]) == b"PK":
         with zipfile.ZipFile(io.BytesIO(source.data)) as archive:
             if not {"config.json", "metadata.json"} <= set(archive.namelist()):
                 raise InvalidModel(
@@ -87,7 +88,7 @@ def _describe(source: Source) -> tuple[str, Any, str]:
                 f"{source.label} holds weights but no model. Build the model, call load_weights, "
                 "and pass the model."
             )
-        version = str(file.attrs.get("keras_version", "2")).removeprefix("b'")
+        version = str(file.attrs.get("keras_version", "2"))
         return version, json.loads(file.attrs["model_config"]), ".h5"
 
 
@@ -106,6 +107,8 @@ def _code_in(config: Any) -> Iterator[str]:
                 yield f"the {kind} layer {settings.get('name')!r}"
             elif isinstance(module, str) and not _KERAS_MODULES.fullmatch(module):
                 yield f"the module {module!r}"
+            elif module == "builtins" and hasattr(builtins, str(part.get("config"))):
+                yield f"the function {part['config']!r}"
 
 
 def _is_op(settings: dict[str, Any]) -> bool:

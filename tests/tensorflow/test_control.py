@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -186,8 +188,13 @@ def test_a_list_of_unequal_items_is_refused():
         items = tf.TensorArray(tf.float32, 2, infer_shape=False)
         return items.write(0, x).write(1, x[:2]).concat()
 
-    with pytest.raises(mn.MocoError, match="differ in shape"):
-        mn.convert(tf.function(ragged), inputs={"x": [3]})
+    def lengthening(x):
+        items = tf.TensorArray(tf.float32, 3, infer_shape=False)
+        return count_to(3, lambda i, items: [items.write(i, x[: i + 1])], items)[0].concat()
+
+    for function in (ragged, lengthening):
+        with pytest.raises(mn.MocoError, match="differ in shape"):
+            mn.convert(tf.function(function), inputs={"x": [3]})
 
 
 @pytest.mark.parametrize(
@@ -203,6 +210,20 @@ def test_a_cut_inside_a_loop_is_refused(keywords):
 def test_default_outputs_skip_what_control_flow_leaves_unread():
     graph, *_ = v1_graph(loop_in_branch_in_loop, SPECS)
     assert mn.load(graph.as_graph_def()).output_names == ("y0",)
+
+
+def test_miswired_dataflow_gives_a_graph_or_a_moco_error():
+    original = v1_graph(loop_in_branch_in_loop, SPECS)[0].as_graph_def().SerializeToString()
+    rng, refused = random.Random(0), 0
+    for _ in range(200):
+        graph_def = v1.GraphDef.FromString(original)
+        node, other = rng.sample([node for node in graph_def.node if node.input], 2)
+        node.input[0] = other.name
+        try:
+            mn.load(graph_def, outputs=["y0"])
+        except mn.MocoError:
+            refused += 1
+    assert 0 < refused < 200
 
 
 def lstm_loop(*, forget_bias=1.0, activation=tf.tanh, steps=5, peephole=0.0, shift=0):

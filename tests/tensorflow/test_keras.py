@@ -63,7 +63,7 @@ def test_dicts_name_the_inputs_and_outputs(k):
 RECURRENT = {
     "LSTM": (lambda layers: layers.LSTM(4, return_sequences=True, return_state=True), {"LSTM"}),
     "both ways": (lambda layers: layers.Bidirectional(layers.LSTM(2, implementation=1)), {"LSTM"}),
-    "GRU": (lambda layers: layers.GRU(4, go_backwards=True), {"GRU"}),
+    "GRU": (lambda layers: layers.GRU(4, go_backwards=True, dropout=0.5), {"GRU"}),
     "old GRU": (lambda layers: layers.GRU(4, reset_after=False, return_sequences=True), {"GRU"}),
     "relu GRU": (lambda layers: layers.GRU(4, activation="relu"), {"While"}),
 }
@@ -123,6 +123,7 @@ def archive(path, **members):
         ('{"module": "antigravity", "class_name": "fly"}', "module 'antigravity'"),
         ('{"class_name": "TFOpLambda", "config": {"function": "io.write_file"}}', "carries code"),
         ('{"class_name": "Mine", "config": {}}', "custom layers"),
+        ('{"module": "builtins", "class_name": "function", "config": "eval"}', "function 'eval'"),
         ("{", "cannot load"),
     ],
 )

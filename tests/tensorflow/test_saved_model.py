@@ -84,6 +84,18 @@ def test_a_wrong_selection_says_what_there_is(saved, keywords, message):
         mn.load(saved, **keywords)
 
 
+def test_a_signature_key_may_be_written_as_a_tensor(saved):
+    graph = mn.load(saved, signature="embed", inputs={"x:0": [1, 3]}, outputs=["output_0:0"])
+    assert graph.outputs[0].shape == (1, 4)
+
+
+def test_a_part_of_a_saved_model_says_what_to_load(saved):
+    with pytest.raises(mn.MocoError, match="checkpoint's index"):
+        mn.load(saved / INDEX)
+    with pytest.raises(mn.MocoError, match="load it by its path"):
+        mn.load((saved / "saved_model.pb").read_bytes())
+
+
 def flip(path, at):
     data = bytearray(path.read_bytes())
     data[at] ^= 1

@@ -10,7 +10,7 @@ from moco_nb.dialects.tf import lists
 from moco_nb.dialects.tf.control_recurrent import as_recurrent_layer
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Graph, Node, TensorType, Value
+from moco_nb.ir import Graph, Node, TensorType, Value, dims
 
 Regions = tuple[Graph, ...]
 LOOPS = ("While", "StatelessWhile")
@@ -134,7 +134,9 @@ def _passes_through(body: Graph, position: int) -> bool:
     return value is body.inputs[position]
 
 
-def _with_lists_sized(b: Builder, body: Graph, inputs: Sequence[Value]) -> list[Value]:
+def _with_lists_sized(
+    b: Builder, body: Graph, inputs: Sequence[Value], may_differ: bool
+) -> list[Value]:
     """A list whose item shape is not known starts with the shape that the body writes."""
     sized = list(inputs)
     if not any(map(lists.is_blank, inputs)):
@@ -143,6 +145,8 @@ def _with_lists_sized(b: Builder, body: Graph, inputs: Sequence[Value]) -> list[
     for i, result in enumerate(_results(b, body, unknown)):
         if lists.is_blank(inputs[i]) and lists.is_filled(result):
             sizes = _sizes_of_items(b, result, inputs)
+            if sizes is None and may_differ and not all(map(dims.knowledge, result.shape[1:])):
+                raise Unsupported("the items of its list may differ in shape")
             if sizes is None:  # only running the first step tells
                 sizes = b.dims(b.inline(body, inputs)[i])[1:]
             sized[i] = lists.sized(b, inputs[i], sizes)
@@ -150,9 +154,12 @@ def _with_lists_sized(b: Builder, body: Graph, inputs: Sequence[Value]) -> list[
 
 
 @tf.op(*LOOPS)
-def while_(b: Builder, *inputs: Value, regions: Regions) -> list[Value]:
+def while_(
+    b: Builder, *inputs: Value, regions: Regions, is_concatenated: bool = False
+) -> list[Value]:
+    """Stacking a list needs items of one shape. Concatenating it promises no such thing."""
     test, body = regions
-    start = _with_lists_sized(b, body, inputs)
+    start = _with_lists_sized(b, body, inputs, is_concatenated)
     changing = [i for i in range(len(start)) if not _passes_through(body, i)]
 
     def with_invariants(state: Sequence[Value]) -> list[Value]:

@@ -100,6 +100,8 @@ def _gather(b: Builder, items: Value, indices: Value, is_range: bool) -> Value:
 
 
 def _concatenated(b: Builder, items: Value) -> list[Value]:
+    if not dims.knowledge(items.shape[1]):
+        raise Unsupported("the items of its list may differ in shape")
     count, length, *rest = b.dims(items)
     joined = b.reshape(items, [b.product([count, length]), *rest])
     return [joined, b.cast(b.fill([count], b.const(length)), "int64")]

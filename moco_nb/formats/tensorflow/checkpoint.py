@@ -12,13 +12,12 @@ import numpy as np
 from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
 from moco_nb.formats.files import snapshot
-from moco_nb.formats.tensorflow import SCHEMA
+from moco_nb.formats.tensorflow import SCHEMA, TABLE_MAGIC
 from moco_nb.formats.tensorflow.tensors import layout_of, read_varints, view
 from moco_nb.formats.wire import read_varint
 from moco_nb.ir import Array
 from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
 
-_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
 _BEST_SNAPPY_RATIO = 32
 _TRAILER_SIZE = 5
@@ -60,7 +59,7 @@ def _block_entries(table: memoryview, offset: int, size: int) -> Iterator[tuple[
 
 
 def _table_entries(table: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    if len(table) < _FOOTER_SIZE or table[-8:] != _MAGIC:
+    if len(table) < _FOOTER_SIZE or bytes(table[-8:]) != TABLE_MAGIC:
         raise InvalidModel("it is cut short")
     (*_, offset, size), _ = read_varints(table, len(table) - _FOOTER_SIZE, 4)
     read_up_to = 0
@@ -75,8 +74,8 @@ def _table_entries(table: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 def _signed_code(number: int) -> bytes:
     """A number in OrderedCode: its length in unary, then its value."""
     length = max(number, ~number).bit_length() // 7 + 1
-    header = (2**length - 1) << (7 * length)
-    return ((number % 2 ** (8 * length)) ^ header).to_bytes(length, "big")
+    header = ((1 << length) - 1) << (7 * length)
+    return ((number % (1 << 8 * length)) ^ header).to_bytes(length, "big")
 
 
 def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:

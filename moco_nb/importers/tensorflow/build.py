@@ -8,9 +8,16 @@ from typing import TypeAlias
 import numpy as np
 
 from moco_nb.dialects.tf import tf
-from moco_nb.dialects.tf.control import forwarded
-from moco_nb.errors import UsageError
-from moco_nb.importers.tensorflow.definitions import Body, Definition, Tensor, tensor_name
+from moco_nb.dialects.tf.control import LOOPS, forwarded
+from moco_nb.errors import InvalidModel, UsageError
+from moco_nb.importers.tensorflow.definitions import (
+    Body,
+    Definition,
+    Tensor,
+    check_nesting,
+    check_size,
+    tensor_name,
+)
 from moco_nb.importers.tensorflow.scopes import CALLS
 from moco_nb.ir import Array, Constant, Graph, Node, Value
 from moco_nb.ir.text import UniqueNames
@@ -40,21 +47,21 @@ class GraphBuilder:
         self._flows: set[Value] = set()
         """A TensorArray's flow is declared as a float, but here it holds the elements."""
         self._ranges: dict[Value, tuple[Value, ...]] = {}
-        self._depth = 0
+        self._loop_of: dict[Value, Node] = {}
+        self._depth = self._size = 0
 
     def run(self, body: Body, arguments: Sequence[Value], caller: str = "") -> list[Value]:
         """Emits the body's nodes. `caller` tells apart the copies of one function's."""
+        self._size += len(body.steps)
+        check_size(self._size)
         values: dict[Tensor, Value] = dict(zip(body.parameters, arguments))
         for step in body.steps:
             name = self._fresh_name(step.name, caller) if caller else step.name
-            try:
-                inputs = tuple([values[tensor] for tensor in step.inputs])
-            except KeyError as error:
-                raise _cut_inside(step.name, error.args[0][0].removesuffix(":0")) from None
+            inputs = _read(values, step.inputs)
             outputs = self._emit(step, name, inputs, name if body.function else caller)
             for index, value in enumerate(outputs):
                 values[step.name, index] = value
-        return [values[tensor] for tensor in body.results]
+        return list(_read(values, body.results))
 
     def _fresh_name(self, name: str, caller: str) -> str:
         name = self._names.claim(f"{caller}/{name}" if name in self._reserved else name)
@@ -73,7 +80,7 @@ class GraphBuilder:
             return [variable]
         if op in PLACEHOLDERS:
             if self._depth:
-                raise _cut_inside(name, name.removesuffix(":0"))
+                raise UsageError(f"{name!r} is inside a loop, so it cannot be an input.")
             self.placeholders.append(Value(step.types[0], name))
             return self.placeholders[-1:]
         if op in CALLS:
@@ -103,6 +110,10 @@ class GraphBuilder:
 
     def _add(self, node: Node) -> None:
         self.nodes.append(node)
+        if node.op.name in LOOPS:
+            self._loop_of |= dict.fromkeys(node.outputs, node)
+        elif self._loop_of:
+            self._note_concatenation(node)
         if node.op.name.startswith("TensorArray"):
             self._flows.update(value for value in node.outputs if value.type is UNKNOWN)
         elif self._flows:
@@ -111,6 +122,15 @@ class GraphBuilder:
                 if source in self._flows:
                     value.type = UNKNOWN
                     self._flows.add(value)
+
+    def _note_concatenation(self, node: Node) -> None:
+        """Tells a loop that a list that it fills is concatenated afterwards."""
+        self._loop_of |= {
+            new: self._loop_of[old] for new, old in forwarded(node) if old in self._loop_of
+        }
+        if node.op.name.startswith(("TensorListConcat", "TensorArrayConcat")):
+            for loop in filter(None, map(self._loop_of.get, node.inputs)):
+                loop.attrs = {**loop.attrs, "is_concatenated": True}
 
     def _rename(self, result: Value, call: str, index: int) -> Value:
         """A call's output keeps its name, which signatures and users refer to."""
@@ -124,6 +144,7 @@ class GraphBuilder:
         parameters = [Value(UNKNOWN, name) for name in names]
         self._flows.update(p for p, given in zip(parameters, arguments) if given in self._flows)
         self._depth += 1
+        check_nesting(self._depth)
         results = self.run(body, parameters, caller)
         self._depth -= 1
         region = Graph(parameters, self.nodes, results, name=body.function, dialect="tf")
@@ -131,7 +152,9 @@ class GraphBuilder:
         return region
 
 
-def _cut_inside(user: str, name: str) -> UsageError:
-    return UsageError(
-        f"{name!r}, which {user!r} reads, cannot be an input, as it is inside a loop or branch."
-    )
+def _read(values: Mapping[Tensor, Value], tensors: Sequence[Tensor]) -> tuple[Value, ...]:
+    try:
+        return tuple([values[tensor] for tensor in tensors])
+    except KeyError as error:
+        name = tensor_name(*error.args[0])
+        raise InvalidModel(f"{name!r} is read outside its own loop or branch.") from None

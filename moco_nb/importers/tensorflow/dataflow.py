@@ -90,7 +90,8 @@ def _close_frame(definitions: Definitions, frame: _Frame, names: UniqueNames) ->
             f"The loop {frame.name!r} does not have one condition for all its state."
         )
     starts = [definitions[merge.inputs[0][0]] for merge in frame.merges]
-    invariants = [enter for enter in frame.enters if enter not in set(starts)]
+    started = set(starts)
+    invariants = [enter for enter in frame.enters if enter not in started]
     enters, parameters = [*starts, *invariants], [*frame.merges, *invariants]
     node = Definition(
         names.claim(frame.name.removesuffix("/while_context").rstrip("/")),
@@ -134,7 +135,7 @@ class _Branch(NamedTuple):
 
     predicate: Tensor
     guard: Guard
-    count: int
+    sides: int
     merges: list[Definition]
 
 
@@ -195,7 +196,7 @@ def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
     for branch in sorted(guards.branches, key=lambda branch: -len(branch.guard)):
         merges = branch.merges
         is_case = branch.predicate in guards.indices
-        order = range(branch.count) if is_case else (1, 0)
+        order = range(branch.sides) if is_case else (1, 0)
         sides = [[merge.inputs[side] for merge in merges] for side in order]
         insides = [
             _inside(definitions, guards, results, (branch.predicate, side))

@@ -63,10 +63,14 @@ class Body:
         self.size: int = len(steps) + len(results) + sum(body.size for body in inner)
         self.depth: int = max((body.depth + 1 for body in inner), default=0)
         check_nesting(self.depth)
-        if self.size > limits.NODES:
-            raise LimitExceeded(
-                f"With its functions inlined the model has over {limits.NODES} nodes, the limit."
-            )
+        check_size(self.size)
+
+
+def check_size(size: int) -> None:
+    if size > limits.NODES:
+        raise LimitExceeded(
+            f"With its functions inlined the model has over {limits.NODES} nodes, the limit."
+        )
 
 
 def check_nesting(depth: int) -> None:

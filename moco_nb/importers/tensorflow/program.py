@@ -137,8 +137,8 @@ def _outputs(program: Program, scope: Scope, selection: Selection) -> dict[str, 
     public = program.outputs or {}
     outputs, is_complete = {}, selection.outputs is not None
     for name in selection.outputs or ():
-        if name in public:
-            outputs[name] = public[name]
+        if (key := name if name in public else name.removesuffix(":0")) in public:
+            outputs[key] = public[key]
         elif tensor := _find(program, scope, name):
             outputs[tensor_name(*tensor)] = tensor_name(*tensor)
         else:

@@ -106,7 +106,7 @@ def _thread(graph: Graph, first_values: dict[Value, Value]) -> tuple[Graph, dict
 
 def _targets(graph: Graph) -> set[Value]:
     """What updates may act on, found by following each back as far as it is the same variable."""
-    found = set()
+    found: set[Value] = set()
     for node in reversed(graph.nodes):
         name = node.op.name
         if _UPDATES.fullmatch(name):
@@ -132,7 +132,9 @@ def with_explicit_state(graph: Graph, variables: Collection[Value], selection: S
         if value not in producers or producers[value].op.name in VARIABLES
     }
     threaded, last = _thread(graph, roots)
-    lasting = [variable for variable in last if variable in variables]
+    # Keras 3 advances its dropout seeds even for inference, where nothing reads them.
+    read = threaded.pruned().use_counts
+    lasting = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
     if not lasting or _never_change(threaded, {v: last[v] for v in lasting}, selection):
         return threaded
     inputs = {v: Value(v.type, v.name) for v in lasting if v.const}
