@@ -22,6 +22,15 @@ from google.protobuf import text_format
 import moco_nb as mn
 
 
+def session() -> Any:
+    """One that runs the default graph as it is written."""
+    config = tf.compat.v1.ConfigProto()
+    config.inter_op_parallelism_threads, config.intra_op_parallelism_threads = -1, 1
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return tf.compat.v1.Session(config=config)
+
+
 def verdict(inferred: mn.TensorType, actual: Any) -> str:
     """Whether a type is "equal" to an array's, agrees but is partly "open", or is "different"."""
     dtype = tf.as_dtype(actual.dtype)
@@ -37,9 +46,9 @@ def verdict(inferred: mn.TensorType, actual: Any) -> str:
     return "equal" if inferred.dtype and inferred.shape == actual.shape else "open"
 
 
-def verdicts(graph: mn.Graph, session: Any, feeds: Mapping[str, Any]) -> dict[str, str]:
+def verdicts(graph: mn.Graph, runner: Any, feeds: Mapping[str, Any]) -> dict[str, str]:
     """A verdict on each numeric tensor that both graphs have."""
-    tensors = {t.name: t for op in session.graph.get_operations() for t in op.outputs}
+    tensors = {t.name: t for op in runner.graph.get_operations() for t in op.outputs}
     types = {name if ":" in name else f"{name}:0": v.type for name, v in graph.values.items()}
     fetches = {
         name: tensors[name]
@@ -47,9 +56,9 @@ def verdicts(graph: mn.Graph, session: Any, feeds: Mapping[str, Any]) -> dict[st
         if name in tensors
         and type_.dtype not in ("string", "resource", "variant")
         and tensors[name].dtype not in (tf.string, tf.resource, tf.variant)
-        and session.graph.is_fetchable(tensors[name].op)
+        and runner.graph.is_fetchable(tensors[name].op)
     }
-    return {name: verdict(types[name], got) for name, got in session.run(fetches, feeds).items()}
+    return {name: verdict(types[name], got) for name, got in runner.run(fetches, feeds).items()}
 
 
 def check(path: Path, case: Mapping[str, Any]) -> dict[str, str]:
@@ -68,9 +77,9 @@ def check(path: Path, case: Mapping[str, Any]) -> dict[str, str]:
     fixed = {name: feed for name, feed in feeds.items() if "value" in specs[name]}
     shapes = {name: feed.shape for name, feed in feeds.items() if name not in fixed}
     graph = mn.load(path, inputs=shapes, outputs=case["outputs"], constants=fixed)
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    with tf.Graph().as_default(), session() as runner:
         tf.import_graph_def(proto, name="")
-        return verdicts(graph, session, feeds)
+        return verdicts(graph, runner, feeds)
 
 
 def main(suite: Path) -> int:

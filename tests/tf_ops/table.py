@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_library, op_def_registry
 
 import moco_nb as mn
-from scripts.check_types import verdicts
+from scripts.check_types import session, verdicts
 from tests.support import RUN, assert_close, sample
 
 
@@ -76,15 +76,6 @@ def build(op, operands, attrs):
     tensors = [tensor(operand) for operand in operands]
     results = apply(op, *tensors, **attrs) if isinstance(op, str) else op(*tensors, **attrs)
     return tf.nest.flatten(results), feeds
-
-
-def session():
-    config = tf.compat.v1.ConfigProto(
-        inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1
-    )
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-    return tf.compat.v1.Session(config=config)
 
 
 def check(case, reference=None):

@@ -86,6 +86,7 @@ SLICES = [
         sized=False,
     ),
     row("TensorStridedSliceUpdate", X, [0, 1], [4, 2], [2, 1], fed(2), shrink_axis_mask=2),
+    row("StridedSlice", X, [-1], [0], [1], begin_mask=1, shrink_axis_mask=1),
     row("StridedSliceGrad", [4, 3], [3], [0], [-2], fed(2, 3)),
 ]
 

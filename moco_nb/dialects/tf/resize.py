@@ -43,7 +43,7 @@ def _column(b: Builder, count: Size) -> Value:
 
 
 def _step(b: Builder, old: Size, new: Size, align_corners: bool) -> Value:
-    corners = b.cast(b.greater(new, 1), "int32") if align_corners else 0
+    corners = b.cast(b.greater(b.minimum(old, new), 1), "int32") if align_corners else 0
     return b.div(_real(b, b.sub(old, corners)), _real(b, b.sub(new, corners)))
 
 

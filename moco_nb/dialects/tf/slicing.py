@@ -84,10 +84,10 @@ def strided_slice(
         last = None if end_mask >> i & 1 else stop
         if shrink_axis_mask >> i & 1:
             dropped.append(axis)
-            if first is None or isinstance(first, int):
-                bounds[axis] = first or 0, (first or 0) + 1 or END, 1
+            if isinstance(start, int):
+                bounds[axis] = start, start + 1 or END, 1
             else:
-                x = b.gather(x, b.unsqueeze(b.wrap_indices(first, b.dim(x, axis)), [0]), axis)
+                x = b.gather(x, b.unsqueeze(b.wrap_indices(start, b.dim(x, axis)), [0]), axis)
         elif isinstance(step, int):
             from_edge, to_edge = (0, END) if step > 0 else (-1, -END)
             bounds[axis] = (
