@@ -71,6 +71,16 @@ WINDOWS = [
         kernel_shape=[2, 2],
         strides=[2, 2],
     ),
+    *[
+        row(op, image(1, 2, 6, 7), kernel_shape=[2, 3], strides=[3, 2], auto_pad="SAME_LOWER")
+        for op in ("MaxPool", "AveragePool")
+    ],
+    row("AveragePool", fed(real(1, 2, 6, 6)), kernel_shape=[7, 7], strides=[7, 7]),
+    row("ConvTranspose", IMAGE, real(4, 2, 1, 2), strides=[2, 3], auto_pad="SAME_UPPER"),
+    *[
+        row("MaxPool", IMAGE, kernel_shape=[1, 2], strides=[4, 6], auto_pad=pad, outputs=2)
+        for pad in SAMES
+    ],
     *[row(f"Global{op}Pool", IMAGE) for op in ("Average", "Max", "Lp")],
 ]
 RESIZING = [
@@ -90,6 +100,12 @@ RESIZING = [
     ],
     resize(x(2, 5, 4, 3), scales=[1, 2.0, 2, 1], mode="linear"),
     resize(image(1, 2, 3, 4, 3), scales=[1, 1, 2.0, 1.5, 2], mode="linear"),
+    resize(
+        image(1, 2, 6, 7),
+        sizes=[1, 2, 16, 8],
+        coordinates="asymmetric",
+        nearest_mode="round_prefer_ceil",
+    ),
     resize(image(2, 3, 5), scales=[1, 1, 2.0], mode="linear"),
     resize(x(2, 3, 4, 5, dtype="int32"), scales=fed([1, 1, 1.5, 2])),
     resize(sizes=fed([2, 4, 5, 9]), mode="linear"),
@@ -295,6 +311,20 @@ FUSED = [
     ),
 ]
 
+CACHES = real(12, 2, low=-1, high=1), real(12, 2, low=-1, high=1)
+DECODERS = [
+    row(MS + "RotaryEmbedding", HIDDEN, fed([3]), *CACHES),
+    row(
+        MS + "RotaryEmbedding",
+        x(2, 2, 3, 6, opens=[0]),
+        Fed(np.array([[0, 4, 8], [1, 2, 3]]), [0]),
+        *CACHES,
+        interleaved=1,
+        rotary_embedding_dim=4,
+        num_heads=2,
+    ),
+]
+
 
 def codes(*shape, dtype="uint8"):
     return real(*shape, dtype=dtype, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max)
@@ -365,7 +395,7 @@ QUANTIZED = [
 
 @pytest.mark.parametrize(
     "case",
-    [*WINDOWS, *RESIZING, *SAMPLING, *NORMALIZING, *RECURRENT, *FUSED, *QUANTIZED],
+    [*WINDOWS, *RESIZING, *SAMPLING, *NORMALIZING, *RECURRENT, *FUSED, *DECODERS, *QUANTIZED],
     ids=label,
 )
 def test_matches_onnxruntime(case):

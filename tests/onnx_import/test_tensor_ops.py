@@ -78,6 +78,7 @@ SHAPES = [
     row("Slice", x(5, 6), [-99, 99], [-BIG, 1], [0, 1], [-1, -3]),
     row("Slice", x(5, 6), fed([1]), fed([BIG]), [1]),
     row("Slice", x(5, 6), fed([99, 1]), fed([-BIG, BIG]), fed([-1, 0]), fed([-2, 3])),
+    row("Slice", x(5, 6), [3], fed([BIG]), [0], fed([-1])),
     row("Split", x(2, 6), axis=1, outputs=3, v=13),
     row("Split", x(2, 7), axis=-1, num_outputs=3, outputs=3),
     row("Split", x(5, 2), split=[2, 3], outputs=2, v=11),

@@ -79,8 +79,7 @@ def _crops(x: Value, window: Window, attrs: dict[str, Any]) -> Pads:
     if wanted or auto_pad.startswith("SAME"):
         for i, (extent, stride) in enumerate(zip(window.extents, window.strides)):
             total = extent + extras[i] - stride
-            if wanted:
-                total += stride * x.static_dim(2 + i) - wanted[i]
+            total = total + stride * x.static_dim(2 + i) - wanted[i] if wanted else max(total, 0)
             before = max(total + (auto_pad != "SAME_UPPER"), 0) // 2
             pads[i] = before, total - before
     return tuple((before, after - n) for (before, after), n in zip(pads, extras, strict=True))

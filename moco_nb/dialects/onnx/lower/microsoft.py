@@ -10,6 +10,7 @@ from moco_nb.canonical import Builder
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.activations import named_activation, swish
 from moco_nb.dialects.onnx.lower.convolution import conv
+from moco_nb.dialects.onnx.lower.library import expand
 from moco_nb.dialects.onnx.lower.linear import gemm, scaled
 from moco_nb.dialects.onnx.lower.normalization import (
     layer_normalization,
@@ -179,6 +180,21 @@ def multi_head_attention(b: Builder, *inputs: Any, **attrs: Any) -> Value:
         _refuse(bias_with_split_heads=parts[1].rank != 3)
         parts = list(map(b.add, parts, b.split(bias, 0, [x.static_dim(2) for x in parts])))
     return _attend(b, parts, mask, score_bias, attrs)
+
+
+@_op("RotaryEmbedding")
+def rotary_embedding(
+    b: Builder, x: Value, positions: Value, cos: Value, sin: Value, **attrs: Any
+) -> list[Value]:
+    """The standard op, but one position may stand for a run, and the caches give the head size."""
+    _refuse(scale=attrs.get("scale", 1) != 1, packed_batching=attrs.get("is_packed_batching"))
+    length = b.dim(x, -2)
+    if positions.rank < 2:
+        positions = b.add(positions, b.cast(b.range(0, length), positions.dtype))
+    positions = b.broadcast_to(positions, [b.dim(x, 0), length])
+    if x.rank == 3 and not attrs.get("num_heads"):
+        attrs["num_heads"] = x.static_dim(2) // (2 * cos.static_dim(1))
+    return expand(b, x, cos, sin, positions, **attrs | {"op_name": "RotaryEmbedding", "opset": 23})
 
 
 @_op("QLinearAdd", "QLinearMul")

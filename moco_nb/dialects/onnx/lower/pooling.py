@@ -23,32 +23,51 @@ class _Pool:
     """A pooling's geometry. `padding` includes what ceil_mode adds to the `stated` padding."""
 
     def __init__(self, b: Builder, x: Value, attrs: dict[str, Any]) -> None:
-        self.b, self.x, auto_pad = b, x, attrs.get("auto_pad", "")
+        self.b, auto_pad = b, attrs.get("auto_pad", "")
+        self._auto_pad = auto_pad
         self.window = Window.of(attrs["kernel_shape"], attrs.get("strides"), attrs.get("dilations"))
         require(len(self.window.kernel) == x.rank - 2, "the window and the input differ in rank")
-        self.stated = self.padding = padding_of(x, self.window, auto_pad, attrs.get("pads"))
+        self.x = self.centred(x)
+        self.stated = self.padding = padding_of(self.x, self.window, auto_pad, attrs.get("pads"))
         self.is_swapped = self.stated == "same" and auto_pad == "SAME_LOWER"
-        if attrs.get("ceil_mode") and self.stated != "same":
-            self.padding = self._rounded_up(self.stated)
+        if self.stated != "same":
+            self.padding = self._with_partial_window(self.stated, attrs.get("ceil_mode", 0))
 
-    def _rounded_up(self, pads: Pads) -> Pads:
-        """Room for a last, partial window, provided that it starts inside the input."""
+    def centred(self, x: Value) -> Value:
+        """Where strides outrun the window, SAME pads by a negative amount, which skips a start."""
+        b, window = self.b, self.window
+        for axis, (extent, stride) in enumerate(zip(window.extents, window.strides), 2):
+            if self._auto_pad.startswith("SAME") and stride > extent + 1:
+                spare = b.sub(b.floor_mod(b.sub(b.dim(x, axis), 1), stride), extent - 1)
+                spare = b.maximum(b.sub(spare, int(self._auto_pad == "SAME_LOWER")), 0)
+                x = b.slice_axis(x, axis, b.floor_div(spare, 2))
+        return x
+
+    def _with_partial_window(self, pads: Pads, ceil_mode: int) -> Pads:
+        """Room for a last window that starts inside the input and ends past the padding.
+
+        Without ceil_mode there is one only if no other fits, as ONNX rounds the count toward zero.
+        """
         result = []
         for size, extent, stride, (before, after) in zip(
             self.x.shape[2:], self.window.extents, self.window.strides, pads
         ):
             most = max(min(after + stride - 1, extent - 1), after)
-            unused = (size + before + most - extent) % stride if isinstance(size, int) else 0
-            result.append((before, max(most - unused, after)))
+            if not isinstance(size, int):
+                after = most if ceil_mode else after
+            elif ceil_mode or size + before + after < extent:
+                after = max(most - (size + before + most - extent) % stride, after)
+            result.append((before, after))
         return tuple(result)
 
     def pooled(self, op: Op, x: Value, padding: Padding | str) -> Value:
-        axes = range(2, x.rank) if self.is_swapped and padding == "same" else ()
-        geometry = self.window._asdict()
-        y = self.b.pool(
-            op, self.b.reverse(x, axes), **geometry, padding=padding, channels_last=False
-        )
-        return self.b.reverse(y, axes)
+        b = self.b
+        if not (self.is_swapped and padding == "same"):
+            return b.pool(op, x, **self.window._asdict(), padding=padding, channels_last=False)
+        if op is ops.MaxPool:
+            return self.pooled(op, self.padded(x, "same", value_range(x.dtype)[0]), "valid")
+        ones = b.fill([1, 1, *b.dims(x)[2:]], 1, x.dtype)
+        return b.div(*(self.pooled(op, self.padded(v, "same", 0), "valid") for v in (x, ones)))
 
     def padded(self, x: Value, padding: Padding, fill: float) -> Value:
         pairs = self.b.window_pads(x, self.window, padding, False)
@@ -61,20 +80,20 @@ class _Pool:
 @onnx.op("MaxPool")
 def max_pool(b: Builder, x: Value, **attrs: Any) -> list[Value]:
     pool = _Pool(b, x, attrs)
-    y = pool.pooled(ops.MaxPool, x, pool.padding)
+    y = pool.pooled(ops.MaxPool, pool.x, pool.padding)
     if len(attrs["output_types"]) < 2 or math.prod(pool.window.kernel) > _MOST_TAPS:
         return [y]
-    return [y, _winners(b, pool, y, attrs.get("storage_order", 0))]
+    return [y, _winners(b, pool, x, y, attrs.get("storage_order", 0))]
 
 
-def _winners(b: Builder, pool: _Pool, y: Value, column_major: int) -> Value:
+def _winners(b: Builder, pool: _Pool, x: Value, y: Value, column_major: int) -> Value:
     """The flat position of the first maximum in each window."""
-    x, window = pool.x, pool.window
+    window = pool.window
     order = [0, 1, *range(x.rank - 1, 1, -1)] if column_major else range(x.rank)
     stored = [b.dim(x, axis) for axis in order]
     positions = b.transpose(b.reshape(b.range(0, b.product(stored)), stored), order)
-    x = pool.padded(x, pool.padding, value_range(x.dtype)[0])
-    positions = pool.padded(positions, pool.padding, -1)
+    x = pool.padded(pool.x, pool.padding, value_range(x.dtype)[0])
+    positions = pool.padded(pool.centred(positions), pool.padding, -1)
     found = b.const(-1)
     for tap in reversed(list(np.ndindex(window.kernel))):
         begin = [k * dilation for k, dilation in zip(tap, window.dilations)]
@@ -91,11 +110,11 @@ def _winners(b: Builder, pool: _Pool, y: Value, column_major: int) -> Value:
 def average_pool(b: Builder, x: Value, **attrs: Any) -> Value:
     pool = _Pool(b, x, attrs)
     if not attrs.get("count_include_pad"):
-        return pool.pooled(ops.AvgPool, x, pool.padding)
+        return pool.pooled(ops.AvgPool, pool.x, pool.padding)
     uncounted: Padding | str = "valid"
     if pool.padding != "same" and pool.stated != "same":
         uncounted = tuple((0, a[1] - s[1]) for a, s in zip(pool.padding, pool.stated))
-    return pool.pooled(ops.AvgPool, pool.padded(x, pool.stated, 0), uncounted)
+    return pool.pooled(ops.AvgPool, pool.padded(pool.x, pool.stated, 0), uncounted)
 
 
 def _power(b: Builder, x: Value, p: float) -> Value:
@@ -107,7 +126,8 @@ def _power(b: Builder, x: Value, p: float) -> Value:
 @onnx.op("LpPool")
 def lp_pool(b: Builder, x: Value, **attrs: Any) -> Value:
     pool, p = _Pool(b, x, attrs), attrs.get("p", 2)
-    mean = pool.pooled(ops.AvgPool, pool.padded(_power(b, b.abs(x), p), pool.padding, 0), "valid")
+    powers = pool.padded(_power(b, b.abs(pool.x), p), pool.padding, 0)
+    mean = pool.pooled(ops.AvgPool, powers, "valid")
     return _power(b, b.mul(mean, math.prod(pool.window.kernel)), 1 / p)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from moco_nb.ir import Value, dims
 from moco_nb.ir.dtypes import FLOATS
 
 _CROP = "tf_crop_and_resize"
+_TIE = 1e-6
+"""How near to halfway between two elements counts as halfway."""
 _CANONICAL_COORDINATES = ("asymmetric", "half_pixel", "align_corners")
 _HALF_PIXELS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 
@@ -70,7 +73,7 @@ def resize(b: Builder, x: Value, *operands: Value | None, **attrs: Any) -> Value
             if not (start.const and end.const and (start.item, end.item) == (0, 1)):
                 axes[i] = axes[i]._replace(roi=(start, end))
     changed = [i for i, axis in axes.items() if axis.whole_scale != 1 or axis.roi]
-    if not changed:
+    if all(axes[i].new == axes[i].old and not axes[i].roi for i in changed):
         return x
     return _as_canonical(b, x, axes, changed, how) or _filtered(b, x, axes, changed, how)
 
@@ -193,9 +196,13 @@ def _inside(b: Builder, positions: Value, axis: _Axis) -> Value:
 
 
 def _nearest(b: Builder, at: Value, axis: _Axis, how: _Filter) -> Value:
+    def rounded(is_past: Callable[..., Value], middle: float) -> Value:
+        below = b.floor(at)
+        return b.add(below, *floats(b, is_past(b.sub(at, below), middle)))
+
     roundings = {
-        "round_prefer_floor": lambda: b.ceil(b.sub(at, 0.5)),
-        "round_prefer_ceil": lambda: b.floor(b.add(at, 0.5)),
+        "round_prefer_floor": lambda: rounded(b.greater, 0.5 + _TIE),
+        "round_prefer_ceil": lambda: rounded(b.greater_equal, 0.5 - _TIE),
         "floor": lambda: b.floor(at),
         "ceil": lambda: b.ceil(at),
         "simple": lambda: b.where(b.less(axis.scale, 1), b.ceil(at), b.floor(at)),

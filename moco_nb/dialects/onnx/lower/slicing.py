@@ -51,14 +51,19 @@ def slice_(
         elif step < 0:
             if begin[axis] != -1:  # a start before the first element is that element
                 begin[axis] = b.maximum(begin[axis], b.neg(b.dim(x, axis)))
-            if end[axis] == END:  # as onnxruntime reads it
-                end[axis] = -END
+            end[axis] = _backwards_end(b, end[axis])
         steps.append(step)
     return b.slice(x, begin, end, steps)
 
 
+def _backwards_end(b: Builder, end: Size) -> Value:
+    """onnxruntime reads the largest integer as "all the way" in either direction."""
+    return b.where(b.equal(end, END), -END, end)
+
+
 def _positions(b: Builder, length: Size, begin: Size, end: Size, step: Value) -> Value:
     back = b.cast(b.less(step, 0), "int32")
+    end = b.where(b.less(step, 0), _backwards_end(b, end), end)
     begin, end = (b.where(b.less(n, 0), b.add(b.minimum(n, 0), length), n) for n in (begin, end))
     last = b.sub(length, back)
     begin = b.minimum(b.maximum(begin, 0), last)
