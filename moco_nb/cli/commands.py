@@ -15,6 +15,7 @@ from moco_nb.formats.files import save_atomically
 from moco_nb.ir import TensorType
 from moco_nb.ir.graph import views
 from moco_nb.options import TARGETS, Options
+from moco_nb.progress import progress
 
 
 def _keywords(arguments: Namespace) -> dict[str, Any]:
@@ -43,9 +44,9 @@ def convert(arguments: Namespace) -> Outcome:
         from multiprocessing import get_context
 
         with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
-            outcomes = list(pool.map(attempt, jobs))
+            outcomes = list(progress(pool.map(attempt, jobs), "Converting", len(jobs)))
     else:
-        outcomes = list(map(attempt, jobs))
+        outcomes = list(map(attempt, progress(jobs, "Converting")))
     written = [path for path, outcome in zip(destinations, outcomes) if outcome.ok]
     lines = [*(outcome.text for outcome in outcomes), f"Converted {len(written)} of {len(jobs)}."]
     return Outcome(written, "\n".join(lines), len(written) == len(jobs))

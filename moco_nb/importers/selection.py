@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from moco_nb.canonical import infer
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.ir import Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, numpy_dtype
@@ -38,8 +39,9 @@ def select(graph: Graph, selection: Selection) -> Graph:
     constants = {graph.value(name): data for name, data in selection.constants.items()}
     if len(inputs) + len(constants.keys() - inputs.keys()) < len(selection.cuts):
         raise UsageError("A tensor is named more than once in inputs= and constants=.")
-    new = {old: _input(old, type_) for old, type_ in inputs.items()}
-    new |= {old: _constant(old, data) for old, data in constants.items()}
+    known = _known_at_cuts(graph, [*inputs, *constants])
+    new = {old: _input(known[old], type_) for old, type_ in inputs.items()}
+    new |= {old: _constant(known[old], data) for old, data in constants.items()}
 
     outputs, output_names = graph.outputs, graph.output_names
     if selection.outputs is not None:
@@ -78,6 +80,15 @@ def select(graph: Graph, selection: Selection) -> Graph:
     )
     _name_open_dims(selected.inputs)
     return selected.annotate(selection.hints) if selection.hints else selected
+
+
+def _known_at_cuts(graph: Graph, cuts: list[Value]) -> dict[Value, Value]:
+    """Each cut value, with the type that the nodes before it give it where the file states none."""
+    known = {value: value for value in cuts}
+    if inner := [value for value in cuts if value in graph.producers]:
+        before = Graph(graph.inputs, graph.nodes, inner).pruned()
+        known |= {old: Value(new.type, old.name) for old, new in zip(inner, infer(before).outputs)}
+    return known
 
 
 def _plainest(name: str, value: Value) -> str:

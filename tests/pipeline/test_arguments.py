@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import moco_nb as mn
+from moco_nb import examples
 from moco_nb.ir.dims import plain_shape
 from tests.pipeline.models import CUSTOM, TWO_INPUTS, node, placeholder
 from tests.support import op_names, run_tflite
@@ -26,6 +27,13 @@ def test_open_sizes_are_named(size, name):
 def test_an_inner_tensor_cuts_the_graph():
     result = mn.convert(MODEL, inputs={"sum": [1, 3]})
     assert run_tflite(bytes(result), [X])[0].tolist() == [[1, 0, 2]]
+
+
+@pytest.mark.parametrize("to", ["onnx", "tflite"])
+def test_a_cut_takes_the_type_that_inference_finds(to):
+    model = examples.digits_onnx() if to == "onnx" else bytes(mn.convert(examples.digits()))
+    cut = mn.load(model, inputs=["conv1/Relu"]).inputs[0]
+    assert (cut.dtype, sorted(cut.shape[1:])) == ("float32", [8, 8, 24])
 
 
 def test_constants_replace_inputs_and_outputs_keep_their_order():
