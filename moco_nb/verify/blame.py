@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 
 from moco_nb.ir import Graph
 from moco_nb.rewrite import History, PassRecord
 from moco_nb.verify.ends import Ends
 from moco_nb.verify.jobs import CannotRun, RunFailed
-from moco_nb.verify.measures import Criterion, Error
+from moco_nb.verify.measures import Criterion, Error, is_float
 from moco_nb.verify.models import INTERPRETER, Model
 from moco_nb.verify.nodes import NodeComparison
 from moco_nb.verify.outputs import Trial
 from moco_nb.verify.report import Fault
+from moco_nb.verify.rounding import Rounding
 
 
 class Blame:
@@ -21,6 +23,7 @@ class Blame:
 
     def __init__(self, history: History, reference: Model, trial: Trial, exact: Criterion) -> None:
         self._history, self._reference, self._trial, self._exact = history, reference, trial, exact
+        self._rounding = Rounding(reference, trial.feed, exact)
         records = history.records
         count = next((i for i, r in enumerate(records) if r.stage == "quantized"), len(records))
         self._lossless = [record for record in records[:count] if record.after is not record.before]
@@ -35,12 +38,15 @@ class Blame:
             raise
         except RunFailed:
             return True
-        return any(
-            array is None
-            or array.shape != want.shape
-            or not self._exact.accepts(Error().add(want, array), want.dtype.kind not in "biuOSU")
-            for want, array in ends.outputs(self._trial.want, got)
-        )
+        for i, (want, array) in enumerate(ends.outputs(self._trial.want, got)):
+            if array is None or array.shape != want.shape:
+                return True
+            error = Error().add(want, array)
+            if not (
+                self._exact.accepts(error, is_float(want)) or self._rounding.explains(i, error)
+            ):
+                return True
+        return False
 
     def before_quantizing(self) -> Fault | None:
         """A fault that the noise of quantisation could hide."""
@@ -78,10 +84,8 @@ class Blame:
         nodes = NodeComparison(
             self._reference, Model(imported), Ends(imported, imported), self._exact, False
         )
-        try:
+        with suppress(RunFailed):
             nodes.add(self._trial.feed)
-        except RunFailed:
-            pass
         fault = nodes.first_fault(imported.outputs) or Fault()
         culprit = (
             f"the lowering of {fault.op}, or a change to the loaded graph"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.importers import open_source
-from moco_nb.ir import Graph, Node, TensorType
+from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.emitter import flattened
 from moco_nb.pipeline import load
@@ -19,7 +19,7 @@ from moco_nb.verify.blame import Blame
 from moco_nb.verify.ends import Ends
 from moco_nb.verify.inputs import RANGES, SPARE_RANGES, Draws, given_feeds
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import TOLERANCE, Criterion, coarseness, criterion_for
+from moco_nb.verify.measures import TOLERANCE, Criterion, Precision, criterion_for, precision_of
 from moco_nb.verify.models import Converted, Model, source_of
 from moco_nb.verify.nodes import NodeComparison
 from moco_nb.verify.outputs import Comparison
@@ -113,7 +113,8 @@ def _model(given: Any, keywords: dict[str, Any], settings: Settings) -> Model:
 
 def _calibrated_ranges(graph: Graph) -> dict[int, tuple[float, float]]:
     """By position, the span that each input is quantised to, past which it would only clip."""
-    origin, spans = {value: i for i, value in enumerate(graph.inputs)}, {}
+    origin = {value: i for i, value in enumerate(graph.inputs)}
+    spans: dict[int, tuple[float, float]] = {}
     for node in flattened(graph.nodes):
         if node.inputs and node.inputs[0] in origin:
             position = origin[node.inputs[0]]
@@ -135,10 +136,18 @@ class _Check:
         self._reference, self._candidate, self._settings = reference, candidate, settings
         self._result, self._notes = result, list[str]()
         self._ends = Ends(reference.graph, candidate.graph, is_foreign=result is None)
-        self._criterion = criterion_for(reference.graph, candidate.graph)
+        before, self._precision = precision_of(reference.graph), precision_of(candidate.graph)
+        self._exact = self._criterion = criterion_for(before, before)
+        """What every stage must meet, unless it quantises."""
+        if result is None:
+            self._criterion = criterion_for(before, self._precision)
+        elif "quantized" in result.stages:
+            self._criterion = criterion_for(Precision.FULL, self._precision)
         if settings.tolerance is not None or settings.min_snr is not None:
             tolerance = TOLERANCE if settings.tolerance is None else settings.tolerance
+            is_exact = self._exact == self._criterion
             self._criterion = Criterion(tolerance, settings.min_snr)
+            self._exact = self._criterion if is_exact else self._exact
         self._outputs = Comparison(reference, candidate, self._ends, self._criterion)
 
     def report(self, samples: Any) -> Report:
@@ -148,9 +157,7 @@ class _Check:
         failing = [v for v, row in zip(reference.graph.outputs, rows) if row.verdict == "differs"]
         nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
         if self._result and outputs.worst and not outputs.failure:
-            exact = criterion_for(reference.graph, reference.graph)
-            exact = exact if self._result.options.quantize else self._criterion
-            blame = Blame(self._result.history, reference, outputs.worst, exact)
+            blame = Blame(self._result.history, reference, outputs.worst, self._exact)
             if (
                 cause := blame.find(self._candidate.runtime)
                 if failing
@@ -166,6 +173,11 @@ class _Check:
                 rows = [row._replace(verdict="differs", detail=detail) for row in rows]
         if failing and not self._settings.per_node and not (fault and fault.node):
             self._notes.append("per_node=True (--per-node) finds the first node at fault.")
+        if unstable := len(outputs.unstable):
+            self._notes.append(
+                f"Differences on {unstable} of the inputs are left out: rounding alone moves the "
+                "source's own outputs as far."
+            )
         if outputs.refused:
             self._notes.append(
                 f"The source did not take {outputs.refused} of the inputs: {outputs.refusal}."
@@ -204,7 +216,7 @@ class _Check:
             return "calibration sample"
         draws = Draws(graph, self._ends.input_types(), settings.seed)
         spans = {}
-        if coarseness(self._candidate.graph) > 1:
+        if self._precision == Precision.QUANTIZED:
             spans = self._ends.of_reference(_calibrated_ranges(self._candidate.graph))
 
         def run(ranges: Any) -> None:
@@ -221,7 +233,7 @@ class _Check:
             self._notes.append("Only one size was found that the open inputs take.")
         return "seeded input"
 
-    def _per_node(self, failing: list[Any]) -> tuple[dict[Node, NodeRow], Fault | None]:
+    def _per_node(self, failing: list[Value]) -> tuple[dict[Node, NodeRow], Fault | None]:
         outputs = self._outputs
         if not outputs.worst:
             return {}, None

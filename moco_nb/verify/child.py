@@ -20,6 +20,7 @@ from typing import Any
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, RunFailed, complaint
 
 _IDLE_SECONDS = 120
+_SECONDS_TO_OPEN = 300
 _children: dict[tuple[int, str], Child] = {}
 
 
@@ -39,7 +40,7 @@ class Child:
                     self._start()
                 if self._job is not job:
                     self._job = None
-                    self._ask(job, timeout, CannotRun)
+                    self._ask(job, max(timeout, _SECONDS_TO_OPEN), CannotRun)
                     self._job = job
                 results: Arrays = self._ask(feeds, timeout, RunFailed)
                 return results

@@ -59,11 +59,12 @@ def _layouts(rank: int) -> list[Perm]:
     return [tuple(range(rank)), *([to_channels_last(rank), to_channels_first(rank)] * (rank > 2))]
 
 
-def _fitting_layout(own: Value, other: Value) -> Perm | None:
+def _fitting_layout(own: Value, other: Value, likeliest: Perm = ()) -> Perm | None:
     """How `own` must be transposed to have the shape of `other`."""
     if own.type.shape is None or other.type.shape is None:
         return ()
-    for perm in _layouts(own.rank) if own.rank == other.rank else ():
+    layouts = [likeliest] * bool(likeliest) + _layouts(own.rank)
+    for perm in layouts if own.rank == other.rank else ():
         pairs = zip((own.shape[axis] for axis in perm), other.shape)
         if all(a == b or not dims.is_static((a, b)) for a, b in pairs):
             return perm if list(perm) != sorted(perm) else ()
@@ -98,7 +99,8 @@ class Ends:
         """The outputs that have no namesake, for which `rematch` looks by value."""
         self._sources: list[int] = list(range(len(candidate.inputs)))
         self._places: list[int | None] = list(range(len(reference.outputs)))
-        perms = candidate.metadata.get("io_perms", {})
+        is_moved = is_foreign and "io_perms" in reference.metadata
+        perms = {} if is_moved else candidate.metadata.get("io_perms", {})
         self._input_perms = [
             perms.get("inputs", {}).get(name, ()) for name in candidate.input_names
         ]
@@ -113,9 +115,7 @@ class Ends:
     def _pair_inputs(self) -> None:
         own, others = ([(v.name, v) for v in g.inputs] for g in (self._candidate, self._reference))
         for i, ((name, value), j) in enumerate(zip(own, _pair(own, others))):
-            perm = (
-                None if j is None else self._input_perms[i] or _fitting_layout(others[j][1], value)
-            )
+            perm = None if j is None else _fitting_layout(others[j][1], value, self._input_perms[i])
             if j is None or perm is None:
                 listed = ", ".join(f"{name!r} ({other.type})" for name, other in others) or "none"
                 raise UsageError(
@@ -196,10 +196,16 @@ class Ends:
             for array, value, j in zip(want, self._reference.outputs, self._places)
         ]
 
+    def output_pairs(self) -> list[tuple[Value, Value]]:
+        places = zip(self._reference.outputs, self._places)
+        return [(value, self._candidate.outputs[j]) for value, j in places if j is not None]
+
     def _restored(self, got: Array, place: int, shape: tuple[int, ...]) -> Array:
         got = real(got, self._candidate.outputs[place])
         if perm := self._output_perms[place]:
-            return got.transpose(np.argsort(perm))
+            back = got.transpose(np.argsort(perm))
+            if back.shape == shape or not self._is_foreign:
+                return back
         if self._is_foreign and got.shape != shape:
             for moved in (got.transpose(perm) for perm in _layouts(got.ndim)):
                 if moved.squeeze().shape == tuple(size for size in shape if size != 1):
@@ -207,17 +213,6 @@ class Ends:
                     self.notes += [note] * (note not in self.notes)
                     return moved.reshape(shape)
         return got
-
-    def step(self, output: int) -> float:
-        """The coarser of the two grids that an output lies on; 0 for floats."""
-        place = self._places[output]
-        values = [
-            self._reference.outputs[output],
-            *([] if place is None else [self._candidate.outputs[place]]),
-        ]
-        return max(
-            (max(v.type.quantization.scales) for v in values if v.type.quantization), default=0
-        )
 
     def of_reference(self, by_input: Mapping[int, _Entry]) -> dict[int, _Entry]:
         """Entries for the candidate's inputs, under the positions of the reference's."""

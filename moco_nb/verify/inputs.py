@@ -97,7 +97,7 @@ def _shapes(graph: Graph, types: Sequence[TensorType]) -> list[Shapes]:
 
 
 def _index_limits(graph: Graph, shapes: Shapes) -> dict[Value, int]:
-    """For each integer that ends up as an index, the length of the shortest axis that it indexes."""
+    """For each integer that ends up as an index, the length of the shortest axis it indexes."""
     sizes = {
         d: n for v, shape in zip(graph.inputs, shapes) for d, n in zip(v.type.shape or (), shape)
     }
@@ -175,14 +175,3 @@ class Draws:
         else:
             data = random.uniform(*span, shape)
         return np.asarray(data).astype(numpy_dtype(dtype))
-
-
-def nudged(feed: Feed, seed: int) -> Feed:
-    """With each float moved by a few roundings."""
-    random = np.random.default_rng(seed)
-    return [
-        np.asarray(x * random.uniform(1 - 2e-6, 1 + 2e-6, x.shape), x.dtype)
-        if x.dtype.kind == "f"
-        else x
-        for x in feed
-    ]

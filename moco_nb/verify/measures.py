@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Error:
         self.absolute = self.signal = self.noise = 0.0
         self.count = self.unequal = 0
         self._channels: dict[tuple[int, int], Array] = {}
-        """By axis and its length: each channel's signal, noise, and counts of all and of non-zero."""
+        """By axis and length: each channel's signal, noise, count, and count of non-zeros."""
 
     def add(self, want: Array, got: Array, axes: Iterable[int] = ()) -> Error:
         self.count += want.size
@@ -89,6 +90,10 @@ class Error:
         return found
 
 
+def is_float(array: Array) -> bool:
+    return array.dtype.kind not in "biuOSU"
+
+
 def _wide(array: Array) -> type:
     return complex if array.dtype.kind == "c" else float
 
@@ -116,31 +121,39 @@ class Criterion(NamedTuple):
         return f"a signal-to-noise ratio of {self.min_snr:g} dB or more, and no ruined channel"
 
 
-def coarseness(graph: Graph) -> int:
-    """0 for full precision, 1 for 16-bit floats, 2 for quantised numbers."""
-    level = 0
+class Precision(IntEnum):
+    FULL = 0
+    HALF_WEIGHTS = 1
+    HALF = 2
+    QUANTIZED = 3
+
+
+def precision_of(graph: Graph) -> Precision:
+    """The coarsest numbers in a graph of any dialect."""
+    found = Precision.FULL
     for node in graph.walk():
-        for part in (node, *flattened([node])):
-            types = [value.type for value in (*part.inputs, *part.outputs) if value]
-            is_linear = part.op.name in (
-                "QuantizeLinear",
-                "DequantizeLinear",
-                "DynamicQuantizeLinear",
+        for part in (node, *(node.lowered or ())):
+            values = list(filter(None, (*part.inputs, *part.outputs)))
+            is_rounding = part.op is ops.FakeQuant or part.op.name.lower().endswith(
+                "quantizelinear"
             )
-            if is_linear or part.op is ops.FakeQuant or part.attrs.get("quantization"):
-                return 2
-            if any(type_.quantization for type_ in types):
-                return 2
-            level = max(level, any(type_.dtype in ("float16", "bfloat16") for type_ in types))
-    return level
+            if (
+                is_rounding
+                or part.attrs.get("quantization")
+                or any(v.type.quantization for v in values)
+            ):
+                return Precision.QUANTIZED
+            for value in values:
+                if value.type.dtype in ("float16", "bfloat16"):
+                    found = max(found, Precision.HALF_WEIGHTS if value.const else Precision.HALF)
+    return found
 
 
-def criterion_for(reference: Graph, candidate: Graph) -> Criterion:
-    """Two runtimes round quantised numbers differently, but less so than quantising does."""
-    before, after = coarseness(reference), coarseness(candidate)
-    if max(before, after) < 2:
-        return Criterion(min_snr=30 if before or after else None)
-    return Criterion(min_snr=15 if before == after else 10)
+def criterion_for(before: Precision, after: Precision) -> Criterion:
+    """Two runtimes round quantised numbers differently, but by less than quantising does."""
+    if Precision.QUANTIZED in (before, after):
+        return Criterion(min_snr=15 if before == after else 10)
+    return Criterion() if before == after != Precision.HALF else Criterion(min_snr=30)
 
 
 def channel_axes(graph: Graph) -> dict[int, tuple[int, ...]]:

@@ -42,7 +42,11 @@ def _live_part(graph: Graph) -> Graph:
 
 def inner_values(graph: Graph) -> list[Value]:
     """The named tensors of numbers on the way from the graph's inputs to its outputs, in order."""
-    live = _live_part(graph).use_counts
+    part, reached = _live_part(graph), set(graph.inputs)
+    for node in part.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    live = reached & part.use_counts.keys()
     return [
         value
         for node in graph.nodes
@@ -235,7 +239,7 @@ def _in_process(source: Source, selection: Selection, job: Job) -> Run:
 
 
 class Converted(_Native):
-    """A result, as the file that it saves. To show inner tensors, it is written with more outputs."""
+    """A result, as the file that it saves. A second file has the inner tensors as outputs."""
 
     def __init__(self, result: Result, timeout: float) -> None:
         super().__init__(result.graph, result.options.to, timeout)

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.verify.ends import Ends, real, stored
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Criterion, Error, channel_axes
+from moco_nb.verify.measures import Criterion, Error, channel_axes, is_float
 from moco_nb.verify.models import Feed, Model, Tensors
-from moco_nb.verify.pairing import nearest_arrangement, pair_by_name, pair_by_value
+from moco_nb.verify.pairing import nearest_arrangement, pair_by_name, pair_by_value, unrounded_name
 from moco_nb.verify.report import Fault, NodeRow
 
 
 def _real_tensors(model: Model, feed: Feed) -> Tensors:
     gains = model.graph.metadata.get("channel_gains", {})
     tensors = {value: real(array, value) for value, array in model.inner(feed).items()}
-    return {v: array / gains[v.name] if v.name in gains else array for v, array in tensors.items()}
+    for value, array in tensors.items():
+        if (gain := gains.get(unrounded_name(value))) is not None:
+            with suppress(ValueError):  # an operand named after its reader has another shape
+                tensors[value] = array / np.broadcast_to(gain, array.shape)
+    return tensors
 
 
 def _one_step_on(reference: Model, feed: Feed, tensors: Tensors) -> Tensors:
@@ -60,11 +65,11 @@ class NodeComparison:
         want = _real_tensors(self._reference, feed)
         theirs = _real_tensors(self._candidate, self._ends.forward(feed))
         if self._pairs is None:
-            self._pairs = pair_by_name(
-                self._graph, want, self._candidate.graph, theirs, self._is_foreign
-            )
+            self._pairs = pair_by_name(want, theirs, self._is_foreign)
             if self._is_foreign:
                 self._pairs = pair_by_value(want, theirs, self._pairs, self._criterion)
+            outputs = self._ends.output_pairs()
+            self._pairs |= {own: other for own, other in outputs if own in want and other in theirs}
         got = {}
         for value, other in self._pairs.items():
             if (array := nearest_arrangement(theirs[other], want[value])) is not None:
@@ -73,7 +78,7 @@ class NodeComparison:
         from_right, from_wrong = (_one_step_on(self._reference, feed, t) for t in (want, got))
         for value, expected in want.items():
             measured = self._measured.setdefault(value, _Measured(self._pairs[value]))
-            measured.is_float = expected.dtype.kind not in "biu"
+            measured.is_float = is_float(expected)
             axes = self._axes.get(expected.ndim, [expected.ndim - 1])
             measured.total.add(expected, got[value], axes)
             if value in from_right and value in from_wrong:
@@ -89,7 +94,7 @@ class NodeComparison:
         return not self._criterion.accepts(measured.total, measured.is_float)
 
     def _is_own(self, value: Value) -> bool:
-        """Whether a difference is the node's doing. A large inherited error has rounding of its own."""
+        """Whether a difference is the node's doing, and not rounding in a large inherited one."""
         measured = self._measured[value]
         if not measured.own.count:
             return not any(map(self._differs, self._span(value)[1]))
@@ -97,7 +102,7 @@ class NodeComparison:
         return not (is_small or self._criterion.accepts(measured.own, measured.is_float))
 
     def _span(self, value: Value) -> tuple[list[Node], list[Value]]:
-        """The nodes that make a value from paired tensors, and those tensors. At most 64 are seen."""
+        """The nodes, up to 64, that make a value from paired tensors, and those tensors."""
         nodes, edge, producers = [self._graph.producers[value]], [], self._graph.producers
         for node in nodes:
             for operand in filter(None, node.inputs):

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from moco_nb.ir import Array
-from moco_nb.verify.ends import Ends, real
-from moco_nb.verify.inputs import nudged
+from moco_nb.verify.ends import Ends
 from moco_nb.verify.jobs import CannotRun, RunFailed
-from moco_nb.verify.measures import Criterion, Error, channel_axes
+from moco_nb.verify.measures import Criterion, Error, channel_axes, is_float
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.report import OutputRow, Verdict, channels_text
+from moco_nb.verify.rounding import Rounding
 
-_SENSITIVITY_MARGIN = 4
 _ROUNDING_STEPS = 2.5
 
 
@@ -39,7 +38,7 @@ class _Evidence:
 
     def see(self, want: Array) -> None:
         """Notes whether the reference's output is one that a wrong model could not give as well."""
-        self.is_float = want.dtype.kind not in "biuOSU"
+        self.is_float = is_float(want)
         if not want.size:
             self.blanks["empty"] = None
         elif self.is_float and not np.isfinite(want).all():
@@ -82,7 +81,9 @@ class Comparison:
         """The one with the largest error."""
         self.failure = self.refusal = ""
         """Why the candidate did not run, and why the reference last turned an input down."""
-        self.refused = self.unstable = 0
+        self.refused = 0
+        self.unstable: set[int] = set()
+        """The trials in which rounding explains a difference."""
         self._worst_error = -1.0
         self._evidence = [_Evidence() for _ in reference.graph.outputs]
         self._axes = channel_axes(reference.graph)
@@ -122,6 +123,7 @@ class Comparison:
 
     def _judge(self, trial: Trial, got: list[Array]) -> None:
         self.trials.append(trial)
+        rounding = Rounding(self.reference, trial.feed, self.criterion)
         if self.ends.guessed:
             self.ends.rematch(trial.want, got)
         for i, (want, array) in enumerate(self.ends.outputs(trial.want, got)):
@@ -132,9 +134,11 @@ class Comparison:
                 evidence.mismatch = f"its shape is {list(array.shape)}, not {list(want.shape)}"
             else:
                 error = Error().add(want, array)
-                if self._is_unstable(trial, i, want, error):
+                if not self.criterion.accepts(error, is_float(want)) and rounding.explains(
+                    i, error
+                ):
                     evidence.blanks["too sensitive to rounding"], size = None, -1
-                    self.unstable += 1
+                    self.unstable.add(len(self.trials))
                 else:
                     evidence.see(want)
                     evidence.error.add(want, array, self._axes.get(want.ndim, [want.ndim - 1]))
@@ -142,38 +146,18 @@ class Comparison:
             if size > self._worst_error:
                 self._worst_error, self.worst = size, trial
 
-    def _is_unstable(self, trial: Trial, output: int, want: Array, error: Error) -> bool:
-        """Whether the source differs from itself as much, on inputs that differ only by rounding."""
-        if self.criterion.min_snr is not None or self.criterion.accepts(
-            error, want.dtype.kind == "f"
-        ):
-            return False
-        try:
-            again = self.reference.outputs(nudged(trial.feed, len(self.trials)))[output]
-        except RunFailed:
-            return False
-        again = real(again, self.reference.graph.outputs[output])
-        if again.shape != want.shape:
-            return False
-        spread = Error().add(want, again)
-        return error.absolute <= _SENSITIVITY_MARGIN * spread.absolute and (
-            error.noise <= _SENSITIVITY_MARGIN**2 * spread.noise
-        )
-
     def rows(self) -> list[OutputRow]:
         return list(map(self._row, range(len(self._evidence))))
 
     def _row(self, i: int) -> OutputRow:
         name, evidence = self.reference.graph.output_names[i], self._evidence[i]
         error, worst = evidence.error, evidence.error.worst_channel()
-        if self.failure or evidence.mismatch:
+        if detail := self.failure or evidence.mismatch:
             verdict: Verdict = "failed" if self.failure else "differs"
-            return OutputRow(
-                name, verdict, *[math.nan] * 3, None, math.nan, self.failure or evidence.mismatch
-            )
+            return OutputRow(name, verdict, detail=detail)
         # A source that is quantised itself may round to the next step in another runtime.
-        own = self.reference.graph.outputs[i].type.quantization
-        is_rounding = bool(own) and error.absolute <= _ROUNDING_STEPS * self.ends.step(i)
+        grid = self.reference.graph.outputs[i].type.quantization
+        is_rounding = grid is not None and error.absolute <= _ROUNDING_STEPS * max(grid.scales)
         ruined = [] if evidence.is_distribution or is_rounding else error.ruined_channels()
         if ruined and evidence.is_float and self.criterion.accepts(error, True):
             verdict, detail = "differs", f"ruined: {channels_text(ruined)}"
@@ -185,5 +169,5 @@ class Comparison:
         else:
             detail = evidence.doubt(len(self.trials) == 1)
             verdict = "inconclusive" if detail else "match"
-        channel = (worst.position, worst.snr) if worst else (None, math.inf)
-        return OutputRow(name, verdict, error.relative, error.absolute, error.snr, *channel, detail)
+        row = OutputRow(name, verdict, error.relative, error.absolute, error.snr, detail=detail)
+        return row._replace(worst_channel=worst.position, channel_snr=worst.snr) if worst else row

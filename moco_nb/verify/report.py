@@ -23,13 +23,13 @@ _MOST_LISTED = 8
 class OutputRow(NamedTuple):
     output: str
     verdict: Verdict
-    error: float
+    error: float = math.nan
     """The largest, as a share of the largest magnitude."""
-    absolute_error: float
-    snr: float
-    worst_channel: int | None
-    channel_snr: float
-    detail: str
+    absolute_error: float = math.nan
+    snr: float = math.nan
+    worst_channel: int | None = None
+    channel_snr: float = math.nan
+    detail: str = ""
 
 
 class NodeRow(NamedTuple):
@@ -74,7 +74,8 @@ def error_text(error: float, is_exact: bool = False) -> str:
 
 def channels_text(channels: Sequence[Channel]) -> str:
     positions = [channel.position for channel in channels if channel.axis == channels[0].axis]
-    return f"channel{'s' * (len(positions) > 1)} {listed(map(str, positions))} on axis {channels[0].axis}"
+    noun = "channels" if len(positions) > 1 else "channel"
+    return f"{noun} {listed(map(str, positions))} on axis {channels[0].axis}"
 
 
 def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:

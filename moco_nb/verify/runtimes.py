@@ -25,6 +25,12 @@ def _lookup(indexes: dict[str, int], name: str) -> int | None:
     return indexes.get(name, indexes.get(name.removesuffix(":0")))
 
 
+def _read(model: Any, index: int, subgraph: int) -> Any:
+    if 0 in (shape := model.TensorSize(index, subgraph)):  # LiteRT will not read an empty tensor
+        return np.empty(shape, model.TensorType(index, subgraph))
+    return model.GetTensor(index, subgraph)
+
+
 def open_tflite(job: Job) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
@@ -56,7 +62,7 @@ def open_tflite(job: Job) -> Run:
         for index, array in arrays.items():
             model.SetTensor(index, array, subgraph)
         model.Invoke(subgraph)
-        return {name: model.GetTensor(index, subgraph) for name, index in wanted.items()}
+        return {name: _read(model, index, subgraph) for name, index in wanted.items()}
 
     return run
 
@@ -71,7 +77,7 @@ def _read_names(node: Any) -> Iterator[str]:
 
 
 def _cut(graph: Any, feeds: Arrays, wanted: tuple[str, ...]) -> None:
-    """Makes the feeds the inputs of a GraphProto, in any shape, and the wanted tensors its outputs."""
+    """Makes the feeds a GraphProto's inputs, in any shape, and the wanted tensors its outputs."""
     known = {
         *feeds,
         *(t.name for t in graph.initializer),
@@ -100,8 +106,6 @@ def open_onnx(job: Job) -> Run:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    # Without this, 8-bit products saturate on processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     folder = job.details.get("folder") or str(Path(job.path).parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     session = None

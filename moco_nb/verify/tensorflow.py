@@ -51,6 +51,7 @@ def _in_session(
     fed = tensors | {key: tensors[name] for key, name in inputs.items()}
     tensors |= {key: tensors[name] for key, name in outputs.items()}
     fetches = {name: tensors[name] for name in wanted if name in tensors}
+    fetches = {name: t for name, t in fetches.items() if t.dtype not in (tf.variant, tf.resource)}
 
     def run(feeds: Arrays) -> Arrays:
         if unknown := feeds.keys() - fed.keys():
@@ -92,7 +93,7 @@ def open_graphdef(job: Job) -> Run:
 
 def _restored(job: Job, meta_graph: Any, session: Any, restore: Callable[[], object]) -> Run:
     key = job.details.get("signature")
-    ends = [
+    ends: list[Any] = [
         getattr(meta_graph.signature_def[key], end) if key else {} for end in ("inputs", "outputs")
     ]
     inputs, outputs = ({name: info.name for name, info in end.items()} for end in ends)
