@@ -10,6 +10,7 @@ import numpy as np
 
 from moco_nb import __version__
 from moco_nb.dialects.onnx.legalize import OPSETS, OnnxLegalizer
+from moco_nb.dialects.onnx.legalize.unsigned import unsigned_activations
 from moco_nb.errors import UnknownType, Unsupported, UsageError
 from moco_nb.formats.files import Chunk, Files, chunk_size
 from moco_nb.formats.onnx import DTYPE_CODES, PACKED_BITS, message
@@ -43,7 +44,11 @@ def passes(options: Options) -> list[Pass]:
     if opset is not None and (not isinstance(opset, int | np.integer) or opset not in OPSETS):
         raise UsageError(f"opset={opset!r} is not a number from {OPSETS[0]} to {OPSETS[-1]}.")
     naming = GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs)
-    return [OnnxLegalizer(opset and operator.index(opset), options.quantize == "dynamic"), naming]
+    return [
+        unsigned_activations,
+        OnnxLegalizer(opset and operator.index(opset), options.quantize == "dynamic"),
+        naming,
+    ]
 
 
 def _name_outputs(graph: Graph, log: Log) -> Graph:
@@ -60,12 +65,13 @@ def _name_outputs(graph: Graph, log: Log) -> Graph:
 def export(graph: Graph, file_name: str) -> Files:
     writer, body = _Writer(graph), message("GraphProto")()
     writer.write(body, graph, graph.input_names, graph.output_names)
-    opset = graph.metadata["opset"]
+    opset, properties = graph.metadata["opset"], graph.metadata.get("onnx_properties", {})
     model = message("ModelProto")(
         ir_version=max(version for first, version in _IR_VERSIONS.items() if first <= opset),
         producer_name="moco_nb",
         producer_version=__version__,
         opset_import=[{"domain": "", "version": opset}],
+        metadata_props=[{"key": key, "value": text} for key, text in properties.items()],
     )
 
     def assemble(initializers: list[list[Chunk]]) -> list[Chunk]:
@@ -198,7 +204,7 @@ class _Writer:
         own = len(inputs) - node.attrs.get("captures", 0)
         proto = graph.node.add(
             op_type=node.op.name,
-            name=self._nodes.claim(node.name or node.op.name),
+            name=self._nodes.claim(_title(node)),
             input=inputs[:own],
             output=[names[value] for value in node.outputs],
         )
@@ -214,6 +220,11 @@ class _Writer:
             )
             subgraph = proto.attribute.add(name=key, type="GRAPH").g
             self.write(subgraph, region, [*given, *captured], results, len(captured))
+
+
+def _title(node: Node) -> str:
+    """Of the nodes that one source node became, those that only prepare its operands say so."""
+    return node.name if node.name and node.output.name else f"{node.name}/{node.op.name}"
 
 
 def _attribute(given: Any) -> dict[str, Any]:

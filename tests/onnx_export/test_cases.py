@@ -24,3 +24,12 @@ def test_case(case, opset):
     got, want = run_onnx(model, inputs), interpreter.run(graph, inputs)
     assert [array.dtype for array in got] == [array.dtype for array in want]
     assert_close(got, want, case.tolerance)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_final_graph_means_what_the_file_does(case):
+    """Finding the pass at fault depends on this."""
+    mn.dialect("onnx")
+    graph, inputs = case.graph(), case.samples()
+    final = mn.infer(mn.convert(graph, to="onnx").graph)
+    assert_close(interpreter.run(final, inputs), interpreter.run(graph, inputs), case.tolerance)

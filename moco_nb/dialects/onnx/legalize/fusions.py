@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from moco_nb.canonical import ops
 from moco_nb.dialects.onnx.legalize.site import NATIVE_FLOATS, Site, writes
 from moco_nb.ir import Node, Value
@@ -31,7 +29,7 @@ def batch_normalization(t: Site, *_: Value) -> Replacement:
     (x, scale), offset = scaled, added[1]
     if len(x.type.shape or ()) < 3 or not (_per_channel(scale, x) and _per_channel(offset, x)):
         return None
-    statistics = (t.b.const(np.full(x.static_dim(1), n), x.dtype) for n in (0, 1 - _EPSILON))
+    statistics = (t.b.fill([x.static_dim(1)], n, x.dtype) for n in (0, 1 - _EPSILON))
     vectors = (t.b.reshape(value, [-1]) for value in (scale, offset))
     return t.become("BatchNormalization", x, *vectors, *statistics, epsilon=_EPSILON)
 

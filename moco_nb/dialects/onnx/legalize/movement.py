@@ -13,6 +13,8 @@ from moco_nb.ir import Dim, Value, dims
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Replacement
 
+_LONGEST_TABLE = 2**16
+
 
 @writes(ops.Identity)
 def identity(t: Site, x: Value) -> Replacement:
@@ -131,7 +133,8 @@ def pad(t: Site, x: Value, pads: Value, fill: Value | None, *, mode: Any) -> Rep
         padded = [(i, x.shape[i], pair) for i, pair in enumerate(pads.array) if pair.any()]
         fixed = [(i, size, pair) for i, size, pair in padded if isinstance(size, int)]
         wraps = any(pair.max() >= size for _, size, pair in fixed)
-        if len(fixed) == len(padded) and (wraps or mode == "symmetric"):
+        is_short = all(size > 0 and size + pair.sum() <= _LONGEST_TABLE for _, size, pair in fixed)
+        if len(fixed) == len(padded) and is_short and (wraps or mode == "symmetric"):
             for axis, size, pair in fixed:
                 x = b.gather(x, np.pad(np.arange(size), pair, mode), axis)
             return x

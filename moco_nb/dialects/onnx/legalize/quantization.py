@@ -10,6 +10,7 @@ from moco_nb.rewrite import Replacement
 
 _FIRST_OPSETS = {"int8": 13, "uint8": 13, "int16": 21, "uint16": 21, "int4": 21, "uint4": 21}
 _LAST_OPSET = 27
+_SEEN_THROUGH = "Relu", "Clip", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "MaxPool", "Slice"
 
 
 def _linear(t: Site, x: Value, dtype: str, quantization: Quantization) -> Replacement:
@@ -34,9 +35,27 @@ def _is_native(t: Site, dtype: str) -> bool:
     return dtype in _FIRST_OPSETS and t.opset >= _FIRST_OPSETS[dtype]
 
 
+def _follows_float_layer(t: Site, x: Value) -> bool:
+    """onnxruntime would quantise such a layer's weights itself, unless an op stands between."""
+    while node := t.match.producer(x):
+        if node.op.name in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            return not t.producer(node.inputs[1], "DequantizeLinear")
+        if biased := node.op.name == "Add" and t.split_constant(node):
+            x = biased[0]
+        elif node.op.name in _SEEN_THROUGH:
+            x = node.inputs[0]
+        else:
+            break
+    return False
+
+
 @writes(ops.Quantize)
 def quantize(t: Site, x: Value, *, dtype: str, quantization: Quantization) -> Replacement:
-    return _linear(t, x, dtype, quantization) if _is_native(t, dtype) else None
+    if not _is_native(t, dtype):
+        return None
+    if _follows_float_layer(t, x):
+        x = t.emit("Sum", x.dtype, x.type.shape, x)
+    return _linear(t, x, dtype, quantization)
 
 
 @writes(ops.Dequantize)

@@ -15,6 +15,7 @@ from moco_nb.ir.dtypes import value_range
 from moco_nb.rewrite import Replacement
 
 Ints = tuple[int, ...]
+_LONGEST_CHECKED = 2**20
 
 
 @writes(ops.Conv, ops.TransposedConv, ops.MaxPool, ops.AvgPool, ops.Resize, ops.LocalResponseNorm)
@@ -114,7 +115,8 @@ def pool(t: Site, x: Value, *, padding: Padding, channels_last: bool, **sizes: I
 
 def _nearest_in_onnx(old: int, new: int, coordinates: str) -> Array:
     """The element that each output takes, with onnxruntime's float32 arithmetic."""
-    at, scale, half = np.arange(new, dtype=np.float32), np.float32(new) / np.float32(old), 0.5
+    at: Array = np.arange(new, dtype=np.float32)
+    scale, half = np.float32(new) / np.float32(old), 0.5
     if coordinates == "asymmetric":
         at, half = at / scale, 0
     elif coordinates == "half_pixel":
@@ -128,6 +130,8 @@ def _rounds_alike(t: Site, old: dims.Dim, new: dims.Dim, coordinates: Any) -> bo
     """A position on the border of two elements falls on a side that depends on the arithmetic."""
     if not (isinstance(old, int) and isinstance(new, int)):
         return coordinates != "align_corners" and dims.divide_exactly(new, old) in range(1, 33)
+    if not 0 < min(old, new) <= max(old, new) <= _LONGEST_CHECKED:
+        return False
     b = t.b.child()
     line = b.resize(b.input("x", "int32", [1, old, 1]), [new], "nearest", coordinates)
     (taken,) = interpreter.run(b.graph(line), [np.arange(old, dtype=np.int32).reshape(1, -1, 1)])
