@@ -94,6 +94,9 @@ def check(case, to):
     else:
         yield "refused", refusal
         return
+    if to == "onnx" and any(getattr(x, "dtype", "") == "bfloat16" for x in [*inputs, *expected]):
+        yield "not run", "onnxruntime cannot exchange bfloat16 with numpy"
+        return
     yield "invalid", "the runtime died"
     try:
         got = RUN[to](model, [x for name, x in feeds.items() if name not in constants])

@@ -72,8 +72,15 @@ WINDOWS = [
         strides=[2, 2],
     ),
     *[
-        row(op, image(1, 2, 6, 7), kernel_shape=[2, 3], strides=[3, 2], auto_pad="SAME_LOWER")
-        for op in ("MaxPool", "AveragePool")
+        row(
+            op,
+            image(1, 2, 6, 7),
+            kernel_shape=[2, 3],
+            strides=[3, 2],
+            auto_pad="SAME_LOWER",
+            outputs=n,
+        )
+        for op, n in (("MaxPool", 2), ("AveragePool", 1))
     ],
     row("AveragePool", fed(real(1, 2, 6, 6)), kernel_shape=[7, 7], strides=[7, 7]),
     row("ConvTranspose", IMAGE, real(4, 2, 1, 2), strides=[2, 3], auto_pad="SAME_UPPER"),

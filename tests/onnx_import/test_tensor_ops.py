@@ -122,6 +122,7 @@ REDUCING = [
     row("ReduceLogSum", x(2, 3, low=1)),
     row("ReduceLogSumExp", x(2, 3, low=200, high=300), [1]),
     row("ReduceSum", x(2, 3), noop_with_empty_axes=1),
+    row("ReduceL2", fed([[300, 400], [600, 800]], "float16"), [1]),
     row("ReduceMax", FLAGS, [0]),
     row("ReduceMean", INTS, [1]),
     row("ArgMax", fed([[1.0, 3, 3], [2, 2, 0]]), axis=-1, select_last_index=1),

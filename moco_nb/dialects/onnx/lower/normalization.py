@@ -138,8 +138,10 @@ def rms_normalization(
 @onnx.op("LpNormalization")
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     require(p in (1, 2), f"p is {p}, not 1 or 2")
-    total = b.reduce_sum(b.abs(x) if p == 1 else b.square(x), [axis], True)
-    return b.div(x, b.where(b.equal(total, 0), 1, total if p == 1 else b.sqrt(total)))
+    wide = widened(b, x)
+    total = b.reduce_sum(b.abs(wide) if p == 1 else b.square(wide), [axis], True)
+    norm = b.where(b.equal(total, 0), 1, total if p == 1 else b.sqrt(total))
+    return b.cast(b.div(wide, norm), x.dtype)
 
 
 @onnx.op("LRN")

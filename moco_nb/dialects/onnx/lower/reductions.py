@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.dialects.common.operands import on_axis
+from moco_nb.dialects.common.operands import on_axis, widened
 from moco_nb.dialects.common.sequences import cumprod
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import (
@@ -68,12 +68,15 @@ def reduction(
         return reduce(_PLAIN[op_name], x)
     if op_name in _EXTREMES:
         return reduce(_EXTREMES[op_name][x.dtype == "bool"], x)
+    wide = widened(b, x)
     if op_name == "ReduceLogSumExp":
-        return _in_floats(b, lambda x: _log_sum_exp(b, x, reduce, partial(reduce, keepdims=1)), x)
-    if op_name == "ReduceLogSum":
-        return _in_floats(b, b.log, reduce(ops.ReduceSum, x))
-    total = reduce(ops.ReduceSum, b.abs(x) if op_name == "ReduceL1" else b.square(x))
-    return _in_floats(b, b.sqrt, total) if op_name == "ReduceL2" else total
+        y = _in_floats(b, lambda x: _log_sum_exp(b, x, reduce, partial(reduce, keepdims=1)), wide)
+    elif op_name == "ReduceLogSum":
+        y = _in_floats(b, b.log, reduce(ops.ReduceSum, wide))
+    else:
+        y = reduce(ops.ReduceSum, b.abs(wide) if op_name == "ReduceL1" else b.square(wide))
+        y = _in_floats(b, b.sqrt, y) if op_name == "ReduceL2" else y
+    return b.cast(y, x.dtype)
 
 
 def _reduced(b: Builder, op: Op, x: Value, axes: Axes, keepdims: bool) -> Value:
