@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from moco_nb.dialects.circle.legalize import has_static_shapes, passes
+from moco_nb.dialects.circle.legalize import declares_open_outputs, passes
 from moco_nb.dialects.tfl.legalize import custom_operators
 from moco_nb.dialects.tfl.verbatim import keep_operators
 from moco_nb.exporters.tflite_writer import write_model
@@ -24,5 +24,4 @@ def before_lowering(options: Options) -> list[Pass]:
 
 
 def export(graph: Graph, file_name: str) -> Files:
-    # onert cannot allocate an open output whose size it learns only while running.
-    return {file_name: write_model(graph, schema("circle"), has_static_shapes(graph))}
+    return {file_name: write_model(graph, schema("circle"), declares_open_outputs(graph))}

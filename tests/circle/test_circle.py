@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from circle_schema.v0_10 import circle
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
@@ -58,6 +59,18 @@ def test_common_layers_that_onert_lacks_are_rewritten(function):
     assert_close(run_circle(bytes(result), inputs), interpreter.run(graph, inputs))
 
 
+def test_a_branch_that_decides_a_size_is_reported_and_keeps_it_open():
+    b = mn.Builder()
+    x = b.input("x", "float32", [2, 4])
+    (y,) = b.cond(
+        b.less(b.reduce_sum(b.abs(x)), 0), lambda b: [b.slice_axis(x, 0, 1)], lambda b: [b.exp(x)]
+    )
+    result = mn.convert(b.graph({"y": y}), to="circle")
+    assert lacks_kernel(result)
+    main = circle.Model.Model.GetRootAs(bytes(result)).Subgraphs(0)
+    assert main.Tensors(main.Outputs(0)).ShapeSignatureAsNumpy().tolist() == [-1, 4]
+
+
 def instance_norm(shape, axes, parameters):
     """As TensorFlow's instance_norm layers spell it."""
     b = mn.Builder()
@@ -101,9 +114,10 @@ def test_circles_own_ops_mean_what_they_do_in_onert(case):
     assert_close(interpreter.run(mn.load(file), case.feeds), run_circle(file, case.feeds))
 
 
-def test_an_output_that_is_read_again_keeps_its_value():
+@pytest.mark.parametrize("batch", [2, None])
+def test_an_output_that_is_read_again_keeps_its_value(batch):
     b = mn.Builder()
-    first = b.exp(b.input("x", "float32", [2, 4]))
+    first = b.exp(b.input("x", "float32", [batch, 4]))
     graph, x = b.graph({"first": first, "last": b.sin(b.cos(b.tanh(first)))}), sample([2, 4])
     got = run_circle(bytes(mn.convert(graph, to="circle")), [x])
     assert_close(got, [np.exp(x), np.sin(np.cos(np.tanh(np.exp(x))))])

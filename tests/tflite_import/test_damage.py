@@ -1,7 +1,9 @@
 """A damaged file gives a graph or a MocoError. MOCO_MUTATIONS sets how many are tried."""
 
+import io
 import os
 import random
+import zipfile
 
 import pytest
 
@@ -85,6 +87,19 @@ def test_an_operator_from_a_newer_schema_loads_and_is_refused():
     assert mn.load(bytes(f)).nodes[1].op.name == "BUILTIN_9999"
     with pytest.raises(mn.Unsupported, match="BUILTIN_9999"):
         mn.convert(bytes(f))
+
+
+def test_a_damaged_appended_file():
+    file = io.BytesIO(bytes(files.two_signatures()))
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("labels.txt", "cat dog " * 9)
+    whole, refused = file.getvalue(), 0
+    for at in range(whole.index(b"PK\x03\x04"), len(whole)):
+        try:
+            bytes(mn.convert(whole[:at] + bytes([whole[at] ^ 0x49]) + whole[at + 1 :]))
+        except mn.MocoError:
+            refused += 1
+    assert refused > 20
 
 
 def test_a_missing_operand():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from typing import Any
 
 import moco_nb.dialects.circle.lower
@@ -10,13 +9,12 @@ import moco_nb.dialects.tfl.lower  # noqa: F401  (registers the lowerings)
 from moco_nb.errors import UsageError
 from moco_nb.formats.flatbuffer_reader import Table
 from moco_nb.importers.source import Source
+from moco_nb.importers.tflite.archive import appended_zip
 from moco_nb.importers.tflite.model import Model
 from moco_nb.importers.tflite.subgraphs import SubgraphReader, Subgraphs
 from moco_nb.ir import Graph
 from moco_nb.options import Selection
 
-_ZIP_END = b"PK\x05\x06"
-_LONGEST_ZIP_END = 22 + 2**16
 _STATE_NOTE = (
     "The fused recurrent layers keep their state between runs in TFLite. In any other format each "
     "run starts from zeros, unless the states are named in inputs=."
@@ -39,7 +37,7 @@ def read(source: Source, selection: Selection) -> Graph:
         # These describe the model's own inputs and outputs.
         entries = {table["name"]: model.buffer(table["buffer"]) for table in model.root["metadata"]}
         metadata |= {"tflite_metadata": entries} if entries else {}
-        metadata |= {"appended_files": files} if (files := _appended_zip(source.data)) else {}
+        metadata |= {"appended_files": files} if (files := appended_zip(source.data)) else {}
     if signatures and is_whole and selection.signature is None and selection.inputs is None:
         others = (_graph(subgraphs, table, Selection()) for table in signatures.values())
         metadata["other_signatures"] = tuple(others)
@@ -68,19 +66,3 @@ def _graph(subgraphs: Subgraphs, signature: Table | None, selection: Selection) 
     if subgraphs.is_hybrid:
         metadata["is_hybrid"] = True
     return graph.replace(metadata={**graph.metadata, **metadata})
-
-
-def _appended_zip(data: memoryview) -> memoryview | None:
-    """The archive of associated files, such as labels, which starts with its first member."""
-    tail = bytes(data[-_LONGEST_ZIP_END:])
-    if _ZIP_END not in tail:
-        return None
-    import io
-    import zipfile
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            start = min(member.header_offset for member in archive.infolist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError, struct.error):
-        return None  # weights that happen to spell the mark
-    return data[start:] if start > 0 else None

@@ -6,7 +6,7 @@ from moco_nb.dialects.circle.legalize.decompositions import legalize
 from moco_nb.dialects.circle.legalize.instance_norm import fuse_instance_norm
 from moco_nb.dialects.circle.legalize.kernels import (
     INTEGER_KERNELS,
-    has_static_shapes,
+    declares_open_outputs,
     report_missing_kernels,
 )
 from moco_nb.dialects.circle.legalize.operators import (
@@ -18,7 +18,7 @@ from moco_nb.dialects.tfl import legalize as tflite
 from moco_nb.options import Options
 from moco_nb.rewrite import Pass
 
-__all__ = ["has_static_shapes", "passes"]
+__all__ = ["declares_open_outputs", "passes"]
 
 
 def passes(options: Options) -> list[Pass]:

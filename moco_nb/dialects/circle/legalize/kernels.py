@@ -57,7 +57,19 @@ def is_only_unsigned(op_name: str) -> bool:
     return _has(op_name, "uint8") and not _has(op_name, "int8")
 
 
-def has_static_shapes(graph: Graph) -> bool:
+def _has_open_control_flow(graph: Graph) -> bool:
+    """onert frees such a loop's tensors too early, and cuts such a branch's results short."""
+    owners = (node for node in graph.walk() if node.regions)
+    return not all(value.is_static for node in owners for value in (*node.inputs, *node.outputs))
+
+
+def declares_open_outputs(graph: Graph) -> bool:
+    """onert fails on an open output whose size it learns only while running. With open control
+    flow, that is better than the wrong result that it would give."""
+    return _has_static_shapes(graph) or _has_open_control_flow(graph)
+
+
+def _has_static_shapes(graph: Graph) -> bool:
     """Whether every size follows from the inputs' without running anything."""
     sizes = [size for value in graph.outputs for size in value.type.shape or ()]
     return all(map(dims.knowledge, sizes)) and all(op.name != "SHAPE" for op in graph.ops)
@@ -93,8 +105,10 @@ def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
     missing = {f"{n.op.name} of {data_dtype(n)}" for n in written if not has_kernel(n)}
     if any(map(_slices_at_run_time, graph.walk())):
         missing.add("slices whose bounds are computed")
-    if not has_static_shapes(graph) and any(map(_is_int8_convolution, graph.walk())):
+    if not _has_static_shapes(graph) and any(map(_is_int8_convolution, graph.walk())):
         missing.add("int8 convolutions whose sizes are computed")
+    if _has_open_control_flow(graph):
+        missing.add("loops and branches on open sizes")
     if any(len(v.type.shape or ()) > _HIGHEST_RANK for v in (*graph.inputs, *graph.producers)):
         missing.add(f"ranks above {_HIGHEST_RANK}")
     if listed := ", ".join(sorted(missing)):
