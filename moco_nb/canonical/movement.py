@@ -221,7 +221,7 @@ def _decompose_pad(b: Builder, x: Value, pads: Value, fill: Value | None, *, mod
             edge = int(mode == "reflect")
             head = b.reverse(b.slice_axis(x, axis, edge, b.add(before, edge)), [axis])
             tail = b.slice_axis(b.reverse(x, [axis]), axis, edge, b.add(after, edge))
-        x = b.concat([head, x, tail], axis)
+        x = b.concat([*[head] * (before != 0), x, *[tail] * (after != 0)], axis)
     return x
 
 

@@ -40,6 +40,9 @@ def select(graph: Graph, selection: Selection) -> Graph:
     if len(inputs) + len(constants.keys() - inputs.keys()) < len(selection.cuts):
         raise UsageError("A tensor is named more than once in inputs= and constants=.")
     known = _known_at_cuts(graph, [*inputs, *constants])
+    for old, asked in inputs.items():
+        if asked.shape is not None and known[old] is not old:  # the cut-off part sets no size
+            known[old].type = TensorType.of(known[old].type.dtype, None, old.type.quantization)
     new = {old: _input(known[old], type_) for old, type_ in inputs.items()}
     new |= {old: _constant(known[old], data) for old, data in constants.items()}
 
