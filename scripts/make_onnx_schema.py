@@ -17,6 +17,7 @@ def attribute_types() -> bytes:
     """For each name of an attribute, the types that it has in any op."""
     fused_gemm = ("activation_alpha", "activation_beta")
     types = {name: {onnx.AttributeProto.FLOAT} for name in fused_gemm}
+    types["bias"] = {onnx.AttributeProto.FLOATS}  # of ImageScaler, which only runtimes still know
     for schema in onnx.defs.get_all_schemas_with_history():
         for name, attribute in schema.attributes.items():
             types.setdefault(name, set()).add(int(attribute.type))

@@ -37,6 +37,12 @@ MODELS = {
         y, z = Loop(three, , x) <body = b (int64 i, bool c, float[?, 3] s) => (d, t, u) {
             d = Less(i, one)  t = Add(s, s)  u = Neg(t)
         }>"""),
+    "a Loop that stops at a size": ("float[4, 3] x", ROWS[:1], """
+        limit = Constant<value_int = 12>()
+        y, z = Loop(limit, yes, x) <body = b (int64 i, bool c, float[?, 3] s) => (d, t, u) {
+            t = Concat<axis = 0>(s, x)  rows = Shape<end = 1>(t)  d = Less(rows, limit)
+            u = ReduceSum<keepdims = 0>(t, first)
+        }>"""),
     "a Scan with axes and directions": (MATRIX, ROWS, """
         start = ReduceSum<keepdims = 0>(x, first)
         columns = Transpose(x)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import moco_nb as mn
 from tests.onnx_import.models import Fed, assert_row, fed, image, label, real, restart_seeds, row, x
+from tests.support import assert_close, run_tflite
 
 restart_seeds()
 IMAGE = image(2, 4, 7, 6)
@@ -209,6 +211,7 @@ NORMALIZING = [
     row("MeanVarianceNormalization", IMAGE),
     *[row("LpNormalization", fed([[0.0, 0], [3, -4]]), p=p) for p in (1, 2)],
     row("LRN", IMAGE, size=3, alpha=0.5),
+    row("ImageScaler", IMAGE, scale=0.5, bias=[1.0, 2.0, -3.0, 0.0], v=7),
     row(
         "Attention",
         x(2, 4, 3, 8, opens=[0, 2]),
@@ -407,3 +410,17 @@ QUANTIZED = [
 )
 def test_matches_onnxruntime(case):
     assert_row(case)
+
+
+def test_lrn_of_even_size_reaches_further_forwards():
+    case, data = row("LRN", IMAGE, size=2, alpha=0.5, beta=0.6), IMAGE.array
+    squares = data**2 + np.pad(data[:, 1:] ** 2, [(0, 0), (0, 1), (0, 0), (0, 0)])
+    got = run_tflite(bytes(mn.convert(case.model())), [data])
+    assert_close(got, [data / (1 + 0.25 * squares) ** 0.6])
+
+
+def test_training_batch_norm_that_would_overwrite_its_own_scale_is_refused():
+    model = row("BatchNormalization", IMAGE, *[positive(4)] * 4, training_mode=1, outputs=3).model()
+    model.graph.node[0].input[4] = "x1"
+    with pytest.raises(mn.MocoError, match="overwrites the running statistics"):
+        mn.convert(model)

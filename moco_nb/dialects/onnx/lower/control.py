@@ -140,7 +140,9 @@ def _iterate(
     sample = state
     if collected or has_sequences:
         sample = step(b.child(), Value(b.const(0).type), [state[0], *trial])
-    runs_to_limit = all(go.const and go.item for go in (state[0], sample[0]))
+    # The trial speaks for every turn only if the condition cannot depend on a growing state.
+    is_steady = not has_sequences and all(x.type == y.type for x, y in zip(trial, sample[1:]))
+    runs_to_limit = is_steady and all(go.const and go.item for go in (state[0], sample[0]))
     count = b.size(b.maximum(limit, 0)) if runs_to_limit and limit is not None else None
     collectors = [_Collector(b, x, count, outer) for x in sample[size:]]
     start = [_as_tensor(b, x, after, outer) for x, after in zip(state, sample)]

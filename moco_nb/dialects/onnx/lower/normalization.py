@@ -144,6 +144,11 @@ def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Val
     return b.cast(b.div(wide, norm), x.dtype)
 
 
+@onnx.op("ImageScaler")
+def image_scaler(b: Builder, x: Value, *, bias: tuple[float, ...], scale: float = 1.0) -> Value:
+    return b.add(b.mul(x, scale), b.along(b.const(bias, x.dtype), 1, x.rank))
+
+
 @onnx.op("LRN")
 def lrn(
     b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0

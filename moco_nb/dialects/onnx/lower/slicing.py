@@ -21,7 +21,7 @@ from moco_nb.dialects.onnx.lower.operands import (
 from moco_nb.ir import Value, dims
 
 
-@onnx.op("Slice")
+@onnx.op("Slice", "DynamicSlice")
 def slice_(
     b: Builder,
     x: Value,
