@@ -24,6 +24,7 @@ RESAMPLING = [
         for kernel in KERNELS.split()
     ],
     row("ScaleAndTranslate", OPEN, [6, 5], Fed([1.3, 0.6]), Fed([2.0, -0.7]), antialias=False),
+    row("ImageProjectiveTransformV2", IMAGE, WARPS, [6, 8], interpolation="NEAREST"),
     row("ResizeArea", fed(1, 1, 5, 2), [3, 12], align_corners=True),
     row("CropAndResize", OPEN, *CROPS, [3, 4], extrapolation_value=7.0),
     row("CropAndResize", IMAGE, *CROPS, [1, 3], method="nearest"),

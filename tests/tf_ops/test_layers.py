@@ -40,6 +40,8 @@ CONVOLUTIONS = [
     row(deconv, fed(2, 7, 6, 6), KERNEL, [2, 7, 6, 4], **DILATED),
     row(deconv, fed(2, 4, 2, 6), KERNEL, Fed([2, 7, 5, 4]), **SAME, sized=False),
     row(deconv, fed(2, 4, 6, 6), KERNEL, Fed([2, 7, 6, 4]), **EXPLICIT, sized=False),
+    row("SparseMatMul", fed(3, 4), fed(2, 4), transpose_b=True),
+    row("BatchMatMulV3", *(Fed(x.array * 40, "int8") for x in (IMAGE, fed(4, 3))), Tout="int32"),
     row(doubling_deconv, fed(-2, -3, -2, 6), **SAME),
     row("Conv3DBackpropInputV2", [1, 9, 4, 12, 3], data(3, 2, 2, 3, 2), VOLUME, **CUBIC),
     row(
@@ -74,8 +76,8 @@ CONVOLUTIONS = [
 ]
 
 
-def input_gradient(x, op, **attrs):
-    y = apply(op, x, **attrs)[0]
+def input_gradient(x, op, *operands, **attrs):
+    y = apply(op, x, *operands, **attrs)[0]
     return tf.gradients(y, x, y)
 
 
@@ -102,6 +104,7 @@ POOLS = [
     ),
     row(input_gradient, IMAGE, "MaxPool", ksize=WINDOW, **SAME),
     row(input_gradient, IMAGE, "MaxPoolWithArgmax", ksize=WINDOW, **VALID),
+    row(input_gradient, IMAGE, "MaxPoolV2", WINDOW, [1, 2, 2, 1], padding="SAME"),
     row(input_gradient, OPEN, "AvgPool", ksize=WINDOW, **SAME),
     row(input_gradient, VOLUME, "AvgPool3D", ksize=[1, 2, 3, 2, 1], **CUBIC),
     row("LRN", IMAGE, depth_radius=1, bias=2.0, alpha=0.3, beta=0.7),
@@ -169,6 +172,61 @@ def test_grouped_transposed_convolution():
 
     case = row("Conv2DBackpropInput", [2, 7, 6, 8], KERNEL, fed(2, 4, 2, 6), **SAME)
     check(*case.values, by_groups)
+
+
+def unfused_depthwise(x, weights, biases, *, fused_ops, **attrs):
+    return tf.nn.relu6(apply("DepthwiseConv2dNative", x, weights, **attrs)[0] + biases[0])
+
+
+def unfused_batch_norm(*operands, activation_mode, **attrs):
+    return tf.nn.relu(apply("FusedBatchNormV3", *operands[:5], **attrs)[0] + operands[5][0])
+
+
+def sliced(x, *_):
+    return x[:, 4:7, :2]
+
+
+def overwritten(x, update, _):
+    return tf.concat([x[:, :4], update], 1)
+
+
+@pytest.mark.parametrize(
+    ("case", "reference"),
+    [
+        (
+            row(
+                "_FusedDepthwiseConv2dNative",
+                IMAGE,
+                data(3, 2, 4, 1),
+                (data(4),),
+                fused_ops=["BiasAdd", "Relu6"],
+                strides=ONES,
+                padding="SAME",
+            ),
+            unfused_depthwise,
+        ),
+        (
+            row(
+                "_FusedBatchNormEx",
+                IMAGE,
+                *STATISTICS,
+                (fed(2, 7, 6, 4, seed=1),),
+                activation_mode="Relu",
+                is_training=False,
+                keep=[0],
+            ),
+            unfused_batch_norm,
+        ),
+        (
+            row("Conv2DBackpropInputV2", IMAGE, KERNEL, fed(2, 4, 2, 6), **SAME),
+            lambda like, weights, x, **attrs: deconv(x, weights, like.shape, **attrs),
+        ),
+        (row("XlaDynamicSlice", IMAGE, Fed([0, 6, -1, 0]), [2, 3, 2, 4]), sliced),
+        (row("XlaDynamicUpdateSlice", IMAGE, fed(2, 3, 6, 4), Fed([0, 6, -1, 0])), overwritten),
+    ],
+)
+def test_ops_without_a_plain_cpu_kernel(case, reference):
+    check(*case.values, reference)
 
 
 def by_cudnn_equations(x, h, c, params, lengths=None, *, rnn_mode, direction="unidirectional"):

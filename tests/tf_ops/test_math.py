@@ -76,6 +76,8 @@ SPECIAL = [
     row("Betainc", SHAPES, fed(9, low=0.1, high=9), Fed([0.1, 0.9, 0.5, 0.3, 0.7, 0.8, 0, 1, 0.5])),
     row("Zeta", Fed([1.5, 2, 3, 9, 1, 0.5, 2, 3]), Fed([1, 0.5, 20, 1.1, 2, 2, -2.5, -2])),
     row("Polygamma", Fed([0.0, 1, 2, 3, 0.5]), Fed([0.7, 0.5, 2, 1.1, 1])),
+    row(each("Igamma Igammac"), *(fed(40, seed=i, dtype="float64", low=0.1) for i in (0, 1))),
+    row("Betainc", *(fed(40, seed=i, dtype="float64", low=0.01, high=1) for i in range(3))),
     row("Erfinv", Fed([-0.999, -0.6, -1e-6, 0, 0.3, 0.9, 1, -1])),
     row("Ndtri", Fed([1e-20, 1e-4, 0.2, 0.5, 0.7, 0.999, 0, 1])),
     row(each("BesselI0e BesselI1e"), Fed([0, -0.5, 3, -20, 49, -51, 400])),
@@ -102,6 +104,8 @@ REDUCTIONS = [
     row("NthElement", CUBE, 1),
     row("NthElement", CUBE, Fed(1), reverse=True),
     row("InTopKV2", Fed([[1, 1, 0.0], [3, 2, 1], [0, np.inf, 9], [1, 2, 3]]), Fed([1, 2, 2, 7]), 1),
+    row("InTopK", X, Fed([2, 0]), k=2),
+    row("UniqueV2", ints(9), np.zeros(0, "int32"), sized=False),
     row("UniqueWithCounts", ints(20), sized=False),
     row("Unique", Fed([2.5, -1, 2.5, 0], open_axes=[0]), out_idx="int64"),
     row("UniqueWithCountsV2", ints(2, 9, low=0, high=1), [1], sized=False),
@@ -150,6 +154,9 @@ SIGNAL = [
         row(on_complex(function), CUBE, OTHER)
         for function in (tf.abs, tf.math.angle, tf.signal.fft, tf.signal.ifft2d, tf.signal.fft3d)
     ],
+    row(on_complex(tf.linalg.adjoint), CUBE, OTHER),
+    row(on_complex(tf.signal.irfft3d), CUBE, OTHER, [2, 3, 6]),
+    row(real_fft, CUBE, "RFFT3D", [2, 2, 4]),
     row(on_complex(arithmetic), X, UNIT),
     row(on_complex(tf.signal.irfft), CUBE, OTHER, [7]),
     row(on_complex(tf.signal.irfft2d), CUBE, OTHER, [2, 6]),

@@ -45,6 +45,7 @@ SOLVERS = [
     row("Svd", SQUARE),
     row("Svd", TALL, full_matrices=True),
     row("Svd", WIDE),
+    row(each("Svd Qr MatrixInverse"), fed(3, 4, 4, dtype="float64")),
     row("Svd", fed(17, 17), compute_uv=False, keep=[0]),
     row("SelfAdjointEigV2", SQUARE, compute_v=False, keep=[0]),
 ]

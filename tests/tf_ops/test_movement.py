@@ -7,10 +7,17 @@ from tests.tf_ops.table import Fed, check, each, fed, ints, row
 X, CUBE, OPEN = fed(4, 3), fed(2, 3, 4), fed(-2, -3, 4)
 IMAGE = fed(2, 4, 6, 4)
 
+
+def asserted(x):
+    with tf.control_dependencies([tf.debugging.assert_less(x, 9.0)]):
+        return -x
+
+
 SHAPES = [
     row(each("Identity StopGradient Snapshot DeepCopy PreventGradient"), X),
     row(each("Shape Size Rank ZerosLike OnesLike"), OPEN),
     row("CheckNumerics", X, message="finite"),
+    row(asserted, X),
     row("IdentityN", (X, ints(2))),
     row("EnsureShape", OPEN, shape=[2, None, 4]),
     row("ShapeN", (OPEN, fed(-2)), out_type="int64"),
@@ -113,6 +120,8 @@ INDEXING = [
     row(each("TensorScatterAdd TensorScatterSub"), X, REPEATED, fed(3, 3)),
     row(each("TensorScatterMax TensorScatterMin"), X, REPEATED, fed(3, 3)),
     row("InplaceUpdate", X, Fed([2]), fed(1, 3)),
+    row("InplaceSub", X, Fed([2, 2]), fed(2, 3)),
+    row("Empty", Fed([2, 3]), dtype="int32", init=True, sized=False),
     row("OneHot", Fed([[0, -1], [5, 2]]), 3, Fed(2.0), -1.0, axis=1),
     row("OneHot", Fed([1, 0], "uint8"), Fed(3), 1, 0, sized=False),
     row("Where", ints(3, 4, low=-1, high=1), sized=False),
@@ -139,7 +148,7 @@ INDEXING = [
     row("SparseReshape", SPARSE[0], SPARSE[2], np.int64([2, -1])),
     row("SparseFillEmptyRows", *SPARSE, 5.0, sized=False),
     row("SparseReorder", Fed([[2, 0], [0, 1], [1, 2]], "int64"), *SPARSE[1:]),
-    row(each("SparseDenseCwiseMul SparseDenseCwiseDiv"), *SPARSE, fed(4, 1)),
+    row(each("SparseDenseCwiseAdd SparseDenseCwiseMul SparseDenseCwiseDiv"), *SPARSE, fed(4, 1)),
     row("SparseReduceSum", *SPARSE, [-1]),
     row(
         "RaggedGather",

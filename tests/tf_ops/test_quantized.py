@@ -52,6 +52,11 @@ def concatenated(x, y):
     return apply("QuantizedConcat", 0, *zip(quantized(x), quantized(y, -3.0, 2.1)))
 
 
+def reshaped(x):
+    levels, *limits = quantized(x)
+    return apply("QuantizedReshape", levels, [-1, 6], *limits)
+
+
 def uniform(x, scales, zeros, axis):
     limits = {"quantization_min_val": -100, "quantization_max_val": 127, "quantization_axis": axis}
     (stored,) = apply("UniformQuantize", x, scales, zeros, Tout=tf.qint8, **limits)
@@ -76,6 +81,7 @@ INTEGER = [
     row(binary, X, data(3), "QuantizedAdd"),
     row(binary, X, fed(3), "QuantizedBiasAdd", out_type=tf.qint32),
     row(requantized, X, data(3, 4)),
+    row(reshaped, X),
     row(concatenated, X, fed(9, 3)),
     row(uniform, X, [0.02, 0.03, 0.1], [3, -20, 0], 1),
 ]

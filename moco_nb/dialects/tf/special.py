@@ -18,6 +18,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 """B2, B4, ..., the coefficients of every asymptotic series here."""
 _ASYMPTOTIC_FROM = 8
 _MOST_TERMS = 2000
+_TERMS_AT_FULL_PRECISION = 100
 _TINY = 1e-30
 
 
@@ -59,7 +60,7 @@ def _reflected(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     return is_negative, b.where(is_negative, b.sub(1, x), x), b.mul(b.sub(x, b.round(x)), math.pi)
 
 
-def log_gamma(b: Builder, x: Value) -> Value:
+def _log_gamma(b: Builder, x: Value) -> Value:
     is_negative, positive, angle = _reflected(b, x)
     y = _log_gamma_of_positive(b, positive)
     y = b.where(is_negative, b.sub(b.sub(math.log(math.pi), b.log(b.abs(b.sin(angle)))), y), y)
@@ -139,7 +140,9 @@ def _continued_fraction(
             d = b.div(1, nonzero(b, b.add(below, b.mul(above, d))))
             change = b.mul(c, d)
             y = b.where(moving, b.mul(y, change), y)
-        moving = b.logical_and(moving, b.greater(b.abs(b.sub(change, 1)), precision))
+        # A target may narrow doubles, so that late changes are only noise.
+        limit = b.where(b.less(n, _TERMS_AT_FULL_PRECISION), b.const(precision, n.dtype), 2.0**-22)
+        moving = b.logical_and(moving, b.greater(b.abs(b.sub(change, 1)), limit))
         return [moving, y, c, d, moving]
 
     start = b.div(1, nonzero(b, first))
@@ -237,7 +240,7 @@ def bessel_i(b: Builder, x: Value, *, op_name: str) -> Value:
     return b.cast(y if op_name.endswith("e") else b.mul(y, b.exp(b.abs(wide))), x.dtype)
 
 
-_in_full_precision(log_gamma, "Lgamma")
+_in_full_precision(_log_gamma, "Lgamma")
 _in_full_precision(digamma, "Digamma")
 _in_full_precision(zeta, "Zeta")
 _in_full_precision(polygamma, "Polygamma")
