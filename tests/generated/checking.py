@@ -12,7 +12,7 @@ GROWERS = {"onnx": "OnnxGrower", "tensorflow": "TensorFlowGrower"}
 
 
 def _run(to, model, inputs):
-    """Gives the outputs and what computed them; our interpreter stands in for kernels onert lacks."""
+    """The outputs, and what computed them: our interpreter stands in where onert cannot."""
     try:
         return RUN[to](model, inputs), to
     except Exception:

@@ -29,7 +29,7 @@ class Misfit(Exception):
 
 
 class Grower:
-    """A subclass has `add_node`, and methods `on_float_*`, `on_int_*`, `on_bool_*` and `on_any_*`."""
+    """A subclass has `add_node`, and steps named `on_float_*`, `on_int_*`, `on_any_*` and so on."""
 
     def __init__(self, seed):
         self.rng = random.Random(seed)

@@ -1,4 +1,4 @@
-"""Random ONNX models. onnxruntime runs each node as it is added, which gives the expected values."""
+"""Random ONNX models. onnxruntime runs each node as it is added, for the expected values."""
 
 import numpy as np
 from onnx import helper, numpy_helper

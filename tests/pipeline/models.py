@@ -27,3 +27,9 @@ CUSTOM = (
     + node("mine", "MyOp", "x", attrs='attr { key: "level" value { i: 7 } }')
     + node("y", "Relu", "mine")
 )
+INFO = "# ends\ninput, x:0, TF_FLOAT, [1, 2]\n\noutput,y:0,TF_FLOAT,[ 1,2 ]  # last\n"
+CONF = """# types
+custom_op { name: "mine" op: "MyOp"
+  attr { key: "dtype" value { type: DT_FLOAT } }
+  attr { key: "output_shape" value { shape { dim { size: 1 } dim { size: 2 } } } } }
+"""

@@ -4,7 +4,7 @@ import pytest
 import moco_nb as mn
 from moco_nb import examples
 from moco_nb.ir.dims import plain_shape
-from tests.pipeline.models import CUSTOM, TWO_INPUTS, node, placeholder
+from tests.pipeline.models import CONF, CUSTOM, INFO, TWO_INPUTS, node, placeholder
 from tests.support import op_names, run_tflite
 
 MODEL = TWO_INPUTS.encode()
@@ -86,14 +86,6 @@ def test_a_lowering_registered_after_loading_is_used():
     finally:
         mn.dialect("tf")["Shifted"].lowering = None
     assert run_tflite(bytes(result), [np.array([[-9, 1]], "float32")])[0].tolist() == [[0, 8]]
-
-
-INFO = "# ends\ninput, x:0, TF_FLOAT, [1, 2]\n\noutput,y:0,TF_FLOAT,[ 1,2 ]  # last\n"
-CONF = """# types
-custom_op { name: "mine" op: "MyOp"
-  attr { key: "dtype" value { type: DT_FLOAT } }
-  attr { key: "output_shape" value { shape { dim { size: 1 } dim { size: 2 } } } } }
-"""
 
 
 @pytest.mark.parametrize(
