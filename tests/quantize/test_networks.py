@@ -97,6 +97,7 @@ PARTLY_FLOAT = {
     "infinite_mask": network(
         lambda b, x: attention(b, x, np.triu(np.full((6, 6), -np.inf, "f"), 1)), SEQUENCE
     ),
+    "log_of_exp": network(between(lambda b, x: b.log(b.add(b.exp(b.mul(x, 5.0)), 0.5)))),
     "fraction": network(lambda b, x: b.linear(b.floor_mod(b.mul(x, 90.3), 1.0)), SEQUENCE),
     "lstm": network(recurrent, [2, 6, 16]),
     "loop": network(loop, [2, 16]),

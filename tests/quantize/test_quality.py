@@ -46,8 +46,10 @@ def test_each_method_lowers_the_noise(skipped, body, mode):
 
 def test_bias_correction_removes_the_mean_error():
     graph = network(lambda b, x: b.linear(b.add(b.abs(x), 30.0)), [16, 64])
-    without = quantized(graph, "int16x8", skip_passes=["correct_biases"])
-    assert snr(quantized(graph, "int16x8"), graph) > snr(without, graph) + 10
+    without = quantized(graph, "int16x8", skip_passes=["correct_biases", "correct_drift"])
+    for skipped in ("correct_biases", "correct_drift"):
+        alone = quantized(graph, "int16x8", skip_passes=[skipped])
+        assert snr(alone, graph) > snr(without, graph) + 10
 
 
 def boxes_and_scores(b, x):
@@ -81,11 +83,11 @@ def cancelling(b, x):
     """The last layers need a small difference between two large tensors."""
     x = b.layer(b.relu(b.layer(x)))
     large = b.mul(b.tanh(x), 3000.0)
-    return b.layer(b.relu(b.layer(b.sub(b.add(large, x), large))))
+    return b.linear(b.relu(b.linear(b.sub(b.add(large, x), large))))
 
 
 def test_a_ruined_output_is_announced_and_the_table_shows_where():
-    with pytest.warns(RuntimeWarning, match="'y' as much noise.*lost at 'relu_1'"):
+    with pytest.warns(RuntimeWarning, match="variation of 'y' in noise.*lost at 'relu_1'"):
         result = quantized(network(cancelling))
     assert any("min_snr=" in note for note in result.notes)
     table = result.damage()

@@ -127,7 +127,8 @@ class _Assembler:
         if integers.const:
             self._b.nodes.pop()
         rounded = self._b.dequantize(integers)
-        integers.name, rounded.name = f"{name}/{self._plan.dtype}", f"{name}/rounded"
+        if name:
+            integers.name, rounded.name = f"{name}/{self._plan.dtype}", f"{name}/rounded"
         return rounded
 
     def _read(self, value: Value, grid: Quantization) -> Value:
@@ -136,7 +137,7 @@ class _Assembler:
             return self._rounded[value]
         if (value, grid) not in self._copies:
             self._copies[value, grid] = self._round(
-                self._rounded.get(value, value), grid, value.name or self._b.name
+                self._rounded.get(value, value), grid, value.name
             )
         return self._copies[value, grid]
 
@@ -168,7 +169,7 @@ class _Assembler:
         if last is not node:
             self._b.nodes.append(last)
         for value in last.outputs:
-            self._rounded[value] = self._round(value, result, value.name or last.name)
+            self._rounded[value] = self._round(value, result, value.name)
             self._grids[value] = result
         return True
 
@@ -190,6 +191,7 @@ class _Assembler:
         layer, (matrices, scales) = Layer(node), rounded_weights(self._plan, node)
         dtype, largest = _BIASES[self._plan.dtype]
         bias = self._plan.biases.get(node.output, layer.bias())
+        bias = bias - self._plan.drifts.get(node.output, 0)
         needed = (np.abs(bias) / (input_scale * largest)).reshape(scales.shape)
         if (too_fine := needed > scales).any():
             scales = np.maximum(scales, needed)

@@ -39,7 +39,7 @@ def correct_drift(plan: Plan, graph: Graph, log: Log) -> Graph:
         if layer := layers.get(node.output):
             got = [_mean(array, layer.axis) for array in arrays[node.output]]
             drift = _common_part(np.array(got) - [means[node.output] for means in wanted])
-            plan.biases[node.output] = plan.biases.get(node.output, layer.bias()) - drift
+            plan.drifts[node.output] = drift
             for array in arrays[node.output]:
                 np.moveaxis(array, layer.axis, -1)[...] -= drift
         for value in node.inputs:

@@ -62,7 +62,7 @@ def _note_float_nodes(plan: Plan, left: list[Node], log: Log) -> None:
         ([n for n in computing if n.output in exact], "sizes and coordinates must be exact"),
         (
             [n for n in computing if n.output not in able and n.output not in exact],
-            "there is no integer kernel",
+            "they or their readers have no integer kernel",
         ),
         ([n for n in computing if n.output in plan.integer], no_range),
     ):
@@ -80,7 +80,7 @@ def _warn_of_ruin(plan: Plan, damage: dict[Value, Damage], log: Log) -> None:
         if found.snr < _RUINED_DB:
             harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"
         elif _loses_variation(plan, value, found):
-            harm = f"gives {name!r} as much noise as it has variation"
+            harm = f"buries much of the variation of {name!r} in noise"
         elif _loses_channels(plan, value, found):
             harm = f"erases channel {found.worst_channel} of {name!r}"
         else:
@@ -116,7 +116,7 @@ def _loses_variation(plan: Plan, value: Value, damage: Damage) -> bool:
         return False
     rows = seen.rows.astype(float)
     noise = (rows**2).mean() / 10 ** (damage.snr / 10)
-    return bool(0 < rows.var(axis=0).mean() < 2 * noise)
+    return bool(0 < rows.var(axis=0).mean() < 4 * noise)
 
 
 def _loses_channels(plan: Plan, value: Value, damage: Damage) -> bool:

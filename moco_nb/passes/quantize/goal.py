@@ -11,6 +11,7 @@ from moco_nb.ir import Graph, Node
 from moco_nb.passes.quantize import kernels
 from moco_nb.passes.quantize.assemble import assemble
 from moco_nb.passes.quantize.damage import output_snr
+from moco_nb.passes.quantize.drift import correct_drift
 from moco_nb.passes.quantize.plan import Plan
 from moco_nb.progress import progress
 from moco_nb.rewrite import Log
@@ -34,6 +35,7 @@ def reach_min_snr(plan: Plan, graph: Graph, log: Log) -> Graph:
 
     if snr([]) >= goal:
         return graph
+    corrects_drift, plan.drifts = bool(plan.drifts), {}
     if (best := snr(units)) < goal:
         raise Unsupported(
             f"min_snr={goal:g} is out of reach: with every layer in float the worst output has "
@@ -54,6 +56,10 @@ def reach_min_snr(plan: Plan, graph: Graph, log: Log) -> Graph:
         f"To reach min_snr={goal:g}, {len(raised)} of {len(units)} layers stay float: {names}."
     )
     plan.integer -= {node.output for unit in raised for node in unit}
+    if corrects_drift:
+        correct_drift(plan, graph, log)
+        if snr([]) < goal:
+            plan.drifts = {}
     return graph
 
 

@@ -24,12 +24,12 @@ ARITHMETIC = frozenset({ops.Add, ops.Sub, ops.Mul})
 CURVES = frozenset({
     ops.Sigmoid, ops.Tanh, ops.LeakyRelu, ops.PRelu, ops.HardSwish, ops.Gelu, ops.Elu, ops.Exp,
 })  # fmt: skip
-_OTHERS = {
-    ops.MatMul, ops.SquaredDifference, ops.ReduceMean, ops.ReduceSum, ops.Abs, ops.Rsqrt,
-    ops.Softmax, ops.LogSoftmax, ops.FakeQuant,
+_LIGHT = ARITHMETIC | CURVES | {
+    ops.SquaredDifference, ops.ReduceMean, ops.ReduceSum, ops.Abs, ops.Rsqrt, ops.Softmax,
 }  # fmt: skip
+_OTHERS = {ops.MatMul, ops.LogSoftmax, ops.FakeQuant}
 _STEPS = (ops.Floor, ops.Ceil, ops.Round, ops.FloorDiv, ops.FloorMod, ops.TruncDiv, ops.TruncMod)
-_INTEGER = WEIGHTED | CLAMPS | KEEPS_GRID | JOINS | ARITHMETIC | CURVES | _OTHERS
+_INTEGER = WEIGHTED | CLAMPS | KEEPS_GRID | JOINS | _LIGHT | _OTHERS
 
 _UNIT = Quantization((1 / 256,), (-128,))
 FIXED_GRIDS = {
@@ -58,11 +58,19 @@ def data_inputs(node: Node) -> tuple[Value, ...]:
 
 
 def integer_nodes(graph: Graph, dtype: str) -> Iterator[Node]:
-    """The nodes that could run on integers."""
-    exact = exact_nodes(graph)
-    for node in graph.nodes:
-        is_float = all(map(is_real, (*data_inputs(node), *node.outputs)))
-        if is_float and node not in exact and _has_kernel(node, dtype):
+    """The nodes that could run on integers, last first.
+
+    Light arithmetic that only float kernels read, as in log(1 + exp(x)), gains nothing by it.
+    """
+    exact, floating = exact_nodes(graph), set()
+    for node in reversed(graph.nodes):
+        if not all(map(is_real, node.outputs)):
+            continue
+        readers = graph.consumers.get(node.output, ())
+        is_wasted = node.op in _LIGHT and graph.use_counts[node.output] == len(readers)
+        if not _has_kernel(node, dtype) or (is_wasted and floating.issuperset(readers)):
+            floating.add(node)
+        elif node not in exact and all(map(is_real, data_inputs(node))):
             yield node
 
 

@@ -60,6 +60,8 @@ class Plan:
         """Those whose range leaves out values that their reader cannot tell from its ends."""
         self.weights: dict[Value, RoundedWeights] = {}
         self.biases: dict[Value, Array] = {}
+        self.drifts: dict[Value, Array] = {}
+        """To take from the biases. They hold only while `integer` stays as it is."""
         self._deciders: dict[Value, Value] = {}
 
     def release(self) -> None:

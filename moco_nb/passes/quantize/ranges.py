@@ -34,7 +34,9 @@ def choose_ranges(plan: Plan, graph: Graph, log: Log) -> Graph:
     used = [v for node in plan.nodes(graph) for v in (*kernels.data_inputs(node), *node.outputs)]
     for value in dict.fromkeys(map(plan.decider, used)):
         if (seen := plan.observed.get(value)) and seen.is_bounded:
-            view = _view(kernels.sole_reader(graph, value), value, seen)
+            # A reader that stays float keeps the small differences that a view would discount.
+            reader = kernels.sole_reader(graph, value)
+            view = _view(reader, value, seen) if reader and reader.output in plan.integer else None
             low, high = _Search(seen, view, plan.dtype).best_range()
             if (producer := graph.producers.get(value)) and producer.op is ops.Clip:
                 low, high = max(low, producer.attrs["low"]), min(high, producer.attrs["high"])
@@ -44,9 +46,9 @@ def choose_ranges(plan: Plan, graph: Graph, log: Log) -> Graph:
     return graph
 
 
-def _view(reader: Node | None, value: Value, seen: Observed) -> View | None:
+def _view(reader: Node, value: Value, seen: Observed) -> View | None:
     """What the only reader makes of rows of the value, where that can be told from rows alone."""
-    if reader is None or reader.inputs[0] is not value:
+    if reader.inputs[0] is not value:
         return None
     attrs, others = dict(reader.attrs), []
     if reader.op is ops.Softmax and attrs["axis"] == seen.axis:
