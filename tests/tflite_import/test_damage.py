@@ -102,6 +102,13 @@ def test_a_damaged_appended_file():
     assert refused > 20
 
 
+def test_a_quantize_without_a_scale():
+    f = File()
+    f.operator("QUANTIZE", [f.input("x", [2])], [f.output("y", [2], "int8")])
+    with pytest.raises(mn.Unsupported, match="no scale"):
+        mn.convert(bytes(f), to="circle")
+
+
 def test_a_missing_operand():
     f = File()
     f.operator("MUL", [f.input("x", [2])], [f.output("y", [2])])

@@ -61,6 +61,8 @@ def dequantize_channels(m: Match) -> Replacement:
 def quantize_through_other_sign(m: Match) -> Replacement:
     """The kernel makes uint8 of floats, whatever the output's type, or it changes the sign."""
     (x,), type_ = m.inputs, m.output.type
+    if m.node.blocker:
+        return None
     if grid(type_).axis is not None:
         assert ops.Quantize.decompose
         result: Value = ops.Quantize.decompose(m.b, x, dtype=type_.dtype, quantization=grid(type_))

@@ -106,13 +106,16 @@ class _Rules:
 
     def requantize(self, m: Match) -> Replacement:
         """Skips a step that loses nothing: a DEQUANTIZE, or a change of sign."""
-        if not (before := m.producer(0, DEQUANTIZE, QUANTIZE)):
+        before = m.producer(0, DEQUANTIZE, QUANTIZE)
+        if not before or not m.output.type.quantization:
             return None
         x, middle, type_ = before.inputs[0], before.output.type, m.output.type
         if before.op is QUANTIZE:
             ends = (x.type, type_) if m.uses(before.output) == 1 else (x.type,)
-            if middle.dtype not in BYTES or not any(
-                is_alike(with_other_sign(middle), t) for t in ends
+            if (
+                middle.dtype not in BYTES
+                or not middle.quantization
+                or not any(is_alike(with_other_sign(middle), t) for t in ends)
             ):
                 return None
         if is_alike(x.type, type_):
