@@ -44,6 +44,7 @@ for name, build in {
     "concat": lambda b, x: b.concat([x, b.neg(x)], 3),
     "dense": lambda b, x: b.dense(x, weights(b, 3, 2), weights(b, 3)),
     "matmul": lambda b, x: b.matmul(x, weights(b, 2, 1, 1, 3, 1, 2, 4), False),
+    "split": calling("split", 4, 2),
     "unstack": calling("unstack", 5),
     "reverse": calling("reverse", [0, 7]),
     "pad": calling("pad", [(1, 0), *[(0, 0)] * 6, (0, 2), (1, 1)], 0.5),
@@ -82,6 +83,7 @@ for overlap in (0.0, 0.5, 1.0):
         given([[0, 0, 0, 2], [0, 0, 1, 1], [0, 0, 1, 1], [0, 0, 0, 0], [3, 3, 2, 2]], "float32"),
         given([0.9, 0.8, 0.7, 0.6, 0.5], "float32"),
     )
+case("matmul-by-itself", lambda b, x: b.matmul(*[b.move_axis(x, 0, 1)] * 2), drawn(3, 3, 3))
 case("nonzero-of-none", calling("nonzero"), given([False, False], "bool"))
 case("range-of-nothing", calling("range"), given(5), given(0), given(1))
 case(

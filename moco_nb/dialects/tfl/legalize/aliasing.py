@@ -33,6 +33,15 @@ def copy_before_overwriting(m: Match) -> Replacement:
     return m.become(m.node.op, *[_copy(m, v) if v in at_risk else v for v in m.inputs], **m.attrs)
 
 
+@protect_shared_memory.rule(tfl["BATCH_MATMUL"])
+def copy_before_squaring(m: Match) -> Replacement:
+    """XNNPACK lays out the right operand afresh where it is made, though it be the left one too."""
+    x, y = m.inputs
+    if x is not y or m.attrs.get("adj_y"):
+        return None
+    return m.become(m.node.op, x, _copy(m, y), **m.attrs)
+
+
 def _overwritable(m: Match, node: Node) -> list[Value]:
     size = node.output.type.size
     return [

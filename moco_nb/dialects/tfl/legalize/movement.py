@@ -114,7 +114,7 @@ def split(m: Match) -> Replacement:
     b, (x,), axis, sizes = m.b, m.inputs, m.attrs["axis"], m.attrs["sizes"]
     if len(sizes) == 1:
         return m.inputs
-    if 0 in sizes:
+    if 0 in sizes or x.rank > XNNPACK_RANK:
         return None
     if set(sizes) == {1} and x.dtype in NUMBERS_32 and _are_squeezed(m):
         item = TensorType.of(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])
