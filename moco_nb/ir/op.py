@@ -111,6 +111,8 @@ class Dialect:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.typed_only: set[str] = set()
+        """Ops whose lowering gives their types, and then refuses to compute them."""
         self._ops: dict[str, Op] = {}
 
     def __getitem__(self, name: str) -> Op:
@@ -129,4 +131,4 @@ class Dialect:
         return register
 
     def supported(self) -> list[str]:
-        return sorted(name for name, op in self._ops.items() if op.lowering)
+        return sorted(n for n, op in self._ops.items() if op.lowering and n not in self.typed_only)
