@@ -34,6 +34,7 @@ def assert_is_dense(source):
 
 @pytest.mark.parametrize("code", [code for code, name in DTYPES.items() if name != "string"])
 @pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 def test_every_element_type_is_decoded(code, raw):
     array = np.array([[1, -2, 3, 0.5, 1]]).astype(helper.tensor_dtype_to_np_dtype(code))
     tensor = numpy_helper.from_array(array) if raw else helper.make_tensor("", code, [1, 5], array)
