@@ -20,10 +20,10 @@ from moco_nb.verify.ends import Ends
 from moco_nb.verify.inputs import RANGES, SPARE_RANGES, Draws, given_feeds
 from moco_nb.verify.jobs import RunFailed
 from moco_nb.verify.measures import TOLERANCE, Criterion, Precision, criterion_for, precision_of
-from moco_nb.verify.models import Converted, Model, source_of
+from moco_nb.verify.models import Converted, Model, inner_values, source_of
 from moco_nb.verify.nodes import NodeComparison
 from moco_nb.verify.outputs import Comparison
-from moco_nb.verify.report import Fault, NodeRow, Report, listed
+from moco_nb.verify.report import Fault, NodeRow, Report, listed, quoted
 
 _MOST_NOISY_RUNS = 8
 
@@ -235,7 +235,7 @@ class _Check:
 
     def _per_node(self, failing: list[Value]) -> tuple[dict[Node, NodeRow], Fault | None]:
         outputs = self._outputs
-        if not outputs.worst:
+        if not (outputs.worst and inner_values(self._reference.graph)):
             return {}, None
         is_foreign = self._result is None
         nodes = NodeComparison(
@@ -249,7 +249,9 @@ class _Check:
         except RunFailed as error:
             self._notes.append(f"Inner tensors could not be compared: {error}.")
         rows = nodes.rows()
-        if ruined := [repr(row.node) for row in rows.values() if row.ruined_channels and is_noisy]:
+        if ruined := [
+            quoted(row.node) for row in rows.values() if row.ruined_channels and is_noisy
+        ]:
             self._notes.append(f"Some channels are ruined at {listed(ruined)}.")
         hidden = next((row.node for row in rows.values() if row.verdict == "differs"), None)
         if hidden and not failing and not is_noisy:

@@ -19,8 +19,10 @@ from moco_nb.verify.models import Feed
 
 Shapes = list[tuple[int, ...]]
 
-RANGES = (-1, 1), (0, 1), (-8, 8), (-3, 3)
-"""Past 6, where Relu6 and the hard activations turn."""
+_HALVES = -3, 3
+"""Drawn as whole numbers and halves, to reach zeros, ties and the rounding of halves."""
+RANGES = (-1, 1), (0, 1), (-8, 8), _HALVES
+"""One goes past 6, where Relu6 and the hard activations turn."""
 SPARE_RANGES = (0.1, 1), (1, 3), (0, 255), (-0.1, 0.1), (-1, 0), (-100, 100)
 """Tried only while some output has shown nothing."""
 _INTEGER_RANGES = (1, 5), (0, 1), (-9, 9), (0, 99), (1, 2)
@@ -28,6 +30,8 @@ _SIZES = (5, 1), (12, 2), (32, 3), (64, 2), (128, 1), (224, 2), (256, 1), (320, 
 """For open sizes: one for the later axes, and one for the first."""
 _MOST_ELEMENTS = 2**27
 _LARGEST_BATCH_BYTES = 2**22
+_CARRIERS = ops.Cast, ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze
+"""Through these, floats may be indices too, as for a Keras embedding."""
 _WORDS = "", "one", "Two words", "é"
 
 
@@ -97,14 +101,14 @@ def _shapes(graph: Graph, types: Sequence[TensorType]) -> list[Shapes]:
 
 
 def _index_limits(graph: Graph, shapes: Shapes) -> dict[Value, int]:
-    """For each integer that ends up as an index, the length of the shortest axis it indexes."""
+    """For each tensor that ends up as an index, the length of the shortest axis it indexes."""
     sizes = {
         d: n for v, shape in zip(graph.inputs, shapes) for d, n in zip(v.type.shape or (), shape)
     }
     limits: dict[Value, int] = {}
 
     def limit(value: Value | None, length: int) -> None:
-        if value and value.type.dtype in INTEGERS:
+        if value and (value.type.dtype in INTEGERS or node.op in _CARRIERS):
             limits[value] = min(length, limits.get(value, length))
 
     for node in reversed(list(flattened(graph.nodes))):
@@ -164,14 +168,17 @@ class Draws:
             )
         elif dtype == "string":
             data = random.choice(_WORDS, shape)
+        elif limit:
+            data = random.integers(
+                0, int(min(limit - 1, value_range(dtype)[1])), shape, endpoint=True
+            )
         elif dtype in INTEGERS:
             low, high = map(int, value_range(dtype))
-            if limit:
-                low, high = 0, min(limit - 1, high)
-            elif high > 255 and not is_quantized:
+            if high > 255 and not is_quantized:
                 least, high = _INTEGER_RANGES[turn % len(_INTEGER_RANGES)]
                 low = max(low, least)
             data = random.integers(low, high, shape, endpoint=True)
         else:
             data = random.uniform(*span, shape)
+            data = np.round(2 * data) / 2 + 0.0 if span == _HALVES else data  # no negative zeros
         return np.asarray(data).astype(numpy_dtype(dtype))

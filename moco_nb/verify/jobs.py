@@ -31,4 +31,6 @@ class CannotRun(RunFailed):
 
 
 def complaint(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    """On one line. A long one loses its middle, where runtimes put their own stack."""
+    text = " ".join(str(getattr(error, "message", error)).split()).rstrip(".")
+    return (text if len(text) <= 300 else f"{text[:100]} … {text[-200:]}") or type(error).__name__

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +18,7 @@ from moco_nb.exporters import exporter
 from moco_nb.formats.files import save_atomically
 from moco_nb.importers import Source, import_graph, open_source
 from moco_nb.ir import Array, Graph, Value
+from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.emitter import MALFORMED, flattened
 from moco_nb.ir.text import UniqueNames
 from moco_nb.options import Selection
@@ -120,6 +121,9 @@ class _Native(Model):
         if not find_spec(self._package):
             self.notes.append(f"{self._package} is not installed, so {INTERPRETER} ran instead.")
             self.runtime = INTERPRETER
+        for value in (*graph.inputs, *graph.outputs) if format_name == "onnx" else ():
+            if numpy_dtype(value.type.dtype or "bool").isbuiltin != 1:
+                self.fall_back(f"it takes no {value.dtype} arrays")
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -168,9 +172,11 @@ class Loaded(_Native):
             return _in_process(source, selection, Job(self.format, "", tuple(wanted), details))
         details["folder"] = source.path and str(source.path.parent)
         details["selection"] = {"inputs": selection.inputs, "trusted": selection.trusted}
-        if self.format == "circle":
-            whole = import_graph(source, Selection()) if is_cut else self.graph
-            details |= {"inputs": whole.input_names, "outputs": whole.output_names}
+        if self.format in ("tflite", "circle"):
+            is_whole = not selection.cuts and selection.outputs is None
+            everything = Selection(signature=selection.signature)
+            whole = self.graph if is_whole else import_graph(source, everything)
+            details["ends"] = whole.input_names, whole.output_names
         return self._in_child(Job(self.format, str(self._path), tuple(wanted), details))
 
     @cached_property
@@ -263,12 +269,9 @@ class Converted(_Native):
             self._result.save(path)
         else:
             save_atomically(path.parent, exporter(self.format).export(graph, path.name))
-        details: Mapping[str, Any] = {
-            "signature": self.format == "tflite"
-            and (graph.metadata.get("signature") or "serving_default"),
-            "inputs": graph.input_names,
-            "outputs": graph.output_names,
-        }
+        details: dict[str, Any] = {"signature": graph.metadata.get("signature")}
+        if self.format == "circle":
+            details["ends"] = graph.input_names, graph.output_names
         read_back = cache(lambda: Model(import_graph(open_source(path), Selection())))
         return Job(self.format, str(path), graph.output_names, details), read_back
 

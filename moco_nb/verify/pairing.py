@@ -58,7 +58,7 @@ def pair_by_name(want: Tensors, got: Tensors, is_foreign: bool) -> dict[Value, V
 def _snr(want: Array, got: Array) -> float:
     """Of the variation about the mean, which is what tells two tensors apart."""
     arranged = nearest_arrangement(got, want)
-    if arranged is None or not np.isfinite(want).all():
+    if arranged is None or not want.size or not np.isfinite(want).all():
         return -np.inf
     mean = want.mean(dtype=float)
     return round(Error().add(want - mean, arranged - mean).snr, 1)

@@ -78,6 +78,11 @@ def channels_text(channels: Sequence[Channel]) -> str:
     return f"{noun} {listed(map(str, positions))} on axis {channels[0].axis}"
 
 
+def quoted(name: str) -> str:
+    """Converters join the names of fused nodes into very long ones."""
+    return repr(name if len(name) <= 80 else f"{name[:79]}…")
+
+
 def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:
     texts = list(texts)
     return ", ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
@@ -145,17 +150,17 @@ class Report:
             noisy = sorted(
                 (r for r in self.nodes.values() if r.own_error >= ROUNDING), key=lambda r: r.own_snr
             )
-            texts = (f"{row.node!r} ({row.own_snr:.0f} dB)" for row in noisy[:3])
+            texts = (f"{quoted(row.node)} ({row.own_snr:.0f} dB)" for row in noisy[:3])
             lines += [("noisiest", listed(texts))] * bool(noisy)
         if fault := self.fault:
-            fused = listed(map(repr, fault.covers[:-1]))
+            fused = listed(map(quoted, fault.covers[:-1]))
             node = f"{fault.node!r} ({fault.op})" + f", computed with {fused}" * bool(fused)
             lines += [("first node", node)] * bool(fault.node)
             lines += [("cause", fault.explanation)] * bool(fault.explanation)
         return [(label, printable(text)) for label, text in lines]
 
     def _output_text(self, row: OutputRow, is_exact: bool) -> str:
-        parts = [f"{row.output!r}: {row.verdict}"]
+        parts = [f"{quoted(row.output)}: {row.verdict}"]
         if row.verdict in ("match", "differs") and not math.isnan(row.error):
             parts.append(f"error {error_text(row.error, is_exact)}")
             if row.error >= ROUNDING and math.isfinite(row.snr):

@@ -11,14 +11,17 @@ import numpy as np
 
 from moco_nb.formats.onnx import DTYPE_CODES, SCHEMA
 from moco_nb.ir.dtypes import dtype_name
-from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run
+from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run, complaint
 
 
-def _indexes(details: list[Any], keyed: dict[str, Any]) -> dict[str, int]:
-    """Tensors by their own names, where those are distinct, and by a signature's."""
+def _by_key(details: dict[str, Any]) -> dict[str, int]:
+    return {key: detail["index"] for key, detail in details.items()}
+
+
+def _by_name(details: list[Any]) -> dict[str, int]:
+    """The tensors whose names are distinct."""
     counts = Counter(detail["name"] for detail in details)
-    named = {detail["name"]: detail["index"] for detail in details if counts[detail["name"]] == 1}
-    return named | {key: detail["index"] for key, detail in keyed.items()}
+    return {detail["name"]: detail["index"] for detail in details if counts[detail["name"]] == 1}
 
 
 def _lookup(indexes: dict[str, int], name: str) -> int | None:
@@ -35,17 +38,16 @@ def open_tflite(job: Job) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
     plain = Interpreter(job.path)
-    if key := job.details.get("signature") or next(iter(plain.get_signature_list()), None):
-        runner = plain.get_signature_runner(key)
-        subgraph, keyed = runner._subgraph_index, runner.get_input_details()
-        outputs = _indexes([], runner.get_output_details())
-    else:
-        subgraph, keyed, outputs = 0, {}, {}
-    if not subgraph:
-        outputs = _indexes(plain.get_output_details(), {}) | outputs
-    inputs = _indexes([] if subgraph else plain.get_input_details(), keyed)
+    subgraph, inputs, outputs = 0, {}, {}
+    if signatures := plain.get_signature_list():
+        runner = plain.get_signature_runner(job.details["signature"] or next(iter(signatures)))
+        subgraph = runner._subgraph_index
+        inputs, outputs = _by_key(runner.get_input_details()), _by_key(runner.get_output_details())
+    if not subgraph and "ends" in job.details:  # tensors may have no names, or the same ones
+        sides = zip(job.details["ends"], (plain.get_input_details(), plain.get_output_details()))
+        inputs, outputs = (_by_key(dict(zip(names, details))) for names, details in sides)
     has_inner = any(_lookup(outputs, name) is None for name in job.wanted)
-    tensors = _indexes(plain.get_tensor_details(subgraph) if has_inner else [], {}) | outputs
+    tensors = _by_name(plain.get_tensor_details(subgraph) if has_inner else []) | outputs
     wanted = {name: i for name in job.wanted if (i := _lookup(tensors, name)) is not None}
 
     def run(feeds: Arrays) -> Arrays:
@@ -121,7 +123,7 @@ def open_onnx(job: Job) -> Run:
             try:
                 session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
             except Exception as error:
-                raise CannotRun(error) from None
+                raise CannotRun(complaint(error)) from None
         names = [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(None, feeds)))
 
@@ -129,14 +131,15 @@ def open_onnx(job: Job) -> Run:
 
 
 def open_circle(job: Job) -> Run:
-    """onert knows tensors only by position, and files only by their suffix."""
+    """onert knows tensors only by position."""
     import onert
 
+    inputs, outputs = job.details["ends"]
+
     def run(feeds: Arrays) -> Arrays:
-        if feeds.keys() != set(job.details["inputs"]):
+        if feeds.keys() != set(inputs):
             raise CannotRun("it cannot feed an inner tensor")
-        session = onert.infer.session(job.path, "cpu")
-        results = session.infer([feeds[name] for name in job.details["inputs"]])
-        return dict(zip(job.details["outputs"], map(np.array, results)))
+        results = onert.infer.session(job.path, "cpu").infer([feeds[name] for name in inputs])
+        return dict(zip(outputs, map(np.array, results)))
 
     return run

@@ -215,6 +215,7 @@ for t in MOVED:
     rows = given([[1, 2], [0, 1]]), drawn(2, 4, dtype=t, seed=1)
     case(f"scatter_nd-{t}", calling("scatter_nd"), block, *rows)
 case("abs-uint8", calling("abs"), drawn(5, dtype="uint8"))
+case("broadcast_to-empty", calling("broadcast_to", [0, 3]), drawn(1, 3))
 case("identity", calling("identity"), drawn(2, 3))
 for t in ("int32", "int64"):
     case(f"shape-{t}", calling("shape", t), drawn("n", 3, "t"))

@@ -177,3 +177,14 @@ def test_past_the_limit_weights_go_beside_the_model(tmp_path, monkeypatch):
     onnx.checker.check_model(path, full_check=True)
     assert_close(run_onnx(str(path), [images]), want, 0)
     assert mn.compare(path, result, per_node=True).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_shared_weights_are_written_once(dtype):
+    b = mn.Builder()
+    x, stored = b.input("x", "float32", [2, 3, 96]), sample((96, 96), dtype)
+    grid = mn.Quantization((0.5,), (0,)) if dtype == "int8" else None
+    weights = b.const(stored) if dtype == "float32" else b.dequantize(b.const(stored), grid)
+    for _ in range(3):
+        x = b.relu(b.dense(x, weights))
+    assert assert_converts(b.graph(x), "onnx").nbytes < 1.5 * stored.nbytes

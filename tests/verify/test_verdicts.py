@@ -33,8 +33,20 @@ def test_a_right_conversion_matches_at_every_node(to, runtime):
         (lambda b, x: b.neg(x), lambda b, x: b.neg(b.transpose(x, (1, 0))), [4, 4], "float32"),
         (lambda b, x: b.neg(x), lambda b, x: b.slice_axis(b.neg(x), 1, 0, 5), [1, "t"], "float32"),
         (lambda b, x: b.mul(x, [1e4, 1]), lambda b, x: b.mul(x, [1e4, 0.1]), [9, 2], "float32"),
+        (lambda b, x: b.round(x), lambda b, x: b.floor(b.add(x, 0.5)), [2, 9], "float32"),
     ],
-    ids=["sign", "range", "domain", "nan", "rounding", "batch", "axes", "length", "small channel"],
+    ids=[
+        "sign",
+        "range",
+        "domain",
+        "nan",
+        "quotient",
+        "batch",
+        "axes",
+        "length",
+        "small-channel",
+        "halves",
+    ],
 )
 def test_seeded_inputs_reveal(right, wrong, shape, dtype):
     source, other = (as_file(one_op(build, shape, dtype=dtype)) for build in (right, wrong))
@@ -61,11 +73,15 @@ def test_other_ranges_are_tried_until_an_output_shows_something():
     assert mn.convert(one_op(lambda b, x: b.relu(b.sub(x, 100)), [3, 4]), to="onnx").verify().ok
 
 
-def test_integers_are_valid_indices_and_reach_the_end_of_the_table():
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_indices_are_valid_and_reach_the_end_of_the_table(dtype):
     table = sample((300, 2))
     changed = np.concatenate([table[:250], -table[250:]])
     source, other = (
-        as_file(one_op(lambda b, i, t=t: b.gather(b.const(t), i), [4, 9], dtype="int64"), "tflite")
+        as_file(
+            one_op(lambda b, i, t=t: b.gather(b.const(t), b.cast(i, "int32")), [4, 9], dtype=dtype),
+            "tflite",
+        )
         for t in (table, changed)
     )
     assert not mn.compare(source, source).notes

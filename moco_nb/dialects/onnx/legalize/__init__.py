@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from moco_nb.canonical import ops
-from moco_nb.dialects.onnx.legalize.site import WRITERS, Site, Writer
+from moco_nb.dialects.onnx.legalize.site import WRITERS, Site, Target, Writer
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Legalizer, Log, Match, Replacement, Rule
@@ -34,14 +34,13 @@ class OnnxLegalizer(Legalizer):
 
     def __init__(self, opset: int | None, is_dynamic: bool) -> None:
         super().__init__("legalize", "Turns Canonical ops into ONNX's.", "onnx")
-        self._asked, self._opset = opset, opset or DEFAULT_OPSET
-        self._is_dynamic = is_dynamic
+        self._asked, self._target = opset, Target(opset or DEFAULT_OPSET, is_dynamic, {})
         for roots, writer in WRITERS:
             self.rule(*roots)(self._bind(writer))
 
     def _bind(self, writer: Writer) -> Rule:
         def rule(m: Match) -> Replacement:
-            return writer(Site(m, self._opset, self._is_dynamic), *m.inputs, **m.attrs)
+            return writer(Site(m, self._target), *m.inputs, **m.attrs)
 
         rule.__name__ = writer.__name__
         return rule
@@ -49,10 +48,11 @@ class OnnxLegalizer(Legalizer):
     def run(self, graph: Graph, log: Log) -> Graph:
         if self._asked is None and not graph.ops.isdisjoint((*_CONVERSIONS, ops.Bitcast)):
             neediest = max(graph.walk(), key=_opset_for)
-            self._opset = _opset_for(neediest)
-            if self._opset > DEFAULT_OPSET:
-                log.notes.append(f"The opset is {self._opset}, which {neediest.name!r} needs.")
-        return super().run(graph, log).replace(metadata={**graph.metadata, "opset": self._opset})
+            if (needed := _opset_for(neediest)) > DEFAULT_OPSET:
+                self._target = self._target._replace(opset=needed)
+                log.notes.append(f"The opset is {needed}, which {neediest.name!r} needs.")
+        metadata = {**graph.metadata, "opset": self._target.opset}
+        return super().run(graph, log).replace(metadata=metadata)
 
 
 _CONVERSIONS = ops.Quantize, ops.Dequantize

@@ -20,8 +20,10 @@ def matmul(t: Site, x: Value, y: Value, *, transpose_x: bool, transpose_y: bool)
     if (transpose_x or transpose_y) and x.rank == y.rank == 2 and x.dtype in NATIVE_FLOATS:
         return t.become("Gemm", x, y, transA=int(transpose_x), transB=int(transpose_y))
     if transpose_x or transpose_y:
-        pairs = (x, transpose_x), (y, transpose_y)
-        x, y = (t.b.move_axis(value, -1, -2) if flip else value for value, flip in pairs)
+        x, y = (
+            t.transpose(v, (*range(v.rank - 2), v.rank - 1, v.rank - 2)) if flip else v
+            for v, flip in ((x, transpose_x), (y, transpose_y))
+        )
         return t.b.matmul(x, y)
     return t.become("MatMul", x, _exact_weights(t, x, y))
 
@@ -43,12 +45,11 @@ def _exact_weights(t: Site, x: Value, weights: Value) -> Value:
 
 @writes(ops.Dense)
 def dense(t: Site, x: Value, weights: Value, bias: Value | None) -> Replacement:
-    if x.type.shape is None:
-        y = t.become("MatMul", x, t.b.transpose(weights, (1, 0)))[0]
-        return t.b.add(y, bias) if bias else y
-    if x.rank == 2 and x.dtype in NATIVE_FLOATS:
+    if len(x.type.shape or ()) == 2 and x.dtype in NATIVE_FLOATS:
         return t.become("Gemm", *filter(None, (x, weights, bias)), transB=1)
-    return None
+    weights = t.transpose(weights, (1, 0))
+    y = t.become("MatMul", x, weights)[0] if x.type.shape is None else t.b.matmul(x, weights)
+    return t.b.add(y, bias) if bias else y
 
 
 def _varies_only_on(value: Value | None, axes: Sequence[int], rank: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb.canonical import END, ops
-from moco_nb.canonical.movement import sizes_in
+from moco_nb.canonical.reshaping import sizes_in
 from moco_nb.dialects.onnx.legalize.site import NATIVE_FLOATS, Site, writes
 from moco_nb.ir import Dim, Value, dims
 from moco_nb.ir.dtypes import FLOATS
@@ -67,6 +67,8 @@ def unit_axes(t: Site, x: Value, *, axes: tuple[int, ...]) -> Replacement:
 
 @writes(ops.BroadcastTo, ops.Tile)
 def repeat(t: Site, x: Value, sizes: Value) -> Replacement:
+    if t.output.is_static and not t.output.type.size:  # onnxruntime drops an Expand from 1 to 0
+        return t.b.const(np.empty(t.output.static_shape), x.dtype)
     return t.become("Tile" if t.op is ops.Tile else "Expand", x, t.int64(sizes))
 
 
@@ -77,7 +79,7 @@ def transpose(t: Site, x: Value, *, perm: tuple[int, ...]) -> Replacement:
     stored = t.producer(x, "DequantizeLinear") or t.producer(x, "Cast")
     if stored and stored.inputs[0].const:
         attrs = {key: perm.index(n) if key == "axis" else n for key, n in stored.attrs.items()}
-        weights = t.b.transpose(stored.inputs[0], perm)
+        weights = t.transpose(stored.inputs[0], perm)
         return t.match.become(stored.op, weights, *stored.inputs[1:], **attrs)
     return t.become("Transpose", x, perm=perm)
 

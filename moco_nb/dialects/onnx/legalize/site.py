@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from moco_nb.canonical import Builder
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.ir import Node, Op, Shape, TensorType, Value
+from moco_nb.ir import Constant, Node, Op, Shape, TensorType, Value
 from moco_nb.rewrite import Match, Replacement
 
 Writer = Callable[..., Replacement]
@@ -29,13 +29,21 @@ def writes(*ops: Op) -> Callable[[_Writer], _Writer]:
     return register
 
 
+class Target(NamedTuple):
+    """What all the nodes of one run share."""
+
+    opset: int
+    is_dynamic: bool
+    """Whether the user asked for activations to be quantised as they come."""
+    transposed: dict[tuple[Constant, tuple[int, ...]], Value]
+
+
 class Site:
     """One Canonical node on its way to an opset. The nodes before it are ONNX's already."""
 
-    def __init__(self, match: Match, opset: int, is_dynamic: bool) -> None:
-        self.is_dynamic = is_dynamic
-        """Whether the user asked for activations to be quantised as they come."""
-        self.match, self.opset, self.op, self.output = match, opset, match.node.op, match.output
+    def __init__(self, match: Match, target: Target) -> None:
+        self.match, self.op, self.output = match, match.node.op, match.output
+        self.opset, self.is_dynamic, self._transposed = target
 
     @property
     def b(self) -> Builder:
@@ -67,6 +75,15 @@ class Site:
         if cast and cast.inputs[0].dtype == "int64" and _holds_sizes(operand):
             operand = cast.inputs[0]
         return self.b.cast(operand, "int64")
+
+    def transpose(self, x: Value, perm: Iterable[int]) -> Value:
+        """Weights that several nodes share stay one constant in the file."""
+        perm = tuple(perm)
+        moved = self.b.transpose(x, perm)
+        if not (x.const and moved.const):
+            return moved
+        moved.name = x.name
+        return self._transposed.setdefault((x.const, perm), moved)
 
     def split_constant(self, node: Node | None) -> tuple[Value, Value] | None:
         """The computed and the constant operand of a commutative node."""

@@ -84,7 +84,7 @@ def transposed_conv(
         y = b.pad(y, [(0, 0), (0, 0), *extra])
         return b.add(y, b.along(bias, 1, y.rank)) if bias else y
     if groups == 1:
-        weights = b.move_axis(weights, 0, 1)
+        weights = t.transpose(weights, (1, 0, *range(2, weights.rank)))
     else:
         outputs, inputs, *kernel = weights.static_shape
         weights = b.move_axis(b.reshape(weights, [groups, -1, inputs, *kernel]), 1, 2)
