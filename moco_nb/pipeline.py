@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from moco_nb.blockers import Blocker, find_blockers, refusal
@@ -18,6 +20,18 @@ from moco_nb.rewrite import History
 
 File = str | os.PathLike[str] | None
 Names = str | Iterable[str] | None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, and scanning their nodes again and again is quadratic in effect."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def load(
@@ -79,6 +93,7 @@ def _load_with_one_files(source: Any, selection: Selection, info: File, customop
     return graph
 
 
+@_collector_paused()
 def _load(source: Any, selection: Selection) -> Graph:
     if isinstance(source, Result):
         source = bytes(source)
@@ -103,6 +118,7 @@ def _combined(first: Selection, then: Selection) -> Selection:
     )
 
 
+@_collector_paused()
 def convert(source: Any, to: str = "tflite", **keywords: Any) -> Result:
     """Converts a model exactly, or raises a MocoError that says what is in the way.
 

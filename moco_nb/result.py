@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from moco_nb.errors import UsageError
 from moco_nb.exporters import exporter
-from moco_nb.formats.files import Files, chunk_size, pieces, save_atomically
+from moco_nb.formats.files import Files, chunk_size, joined, save_atomically
 from moco_nb.ir import Graph
 from moco_nb.ir.graph import views
 from moco_nb.options import TARGETS, Options
@@ -53,7 +53,7 @@ class Result:
         chunks, *beside = self._files.values()
         if beside:
             raise UsageError("This model is too large for one file. Use save().")
-        return b"".join(pieces(chunks))
+        return joined(chunks)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the file. One that is there already is replaced only when the new one is whole."""

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from moco_nb.canonical.movement import END, Movement
+from moco_nb.canonical.arranging import END
+from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import define, require, same_quantization
 from moco_nb.canonical.windows import join_shape, split_shape, to_channels_first, to_channels_last
 from moco_nb.ir import Dim, Shape, Value

@@ -115,7 +115,7 @@ def _conv(
         len(weights) == groups == x.shape[-1]
         and (patches := window.patches(x, padding)) is not None
     ):
-        kernel = "klm"[: x.ndim - 2]
+        kernel = "defghijklmnopqrstuvwxyz"[: x.ndim - 2]
         taps = np.ascontiguousarray(np.moveaxis(weights[..., 0], 0, -1))
         y = np.einsum(f"...c{kernel},{kernel}c->...c", patches, taps)
         return np.add(y, total, out=y)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from moco_nb.canonical.movement import Size, Sizes, mover, sizes_in
+from moco_nb.canonical.movement import Size, Sizes
 from moco_nb.canonical.reductions import Reductions
 from moco_nb.canonical.registry import common_dtype, define, normal_axis, require, same_shape
+from moco_nb.canonical.reshaping import mover, sizes_in
 from moco_nb.ir import Array, Shape, Value, dims
 from moco_nb.ir.emitter import Operand
 

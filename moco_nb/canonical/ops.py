@@ -12,6 +12,7 @@ from moco_nb.canonical.activations import (
     Softplus,
     Tanh,
 )
+from moco_nb.canonical.arranging import Concat, Pad, Reverse, Slice, Split, Tile, Transpose
 from moco_nb.canonical.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 from moco_nb.canonical.control import If, While
 from moco_nb.canonical.convolution import Conv, TransposedConv
@@ -89,21 +90,6 @@ from moco_nb.canonical.indexing import (
     UpdateSlice,
 )
 from moco_nb.canonical.linear import Dense, MatMul
-from moco_nb.canonical.movement import (
-    BroadcastTo,
-    Concat,
-    Pad,
-    Range,
-    Reshape,
-    Reverse,
-    ShapeOf,
-    Slice,
-    Split,
-    Squeeze,
-    Tile,
-    Transpose,
-    Unsqueeze,
-)
 from moco_nb.canonical.normalization import LayerNorm, LocalResponseNorm, LogSoftmax, Softmax
 from moco_nb.canonical.pooling import AvgPool, MaxPool
 from moco_nb.canonical.quantization import Dequantize, FakeQuant, Quantize
@@ -120,6 +106,7 @@ from moco_nb.canonical.reductions import (
     ReduceProd,
     ReduceSum,
 )
+from moco_nb.canonical.reshaping import BroadcastTo, Range, Reshape, ShapeOf, Squeeze, Unsqueeze
 from moco_nb.canonical.resize import Resize
 from moco_nb.ir.emitter import Identity
 

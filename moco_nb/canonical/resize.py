@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from moco_nb.canonical.indexing import Indexing
-from moco_nb.canonical.movement import Size, Sizes, sizes_in
+from moco_nb.canonical.movement import Size, Sizes
 from moco_nb.canonical.registry import define, require, same_quantization
+from moco_nb.canonical.reshaping import sizes_in
 from moco_nb.canonical.windows import join_shape, split_shape
 from moco_nb.ir import Array, Shape, Value
 

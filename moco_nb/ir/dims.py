@@ -202,6 +202,12 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     return unify(a, b)
 
 
+def fixed_sizes(shape: Sequence[Dim] | None) -> list[int] | None:
+    """A constant operand for a reshape, if a single -1 can stand for all that is open."""
+    sizes = [dim if isinstance(dim, int) else -1 for dim in shape or ()]
+    return None if shape is None or sizes.count(-1) > (0 not in sizes) else sizes
+
+
 def shape_text(shape: Sequence[Dim] | None) -> str:
     return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Node, Value, dims
+from moco_nb.ir.dims import fixed_sizes
 from moco_nb.passes.matching import (
     LAYERS,
     RESHAPES,
     at_hand,
-    fixed_sizes,
     is_float,
     is_weight,
     scalar,

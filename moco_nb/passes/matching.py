@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Dim, Node, Value
+from moco_nb.ir import Array, Node, Value
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Match
 
@@ -46,12 +46,6 @@ def with_constant(node: Node) -> tuple[Value, Value] | None:
     if x.const and node.op not in (ops.Sub, ops.Div, ops.Pow):
         x, const = const, x
     return (x, const) if const.const and not x.const and x.shape == node.output.shape else None
-
-
-def fixed_sizes(shape: Sequence[Dim]) -> list[int] | None:
-    """A constant operand for Reshape, if at most one size is open."""
-    sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
-    return sizes if sizes.count(-1) + (0 in sizes) <= 1 or -1 not in sizes else None
 
 
 def is_weight(m: Match, value: Value) -> bool:

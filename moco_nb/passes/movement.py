@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.reductions import REDUCTIONS
 from moco_nb.ir import Dim, Quantization, Shape, Value, dims
-from moco_nb.passes.matching import RESHAPES, fixed_sizes
+from moco_nb.ir.dims import fixed_sizes
+from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.forms import redo
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from moco_nb.canonical import END, Builder, Size
-from moco_nb.canonical.movement import sizes_in
 from moco_nb.canonical.registry import require
+from moco_nb.canonical.reshaping import sizes_in
 from moco_nb.canonical.windows import Window, split_shape
 from moco_nb.dialects.common.operands import merge_leading
 from moco_nb.dialects.tf.dialect import tf

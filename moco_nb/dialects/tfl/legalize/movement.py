@@ -18,7 +18,8 @@ from moco_nb.dialects.tfl.legalize.kernels import (
     legalize,
     merge_axes,
 )
-from moco_nb.ir import Shape, TensorType, Value
+from moco_nb.ir import TensorType, Value
+from moco_nb.ir.dims import fixed_sizes
 from moco_nb.rewrite import Match, Replacement
 
 VIEWS = tfl["RESHAPE"], tfl["SQUEEZE"], tfl["EXPAND_DIMS"]
@@ -37,12 +38,6 @@ def shape(m: Match) -> Replacement:
     return m.become(tfl["SHAPE"], *m.inputs, out_type=m.attrs["dtype"])
 
 
-def fixed_target(shape: Shape | None) -> list[int] | None:
-    """The shape as RESHAPE's constant, if a single -1 can stand for all that is open."""
-    target = [size if isinstance(size, int) else -1 for size in shape or ()]
-    return None if shape is None or target.count(-1) > (0 not in target) else target
-
-
 def _before_views(m: Match, x: Value) -> Value:
     while view := m.producer(x, *VIEWS):
         x = view.inputs[0]
@@ -56,7 +51,7 @@ def reshape(m: Match) -> Replacement:
     source = _before_views(m, x)
     if wanted.shape is not None and source.type == wanted:
         return source
-    if (target := fixed_target(wanted.shape)) is not None:
+    if (target := fixed_sizes(wanted.shape)) is not None:
         return m.become(tfl["RESHAPE"], source, ints(b, target))
     if m.node.op is ops.Reshape:
         return m.become(tfl["RESHAPE"], source, int32(m, m.inputs[1]))

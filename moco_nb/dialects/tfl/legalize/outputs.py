@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Iterable
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.kernels import CASTABLE, emit, ints, is_empty
-from moco_nb.dialects.tfl.legalize.movement import fixed_target
 from moco_nb.ir import Graph, Node, Value, dims
+from moco_nb.ir.dims import fixed_sizes
 from moco_nb.rewrite import GraphPass, Log
 
 Copy = Callable[[Builder, Value], Value]
@@ -33,7 +33,7 @@ def _shape_of(b: Builder, x: Value) -> Value:
 
 
 def _copy_by_reshape(b: Builder, x: Value) -> Value:
-    target = fixed_target(x.type.shape)
+    target = fixed_sizes(x.type.shape)
     sizes = _shape_of(b, x) if target is None else ints(b, target)
     return b.emit_typed(tfl["RESHAPE"], [x, sizes], {}, [x.type])[0]
 

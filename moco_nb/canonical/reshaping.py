@@ -1,0 +1,168 @@
+"""Ops that read or change a shape and leave the elements in their order.
+
+Shape and index operands may be int32 or int64; each target casts them to what it takes.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from moco_nb import limits
+from moco_nb.canonical.registry import (
+    common_dtype,
+    define,
+    require,
+    same_quantization,
+)
+from moco_nb.errors import LimitExceeded
+from moco_nb.ir import Array, Dim, Op, Shape, Value, dims
+from moco_nb.ir.dtypes import INTEGERS
+from moco_nb.ir.inference import elements_of
+from moco_nb.ir.op import Family, Rule
+
+if TYPE_CHECKING:
+    from moco_nb.canonical import Builder
+
+
+def mover(
+    name: str, evaluate: Rule, family: Family = "shape", data: int | None = 1, **rules: Any
+) -> Op:
+    """An op that only moves the elements of its first `data` inputs, so it can move dims too."""
+
+    def symbolic(*values: Value | None, **attrs: Any) -> Any:
+        moved = [value for value in values[:data] if value]
+        others = [
+            value and value.array for value in values[len(moved) :] if not value or value.const
+        ]
+        if len(moved) + len(others) < len(values):
+            return None
+        return evaluate(*map(elements_of, moved), *others, **attrs)
+
+    rules = {"symbolic": symbolic, "quantization": same_quantization} | rules
+    return define(name, family, evaluate=evaluate, **rules)
+
+
+def check_parts(count: int) -> None:
+    if count > limits.PARTS:
+        raise LimitExceeded(
+            f"A tensor would be taken in {count} parts; the limit is {limits.PARTS}."
+        )
+
+
+def sizes_in(vector: Value) -> list[Dim]:
+    """The elements of a shape operand. One that might be negative or is unknown is a new symbol."""
+    require(vector.dtype in INTEGERS, "a size is not an integer")
+    check_parts(vector.type.size or 0)
+    elements = elements_of(vector).ravel().tolist()
+    return [
+        d if isinstance(d, int) or (d is not None and dims.is_nonnegative(d)) else dims.unknown()
+        for d in elements
+    ]
+
+
+def _reshape_shape(x: Value, shape: Value) -> Shape:
+    target = sizes_in(shape)
+    total = dims.unknown() if x.type.shape is None else dims.product(x.shape)
+
+    def complaint() -> str:
+        return f"{dims.shape_text(x.type.shape)} cannot be reshaped to {dims.shape_text(target)}"
+
+    open_axes = [i for i, d in enumerate(target) if d == -1 or not dims.knowledge(d)]
+    if len(open_axes) > 1 and -1 in target:
+        open_axes = [target.index(-1)]
+    if target.count(-1) > 1 or any(isinstance(d, int) and d < -1 for d in target):
+        require(False, complaint())
+    if len(open_axes) == 1:
+        (axis,) = open_axes
+        rest = dims.product(target[:axis] + target[axis + 1 :])
+        if (quotient := dims.divide_exactly(total, rest)) is not None:
+            target[axis] = quotient
+        elif target[axis] == -1:
+            target[axis] = total // rest if rest else dims.unknown()
+    if dims.is_static([total, *target]) and dims.product(target) != total:
+        require(False, complaint())
+    return tuple(target)
+
+
+def _squeeze_shape(x: Value, *, axes: tuple[int, ...]) -> Shape:
+    for axis in axes:
+        dims.unify(x.shape[axis], 1)
+    return tuple(d for axis, d in enumerate(x.shape) if axis not in axes)
+
+
+def _unsqueeze_shape(x: Value, *, axes: tuple[int, ...]) -> Shape:
+    rest = iter(x.shape)
+    return tuple(1 if axis in axes else next(rest) for axis in range(x.rank + len(axes)))
+
+
+def _decompose_squeeze(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
+    return b.reshape(x, [d for axis, d in enumerate(b.dims(x)) if axis not in axes])
+
+
+def _decompose_unsqueeze(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
+    rest = iter(b.dims(x))
+    return b.reshape(x, [1 if axis in axes else next(rest) for axis in range(x.rank + len(axes))])
+
+
+def _broadcast_to_shape(x: Value, shape: Value) -> Shape:
+    target = sizes_in(shape)
+    require(all(map(dims.is_nonnegative, target)), "a size is negative")
+    if x.type.shape is not None:
+        require(x.rank <= len(target), f"{x.type} does not broadcast to rank {len(target)}")
+        for axis, dim in enumerate(x.shape, len(target) - x.rank):
+            if isinstance(dim, int) and dim != 1:
+                target[axis] = dims.unify(dim, target[axis])
+    return tuple(target)
+
+
+def _range_shape(start: Value, stop: Value, step: Value) -> Shape:
+    if start.const and stop.const and step.const:
+        require(step.item, "its step is zero")
+        if start.array.dtype.kind == "f":
+            return (max(int(np.ceil((stop.array - start.array) / step.array).item()), 0),)
+        return (len(range(start.item, stop.item, step.item)),)
+    if start.const and step.const and stop.elements is not None and step.item > 0:
+        length = stop.elements.item() - start.item
+        if dims.is_nonnegative(length):
+            return ((length + step.item - 1) // step.item,)
+    return (dims.unknown(),)
+
+
+def _range(start: Array, stop: Array, step: Array) -> Any:
+    length: Any = _range_shape(*map(Value.constant, (start, stop, step)))[0]
+    return start + np.arange(length, dtype=start.dtype) * step
+
+
+ShapeOf = define(
+    "Shape",
+    "shape",
+    shape=lambda x, dtype: (dims.unknown() if x.type.shape is None else x.rank,),
+    dtype=lambda x, dtype: dtype,
+    evaluate=lambda x, dtype: x.shape,
+    symbolic=lambda x, dtype: x.shape,
+)
+Reshape = mover("Reshape", lambda x, shape: x.reshape(shape), shape=_reshape_shape)
+"""One size may be -1. A zero means zero."""
+Squeeze = mover(
+    "Squeeze",
+    lambda x, axes: x.squeeze(axes),
+    shape=_squeeze_shape,
+    decompose=_decompose_squeeze,
+    is_view=True,
+)
+Unsqueeze = mover(
+    "Unsqueeze",
+    lambda x, axes: np.expand_dims(x, axes),
+    shape=_unsqueeze_shape,
+    decompose=_decompose_unsqueeze,
+    is_view=True,
+)
+BroadcastTo = mover(
+    "BroadcastTo",
+    lambda x, shape: np.broadcast_to(x, shape.tolist()),
+    shape=_broadcast_to_shape,
+    is_view=True,
+)
+Range = define("Range", "shape", shape=_range_shape, dtype=common_dtype, evaluate=_range)
