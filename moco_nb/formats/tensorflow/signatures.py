@@ -102,7 +102,8 @@ class Signature:
         wanted = sum([len(argument.dtypes(attrs)) for argument in self.inputs])
         if input_count != wanted:
             names = ", ".join(argument.name for argument in self.inputs)
-            raise InvalidModel(f"it takes {wanted} inputs ({names}) but has {input_count}")
+            noun = "input" if wanted == 1 else "inputs"
+            raise InvalidModel(f"it takes {wanted} {noun} ({names}) but has {input_count}")
 
 
 @cache
