@@ -71,6 +71,13 @@ def test_a_branch_that_decides_a_size_is_reported_and_keeps_it_open():
     assert main.Tensors(main.Outputs(0)).ShapeSignatureAsNumpy().tolist() == [-1, 4]
 
 
+def test_an_integer_mean_over_several_axes_is_truncated_once():
+    b, x = mn.Builder(), sample([3, 2, 4, 3, 5], "int32", 0, 99)
+    graph = b.graph({"y": b.reduce_mean(b.input("x", "int32", x.shape), [0, 3])})
+    read = mn.load(bytes(mn.convert(graph, to="circle")))
+    assert_close(interpreter.run(read, [x]), [x.sum((0, 3)) // 9])
+
+
 def instance_norm(shape, axes, parameters):
     """As TensorFlow's instance_norm layers spell it."""
     b = mn.Builder()

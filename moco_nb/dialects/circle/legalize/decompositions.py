@@ -15,7 +15,7 @@ from moco_nb.dialects.tfl.legalize.convolution import (
     window_of,
 )
 from moco_nb.dialects.tfl.legalize.kernels import again, on_middle_axis
-from moco_nb.ir import Op
+from moco_nb.ir import Op, Value
 from moco_nb.ir.dims import is_static
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
 from moco_nb.rewrite.passes import decompose
@@ -34,7 +34,22 @@ class CircleLegalizer(Legalizer):
 
 
 legalize = CircleLegalizer("legalize", "Turns each op into Circle's operators.", "circle")
-legalize.rule(ops.HardSwish, ops.LocalResponseNorm, ops.GatherND)(decompose)
+legalize.rule(ops.HardSwish, ops.LogSoftmax, ops.LocalResponseNorm, ops.GatherND)(decompose)
+
+
+@legalize.rule(ops.Pad)
+def gather_computed_mirror(m: Match) -> Replacement:
+    """Slices would be empty where an amount is zero, and RANGE fails on that."""
+    b, (x, pads, _), mode = m.b, m.inputs, m.attrs["mode"]
+    if mode == "constant" or pads.const:
+        return None
+    amounts, repeats_edge = b.elements(pads), int(mode == "symmetric")
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2])):
+        size = b.dim(x, axis)
+        at = b.range(b.neg(before), b.add(size, after))
+        at = b.maximum(at, b.sub(-repeats_edge, at))
+        x = b.gather(x, b.minimum(at, b.sub(b.add(b.mul(size, 2), repeats_edge - 2), at)), axis)
+    return [x]
 
 
 @legalize.rule(ops.Ceil, ops.PRelu, ops.Resize, ops.Split, ops.Pad, ops.Gather)
@@ -53,13 +68,10 @@ def decompose_some_forms(m: Match) -> Replacement:
     return decompose(m) if lacks_kernel else None
 
 
-@legalize.rule(
-    ops.LogSoftmax, ops.DepthToSpace, ops.SpaceToDepth, ops.SpaceToBatch, ops.BatchToSpace
-)
+@legalize.rule(ops.DepthToSpace, ops.SpaceToDepth, ops.SpaceToBatch, ops.BatchToSpace)
 def decompose_open(m: Match) -> Replacement:
     """These kernels are set up before the open sizes are known."""
-    shape = m.inputs[0].shape
-    return None if is_static(shape if m.node.op is ops.LogSoftmax else shape[1:]) else decompose(m)
+    return None if is_static(m.inputs[0].shape[1:]) else decompose(m)
 
 
 @legalize.rule(ops.SpaceToBatch, ops.BatchToSpace)
@@ -137,6 +149,31 @@ def tile_at_high_rank(m: Match) -> Replacement:
 
 
 @legalize.rule(ops.Slice)
+def gather_computed_slice(m: Match) -> Replacement:
+    """STRIDED_SLICE crashes unless its bounds are constants."""
+    b, (x, begin, end) = m.b, m.inputs
+    if begin.const and end.const:
+        return None
+    starts, ends = (
+        b.elements(
+            b.cast(b.clip(v, -END, END), "int32")
+            if v.dtype == "int64" and v.elements is None
+            else v
+        )
+        for v in (begin, end)
+    )
+    for axis, (start, stop, step) in enumerate(zip(starts, ends, m.attrs["steps"])):
+        if isinstance(start, Value) or isinstance(stop, Value):
+            size, shift = b.dim(x, axis), -(step < 0)
+            bounds = (b.wrap_indices(b.const(bound), size) for bound in (start, stop))
+            first, last = (b.minimum(b.maximum(n, shift), b.add(size, shift)) for n in bounds)
+            x = b.gather(x, b.range(first, last, step), axis)
+        elif (start, stop, step) != (0, END, 1):
+            x = b.slice_axis(x, axis, start, stop, step)
+    return [x]
+
+
+@legalize.rule(ops.Slice)
 def slice_each_axis(m: Match) -> Replacement:
     b, (x, begin, end) = m.b, m.inputs
     if x.rank <= _HIGHEST_RANK:
@@ -170,6 +207,8 @@ def pad_each_axis(m: Match) -> Replacement:
 def reduce_in_place(m: Match) -> Replacement:
     """An image can lose only its height and width together, and no rank is above an image's."""
     b, (x,), axes = m.b, m.inputs, m.attrs["axes"]
+    if m.node.op is ops.ReduceMean and x.dtype != "float32":
+        return None  # a mean of truncated means would differ; it becomes a sum first
     if x.rank > _HIGHEST_RANK:
         for axis in axes:
             x = on_middle_axis(b, x, axis, partial(again, m, axes=(1,), keepdims=True))

@@ -75,10 +75,6 @@ def _has_static_shapes(graph: Graph) -> bool:
     return all(map(dims.knowledge, sizes)) and all(op.name != "SHAPE" for op in graph.ops)
 
 
-def _slices_at_run_time(node: Node) -> bool:
-    return node.op.name == "STRIDED_SLICE" and not all(value.const for value in node.inputs[1:])
-
-
 def _is_int8_convolution(node: Node) -> bool:
     return node.op.name.endswith("CONV_2D") and data_dtype(node) == "int8"
 
@@ -103,8 +99,6 @@ INTEGER_KERNELS = Kernels(
 def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
     written = (node for node in graph.walk() if not node.op.is_canonical and not node.blocker)
     missing = {f"{n.op.name} of {data_dtype(n)}" for n in written if not has_kernel(n)}
-    if any(map(_slices_at_run_time, graph.walk())):
-        missing.add("slices whose bounds are computed")
     if not _has_static_shapes(graph) and any(map(_is_int8_convolution, graph.walk())):
         missing.add("int8 convolutions whose sizes are computed")
     if _has_open_control_flow(graph):
