@@ -169,7 +169,7 @@ class _Assembler:
         if last is not node:
             self._b.nodes.append(last)
         for value in last.outputs:
-            self._rounded[value] = self._round(value, result, value.name)
+            self._rounded[value] = self._round(value, result, value.name or f"{last.name}/result")
             self._grids[value] = result
         return True
 

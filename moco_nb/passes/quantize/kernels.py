@@ -62,7 +62,8 @@ def integer_nodes(graph: Graph, dtype: str) -> Iterator[Node]:
 
     Light arithmetic that only float kernels read, as in log(1 + exp(x)), gains nothing by it.
     """
-    exact, floating = exact_nodes(graph), set()
+    exact = exact_nodes(graph)
+    floating: set[Node] = set()
     for node in reversed(graph.nodes):
         if not all(map(is_real, node.outputs)):
             continue
@@ -76,7 +77,8 @@ def integer_nodes(graph: Graph, dtype: str) -> Iterator[Node]:
 
 def exact_nodes(graph: Graph) -> set[Node]:
     """The arithmetic on sizes and coordinates, where a small error would become a whole step."""
-    exact, sizes = set(), set()
+    exact: set[Node] = set()
+    sizes: set[Value] = set()
     for node in graph.nodes:
         if node.op is ops.ShapeOf or all(v.const or v in sizes for v in node.inputs if v):
             exact.add(node)
