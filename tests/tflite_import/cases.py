@@ -9,7 +9,7 @@ import moco_nb.dialects.tfl.lower
 from moco_nb.dialects.circle import circle
 from moco_nb.dialects.tfl import tfl
 from moco_nb.exporters.tflite_writer import write_model
-from moco_nb.formats.files import pieces
+from moco_nb.formats.files import joined
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Value
 from tests.support import sample
@@ -62,7 +62,7 @@ def integer_bias(x, w, count, dtype="int32"):
 
 
 def file_of(graph, format="tflite"):
-    return b"".join(pieces(write_model(graph, schema(format))))
+    return joined(write_model(graph, schema(format)))
 
 
 class Case:
