@@ -10,6 +10,7 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.graph import source_names
 from moco_nb.notebook.cards import Mark
+from moco_nb.notebook.facts import facts_of
 from moco_nb.notebook.grouping import MOST_UNGROUPED
 from moco_nb.notebook.items import Item, leaves
 from moco_nb.notebook.lineage import descends
@@ -18,7 +19,7 @@ from moco_nb.notebook.overview import Overview, kind_of, op_counts, title_of
 from moco_nb.notebook.picture import PAGE_WIDTH, Drawing, Picture, page
 from moco_nb.notebook.scene import scene
 from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED
-from moco_nb.notebook.words import counted, dotted, shortened
+from moco_nb.notebook.words import counted, dotted, shortened, shortened_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -46,14 +47,16 @@ def _first_source(node: Node) -> Hashable:
     return (sources[0], all(value.const for value in node.outputs)) if sources else None
 
 
-# What makes two nodes the same node, surest first, and whether their ops must be equal too.
-_IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], bool]] = (
-    (_tensors, True),
-    (_tensor_name, True),
-    (_first_source, True),
-    (_tensors, False),
-    (_first_source, False),
-    (_tensor_name, False),
+# What makes two nodes the same node, surest first, and what else they must have in common.
+_IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], str]] = (
+    (_tensors, "op"),
+    (_tensor_name, "op"),
+    (_first_source, "op"),
+    (_tensors, "family"),
+    (_first_source, "family"),
+    (_tensors, ""),
+    (_first_source, ""),
+    (_tensor_name, ""),
 )
 
 
@@ -72,12 +75,17 @@ class Changes:
             ):
                 self.changed.append((old, new, what))
 
-    def _match(self, identity: Callable[[Node], Hashable], same_op: bool) -> None:
+    def _match(self, identity: Callable[[Node], Hashable], common: str) -> None:
+        def kind(node: Node, side: int) -> Hashable:
+            if common == "family":
+                return facts_of(self.graphs[side]).of[node].family
+            return common and node.op
+
         candidates: dict[Hashable, deque[Node]] = defaultdict(deque)
         for node in self.added:
-            candidates[identity(node), same_op and node.op].append(node)
+            candidates[identity(node), kind(node, 1)].append(node)
         for node in self.removed:
-            if (key := identity(node)) and (alike := candidates[key, same_op and node.op]):
+            if (key := identity(node)) and (alike := candidates[key, kind(node, 0)]):
                 self._partner[node] = alike.popleft()
         matched = set(self._partner.values())
         self.removed = [node for node in self.removed if node not in self._partner]
@@ -186,11 +194,14 @@ class Diff(Picture):
         for x, panel in zip((0, half + _PANEL_GAP), panels):
             svg += panel.at(x + (half - panel.width) // 2, 0)
         lists = changes.removed, changes.added, [new for _, new, _ in changes.changed]
+        lines = [(what, op_counts(nodes)) for what, nodes in zip(MARKS, lists) if nodes]
+        if around is not None:
+            lines.append(("showing", f"around {shortened_name(around, 80)}"))
         overview = Overview(
             title_of(after),
             shortened(f"{kind_of(before)} → {kind_of(after)}", 80),
             changes.figures(),
-            [(what, op_counts(nodes)) for what, nodes in zip(MARKS, lists) if nodes],
+            lines,
             [],
         )
         legend = [(what, mark.color) for what, mark in MARKS.items()]

@@ -110,9 +110,14 @@ class Outline:
             if item.node and any(value and value.name in names for value in item.node.inputs)
         ]
 
+    def _in_scope(self, name: str) -> list[Item]:
+        """A scope has a meaning even in a graph that is too small to be grouped."""
+        return [item for item in self._leaves if item.name.startswith(f"{name.rstrip('/')}/")]
+
     def find(self, name: str) -> list[Item]:
         """A constant stands for its users, and the end of a name, as cards show it, will do."""
-        found, ending = self.named(name) or self.users(name), name.removeprefix("…")
+        found = self.named(name) or self.users(name) or self._in_scope(name)
+        ending = name.removeprefix("…")
         if found := found or [item for item in self._leaves if item.name.endswith(ending)][:1]:
             return found
         names = [item.name for item in self._leaves]
@@ -131,12 +136,14 @@ class Outline:
         return exact or [group for group in groups if group.name.endswith(ending)]
 
     def group_or_node(self, name: str) -> list[Item]:
-        return self._groups_named(name)[:1] or self.named(name)
+        return self._groups_named(name)[:1] or self.named(name) or self._in_scope(name)
 
     def group_named(self, name: str) -> Item:
         """The outermost group or region whose name is `name`, or else ends with it."""
         if found := self._groups_named(name):
             return found[0]
+        if scope := self._in_scope(name):
+            return Item("group", name, children=self._nested(scope))
         titles = [group.heading for group in self._all_groups()]
         raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")
 

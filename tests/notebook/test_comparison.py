@@ -62,3 +62,26 @@ def test_one_group_of_a_large_change():
     assert "CONV_2D" not in texts(mn.diff(graph, final))
     shown = texts(mn.diff(graph, final, around="block_3", depth=0))
     assert [shown.count(op) for op in ("Conv", "Relu", "CONV_2D", "ADD")] == [1, 1, 1, 1]
+
+
+def test_a_layer_is_paired_with_its_kernel_and_not_with_the_transposes_around_it():
+    b = mn.Builder()
+    x, weights = b.input("x", "float32", [1, 3, 5, 6]), b.const(np.ones([4, 3, 2, 2], "float32"))
+    graph = b.graph({"y": b.conv(x, weights, channels_last=False)})
+    assert changes(graph, mn.convert(graph).graph) == [
+        ("added", "", "tfl.TRANSPOSE", ""),
+        ("added", "", "tfl.TRANSPOSE", ""),
+        ("changed", "Conv", "tfl.CONV_2D", "op"),
+    ]
+
+
+def test_a_name_scope_selects_its_nodes_in_a_graph_too_small_for_groups():
+    result = mn.convert(examples.digits())
+    graph = result.stages["imported"]
+    for view in (
+        graph.show(inside="block"),
+        graph.show(around="block", depth=0),
+        mn.diff(graph, result.graph, around="block", depth=0),
+    ):
+        assert {"DepthwiseConv2dNative", "AddV2"} <= set(texts(view))
+        assert "Softmax" not in texts(view)
