@@ -48,6 +48,10 @@ def test_every_canonical_op(case):
         lambda b, x: b.pad(x, [(0, 0), (1, 2), (2, 1), (0, 0)], mode="reflect"),
         lambda b, x: b.dense(x, b.const(weights(5, 4))),
         lambda b, x: b.reduce_min(x, [1]),
+        lambda b, x: b.maximum(b.reshape(x, [2, 5, 3, 2, 4]), 0.5),
+        lambda b, x: b.conv(
+            b.reshape(x, [15, 2, 2, 4]), b.const(weights(3, 2, 2, 4)), padding="same"
+        ),
         lambda b, x: b.split(x, 1, [2, 3])[1],
     ],
 )
@@ -76,6 +80,14 @@ def test_an_integer_mean_over_several_axes_is_truncated_once():
     graph = b.graph({"y": b.reduce_mean(b.input("x", "int32", x.shape), [0, 3])})
     read = mn.load(bytes(mn.convert(graph, to="circle")))
     assert_close(interpreter.run(read, [x]), [x.sum((0, 3)) // 9])
+
+
+def test_flattening_with_int64_sizes_left_open():
+    b, x = mn.Builder(), sample([2, 3, 4])
+    rows = b.input("x", "float32", ["batch", "length", 4])
+    sizes = b.concat([b.gather(b.shape(rows, "int64"), [0]), b.const([-1], "int64")], 0)
+    result = mn.convert(b.graph({"y": b.reshape(rows, sizes)}), to="circle")
+    assert_close(run_circle(bytes(result), [x]), [x.reshape(2, 12)])
 
 
 def instance_norm(shape, axes, parameters):

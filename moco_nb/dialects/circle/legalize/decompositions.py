@@ -16,7 +16,6 @@ from moco_nb.dialects.tfl.legalize.convolution import (
 )
 from moco_nb.dialects.tfl.legalize.kernels import again, on_middle_axis
 from moco_nb.ir import Op, Value
-from moco_nb.ir.dims import is_static
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
 from moco_nb.rewrite.passes import decompose
 
@@ -71,7 +70,7 @@ def decompose_some_forms(m: Match) -> Replacement:
 @legalize.rule(ops.DepthToSpace, ops.SpaceToDepth, ops.SpaceToBatch, ops.BatchToSpace)
 def decompose_open(m: Match) -> Replacement:
     """These kernels are set up before the open sizes are known."""
-    return None if is_static(m.inputs[0].shape[1:]) else decompose(m)
+    return None if m.inputs[0].is_static else decompose(m)
 
 
 @legalize.rule(ops.SpaceToBatch, ops.BatchToSpace)
@@ -94,6 +93,20 @@ def convolution(m: Match) -> Replacement:
     if m.attrs["groups"] > 1 and (weights.shape[-1] != 1 or x.rank > _HIGHEST_RANK):
         return each_group(m)
     return as_matrix_product(m, window_of(m)) if x.rank > _HIGHEST_RANK else None
+
+
+@legalize.rule(ops.Conv)
+def pad_input_as_large_as_kernel(m: Match) -> Replacement:
+    """The kernel takes such an input for a single window, unless it is padded in front."""
+    b, (x, *others), window, padding = m.b, m.inputs, window_of(m), m.attrs["padding"]
+    zeros = ((0, 0),) * len(window.kernel)
+    axes = zip(x.shape[1:-1], window.kernel)
+    if padding == zeros or any(isinstance(size, int) and size != k for size, k in axes):
+        return None
+    if (2, 1) not in zip(window.kernel, window.strides):
+        return None
+    padded = b.pad(x, [(0, 0), *b.window_pads(x, window, padding, True), (0, 0)])
+    return again(m, padded, *others, padding=zeros)
 
 
 @legalize.rule(ops.TransposedConv)
@@ -128,16 +141,11 @@ def update_row(m: Match) -> Replacement:
     return b.where(b.along(is_written, 0, x.rank), update, x)
 
 
-@legalize.rule(
-    *(ops.Maximum, ops.Minimum, ops.SquaredDifference, ops.Pow, ops.FloorDiv, ops.FloorMod),
-    *(ops.Equal, ops.NotEqual, ops.Less, ops.LessEqual, ops.Greater, ops.GreaterEqual),
-    *(ops.And, ops.Or, ops.Where, ops.MatMul),
-)
-def broadcast_at_lower_rank(m: Match) -> Replacement:
+@legalize.rule(ops.MatMul)
+def multiply_at_lower_rank(m: Match) -> Replacement:
     if m.output.rank <= _HIGHEST_RANK:
         return None
-    kept = 2 * (m.node.op is ops.MatMul)
-    return at_lower_rank(m.b, partial(again, m), m.inputs, m.output.shape, _HIGHEST_RANK, kept)
+    return at_lower_rank(m.b, partial(again, m), m.inputs, m.output.shape, _HIGHEST_RANK, 2)
 
 
 @legalize.rule(ops.BroadcastTo)

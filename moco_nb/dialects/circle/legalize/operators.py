@@ -9,6 +9,7 @@ from moco_nb.canonical.quantization import parameters
 from moco_nb.dialects.circle.legalize.decompositions import CircleLegalizer
 from moco_nb.dialects.circle.legalize.kernels import data_dtype, is_only_unsigned
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.legalize.broadcasting import at_lower_rank
 from moco_nb.dialects.tfl.legalize.kernels import ints
 from moco_nb.dialects.tfl.legalize.outputs import with_copied_outputs
 from moco_nb.dialects.tfl.quantized.kernels import (
@@ -25,8 +26,11 @@ from moco_nb.dialects.tfl.quantized.tensors import (
     quantized,
     with_other_sign,
 )
-from moco_nb.ir import Quantization, TensorType, Value
+from moco_nb.ir import Quantization, TensorType, Value, dims
 from moco_nb.rewrite import GraphPass, Match, Replacement, RulePass
+
+_BROADCAST_AT_RANK_4 = """MAXIMUM MINIMUM SQUARED_DIFFERENCE POW FLOOR_DIV FLOOR_MOD SELECT_V2 EQUAL
+    NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR"""
 
 widen_float16 = RulePass("widen_float16", "Makes float32 of float16 weights, for onert.")
 fit_operators = CircleLegalizer("fit_operators", "Keeps to the forms that onert runs.", "circle")
@@ -128,6 +132,34 @@ def dense(m: Match) -> Replacement:
     rows_type = TensorType.of(type_.dtype, (rows.shape[0], *ones, units), type_.quantization)
     (y,) = b.emit_typed(op, [rows, weights, *bias], attrs, [rows_type])
     return b.reshape(y, [*b.dims(x)[:-1], units] if keeps_rank else [-1, units])
+
+
+@fit_operators.rule(*[tfl[name] for name in _BROADCAST_AT_RANK_4.split()])
+def broadcast_at_lower_rank(m: Match) -> Replacement:
+    """After the fusions, which would remove the reshapes again."""
+    b, type_ = m.b, m.output.type
+    if m.output.rank <= 4:
+        return None
+
+    def same_op(*operands: Value) -> Value:
+        shape = dims.broadcast(*[operand.shape for operand in operands])
+        lowered = TensorType.of(type_.dtype, shape, type_.quantization)
+        return b.emit_typed(m.node.op, operands, m.attrs, [lowered])[0]
+
+    return at_lower_rank(b, same_op, m.inputs, m.output.shape, 4)
+
+
+@fit_operators.rule(tfl["GATHER"])
+def pick_sizes(m: Match) -> Replacement:
+    """Neighbouring entries of an int64 shape are a slice, which has a kernel."""
+    x, indices = m.inputs
+    if x.dtype != "int64" or x.rank != 1 or not indices.const or indices.rank > 1:
+        return None
+    positions = indices.ints
+    if not positions or positions != list(range(positions[0], positions[-1] + 1)):
+        return None
+    part = m.b.slice_axis(x, 0, positions[0], positions[-1] + 1)
+    return m.b.reshape(part, m.output.static_shape)
 
 
 @fit_operators.rule(tfl["RELU_N1_TO_1"])
