@@ -94,7 +94,7 @@ def _convert_one(arguments: Namespace, to: str, source: str, destination: Path) 
             return Outcome(report, "\n".join([*lines, f"{destination} was not written."]), ok=False)
     result.save(destination)
     before, after = (len(graph.nodes) for graph in (result.stages["imported"], result.graph))
-    lines.append(f"Wrote {destination}: {result.nbytes:,} bytes, {after} ops from {before}.")
+    lines.append(f"Wrote {destination}: {result.nbytes:,} bytes, {before} -> {after} ops.")
     return Outcome(result, "\n".join(lines), ok)
 
 
