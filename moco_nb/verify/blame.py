@@ -103,7 +103,8 @@ class Blame:
             return fault
         position = _first(len(record.rewrites), lambda i: self.is_wrong(record.graph_after(i + 1)))
         rewrite = record.rewrites[position]
-        explanation = f"{fault.explanation}, rule {rewrite.rule!r}"
+        rule = f", rule {rewrite.rule!r}" * (rewrite.rule != record.name)
+        explanation = fault.explanation + rule
         fault = fault._replace(rule=rewrite.rule, explanation=explanation)
         if not rewrite.replaced:
             return fault

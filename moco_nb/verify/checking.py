@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from itertools import cycle, islice
 from numbers import Integral, Real
@@ -156,21 +156,10 @@ class _Check:
         rows, count = outputs.rows(), len(outputs.trials)
         failing = [v for v, row in zip(reference.graph.outputs, rows) if row.verdict == "differs"]
         nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
-        if self._result and outputs.worst and not outputs.failure:
-            blame = Blame(self._result.history, reference, outputs.worst, self._exact)
-            if (
-                cause := blame.find(self._candidate.runtime)
-                if failing
-                else blame.before_quantizing()
-            ):
-                fault = (
-                    cause
-                    if cause.node or not fault
-                    else cause._replace(node=fault.node, op=fault.op, covers=fault.covers)
-                )
-            if cause and not failing:
-                detail = "before quantisation"
-                rows = [row._replace(verdict="differs", detail=detail) for row in rows]
+        if cause := self._cause(bool(failing)):
+            fault = cause if cause.node or not fault else cause.at(fault)
+            if not failing:
+                rows = [r._replace(verdict="differs", detail="before quantisation") for r in rows]
         if failing and not self._settings.per_node and not (fault and fault.node):
             self._notes.append("per_node=True (--per-node) finds the first node at fault.")
         if unstable := len(outputs.unstable):
@@ -196,6 +185,13 @@ class _Check:
             notes=[*reference.notes, *self._candidate.notes, *self._ends.notes, *self._notes],
         )
 
+    def _cause(self, outputs_differ: bool) -> Fault | None:
+        trial = self._outputs.worst
+        if self._result is None or trial is None or self._outputs.failure:
+            return None
+        blame = Blame(self._result.history, self._reference, trial, self._exact)
+        return blame.find(self._candidate.runtime) if outputs_differ else blame.before_quantizing()
+
     def _run_given(self, samples: Any) -> str:
         """They may be in the form that either model takes."""
         samples = list(samples) if hasattr(samples, "__next__") else samples
@@ -219,12 +215,9 @@ class _Check:
         if self._precision == Precision.QUANTIZED:
             spans = self._ends.of_reference(_calibrated_ranges(self._candidate.graph))
 
-        def run(ranges: Any) -> None:
-            outputs.run(
-                draws.feeds(
-                    [[spans.get(i, span) for i in range(len(graph.inputs))] for span in ranges]
-                )
-            )
+        def run(ranges: Iterable[tuple[float, float]]) -> None:
+            positions = range(len(graph.inputs))
+            outputs.run(draws.feeds([[spans.get(i, span) for i in positions] for span in ranges]))
 
         run(islice(cycle(RANGES), settings.draws if graph.inputs else 1))
         if graph.inputs and any(row.verdict == "inconclusive" for row in outputs.rows()):

@@ -63,6 +63,9 @@ class Fault(NamedTuple):
     rule: str = ""
     explanation: str = ""
 
+    def at(self, place: Fault) -> Fault:
+        return self._replace(node=place.node, op=place.op, covers=place.covers)
+
 
 def error_text(error: float, is_exact: bool = False) -> str:
     if math.isnan(error):
