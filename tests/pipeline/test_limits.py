@@ -23,7 +23,8 @@ except mn.LimitExceeded as error:
 def splat(name, shape, dtype="DT_FLOAT", element="float_val: 1.5"):
     dims = " ".join(f"dim {{ size: {n} }}" for n in shape)
     tensor = f"tensor {{ dtype: {dtype} tensor_shape {{ {dims} }} {element} }}"
-    attrs = f'attr {{ key: "dtype" value {{ type: {dtype} }} }} attr {{ key: "value" value {{ {tensor} }} }}'
+    attrs = f'attr {{ key: "dtype" value {{ type: {dtype} }} }}'
+    attrs += f' attr {{ key: "value" value {{ {tensor} }} }}'
     return f'node {{ name: "{name}" op: "Const" {attrs} }}\n'
 
 
@@ -47,9 +48,10 @@ CASES = {
     "nesting": (functions(40, 1), "nested over 32 deep"),
     "inlining": (functions(30, 2), "over 2000000 nodes"),
     "parts": (
-        placeholder("x", [70_000])
-        + node("y", "Unpack", "x", attrs=f'attr {{ key: "num" value {{ i: {70_000} }} }}'),
-        "limit",
+        placeholder("x", [4])
+        + placeholder("n", [2**30], "DT_INT32")
+        + node("y", "Reshape", "x", "n"),
+        "the limit is 65536",
     ),
     "fill stays an op": (
         splat("shape", [2], "DT_INT32", "int_val: 20000")
