@@ -78,7 +78,8 @@ class Cards:
         )
 
     def _name(self, item: Item) -> str:
-        return shortened_name(item.name.removeprefix(self._scope), _NAME_LENGTH)
+        scope = self._scope if item.kind in ("node", "group") else ""
+        return shortened_name(item.name.removeprefix(scope), _NAME_LENGTH)
 
     def _end(self, item: Item) -> Card:
         name, is_stub = self._name(item), item.kind == "stub"
@@ -193,10 +194,17 @@ def named_operands(node: Node) -> list[tuple[str, Value]]:
     if code := getattr(getattr(rule, "__wrapped__", rule), "__code__", None):
         names = code.co_varnames[bool(node.op.lowering) : code.co_argcount]
     return [
-        (name.strip("_") if len(name) > 1 else "weights" if is_weight(value) else "constant", value)
-        for value, name in zip(node.inputs, chain(names, repeat("")))
+        (name.strip("_") if len(name) > 1 else _role(node, index, value), value)
+        for index, (value, name) in enumerate(zip(node.inputs, chain(names, repeat(""))))
         if value
     ]
+
+
+def _role(node: Node, index: int, value: Value) -> str:
+    if not is_weight(value):
+        return "constant"
+    is_layer = any(inner.op.family in ("convolution", "linear") for inner in node.lowered or ())
+    return "bias" if is_layer and index == 2 and len(value.type.shape or ()) == 1 else "weights"
 
 
 def operand_text(value: Value) -> str:

@@ -215,3 +215,13 @@ def test_save(tmp_path):
     assert picture.save(tmp_path / "a.svg").read_bytes().decode() == picture._repr_svg_()
     with pytest.raises(mn.UsageError, match="svg"):
         picture.save(tmp_path / "a.png")
+
+
+def test_an_output_keeps_the_scope_that_cards_leave_out():
+    shown = texts(mn.load(examples.digits(), inputs=["conv1/Relu"], outputs=["block/Relu"]))
+    assert {"pointwise/Conv2D", "block/Relu"} <= set(shown)
+
+
+def test_the_vector_that_a_layer_adds_is_called_its_bias():
+    layer = mn.load(examples.digits_onnx()).show(around="dense/Gemm", depth=0)
+    assert [text for text in texts(layer) if text in ("weights", "bias")] == ["weights", "bias"]
