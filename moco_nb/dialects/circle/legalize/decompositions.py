@@ -70,7 +70,8 @@ def decompose_some_forms(m: Match) -> Replacement:
 @legalize.rule(ops.DepthToSpace, ops.SpaceToDepth, ops.SpaceToBatch, ops.BatchToSpace)
 def decompose_open(m: Match) -> Replacement:
     """These kernels are set up before the open sizes are known."""
-    return None if m.inputs[0].is_static else decompose(m)
+    is_static = all(value.is_static for value in (m.inputs[0], *m.graph.inputs))
+    return None if is_static else decompose(m)
 
 
 @legalize.rule(ops.SpaceToBatch, ops.BatchToSpace)
