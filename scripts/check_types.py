@@ -49,7 +49,11 @@ def verdict(inferred: mn.TensorType, actual: Any) -> str:
 def verdicts(graph: mn.Graph, runner: Any, feeds: Mapping[str, Any]) -> dict[str, str]:
     """A verdict on each numeric tensor that both graphs have."""
     tensors = {t.name: t for op in runner.graph.get_operations() for t in op.outputs}
-    types = {name if ":" in name else f"{name}:0": v.type for name, v in graph.values.items()}
+    types = {
+        row.name if ":" in row.name else f"{row.name}:0": mn.TensorType(row.dtype, row.shape)
+        for row in graph.table().itertuples()
+        if not row.region
+    }
     fetches = {
         name: tensors[name]
         for name, type_ in types.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from moco_nb.errors import printable
-from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.ir.dims import plain_shape, shape_text
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.text import UniqueNames
@@ -65,9 +65,22 @@ def remark(node: Node, facts: Facts) -> str:
 def rows(graph: Graph) -> Iterator[tuple[Value, Row]]:
     """The inputs, then each node's outputs after the constants that it is the first to use."""
     facts, names = facts_of(graph), ValueNames(graph)
+    own = _framework_types(graph)
     for region, inner in graphs_in(graph):
         for value, row in _rows(inner, graph, facts, names):
+            if type_ := own.get(value):
+                is_handle = type_.shape == (2,)  # of a TensorArray, whose items are in its flow
+                note = row.note or ("" if is_handle else f"holds {value.type}")
+                row = row._replace(shape=plain_shape(type_.shape), dtype=type_.dtype, note=note)
             yield value, row._replace(region=region) if region else row
+
+
+def _framework_types(graph: Graph) -> dict[Value, TensorType]:
+    if graph.dialect != "tf":
+        return {}
+    from moco_nb.dialects.tf.containers import own_types
+
+    return own_types(graph)
 
 
 def _rows(graph: Graph, top: Graph, facts: Facts, names: ValueNames) -> Iterator[tuple[Value, Row]]:
@@ -110,14 +123,14 @@ def table_text(graph: Graph) -> str:
         (
             row.name,
             row.op,
-            shape_text(value.type.shape),
+            shape_text(TensorType(None, row.shape).shape),
             row.dtype or "?",
             f"{row.parameters:,}" if row.parameters else "",
             f"{row.multiply_adds:,}" if row.multiply_adds else "",
             row.region,
             row.note,
         )
-        for value, row in rows(graph)
+        for _, row in rows(graph)
     ]
     titles = "name", "op", "shape", "dtype", "parameters", "multiply_adds", "region", "note"
     columns = []

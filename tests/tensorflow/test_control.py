@@ -259,3 +259,12 @@ def test_only_a_loop_that_is_exactly_an_lstm_becomes_one(options, expected):
         lstm_loop(**options), [tf.TensorSpec([5, 2, 3])], [sample([5, 2, 3])]
     )
     assert {"LSTM", "While"} & set(simplified_ops(graph)) == {expected}
+
+
+def test_the_table_shows_tensorflows_type_for_a_list_and_notes_what_it_holds():
+    @tf.function(input_signature=[tf.TensorSpec([4, 3], name="x")])
+    def doubled(x):
+        return tf.map_fn(lambda row: 2 * row, x)
+
+    row = mn.load(doubled).table().query("op == 'TensorListFromTensor'").iloc[0]
+    assert (row["dtype"], row["shape"], row["note"]) == ("variant", (), "holds float32[4, 3]")

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from moco_nb.dialects.tf import tf
+from moco_nb.dialects.tf.containers import Container
 from moco_nb.dialects.tf.control import LOOPS, forwarded
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.importers.tensorflow.definitions import (
@@ -115,7 +116,7 @@ class GraphBuilder:
         elif self._loop_of:
             self._note_concatenation(node)
         if node.op.name.startswith("TensorArray"):
-            self._flows.update(value for value in node.outputs if value.type is UNKNOWN)
+            self._flows.update(value for value in node.outputs if isinstance(value.type, Container))
         elif self._flows:
             results = zip(node.outputs, node.regions[-1].outputs) if node.regions else ()
             for value, source in (*forwarded(node), *results):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from moco_nb.dialects.tf.containers import Container
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
 from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
 from moco_nb.formats.tensorflow.tensors import Payload
@@ -32,8 +33,11 @@ _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 def _declared(dtype: str | None, argument: str = "") -> TensorType:
     """A variable, list or TensorArray becomes the tensor that it holds, whose type is inferred."""
-    is_container = dtype in (None, "resource", "variant") or argument in ("flow", "flow_out")
-    return UNKNOWN if is_container else TensorType.of(dtype, None)
+    if dtype is None:
+        return UNKNOWN
+    if dtype in ("resource", "variant") or argument in ("flow", "flow_out"):
+        return Container(dtype, (2,) if argument == "handle" else ())
+    return TensorType.of(dtype, None)
 
 
 class Library:
