@@ -11,6 +11,7 @@ from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import define, require, same_quantization
 from moco_nb.canonical.windows import join_shape, split_shape, to_channels_first, to_channels_last
 from moco_nb.ir import Dim, Shape, Value
+from moco_nb.ir.emitter import Operand
 from moco_nb.ir.op import Rule
 
 if TYPE_CHECKING:
@@ -105,14 +106,14 @@ class Blocks(Movement):
     def space_to_depth(self, x: Value, block: int, channels_last: bool = True) -> Value:
         return self.apply(SpaceToDepth, x, block=block, channels_last=channels_last)
 
-    def space_to_batch(self, x: Value, blocks: Sequence[int], pads: Value) -> Value:
+    def space_to_batch(self, x: Value, blocks: Sequence[int], pads: Operand) -> Value:
         """`pads` has a pair for each blocked axis."""
-        pads = self.pad(pads, [(1, x.rank - 1 - len(blocks)), (0, 0)])
+        pads = self.pad(self.const(pads), [(1, x.rank - 1 - len(blocks)), (0, 0)])
         return self.apply(SpaceToBatch, self.pad(x, pads), blocks=tuple(blocks))
 
-    def batch_to_space(self, x: Value, blocks: Sequence[int], crops: Value) -> Value:
+    def batch_to_space(self, x: Value, blocks: Sequence[int], crops: Operand) -> Value:
         x = self.apply(BatchToSpace, x, blocks=tuple(blocks))
-        amounts, rest = self.elements(crops), x.rank - 1 - len(blocks)
+        amounts, rest = self.elements(self.const(crops)), x.rank - 1 - len(blocks)
         ends = [
             END if n == 0 else self.sub(size, n) for size, n in zip(self.dims(x)[1:], amounts[1::2])
         ]

@@ -24,7 +24,7 @@ Files: TypeAlias = Mapping[str, Sequence[Chunk]]
 _LARGEST_IN_MEMORY = 2**29
 _SMALLEST_THREADED = 2**23
 _LARGEST_PIECE = 2**22
-_TILE = 64
+_TILE = 16
 
 
 def snapshot(path: Path) -> memoryview:
@@ -58,11 +58,13 @@ def chunk_size(chunk: Chunk) -> int:
 
 def _row_major(array: Array) -> Array:
     """numpy's own copy of a large transposed array misses the cache at every element."""
-    if array.flags.c_contiguous or array.size < 2**15 or abs(array.strides[-1]) <= array.itemsize:
+    array = array.squeeze()
+    if array.ndim < 2 or array.size < 2**15 or abs(array.strides[-1]) <= array.itemsize:
         return np.ascontiguousarray(array)
-    copy = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[-1], _TILE):
-        copy[..., start : start + _TILE] = array[..., start : start + _TILE]
+    copy, axis = np.empty(array.shape, array.dtype), 1 + int(np.argmax(array.shape[1:]))
+    for start in range(0, array.shape[axis], _TILE):
+        tile = (*[slice(None)] * axis, slice(start, start + _TILE))
+        copy[tile] = array[tile]
     return copy
 
 

@@ -27,7 +27,7 @@ USER_PASSES: dict[str, Pass] = {}
 
 def optimise(history: History, channels_last: bool, io_layout: str | None) -> None:
     """Takes an imported graph through the stages "canonical", "simplified" and "laid out"."""
-    simplifications = [
+    simplifications: list[Pass] = [
         remove_identities,
         sink_broadcasts,
         merge_reshapes,

@@ -15,7 +15,9 @@ def _canonicalize(graph: Graph, log: Log) -> Graph:
             nodes.append(node)
         else:
             lowered = node.lowered
-            lowered = tuple(needed(lowered, node.outputs)) if len(lowered) > 1 else lowered
+            if len(lowered) > 1:  # an op's spare outputs, such as batch statistics, need no nodes
+                wanted = [value for value in node.outputs if value in graph.use_counts]
+                lowered = tuple(needed(lowered, wanted or node.outputs))
             nodes += lowered
             log.rewrites.append(Rewrite(f"lower {node.op.name}", (node,), lowered))
     return graph.replace(nodes=nodes, dialect="canonical")

@@ -141,7 +141,7 @@ def parametric_relu(m: Match) -> Replacement:
 
 def _factors(m: Match, node: Node, depth: int = 0) -> tuple[float, list[Value]]:
     """A product, as a number times other values."""
-    coefficient, values = 1.0, []
+    coefficient, values = 1.0, list[Value]()
     for position, value in enumerate(node.inputs):
         number, is_divisor = scalar(value), node.op is ops.Div and position == 1
         if is_divisor and not number:

@@ -3,6 +3,7 @@ import gzip
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import moco_nb as mn
@@ -95,3 +96,10 @@ assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, examples.digits(), tmp_path / "out"], check=True)
     assert (tmp_path / "out").read_bytes() == bytes(mn.convert(examples.digits(), to=to))
+
+
+def test_large_strided_weights_are_written_in_row_major_order():
+    weights = np.arange(3 * 3 * 500 * 301, dtype="float32").reshape(3, 3, 500, 301)
+    views = [weights.transpose(3, 2, 0, 1), weights[:1, :1].transpose(3, 0, 1, 2), weights[::-1]]
+    chunks = [b"head", *map(files.Constant.of, views), b"tail"]
+    assert files.joined(chunks) == b"head" + b"".join(v.tobytes() for v in views) + b"tail"

@@ -1,5 +1,7 @@
 """Runs one row of a table of TensorFlow ops in TensorFlow, LiteRT and onnxruntime."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -91,10 +93,14 @@ def check(case, reference=None):
         if reference:
             want = runner.run(*build(reference, operands, attrs))
         else:
-            want = runner.run(outputs, feeds)
+            want = runner.run(outputs, deepcopy(feeds))  # in-place ops write to what is fed
             # Outputs that are left out of `keep` are scratch space, whose shapes are unspecified.
             spare = {t.name for t in outputs[0].op.outputs} - {t.name for t in outputs}
-            found = {v for name, v in verdicts(graph, runner, feeds).items() if name not in spare}
+            found = {
+                v
+                for name, v in verdicts(graph, runner, deepcopy(feeds)).items()
+                if name not in spare
+            }
             is_fixed = sized and all(value.is_static for value in graph.inputs)
             assert found == {"equal"} if is_fixed else "different" not in found
     want = [x.view(x.dtype[0]) if x.dtype.names else x for x in map(np.asarray, want)]
