@@ -15,6 +15,7 @@ from moco_nb.passes.movement import (
     move_stored_weights,
 )
 from moco_nb.passes.norms import recognise_norms
+from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.tuning import tune_for_layout
@@ -49,6 +50,6 @@ def optimise(history: History, channels_last: bool, io_layout: str | None) -> No
     history.settle("simplified", simplifications)
     history.run("laid out", layout_passes(channels_last, io_layout))
     history.settle("laid out", simplifications)
-    history.run("laid out", [tune_for_layout])
+    history.run("laid out", [tune_for_layout, move_pointwise])
     history.settle("laid out", simplifications)
     history.run("laid out", [explain_transposes])

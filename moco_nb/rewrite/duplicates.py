@@ -24,9 +24,6 @@ def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
 
         def duplicate(m: Match) -> Replacement:
             node = m.node
-            for value in node.inputs:
-                if value and not value.const and m.uses(value) < 2:
-                    return None
             if node.regions:
                 return None
             stored = [(value.type.dtype, value.type.quantization) for value in node.outputs]

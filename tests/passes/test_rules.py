@@ -111,7 +111,34 @@ def test_dropout_goes_only_when_it_keeps_everything():
         convert(graph_of(lambda b, x: dropout(b, x, 0.9), ["n", 3]))
 
 
+def pointwise(b, x, channels, **attrs):
+    return b.conv(x, weights(b, channels, 1, 1, x.shape[-1]), weights(b, channels), **attrs)
+
+
+def downsampling_block(b, x, is_output=False):
+    y = b.relu(b.add(x, pointwise(b, b.relu(conv(b, x, padding="same")), 3)))
+    return [
+        pointwise(b, y, 4, strides=[2, 2]),
+        pointwise(b, y, 5, strides=[2, 2]),
+        *[y] * is_output,
+    ]
+
+
 CASES = {
+    "duplicate chains": (
+        lambda b, x: b.add(b.sin(b.exp(b.tanh(x))), b.sin(b.exp(b.tanh(x)))),
+        ROWS, "Tanh Exp Sin Add"),
+    "pool first": (
+        lambda b, x: b.avg_pool(pointwise(b, x, 4), [3, 3], strides=[2, 2], padding="same"),
+        IMAGE, "AvgPool Conv"),
+    "pool last": (
+        lambda b, x: pointwise(b, b.avg_pool(x, [3, 3], padding="same"), 1), IMAGE, "Conv AvgPool"),
+    "unread pixels": (downsampling_block, [2, 7, 5, 3], "Conv Relu Conv MaxPool Add Relu Conv Conv"),
+    "pixels that an output reads": (
+        lambda b, x: downsampling_block(b, x, True), IMAGE, "Conv Relu Conv Add Relu Conv Conv"),
+    "two projections": (
+        lambda b, x: b.add(pointwise(b, x, 6), pointwise(b, b.tanh(x), 6)),
+        IMAGE, "Tanh Concat Conv"),
     "idle broadcast": (
         lambda b, x: b.mul(x, b.broadcast_to(mean(b, x), ROWS)), ROWS, "ReduceMean Mul"),
     "late broadcast": (lambda b, x: b.exp(b.broadcast_to(x, [3, *ROWS])), ROWS, "Exp BroadcastTo"),

@@ -1,0 +1,120 @@
+"""Moves 1 x 1 convolutions to where they have the least to compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from moco_nb.canonical import ops
+from moco_nb.canonical.elementwise import EACH_ELEMENT
+from moco_nb.canonical.windows import Window, kernel_of, split_shape
+from moco_nb.ir import Node, Value
+from moco_nb.passes.layers import channel_axis
+from moco_nb.passes.matching import is_float
+from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.forms import redo
+
+move_pointwise = RulePass(
+    "move_pointwise", "Moves 1 x 1 convolutions to where there are fewer pixels or channels."
+)
+_DEEPEST = 6
+
+
+def _is_pointwise(node: Node | None, strides: Sequence[int] | None = None) -> bool:
+    if node is None or node.op is not ops.Conv or not is_float(node.output):
+        return False
+    ones = (1,) * len(node.attrs["strides"])
+    geometry = kernel_of(node.inputs[1], node.attrs["channels_last"]), node.attrs["strides"]
+    is_plain = node.attrs["groups"] == 1 and node.attrs["padding"] == ((0, 0),) * len(ones)
+    return is_plain and geometry == (ones, strides or ones)
+
+
+@move_pointwise.rule(ops.AvgPool)
+def after_shrinking_average(m: Match) -> Replacement:
+    """Averaging over space commutes with mixing channels."""
+    conv = m.sole_producer(0)
+    if not conv or not _is_pointwise(conv) or math.prod(m.attrs["strides"]) == 1:
+        return None
+    return redo(m.b, conv, redo(m.b, m.node, conv.inputs[0]))
+
+
+@move_pointwise.rule(ops.Conv)
+def before_smoothing_average(m: Match) -> Replacement:
+    pool = m.sole_producer(0, ops.AvgPool)
+    if not pool or not _is_pointwise(m.node) or math.prod(pool.attrs["strides"]) != 1:
+        return None
+    axis = channel_axis(m.node)
+    if pool.inputs[0].shape != pool.output.shape:
+        return None
+    if 2 * m.output.static_dim(axis) > pool.output.static_dim(axis):
+        return None
+    return redo(m.b, pool, redo(m.b, m.node, pool.inputs[0]))
+
+
+@move_pointwise.rule(ops.Conv)
+def skip_unread_pixels(m: Match) -> Replacement:
+    """Where only strided 1 x 1 convolutions read a tensor, the layers before them can stride."""
+    x, strides = m.inputs[0], m.attrs["strides"]
+    readers = m.graph.consumers.get(x, [])
+    if math.prod(strides) == 1 or len(readers) != m.graph.use_counts[x] or not readers:
+        return None
+    if not all(_is_pointwise(node, strides) and node.inputs[0] is x for node in readers):
+        return None
+    thinned = _thinned(m, m.producer(x), 0)
+    return thinned and redo(m.b, m.node, thinned, strides=(1,) * len(strides))
+
+
+def _thinned(m: Match, node: Node | None, depth: int) -> Value | None:
+    """The pixels of a node's output that the matched strides keep, if that saves a convolution."""
+    strides, channels_last = m.attrs["strides"], m.attrs["channels_last"]
+
+    def earlier(value: Value) -> Value | None:
+        is_private = m.graph.use_counts[value] == 1 and depth < _DEEPEST
+        return _thinned(m, m.producer(value), depth + 1) if is_private else None
+
+    if node is None or not all(is_float(value) for value in node.inputs if value):
+        return None
+    if node.op is ops.Conv and math.prod(node.attrs["strides"]) == 1:
+        if _is_pointwise(node) and (x := earlier(node.inputs[0])):
+            return redo(m.b, node, x)
+        return _strided(m, node)
+    if node.op.axis_map is not EACH_ELEMENT:
+        return None
+    images = [value for value in node.inputs if not value.const or value.const.size > 1]
+    if any(value.const or value.shape != node.output.shape for value in images):
+        return None
+    thinned = {value: earlier(value) for value in images}
+    if not any(thinned.values()):
+        return None
+    picking = {"strides": strides, "channels_last": channels_last}
+    parts = {
+        v: made or m.b.max_pool(v, (1,) * len(strides), **picking) for v, made in thinned.items()
+    }
+    return redo(m.b, node, *[parts.get(value, value) for value in node.inputs])
+
+
+def _strided(m: Match, conv: Node) -> Value | None:
+    """Not where a channels-last target would then need an op of its own for the padding."""
+    channels_last, strides = conv.attrs["channels_last"], m.attrs["strides"]
+    window = Window(kernel_of(conv.inputs[1], channels_last), strides, conv.attrs["dilations"])
+    same = window.same_pads(split_shape(conv.inputs[0].shape, channels_last)[1])
+    if max(window.dilations) > 1 or (channels_last and conv.attrs["padding"] != same):
+        return None
+    return redo(m.b, conv, strides=strides)
+
+
+@move_pointwise.rule(ops.Add)
+def sum_of_projections(m: Match) -> Replacement:
+    """One convolution of both inputs, where joining them moves less data than adding its results."""
+    first, second = m.sole_producer(0), m.sole_producer(1)
+    if not first or not second or not _is_pointwise(first) or not _is_pointwise(second):
+        return None
+    (x, y), weights, biases = zip(first.inputs, second.inputs)
+    axis = channel_axis(first)
+    if first.output.shape != second.output.shape or not all(
+        v and v.const for v in (*weights, *biases)
+    ):
+        return None
+    if x.static_dim(axis) + y.static_dim(axis) > m.output.static_dim(axis):
+        return None
+    return redo(m.b, first, m.b.concat([x, y], axis), m.b.concat(weights, axis), m.b.add(*biases))
