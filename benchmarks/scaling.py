@@ -8,7 +8,6 @@ Each figure is from a process of its own, and leaves out what a tiny model costs
 from __future__ import annotations
 
 import argparse
-import gc
 import tempfile
 import threading
 import time
@@ -115,7 +114,6 @@ def growth_over_conversions() -> float:
     sizes = []
     for _ in range(220):
         bytes(mn.convert(examples.digits()))
-        gc.collect()
         sizes.append(status_megabytes("RssAnon"))
     return sizes[-1] - sizes[19]
 

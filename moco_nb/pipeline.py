@@ -18,6 +18,7 @@ from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
 
+_MANY_OBJECTS = 500_000
 File = str | os.PathLike[str] | None
 Names = str | Iterable[str] | None
 
@@ -31,6 +32,9 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()  # they are now in the oldest generation, without a scan
             gc.enable()
 
 

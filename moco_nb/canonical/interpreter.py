@@ -56,4 +56,4 @@ def run_node(node: Node, arrays: list[Any]) -> list[Array]:
         while run(condition, arrays)[0]:
             arrays[:count] = run(body, arrays)
         return arrays[:count]
-    return evaluate(node.op, arrays, node.attrs, node.outputs)
+    return evaluate(node.op, arrays, node.attrs, [value.dtype for value in node.outputs])

@@ -20,11 +20,14 @@ class Schema:
     def __init__(self, path: Path) -> None:
         self._pool: Any = descriptor_pool.DescriptorPool()
         self._package = self._pool.AddSerializedFile(path.read_bytes()).package
+        self._classes: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         """The class of a message, such as "GraphDef" or "TensorProto.Segment"."""
-        descriptor = self._pool.FindMessageTypeByName(f"{self._package}.{name}")
-        return message_factory.GetMessageClass(descriptor)
+        if name not in self._classes:  # protobuf itself would rebuild them after each collection
+            descriptor = self._pool.FindMessageTypeByName(f"{self._package}.{name}")
+            self._classes[name] = message_factory.GetMessageClass(descriptor)
+        return self._classes[name]
 
     def parse(self, name: str, data: bytes | memoryview) -> Any:
         try:

@@ -121,7 +121,7 @@ class Emitter:
             node.outputs = inner._own(results, declared)
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
-            node.blocker = error.with_traceback(None)
+            node.blocker = type(error)(*error.args)  # without the frames, which hold the model
         except MemoryError:
             raise LimitExceeded(
                 f"Node {self.name!r} ({op.name}) is too large for memory."

@@ -55,13 +55,13 @@ def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple
 
 
 def evaluate(
-    op: Op, arrays: Sequence[Array | None], attrs: Attrs, outputs: Sequence[Value]
+    op: Op, arrays: Sequence[Array | None], attrs: Attrs, dtypes: Sequence[str]
 ) -> list[Array]:
     assert op.evaluate, f"{op} has no evaluation"
     with np.errstate(all="ignore"):
         results = op.evaluate(*arrays, **attrs)
         results = results if isinstance(results, list) else [results]
-        return [np.asarray(r, numpy_dtype(value.dtype)) for r, value in zip(results, outputs)]
+        return [np.asarray(r, numpy_dtype(dtype)) for r, dtype in zip(results, dtypes)]
 
 
 def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin: Origin) -> None:
@@ -73,9 +73,11 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     if nbytes > _EAGER_BYTES and nbytes - sum(c.nbytes for c in present) > limits.FOLD_GROWTH_BYTES:
         return
 
+    dtypes = [value.dtype for value in outputs]  # holding `outputs` would make a reference cycle
+
     def compute() -> list[Array]:
         try:
-            return evaluate(op, [c.numpy() if c else None for c in consts], attrs, outputs)
+            return evaluate(op, [c.numpy() if c else None for c in consts], attrs, dtypes)
         except (ValueError, IndexError) as error:
             raise InvalidModel(f"{op} cannot be computed on its constants ({error})") from error
 

@@ -105,7 +105,7 @@ def _strided(m: Match, conv: Node) -> Value | None:
 
 @move_pointwise.rule(ops.Add)
 def sum_of_projections(m: Match) -> Replacement:
-    """One convolution of both inputs, where joining them moves less data than adding its results."""
+    """One convolution of both inputs, where joining them moves less data than the sum does."""
     first, second = m.sole_producer(0), m.sole_producer(1)
     if not first or not second or not _is_pointwise(first) or not _is_pointwise(second):
         return None

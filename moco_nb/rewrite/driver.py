@@ -159,7 +159,7 @@ class Sweep:
                 result = rule(match)
             except Unsupported as error:
                 if self._records_refusals:
-                    return self._update(node, blocker=error.with_traceback(None))
+                    return self._update(node, blocker=type(error)(*error.args))
                 continue
             except (InvalidModel, *MALFORMED) as error:
                 raise _invalid(node, f"{rule.__name__} failed on it", error) from error

@@ -133,7 +133,8 @@ CASES = {
         IMAGE, "AvgPool Conv"),
     "pool last": (
         lambda b, x: pointwise(b, b.avg_pool(x, [3, 3], padding="same"), 1), IMAGE, "Conv AvgPool"),
-    "unread pixels": (downsampling_block, [2, 7, 5, 3], "Conv Relu Conv MaxPool Add Relu Conv Conv"),
+    "unread pixels": (
+        downsampling_block, [2, 7, 5, 3], "Conv Relu Conv MaxPool Add Relu Conv Conv"),
     "pixels that an output reads": (
         lambda b, x: downsampling_block(b, x, True), IMAGE, "Conv Relu Conv Add Relu Conv Conv"),
     "two projections": (

@@ -1,7 +1,9 @@
 import errno
+import gc
 import gzip
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -103,3 +105,16 @@ def test_large_strided_weights_are_written_in_row_major_order():
     views = [weights.transpose(3, 2, 0, 1), weights[:1, :1].transpose(3, 0, 1, 2), weights[::-1]]
     chunks = [b"head", *map(files.Constant.of, views), b"tail"]
     assert files.joined(chunks) == b"head" + b"".join(v.tobytes() for v in views) + b"tail"
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
+@pytest.mark.parametrize("source", [examples.digits(), examples.digits_onnx()], ids=["tf", "onnx"])
+def test_dropping_a_result_frees_the_weights_without_a_collection(source, to):
+    gc.disable()
+    try:
+        result = mn.convert(source, to)
+        weights = weakref.ref(result.graph.metadata["source"].data.obj)
+        del result
+        assert weights() is None
+    finally:
+        gc.enable()

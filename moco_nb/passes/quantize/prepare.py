@@ -40,7 +40,7 @@ widen_weights = RulePass("widen_weights", "Reads weights that are stored small a
 def stored_weights(m: Match) -> Replacement:
     if not m.inputs[0].const or ops.Quantize in m.graph.ops:
         return None
-    return m.b.const(evaluate(m.node.op, [m.inputs[0].array], m.attrs, m.node.outputs)[0])
+    return m.b.const(evaluate(m.node.op, [m.inputs[0].array], m.attrs, [m.output.dtype])[0])
 
 
 def prepare_for_integers(options: Options) -> RulePass:

@@ -61,7 +61,7 @@ def _view(reader: Node, value: Value, seen: Observed) -> View | None:
         others = [np.abs(alpha).reshape(-1, alpha.shape[-1]).max(axis=0)]
     elif reader.op not in kernels.CURVES:
         return None
-    return lambda rows: evaluate(reader.op, [rows, *others], attrs, reader.outputs)[0]
+    return lambda rows: evaluate(reader.op, [rows, *others], attrs, [reader.output.dtype])[0]
 
 
 class _Search:

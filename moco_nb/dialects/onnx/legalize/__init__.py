@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from importlib import import_module
 
 from moco_nb.canonical import ops
@@ -39,8 +40,10 @@ class OnnxLegalizer(Legalizer):
             self.rule(*roots)(self._bind(writer))
 
     def _bind(self, writer: Writer) -> Rule:
+        legalizer = weakref.proxy(self)  # a cycle would keep the weights in `_target` alive
+
         def rule(m: Match) -> Replacement:
-            return writer(Site(m, self._target), *m.inputs, **m.attrs)
+            return writer(Site(m, legalizer._target), *m.inputs, **m.attrs)
 
         rule.__name__ = writer.__name__
         return rule

@@ -29,8 +29,9 @@ def run_region(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Va
     outputs = b.inline(region, arguments)
     for node in needed(list(flattened(b.nodes[start:])), outputs):
         if node.blocker and not isinstance(node.output, Held):
-            error = type(node.blocker)(f"in {node.name!r} ({node.op.name}), {node.blocker}")
-            raise error from node.blocker.__cause__
+            raise type(node.blocker)(
+                f"in {node.name!r} ({node.op.name}), {node.blocker}"
+            ) from node.blocker.__cause__
     return outputs
 
 

@@ -64,9 +64,9 @@ def expand_constant(m: Match) -> Replacement:
         )
         return m.become(m.node.op, Value.constant(wider, x.name, quantization))
 
-    attrs, outputs = {"quantization": quantization}, m.node.outputs
-
     def reals() -> Array:
-        return evaluate(ops.Dequantize, [stored.numpy()], attrs, outputs)[0]
+        return evaluate(
+            ops.Dequantize, [stored.numpy()], {"quantization": quantization}, ["float32"]
+        )[0]
 
     return Value.constant(Constant("float32", stored.shape, reals, stored.steps + 1))
