@@ -37,7 +37,7 @@ open("peer.tflite", "wb").write(converter.convert())
 PEER_INT8 = """
 import numpy as np
 converter.optimizations = [tf.lite.Optimize.DEFAULT]
-converter.representative_dataset = lambda: ([x] for x in np.load("samples.npz")["samples"])
+converter.representative_dataset = lambda: ([x] for x in np.load("samples.npz")["arr_0"])
 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
 """
 TF2ONNX = """
@@ -67,7 +67,7 @@ def tasks(path: Path, samples: int) -> Iterator[Task]:
         "shapes": shapes,
     }
     draws = np.random.default_rng(0).uniform(-1, 1, (samples, *shapes[graph.input_names[0]]))
-    np.savez("samples.npz", samples=draws.astype("float32"))
+    np.savez("samples.npz", draws.astype("float32"))
     sources = {"GraphDef": pb, "ONNX": "source.onnx", "TFLite": "source.tflite"}
     for to in ("onnx", "tflite"):
         mn.convert(graph, to).save(f"source.{to}")
@@ -129,6 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=lambda text: Path(text).absolute())
     parser.add_argument("--only", default="", help="the tasks whose name has this text")
+    parser.add_argument("--skip", nargs="*", default=[], help="the tasks whose name starts so")
     parser.add_argument("--samples", type=int, default=SAMPLES)
     arguments = parser.parse_args()
     has_peer = importlib.util.find_spec("tensorflow") is not None
@@ -153,13 +154,14 @@ def main() -> None:
         print("|---|---|---|---|---|---|---|")
         for path in (examples.digits(), *arguments.models):
             for task in tasks(path, arguments.samples):
-                if arguments.only not in task.name:
+                if arguments.only not in task.name or task.name.startswith(tuple(arguments.skip)):
                     continue
                 cell(task.setup)
                 python, shown = warm(task.code, task.setup), best(lambda: cell(task.code))  # noqa: B023
                 command = task.command and process("-m", "moco_nb", *task.command)
                 cells = [
-                    f"{seconds:.2f} s" if seconds else "" for seconds in (python, shown, command)
+                    f"{1000 * seconds:,.0f} ms" if seconds else ""
+                    for seconds in (python, shown, command)
                 ]
                 if task.peer and command and has_peer:
                     cells += (

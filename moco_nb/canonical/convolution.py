@@ -99,6 +99,17 @@ def _mix_channels(x: Array, matrix: Array, groups: int) -> Any:
     return mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], outputs)
 
 
+def _depthwise(patches: Array, taps: Array) -> Any:
+    """A row's pixels and channels are one axis where they adjoin: numpy is slow on short loops."""
+    count = taps.ndim - 1
+    kernel, shape = "defghijklmnopqrstuvwxyz"[:count], patches.shape[:-count]
+    patches = np.moveaxis(patches, (count, count + 1), (-2, -1))
+    width, channels = patches.shape[-2:]
+    if patches.size and patches.strides[-2] == channels * patches.strides[-1]:
+        patches, taps = patches.reshape(*patches.shape[:-2], 1, -1), np.tile(taps, width)
+    return np.einsum(f"...{kernel}ac,{kernel}c->...ac", patches, taps.copy()).reshape(shape)
+
+
 def _conv(
     x: Array,
     weights: Array,
@@ -115,9 +126,7 @@ def _conv(
         len(weights) == groups == x.shape[-1]
         and (patches := window.patches(x, padding)) is not None
     ):
-        kernel = "defghijklmnopqrstuvwxyz"[: x.ndim - 2]
-        taps = np.ascontiguousarray(np.moveaxis(weights[..., 0], 0, -1))
-        y = np.einsum(f"...c{kernel},{kernel}c->...c", patches, taps)
+        y = _depthwise(patches, np.moveaxis(weights[..., 0], 0, -1))
         return np.add(y, total, out=y)
     for position, seen in window.taps(x, padding):
         part = _mix_channels(seen, weights[:, *position], groups)

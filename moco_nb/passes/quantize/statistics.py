@@ -137,7 +137,7 @@ class Moments:
         if not self.count:
             # Products are taken about a first guess at the mean, or float32 would cancel.
             self._centre = blocks.mean(axis=2, keepdims=True)
-        blocks = blocks - self._centre
+        blocks = np.subtract(blocks, self._centre, order="C")  # else the product is not BLAS's
         self._sum = self._sum + blocks.sum(axis=2, keepdims=True)
         self._products = self._products + blocks @ blocks.mT
         self.count += len(patches)
