@@ -110,6 +110,12 @@ def cost(path: Path, to: str) -> tuple[float, float]:
     return time.perf_counter() - start, status_megabytes("VmHWM") - before
 
 
+def drawing_time() -> float:
+    model, start = chain(20_000), time.perf_counter()
+    mn.load(model)._repr_html_()
+    return time.perf_counter() - start
+
+
 def growth_over_conversions() -> float:
     sizes = []
     for _ in range(220):
@@ -183,6 +189,7 @@ def main() -> None:
                     flush=True,
                 )
         print(f"\n200 conversions grow memory by {in_new_process(growth_over_conversions):.1f} MB.")
+        print(f"A graph of 20,000 nodes loads and draws in {in_new_process(drawing_time):.1f} s.")
         if arguments.past_2gb:
             write_large_onnx(source := Path(folder, "source.onnx"))
             for to in ("tflite", "onnx"):
