@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moco_nb.errors import InvalidModel, MocoError, UsageError
-from moco_nb.formats.files import snapshot
 from moco_nb.formats.tensorflow import SCHEMA
 from moco_nb.formats.tensorflow.tensors import dtype_of, shape_of
 from moco_nb.ir import Graph, TensorType
@@ -32,7 +31,9 @@ class Info(NamedTuple):
 
 def _text(path: str | os.PathLike[str]) -> str:
     try:
-        return str(snapshot(Path(path).expanduser()), "utf-8-sig")
+        return Path(path).expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text.") from None
 
@@ -71,6 +72,8 @@ def read_custom_ops(path: str | os.PathLike[str]) -> dict[str, TensorType]:
                 raise InvalidModel(f"{node.name!r} needs the attributes dtype and output_shape")
             dtype, shape = node.attr["dtype"].type, node.attr["output_shape"].shape
             types[node.name] = TensorType(dtype_of(dtype), shape_of(shape))
+        if not types:
+            raise InvalidModel("it lists no custom_op")
     except InvalidModel as error:
         raise UsageError(f"{path} is not a customop.conf: {error}.") from None
     return types

@@ -108,6 +108,12 @@ def test_ones_files_give_the_same_result_however_they_were_saved(tmp_path, saved
     assert bytes(convert(saved)) == bytes(convert(str))
 
 
+def test_an_empty_customop_file_is_refused(tmp_path):
+    (tmp_path / "customop.conf").touch()
+    with pytest.raises(mn.UsageError, match="lists no custom_op"):
+        mn.load(MODEL, customop=tmp_path / "customop.conf")
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
