@@ -6,7 +6,7 @@ import pytest
 import moco_nb as mn
 from moco_nb.canonical import interpreter
 from tests.canonical.cases import CASES
-from tests.support import assert_close, run_onnx
+from tests.support import assert_close, assert_converts, run_onnx
 
 NEEDS_OPSET = {"bitcast-float": 26}
 
@@ -33,3 +33,10 @@ def test_the_final_graph_means_what_the_file_does(case):
     graph, inputs = case.graph(), case.samples()
     final = mn.infer(mn.convert(graph, to="onnx").graph)
     assert_close(interpreter.run(final, inputs), interpreter.run(graph, inputs), case.tolerance)
+
+
+def test_a_linear_resize_after_a_transpose_that_onnxruntime_would_move_past_it():
+    b = mn.Builder()
+    moved = b.transpose(b.input("x", "float32", [2, 6, 3, 5]), (0, 2, 3, 1))
+    resized = b.resize(moved, [2, 4], "linear", "asymmetric", channels_last=False)
+    assert_converts(b.graph(b.transpose(resized, (0, 3, 1, 2))), "onnx")

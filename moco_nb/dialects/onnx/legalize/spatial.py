@@ -16,6 +16,8 @@ from moco_nb.rewrite import Replacement
 
 Ints = tuple[int, ...]
 _LONGEST_CHECKED = 2**20
+_STOP_TRANSPOSES = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Shape"}
+_FARTHEST_TRANSPOSE = 256
 
 
 @writes(ops.Conv, ops.TransposedConv, ops.MaxPool, ops.AvgPool, ops.Resize, ops.LocalResponseNorm)
@@ -138,6 +140,20 @@ def _rounds_alike(t: Site, old: dims.Dim, new: dims.Dim, coordinates: Any) -> bo
     return np.array_equal(taken.ravel(), _nearest_in_onnx(old, new, coordinates))
 
 
+def _follows_odd_transpose(t: Site, x: Value) -> bool:
+    """onnxruntime moves such a transpose past a linear Resize, which then has no kernel."""
+    pending, seen = [x], {x}
+    for value in pending:
+        node = t.match.producer(value)
+        if node is None or node.op.name in _STOP_TRANSPOSES or len(seen) > _FARTHEST_TRANSPOSE:
+            continue
+        if node.op.name == "Transpose" and tuple(node.attrs["perm"]) != (0, 3, 1, 2):
+            return True
+        pending += (earlier for earlier in node.inputs if earlier and earlier not in seen)
+        seen.update(node.inputs)
+    return False
+
+
 @writes(ops.Resize)
 def resize(t: Site, x: Value, size: Value, *, mode: str, coordinates: str, **_: Any) -> Replacement:
     pairs = list(zip(x.shape[2:], t.output.shape[2:]))
@@ -148,6 +164,8 @@ def resize(t: Site, x: Value, size: Value, *, mode: str, coordinates: str, **_: 
         if not all(_rounds_alike(t, *pair, coordinates) for pair in pairs):
             return None
         attrs["nearest_mode"] = "floor" if coordinates == "asymmetric" else "round_prefer_ceil"
+    elif x.rank == 4 and _follows_odd_transpose(t, x):
+        return None
     factors = [dims.divide_exactly(new, old) for old, new in pairs]
     if all(isinstance(factor, int) and factor for factor in factors):
         return t.become("Resize", x, None, t.b.const([1, 1, *factors], "float32"), **attrs)
