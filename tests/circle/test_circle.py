@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from circle_schema.v0_10 import circle
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
@@ -28,6 +27,10 @@ def lacks_kernel(result):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_canonical_op(case):
+    if "rank7" in case.name or case.name.startswith("if-ragged"):
+        with pytest.raises(mn.Unsupported, match="onert"):
+            mn.convert(case.graph(), to="circle")
+        return
     result, inputs = mn.convert(case.graph(), to="circle"), case.samples()
     if onert_can_bind(case) and not lacks_kernel(result):
         got = run_circle(bytes(result), inputs)
@@ -61,18 +64,6 @@ def test_common_layers_that_onert_lacks_are_rewritten(function):
     result, inputs = mn.convert(graph, to="circle"), samples_for(graph)
     assert not lacks_kernel(result)
     assert_close(run_circle(bytes(result), inputs), interpreter.run(graph, inputs))
-
-
-def test_a_branch_that_decides_a_size_is_reported_and_keeps_it_open():
-    b = mn.Builder()
-    x = b.input("x", "float32", [2, 4])
-    (y,) = b.cond(
-        b.less(b.reduce_sum(b.abs(x)), 0), lambda b: [b.slice_axis(x, 0, 1)], lambda b: [b.exp(x)]
-    )
-    result = mn.convert(b.graph({"y": y}), to="circle")
-    assert lacks_kernel(result)
-    main = circle.Model.Model.GetRootAs(bytes(result)).Subgraphs(0)
-    assert main.Tensors(main.Outputs(0)).ShapeSignatureAsNumpy().tolist() == [-1, 4]
 
 
 def test_an_integer_mean_over_several_axes_is_truncated_once():
@@ -140,3 +131,14 @@ def test_an_output_that_is_read_again_keeps_its_value(batch):
     graph, x = b.graph({"first": first, "last": b.sin(b.cos(b.tanh(first)))}), sample([2, 4])
     got = run_circle(bytes(mn.convert(graph, to="circle")), [x])
     assert_close(got, [np.exp(x), np.sin(np.cos(np.tanh(np.exp(x))))])
+
+
+def test_what_onert_would_get_wrong_is_refused():
+    b = mn.Builder()
+    x = b.input("x", "float32", [2, 3])
+    is_positive = b.greater(b.reduce_sum(x), 0)
+    (uneven,) = b.cond(is_positive, lambda b: [b.tanh(x)], lambda b: [b.concat([x, x], 0)])
+    with pytest.raises(mn.Unsupported, match="cut them short"):
+        mn.convert(b.graph(uneven), to="circle")
+    with pytest.raises(mn.Unsupported, match="drops the axes"):
+        mn.convert(b.graph(b.unsqueeze(x, range(5))), to="circle")

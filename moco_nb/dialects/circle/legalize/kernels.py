@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.dialects.tfl.quantized import LITERT, Kernels
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Node, dims
 from moco_nb.rewrite import GraphPass, Log
 
@@ -96,6 +97,28 @@ INTEGER_KERNELS = Kernels(
 )
 
 
+def _why_wrong(node: Node) -> str | None:
+    """What onert would run without complaint, and get wrong."""
+    shapes = [value.type.shape or () for value in (*node.inputs, *node.outputs) if value]
+    if max(map(len, shapes)) > _HIGHEST_RANK:
+        return f"onert drops the axes past the first {_HIGHEST_RANK}"
+    sizes = (size for value in node.outputs for size in value.type.shape or ())
+    if node.op.name == "IF" and not all(map(dims.knowledge, sizes)):
+        return "its results' sizes depend on the branch, and onert would cut them short"
+    return None
+
+
+def _with_wrong_nodes_refused(graph: Graph) -> Graph:
+    def checked(node: Node) -> Node:
+        if not node.blocker and (reason := _why_wrong(node)):
+            return node.replace(blocker=Unsupported(reason))
+        regions = tuple(map(_with_wrong_nodes_refused, node.regions))
+        return node if regions == node.regions else node.replace(regions=regions)
+
+    nodes = tuple(map(checked, graph.nodes))
+    return graph if nodes == graph.nodes else graph.replace(nodes=nodes)
+
+
 def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
     written = (node for node in graph.walk() if not node.op.is_canonical and not node.blocker)
     missing = {f"{n.op.name} of {data_dtype(n)}" for n in written if not has_kernel(n)}
@@ -103,11 +126,9 @@ def _report_missing_kernels(graph: Graph, log: Log) -> Graph:
         missing.add("int8 convolutions whose sizes are computed")
     if _has_open_control_flow(graph):
         missing.add("loops and branches on open sizes")
-    if any(len(v.type.shape or ()) > _HIGHEST_RANK for v in (*graph.inputs, *graph.producers)):
-        missing.add(f"ranks above {_HIGHEST_RANK}")
     if listed := ", ".join(sorted(missing)):
         log.notes.append(f"The file is valid Circle, but onert has no CPU kernel for {listed}.")
-    return graph
+    return _with_wrong_nodes_refused(graph)
 
 
 report_missing_kernels = GraphPass(
