@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moco_nb.errors import UsageError
+from moco_nb.errors import LimitExceeded, UsageError
 from moco_nb.exporters import exporter
 from moco_nb.formats.files import Files, chunk_size, joined, save_atomically
 from moco_nb.ir import Graph
@@ -53,7 +53,12 @@ class Result:
         chunks, *beside = self._files.values()
         if beside:
             raise UsageError("This model is too large for one file. Use save().")
-        return joined(chunks)
+        try:
+            return joined(chunks)
+        except MemoryError:
+            raise LimitExceeded(
+                f"{self.nbytes:,} bytes do not fit in memory. Use save()."
+            ) from None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the file. One that is there already is replaced only when the new one is whole."""

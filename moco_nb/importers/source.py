@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
     @property
     def label(self) -> str:
-        return str(self.path) if self.path else "The model"
+        return str(self.path) if self.path else "The data"
 
 
 def open_source(given: Any) -> Source:
@@ -82,5 +82,6 @@ def _is_onnx(data: memoryview) -> bool:
             if number in (1, _ONNX_GRAPH_FIELD):
                 return number == _ONNX_GRAPH_FIELD
     except InvalidModel:
-        return data[0] == 0x08 and data[1] > 1  # cut short; a SavedModel's version is always 1
+        # Cut short. A SavedModel's version is always 1.
+        return data[0] == 0x08 and bytes(data[1:2]) > b"\x01"
     return False

@@ -39,7 +39,7 @@ class TensorFlowGrower(Grower):
         return zip([y.name.removesuffix(":0") for y in made], arrays)
 
     def model(self):
-        return self.graph.as_graph_def().SerializeToString()
+        return self.graph.as_graph_def().SerializeToString(deterministic=True)
 
     def window(self, x):
         self.need(2 < x.rank < 6)

@@ -31,6 +31,7 @@ BAD = {
     "page": (b"\n<!DOCTYPE html>\n<html></html>", "web page"),
     "gzip": (gzip.compress(GRAPHDEF), "unpack"),
     "short graphdef": (GRAPHDEF[:5000], "cut short"),
+    "one byte": (ONNX[:1], "not a readable model"),
     "short onnx": (ONNX[:5000], "cut short"),
 }
 

@@ -44,6 +44,7 @@ def functions(depth, calls):
 
 CASES = {
     "splat": (splat("c", [2**20, 2**20]) + node("y", "Relu", "c"), "repeats one element"),
+    "result": (splat("c", [2**14, 2**14]) + node("y", "Relu", "c"), "do not fit in memory"),
     "rank": (placeholder("x", [1] * 40) + node("y", "Relu", "x"), "the limit is 32"),
     "nesting": (functions(40, 1), "nested over 32 deep"),
     "inlining": (functions(30, 2), "over 2000000 nodes"),
