@@ -1,105 +1,17 @@
-"""How far one tensor is from another, and how far is too far."""
+"""How far apart two models may be, given the precision in which each computes."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Graph
+from moco_nb.ir import Graph
 from moco_nb.ir.emitter import flattened
+from moco_nb.measures import Error as Error
+from moco_nb.measures import is_float as is_float
 
 TOLERANCE = 1e-4
-_FEWEST_PER_CHANNEL = 8
-_RUINED_DECIBELS = 1
-
-
-def decibels(signal: float, noise: float) -> float:
-    if not noise:
-        return math.inf
-    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
-
-
-class Channel(NamedTuple):
-    axis: int
-    position: int
-    snr: float
-
-
-class Error:
-    """Sums over any number of runs, where the reference is finite."""
-
-    def __init__(self) -> None:
-        self.relative = 0.0
-        """The largest error, over the largest magnitude of the same run."""
-        self.absolute = self.signal = self.noise = 0.0
-        self.count = self.unequal = 0
-        self._channels: dict[tuple[int, int], Array] = {}
-        """By axis and length: each channel's signal, noise, count, and count of non-zeros."""
-
-    def add(self, want: Array, got: Array, axes: Iterable[int] = ()) -> Error:
-        self.count += want.size
-        if want.dtype.kind in "OSU":
-            unequal = int((_encoded(want) != _encoded(got)).sum())
-            self.unequal, self.relative = self.unequal + unequal, max(self.relative, unequal > 0)
-            return self
-        with np.errstate(all="ignore"):
-            is_finite = np.isfinite(want)
-            self.unequal += int(((want != got) & is_finite).sum())
-            sizes = np.where(is_finite, np.abs(want.astype(_wide(want))), 0)
-            errors = np.abs(got.astype(_wide(got)) - want)
-            errors = np.where(is_finite, np.where(np.isnan(errors), np.inf, errors), 0)
-            if largest := float(errors.max(initial=0)):
-                self.absolute = max(self.absolute, largest)
-                self.relative = max(self.relative, float(largest / sizes.max()))
-            signal, noise = sizes**2, errors**2
-        self.signal, self.noise = self.signal + float(signal.sum()), self.noise + float(noise.sum())
-        for axis in axes:
-            others = tuple(i for i in range(want.ndim) if i != axis)
-            sums = np.array([part.sum(others) for part in (signal, noise, is_finite, sizes > 0)])
-            key = axis, want.shape[axis]
-            self._channels[key] = self._channels.get(key, 0) + sums
-        return self
-
-    @property
-    def snr(self) -> float:
-        return decibels(self.signal, self.noise)
-
-    def worst_channel(self) -> Channel | None:
-        """The one with the lowest ratio, or where channels hold few numbers, the largest error."""
-        found = []
-        for (axis, _), (signal, noise, count, _) in self._channels.items():
-            if noise.any():
-                floor = signal.mean() * (1e-6 if count.min() >= _FEWEST_PER_CHANNEL else 1e6)
-                i = int(np.argmax(noise / (signal + floor + 1e-300)))
-                found.append(Channel(axis, i, decibels(float(signal[i]), float(noise[i]))))
-        return min(found, key=lambda channel: channel.snr, default=None)
-
-    def ruined_channels(self) -> list[Channel]:
-        """Those in which the noise is about as large as the signal, however small that is."""
-        found = []
-        for (axis, _), (signal, noise, count, nonzero) in self._channels.items():
-            is_alive = (2 * nonzero > count) & (count >= _FEWEST_PER_CHANNEL)
-            is_alive &= signal > 1e-10 * signal.max(initial=0)  # above float32's own rounding
-            for i in np.flatnonzero(is_alive & (noise * 10 ** (_RUINED_DECIBELS / 10) > signal)):
-                found.append(Channel(axis, int(i), decibels(float(signal[i]), float(noise[i]))))
-        return found
-
-
-def is_float(array: Array) -> bool:
-    return array.dtype.kind not in "biuOSU"
-
-
-def _wide(array: Array) -> type:
-    return complex if array.dtype.kind == "c" else float
-
-
-def _encoded(strings: Array) -> Array:
-    return np.array([s.encode() if isinstance(s, str) else s for s in strings.flat], object)
 
 
 class Criterion(NamedTuple):

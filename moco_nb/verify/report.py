@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.graph import views
-from moco_nb.verify.measures import Channel, Criterion
+from moco_nb.measures import Channel
+from moco_nb.verify.measures import Criterion
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -1,0 +1,313 @@
+"""How far one tensor is from another. Quantisation and verification both measure with these.
+
+The signal of a tensor is the part of it that varies. An offset that every sample or every class
+shares, or a mask of -1e9, would otherwise make any noise look small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from moco_nb.ir import Array
+
+FEWEST_ROWS = 8
+"""Fewer values than this say too little about how one channel varies."""
+_RESOLUTION = 1e-12
+"""Variation under this share of a tensor's power is only the rounding of float32."""
+_MASK_EXPONENT, _MASK_GAP = 14, 6
+"""Masks are at least 2**13, and six or more empty octaves part them from the other elements."""
+_MOST_COLORS = 4
+_RUINED_SHARE = 10**-0.1
+"""A channel is ruined when its noise has this share of its signal's power: a ratio of 1 dB."""
+_APART = 0.01
+"""A channel stands apart from the others when their powers differ by this factor."""
+_WIDE, _FAINT_NOISE = 16, 0.02
+"""Among this many channels some are rightly idle, such as the corner pixels of an image. Faint
+noise in those ruins nothing."""
+_Key = TypeVar("_Key")
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
+
+
+class Ratio(NamedTuple):
+    """The sums of squares of a signal and of the noise in it."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    @property
+    def snr(self) -> float:
+        return decibels(self.signal, self.noise)
+
+
+class Channel(NamedTuple):
+    axis: int
+    position: int
+    snr: float
+
+
+def _squares(rows: Array) -> Array:
+    """The sum of squares of each column, in float64 only where float32 cannot hold it."""
+    sums = np.einsum("ij,ij->j", rows, rows).astype(float)
+    fits = 1e-25 < sums.max() < math.inf
+    return sums if fits else np.einsum("ij,ij->j", rows, rows, dtype=float)
+
+
+class _Moments:
+    """The sum of squares of each column about its mean, merged run by run (Chan et al. 1979)."""
+
+    def __init__(self, width: int) -> None:
+        self.count = 0
+        self.mean, self.squares = np.zeros((2, width))
+
+    def add(self, rows: Array) -> None:
+        mean, total = rows.mean(axis=0, dtype=float), self.count + len(rows)
+        if len(rows) > 1:
+            self.squares += _squares(rows - mean.astype(rows.dtype))
+        shift = mean - self.mean
+        self.squares += shift**2 * (self.count * len(rows) / total)
+        self.mean += shift * (len(rows) / total)
+        self.count = total
+
+    @property
+    def power(self) -> Array:
+        return self.squares + self.count * self.mean**2
+
+    @property
+    def variation(self) -> Array:
+        """With Bessel's correction, so that a few rows compare fairly with their noise."""
+        return self.squares * (self.count / max(self.count - 1, 1))
+
+
+class Columns:
+    """The signal and the noise in each column of a matrix whose rows arrive run by run."""
+
+    def __init__(self, width: int) -> None:
+        self.moments, self.noise = _Moments(width), np.zeros(width)
+
+    def add(self, want: Array, error: Array) -> None:
+        self.moments.add(want)
+        self.noise += _squares(error)
+
+    @property
+    def varies(self) -> Array:
+        return np.asarray(self.moments.variation > _RESOLUTION * self.moments.power)
+
+    @property
+    def signal(self) -> Array:
+        """Each column's variation, or its power where it is constant or has too few rows."""
+        is_known = self.varies & (self.moments.count >= FEWEST_ROWS)
+        return np.where(is_known, self.moments.variation, self.moments.power)
+
+
+def masked(want: Array) -> Array | None:
+    """Where a tensor holds a mask such as -1e9, far beyond its other elements, if anywhere."""
+    if max(want.max(), -want.min()) < 2 ** (_MASK_EXPONENT - 1):
+        return None
+    exponents = np.frexp(want)[1]
+    octaves = np.unique(exponents[want != 0])
+    after_gap = octaves[1:][(np.diff(octaves) > _MASK_GAP) & (octaves[1:] >= _MASK_EXPONENT)]
+    return exponents >= after_gap[0] if after_gap.size else None
+
+
+def _signal_and_error(want: Array, got: Array) -> tuple[Array, Array]:
+    """Real arrays in which masks, and elements of `want` that are not finite, are no signal."""
+    if "c" in (want.dtype.kind, got.dtype.kind):
+        want, got = (np.concatenate([x.real, x.imag], axis=-1) for x in (want, got))
+    is_narrow = all(x.dtype.kind not in "iu" and x.itemsize <= 4 for x in (want, got))
+    want, got = (np.asarray(x, np.float32 if is_narrow else float) for x in (want, got))
+    error = np.asarray(got - want)
+    is_live = np.isfinite(want)
+    if not is_live.all():
+        # A mask of minus infinity is lost if the element comes back among the others.
+        lowest = want.min(where=is_live, initial=np.inf)
+        is_lost = (want == -np.inf) & np.isfinite(got) & (got > lowest)
+        error = np.where(is_live, error, np.where(is_lost, np.inf, 0)).astype(want.dtype)
+        want = np.where(is_live, want, 0)
+    if (is_mask := masked(want)) is not None:
+        # A mask's error counts as the same share of the largest other element.
+        is_live &= ~is_mask
+        error = np.where(is_mask, error / want * np.abs(want[is_live]).max(), error)
+    if not is_live.all() and is_live.any():
+        want = np.where(is_live, want, want[is_live].mean(dtype=float).astype(want.dtype))
+    return want, np.where(np.isnan(error), np.inf, error) if np.isnan(error.sum()) else error
+
+
+def squared_error(want: Array, got: Array) -> float:
+    """The sum of squares that `Noise` would count as noise, without the cost of the rest."""
+    if not want.size:
+        return 0.0
+    with np.errstate(all="ignore"):
+        error = _signal_and_error(np.atleast_1d(want), np.atleast_1d(got))[1]
+        return float(_squares(error.reshape(-1, error.shape[-1])).sum())
+
+
+def _rows(array: Array, axis: int | None) -> Array:
+    """A matrix with a column for each position along `axis`, or one column if that is None."""
+    if axis is None:
+        return array.reshape(-1, 1)
+    return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+
+
+def _centred(rows: Array) -> Array:
+    return np.asarray(rows - np.einsum("ij->i", rows)[:, None] / rows.shape[1])
+
+
+class Noise:
+    """Signal-to-noise ratios of one tensor, over any number of runs.
+
+    `by_sample` also measures how each single element varies from sample to sample. That takes
+    memory, so it is meant for outputs.
+    """
+
+    def __init__(self, by_sample: bool = False) -> None:
+        self.channels: dict[tuple[int, int], Columns] = {}
+        """By axis and length. The axis is -1 where none was given, and all is one channel."""
+        self.noise = 0.0
+        self._by_sample = by_sample
+        self._across: dict[object, Columns] = {}
+        self._within: dict[int, Columns] = {}
+        self._samples: dict[tuple[int, ...], Columns] = {}
+
+    def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Noise:
+        """`axes` may each hold the channels. The last of them runs along a row, as of logits."""
+        if want.size:
+            with np.errstate(all="ignore"):
+                self._add(*_signal_and_error(np.atleast_1d(want), np.atleast_1d(got)), axes)
+        return self
+
+    def _add(self, want: Array, error: Array, axes: Sequence[int]) -> None:
+        for axis in axes or [None]:
+            rows, errors = _rows(want, axis), _rows(error, axis)
+            key = -1 if axis is None else axis % want.ndim, rows.shape[1]
+            columns = _entry(self.channels, key, rows.shape[1])
+            columns.add(rows, errors)
+        self._across[key] = columns
+        self.noise = sum(float(c.noise.sum()) for c in self._across.values())
+        # The colours of an image may rightly be equal.
+        if rows.shape[1] > (_MOST_COLORS if want.ndim > 3 else 1):
+            _entry(self._within, rows.shape[1], rows.shape[1]).add(_centred(rows), _centred(errors))
+        if self._by_sample and want.ndim > 2:
+            columns = _entry(self._samples, want.shape[1:], want[0].size)
+            columns.add(want.reshape(len(want), -1), error.reshape(len(want), -1))
+
+    def ratios(self) -> dict[str, Ratio]:
+        """For the whole tensor, and for each way in which it has been seen to vary."""
+        power = sum(float(columns.moments.power.sum()) for columns in self._across.values())
+        found = {"whole": Ratio(power, self.noise)}
+        for name, groups in (
+            ("from row to row", self._across.values()),
+            ("from sample to sample", self._samples.values()),
+            ("within a row", self._within.values()),
+        ):
+            signal = noise = 0.0
+            for columns in groups:
+                variation = float(columns.moments.variation.sum())
+                if name == "within a row" and not columns.varies.any():
+                    variation = float(columns.moments.power.sum())
+                if variation > _RESOLUTION * power:
+                    signal += variation
+                    noise += float(np.nan_to_num(columns.noise.sum(), nan=np.inf, posinf=np.inf))
+            if signal:
+                found[name] = Ratio(signal, noise)
+        return found
+
+    @property
+    def snr(self) -> float:
+        """The lowest of the ratios, in dB."""
+        return min(ratio.snr for ratio in self.ratios().values())
+
+    def snr_of(self, noise: float) -> float:
+        """The ratio in dB if the noise had this sum of squares, such as one layer's part of it."""
+        return decibels(min(ratio.signal for ratio in self.ratios().values()), noise)
+
+    def channel_snr(self) -> tuple[float, ...]:
+        """In dB, along the last axis that was given. NaN for a channel that is always zero."""
+        if not self._across:
+            return ()
+        columns = max(self._across.values(), key=lambda columns: columns.moments.count)
+        with np.errstate(all="ignore"):
+            ratios = 10 * np.log10(columns.signal / columns.noise)
+        return tuple(np.where(columns.signal > 0, ratios, np.nan).tolist())
+
+    def worst_channel(self) -> Channel | None:
+        """The one with the lowest ratio, or where channels hold few numbers, the largest error."""
+        found = []
+        for (axis, _), columns in self.channels.items():
+            if axis >= 0 and columns.noise.any():
+                signal, noise = columns.signal, columns.noise
+                floor = signal.mean() * (1e-6 if columns.moments.count >= FEWEST_ROWS else 1e6)
+                with np.errstate(all="ignore"):
+                    i = int(np.argmax(noise / (signal + floor + 1e-300)))
+                found.append(Channel(axis, i, decibels(float(signal[i]), float(noise[i]))))
+        return min(found, key=lambda channel: channel.snr, default=None)
+
+    def ruined_channels(self) -> list[Channel]:
+        """Those whose noise is about as large as their signal, and not by chance.
+
+        Such a channel is far smaller than the others, as a score is beside pixel coordinates, or
+        it is far noisier than they are, as a dead one is.
+        """
+        found = []
+        for (axis, width), columns in self.channels.items():
+            count, signal, noise = columns.moments.count, columns.signal, columns.noise
+            if axis < 0 or count < FEWEST_ROWS:
+                continue
+            is_small = (signal < _APART * signal.mean()) & (signal > 1e-10 * signal.max())
+            if width >= _WIDE:
+                is_small &= noise > count * _FAINT_NOISE**2
+            is_noisy = (_APART * noise > np.median(noise)) & (noise > _APART * signal.mean())
+            for i in np.flatnonzero((is_small | is_noisy) & (noise > _RUINED_SHARE * signal)):
+                found.append(Channel(axis, int(i), decibels(float(signal[i]), float(noise[i]))))
+        return found
+
+
+def _entry(groups: dict[_Key, Columns], key: _Key, width: int) -> Columns:
+    if key not in groups:
+        groups[key] = Columns(width)
+    return groups[key]
+
+
+class Error(Noise):
+    """The ratios of `Noise`, with the largest error and the count of unequal elements."""
+
+    def __init__(self, by_sample: bool = False) -> None:
+        super().__init__(by_sample)
+        self.relative = 0.0
+        """The largest error, over the largest magnitude of the same run, masks apart."""
+        self.absolute = self.largest = 0.0
+        """The largest error and the largest magnitude of any run."""
+        self.count = self.unequal = 0
+
+    def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Error:
+        self.count += want.size
+        if want.dtype.kind in "OSU":
+            unequal = int((_encoded(want) != _encoded(got)).sum())
+            self.unequal, self.relative = self.unequal + unequal, max(self.relative, unequal > 0)
+        else:
+            self.unequal += int(((want != got) & np.isfinite(want)).sum())
+            super().add(want, got, axes)
+        return self
+
+    def _add(self, want: Array, error: Array, axes: Sequence[int]) -> None:
+        super()._add(want, error, axes)
+        size, gap = float(np.abs(want).max()), float(np.abs(error).max())
+        self.largest, self.absolute = max(self.largest, size), max(self.absolute, gap)
+        if gap:
+            self.relative = max(self.relative, gap / size if size else math.inf)
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind not in "biuOSU"
+
+
+def _encoded(strings: Array) -> Array:
+    return np.array([s.encode() if isinstance(s, str) else s for s in strings.flat], object)
