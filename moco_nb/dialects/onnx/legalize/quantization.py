@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from moco_nb.canonical import ops
 from moco_nb.dialects.onnx.legalize.site import Site, writes
 from moco_nb.formats.onnx import DTYPE_CODES
-from moco_nb.ir import Quantization, Value
+from moco_nb.ir import Constant, Node, Quantization, Value
+from moco_nb.ir.dtypes import value_range
 from moco_nb.rewrite import Replacement
 
 _FIRST_OPSETS = {"int8": 13, "uint8": 13, "int16": 21, "uint16": 21, "int4": 21, "uint4": 21}
@@ -15,14 +18,28 @@ _SEEN_THROUGH = "Relu", "Clip", "Reshape", "Transpose", "Squeeze", "Unsqueeze", 
 
 def _linear(t: Site, x: Value, dtype: str, quantization: Quantization) -> Replacement:
     scales, zero_points, axis = quantization
-    op_type = f"{t.op.name}Linear"
     if axis is None or len(scales) == 1:
-        return t.become(
-            op_type, x, t.b.const(scales[0], "float32"), t.b.const(zero_points[0], dtype)
-        )
-    return t.become(
-        op_type, x, t.b.const(scales, "float32"), t.b.const(zero_points, dtype), axis=axis
-    )
+        scale, zero, attrs = t.b.const(scales[0], "float32"), t.b.const(zero_points[0], dtype), {}
+    else:
+        scale, zero = t.b.const(scales, "float32"), t.b.const(zero_points, dtype)
+        attrs = {"axis": axis}
+    if x.const and dtype == "int8":
+        x, zero = _unshared(x), _unshared(zero)
+    return t.become(f"{t.op.name}Linear", x, scale, zero, **attrs)
+
+
+def _unshared(value: Value) -> Value:
+    """The constant as a recipe, which the exporter never merges with an equal one.
+
+    With session.x64quantprecision=1, onnxruntime makes a uint8 copy of each layer's weights and
+    zero points, named after the original, and refuses the file if a name comes up twice.
+    """
+    const = value.const
+    assert const
+    own = Constant(const.dtype, const.shape, const.numpy, const.steps + 1)
+    unshared = Value.constant(own, value.name, value.type.quantization)
+    unshared.origin = value.origin
+    return unshared
 
 
 def _is_native(t: Site, dtype: str) -> bool:
@@ -36,17 +53,41 @@ def _is_native(t: Site, dtype: str) -> bool:
 
 
 def _follows_float_layer(t: Site, x: Value) -> bool:
-    """onnxruntime would quantise such a layer's weights itself, unless an op stands between."""
+    """Whether `x` comes from a layer whose float constants onnxruntime would spoil.
+
+    Before a QuantizeLinear it rounds float weights to int8 and a float bias to int32, whether the
+    bias fits or not, unless an op stands between.
+    """
+    biases: list[Value] = []
     while node := t.match.producer(x):
         if node.op.name in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            return not t.producer(node.inputs[1], "DequantizeLinear")
+            data, weights = (_grid_source(t, value) for value in node.inputs[:2])
+            if not weights:
+                return True
+            biases += filter(lambda bias: bias.const, node.inputs[2:])
+            return bool(data) and not all(_fits_int32(bias, data, weights) for bias in biases)
         if biased := node.op.name == "Add" and t.split_constant(node):
-            x = biased[0]
+            x, biases = biased[0], [biased[1]]
         elif node.op.name in _SEEN_THROUGH:
             x = node.inputs[0]
         else:
             break
     return False
+
+
+def _grid_source(t: Site, x: Value) -> Node | None:
+    """The DequantizeLinear whose elements `x` holds."""
+    while (node := t.match.producer(x)) and node.op.name in _SEEN_THROUGH:
+        x = node.inputs[0]
+    return t.producer(x, "DequantizeLinear")
+
+
+def _fits_int32(bias: Value, data: Node, weights: Node) -> bool:
+    """Whether a bias takes at most half of the accumulator, which leaves room for the products."""
+    steps = data.inputs[1].array.min() * weights.inputs[1].array.astype(float)
+    sizes = np.abs(bias.array).ravel()
+    steps = steps if steps.size == sizes.size else steps.min()
+    return bool((sizes <= steps * (value_range("int32")[1] // 2)).all())
 
 
 @writes(ops.Quantize)
