@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def read(source: Source, selection: Selection) -> Graph:
-    return to_graph(trace(source, selection).program("keras"), selection)
+    traced = trace(source, selection)
+    if source.data is None:  # A single file is kept as it is, and can be traced again.
+        source.keep_trace(traced)
+    return to_graph(traced.program("keras"), selection)
 
 
 def trace(source: Source, selection: Selection) -> Traced:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.formats.files import snapshot
 from moco_nb.formats.wire import delimited_fields
+
+if TYPE_CHECKING:
+    from moco_nb.importers.tensorflow.live import Traced
 
 _ONNX_GRAPH_FIELD = 7
 _NOT_MODELS = {
@@ -27,52 +30,112 @@ _LIVE_IMPORTERS = {
 }
 
 
-class Source(NamedTuple):
-    importer: str
-    """The module under `moco_nb.importers` that reads it."""
-    data: memoryview | None = None
-    """A private copy of the file's content; None for a folder or a live object."""
-    path: Path | None = None
-    live: Any = None
+class Source:
+    """A model as it was when it was loaded, so that `verify` can run that same model later.
+
+    It holds only memory that the imported graph's weights are views of already.
+    """
+
+    def __init__(
+        self,
+        importer: str,
+        data: memoryview | None = None,
+        path: Path | None = None,
+        live: Any = None,
+    ) -> None:
+        self.importer = importer
+        """The module under `moco_nb.importers` that reads it."""
+        self.data = data
+        """A private copy of the file or message; None for a folder or a live object."""
+        self.path, self.live = path, live
+        self.files: dict[Path, memoryview] = {}
+        """Private copies of the other files that were read, such as a checkpoint's."""
+        self.traced: Traced | None = None
+        """What was traced from a live model or a Keras folder, with its variables' values."""
 
     @property
     def label(self) -> str:
         return str(self.path) if self.path else "The data"
 
+    def read(self, path: Path) -> memoryview:
+        """The content of a file that belongs to the model, as it was when first read."""
+        if path not in self.files:
+            self.files[path] = snapshot(path)
+        return self.files[path]
+
+    def keep_trace(self, traced: Traced) -> Traced:
+        self.traced = traced
+        return traced
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Source:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Live TensorFlow objects cannot be pickled, so they are left behind."""
+        files = {path: bytes(content) for path, content in self.files.items()}
+        return _unpickled, (self.importer, self.data and bytes(self.data), self.path, files)
+
+
+def _unpickled(
+    importer: str, data: bytes | None, path: Path | None, files: dict[Path, bytes]
+) -> Source:
+    source = Source(importer, None if data is None else memoryview(data), path)
+    source.files = {name: memoryview(content) for name, content in files.items()}
+    return source
+
 
 def open_source(given: Any) -> Source:
     if isinstance(given, bytes | bytearray | memoryview):
-        return _recognise(Source("", memoryview(bytes(given))))
+        return _recognise(memoryview(bytes(given)))
     if isinstance(given, str | os.PathLike):
         path = Path(os.path.expanduser(given)).absolute()
         if os.path.isdir(path):
             is_keras = (path / "config.json").is_file() and (path / "model.weights.h5").is_file()
             return Source("keras" if is_keras else "tensorflow", path=path)
-        return _recognise(Source("", snapshot(path), path))
+        return _recognise(snapshot(path), path)
     packages = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}
     for package, importer in _LIVE_IMPORTERS.items():
         if package in packages:
-            return Source(importer, live=given)
+            return _open_live(importer, given)
     raise UsageError(
         f"Cannot load a {type(given).__name__}. Give a path, bytes, a GraphDef, an ONNX "
         "ModelProto, a Keras model, a tf.function or a tf.Module."
     )
 
 
-def _recognise(source: Source) -> Source:
-    assert source.data is not None
-    head = bytes(source.data[:1024])
+def _open_live(importer: str, live: Any) -> Source:
+    """A protobuf message is serialised at once, as its owner may go on to change it."""
+    from google.protobuf.message import Error as ProtobufError
+
+    kind = type(live).__name__
+    if importer == "onnx" and kind != "ModelProto":
+        raise UsageError(f"Cannot load an ONNX {kind}. Give a ModelProto.")
+    message = live.as_graph_def() if hasattr(live, "as_graph_def") else live
+    if not hasattr(message, "SerializeToString"):
+        return Source(importer, live=live)
+    try:
+        return Source(importer, memoryview(message.SerializeToString()))
+    except (ValueError, ProtobufError):
+        raise UsageError(
+            f"A {kind} past 2 GB cannot be read. Save it with its weights in other files (external "
+            "data, or a SavedModel's variables) and give its path."
+        ) from None
+
+
+def _recognise(data: memoryview, path: Path | None = None) -> Source:
+    head = bytes(data[:1024])
     if head[4:8] in (b"TFL3", b"CIR0"):
-        return source._replace(importer="tflite")
+        return Source("tflite", data, path)
     if head.startswith((b"\x89HDF", b"PK\x03\x04")):
-        return source._replace(importer="keras")
+        return Source("keras", data, path)
+    source = Source("onnx" if _is_onnx(data) else "tensorflow", data, path)
     text = head.removeprefix(b"\xef\xbb\xbf").strip().lower()
-    if not text and len(source.data) <= len(head):
+    if not text and len(data) <= len(head):
         raise InvalidModel(f"{source.label} is empty.")
     for start, complaint in _NOT_MODELS.items():
         if text.startswith(start):
             raise InvalidModel(f"{source.label} {complaint}.")
-    return source._replace(importer="onnx" if _is_onnx(source.data) else "tensorflow")
+    return source
 
 
 def _is_onnx(data: memoryview) -> bool:

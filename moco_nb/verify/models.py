@@ -157,8 +157,7 @@ class Loaded(_Native):
         if source.path and (source.data is None or self.format == "saved_model"):
             return source.path if source.path.is_dir() else source.path.parent
         path = Path(self._folder.name, f"source.{self.format}")
-        live = source.live.as_graph_def() if hasattr(source.live, "as_graph_def") else source.live
-        path.write_bytes(live.SerializeToString() if source.data is None else source.data)
+        path.write_bytes(source.data or b"")
         return path
 
     def _open(self, wanted: Sequence[str], is_inner: bool) -> Run:

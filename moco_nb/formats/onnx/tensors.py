@@ -29,11 +29,17 @@ _TYPED_FIELDS = {
 
 
 class Tensors:
+    """`files` receives each data file that is read, under the path by which the model names it."""
+
     def __init__(
-        self, payload: Callable[[bytes], bytes | memoryview] = bytes, model: Path | None = None
+        self,
+        payload: Callable[[bytes], bytes | memoryview] = bytes,
+        model: Path | None = None,
+        files: dict[Path, memoryview] | None = None,
     ) -> None:
         self._payload, self._model = payload, model
-        self._files: dict[Path, memoryview] = {}
+        self._files = {} if files is None else files
+        self._by_real_path: dict[Path, memoryview] = {}
 
     def dense(self, tensor: Any) -> Array:
         dtype, shape = _dtype(tensor), _shape(tensor.name, tensor.dims)
@@ -105,9 +111,9 @@ class Tensors:
                     raise InvalidModel(f"its data file {location!r} is missing from its folder")
             except (OSError, ValueError, RuntimeError):
                 raise InvalidModel(f"its data file {location!r} cannot be opened") from None
-            if path not in self._files:
-                self._files[path] = snapshot(path)
-            self._files[named] = self._files[path]
+            if path not in self._by_real_path:
+                self._by_real_path[path] = snapshot(path)
+            self._files[named] = self._by_real_path[path]
         return self._files[named]
 
 

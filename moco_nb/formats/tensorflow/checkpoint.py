@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -85,12 +85,12 @@ def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:
 
 
 class Checkpoint:
-    def __init__(self, prefix: Path) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: Path, read: Callable[[Path], memoryview] = snapshot) -> None:
+        self._prefix, self._read_file = prefix, read
         index = Path(f"{prefix}.index")
         self._shards: dict[int, memoryview] = {}
         try:
-            self._entries = dict(_table_entries(snapshot(index)))
+            self._entries = dict(_table_entries(read(index)))
             self._header = SCHEMA.parse("BundleHeaderProto", self._entries[b""])
         except (InvalidModel, LookupError):
             raise InvalidModel(f"{index} is cut short or damaged.") from None
@@ -127,7 +127,7 @@ class Checkpoint:
             path = Path(f"{self._prefix}.data-{number:05}-of-{self._header.num_shards:05}")
             if not path.is_file():
                 raise InvalidModel(f"{path.name} is missing")
-            self._shards[number] = snapshot(path)
+            self._shards[number] = self._read_file(path)
         return self._shards[number]
 
     def _assemble(self, name: bytes, entry: Any) -> Array:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.protobuf.message import Error as ProtobufError
-
 import moco_nb.dialects.onnx.lower  # noqa: F401  (registers the lowerings)
 from moco_nb.dialects.onnx.reader import Reader, opsets_of, text
 from moco_nb.errors import InvalidModel, Unsupported, UsageError
@@ -21,14 +19,14 @@ from moco_nb.options import Selection
 def read(source: Source, selection: Selection) -> Graph:
     if selection.signature is not None or selection.tags:
         raise UsageError("An ONNX model has no signatures or tags to choose from.")
-    data = _serialized(source.live) if source.data is None else source.data
+    assert source.data is not None
     try:
-        detached = Detached(data, WEIGHTS_ROUTE)
+        detached = Detached(source.data, WEIGHTS_ROUTE)
         model = SCHEMA.parse("ModelProto", detached.message)
         opsets = _opsets(model)
         cuts = {spelling for cut in selection.cuts for spelling in (cut, cut.removesuffix(":0"))}
-        reader = Reader(Tensors(detached.payload, source.path), model.functions, cuts)
-        graph = reader.model(model.graph, opsets)
+        tensors = Tensors(detached.payload, source.path, source.files)
+        graph = Reader(tensors, model.functions, cuts).model(model.graph, opsets)
     except InvalidModel as error:
         raise InvalidModel(f"{source.label} is not a valid ONNX model: {error}.") from None
     outputs = dict(zip(graph.output_names, graph.outputs))
@@ -38,17 +36,6 @@ def read(source: Source, selection: Selection) -> Graph:
     return graph.replace(
         metadata={"format": "onnx", "opsets": opsets, "onnx_properties": properties, "notes": notes}
     )
-
-
-def _serialized(model: Any) -> memoryview:
-    if type(model).__name__ != "ModelProto":
-        raise UsageError(f"Cannot load an ONNX {type(model).__name__}. Give a ModelProto.")
-    try:
-        return memoryview(model.SerializeToString())
-    except (ValueError, ProtobufError):
-        raise UsageError(
-            "A ModelProto past 2 GB cannot be read. Save it with external data and give its path."
-        ) from None
 
 
 def _opsets(model: Any) -> dict[str, int]:
