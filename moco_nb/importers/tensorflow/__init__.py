@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 from moco_nb.errors import InvalidModel, UsageError
-from moco_nb.formats.files import snapshot
 from moco_nb.formats.tensorflow import graphs
 from moco_nb.importers.source import Source
 from moco_nb.importers.tensorflow.program import Program, to_graph
@@ -18,17 +17,14 @@ def read(source: Source, selection: Selection) -> Graph:
 
 
 def _program(source: Source, selection: Selection) -> Program:
-    live, data, path = source.live, source.data, source.path
-    live = live.as_graph_def() if hasattr(live, "as_graph_def") else live
-    if hasattr(live, "SerializeToString"):
-        data = memoryview(live.SerializeToString())
-    elif data is None and path:
+    data, path = source.data, source.path
+    if data is None and path:
         path = _saved_model_file(path)
-        data = snapshot(path)
+        data = source.read(path)
     if data is None:
         from moco_nb.importers.tensorflow.live import trace
 
-        return trace(live, selection).program("function")
+        return source.keep_trace(trace(source.live, selection)).program("function")
     try:
         kind, message, payload = graphs.parse(data)
     except InvalidModel as error:
@@ -42,8 +38,9 @@ def _program(source: Source, selection: Selection) -> Program:
     from moco_nb.importers.tensorflow import saved_model
 
     if kind == "MetaGraphDef":
-        return saved_model.from_meta_graph(message, payload, path, selection)
-    program = saved_model.from_saved_model(message, payload, path and path.parent, selection)
+        return saved_model.from_meta_graph(message, payload, path, source.read, selection)
+    folder = path and path.parent
+    program = saved_model.from_saved_model(message, payload, folder, source.read, selection)
     return program._replace(name=path.parent.name if path else "")
 
 

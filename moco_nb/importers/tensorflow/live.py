@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Traced:
         graph = function.graph
         unique = UniqueNames([*inputs, *(op.name for op in graph.get_operations())])
         self.variables = {unique.claim(v.name.removesuffix(":0")): v for v in function.variables}
+        self.values = {name: variable.read_value() for name, variable in self.variables.items()}
+        """What each variable held when traced. TensorFlow copies one only when it is written to."""
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Runs it in TensorFlow, leaving its variables as they were.
@@ -63,7 +66,8 @@ class Traced:
         unreadable = set()
         for captured, placeholder in zip(self.function.captured_inputs, graph.internal_captures):
             if name := by_handle.get(id(captured)):
-                renamed[placeholder.op.name], weights[name] = name, self.variables[name].numpy
+                renamed[placeholder.op.name] = name
+                weights[name] = partial(np.asarray, self.values[name])
             elif captured.dtype in (tf.resource, tf.variant):
                 unreadable.add(placeholder.op.name)
             else:

@@ -8,8 +8,9 @@ from typing import Any
 
 from moco_nb.errors import InvalidModel, Unsupported, UsageError, suggestion
 from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
+from moco_nb.importers.tensorflow.checkpoints import checkpoint_beside
 from moco_nb.importers.tensorflow.program import Program
-from moco_nb.importers.tensorflow.weights import saved_weights
+from moco_nb.importers.tensorflow.weights import ReadFile, saved_weights
 from moco_nb.ir import TensorType
 from moco_nb.options import Selection
 
@@ -17,24 +18,23 @@ _DEFAULT_SIGNATURE = "serving_default"
 
 
 def from_saved_model(
-    saved_model: Any, payload: Payload, folder: Path | None, selection: Selection
+    saved_model: Any, payload: Payload, folder: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
     meta_graph = _tagged(saved_model.meta_graphs, selection.tags)
     metadata = {"format": "saved_model", "tags": tuple(meta_graph.meta_info_def.tags)}
     prefix = folder and folder / "variables" / "variables"
-    return _program(meta_graph, payload, prefix, selection, metadata)
+    return _program(meta_graph, payload, prefix, read, selection, metadata)
 
 
 def from_meta_graph(
-    meta_graph: Any, payload: Payload, path: Path | None, selection: Selection
+    meta_graph: Any, payload: Payload, path: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
-    """The checkpoint is the one of the same name, or else the only one in the folder."""
-    prefix = path and path.with_suffix("")
-    if path and not path.with_suffix(".index").is_file():
-        others = list(path.parent.glob("*.index"))
-        prefix = others[0].with_suffix("") if len(others) == 1 else prefix
+    prefix, notes = checkpoint_beside(path) if path else (None, [])
     metadata = {"format": "meta_graph", "checkpoint": prefix}
-    return _program(meta_graph, payload, prefix, selection, metadata)
+    program = _program(meta_graph, payload, prefix, read, selection, metadata)
+    if program.weights:
+        program.metadata["notes"].extend(notes)
+    return program
 
 
 def _tagged(meta_graphs: Sequence[Any], tags: tuple[str, ...] | None) -> Any:
@@ -68,12 +68,13 @@ def _program(
     meta_graph: Any,
     payload: Payload,
     prefix: Path | None,
+    read: ReadFile,
     selection: Selection,
     metadata: dict[str, Any],
 ) -> Program:
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
     key = _signature_key(keys, selection)
-    weights, notes = saved_weights(meta_graph, payload, prefix)
+    weights, notes = saved_weights(meta_graph, payload, prefix, read)
     metadata["notes"] = notes
     program = Program(meta_graph.graph_def, payload, metadata, weights=weights)
     if key is None:

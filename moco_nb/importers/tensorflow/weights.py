@@ -17,6 +17,8 @@ from moco_nb.importers.tensorflow.definitions import parse_tensor
 from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.ir import Array, Graph, Value
 
+ReadFile = Callable[[Path], memoryview]
+
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _REDRAWN = (
@@ -26,7 +28,7 @@ _REDRAWN = (
 
 
 def saved_weights(
-    meta_graph: Any, payload: Payload, prefix: Path | None
+    meta_graph: Any, payload: Payload, prefix: Path | None, read: ReadFile
 ) -> tuple[Weights, list[str]]:
     """The variables' values after loading, and any notes on them."""
     scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
@@ -39,8 +41,11 @@ def saved_weights(
         if prefix is None:
             raise InvalidModel("The model's variables are in other files, so load it by its path.")
         if not Path(f"{prefix}.index").is_file():
-            raise InvalidModel(f"The model's variables are missing: there is no {prefix}.index.")
-        return Checkpoint(prefix)
+            raise InvalidModel(
+                f"The model's variables are missing: there is no {prefix}.index. To use a "
+                f"checkpoint of another name, rename its files to start with {prefix.name!r}."
+            )
+        return Checkpoint(prefix, read)
 
     def restore(key: bytes, part: bytes = b"") -> Array:
         return _part_of(checkpoint().read(key), part)
