@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from moco_nb.dialects.circle.legalize import declares_open_outputs, passes
+from moco_nb.dialects.circle.legalize import declares_open_outputs
+from moco_nb.dialects.circle.legalize import passes as legalizing_passes
 from moco_nb.dialects.tfl.legalize import custom_operators
+from moco_nb.dialects.tfl.metadata import drop_stale_metadata
 from moco_nb.dialects.tfl.verbatim import keep_operators
 from moco_nb.exporters.tflite_writer import write_model
 from moco_nb.formats.files import Files
@@ -12,8 +14,6 @@ from moco_nb.ir import Graph
 from moco_nb.options import Options
 from moco_nb.rewrite import Pass
 
-__all__ = ["CHANNELS_LAST", "DIALECTS", "KEEPS_SIGNATURES", "before_lowering", "export", "passes"]
-
 CHANNELS_LAST = True
 DIALECTS = ("tfl", "circle")
 KEEPS_SIGNATURES = True
@@ -21,6 +21,10 @@ KEEPS_SIGNATURES = True
 
 def before_lowering(options: Options) -> list[Pass]:
     return [custom_operators(options.custom_ops), keep_operators(options, has_every_kernel=False)]
+
+
+def passes(options: Options) -> list[Pass]:
+    return [*legalizing_passes(options), drop_stale_metadata]
 
 
 def export(graph: Graph, file_name: str) -> Files:

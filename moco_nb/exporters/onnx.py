@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from moco_nb import __version__
 from moco_nb.dialects.onnx.legalize import OPSETS, OnnxLegalizer
-from moco_nb.dialects.onnx.legalize.unsigned import unsigned_activations
+from moco_nb.dialects.onnx.legalize.unsigned import unsigned_activations, unsigned_weights
 from moco_nb.errors import UnknownType, Unsupported, UsageError
+from moco_nb.exporters.state import state_records
+from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, Files, chunk_size
 from moco_nb.formats.onnx import DTYPE_CODES, PACKED_BITS, message
 from moco_nb.formats.wire import field_header
@@ -46,26 +49,33 @@ def passes(options: Options) -> list[Pass]:
     naming = GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs)
     return [
         unsigned_activations,
+        unsigned_weights,
         OnnxLegalizer(opset and operator.index(opset), options.quantize == "dynamic"),
         naming,
     ]
 
 
 def _name_outputs(graph: Graph, log: Log) -> Graph:
-    """In ONNX one name is one tensor. "x:0" is another spelling of "x" for this library."""
+    """In ONNX one name is one tensor, and "" is none. This library reads "x:0" as "x"."""
     inputs = dict(zip(graph.input_names, graph.inputs))
-    unique, names = UniqueNames([*inputs, *graph.output_names]), []
+    unique, renamed = UniqueNames([*inputs, *graph.output_names]), {}
     for name, value in zip(graph.output_names, graph.outputs):
-        names.append(name if inputs.get(name, value) is value else unique.claim(f"{name}:0"))
-        if names[-1] != name:
-            log.notes.append(f"The output {name!r} is {names[-1]!r}, as an input has its name.")
-    return graph if tuple(names) == graph.output_names else graph.replace(output_names=names)
+        if not name:
+            renamed[name] = unique.claim("output")
+            log.notes.append(f"The output with no name is {renamed[name]!r}, as ONNX needs one.")
+        elif inputs.get(name, value) is not value:
+            renamed[name] = unique.claim(f"{name}:0")
+            log.notes.append(f"The output {name!r} is {renamed[name]!r}, as an input has its name.")
+    names = [renamed.get(name, name) for name in graph.output_names]
+    return graph.replace(output_names=names) if renamed else graph
 
 
 def export(graph: Graph, file_name: str) -> Files:
     writer, body = _Writer(graph), message("GraphProto")()
     writer.write(body, graph, graph.input_names, graph.output_names)
     opset, properties = graph.metadata["opset"], graph.metadata.get("onnx_properties", {})
+    if records := list(state_records(graph, partial(writer.write_first_value, body))):
+        properties = {**properties, state.KEY: state.encode(records)}
     model = message("ModelProto")(
         ir_version=max(version for first, version in _IR_VERSIONS.items() if first <= opset),
         producer_name="moco_nb",
@@ -185,6 +195,14 @@ class _Writer:
                 node_name = self._nodes.claim(name)
                 proto.node.add(op_type="Identity", name=node_name, input=[source], output=[name])
             _describe(proto.output, name, value)
+
+    def write_first_value(self, proto: Any, input_name: str, first: Constant) -> str:
+        """Adds it as an initializer. A node reads it, or onnxruntime would warn that none does."""
+        name = self._tensors.claim(f"{input_name}_first")
+        self.initializers[name] = first
+        node_name, copy = self._nodes.claim(name), self._tensors.claim(name)
+        proto.node.add(op_type="Identity", name=node_name, input=[name], output=[copy])
+        return name
 
     def _name(self, value: Value | None, names: dict[Value, str]) -> str:
         if value is None or value in names:

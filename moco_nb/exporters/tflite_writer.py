@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +10,9 @@ import numpy as np
 
 from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
+from moco_nb.exporters.state import state_records
 from moco_nb.exporters.tflite_versions import operator_version
+from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, chunk_size
 from moco_nb.formats.flatbuffer_schema import Schema
 from moco_nb.formats.flatbuffer_writer import ALIGNMENT, Table, serialize
@@ -28,8 +30,6 @@ _SUBGRAPH_FIELDS = {
 }
 _CIRCLE_SPELLINGS = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 _NOT_OPTIONS = {"version", "variable_inputs", "intermediates"}
-_STALE_METADATA = {"min_runtime_version", "CONVERSION_METADATA", "model_control_dependencies"}
-"""Entries that describe the operators of the file they came from."""
 
 
 def write_model(graph: Graph, schema: Schema, open_outputs: bool = True) -> list[Chunk]:
@@ -43,17 +43,16 @@ def write_model(graph: Graph, schema: Schema, open_outputs: bool = True) -> list
     for subgraph in () if open_outputs else model.subgraphs:
         for index in subgraph["outputs"]:
             subgraph["tensors"][index].pop("shape_signature", None)
-    metadata = [
-        {"name": name, "buffer": model.add_buffer(memoryview(data))}
-        for name, data in graph.metadata.get("tflite_metadata", {}).items()
-        if name not in _STALE_METADATA
-    ]
+    for name, data in graph.metadata.get("tflite_metadata", {}).items():
+        model.add_metadata(name, memoryview(data))
+    if model.state:
+        model.add_metadata(state.KEY, state.encode(model.state).encode())
     root = {
         "version": 3 if schema.name == "tflite" else 0,
         "operator_codes": [_operator_code(schema, *key) for key in model.codes],
         "subgraphs": model.subgraphs,
         "description": "moco_nb",
-        "metadata": metadata,
+        "metadata": model.metadata,
         "signature_defs": signatures,
     }
     chunks = _with_buffers(schema, root, model.buffers)
@@ -111,6 +110,8 @@ class _Model:
         self.schema = schema
         self.subgraphs: list[Table] = []
         self.buffers: list[Chunk] = []
+        self.metadata: list[Table] = []
+        self.state: list[state.StateRecord] = []
         self.codes: dict[tuple[str, str | None, int], int] = {}
         self.placeholder_sizes: Mapping[Dim, int] = {}
         self._buffer_of: dict[Constant | bytes, int] = {}
@@ -118,6 +119,10 @@ class _Model:
     def add_buffer(self, chunk: Chunk) -> int:
         self.buffers.append(chunk)
         return len(self.buffers)  # the buffer at index 0 stands for no data
+
+    def add_metadata(self, name: str, chunk: Chunk) -> str:
+        self.metadata.append({"name": name, "buffer": self.add_buffer(chunk)})
+        return name
 
     def buffer_of(self, const: Constant) -> int:
         key = _stored(const)
@@ -130,9 +135,18 @@ class _Model:
         self.placeholder_sizes = graph.metadata.get("placeholder_sizes", {})
         names = dict(zip(graph.outputs, graph.output_names))
         index = self.add_subgraph(graph, key if self.subgraphs else "main", names)
+        inputs, outputs = _keys(graph.input_names), _keys(graph.output_names)
+
+        def store(name: str, first: Constant) -> str:
+            return self.add_metadata(f"{state.KEY}/{key}/{inputs[name]}", first)
+
+        self.state += [
+            each._replace(input=inputs[each.input], output=outputs[each.output], signature=key)
+            for each in state_records(graph, store)
+        ]
         return {
-            "inputs": _tensor_maps(graph.input_names, self.subgraphs[index]["inputs"]),
-            "outputs": _tensor_maps(graph.output_names, self.subgraphs[index]["outputs"]),
+            "inputs": _tensor_maps(inputs.values(), self.subgraphs[index]["inputs"]),
+            "outputs": _tensor_maps(outputs.values(), self.subgraphs[index]["outputs"]),
             "signature_key": key,
             "subgraph_index": index,
         }
@@ -152,11 +166,15 @@ class _Model:
     def _operator(self, node: Node, tensors: _Tensors) -> Table:
         name, attrs = node.op.name, node.attrs
         code = name, attrs.get("custom_code"), max(operator_version(node), attrs.get("version", 1))
-        state = attrs.get("variable_inputs", ())
+        variables = attrs.get("variable_inputs", ())
         table: dict[str, Any] = {
             "opcode_index": self.codes.setdefault(code, len(self.codes)),
             "inputs": [
-                -1 if v is None else tensors.variable(v) if i in state else tensors.index(v, node)
+                -1
+                if v is None
+                else tensors.variable(v)
+                if i in variables
+                else tensors.index(v, node)
                 for i, v in enumerate(node.inputs)
             ],
             "outputs": [tensors.index(v, node) for v in node.outputs],
@@ -179,11 +197,14 @@ class _Model:
         return table
 
 
-def _tensor_maps(names: tuple[str, ...], indexes: list[int]) -> list[Table]:
-    """Without ":0", so that they can be keyword arguments."""
-    keys = [name.removesuffix(":0") for name in names]
-    keys = keys if len(set(keys)) == len(set(names)) else list(names)
-    return [{"name": key, "tensor_index": index} for key, index in zip(keys, indexes)]
+def _keys(names: tuple[str, ...]) -> dict[str, str]:
+    """Each name as a signature has it: without ":0", so that it can be a keyword argument."""
+    keys = {name: name.removesuffix(":0") for name in names}
+    return keys if len(set(keys.values())) == len(keys) else dict(zip(names, names))
+
+
+def _tensor_maps(keys: Iterable[str], indexes: list[int]) -> list[Table]:
+    return [{"name": key, "tensor_index": index} for key, index in zip(keys, indexes, strict=True)]
 
 
 class _Tensors:

@@ -13,28 +13,68 @@ from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.ir import Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, numpy_dtype
 from moco_nb.ir.graph import needed
+from moco_nb.ir.state import without_state
 from moco_nb.ir.text import UniqueNames
 from moco_nb.ir.types import UNKNOWN
 from moco_nb.options import Selection
 
 
-def _with_state(graph: Graph, selection: Selection) -> Selection:
-    """Variables that the model updates stay inputs and outputs, unless they are given a value."""
-    cut = set(map(graph.value, selection.cuts))
-    fixed = set(map(graph.value, selection.constants))
-    inputs, outputs = selection.inputs, selection.outputs
-    for input_name, output_name in graph.metadata.get("state", {}).items():
-        if input_name not in graph.input_names or graph.value(input_name) in fixed:
-            continue
-        if inputs is not None and graph.value(input_name) not in cut:
-            inputs = {**inputs, input_name: UNKNOWN}
-        if outputs is not None and output_name not in outputs:
-            outputs = (*outputs, output_name)
-    return selection._replace(inputs=inputs, outputs=outputs)
-
-
 def select(graph: Graph, selection: Selection) -> Graph:
-    selection = _with_state(graph, selection)
+    """State stays an input and an output, unless it is given a value or is cut off."""
+    pairs = graph.metadata.get("state")
+    if not pairs:
+        return _cut(graph, selection)
+    states = {value: pairs[value.name] for value in graph.inputs if value.name in pairs}
+    kept = _states_to_keep(graph, states, selection)
+    inputs, outputs = selection.inputs, selection.outputs
+    if inputs is not None:
+        named = set(map(graph.value, inputs))
+        inputs = {**inputs, **{state.name: UNKNOWN for state in kept if state not in named}}
+    if outputs is not None:
+        outputs = (*outputs, *(states[state] for state in kept if states[state] not in outputs))
+    constants = {name: _filled(graph, name, data) for name, data in selection.constants.items()}
+    dropped = {state.name for state in states.keys() - kept}
+    ends = without_state(graph, dropped)
+    if outputs is None:
+        graph = graph.replace(outputs=ends.outputs, output_names=ends.output_names)
+    selection = selection._replace(inputs=inputs, outputs=outputs, constants=constants)
+    part = _cut(graph.replace(metadata=ends.metadata), selection)
+    return part.replace(inputs=[value for value in part.inputs if value.name not in dropped])
+
+
+def _states_to_keep(graph: Graph, states: dict[Value, str], selection: Selection) -> list[Value]:
+    """Those that `constants=` does not fix and, of a part of the model, that this part reads."""
+    fixed = set(map(graph.value, selection.constants))
+    free = [state for state in states if state not in fixed]
+    cuts, exposed = set(map(graph.value, selection.cuts)), _outputs_by_name(graph)
+    next_names = set(states.values())
+    own = [name for name in graph.output_names if name not in next_names]
+    pending = [exposed.get(name) or graph.value(name) for name in selection.outputs or own]
+    if cuts <= set(graph.inputs) and set(pending) <= set(graph.outputs):
+        return free
+    pending += cuts.intersection(free)
+    read = set()
+    while pending:
+        if (value := pending.pop()) not in read:
+            read.add(value)
+            if value in states and value not in fixed:
+                pending.append(exposed[states[value]])
+            elif value in graph.producers and value not in cuts:
+                pending += filter(None, graph.producers[value].inputs)
+    return [state for state in free if state in read]
+
+
+def _filled(graph: Graph, name: str, data: Any) -> Any:
+    """One number fills a whole state, even one whose batch is open."""
+    first = graph.metadata["first_state"].get(graph.value(name).name)
+    return np.full(first.shape, data) if first is not None and np.isscalar(data) else data
+
+
+def _outputs_by_name(graph: Graph) -> dict[str, Value]:
+    return dict(zip(graph.output_names, graph.outputs))
+
+
+def _cut(graph: Graph, selection: Selection) -> Graph:
     inputs = {graph.value(name): type_ for name, type_ in (selection.inputs or {}).items()}
     constants = {graph.value(name): data for name, data in selection.constants.items()}
     if len(inputs) + len(constants.keys() - inputs.keys()) < len(selection.cuts):
@@ -48,7 +88,7 @@ def select(graph: Graph, selection: Selection) -> Graph:
 
     outputs, output_names = graph.outputs, graph.output_names
     if selection.outputs is not None:
-        exposed = dict(zip(output_names, outputs))
+        exposed = _outputs_by_name(graph)
         outputs = tuple(exposed.get(name) or graph.value(name) for name in selection.outputs)
         output_names = tuple(
             name if name in exposed or not value.name else _plainest(name, value)

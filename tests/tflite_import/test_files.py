@@ -12,16 +12,7 @@ from moco_nb.canonical import interpreter
 from moco_nb.dialects.tfl import tfl
 from tests.support import RUN, assert_close, op_names, run_tflite, sample
 from tests.tflite_import import files
-from tests.tflite_import.cases import (
-    HYBRID_CASES,
-    Case,
-    X,
-    fed,
-    lstm_case,
-    rnn_weights,
-    weights,
-    zeros,
-)
+from tests.tflite_import.cases import HYBRID_CASES
 from tests.tflite_import.files import File, make, unpacked
 
 each_target = pytest.mark.parametrize("to", ["onnx", "tflite"])
@@ -159,69 +150,6 @@ def test_a_custom_op_takes_the_lowering_registered_under_its_name(monkeypatch):
 def test_a_variable_that_never_changes_is_a_constant(to):
     file, x = bytes(files.variable(accumulates=False)), [sample([2])]
     assert_close(RUN[to](bytes(mn.convert(file, to=to)), x), run_tflite(file, x))
-
-
-def run_streaming(file, feeds):
-    runtime = Interpreter(model_content=file)
-    runtime.allocate_tensors()
-    for x in feeds:
-        runtime.set_tensor(runtime.get_input_details()[0]["index"], x)
-        runtime.invoke()
-        yield runtime.get_tensor(runtime.get_output_details()[0]["index"])
-
-
-def assert_streams_alike(file, to, states, shape):
-    feeds, name = [sample(shape, seed=seed) for seed in range(4)], mn.load(file).input_names[0]
-    result = mn.convert(file, to=to, inputs=[name, *states])
-    assert result.graph.output_names[1:] == tuple(f"{state}/next" for state in states)
-    values = list(states.values())
-    for x, want in zip(feeds, run_streaming(file, feeds)):
-        y, *values = RUN[to](bytes(result), [x, *values])
-        assert_close([y], [want])
-
-
-@each_target
-def test_a_changing_variable_is_refused_or_made_explicit(to):
-    file = bytes(files.variable(accumulates=True))
-    with pytest.raises(mn.Unsupported, match=r"keeps 'total' between runs.*inputs="):
-        mn.convert(file, to=to)
-    assert_streams_alike(file, to, {"total": np.float32([1, 2])}, [2])
-
-
-STEP = fed(2, 4)
-ONE_STEP = [
-    lstm_case(STEP, op="LSTM", peepholes=True),
-    Case("RNN", STEP, *rnn_weights(), variable_inputs=(4,), fused_activation_function="TANH"),
-    Case(
-        "SVDF",
-        STEP,
-        weights(6, 4),
-        weights(6, 3),
-        weights(3),
-        zeros(2, 18),
-        rank=2,
-        variable_inputs=(4,),
-    ),
-]
-
-
-@pytest.mark.parametrize("case", [*ONE_STEP, lstm_case(X)], ids=lambda case: case.op)
-def test_the_state_of_a_fused_op_is_never_frozen(case):
-    file, shape = case.file(), case.feeds[0].shape
-    if case in ONE_STEP:
-        with pytest.raises(mn.Unsupported, match="between runs"):
-            mn.convert(file, to="onnx")
-    else:
-        assert "starts from zeros" in mn.convert(file, to="onnx").notes[0]
-    feeds = [sample(shape, seed=seed) for seed in range(3)]
-    assert_close(
-        list(run_streaming(bytes(mn.convert(file)), feeds)), list(run_streaming(file, feeds)), 0
-    )
-    (node,) = mn.load(file).nodes
-    states = {
-        node.inputs[i].name: np.array(node.inputs[i].array) for i in node.attrs["variable_inputs"]
-    }
-    assert_streams_alike(file, "onnx", states, shape)
 
 
 def test_a_hybrid_model_stays_hybrid_when_it_goes_through_canonical():

@@ -24,11 +24,11 @@ def assert_within_steps(got, want, case):
 def test_float_operator(case):
     file = case.file()
     want = run_tflite(file, case.feeds)
-    graph = mn.load(file)
+    graph = mn.load(file, constants=mn.load(file).metadata.get("first_state"))
     assert op_names(graph) == [case.op]
     assert [value.dtype for value in graph.outputs] == [array.dtype.name for array in want]
     assert_close(interpreter.run(graph, case.feeds), want)
-    assert_close(run_onnx(bytes(mn.convert(file, to="onnx")), case.feeds), want)
+    assert_close(run_onnx(bytes(mn.convert(graph, to="onnx")), case.feeds), want)
     assert_close(run_tflite(bytes(mn.convert(file, to="tflite")), case.feeds), want)
 
 

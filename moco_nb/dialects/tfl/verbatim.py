@@ -9,7 +9,8 @@ from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.options import Options
+from moco_nb.ir.state import without_state
+from moco_nb.options import Options, Selection
 from moco_nb.rewrite import GraphPass, Log, Pass
 
 _MOST_PARTS = 4
@@ -18,21 +19,25 @@ _STATES = {"LSTM", "RNN", "SVDF"}
 
 
 def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
-    """Custom ops always stay. Where the target has every kernel so do stateful ones and, unless the
-    options ask for a change, quantised and fused ones, which keeps their results exact."""
+    """Custom ops always stay. Where the target has every kernel and the options ask for no change,
+    so do quantised, fused and stateful ones, which keeps their results exact."""
     keeps_kernels = has_every_kernel and not (options.quantize or options.io_layout)
+
+    def must_stay(node: Node) -> bool:
+        return isinstance(node.blocker, Unsupported) and (has_every_kernel or _is_custom(node))
 
     def is_kept(node: Node) -> bool:
         if not _is_writable(node):
             return False
         if node.blocker:
-            return isinstance(node.blocker, Unsupported) and (has_every_kernel or _is_custom(node))
+            return must_stay(node)
         is_stateful = has_every_kernel and "variable_inputs" in node.attrs
         return is_stateful or (keeps_kernels and _is_special_kernel(node))
 
     def run(graph: Graph, _: Log) -> Graph:
         if not any(op.dialect == tfl.name for op in graph.ops):
             return graph
+        graph = _with_state_inside(graph, lambda node: keeps_kernels or must_stay(node))
         return _keeping(_keeping_sparse(graph) if keeps_kernels else graph, is_kept)
 
     return GraphPass("keep_operators", "Leaves quantised, fused and custom ops as they are.", run)
@@ -48,10 +53,46 @@ def _is_writable(node: Node) -> bool:
         return False
     if node.op.name not in schema("tflite").enums["BuiltinOperator"]:
         return False
-    if node.op.name.rpartition("_")[2] in _STATES:
+    if "state_inputs" in node.attrs or node.op.name.rpartition("_")[2] in _STATES:
         return "variable_inputs" in node.attrs
     dtypes = {value.type.dtype for value in (*node.inputs, *node.outputs) if value}
     return "resource" not in dtypes and node.op.name != "READ_VARIABLE"
+
+
+def _with_state_inside(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
+    """Gives back to each kept op the state that is its alone, unless `inputs=` asked for it."""
+    if not (pairs := graph.metadata.get("state")):
+        return graph
+    asked = {name.removesuffix(":0") for name in graph.metadata.get("selection", Selection()).cuts}
+    outputs = dict(zip(graph.output_names, graph.outputs))
+    owned = {
+        state: outputs[pairs[state.name]]
+        for state in graph.inputs
+        if state.name in graph.metadata.get("runtime_state", ())
+        and state.name.removesuffix(":0") not in asked
+    }
+
+    def is_private(state: Value, updated: Value) -> bool:
+        uses = graph.use_counts
+        return owned.get(state) is updated and uses[state] == uses[updated] == 1
+
+    nodes, hidden = [], []
+    for node in graph.nodes:
+        attrs = dict(node.attrs)
+        positions = attrs["variable_inputs"] = attrs.pop("state_inputs", ())
+        states, own = [node.inputs[i] for i in positions], len(node.outputs) - len(positions)
+        if states and is_kept(node) and all(map(is_private, states, node.outputs[own:])):
+            first = {state: _first_value(graph, state) for state in states}
+            inputs = tuple([first.get(value, value) for value in node.inputs])
+            node = Node(node.op, inputs, node.outputs[:own], attrs, (), node.name, node.origin)
+            hidden += [state.name for state in states]
+        nodes.append(node)
+    return without_state(graph.replace(nodes=nodes), hidden) if hidden else graph
+
+
+def _first_value(graph: Graph, state: Value) -> Value:
+    first = graph.metadata["first_state"][state.name]
+    return Value.constant(first, state.name, state.type.quantization)
 
 
 def _is_special_kernel(node: Node) -> bool:

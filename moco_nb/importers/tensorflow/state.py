@@ -13,6 +13,7 @@ from moco_nb.dialects.tf.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.state import State, with_state
 from moco_nb.options import Selection
 
 _UPDATES = re.compile(
@@ -139,23 +140,8 @@ def with_explicit_state(graph: Graph, variables: Collection[Value], selection: S
         return threaded
     inputs = {v: Value(v.type, v.name) for v in lasting if v.const}
     threaded, last = _thread(graph, roots | inputs)
-    state = {variable.name: f"{variable.name}_next" for variable in lasting}
-    pairs = ", ".join(f"{name!r} and {after!r}" for name, after in state.items())
-    note = (
-        f"The model updates variables, so each is an extra input and output: {pairs}. Feed each "
-        "output to the next call; the first values are in the graph's metadata['first_state']."
-    )
-    return threaded.replace(
-        inputs=[*graph.inputs, *inputs.values()],
-        outputs=[*threaded.outputs, *(last[variable] for variable in lasting)],
-        output_names=[*graph.output_names, *state.values()],
-        metadata={
-            **graph.metadata,
-            "state": state,
-            "first_state": {v.name: v.array for v in inputs},
-            "notes": (*graph.metadata.get("notes", ()), note),
-        },
-    )
+    states = [State(inputs.get(v, v), last[v], v.array if v.const else None) for v in lasting]
+    return with_state(threaded, states)
 
 
 def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) -> bool:

@@ -6,37 +6,41 @@ from typing import Any
 
 import moco_nb.dialects.circle.lower
 import moco_nb.dialects.tfl.lower  # noqa: F401  (registers the lowerings)
-from moco_nb.errors import UsageError
+from moco_nb.dialects.tfl.metadata import interface
+from moco_nb.errors import Unsupported, UsageError
+from moco_nb.formats import state
 from moco_nb.formats.flatbuffer_reader import Table
 from moco_nb.importers.source import Source
+from moco_nb.importers.state import with_recorded_state
 from moco_nb.importers.tflite.archive import appended_zip
+from moco_nb.importers.tflite.batches import with_batches_of_state
 from moco_nb.importers.tflite.model import Model
-from moco_nb.importers.tflite.subgraphs import SubgraphReader, Subgraphs
+from moco_nb.importers.tflite.subgraphs import Keys, SubgraphReader, Subgraphs
 from moco_nb.ir import Graph
+from moco_nb.ir.state import without_state
 from moco_nb.options import Selection
-
-_STATE_NOTE = (
-    "The fused recurrent layers keep their state between runs in TFLite. In any other format each "
-    "run starts from zeros, unless the states are named in inputs=."
-)
 
 
 def read(source: Source, selection: Selection) -> Graph:
     assert source.data is not None
     model = Model(source.data)
+    if "COMPRESSION_METADATA" in model.metadata:
+        raise Unsupported(
+            "The model's weights are compressed for TFLite Micro, which cannot be read. Convert "
+            "the file from which it was compressed."
+        )
     signatures = {table["signature_key"]: table for table in model.root["signature_defs"]}
     key = _chosen(signatures, selection.signature)
     resized = any(type_.shape is not None for type_ in (selection.inputs or {}).values())
     subgraphs = Subgraphs(model, resized)
     graph = _graph(subgraphs, signatures.pop(key, None), selection)
     metadata: dict[str, Any] = dict(graph.metadata)
-    if any("variable_inputs" in node.attrs for node in graph.nodes):
-        metadata["notes"] = (_STATE_NOTE,)
     is_whole = selection.outputs is None and not selection.constants
     if is_whole and set(selection.inputs or ()) <= set(graph.input_names):
         # These describe the model's own inputs and outputs.
-        entries = {table["name"]: model.buffer(table["buffer"]) for table in model.root["metadata"]}
-        metadata |= {"tflite_metadata": entries} if entries else {}
+        entries = {k: data for k, data in model.metadata.items() if not k.startswith(state.KEY)}
+        in_file = without_state(graph, graph.metadata.get("runtime_state", ()))
+        metadata |= {"tflite_metadata": entries, "tflite_interface": interface(in_file)}
         metadata |= {"appended_files": files} if (files := appended_zip(source.data)) else {}
     if signatures and is_whole and selection.signature is None and selection.inputs is None:
         others = (_graph(subgraphs, table, Selection()) for table in signatures.values())
@@ -57,12 +61,19 @@ def _chosen(signatures: dict[str, Table], asked: str | None) -> Any:
 def _graph(subgraphs: Subgraphs, signature: Table | None, selection: Selection) -> Graph:
     metadata: dict[str, Any] = {"format": subgraphs.model.format}
     index = 0
-    keys: list[dict[int, str]] = [{}, {}]
+    keys: list[Keys] = []
     if signature:
         metadata["signature"], index = signature["signature_key"], signature["subgraph_index"]
-        keys = [{t["tensor_index"]: t["name"] for t in signature[s]} for s in ("inputs", "outputs")]
+        keys = [
+            [(t["name"], t["tensor_index"]) for t in signature[s]] for s in ("inputs", "outputs")
+        ]
     reader = SubgraphReader(subgraphs, index, selection.cuts)
-    graph = reader.read(*keys)
+    graph = with_batches_of_state(reader.read(*keys), selection)
+    if described := (entries := subgraphs.model.metadata).get(state.KEY):
+        own = [
+            r for r in state.decode(bytes(described)) if r.signature == metadata.get("signature")
+        ]
+        graph = with_recorded_state(graph, own, entries.get)
     if subgraphs.is_hybrid:
         metadata["is_hybrid"] = True
     return graph.replace(metadata={**graph.metadata, **metadata})

@@ -44,6 +44,10 @@ class Model:
         return buffer_content(self.file, entry(self._buffers, index, "buffer"))
 
     @cached_property
+    def metadata(self) -> dict[str, memoryview]:
+        return {table["name"]: self.buffer(table["buffer"]) for table in self.root["metadata"]}
+
+    @cached_property
     def operators(self) -> list[list[Operator]]:
         """Those of each subgraph."""
         return [list(map(self._operator, subgraph["operators"])) for subgraph in self._subgraphs]

@@ -43,12 +43,17 @@ def _joined(node: Node, value: Value, axis: int) -> Iterator[tuple[Value, int]]:
 
 def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
     axes, b = _channel_axes(graph), Builder("io_layout")
+    input_axes = {value.name: axes.get(value) for value in graph.inputs}
+    output_axes = {name: axes.get(value) for name, value in zip(graph.output_names, graph.outputs)}
+    for name, after in graph.metadata.get("state", {}).items():
+        # One is fed to the other, so both change or neither does.
+        input_axes[name] = output_axes[after] = input_axes[name] or output_axes[after]
     unwanted = 1 if channels_last else 3
     perm = to_channels_last(4) if channels_last else to_channels_first(4)
     changed: dict[str, dict[str, Perm]] = {"inputs": {}, "outputs": {}}
     restored: dict[Value, Value] = {}
     for value in graph.inputs:
-        if axes.get(value) == unwanted:
+        if input_axes[value.name] == unwanted:
             changed["inputs"][value.name] = perm
             moved = b.input(value.name, Builder().transpose(value, perm).type)
             restored[value] = b.transpose(moved, inverse(perm))
@@ -58,14 +63,19 @@ def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
         node.replace(inputs=tuple(restored.get(v, v) for v in node.inputs)) for node in graph.nodes
     ]
     outputs = [restored.get(value, value) for value in graph.outputs]
-    for i, (name, value) in enumerate(zip(graph.output_names, graph.outputs)):
-        if axes.get(value) == unwanted:
+    for i, name in enumerate(graph.output_names):
+        if output_axes[name] == unwanted:
             changed["outputs"][name] = perm
             outputs[i] = b.transpose(outputs[i], perm)
     names = ", ".join(map(repr, [*changed["inputs"], *changed["outputs"]]))
     layout = "NHWC" if channels_last else "NCHW"
     log.notes.append(f"Now {layout}: {names}." if names else f"No image had to become {layout}.")
     metadata = {**graph.metadata, "io_perms": changed}
+    if first_state := metadata.get("first_state"):
+        metadata["first_state"] = {
+            name: first.transpose(perm) if name in changed["inputs"] else first
+            for name, first in first_state.items()
+        }
     return graph.replace(inputs=b.inputs, nodes=b.nodes, outputs=outputs, metadata=metadata)
 
 

@@ -48,6 +48,8 @@ def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:
     is_chosen = node.op.name in names or node.name in names
     if not (node.blocker or (is_chosen and node.lowered)) or node.op.dialect == "moco":
         return False
+    if "state_inputs" in node.attrs:  # only `keep_operators` can put its state back inside
+        return False
     used = [value for value in node.outputs if graph.use_counts[value]]
     if not used or not all(value.type.dtype and not value.const for value in used):
         return False

@@ -55,16 +55,7 @@ def custom(b: Builder, *inputs: Value | None, custom_code: str = "", **attrs: An
     return lowering.function(b, *inputs, **lowering.arguments(attrs))
 
 
-def hidden_state(*names: str) -> str:
-    return (
-        f"the model keeps {' and '.join(map(repr, names))} between runs; list each such state in "
-        "inputs= with the other inputs, and its next value becomes an output"
-    )
-
-
 @tfl.op("READ_VARIABLE")
-def read_variable(b: Builder, *handle: Value, state: str = "") -> Value:
-    """The importer has resolved each read whose value is known."""
-    if handle:
-        raise Unsupported("variables that a branch or a loop can reach are not supported")
-    raise Unsupported(hidden_state(state))
+def read_variable(b: Builder, *handle: Value) -> Value:
+    """The importer has made state of every variable that it can follow."""
+    raise Unsupported("variables that a branch or a loop can reach are not supported")

@@ -1,5 +1,8 @@
 """The fused recurrent ops. Each lowering gives the op's outputs, then its next states.
 
+A node as imported has an extra output for each input that `state_inputs` lists. One that is to be
+written lists them in `variable_inputs` instead, and the runtime updates them in place.
+
 Integer kernels are computed in float, with the states rounded to their types at every step.
 """
 
@@ -11,7 +14,6 @@ from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.lower.control import hidden_state
 from moco_nb.dialects.tfl.lower.operands import activate, real_operands, stored_as
 from moco_nb.errors import Unsupported
 from moco_nb.ir import TensorType, Value
@@ -31,7 +33,7 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         @wraps(function)
-        def lower(b: Builder, *inputs: Any, variable_inputs: Any = (), **attrs: Any) -> Any:
+        def lower(b: Builder, *inputs: Any, state_inputs: Any = (), **attrs: Any) -> Any:
             if attrs.get("kernel_type", "FULL") != "FULL":
                 raise Unsupported("the BASIC kernel is not supported")
             operands = real_operands(b, *inputs)
@@ -41,20 +43,30 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
             time_axis = 0 if attrs.get("time_major", usual) else 1
             batch = b.dim(x, 1 - time_axis if is_sequence else 0)
             for i in states:
-                if i in variable_inputs:
-                    operands[i] = b.fill([batch, b.dim(inputs[i], -1)], 0.0)
+                operands[i] = _row_for_each(b, operands[i], batch)
             types = [inputs[i].type for i in states]
             results = function(b, *operands, time_axis=time_axis, state_types=types, **attrs)
-            results = [stored_as(b, *pair) for pair in zip(results, attrs["output_types"])]
-            if variable_inputs and (not is_sequence or x.shape[time_axis] == 1):
-                # One step at a time makes sense only if the state lives on.
-                reason = hidden_state(*(inputs[i].name for i in variable_inputs))
-                return [b.refused(reason, result.type) for result in results]
-            return results
+            updated = dict(zip(states, results[-len(states) :]))
+            results = [
+                *results[: -len(states)],
+                *(_shaped_like(b, updated.get(i, operands[i]), inputs[i]) for i in state_inputs),
+            ]
+            return [stored_as(b, *pair) for pair in zip(results, attrs["output_types"])]
 
         return tfl.op(*names)(lower)
 
     return register
+
+
+def _row_for_each(b: Builder, state: Value, batch: Any) -> Value:
+    """The state as [batch, units]. A single row, such as the first value, serves any batch."""
+    if state.rank != 2:
+        return b.reshape(state, [batch, -1])
+    return b.broadcast_to(state, [batch, b.dim(state, 1)])
+
+
+def _shaped_like(b: Builder, updated: Value, state: Value) -> Value:
+    return updated if state.rank == 2 else b.reshape(updated, b.dims(state))
 
 
 def _rounded(b: Builder, state: Value, type_: TensorType) -> Value:

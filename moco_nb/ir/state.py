@@ -1,0 +1,76 @@
+"""State: what a model keeps from one call to the next, shown as extra inputs and outputs.
+
+`graph.metadata["state"]` maps each such input's name to the name of the output that holds its next
+value, and `graph.metadata["first_state"]` maps it to the array to feed on the first call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from moco_nb.ir.constant import Array
+from moco_nb.ir.graph import Graph, Value
+from moco_nb.ir.text import UniqueNames
+
+_MOST_NAMED = 4
+
+
+class State(NamedTuple):
+    input: Value
+    next: Value
+    first: Array | None
+    """The value for the first call, or None where the source holds none."""
+
+
+def with_state(graph: Graph, states: Sequence[State]) -> Graph:
+    """Adds an input NAME and an output NAME_next for each state, after the model's own."""
+    if not states:
+        return graph
+    own = set(graph.inputs)
+    added = [state.input for state in states if state.input not in own]
+    taken = [*graph.input_names, *graph.output_names, *(value.name for value in added)]
+    unique = UniqueNames(name.removesuffix(":0") for name in taken)
+    pairs = {
+        state.input.name: unique.claim(f"{state.input.name.removesuffix(':0')}_next")
+        for state in states
+    }
+    first = {state.input.name: state.first for state in states if state.first is not None}
+    return graph.replace(
+        inputs=[*graph.inputs, *added],
+        outputs=[*graph.outputs, *(state.next for state in states)],
+        output_names=[*graph.output_names, *pairs.values()],
+        metadata={**graph.metadata, "state": pairs, "first_state": first},
+    )
+
+
+def without_state(graph: Graph, names: Collection[str]) -> Graph:
+    """Removes these states' inputs and outputs. The caller sees to it that no node reads them."""
+    if not names:
+        return graph
+    gone = {graph.metadata["state"][name] for name in names}
+    outputs = [pair for pair in zip(graph.output_names, graph.outputs) if pair[0] not in gone]
+    remaining = {
+        key: {name: entry for name, entry in graph.metadata[key].items() if name not in names}
+        for key in ("state", "first_state")
+    }
+    return graph.replace(
+        inputs=[value for value in graph.inputs if value.name not in names],
+        outputs=[value for _, value in outputs],
+        output_names=[name for name, _ in outputs],
+        metadata={**graph.metadata, **remaining},
+    )
+
+
+def state_notes(graph: Graph) -> list[str]:
+    """Tells the user which inputs and outputs are state, if any are."""
+    pairs = [f"{name!r} and {after!r}" for name, after in graph.metadata.get("state", {}).items()]
+    if not pairs:
+        return []
+    if len(pairs) > _MOST_NAMED:
+        pairs[_MOST_NAMED:] = [f"and {len(pairs) - _MOST_NAMED} more"]
+    return [
+        f"The model has state, which is extra inputs and outputs: {', '.join(pairs)}. Feed each "
+        "output to the next call. The file holds the first values: moco_nb.load gives them in "
+        "metadata['first_state']. With state='frozen' (--state frozen) every call starts from them."
+    ]
