@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,20 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 @cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return "string" if dtype.kind in "OSU" else dtype.name
+
+
+class FloatLimits(NamedTuple):
+    smallest_normal: float
+    """Below it, numbers lose digits, and some runtimes read them as zero."""
+    largest: float
+
+
+@cache
+def float_limits(name: str) -> FloatLimits:
+    if name == "bfloat16":
+        return FloatLimits(2.0**-126, (2 - 2.0**-7) * 2.0**127)
+    facts = np.finfo(name)
+    return FloatLimits(float(facts.smallest_normal), float(facts.max))
 
 
 def value_range(name: str) -> tuple[float, float]:

@@ -59,6 +59,13 @@ class Match:
         assert not isinstance(value, int)
         return self.producer(value, *ops) if self.uses(value) == 1 else None
 
+    def canonical_producer(self, value: Value) -> Node | None:
+        """Like `producer`, but gives the Canonical node that a target's own op stands for."""
+        node = self._sweep.producers.get(value)
+        return (
+            self._sweep.stands_for.get(value, node) if node and not node.op.is_canonical else node
+        )
+
     def become(self, op: Op, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
         """A node of another op with the same output types and regions."""
         types = [value.type for value in self.node.outputs]
@@ -80,6 +87,8 @@ class Sweep:
         self.graph, self.log = graph, log
         self.producers: Mapping[Value, Node] = graph.producers
         self.uses: Mapping[Value, int] = graph.use_counts
+        self.stands_for: dict[Value, Node] = {}
+        """For each value that a rewrite made, the node whose output it replaced."""
         self._rules_for, self._records_refusals = rules_for, records_refusals
         self._replaced: dict[Value, Value] = {}
         self._dead: set[Node] = set()
@@ -207,6 +216,7 @@ class Sweep:
             merged = old.type if new.type is old.type else _merged(old, new)
             if new in fresh or (new.const and not new.name and new not in uses):
                 fresh.discard(new)
+                self.stands_for[new] = root
                 new.name, new.type = old.name, merged
                 if new.const:
                     new.origin = (new.origin, root.origin)

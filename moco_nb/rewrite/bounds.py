@@ -1,0 +1,130 @@
+"""Interval analysis: the least and the greatest number that a Canonical tensor can hold."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from moco_nb.canonical import ops
+from moco_nb.ir import Node, Value
+from moco_nb.ir.dtypes import FLOATS, float_limits, numpy_dtype, value_range
+from moco_nb.ir.inference import evaluate
+
+Producer: TypeAlias = Callable[[Value], Node | None]
+"""Finds the node that makes a value: `Match.canonical_producer`, or `Graph.producers.get`."""
+
+_DEEPEST = 10
+_LARGEST_CONSTANT = 2**22
+_MOVES = {
+    *(ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.BroadcastTo),
+    *(ops.Slice, ops.Split, ops.Tile, ops.Gather, ops.GatherND, ops.GatherElements),
+}
+_WITHIN_FIRST_OPERAND = {*_MOVES, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.MaxPool}
+_PIECEWISE_MONOTONIC = {
+    *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Neg, ops.Abs, ops.Square),
+    *(ops.Sqrt, ops.Rsqrt, ops.Exp, ops.Log, ops.Log1p, ops.Relu, ops.Clip, ops.LeakyRelu),
+    *(ops.Sigmoid, ops.Tanh, ops.Softplus, ops.Floor, ops.Ceil, ops.Round, ops.Cast, ops.Pow),
+}
+_TURNING_POINTS = -1.0, -0.0, 0.0
+"""Those ops take their extremes where their operands are at their own bounds, or at these."""
+
+
+class Bounds(NamedTuple):
+    """NaN is ignored. Sums and products of finite numbers are assumed not to overflow."""
+
+    low: float
+    high: float
+
+    @property
+    def is_finite(self) -> bool:
+        return -math.inf < self.low and self.high < math.inf
+
+
+def bounds(producer: Producer, value: Value) -> Bounds:
+    """A graph's inputs may be infinite. What a layer computes is assumed to be finite."""
+    known: dict[Value, Bounds] = {}
+
+    def of(value: Value, depth: int) -> Bounds:
+        if value not in known:
+            known[value] = find(value, depth)
+        return known[value]
+
+    def find(value: Value, depth: int) -> Bounds:
+        if value.const:
+            return _of_constant(value)
+        node = producer(value)
+        if value.type.dtype not in FLOATS or node is None:
+            return Bounds(*value_range(value.type.dtype or "float32"))
+        found = depth < _DEEPEST and _of_node(node, lambda operand: of(operand, depth + 1))
+        return found or _any_finite(value)
+
+    return of(value, 0)
+
+
+def _any_finite(value: Value) -> Bounds:
+    if value.dtype not in FLOATS:
+        return Bounds(*value_range(value.dtype))
+    largest = float_limits(value.dtype).largest
+    return Bounds(-largest, largest)
+
+
+def _of_constant(value: Value) -> Bounds:
+    assert value.const
+    if value.dtype not in FLOATS or not 0 < value.const.size <= _LARGEST_CONSTANT:
+        return _any_finite(value)
+    extremes = (float(extreme.reduce(value.array, None)) for extreme in (np.fmin, np.fmax))
+    return Bounds(*extremes)
+
+
+def _of_node(node: Node, of: Callable[[Value], Bounds]) -> Bounds | None:
+    if node.op in _WITHIN_FIRST_OPERAND:
+        return of(node.inputs[0])
+    if node.op in (ops.Where, ops.Concat):
+        lows, highs = zip(*map(of, node.inputs[node.op is ops.Where :]))
+        return Bounds(min(lows), max(highs))
+    if node.op in (ops.ReduceSum, ops.AvgPool):
+        # These may combine no elements at all, which gives zero.
+        terms, finite = of(node.inputs[0]), _any_finite(node.output)
+        return Bounds(
+            0 if terms.low >= 0 else min(terms.low, finite.low),
+            0 if terms.high <= 0 else max(terms.high, finite.high),
+        )
+    if node.op is ops.SquaredDifference:
+        is_finite = all(of(operand).is_finite for operand in node.inputs)
+        return Bounds(0, _any_finite(node.output).high if is_finite else math.inf)
+    if node.op in _PIECEWISE_MONOTONIC:
+        return _at_corners(node, [of(operand) for operand in node.inputs])
+    return None
+
+
+def _at_corners(node: Node, operands: list[Bounds]) -> Bounds | None:
+    """Evaluates the op in its own dtype, so that the bounds round and underflow as it does."""
+    if node.op is ops.Pow and operands[0].low < 0 and operands[1].low != operands[1].high:
+        return None
+    points = [
+        [*ends, *(p for p in _TURNING_POINTS if ends[0] <= p <= ends[1])] for ends in operands
+    ]
+    dtypes = [v.dtype if v.dtype in FLOATS else "float64" for v in node.inputs]
+    corners = zip(*itertools.product(*points))
+    arrays = [np.array(row, numpy_dtype(dtype)) for row, dtype in zip(corners, dtypes)]
+    (results,) = evaluate(node.op, arrays, node.attrs, [node.output.dtype])
+    numbers = [number for number in map(float, results) if not math.isnan(number)]
+    if not numbers:
+        return None
+    if all(operand.is_finite for operand in operands) and _can_only_overflow(node, operands[-1]):
+        finite = _any_finite(node.output)
+        return Bounds(max(min(numbers), finite.low), min(max(numbers), finite.high))
+    return Bounds(min(numbers), max(numbers))
+
+
+def _can_only_overflow(node: Node, last_operand: Bounds) -> bool:
+    """Whether the op is infinite only for operands that are huge already."""
+    if node.op is ops.Div:
+        return not last_operand.low <= 0 <= last_operand.high
+    if node.op is ops.Pow:
+        return last_operand.low >= 0
+    return node.op not in (ops.Rsqrt, ops.Exp, ops.Log, ops.Log1p, ops.Cast)
