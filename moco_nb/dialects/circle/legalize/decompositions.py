@@ -14,6 +14,7 @@ from moco_nb.dialects.tfl.legalize.convolution import (
     each_group,
     window_of,
 )
+from moco_nb.dialects.tfl.legalize.elementwise import built_in
 from moco_nb.dialects.tfl.legalize.kernels import again, on_middle_axis
 from moco_nb.ir import Op, Value
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
@@ -123,6 +124,12 @@ def sign(m: Match) -> Replacement:
         if x.dtype == "float32"
         else None
     )
+
+
+@legalize.rule(ops.Rsqrt)
+def reciprocal_root(m: Match) -> Replacement:
+    """Unlike XNNPACK's, onert's kernel is right at zero."""
+    return built_in(m) if m.output.dtype == "float32" else None
 
 
 @legalize.rule(ops.ReduceMin)

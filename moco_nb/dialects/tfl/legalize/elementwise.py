@@ -8,6 +8,7 @@ from functools import partial
 
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.legalize import extremes
 from moco_nb.dialects.tfl.legalize.broadcasting import (
     at_lower_rank,
     broadcast_sizes,
@@ -88,6 +89,9 @@ def small_power(m: Match) -> Replacement:
     if power.item in (2, 3):
         return m.b.square(x) if power.item == 2 else m.b.mul(m.b.square(x), x)
     return None
+
+
+legalize.rule(ops.Rsqrt)(extremes.reciprocal_root_of_zero)
 
 
 def built_in(m: Match) -> Replacement:
