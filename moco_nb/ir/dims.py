@@ -1,21 +1,34 @@
 """Sizes that may stay open until run time.
 
-An open size is an integer polynomial over named symbols. A size that nothing is known about gets
-a symbol of its own, so `==` between two dims always means that they are provably equal.
+An open size is an integer polynomial over symbols. A size that nothing is known about gets a
+symbol of its own, so `==` between two dims always means that they are provably equal. A symbol's
+label is only for show: two symbols may have one label and still stand for different sizes.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from moco_nb.errors import InvalidModel
 
-_Terms: TypeAlias = dict[tuple[str, ...], int]
-_ANONYMOUS = "\0"
-_LONGEST_FORMULA = 200
-_serial = itertools.count()
+_LONGEST_LABEL = 200
+_LONGEST_FORMULA = 2000
+
+
+class _Symbol(str):
+    """Its text identifies it, and is never shown."""
+
+    label: str | None = None
+    is_only_of_label: bool = False
+    """Whether every symbol that has this flag and this label is the same size."""
+    broadcast_of: frozenset[Sym] = frozenset()
+    """The sizes that were broadcast against each other to give this one."""
+
+
+_Terms: TypeAlias = dict[tuple[_Symbol, ...], int]
 
 
 class Sym:
@@ -58,49 +71,75 @@ class Sym:
             return unknown()
         whole = _collect((symbols, n // other) for symbols, n in self.terms.items())
         rest = self - whole * other
-        return whole if isinstance(rest, int) else whole + _derived(f"({rest._text()})//{other}")
+        return whole if isinstance(rest, int) else whole + _derived("({})//{}", rest, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return unknown()
 
     @property
     def is_anonymous(self) -> bool:
-        """Whether any part of this size has no name."""
-        return any(_ANONYMOUS in symbol for symbols in self.terms for symbol in symbols)
-
-    def _text(self) -> str:
-        parts = []
-        for symbols, n in sorted(self.terms.items(), key=lambda term: (-len(term[0]), term[0])):
-            factors = symbols if abs(n) == 1 and symbols else (str(abs(n)), *symbols)
-            parts.append(("-" if n < 0 else "+") + "*".join(factors))
-        return "".join(parts).removeprefix("+")
+        """Whether any part of this size has no label."""
+        return any(symbol.label is None for symbols in self.terms for symbol in symbols)
 
     def __repr__(self) -> str:
-        return "?" if self.is_anonymous else self._text()
+        return "?" if self.is_anonymous else _text(self, lambda symbol: symbol.label or "")
 
 
 Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
+def _text(dim: Dim, spell: Callable[[_Symbol], str] = str) -> str:
+    terms = [(sorted(map(spell, symbols)), n) for symbols, n in _terms(dim).items()]
+    parts = []
+    for symbols, n in sorted(terms, key=lambda term: (-len(term[0]), term)):
+        factors = symbols if abs(n) == 1 and symbols else (str(abs(n)), *symbols)
+        parts.append(("-" if n < 0 else "+") + "*".join(factors))
+    return "".join(parts).removeprefix("+")
+
+
+def _new(text: str | None, label: str | None, is_only_of_label: bool = False) -> _Symbol:
+    """A random text makes a symbol that equals no other, even one from another process."""
+    is_usable = text is not None and len(text) <= _LONGEST_FORMULA
+    symbol = _Symbol(text if is_usable else f"#{os.urandom(8).hex()}")
+    symbol.label, symbol.is_only_of_label = label, is_only_of_label and is_usable
+    return symbol
+
+
 def named(name: str) -> Sym:
-    return Sym({(name,): 1})
+    """A size that equals every other that is made from this name."""
+    return Sym({(_new(repr(name), name, True),): 1})
 
 
-def unknown() -> Sym:
-    """A size that equals no other."""
-    return named(f"{_ANONYMOUS}{next(_serial)}")
+def unknown(label: str | None = None) -> Sym:
+    """A size that equals no other, even one that has the same label."""
+    return Sym({(_new(None, label),): 1})
 
 
-def _derived(formula: str) -> Sym:
-    return named(formula) if len(formula) <= _LONGEST_FORMULA else unknown()
+def _derived(formula: str, *operands: Dim) -> Sym:
+    """A size that no polynomial gives. The same formula of the same sizes gives the same one."""
+    label = formula.format(*operands)
+    has_label = all(map(knowledge, operands)) and len(label) <= _LONGEST_LABEL
+    text = f"[{formula.format(*map(_text, operands))}]"
+    symbol = _new(text, label if has_label else None, all(map(is_told_by_label, operands)))
+    return Sym({(symbol,): 1})
+
+
+def is_told_by_label(dim: Dim) -> bool:
+    """Whether a reader may take this size to equal any other such size that looks the same."""
+    return all(symbol.is_only_of_label for symbols in _terms(dim) for symbol in symbols)
+
+
+def look_alike(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal or have one label. Only the run can check a label's claim."""
+    return a == b or (knowledge(a) > 0 and str(a) == str(b))
 
 
 def _terms(dim: Dim) -> _Terms:
     return dim.terms if isinstance(dim, Sym) else {(): int(dim)}
 
 
-def _collect(terms: Iterable[tuple[tuple[str, ...], int]]) -> Dim:
+def _collect(terms: Iterable[tuple[tuple[_Symbol, ...], int]]) -> Dim:
     total: _Terms = {}
     for symbols, n in terms:
         total[symbols] = total.get(symbols, 0) + n
@@ -142,14 +181,23 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return a
     if is_nonnegative(a - b):
         return b
-    texts = sorted((isinstance(d, Sym), Sym(_terms(d))._text()) for d in (a, b))
-    return _derived(f"min({texts[0][1]},{texts[1][1]})")
+    return _derived("min({},{})", *sorted((a, b), key=lambda d: (-knowledge(d), str(d), _text(d))))
 
 
 def _is_capped(dim: Sym, whole: Sym) -> bool:
     """Whether `dim` is min(n, whole) for an n above 1, so that it is 1 only if `whole` is."""
-    cap = dim._text().removeprefix("min(").partition(",")[0]
+    cap = _text(dim).removeprefix("[min(").partition(",")[0]
     return cap.isdecimal() and int(cap) > 1 and dim == minimum(int(cap), whole)
+
+
+def fits_int32(dim: Dim) -> bool:
+    """Whether arithmetic on sizes stays inside int32, given that no axis has 2**29 elements.
+
+    A product of two open sizes may not, nor may a size times a sampling rate.
+    """
+    terms = _terms(dim)
+    bound = sum(abs(n) * (2**29 - 2**16) ** len(symbols) for symbols, n in terms.items())
+    return bool(bound < 2**31)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -164,7 +212,7 @@ def is_static(dims: Iterable[Dim]) -> bool:
 
 
 def knowledge(dim: Dim) -> int:
-    """2 for a number, 1 for a named size, 0 for an anonymous one."""
+    """2 for a number, 1 for a size with a label, 0 for an anonymous one."""
     return 2 if isinstance(dim, int) else 0 if dim.is_anonymous else 1
 
 
@@ -197,9 +245,27 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if isinstance(a, Sym) and isinstance(b, Sym):
-        # Otherwise either may turn out to be 1.
-        return a if _is_capped(b, a) else b if _is_capped(a, b) else unknown()
+        return a if _is_capped(b, a) else b if _is_capped(a, b) else _either(a, b)
     return unify(a, b)
+
+
+def _either(a: Sym, b: Sym) -> Sym:
+    """The broadcast of two open sizes, of which either may turn out to be 1.
+
+    It remembers its parts, so that adding one mask in layer after layer gives one size.
+    """
+    parts = _broadcast_parts(a) | _broadcast_parts(b)
+    label = str(a) if knowledge(a) and look_alike(a, b) else None
+    symbol = _new(f"[either({','.join(sorted(map(_text, parts)))})]", label)
+    if symbol.startswith("["):  # A symbol with too many parts has a random text, and forgets them.
+        symbol.broadcast_of = parts
+    return Sym({(symbol,): 1})
+
+
+def _broadcast_parts(dim: Sym) -> frozenset[Sym]:
+    (symbols, n), *more = dim.terms.items()
+    is_symbol = not more and n == 1 and len(symbols) == 1
+    return (is_symbol and symbols[0].broadcast_of) or frozenset([dim])
 
 
 def fixed_sizes(shape: Sequence[Dim] | None) -> list[int] | None:

@@ -95,11 +95,13 @@ def test_declared_types_serve_unknown_ops_and_cuts():
     assert mn.load(model, inputs=["p"]).inputs[0].type == mn.TensorType("int32", [5])
 
 
-def test_only_real_names_make_open_sizes_equal():
-    graph = mn.load(parse("g (float[n, m, m, None] a, float[n, None] b) => (a, b) {}"))
-    a, b = (value.shape for value in graph.inputs)
-    assert (str(a[0]), a[0]) == ("n", b[0])
-    assert len({*a, *b}) == 5
+def test_labels_are_kept_but_only_the_user_makes_sizes_equal():
+    model = parse("g (float[n, m, m, None] a, float[n, None] b) => (a, b) {}")
+    a, b = (value.shape for value in mn.load(model).inputs)
+    assert str(a[0]) == str(b[0]) == "n"
+    assert len({*a, *b}) == 6
+    given = mn.load(model, inputs={"a": ["k", 2, 2, 2], "b": ["k", 2]})
+    assert given.inputs[0].shape[0] == given.inputs[1].shape[0]
 
 
 @pytest.fixture

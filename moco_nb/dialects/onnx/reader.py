@@ -12,7 +12,7 @@ from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
 from moco_nb.formats.onnx import ATTRIBUTE_TYPES, DTYPES
 from moco_nb.formats.onnx.tensors import Tensors
-from moco_nb.ir import Constant, Graph, Node, TensorType, Value
+from moco_nb.ir import Constant, Graph, Node, TensorType, Value, dims
 from moco_nb.ir.graph import NO_ATTRS
 from moco_nb.ir.order import in_order
 from moco_nb.ir.text import UniqueNames
@@ -42,7 +42,12 @@ def _domain(name: str) -> str:
     return "" if name in ("", "ai.onnx") else text(name)
 
 
-def _tensor_type(proto: Any) -> TensorType:
+def _tensor_type(proto: Any, labels: set[str] | None = None) -> TensorType:
+    """`labels` are those of the open sizes so far; without it, each label may be in use.
+
+    Runtimes do not check that sizes with one label are equal, and exporters reuse labels freely.
+    So a later use of a label is a size of its own, which only looks like the first.
+    """
     kind = proto.WhichOneof("value")
     if kind != "tensor_type":
         return TensorType.of("variant", None) if kind else UNKNOWN
@@ -50,8 +55,14 @@ def _tensor_type(proto: Any) -> TensorType:
     shape = None
     if tensor.HasField("shape"):
         sizes = list(map(_dim, tensor.shape.dim[: limits.RANK + 1]))
-        # One name for several axes is more often a placeholder than a promise.
-        shape = [None if isinstance(n, str) and n in sizes[:i] else n for i, n in enumerate(sizes)]
+        # One label for several axes of one shape is a placeholder, and not worth showing.
+        sizes = [None if isinstance(n, str) and n in sizes[:i] else n for i, n in enumerate(sizes)]
+        shape = [
+            dims.unknown(n) if isinstance(n, str) and (labels is None or n in labels) else n
+            for n in sizes
+        ]
+        if labels is not None:
+            labels.update(n for n in sizes if isinstance(n, str))
     return TensorType.of(DTYPES.get(tensor.elem_type), TensorType(None, shape).shape)
 
 
@@ -165,8 +176,9 @@ class Reader:
         weights |= {t.values.name: self._tensors.sparse(t) for t in proto.sparse_initializer}
         for name, data in weights.items():
             scope.define(name, Value.constant(data, frame.label(name)))
+        labels = None if outer else set[str]()
         inputs = [
-            scope.define(info.name, Value(_tensor_type(info.type), frame.label(info.name)))
+            scope.define(info.name, Value(_tensor_type(info.type, labels), frame.label(info.name)))
             for info in proto.input
             if info.name not in weights
         ]

@@ -25,7 +25,7 @@ from moco_nb.dialects.onnx.lower.quantization import (
     quantize,
 )
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
+from moco_nb.ir import Value, dims
 
 _DOMAIN = "com.microsoft."
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -152,13 +152,18 @@ def _attend(
     scores = _plus(b, b.mul(b.matmul(query, key, transpose_y=True), scale), bias)
     places, hidden = b.range(0, b.dim(key, 2)), attrs.get("mask_filter_value", -10000.0)
     if mask:
-        _refuse(mask_shape=mask.rank > 3 or (mask.rank == 1 and mask.shape[0] != query.shape[0]))
-        seen = b.less(places, b.unsqueeze(mask, [1])) if mask.rank == 1 else b.greater(mask, 0)
+        is_lengths = mask.rank == 1 and dims.look_alike(mask.shape[0], query.shape[0])
+        _refuse(mask_shape=mask.rank not in (2, 3) and not is_lengths)
+        if is_lengths:  # The reshape stops the run if the mask is of a longer kind after all.
+            seen = b.less(places, b.reshape(mask, [b.dim(query, 0), 1]))
+        else:
+            seen = b.greater(mask, 0)
         penalty = b.cast(b.where(seen, 0.0, hidden), scores.dtype)
         scores = b.add(scores, b.unsqueeze(penalty, range(1, 5 - penalty.rank)))
     if attrs.get("unidirectional"):
-        _refuse(causal_cross_attention=key.shape[2] != query.shape[2])
-        scores = b.where(b.greater(places, b.unsqueeze(places, [1])), -math.inf, scores)
+        _refuse(causal_cross_attention=not dims.look_alike(key.shape[2], query.shape[2]))
+        rows = b.reshape(places, [b.dim(query, 2), 1])
+        scores = b.where(b.greater(places, rows), -math.inf, scores)
     y = b.move_axis(b.matmul(b.softmax(scores), value), 1, 2)
     return b.reshape(y, [*b.dims(y)[:2], heads * y.static_dim(3)])
 

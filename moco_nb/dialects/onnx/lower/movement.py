@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.registry import normal_axes, require
 from moco_nb.dialects.common.operands import widened
@@ -138,7 +140,9 @@ def expand(b: Builder, x: Value, shape: Value) -> Value:
         if x.shape[axis] == 1 or isinstance(dim, int):
             sizes[axis] = size
         elif isinstance(x.shape[axis], dims.Sym):
-            sizes[axis] = b.where(b.equal(size, 1), sizes[axis], size)
+            either = sizes[axis] = b.where(b.equal(size, 1), sizes[axis], size)
+            if dim is not None and dims.is_nonnegative(dim):
+                either.elements = np.array(dims.broadcast((x.shape[axis],), (dim,))[0], object)
     return b.broadcast_to(x, sizes)
 
 

@@ -10,7 +10,7 @@ from moco_nb.canonical import Builder, Size
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.slicing import pieces
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Node, Op, TensorType, Value
+from moco_nb.ir import Node, Op, Shape, TensorType, Value, dims
 
 _Holding = Op("moco", "Sequence")
 _MOST_ITEMS = 4096
@@ -52,12 +52,16 @@ def stacked(b: Builder, sequence: Value) -> Value:
     items = items_of(sequence)
     if isinstance(items, Value):
         return items
-    _require_alike(item.shape for item in items)
+    _require_alike([item.shape for item in items])
     return b.stack(items, 0)
 
 
-def _require_alike(shapes: Iterable[object]) -> None:
-    if len(set(shapes)) != 1:
+def _require_alike(shapes: list[Shape]) -> None:
+    """Joining the tensors stops the run if sizes that only share a label differ."""
+    if not shapes or not all(
+        len(shape) == len(shapes[0]) and all(map(dims.look_alike, shape, shapes[0]))
+        for shape in shapes
+    ):
         raise Unsupported("a sequence that changes at run time needs tensors of one known shape")
 
 
