@@ -9,7 +9,7 @@ from moco_nb import limits
 from moco_nb.canonical import END, Builder, Size
 from moco_nb.canonical.registry import normal_axes, require
 from moco_nb.formats.onnx import DTYPES
-from moco_nb.ir import Dim, TensorType, Value
+from moco_nb.ir import Dim, TensorType, Value, dims
 from moco_nb.ir.inference import elements_of
 
 Ints: TypeAlias = tuple[int, ...]
@@ -49,10 +49,11 @@ def sizes_of(b: Builder, vector: Value) -> list[Size]:
     """The elements as int32. The huge numbers that stand for "all" saturate, at run time too."""
     known = known_elements(vector)
     plain = b.elements(vector)
-    if None not in known or vector.dtype != "int64":
+    fits = [isinstance(k, int) or (k is not None and dims.fits_int32(k)) for k in known]
+    if all(fits) or vector.dtype != "int64":
         return plain
     clamped = b.elements(b.maximum(b.minimum(vector, END), -END))
-    return [c if k is None else p for k, p, c in zip(known, plain, clamped)]
+    return [p if is_safe else c for is_safe, p, c in zip(fits, plain, clamped)]
 
 
 def axes_of(b: Builder, axes: Value, rank: int) -> Axes:

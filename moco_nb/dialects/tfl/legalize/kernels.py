@@ -11,7 +11,7 @@ import numpy as np
 from moco_nb.canonical import END, Builder, Size, ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Op, Shape, TensorType, Value
+from moco_nb.ir import Op, Shape, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
 from moco_nb.rewrite.forms import redo
@@ -128,9 +128,7 @@ def holds_sizes(value: Value) -> bool:
     if value.const:
         return bool(((value.array >= -END) & (value.array <= END)).all())
     known = value.elements
-    return known is not None and all(
-        d is not None and (not isinstance(d, int) or abs(d) <= END) for d in known.flat
-    )
+    return known is not None and all(d is not None and dims.fits_int32(d) for d in known.flat)
 
 
 def merge_axes(b: Builder, x: Value, groups: Sequence[Sequence[int]]) -> Value:
