@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,21 @@ def resize(b: Builder, x: Value, *operands: Value | None, **attrs: Any) -> Value
     if all(axes[i].new == axes[i].old and not axes[i].roi for i in changed):
         return x
     return _as_canonical(b, x, axes, changed, how) or _filtered(b, x, axes, changed, how)
+
+
+def _keeps_every_size(b: Builder, axes: list[_Axis], how: _Filter) -> Value | None:
+    """Whether none of these sizes changes; None if one must, or if the filter would copy anyway.
+
+    onnxruntime copies an input whose sizes all stay, even if the scale is 1.1. With antialiasing
+    it does so for each axis by itself.
+    """
+    shifts_at_scale_one = how.coordinate_transformation_mode == "tf_half_pixel_for_nn"
+    if all(axis.is_ratio for axis in axes) and not shifts_at_scale_one:
+        return None
+    if any(axis.roi or (axis.scale.const and not 1 <= axis.scale.item < 2) for axis in axes):
+        return None
+    kept = [b.equal(axis.new, axis.old) for axis in axes]
+    return None if any(k.const and not k.item for k in kept) else reduce(b.logical_and, kept)
 
 
 def _from_scales(b: Builder, x: Value, chosen: list[int], scales: Value) -> dict[int, _Axis]:
@@ -186,9 +202,28 @@ def _positions(b: Builder, axis: _Axis, how: _Filter) -> Value:
     one_of("coordinate_transformation_mode", coordinates, *_HALF_PIXELS)
     if coordinates == "half_pixel_symmetric":
         kept = b.div(new, b.mul(axis.scale, old))
-        centres = b.add(b.mul(b.mul(old, 0.5), b.sub(1, kept)), centres)
+        offset = b.mul(b.mul(old, 0.5), b.sub(1, kept))
+        if how.mode == "nearest":
+            # The middle output falls on a border, and onnxruntime rounds this sum only once.
+            lost = _division_error(b, b.add(counts, 0.5), axis.scale, centres)
+            plain = b.sub(centres, 0.5)
+            rough = b.add(plain, offset)
+            return b.add(rough, b.add(b.sub(offset, b.sub(rough, plain)), lost))
+        centres = b.add(offset, centres)
     at = b.sub(centres, 0.5)
     return b.where(b.greater(new, 1), at, 0) if coordinates == "pytorch_half_pixel" else at
+
+
+def _division_error(b: Builder, dividend: Value, divisor: Value, quotient: Value) -> Value:
+    """What rounding took from a float32 quotient, found with Dekker's exact product."""
+
+    def halves(x: Value) -> tuple[Value, Value]:
+        spread = b.mul(x, 2**12 + 1)
+        high = b.sub(spread, b.sub(spread, x))
+        return high, b.sub(x, high)
+
+    products = [b.mul(x, y) for x, y in product(halves(quotient), halves(divisor))]
+    return b.div(reduce(b.sub, products, dividend), divisor)
 
 
 def _inside(b: Builder, positions: Value, axis: _Axis) -> Value:
@@ -242,6 +277,11 @@ def _filtered(
     b: Builder, x: Value, axes: dict[int, _Axis], changed: list[int], how: _Filter
 ) -> Value:
     positions = {i: _positions(b, axes[i], how) for i in changed}
+    for group in [[i] for i in changed] if how.antialias else [changed]:
+        if is_copy := _keeps_every_size(b, [axes[i] for i in group], how):
+            for i in group:
+                counts = b.cast(b.range(0, axes[i].new), "float32")
+                positions[i] = b.where(is_copy, counts, positions[i])
     for i, at in positions.items():
         if how.mode == "nearest":
             x = b.gather(x, _nearest(b, at, axes[i], how), i)
