@@ -7,8 +7,11 @@ from typing import Any, Self
 
 from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import common_dtype, define, require
-from moco_nb.ir import Graph, TensorType, Value
+from moco_nb.ir import Graph, Shape, TensorType, Value, dims
 from moco_nb.ir.emitter import flattened
+
+_Axis = tuple[int, int | None]
+"""A position in a loop's state, and an axis of that tensor, or None for its rank."""
 
 
 def _if_types(*_: Value, regions: tuple[Graph, ...]) -> list[TensorType]:
@@ -57,21 +60,29 @@ class Control(Movement):
         condition: Callable[..., Value],
         body: Callable[..., Sequence[Value]],
         state: Sequence[Value],
+        region: Graph | None = None,
     ) -> Sequence[Value]:
         """Both functions are called as `(builder, *state)`, and may use any value from outside.
 
-        The body is traced again, with those sizes open, while it changes the shape of any state.
+        A size of the state is kept only if the body provably gives it back. Each other size is
+        opened, and the body traced again. An outer loop does the same to this one, so the sizes
+        found to change are remembered under the source's `region`, or nesting would cost 2**depth.
         """
-        types = [value.type for value in state]
+        changing: set[_Axis] = self.findings.setdefault((While, region), set()) if region else set()
         while True:
+            types = [_opened(value.type, i, changing) for i, value in enumerate(state)]
             step = self._trace(body, types)
             pairs = list(zip(step.inputs, step.outputs, strict=True))
             for pair in pairs:
                 common_dtype(*pair)
-            widened = [_widen(before.type, after.type) for before, after in pairs]
-            if widened == types:
+            found = {
+                (i, axis)
+                for i, (before, after) in enumerate(pairs)
+                for axis in _changed_axes(before.type.shape, after.type.shape)
+            }
+            if found <= changing:
                 break
-            types = widened
+            changing |= found
         test = self._trace(lambda b, *values: [b.scalar(condition(b, *values))], types)
         regions, captured = _close([test, step])
         return self.emit(While, [*state, *captured], regions=regions)
@@ -85,10 +96,21 @@ class Control(Movement):
         return Graph(inputs, nodes, outputs).pruned()
 
 
-def _widen(before: TensorType, after: TensorType) -> TensorType:
-    """The state's type for the next trace. A size opened by an earlier trace stays as it is."""
-    widened = before.widen(after)
-    return widened if widened.knowledge < before.knowledge else before
+def _changed_axes(before: Shape | None, after: Shape | None) -> list[int | None]:
+    if before is None:
+        return []
+    if after is None or len(before) != len(after):
+        return [None]
+    return [axis for axis, (old, new) in enumerate(zip(before, after)) if old != new]
+
+
+def _opened(type_: TensorType, position: int, changing: set[_Axis]) -> TensorType:
+    """The type that a piece of state has in every turn, given the one that it starts with."""
+    if type_.shape is None or (position, None) in changing:
+        return TensorType.of(type_.dtype, None, type_.quantization)
+    sizes = enumerate(type_.shape)
+    shape = tuple(dims.unknown() if (position, axis) in changing else n for axis, n in sizes)
+    return TensorType.of(type_.dtype, shape, type_.quantization)
 
 
 def _close(regions: list[Graph]) -> tuple[tuple[Graph, ...], list[Value]]:

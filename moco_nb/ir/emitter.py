@@ -45,9 +45,13 @@ class Emitter:
         self.name, self.origin = name, origin or name
         """Given to the nodes emitted next."""
         self._typed_regions: dict[Graph, Graph] = {}
+        self.findings: dict[Any, Any] = {}
+        """What tracing a region has shown. Children share it, so that they need not trace again."""
 
     def child(self) -> Self:
-        return type(self)(self.name, self.origin)
+        child = type(self)(self.name, self.origin)
+        child.findings = self.findings
+        return child
 
     def input(self, name: str, dtype: Any = None, shape: Iterable[Any] | None = None) -> Value:
         """A graph input. `dtype` may be a whole TensorType."""

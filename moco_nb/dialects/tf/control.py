@@ -9,6 +9,7 @@ from moco_nb.canonical import Builder, Size
 from moco_nb.dialects.tf import lists
 from moco_nb.dialects.tf.control_recurrent import as_recurrent_layer
 from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.trials import trial_results
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Node, TensorType, Value, dims
 
@@ -61,11 +62,6 @@ def _truth(b: Builder, x: Value) -> Value:
     return x if x.dtype == "bool" else b.not_equal(x, 0)
 
 
-def _results(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Value]:
-    """A trial run that emits nothing, to see the types of the lists that the region fills."""
-    return b.child().inline(region, arguments)
-
-
 def _sizes_of_items(b: Builder, filled: Value, known: Sequence[Value]) -> list[Size] | None:
     """The item shape of a list from a trial run, as sizes of `known` values where it is open."""
     places = {
@@ -82,7 +78,7 @@ def _branches(
     """Where one branch writes the first item of a list, the others give it the same shape."""
     filled: dict[int, Value] = {}
     for region in regions if any(map(lists.is_blank, arguments)) else ():
-        results = enumerate(_results(b, region, arguments))
+        results = enumerate(trial_results(b, region, arguments))
         filled |= {i: value for i, value in results if lists.is_filled(value)}
 
     def run(region: Graph, b: Builder) -> list[Value]:
@@ -142,7 +138,7 @@ def _with_lists_sized(
     if not any(map(lists.is_blank, inputs)):
         return sized
     unknown = [Value(x.type) if not _passes_through(body, i) else x for i, x in enumerate(inputs)]
-    for i, result in enumerate(_results(b, body, unknown)):
+    for i, result in enumerate(trial_results(b, body, unknown)):
         if lists.is_blank(inputs[i]) and lists.is_filled(result):
             sizes = _sizes_of_items(b, result, inputs)
             if sizes is None and may_differ and not all(map(dims.knowledge, result.shape[1:])):
@@ -175,5 +171,5 @@ def while_(
 
     if not changing:
         return start
-    last = b.while_loop(condition, step, [start[i] for i in changing])
+    last = b.while_loop(condition, step, [start[i] for i in changing], body)
     return with_invariants(as_recurrent_layer(b, b.nodes[-1]) or last)

@@ -20,6 +20,7 @@ from moco_nb.errors import Unsupported
 from moco_nb.ir import TensorType, Value, dims
 from moco_nb.rewrite import Match, Replacement
 
+_HIGHEST_UPDATE_RANK = 8
 _GATHERABLE = MOVABLE | {"bool", "int16", "string"}
 _TARGET_AND_UPDATES = slice(0, None, 2)
 _COMBINERS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Maximum, "min": ops.Minimum}
@@ -48,8 +49,15 @@ def gather_nd(m: Match) -> Replacement:
 @kernel(ops.UpdateSlice, dtypes=NUMBERS | {"bool"}, data=slice(2))
 def update_slice(m: Match) -> Replacement:
     x, update, begin = m.inputs
-    if x.rank > 8:
-        raise Unsupported(f"TFLite updates a slice at up to rank 8, not {x.rank}")
+    if x.rank > _HIGHEST_UPDATE_RANK:
+        b, last = m.b, _HIGHEST_UPDATE_RANK - 1
+        if x.shape[last:] != update.shape[last:]:
+            raise Unsupported(f"TFLite updates a slice on only the first {last} of {x.rank} axes")
+        # The update spans the later axes whole, as an item of a list does, so they can be one.
+        groups = [*([axis] for axis in range(last)), range(last, x.rank)]
+        target, block = (merge_axes(b, value, groups) for value in (x, update))
+        updated = b.update_slice(target, block, [*b.elements(begin)[:last], 0])
+        return b.reshape(updated, b.shape(x))
     return m.become(tfl["DYNAMIC_UPDATE_SLICE"], x, update, int32(m, begin)) if x.rank else update
 
 
