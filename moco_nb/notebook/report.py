@@ -27,6 +27,7 @@ _MOST_DRAWN = 80
 """Past this many nodes, only what is near the fault is drawn."""
 _MOST_POINTS = 400
 _PER_NODE_HINT = "With per_node=True, this also draws the error at each node."
+_ESTIMATES = "before", "after", "change"
 _COLORS = {"match": style.GREEN, "inherited": style.AMBER, "differs": style.RED}
 _LEGEND = [
     ("matches", style.GREEN),
@@ -40,15 +41,30 @@ def report_table(report: Report) -> DataFrame:
 
     if report.nodes:
         return frame(report.nodes.values(), NodeRow._fields)
-    return frame(report.outputs, OutputRow._fields)
+    if not report.quality:
+        return frame(report.outputs, OutputRow._fields)
+    figures = [f"{when}{end}" for when in _ESTIMATES for end in ("", "_low", "_high")]
+    records = []
+    for row in report.outputs:
+        measured = [
+            (quality.metric, *quality.before, *quality.after, *quality.change)
+            for quality in report.quality
+            if quality.output == row.output
+        ]
+        records += [(*row, *cells) for cells in measured or [("", *[math.nan] * len(figures))]]
+    return frame(records, (*OutputRow._fields, "metric", *figures))
 
 
 def report_html(report: Report) -> str:
     verdicts = [row.verdict for row in report.outputs]
+    qualities = [
+        (f"{q.before.value:{q.style}} → {q.after.value:{q.style}}", shortened(q.metric, 24))
+        for q in report.quality[:2]
+    ]
     overview = Overview(
         report.headline,
         shortened(report.graph.name or "model", 48),
-        [(f"{verdicts.count('match')} of {len(verdicts)}", "outputs match")],
+        [(f"{verdicts.count('match')} of {len(verdicts)}", "outputs match"), *qualities],
         report.lines(),
         [shortened(note, 400) for note in report.notes],
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from itertools import cycle, islice
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -15,15 +15,24 @@ from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.emitter import flattened
 from moco_nb.pipeline import load
 from moco_nb.result import Result
+from moco_nb.verify import quality
 from moco_nb.verify.blame import Blame
 from moco_nb.verify.ends import Ends
 from moco_nb.verify.inputs import RANGES, SPARE_RANGES, Draws, given_feeds
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import TOLERANCE, Criterion, Precision, criterion_for, precision_of
-from moco_nb.verify.models import Converted, Model, inner_values, source_of
+from moco_nb.verify.measures import (
+    TOLERANCE,
+    Criterion,
+    Precision,
+    criterion_for,
+    narrowest_weights,
+    precision_of,
+)
+from moco_nb.verify.models import INTERPRETER, Converted, Feed, Model, inner_values, source_of
 from moco_nb.verify.nodes import NodeComparison
 from moco_nb.verify.outputs import Comparison
-from moco_nb.verify.report import Fault, NodeRow, Report, listed, quoted
+from moco_nb.verify.report import Fault, NodeRow, OutputRow, Quality, Report, listed, quoted
+from moco_nb.verify.streams import given_stream, state_positions
 
 _MOST_NOISY_RUNS = 8
 
@@ -35,6 +44,9 @@ class Settings(NamedTuple):
     tolerance: float | None = None
     min_snr: float | None = None
     timeout: float = 600
+    labels: Any = None
+    metric: Any = None
+    max_drop: float = 0.01
 
 
 def _settings(keywords: dict[str, Any], others: Any = ()) -> Settings:
@@ -43,7 +55,8 @@ def _settings(keywords: dict[str, Any], others: Any = ()) -> Settings:
     if unknown := keywords.keys() - known:
         raise UsageError(f"{min(unknown)}= is not a keyword.{suggestion(min(unknown), known)}")
     given = {key: keywords.pop(key) for key in Settings._fields if key in keywords}
-    for key, least in (("draws", 1), ("seed", 0), ("tolerance", 0), ("min_snr", 0), ("timeout", 0)):
+    for key in ("draws", "seed", "tolerance", "min_snr", "timeout", "max_drop"):
+        least = 1 if key == "draws" else 0
         kind, noun = (Integral, "whole number") if key in ("draws", "seed") else (Real, "number")
         if (number := given.get(key)) is not None and not (
             isinstance(number, kind) and float(number) >= least
@@ -63,6 +76,10 @@ def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report
         tolerance: The error allowed, as a share of an output's largest magnitude.
         min_snr: The signal-to-noise ratio in dB at which an output passes instead.
         timeout: The seconds that one run may take.
+        labels: The right answer for each sample, or `{output name: labels}`, or a file of them.
+        metric: What to measure with the labels: a name such as "accuracy", "top5", "perplexity",
+            "mse" or "mae", a function of `(labels, outputs)`, or a list of those.
+        max_drop: The share of the source's figure that the result may lose.
     """
     settings = _settings(keywords)
     reference = source_of(result.stages["imported"], settings.timeout)
@@ -129,6 +146,14 @@ def _calibrated_ranges(graph: Graph) -> dict[int, tuple[float, float]]:
     return spans
 
 
+def _with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
+    """A significant loss of quality fails an output. Good quality excuses no other fault."""
+    worse = [q.metric for q in qualities if q.is_worse and q.output == row.output]
+    if worse and row.verdict != "differs":
+        return row._replace(verdict="differs", detail=f"its {worse[0]} is significantly worse")
+    return row
+
+
 class _Check:
     def __init__(
         self, reference: Model, candidate: Model, settings: Settings, result: Result | None = None
@@ -139,21 +164,27 @@ class _Check:
         before, self._precision = precision_of(reference.graph), precision_of(candidate.graph)
         self._exact = self._criterion = criterion_for(before, before)
         """What every stage must meet, unless it quantises."""
+        bits = narrowest_weights(candidate.graph)
         if result is None:
-            self._criterion = criterion_for(before, self._precision)
+            self._criterion = criterion_for(before, self._precision, bits)
         elif "quantized" in result.stages:
-            self._criterion = criterion_for(Precision.FULL, self._precision)
+            self._criterion = criterion_for(Precision.FULL, self._precision, bits)
         if settings.tolerance is not None or settings.min_snr is not None:
             tolerance = TOLERANCE if settings.tolerance is None else settings.tolerance
             is_exact = self._exact == self._criterion
             self._criterion = Criterion(tolerance, settings.min_snr)
             self._exact = self._criterion if is_exact else self._exact
         self._outputs = Comparison(reference, candidate, self._ends, self._criterion)
+        self._tasks = quality.tasks(settings.labels, settings.metric, reference.graph)
+        self._has_state = bool(state_positions(reference.graph))
 
     def report(self, samples: Any) -> Report:
+        if self._tasks and samples is None:
+            raise UsageError("labels= needs the samples that they belong to (--samples).")
         noun = self._run_drawn() if samples is None else self._run_given(samples)
         outputs, reference = self._outputs, self._reference
-        rows, count = outputs.rows(), len(outputs.trials)
+        qualities, count = self._qualities(), len(outputs.trials)
+        rows = [_with_quality(row, qualities) for row in outputs.rows()]
         failing = [v for v, row in zip(reference.graph.outputs, rows) if row.verdict == "differs"]
         nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
         if cause := self._cause(bool(failing)):
@@ -183,7 +214,22 @@ class _Check:
             nodes=nodes,
             fault=fault,
             notes=[*reference.notes, *self._candidate.notes, *self._ends.notes, *self._notes],
+            quality=qualities,
+            is_import_checked=reference.runtime != INTERPRETER
+            or not reference.graph.metadata.get("source"),
         )
+
+    def _qualities(self) -> list[Quality]:
+        """The quality of each labelled output that both models gave for every sample."""
+        outputs, graph, max_drop = self._outputs, self._reference.graph, self._settings.max_drop
+        if self._tasks and outputs.refused:
+            raise UsageError(f"The source does not take every labelled sample: {outputs.refusal}.")
+        return [
+            quality.measure(task, outputs.trials, pairs, graph, max_drop)
+            for task in self._tasks
+            if len(pairs := outputs.pairs[task.position]) == len(outputs.trials)
+            and not outputs.failure
+        ]
 
     def _cause(self, outputs_differ: bool) -> Fault | None:
         trial = self._outputs.worst
@@ -195,21 +241,29 @@ class _Check:
     def _run_given(self, samples: Any) -> str:
         """They may be in the form that either model takes."""
         samples = list(samples) if hasattr(samples, "__next__") else samples
+        if self._has_state:
+            with suppress(UsageError):
+                stream = self._in_either_form(given_stream, samples)
+                self._outputs.run(stream, in_a_row=True)
+                return "consecutive input"
+        self._outputs.run(self._in_either_form(given_feeds, samples))
+        return "given input"
+
+    def _in_either_form(self, read: Callable[[Any, Graph], list[Feed]], samples: Any) -> list[Feed]:
         try:
-            feeds = given_feeds(samples, self._reference.graph)
+            return read(samples, self._reference.graph)
         except UsageError as error:
             try:
-                feeds = list(map(self._ends.backward, given_feeds(samples, self._candidate.graph)))
+                return list(map(self._ends.backward, read(samples, self._candidate.graph)))
             except (UsageError, KeyError):
                 raise error from None
-        self._outputs.run(feeds)
-        return "given input"
 
     def _run_drawn(self) -> str:
         graph, outputs, settings = self._reference.graph, self._outputs, self._settings
         if self._result and (kept := self._result.graph.metadata.get("samples")):
             outputs.run(map(Ends(graph, self._result.stages["laid out"]).backward, kept))
             return "calibration sample"
+        outputs.is_drawn = True
         draws = Draws(graph, self._ends.input_types(), settings.seed)
         spans = {}
         if self._precision == Precision.QUANTIZED:

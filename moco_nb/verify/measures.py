@@ -12,6 +12,7 @@ from moco_nb.measures import Error as Error
 from moco_nb.measures import is_float as is_float
 
 TOLERANCE = 1e-4
+_HALF_BITS = 11
 
 
 class Criterion(NamedTuple):
@@ -19,6 +20,9 @@ class Criterion(NamedTuple):
 
     tolerance: float = TOLERANCE
     min_snr: float | None = None
+    weight_bits: int = 0
+    activation_bits: int = 0
+    """Where these are set, the noise must also be about what rounding to so many bits leaves."""
 
     def accepts(self, error: Error, is_float: bool) -> bool:
         if not is_float:
@@ -30,7 +34,8 @@ class Criterion(NamedTuple):
     def __str__(self) -> str:
         if self.min_snr is None:
             return f"within {self.tolerance:.0e} of the largest magnitude".replace("e-0", "e-")
-        return f"a signal-to-noise ratio of {self.min_snr:g} dB or more, and no ruined channel"
+        explained = " no more noise than rounding explains," * bool(self.weight_bits)
+        return f"{self.min_snr:g} dB or more in what varies,{explained} and no ruined channel"
 
 
 class Precision(IntEnum):
@@ -61,11 +66,19 @@ def precision_of(graph: Graph) -> Precision:
     return found
 
 
-def criterion_for(before: Precision, after: Precision) -> Criterion:
+def criterion_for(before: Precision, after: Precision, weight_bits: int = 8) -> Criterion:
     """Two runtimes round quantised numbers differently, but by less than quantising does."""
     if Precision.QUANTIZED in (before, after):
-        return Criterion(min_snr=15 if before == after else 10)
-    return Criterion() if before == after != Precision.HALF else Criterion(min_snr=30)
+        return Criterion(TOLERANCE, 15 if before == after else 10, weight_bits, 8)
+    if before == after != Precision.HALF:
+        return Criterion()
+    return Criterion(TOLERANCE, 30, _HALF_BITS, _HALF_BITS)
+
+
+def narrowest_weights(graph: Graph) -> int:
+    """The bits of the narrowest integers in a graph of any dialect, up to 8."""
+    dtypes = {value.type.dtype for node in graph.walk() for value in node.inputs if value}
+    return next((bits for bits in (2, 4) if {f"int{bits}", f"uint{bits}"} & dtypes), 8)
 
 
 def channel_axes(graph: Graph) -> dict[int, tuple[int, ...]]:

@@ -1,73 +1,25 @@
-"""Runs two models on the same inputs and judges each output."""
+"""Runs two models on the same inputs, and gathers the evidence on each output."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from moco_nb.ir import Array
-from moco_nb.verify.ends import Ends
+from moco_nb.measures import Error, is_float
+from moco_nb.verify.classes import heads
+from moco_nb.verify.ends import Ends, real
+from moco_nb.verify.evidence import Evidence, Pair, Tally
 from moco_nb.verify.jobs import CannotRun, RunFailed
-from moco_nb.verify.measures import Criterion, Error, channel_axes, is_float
+from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
-from moco_nb.verify.report import OutputRow, Verdict, channels_text
-from moco_nb.verify.rounding import Rounding
-
-_ROUNDING_STEPS = 2.5
-
-
-class Trial(NamedTuple):
-    feed: Feed
-    want: list[Array]
-
-
-class _Evidence:
-    """What the runs so far have shown of one output."""
-
-    def __init__(self) -> None:
-        self.error, self.mismatch = Error(), ""
-        self.is_float = self.is_distribution = True
-        self.is_telling = False
-        self.blanks: dict[str, None] = {}
-        """Why runs told nothing."""
-        self.first: Array | None = None
-        self.runs = 0
-
-    def see(self, want: Array) -> None:
-        """Notes whether the reference's output is one that a wrong model could not give as well."""
-        self.is_float = is_float(want)
-        if not want.size:
-            self.blanks["empty"] = None
-        elif self.is_float and not np.isfinite(want).all():
-            self.blanks["not finite"] = None
-        else:
-            self.runs += 1
-            self.first = want if self.first is None else self.first
-            self.is_telling |= not np.array_equal(want, self.first)
-            self.is_distribution &= self.is_float and _sums_to_one(want)
-
-    def doubt(self, has_one_feed: bool) -> str:
-        if self.is_telling:
-            return ""
-        if self.first is None:
-            return f"it is {' or '.join(self.blanks)}" if self.blanks else "the source did not run"
-        is_flat = (self.first == self.first.flat[0]).all() and (
-            self.first.size > 1 or not self.first.any()
-        )
-        return "" if (has_one_feed or self.runs == 1) and not is_flat else "it is constant"
-
-
-def _sums_to_one(want: Array) -> bool:
-    """As a softmax does, whose smallest entries no 8-bit grid holds."""
-    axes = {min(1, want.ndim - 1), want.ndim - 1}
-    return (
-        want.ndim > 0
-        and want.min() >= 0
-        and any(np.allclose(want.sum(a), 1, atol=0.05) for a in axes)
-    )
+from moco_nb.verify.report import OutputRow
+from moco_nb.verify.rounding import Rounding, Simulation, simulate
+from moco_nb.verify.streams import Trial as Trial
+from moco_nb.verify.streams import carried
 
 
 class Comparison:
@@ -76,6 +28,8 @@ class Comparison:
     ) -> None:
         self.reference, self.candidate, self.ends = reference, candidate, ends
         self.criterion = criterion
+        self.is_drawn = False
+        """Whether the inputs are random, and so unlike those that the model was made for."""
         self.trials: list[Trial] = []
         self.worst: Trial | None = None
         """The one with the largest error."""
@@ -84,29 +38,48 @@ class Comparison:
         self.refused = 0
         self.unstable: set[int] = set()
         """The trials in which rounding explains a difference."""
+        graph = reference.graph
+        self.pairs: list[list[Pair]] = [[] for _ in graph.outputs]
+        """For each output, what both models gave in each trial in which the shapes agreed."""
         self._worst_error = -1.0
-        self._evidence = [_Evidence() for _ in reference.graph.outputs]
-        self._axes = channel_axes(reference.graph)
+        self._simulation: Simulation | None = None
+        axes = channel_axes(graph)
+        self._evidence = [
+            Evidence(graph, i, Tally(head, axes), criterion) for i, head in enumerate(heads(graph))
+        ]
 
-    def run(self, feeds: Iterable[Feed]) -> None:
+    def run(self, feeds: Iterable[Feed], in_a_row: bool = False) -> None:
+        """With `in_a_row`, each model takes its own state from each call to the next."""
+        for trial, got in self._results(list(feeds), in_a_row):
+            self._judge(trial, got)
+        self._simulation = None
+
+    def _results(self, feeds: list[Feed], in_a_row: bool) -> list[tuple[Trial, list[Array]]]:
         """The reference goes first through them all, as its process can hold one model open."""
-        feeds = list(feeds)
-        trials = self._reference_trials(feeds)
+        trials = self._reference_trials(feeds, in_a_row)
         if not trials and not self.trials and self.reference.fall_back(self.refusal):
             self.refused = 0
-            trials = self._reference_trials(feeds)
-        results = [(trial, self._candidate_outputs(trial.feed)) for trial in trials]
-        for trial, got in results:
-            if got is not None:
-                self._judge(trial, got)
+            trials = self._reference_trials(feeds, in_a_row)
+        results: list[tuple[Trial, list[Array]]] = []
+        for trial in trials:
+            feed = self.ends.forward(trial.feed)
+            if trial.continues:
+                feed = carried(self.candidate.graph, feed, results[-1][1])
+            if (got := self._candidate_outputs(feed)) is None:
+                break
+            results.append((trial, got))
+        return results
 
-    def _reference_trials(self, feeds: list[Feed]) -> list[Trial]:
-        trials = []
+    def _reference_trials(self, feeds: list[Feed], in_a_row: bool) -> list[Trial]:
+        trials: list[Trial] = []
+        continues = False
         for feed in feeds:
+            fed = carried(self.reference.graph, feed, trials[-1].want) if continues else feed
             try:
-                trials.append(Trial(feed, self.reference.outputs(feed)))
+                trials.append(Trial(fed, self.reference.outputs(fed), continues))
+                continues = in_a_row
             except RunFailed as error:
-                self.refusal, self.refused = str(error), self.refused + 1
+                self.refusal, self.refused, continues = str(error), self.refused + 1, False
                 if isinstance(error, CannotRun):
                     break
         return trials
@@ -114,7 +87,7 @@ class Comparison:
     def _candidate_outputs(self, feed: Feed) -> list[Array] | None:
         while not self.failure:
             try:
-                return self.candidate.outputs(self.ends.forward(feed))
+                return self.candidate.outputs(feed)
             except RunFailed as error:
                 # onert alone lacks kernels for ops that its format has.
                 if not (self.candidate.runtime == "onert" and self.candidate.fall_back(str(error))):
@@ -122,6 +95,7 @@ class Comparison:
         return None
 
     def _judge(self, trial: Trial, got: list[Array]) -> None:
+        number = len(self.trials)
         self.trials.append(trial)
         rounding = Rounding(self.reference, trial.feed, self.criterion)
         if self.ends.guessed:
@@ -133,41 +107,35 @@ class Comparison:
             elif array.shape != want.shape:
                 evidence.mismatch = f"its shape is {list(array.shape)}, not {list(want.shape)}"
             else:
+                self.pairs[i].append((want, array))
                 error = Error().add(want, array)
-                if not self.criterion.accepts(error, is_float(want)) and rounding.explains(
-                    i, error
-                ):
+                is_accepted = self.criterion.accepts(error, is_float(want))
+                if not is_accepted and rounding.explains(i, error):
                     evidence.blanks["too sensitive to rounding"], size = None, -1
-                    self.unstable.add(len(self.trials))
+                    self.unstable.add(number)
                 else:
-                    evidence.see(want)
-                    evidence.error.add(want, array, self._axes.get(want.ndim, [want.ndim - 1]))
+                    evidence.add(number, want, array)
                     size = error.relative
             if size > self._worst_error:
                 self._worst_error, self.worst = size, trial
 
-    def rows(self) -> list[OutputRow]:
-        return list(map(self._row, range(len(self._evidence))))
+    def _simulated(self, output: int) -> dict[int, Pair]:
+        """By trial, one output of the source without and with simulated rounding."""
+        if self._simulation is None:
+            self._simulation = simulate(self.reference, self.trials, self.criterion)
+        value, measured = self.reference.graph.outputs[output], self._evidence[output].pairs
+        return {
+            trial: (real(exact[output], value), real(rounded[output], value))
+            for trial, (exact, rounded) in enumerate(self._simulation)
+            if trial in measured
+            and measured[trial][0].shape == np.shape(exact[output]) == np.shape(rounded[output])
+        }
 
-    def _row(self, i: int) -> OutputRow:
-        name, evidence = self.reference.graph.output_names[i], self._evidence[i]
-        error, worst = evidence.error, evidence.error.worst_channel()
-        if detail := self.failure or evidence.mismatch:
-            verdict: Verdict = "failed" if self.failure else "differs"
-            return OutputRow(name, verdict, detail=detail)
-        # A source that is quantised itself may round to the next step in another runtime.
-        grid = self.reference.graph.outputs[i].type.quantization
-        is_rounding = grid is not None and error.absolute <= _ROUNDING_STEPS * max(grid.scales)
-        ruined = [] if evidence.is_distribution or is_rounding else error.ruined_channels()
-        if ruined and evidence.is_float and self.criterion.accepts(error, True):
-            verdict, detail = "differs", f"ruined: {channels_text(ruined)}"
-        elif not (is_rounding or self.criterion.accepts(error, evidence.is_float)):
-            verdict = "differs"
-            detail = (
-                "" if evidence.is_float else f"{error.unequal:,} of {error.count:,} are unequal"
-            )
-        else:
-            detail = evidence.doubt(len(self.trials) == 1)
-            verdict = "inconclusive" if detail else "match"
-        row = OutputRow(name, verdict, error.relative, error.absolute, error.snr, detail=detail)
-        return row._replace(worst_channel=worst.position, channel_snr=worst.snr) if worst else row
+    def rows(self) -> list[OutputRow]:
+        if self.failure:
+            names = self.reference.graph.output_names
+            return [OutputRow(name, "failed", detail=self.failure) for name in names]
+        return [
+            evidence.row(partial(self._simulated, i), self.is_drawn, len(self.trials))
+            for i, evidence in enumerate(self._evidence)
+        ]

@@ -28,9 +28,58 @@ class OutputRow(NamedTuple):
     """The largest, as a share of the largest magnitude."""
     absolute_error: float = math.nan
     snr: float = math.nan
+    """In dB, of the part of the output that varies."""
     worst_channel: int | None = None
     channel_snr: float = math.nan
     detail: str = ""
+    top1_agreement: float = math.nan
+    """For class scores, the share of rows in which both models rank the same class first."""
+    kl_divergence: float = math.nan
+    """For class scores, the mean Kullback-Leibler divergence of a row, in nats."""
+
+
+class Estimate(NamedTuple):
+    """A figure with its 95% interval, whose ends are NaN if there was only one sample."""
+
+    value: float
+    low: float
+    high: float
+
+    def text(self, style: str) -> str:
+        interval = f" ({self.low:{style}} to {self.high:{style}})"
+        return f"{self.value:{style}}" + interval * (not math.isnan(self.low))
+
+
+class Quality(NamedTuple):
+    """How well each model does its task, by one metric on one labelled output."""
+
+    output: str
+    metric: str
+    samples: int
+    before: Estimate
+    after: Estimate
+    change: Estimate
+    """Its interval is paired: both models were scored on the same samples."""
+    is_worse: bool
+    """Whether all of that interval is a loss of more than `max_drop`."""
+
+    @property
+    def style(self) -> str:
+        """The format in which the figures are shown."""
+        return ".1%" if self.metric in ("accuracy", "top5") else ".4g"
+
+    def lines(self, is_exact: bool) -> list[tuple[str, str]]:
+        is_rounding = not is_exact and abs(self.change.value) < ROUNDING * abs(self.before.value)
+        change = self.change.text("+" + self.style.replace("4", "2"))
+        if is_rounding and "%" not in self.style:
+            change = "< 1e-5 of the figure"
+        samples = f"{self.samples:,} sample{'s' * (self.samples != 1)}"
+        return [
+            ("quality", f"{self.metric} of {quoted(self.output)} on {samples}, with 95% intervals"),
+            ("  before", self.before.text(self.style)),
+            ("  after", self.after.text(self.style)),
+            ("  change", change + "; a significant loss" * self.is_worse),
+        ]
 
 
 class NodeRow(NamedTuple):
@@ -107,7 +156,12 @@ class Report:
         nodes: dict[Node, NodeRow],
         fault: Fault | None,
         notes: Sequence[str],
+        quality: Sequence[Quality] = (),
+        is_import_checked: bool = True,
     ) -> None:
+        self.quality = quality
+        self.is_import_checked = is_import_checked
+        """False if the interpreter stood in for the runtime of a source that was imported."""
         self.graph, self.criterion, self.runs = graph, criterion, runs
         self.reference, self.runtime = reference, runtime
         """What ran the source, and what ran the result."""
@@ -132,21 +186,30 @@ class Report:
 
     @property
     def headline(self) -> str:
-        return {
+        finding = {
             "match": "The outputs match",
             "differs": "The outputs differ",
             "inconclusive": "Inconclusive",
             "failed": "The result does not run",
         }[self.verdict]
+        if self.is_import_checked:
+            return finding
+        return f"{finding}, {'but' if self.ok else 'and'} the import was not checked"
 
     def lines(self, is_exact: bool = False) -> list[tuple[str, str]]:
         """Each finding under a label. Unless `is_exact`, they read alike on every machine."""
         ran = f"the source in {self.reference}, the result in {self.runtime}, on {self.runs}"
         lines = [("ran", ran), ("needs", str(self.criterion))]
         rows = sorted(self.outputs, key=lambda row: row.verdict == "match")
-        lines += [("output", self._output_text(row, is_exact)) for row in rows[:_MOST_LISTED]]
+        for row in rows[:_MOST_LISTED]:
+            lines.append(("output", self._output_text(row, is_exact)))
+            if not math.isnan(row.top1_agreement):
+                divergence = error_text(row.kl_divergence, is_exact)
+                text = f"top-1 agreement {row.top1_agreement:.1%}, KL divergence {divergence}"
+                lines.append(("", text))
         if len(rows) > _MOST_LISTED:
             lines.append(("", f"and {len(rows) - _MOST_LISTED} more"))
+        lines += [line for quality in self.quality for line in quality.lines(is_exact)]
         if self.nodes:
             differing = sum(row.verdict != "match" for row in self.nodes.values())
             lines.append(("nodes", f"{len(self.nodes):,} compared, {differing:,} differ"))

@@ -1,46 +1,70 @@
-"""Tells a fault from rounding that the model itself amplifies, as when large sums cancel."""
+"""Tells a fault from honest rounding, by simulating that rounding on the source."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from moco_nb.ir import Array, Value
+from moco_nb.canonical import ops
+from moco_nb.canonical.interpreter import Observer
+from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.ir.emitter import flattened
+from moco_nb.measures import Error, masked
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Criterion, Error
+from moco_nb.verify.measures import Criterion
 from moco_nb.verify.models import Feed, Model
+from moco_nb.verify.streams import Trial, carried
+
+Simulation = list[tuple[list[Array], list[Array]]]
+"""For each of the first few trials, the source's outputs without added rounding and with it."""
 
 _MARGIN = 4
 _PER_TERM, _LEAST, _MOST = 3e-8, 1e-6, 3e-5
 """The share by which adding in another order may move a float32 sum."""
+_LAST_DIGITS = 2.4e-7
+"""Two units in the last place of a float32."""
+_MOST_ELEMENTS = 10**8
+"""A simulation takes no more trials once the interpreter has computed this many numbers."""
+_FEWEST_TRIALS = 4
+_LAYERS = "convolution", "linear", "recurrent"
+_ARITHMETIC = ops.Add, ops.Sub, ops.Mul, ops.Concat, ops.AvgPool, ops.ReduceMean
+
+
+def _is_sum(node: Node) -> bool:
+    is_layer = node.op.family in ("convolution", "linear", "normalization")
+    return is_layer or node.op in (ops.ReduceSum, ops.ReduceMean, ops.AvgPool)
+
+
+def _jitter(graph: Graph, least: float, elsewhere: float) -> Observer:
+    """Moves each float32 sum by a share of at least `least`, and other tensors by `elsewhere`."""
+    sums = {node.output: node for node in flattened(graph.nodes) if _is_sum(node)}
+    random, sizes = np.random.default_rng(0), dict[Value, int]()
+
+    def observe(value: Value, array: Array) -> Array | None:
+        sizes[value], share = array.size, elsewhere
+        if value in sums:
+            terms = sizes.get(sums[value].inputs[0], 0) / max(array.size, 1)
+            share = np.clip(_PER_TERM * terms, least, _MOST)
+        if not share or array.dtype != np.float32:
+            return None
+        moved = array * random.uniform(1 - share, 1 + share, array.shape)
+        # Whole numbers are exact, and may be sizes or indices.
+        return np.where(value in sums or array != np.round(array), moved, array).astype(np.float32)
+
+    return observe
 
 
 class Rounding:
-    """Runs the source in the interpreter twice, once with every sum moved by its rounding."""
+    """Float rounding that the model itself amplifies on one input, as when large sums cancel."""
 
     def __init__(self, reference: Model, feed: Feed, criterion: Criterion) -> None:
         self._reference, self._feed, self._criterion = reference, feed, criterion
 
     @cached_property
     def _spreads(self) -> list[Error]:
-        sums = {
-            node.output: node
-            for node in flattened(self._reference.graph.nodes)
-            if node.op.family in ("convolution", "linear", "normalization")
-            or node.op.name in ("ReduceSum", "ReduceMean", "AvgPool")
-        }
-        random, sizes = np.random.default_rng(0), {}
-
-        def jitter(value: Value, array: Array) -> Array | None:
-            sizes[value] = array.size
-            if value not in sums or array.dtype != np.float32:
-                return None
-            terms = sizes.get(sums[value].inputs[0], 0) / max(array.size, 1)
-            share = np.clip(_PER_TERM * terms, _LEAST, _MOST)
-            return np.asarray(array * random.uniform(1 - share, 1 + share, array.shape), np.float32)
-
+        jitter = _jitter(self._reference.graph, _LEAST, 0)
         try:
             runs = [self._reference.interpret(self._feed, observe) for observe in (None, jitter)]
         except RunFailed:
@@ -56,3 +80,114 @@ class Rounding:
         return (
             error.absolute <= _MARGIN * spread.absolute and error.noise <= _MARGIN**2 * spread.noise
         )
+
+
+def simulate(reference: Model, trials: Sequence[Trial], criterion: Criterion) -> Simulation:
+    """Runs the source in the interpreter with the rounding that the criterion's models have.
+
+    The simulation is empty if the interpreter cannot run the source.
+    """
+    graph, spans = reference.graph, _Spans()
+    try:
+        exact = _replay(reference, trials, spans.observe, spans.is_spent)
+        if criterion.weight_bits:
+            model = Model(_with_rounded_weights(graph, criterion.weight_bits))
+            observe = spans.rounder(graph, criterion.activation_bits)
+        else:
+            model, observe = reference, _jitter(graph, _LAST_DIGITS, _LAST_DIGITS)
+        return list(zip(exact, _replay(model, trials[: len(exact)], observe)))
+    except RunFailed:
+        return []
+
+
+def _replay(
+    model: Model,
+    trials: Sequence[Trial],
+    observe: Observer,
+    is_spent: Callable[[], bool] = lambda: False,
+) -> list[list[Array]]:
+    runs: list[list[Array]] = []
+    for trial in trials:
+        if len(runs) >= _FEWEST_TRIALS and is_spent():
+            break
+        is_next = trial.continues and runs
+        feed = carried(model.graph, trial.feed, runs[-1]) if is_next else trial.feed
+        with np.errstate(all="ignore"):
+            runs.append(model.interpret(feed, observe))
+    return runs
+
+
+def _span(array: Array) -> tuple[float, float]:
+    """The range that a quantiser would give an array: with zero, and without any mask."""
+    live = array[np.isfinite(array)]
+    if live.size and (is_mask := masked(live)) is not None:
+        live = live[~is_mask]
+    return float(live.min(initial=0)), float(live.max(initial=0))
+
+
+def _on_grid(array: Array, step: float) -> Array:
+    if not step:
+        return array
+    rounded = np.round(array.astype(np.float32) / step) * step
+    return np.where(np.isfinite(rounded), rounded, array).astype(array.dtype)
+
+
+class _Spans:
+    """The range of each float tensor over some runs, as calibration would find it."""
+
+    def __init__(self) -> None:
+        self._spans: dict[Value, tuple[float, float]] = {}
+        self._elements = 0
+
+    def observe(self, value: Value, array: Array) -> None:
+        self._elements += array.size
+        if array.dtype.kind == "f":
+            (low, high), (least, most) = _span(array), self._spans.get(value, (0, 0))
+            self._spans[value] = min(low, least), max(high, most)
+
+    def is_spent(self) -> bool:
+        return self._elements > _MOST_ELEMENTS
+
+    def rounder(self, graph: Graph, bits: int) -> Observer:
+        """Rounds the tensors that an integer model holds to so many bits."""
+        held = set(graph.outputs)
+        for node in flattened(graph.nodes):
+            if node.op.family in _LAYERS:
+                held.update(node.inputs, node.outputs)
+            elif node.op.family in ("activation", "normalization") or node.op in _ARITHMETIC:
+                held.update(node.outputs)
+
+        def observe(value: Value, array: Array) -> Array | None:
+            if value not in held or value not in self._spans:
+                return None
+            low, high = self._spans[value]
+            return _on_grid(array, (high - low) / (2**bits - 1))
+
+        return observe
+
+
+def _with_rounded_weights(graph: Graph, bits: int) -> Graph:
+    """The graph in Canonical, with each matrix or kernel of floats rounded to so many bits."""
+    rounded: dict[Value, Value] = {}
+
+    def operand(value: Value | None) -> Value | None:
+        if not (value and value.const and value.dtype.startswith("float")):
+            return value
+        if sum(size > 1 for size in value.static_shape) < 2 and value.rank != 2:
+            return value
+        if value not in rounded:
+            step = max(map(abs, _span(value.array))) / (2 ** (bits - 1) - 1)
+            rounded[value] = Value.constant(_on_grid(value.array, step))
+        return rounded[value]
+
+    def rebuilt(part: Graph) -> Graph:
+        nodes = [
+            node.replace(
+                inputs=tuple(map(operand, node.inputs)), regions=tuple(map(rebuilt, node.regions))
+            )
+            for node in flattened(part.nodes)
+            if not all(value.const for value in node.outputs)
+        ]
+        return part.replace(nodes=nodes)
+
+    return rebuilt(graph)
