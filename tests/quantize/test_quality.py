@@ -87,7 +87,7 @@ def cancelling(b, x):
 
 
 def test_a_ruined_output_is_announced_and_the_table_shows_where():
-    with pytest.warns(RuntimeWarning, match="variation of 'y' in noise.*lost at 'relu_1'"):
+    with pytest.warns(RuntimeWarning, match="signal-to-noise ratio of .*lost at 'relu_1'"):
         result = quantized(network(cancelling))
     assert any("min_snr=" in note for note in result.notes)
     table = result.damage()

@@ -17,13 +17,14 @@ from moco_nb.passes.quantize.outputs import protect_outputs
 from moco_nb.passes.quantize.plan import Plan
 from moco_nb.passes.quantize.prepare import check_request, prepare_for_integers, widen_weights
 from moco_nb.passes.quantize.ranges import choose_ranges
-from moco_nb.passes.quantize.rounding import compensate_rounding, correct_biases
+from moco_nb.passes.quantize.rounding import compensate_rounding, correct_biases, keep_clusters
 from moco_nb.passes.quantize.storage import check_savings, shrink_weights
 from moco_nb.rewrite import GraphPass, Pass
 
 _IO_DTYPES = {"int8": ("int8", "uint8"), "int16x8": ("int16",)}
 _INTEGER_STEPS = (
     (calibrate, "Runs the samples, and records what each tensor holds."),
+    (keep_clusters, "Rounds clustered weights so that they still share a few values."),
     (equalize_channels, "Rescales channels between layers to fill their tensor's range."),
     (choose_ranges, "Picks the ranges that give the least error."),
     (protect_outputs, "Keeps in float a last op whose result one scale would erase."),

@@ -59,6 +59,11 @@ def _ceilings(plan: Plan, graph: Graph) -> Array:
     count = 1 + max(int(labels.max()) for _, labels in plan.channels.values())
     shares = np.full(count, 1 / _LARGEST_GAIN)
     shares[PINNED] = 1
+    for node in plan.nodes(graph):
+        # Clustered weights are rounded already. Their scales can take a gain on a whole row only.
+        is_rounded = node.output in plan.weights and Layer(node).inputs > 1
+        if is_rounded and (read := plan.channels.get(node.inputs[0])):
+            shares[read.labels] = 1
     for value, (_, labels) in plan.channels.items():
         producer = graph.producers[value]
         is_clamped = producer.op in kernels.CLAMPS
@@ -133,12 +138,17 @@ def _rescaled(plan: Plan, node: Node) -> Node:
     if before is None and after is None:
         return node
     layer = Layer(node)
-    matrices = layer.matrices()
+    matrices, rounded = layer.matrices(), plan.weights.get(node.output)
+    row_gains = np.ones((layer.groups, 1, 1), np.float32)
     if before is not None:
         matrices = matrices / layer.by_column(before)
+        row_gains = row_gains / layer.by_column(before)[..., :1]
         if moments := plan.moments.get(node.output):
             moments.rescale(before)
     if after is not None:
         matrices = matrices * after.reshape(layer.groups, -1, 1)
+        row_gains = row_gains * after.reshape(layer.groups, -1, 1)
         bias = bias and stored(bias, layer.bias() * after.ravel())
+    if rounded:
+        plan.weights[node.output] = rounded._replace(scales=rounded.scales * row_gains)
     return node.replace(inputs=(x, stored(weights, layer.weights_from(matrices)), bias))

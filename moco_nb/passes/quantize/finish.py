@@ -79,8 +79,6 @@ def _warn_of_ruin(plan: Plan, damage: dict[Value, Damage], log: Log) -> None:
             continue
         if found.snr < _RUINED_DB:
             harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"
-        elif _loses_variation(plan, value, found):
-            harm = f"buries much of the variation of {name!r} in noise"
         elif _loses_channels(plan, value, found):
             harm = f"erases channel {found.worst_channel} of {name!r}"
         else:
@@ -107,16 +105,6 @@ def _steepest_fall(graph: Graph, damage: dict[Value, Damage]) -> Damage:
             if value in damage:
                 falls[value] = inherited[value] - damage[value].snr
     return damage[max(falls, key=falls.__getitem__)]
-
-
-def _loses_variation(plan: Plan, value: Value, damage: Damage) -> bool:
-    """A large constant part keeps the ratio high even where nothing else survives."""
-    seen = plan.observed.get(value)
-    if not seen or seen.count < TELLING_ROWS or not seen.is_bounded:
-        return False
-    rows = seen.rows.astype(float)
-    noise = (rows**2).mean() / 10 ** (damage.snr / 10)
-    return bool(0 < rows.var(axis=0).mean() < 4 * noise)
 
 
 def _loses_channels(plan: Plan, value: Value, damage: Damage) -> bool:

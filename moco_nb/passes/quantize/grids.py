@@ -42,32 +42,10 @@ def symmetric_grid(scales: Array, axis: int | None = 0) -> Quantization:
     return Quantization(tuple(scales.ravel().tolist()), (0,) * scales.size, axis)
 
 
-def weight_scales(rows: Array) -> Array:
-    """A column with the scale of each row. Weights that were trained on a grid keep that grid."""
-    largest = np.abs(rows).max(axis=1, keepdims=True)
-    largest[largest == 0] = largest.max() or 1
-    levels = np.full_like(largest, WEIGHT_LIMIT)
-    unsettled = np.arange(len(rows))
-    if _lattice_levels(rows[:4, :64] / largest[:4]).any(axis=0).all():
-        fits = _lattice_levels(rows[:, :64] / largest)
-        for count in range(WEIGHT_LIMIT, 0, -1):
-            tried = unsettled[fits[count - 1, unsettled]]
-            exact = tried[_are_whole(rows[tried] / largest[tried] * count)]
-            levels[exact], unsettled = count, np.setdiff1d(unsettled, exact)
-    return np.asarray(np.maximum(largest / levels, SMALLEST_SCALE), np.float32)
-
-
-def _lattice_levels(fractions: Array) -> Array:
-    """For each count from 1, whether each row holds only multiples of 1 / count."""
-    return np.array([_are_whole(fractions * n) for n in range(1, WEIGHT_LIMIT + 1)])
-
-
-def _are_whole(rows: Array) -> Array:
-    return np.asarray((np.abs(rows - np.rint(rows)) < 1e-3).all(axis=1))
-
-
 def nearest(weights: Array, scales: Array) -> Array:
-    return np.asarray(np.rint(weights / scales).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT), np.int8)
+    whole = weights / scales
+    np.rint(whole, out=whole).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT, out=whole)
+    return np.asarray(whole, np.int8)
 
 
 def stored(like: Value, data: Array, grid: Quantization | None = None) -> Value:

@@ -37,6 +37,14 @@ class Layer:
         by_tap = matrices.reshape(self.outputs, self.inputs, self.taps)
         return (by_tap.mT if self._channels_last else by_tap).reshape(self._weights.static_shape)
 
+    def rows(self, matrices: Array) -> Array:
+        """Matrices as [outputs, taps * inputs in a group], the order in which kernels read them."""
+        return matrices.reshape(self.outputs, self.inputs, self.taps).mT.reshape(self.outputs, -1)
+
+    def matrices_from(self, rows: Array) -> Array:
+        by_input = rows.reshape(self.outputs, self.taps, self.inputs).mT
+        return by_input.reshape(self.groups, -1, self.inputs * self.taps)
+
     def bias(self) -> Array:
         bias = self.node.inputs[2]
         return np.broadcast_to(bias.array if bias else np.float32(0), self.outputs)

@@ -13,13 +13,19 @@ from moco_nb.passes.quantize.grids import LARGEST
 from moco_nb.passes.quantize.layers import Layer
 
 _KEPT_ELEMENTS = 2**15
-_FEWEST_ROWS = 64
-_MOST_PEAKS = 128
+_USUAL_ROWS, _USUAL_PEAKS, _FEWEST_ROWS = 64, 128, 4
 _WIDEST_BLOCK = 576
+WORKING_ELEMENTS = 2**21
+"""The size that arrays of statistics are kept to, unless the weights themselves are larger."""
 _PATCHES_PER_PRODUCT = 512
 _PLACES_AT_FIRST, _PLACES_LATER = 96, 16
 """In each batch item."""
 _VECTOR = 1024
+
+
+def _affordable(rows: int, width: int) -> int:
+    """This many rows, or fewer if they are very wide."""
+    return min(rows, max(WORKING_ELEMENTS // width, _FEWEST_ROWS))
 
 
 class Observed:
@@ -41,12 +47,13 @@ class Observed:
             return
         array = array[..., None] if self.axis is None else np.moveaxis(array, self.axis, -1)
         items = array.reshape(len(array) if array.ndim > 1 else 1, -1, array.shape[-1])
+        most_peaks = _affordable(_USUAL_PEAKS, array.shape[-1])
         for low, high in zip(_extreme(np.minimum, items), _extreme(np.maximum, items)):
-            if self._items < _MOST_PEAKS:
+            if self._items < most_peaks:
                 self._lows.append(low)
                 self._highs.append(high)
             else:
-                slot = self._items % _MOST_PEAKS
+                slot = self._items % most_peaks
                 self._lows[slot] = np.minimum(self._lows[slot], low)
                 self._highs[slot] = np.maximum(self._highs[slot], high)
             self._items += 1
@@ -55,7 +62,7 @@ class Observed:
     def _keep_some(self, rows: Array, rng: np.random.Generator) -> None:
         """Every row so far has the same chance of being kept, which halves when space runs out."""
         self.count += len(rows)
-        room = 2 * max(_KEPT_ELEMENTS // rows.shape[1], _FEWEST_ROWS)
+        room = 2 * max(_KEPT_ELEMENTS // rows.shape[1], _affordable(_USUAL_ROWS, rows.shape[1]))
         while self._kept + len(rows) * self._share > room:
             self._share /= 2
             self._rows = [self.rows[::2].copy()] if self._rows else []
@@ -108,13 +115,16 @@ class Moments:
     """The mean and covariance of what a layer's weights multiply.
 
     The columns of a wide matrix are cut into blocks, and covariance is kept only within each.
+    The blocks are narrow enough that their covariances take no more room than the weights.
     """
 
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self.columns = layer.inputs * layer.taps
-        self._blocks = -(-self.columns // _WIDEST_BLOCK)
+        widest = max(WORKING_ELEMENTS * 2 // self.columns, layer.outputs // layer.groups)
+        self._blocks = -(-self.columns // min(widest, _WIDEST_BLOCK))
         self._width = -(-self.columns // self._blocks)
+        self._batch = _affordable(_PATCHES_PER_PRODUCT, layer.groups * self.columns // 2 + 1)
         self.count = 0
         self._pending: list[Array] = []
         self._centre = self._sum = self._products = np.zeros((), np.float32)
@@ -125,7 +135,7 @@ class Moments:
             has_enough = self.count >= max(4 * self._width, _PATCHES_PER_PRODUCT)
             places = _PLACES_LATER if has_enough else _PLACES_AT_FIRST
             self._pending.append(self._layer.patches(x, places * len(x), rng))
-        if sum(map(len, self._pending)) >= _PATCHES_PER_PRODUCT:
+        if sum(map(len, self._pending)) >= self._batch:
             self.flush()
 
     def flush(self) -> None:
@@ -137,9 +147,10 @@ class Moments:
         if not self.count:
             # Products are taken about a first guess at the mean, or float32 would cancel.
             self._centre = blocks.mean(axis=2, keepdims=True)
+            self._products = np.zeros((len(blocks), self._width, self._width), np.float32)
         blocks = np.subtract(blocks, self._centre, order="C")  # else the product is not BLAS's
         self._sum = self._sum + blocks.sum(axis=2, keepdims=True)
-        self._products = self._products + blocks @ blocks.mT
+        self._products += blocks @ blocks.mT
         self.count += len(patches)
 
     def rescale(self, channel_gains: Array) -> None:
@@ -166,8 +177,8 @@ class Moments:
         variance = np.maximum(squares - (self._sum / self.count) ** 2, 0)
         return np.asarray(self.from_blocks(variance).mT * self._gains**2)
 
-    @property
-    def covariance(self) -> Array:
-        """[groups * blocks, width, width]."""
-        offset, gains = self._sum / self.count, self.in_blocks(self._gains.mT)
-        return np.asarray((self._products / self.count - offset * offset.mT) * gains * gains.mT)
+    def covariance(self, blocks: slice) -> Array:
+        """[blocks, width, width], for some of the `groups * blocks`."""
+        offset, gains = self._sum[blocks] / self.count, self.in_blocks(self._gains.mT)[blocks]
+        products = self._products[blocks] / self.count
+        return np.asarray((products - offset * offset.mT) * gains * gains.mT)

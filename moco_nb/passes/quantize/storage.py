@@ -9,9 +9,10 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Op, Quantization, Value
 from moco_nb.options import Options
-from moco_nb.passes.quantize.grids import nearest, stored, symmetric_grid, weight_scales
+from moco_nb.passes.quantize.grids import nearest, stored, symmetric_grid
 from moco_nb.passes.quantize.kernels import ARITHMETIC, WEIGHTED, is_real
 from moco_nb.passes.quantize.plan import is_kept_float
+from moco_nb.passes.quantize.scales import weight_scales
 from moco_nb.rewrite import Log, Match, Replacement, RulePass
 
 Shrunk = tuple[Array, Quantization | None] | None
@@ -35,7 +36,7 @@ def _as_int8(array: Array, op: Op) -> Shrunk:
     if array.size < _FEWEST_INT8_WEIGHTS or array.ndim < 2 or not np.isfinite(array).all():
         return None
     rows = array.reshape(len(array) if op in WEIGHTED else 1, -1)
-    scales = weight_scales(rows)
+    scales = weight_scales(rows, is_summed=op in WEIGHTED)
     grid = symmetric_grid(scales, 0 if op in WEIGHTED else None)
     return nearest(rows, scales).reshape(array.shape), grid
 
