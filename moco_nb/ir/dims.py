@@ -24,6 +24,7 @@ class _Symbol(str):
     label: str | None = None
     is_only_of_label: bool = False
     """Whether every symbol that has this flag and this label is the same size."""
+    minimum_of: tuple[Dim, Dim] | None = None
     broadcast_of: frozenset[Sym] = frozenset()
     """The sizes that were broadcast against each other to give this one."""
 
@@ -71,7 +72,9 @@ class Sym:
             return unknown()
         whole = _collect((symbols, n // other) for symbols, n in self.terms.items())
         rest = self - whole * other
-        return whole if isinstance(rest, int) else whole + _derived("({})//{}", rest, other)
+        if isinstance(rest, int):
+            return whole
+        return whole + _dim_of(_derived("({})//{}", rest, other))
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return unknown()
@@ -106,23 +109,26 @@ def _new(text: str | None, label: str | None, is_only_of_label: bool = False) ->
     return symbol
 
 
+def _dim_of(symbol: _Symbol) -> Sym:
+    return Sym({(symbol,): 1})
+
+
 def named(name: str) -> Sym:
     """A size that equals every other that is made from this name."""
-    return Sym({(_new(repr(name), name, True),): 1})
+    return _dim_of(_new(repr(name), name, True))
 
 
 def unknown(label: str | None = None) -> Sym:
     """A size that equals no other, even one that has the same label."""
-    return Sym({(_new(None, label),): 1})
+    return _dim_of(_new(None, label))
 
 
-def _derived(formula: str, *operands: Dim) -> Sym:
+def _derived(formula: str, *operands: Dim) -> _Symbol:
     """A size that no polynomial gives. The same formula of the same sizes gives the same one."""
     label = formula.format(*operands)
     has_label = all(map(knowledge, operands)) and len(label) <= _LONGEST_LABEL
     text = f"[{formula.format(*map(_text, operands))}]"
-    symbol = _new(text, label if has_label else None, all(map(is_told_by_label, operands)))
-    return Sym({(symbol,): 1})
+    return _new(text, label if has_label else None, all(map(is_told_by_label, operands)))
 
 
 def is_told_by_label(dim: Dim) -> bool:
@@ -181,13 +187,22 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return a
     if is_nonnegative(a - b):
         return b
-    return _derived("min({},{})", *sorted((a, b), key=lambda d: (-knowledge(d), str(d), _text(d))))
+    a, b = sorted((a, b), key=lambda dim: (-knowledge(dim), str(dim), _text(dim)))
+    symbol = _derived("min({},{})", a, b)
+    symbol.minimum_of = a, b
+    return _dim_of(symbol)
 
 
-def _is_capped(dim: Sym, whole: Sym) -> bool:
-    """Whether `dim` is min(n, whole) for an n above 1, so that it is 1 only if `whole` is."""
-    cap = _text(dim).removeprefix("[min(").partition(",")[0]
-    return cap.isdecimal() and int(cap) > 1 and dim == minimum(int(cap), whole)
+def _uncapped(dim: Sym) -> Sym | None:
+    """The `whole` of min(n, whole) for an n above 1, as that is 1 only if `whole` is."""
+    symbol = _as_symbol(dim)
+    cap, whole = symbol.minimum_of if symbol and symbol.minimum_of else (0, 0)
+    return whole if isinstance(cap, int) and cap > 1 and isinstance(whole, Sym) else None
+
+
+def _as_symbol(dim: Sym) -> _Symbol | None:
+    (symbols, n), *more = dim.terms.items()
+    return symbols[0] if not more and n == 1 and len(symbols) == 1 else None
 
 
 def fits_int32(dim: Dim) -> bool:
@@ -222,7 +237,7 @@ def unify(a: Dim, b: Dim) -> Dim:
         return a
     if isinstance(a, int) and isinstance(b, int):
         raise InvalidModel(f"sizes {a} and {b} must be equal")
-    return max(a, b, key=knowledge)
+    return max(a, b, key=lambda dim: (knowledge(dim), is_told_by_label(dim)))
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -245,7 +260,7 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if isinstance(a, Sym) and isinstance(b, Sym):
-        return a if _is_capped(b, a) else b if _is_capped(a, b) else _either(a, b)
+        return _either(a, b)
     return unify(a, b)
 
 
@@ -254,18 +269,22 @@ def _either(a: Sym, b: Sym) -> Sym:
 
     It remembers its parts, so that adding one mask in layer after layer gives one size.
     """
-    parts = _broadcast_parts(a) | _broadcast_parts(b)
-    label = str(a) if knowledge(a) and look_alike(a, b) else None
-    symbol = _new(f"[either({','.join(sorted(map(_text, parts)))})]", label)
-    if symbol.startswith("["):  # A symbol with too many parts has a random text, and forgets them.
-        symbol.broadcast_of = parts
-    return Sym({(symbol,): 1})
+    both = {*broadcast_parts(a), *broadcast_parts(b)}
+    parts = [dim for dim in both if _uncapped(dim) not in both]
+    if len(parts) == 1:
+        return parts[0]
+    is_labelled = knowledge(parts[0]) and all(look_alike(dim, parts[0]) for dim in parts)
+    text = f"[either({','.join(sorted(map(_text, parts)))})]"
+    symbol = _new(text, str(parts[0]) if is_labelled else None)
+    if symbol == text:  # A symbol of too many parts has a random text, and forgets them.
+        symbol.broadcast_of = frozenset(parts)
+    return _dim_of(symbol)
 
 
-def _broadcast_parts(dim: Sym) -> frozenset[Sym]:
-    (symbols, n), *more = dim.terms.items()
-    is_symbol = not more and n == 1 and len(symbols) == 1
-    return (is_symbol and symbols[0].broadcast_of) or frozenset([dim])
+def broadcast_parts(dim: Sym) -> frozenset[Sym]:
+    """The open sizes whose broadcast this one is; for most sizes, just itself."""
+    symbol = _as_symbol(dim)
+    return symbol.broadcast_of if symbol and symbol.broadcast_of else frozenset([dim])
 
 
 def fixed_sizes(shape: Sequence[Dim] | None) -> list[int] | None:

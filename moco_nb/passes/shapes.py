@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
+from functools import reduce
 from itertools import groupby
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Dim, Graph, Value
+from moco_nb.ir import Dim, Graph, Sym, Value, dims
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 
 
@@ -26,20 +28,37 @@ def _fold_shapes(graph: Graph, log: Log) -> Graph:
         if m.graph not in holders:
             holders[m.graph] = _open_sizes(m.graph)
         holder, sizes, dtype = holders[m.graph], m.output.elements.ravel().tolist(), m.output.dtype
-        if not all(isinstance(size, int) or size in holder for size in sizes):
+        if not all(isinstance(size, int) or _is_held(size, holder) for size in sizes):
             return None
+
+        def read(run: Sequence[Dim]) -> Value:
+            x, axes = holder[run[0]][0], [holder[size][1] for size in run]
+            return m.b.gather(m.b.shape(x, dtype), axes if m.output.rank else axes[0])
+
+        def broadcast(size: Sym) -> Value:
+            in_order = [part for part in reversed(holder) if part in dims.broadcast_parts(size)]
+            read_sizes = [read([part]) for part in in_order]
+            return reduce(lambda one, other: m.b.where(m.b.equal(one, 1), other, one), read_sizes)
+
         parts = []
         for x, run in groupby(sizes, lambda size: holder.get(size, (None,))[0]):
-            if x is None:
-                parts.append(m.b.const(list(run), dtype))
-            else:
-                axes = [holder[size][1] for size in run]
-                parts.append(m.b.gather(m.b.shape(x, dtype), axes if m.output.rank else axes[0]))
+            if x is not None:
+                parts.append(read(list(run)))
+                continue
+            for is_fixed, same in groupby(run, lambda size: isinstance(size, int)):
+                parts += [m.b.const(list(same), dtype)] if is_fixed else map(broadcast, same)
         result = m.b.concat(parts, 0)
         made.update(node.output for node in m.b.nodes)
         return result
 
     return sweep.run(graph, log)
+
+
+def _is_held(size: Sym | None, holder: Container[Dim]) -> bool:
+    """Whether an input has this size, or inputs have the sizes whose broadcast it is."""
+    return size is not None and (
+        size in holder or all(part in holder for part in dims.broadcast_parts(size))
+    )
 
 
 def _open_sizes(graph: Graph) -> dict[Dim, tuple[Value, int]]:

@@ -119,6 +119,7 @@ _TO_THE_OTHERS_SIZE = {
     "expand": "shape = Shape(b)  y = Expand(a, shape)",
     "sum": "z = Add(a, b)  y = Shape(z)",
     "difference": "p = Shape(a)  q = Shape(b)  y = Sub(q, p)",
+    "sum of three": "z = Add(a, b)  w = Mul(z, a)  s = Shape(w)  y = Reshape(w, s)",
     "comparison": "p = Shape(a)  q = Shape(b)  y = Equal(q, p)",
     "crop": "p = Shape(a)  zeros = Sub(p, p)  z = Slice(b, zeros, p)  w = Relu(z)  y = Neg(w)",
 }
