@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,18 +21,38 @@ class Outcome(NamedTuple):
 
 
 def execute(argv: Sequence[str]) -> Outcome:
-    arguments = parser().parse_args(argv)
+    return _run(_parse(argv))
+
+
+def _parse(argv: Sequence[str]) -> Namespace:
+    if any("\0" in word for word in argv):  # %moco can pass one, though no shell can.
+        raise UsageError("An argument holds a NUL character.")
+    return parser().parse_args(argv)
+
+
+def _run(arguments: Namespace) -> Outcome:
     from moco_nb.cli import commands  # after parsing, so that --help needs no numpy
 
     outcome: Outcome = getattr(commands, arguments.command)(arguments)
     return outcome
 
 
+def _writes_to_stdout(arguments: Namespace) -> bool:
+    """With `-o /dev/stdout` the messages must not be mixed into the file."""
+    try:
+        destination = os.stat(getattr(arguments, "destination", None) or "")
+        return os.path.samestat(destination, os.fstat(sys.stdout.fileno()))
+    except OSError:
+        return False
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """0 on success, 1 for a failed conversion or check, 2 for a mistake in the arguments."""
     try:
-        outcome = execute(sys.argv[1:] if argv is None else argv)
-        print(outcome.text, flush=True)
+        arguments = _parse(sys.argv[1:] if argv is None else argv)
+        messages = sys.stderr if _writes_to_stdout(arguments) else sys.stdout
+        outcome = _run(arguments)
+        print(outcome.text, file=messages, flush=True)
     except MocoError as error:
         print(f"moco-nb: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import mmap
 import os
+import stat
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -25,6 +28,28 @@ _LARGEST_IN_MEMORY = 2**29
 _SMALLEST_THREADED = 2**23
 _LARGEST_PIECE = 2**22
 _TILE = 16
+
+
+def checked_path(given: Any) -> Path:
+    """A path argument with `~` expanded. Raises UsageError for what no file can be called."""
+    try:
+        if not (encoded := os.fsencode(given)) or b"\0" in encoded:
+            raise ValueError
+    except (TypeError, ValueError):
+        raise UsageError(f"{given!r} is not a path.") from None
+    return Path(os.path.expanduser(os.fsdecode(given)))
+
+
+def result_name(source: Path, target: str) -> str:
+    """What the conversion of a source is called when it is saved to a folder."""
+    return f"{source.parent.name if source.name == 'saved_model.pb' else source.stem}.{target}"
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.") from None
 
 
 def snapshot(path: Path) -> memoryview:
@@ -82,7 +107,7 @@ def write_chunks(file: BinaryIO, chunks: Sequence[Chunk]) -> None:
     """A large file is written by two threads: one computes weights while the other writes."""
     offsets = list(accumulate(map(chunk_size, chunks), initial=0))
     if offsets[-1] < _SMALLEST_THREADED:
-        file.writelines(piece for chunk in chunks for piece in _pieces(chunk))
+        write_stream(file, chunks)
         return
     jobs, lock, failures = list(zip(chunks, offsets))[::-1], threading.Lock(), list[BaseException]()
 
@@ -114,22 +139,83 @@ def joined(chunks: Sequence[Chunk]) -> bytes:
     return file.getvalue()
 
 
+def write_stream(file: BinaryIO, chunks: Sequence[Chunk]) -> None:
+    """Writes from the file's current position and never seeks, as a pipe needs."""
+    for piece in (piece for chunk in chunks for piece in _pieces(chunk)):
+        rest = memoryview(piece)
+        while rest:
+            written = file.write(rest)  # An unbuffered file may take only a part.
+            if written is None and isinstance(file, io.RawIOBase):
+                raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+            rest = rest[len(rest) if written is None else written :]
+
+
+def only_file(files: Files) -> Sequence[Chunk]:
+    """The model's contents, for a destination that has no room for a data file beside it."""
+    chunks, *beside = files.values()
+    if beside:
+        raise UsageError("This model is too large for one file. Use save() with a file's path.")
+    return chunks
+
+
 def save_atomically(folder: Path, files: Files) -> None:
+    """Replaces regular files only once all are whole. A pipe or a device is written into."""
+    model = folder / next(iter(files))
+    try:
+        if (stream := _stream_at(model)) is None:
+            _replace_files(folder, files)
+        else:
+            chunks = only_file(files)
+            with open(stream, "wb", closefd=isinstance(stream, Path)) as file:
+                write_stream(file, chunks)
+    except OSError as error:
+        raise UsageError(f"Cannot write {model}: {error.strerror}.") from None
+
+
+def _stream_at(path: Path) -> Path | int | None:
+    """The pipe, device or open descriptor that a path names; None for a regular file or none.
+
+    /dev/stdout may lead to a regular file, which its owner goes on using through the descriptor.
+    """
+    try:
+        is_regular = stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        return None
+    link = path
+    while link.parent.resolve() != Path("/dev/fd").resolve():
+        if not link.is_symlink():
+            return None if is_regular else path
+        link = link.parent / link.readlink()
+    return int(link.name)
+
+
+def _replace_files(folder: Path, files: Files) -> None:
     """Writes every file under a temporary name, then renames them, the model last."""
     staged: dict[Path, Path] = {}
     try:
         for name, chunks in files.items():
+            if _stream_at(folder / name) is not None:
+                raise UsageError(f"Cannot write {folder / name}: it is not a regular file.")
             path = (folder / name).resolve()
             staged[path] = path.with_name(f".moco-{os.urandom(6).hex()}.tmp")
             with staged[path].open("xb") as file:
+                if path.exists():
+                    _inherit_access(path, staged[path])
                 write_chunks(file, chunks)
-            if path.is_file():
-                staged[path].chmod(path.stat().st_mode)
         for path, temporary in reversed(staged.items()):
             temporary.replace(path)
-    except OSError as error:
-        raise UsageError(f"Cannot write {folder / next(iter(files))}: {error.strerror}.") from None
     finally:
         for temporary in staged.values():
-            if temporary.exists():
-                temporary.unlink()
+            temporary.unlink(missing_ok=True)
+
+
+def _inherit_access(earlier: Path, new: Path) -> None:
+    """Renaming ignores the permissions of the file that it replaces, so they are honoured here."""
+    if not os.access(earlier, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    before, now = earlier.stat(), new.stat()
+    if (before.st_uid, before.st_gid) != (now.st_uid, now.st_gid):
+        with suppress(OSError):  # Only root may give a file away.
+            os.chown(new, -1, before.st_gid)
+            os.chown(new, before.st_uid, -1)
+    new.chmod(before.st_mode)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from moco_nb.errors import InvalidModel, MocoError, UsageError
+from moco_nb.formats.files import checked_path
 from moco_nb.formats.tensorflow import SCHEMA
 from moco_nb.formats.tensorflow.tensors import dtype_of, shape_of
 from moco_nb.ir import Graph, TensorType
@@ -31,7 +31,7 @@ class Info(NamedTuple):
 
 def _text(path: str | os.PathLike[str]) -> str:
     try:
-        return Path(path).expanduser().read_text("utf-8-sig")
+        return checked_path(path).read_text("utf-8-sig")
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -11,7 +11,7 @@ from textwrap import wrap
 from typing import NamedTuple
 
 from moco_nb.errors import UsageError
-from moco_nb.formats.files import save_atomically
+from moco_nb.formats.files import checked_path, save_atomically
 from moco_nb.ir import Graph, Node
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
@@ -59,7 +59,7 @@ class Picture:
         return _image(self._page, self._text) + self._regions
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        path = Path(path).expanduser()
+        path = checked_path(path)
         if path.suffix.lower() != ".svg":
             raise UsageError(f"A picture is saved as .svg, not as {path.name!r}.")
         save_atomically(path.parent, {path.name: [self._page.svg.encode()]})
