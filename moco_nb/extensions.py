@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, TypeVar
 
+from moco_nb import collector
 from moco_nb.canonical import CANONICAL
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Dialect, Op
@@ -43,7 +44,8 @@ def rule(*roots: Op | str, name: str | None = None) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         pass_ = RulePass(name or function.__name__, function.__doc__ or "Added with moco_nb.rule.")
         USER_PASSES[pass_.name] = pass_
-        return pass_.rule(*ops)(function)
+        pass_.rule(*ops)(collector.as_usual()(function))
+        return function
 
     ops = list(map(_canonical_op, roots))
     return register

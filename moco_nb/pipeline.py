@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
+from moco_nb import collector
 from moco_nb.blockers import Blocker, find_blockers, refusal
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.exporters import exporter
@@ -18,24 +18,8 @@ from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
 
-_MANY_OBJECTS = 500_000
 File = str | os.PathLike[str] | None
 Names = str | Iterable[str] | None
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Graphs have no cycles, and scanning their nodes again and again is quadratic in effect."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
-                gc.freeze()
-                gc.unfreeze()  # they are now in the oldest generation, without a scan
-            gc.enable()
 
 
 def load(
@@ -97,7 +81,7 @@ def _load_with_one_files(source: Any, selection: Selection, info: File, customop
     return graph
 
 
-@_collector_paused()
+@collector.seldom()
 def _load(source: Any, selection: Selection) -> Graph:
     if isinstance(source, Result):
         source = bytes(source)
@@ -107,7 +91,9 @@ def _load(source: Any, selection: Selection) -> Graph:
         selection = _combined(source.metadata.get("selection", selection), selection)
     else:
         opened = open_source(source)
-        graph = import_graph(opened, selection)
+        may_trace_users_code = opened.live is not None or opened.importer == "keras"
+        with collector.as_usual() if may_trace_users_code else nullcontext():
+            graph = import_graph(opened, selection)
     name = graph.name or (opened.path.stem if opened and opened.path else "model")
     metadata = {**graph.metadata, "source": opened, "selection": selection}
     return graph.replace(name=name, metadata=metadata)
@@ -122,7 +108,7 @@ def _combined(first: Selection, then: Selection) -> Selection:
     )
 
 
-@_collector_paused()
+@collector.seldom()
 def convert(source: Any, to: str = "tflite", **keywords: Any) -> Result:
     """Converts a model exactly, or raises a MocoError that says what is in the way.
 
@@ -145,6 +131,7 @@ def convert(source: Any, to: str = "tflite", **keywords: Any) -> Result:
     return Result(history, options)
 
 
+@collector.seldom()
 def run_stages(source: Any, to: str, **keywords: Any) -> tuple[History, Options, list[Blocker]]:
     options = _options(to, keywords)
     known = [*(load.__kwdefaults__ or ()), *Options._fields]
@@ -179,7 +166,8 @@ def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[
 
         if blockers := find_blockers(history.graph, imported, ("canonical",)):
             return history, options, blockers
-        history.run("quantized", quantization_passes(options))
+        with collector.as_usual():  # The samples may come from the user's generator.
+            history.run("quantized", quantization_passes(options))
     history.run(options.to, target.passes(options))
     history.check_skipped_names()
     blockers = find_blockers(history.graph, imported, target.DIALECTS)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from moco_nb import collector
+
 Family: TypeAlias = Literal[
     "convolution",
     "linear",
@@ -90,10 +92,12 @@ class Lowering:
     `op_name`.
     """
 
-    __slots__ = ("function", "keywords")
+    __slots__ = ("function", "keywords", "module")
 
     def __init__(self, function: Rule) -> None:
-        self.function = function
+        self.module = function.__module__ or ""
+        is_built_in = self.module.startswith("moco_nb.")
+        self.function = function if is_built_in else collector.as_usual()(function)
         code = function.__code__
         first = code.co_argcount
         takes_any = code.co_flags & 0x08

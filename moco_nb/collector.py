@@ -1,0 +1,62 @@
+"""Makes Python's cycle collector run less often while graphs are built.
+
+Graphs have no cycles, yet at its usual pace the collector scans their nodes again and again, which
+doubles the time of a large conversion. The user's own code always runs at the usual pace.
+"""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+# These thresholds are not round numbers, so that they can be told from the program's own.
+_BESIDE_OTHER_THREADS = 50_021, 101, 101
+"""Other threads' garbage is still collected, in larger batches."""
+_ALONE = 2**31 - 3, 101, 101
+_MANY_OBJECTS = 500_000
+
+_lock = threading.RLock()
+_requests = Counter[str]()
+_usual = gc.get_threshold()
+
+
+@contextmanager
+def _requesting(pace: str) -> Iterator[None]:
+    _count(pace, 1)
+    try:
+        yield
+    finally:
+        _count(pace, -1)
+
+
+as_usual = partial(_requesting, "as usual")
+"""For code that may make cycles. It overrides `seldom` in every thread."""
+
+
+@contextmanager
+def seldom() -> Iterator[None]:
+    """For code that builds graphs."""
+    if gc.isenabled() and gc.get_threshold()[0] and not _requests["seldom"]:
+        gc.collect(0)  # The caller's fresh garbage must not grow old along with the graphs.
+    with _requesting("seldom"):
+        yield
+        is_alone = gc.isenabled() and gc.get_threshold() == _ALONE
+        if is_alone and gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            # Nothing else ran, so the young objects are graphs. This ages them without a scan.
+            gc.freeze()
+            gc.unfreeze()
+
+
+def _count(pace: str, change: int) -> None:
+    global _usual
+    with _lock:
+        _requests[pace] += change
+        if (current := gc.get_threshold()) not in (_ALONE, _BESIDE_OTHER_THREADS):
+            _usual = current
+        slower = _ALONE if threading.active_count() == 1 else _BESIDE_OTHER_THREADS
+        is_seldom = _requests["seldom"] and not _requests["as usual"] and 0 < _usual[0] < slower[0]
+        gc.set_threshold(*(slower if is_seldom else _usual))
