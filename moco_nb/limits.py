@@ -16,4 +16,4 @@ SPLAT_BYTES = 2**31
 """A constant that a file declares without holding its elements."""
 
 FOLD_GROWTH_BYTES = 2**22
-"""How much larger than its operands a folded constant may be. A larger one stays an op."""
+"""How much larger a folded constant may be than the stored data that it comes from."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from moco_nb import limits
 from moco_nb.errors import InvalidModel, UnknownType
-from moco_nb.ir.constant import Array, Constant
+from moco_nb.ir.constant import Array, Constant, Lineage
 from moco_nb.ir.dims import Sym
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.graph import Origin, Value
@@ -68,12 +68,12 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     consts = [value.const if value else None for value in inputs]
     present = [const for const in consts if const]
     origin = (*[value.origin for value in inputs if value], origin)
-    sizes = [value.type.nbytes for value in outputs]
-    nbytes = sum(filter(None, sizes))
-    if nbytes > _EAGER_BYTES and nbytes - sum(c.nbytes for c in present) > limits.FOLD_GROWTH_BYTES:
-        return
-
     dtypes = [value.dtype for value in outputs]  # holding `outputs` would make a reference cycle
+    sizes = [value.type.size for value in outputs]
+    nbytes = sum([(size or 0) * numpy_dtype(d).itemsize for size, d in zip(sizes, dtypes)])
+    lineage = Lineage.joining([const.traced() for const in present])
+    if _outgrows(present, lineage, sum(filter(None, sizes)), nbytes):
+        return
 
     def compute() -> list[Array]:
         try:
@@ -84,12 +84,29 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     steps = sum([const.steps for const in present])
     is_cheap = nbytes <= _EAGER_BYTES or (op.is_view and not steps)
     if is_cheap or None in sizes or len(outputs) > 1 or steps > _LONGEST_RECIPE:
-        for value, array in zip(outputs, compute()):
-            _make_constant(value, Constant.of(array), origin)
+        folded = list(map(Constant.of, compute()))
     else:
-        (value,) = outputs
-        recipe = Constant(value.dtype, value.static_shape, lambda: compute()[0], steps + 1)
-        _make_constant(value, recipe, origin)
+        folded = [Constant(dtypes[0], outputs[0].static_shape, lambda: compute()[0], steps + 1)]
+    if None in sizes:  # Only now is it known how large the results are.
+        size, nbytes = sum(const.size for const in folded), sum(const.nbytes for const in folded)
+        if _outgrows(present, lineage, size, nbytes):
+            return
+    for value, const in zip(outputs, folded):
+        const.lineage = lineage
+        _make_constant(value, const, origin)
+
+
+def _outgrows(operands: Sequence[Constant], lineage: Lineage, size: int, nbytes: int) -> bool:
+    """Whether a result is too much larger than its operands, or than the data stored behind them.
+
+    The second is counted in elements, so that weights which were widened can still be joined.
+    """
+    growth = limits.FOLD_GROWTH_BYTES
+    if nbytes <= growth or any(nbytes <= const.nbytes for const in operands):
+        return False
+    if nbytes - sum(const.nbytes for const in set(operands)) > growth:
+        return True
+    return not lineage.stores(size - size * growth // nbytes)
 
 
 def _make_constant(value: Value, const: Constant, origin: Origin) -> None:
