@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.elementwise import EACH_ELEMENT
 from moco_nb.canonical.windows import Window, kernel_of, split_shape
-from moco_nb.ir import Node, Value
+from moco_nb.ir import Graph, Node, Value
 from moco_nb.passes.layers import channel_axis
 from moco_nb.passes.matching import is_float
 from moco_nb.rewrite import Match, Replacement, RulePass
@@ -18,6 +20,7 @@ move_pointwise = RulePass(
     "move_pointwise", "Moves 1 x 1 convolutions to where there are fewer pixels or channels."
 )
 _DEEPEST = 6
+_READERS: WeakKeyDictionary[Graph, Counter[tuple[Value, tuple[int, ...]]]] = WeakKeyDictionary()
 
 
 def _is_pointwise(node: Node | None, strides: Sequence[int] | None = None) -> bool:
@@ -55,13 +58,18 @@ def before_smoothing_average(m: Match) -> Replacement:
 def skip_unread_pixels(m: Match) -> Replacement:
     """Where only strided 1 x 1 convolutions read a tensor, the layers before them can stride."""
     x, strides = m.inputs[0], m.attrs["strides"]
-    readers = m.graph.consumers.get(x, [])
-    if math.prod(strides) == 1 or len(readers) != m.graph.use_counts[x] or not readers:
-        return None
-    if not all(_is_pointwise(node, strides) and node.inputs[0] is x for node in readers):
+    if math.prod(strides) == 1 or not 0 < m.graph.use_counts[x] == _readers(m.graph)[x, strides]:
         return None
     thinned = _thinned(m, m.producer(x), 0)
     return thinned and redo(m.b, m.node, thinned, strides=(1,) * len(strides))
+
+
+def _readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:
+    """How many 1 x 1 convolutions read each tensor at each stride, counted once for a graph."""
+    if graph not in _READERS:
+        convs = [node for node in graph.nodes if _is_pointwise(node, node.attrs.get("strides"))]
+        _READERS[graph] = Counter((node.inputs[0], node.attrs["strides"]) for node in convs)
+    return _READERS[graph]
 
 
 def _thinned(m: Match, node: Node | None, depth: int) -> Value | None:
