@@ -33,6 +33,11 @@ class FloatLimits(NamedTuple):
     """Below it, numbers lose digits, and some runtimes read them as zero."""
     largest: float
 
+    def hold(self, numbers: Any) -> bool:
+        """Whether each number would keep all of the dtype's digits."""
+        sizes = np.abs(np.asarray(numbers, np.float64))
+        return bool(np.all((sizes == 0) | (sizes == sizes.clip(*self))))
+
 
 @cache
 def float_limits(name: str) -> FloatLimits:

@@ -26,8 +26,11 @@ USER_PASSES: dict[str, Pass] = {}
 """What `moco_nb.rule` has registered, by name."""
 
 
-def optimise(history: History, channels_last: bool, io_layout: str | None) -> None:
+def optimise(
+    history: History, channels_last: bool, io_layout: str | None, quantize: str | None = None
+) -> None:
     """Takes an imported graph through the stages "canonical", "simplified" and "laid out"."""
+    stored_as = "float16" if quantize == "float16" else None
     simplifications: list[Pass] = [
         remove_identities,
         sink_broadcasts,
@@ -43,13 +46,13 @@ def optimise(history: History, channels_last: bool, io_layout: str | None) -> No
         recognise_norms,
         recognise_dilation,
         fold_padding,
-        fold_into_layers,
+        fold_into_layers.for_weights_stored_as(stored_as),
     ]
     history.run("canonical", [canonicalize])
     history.run("simplified", [fold_constants, fold_shapes])
     history.settle("simplified", simplifications)
     history.run("laid out", layout_passes(channels_last, io_layout))
     history.settle("laid out", simplifications)
-    history.run("laid out", [tune_for_layout, move_pointwise])
+    history.run("laid out", [tune_for_layout.for_weights_stored_as(stored_as), move_pointwise])
     history.settle("laid out", simplifications)
     history.run("laid out", [explain_transposes])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Node, Value
 from moco_nb.ir.dtypes import FLOATS
@@ -28,6 +30,11 @@ def is_all(value: Value, number: float) -> bool:
 
 def scalar(value: Value) -> float | None:
     return value.item if value.const and value.const.size == 1 else None
+
+
+def is_finite(const: Value | None) -> bool:
+    """Whether a constant that a fold computed has not overflowed. An absent one has not."""
+    return const is None or bool(np.isfinite(const.array).all())
 
 
 def is_float(value: Value) -> bool:

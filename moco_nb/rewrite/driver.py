@@ -44,6 +44,11 @@ class Match:
         """The graph or region as it was when the sweep began."""
         return self._sweep.graph
 
+    @property
+    def stored_as(self) -> str | None:
+        """The narrower float in which a later stage will store the weights, if there is one."""
+        return self._sweep.stored_as
+
     def uses(self, value: Value) -> int:
         """How many operands and graph outputs are this value."""
         return self._sweep.uses.get(value, 0)
@@ -83,8 +88,9 @@ class Sweep:
         rules_for: Callable[[Op], Sequence[Rule]],
         log: Log,
         records_refusals: bool = False,
+        stored_as: str | None = None,
     ) -> None:
-        self.graph, self.log = graph, log
+        self.graph, self.log, self.stored_as = graph, log, stored_as
         self.producers: Mapping[Value, Node] = graph.producers
         self.uses: Mapping[Value, int] = graph.use_counts
         self.stands_for: dict[Value, Node] = {}
@@ -156,7 +162,7 @@ class Sweep:
 
     def _sweep_regions(self, node: Node) -> Node:
         regions = tuple(
-            Sweep(region, self._rules_for, self.log, self._records_refusals).run()
+            Sweep(region, self._rules_for, self.log, self._records_refusals, self.stored_as).run()
             for region in node.regions
         )
         return node if regions == node.regions else self._update(node, regions=regions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -26,6 +27,13 @@ class RulePass:
         self.name, self.description = name, description
         self.rules: dict[Op, list[Rule]] = {}
         self._rules_for_any_op: list[Rule] = []
+        self._stored_as: str | None = None
+
+    def for_weights_stored_as(self, dtype: str | None) -> RulePass:
+        """The same pass, whose rules find this dtype in `Match.stored_as`."""
+        other = copy.copy(self)
+        other._stored_as = dtype
+        return other
 
     def rule(self, *roots: Op) -> Callable[[Rule], Rule]:
         """Adds the decorated rule, for these ops or for all. Earlier rules are tried first."""
@@ -46,7 +54,7 @@ class RulePass:
     def run(self, graph: Graph, log: Log) -> Graph:
         if not self._rules_for_any_op and self.rules.keys().isdisjoint(graph.ops):
             return graph
-        return Sweep(graph, self.rules_for, log).run()
+        return Sweep(graph, self.rules_for, log, stored_as=self._stored_as).run()
 
 
 class Legalizer(RulePass):

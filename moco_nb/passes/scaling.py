@@ -1,0 +1,52 @@
+"""Whether a layer's weights can take a scale without overflowing or losing their digits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moco_nb.ir import Array, Value
+from moco_nb.ir.dtypes import float_limits
+
+_SAMPLES = 256
+_FAR_FROM_LIMITS = 2.0**-50, 2.0**50
+_DEAD_SHARE = 2.0**-10
+
+
+def weights_can_take(
+    weights: Value, factors: Array, axis: int, input_axis: int, stored_as: str | None
+) -> bool:
+    """`factors` run along `axis`, which is the output channels' 0 or `input_axis`.
+
+    Each input and each output channel must keep its digits, since any of them may meet numbers
+    that are large enough to make it count. `stored_as` is a dtype that the file will narrow to.
+    """
+    dtype, sizes = stored_as or weights.dtype, np.abs(factors)
+    if not weights.type.size or (dtype != "float16" and _is_far_from_limits(weights, sizes)):
+        return True
+    kernel_axes = tuple(set(range(weights.rank)) - {0, input_axis})
+    before = np.abs(weights.array).max(kernel_axes).astype(np.float64)
+    with np.errstate(all="ignore"):
+        after = before * (sizes if axis else sizes.reshape(-1, 1))
+    if not after.max() <= float_limits(dtype).largest:
+        return False
+    return not any(_underflows(before.max(i), after.max(i), dtype) for i in (0, 1))
+
+
+def _is_far_from_limits(weights: Value, sizes: Array) -> bool:
+    """Settles ordinary float32 layers from a sample, so that their weights need not be read."""
+    assert weights.const
+    if weights.const.steps:
+        return False
+    sample = weights.array.flat[:: weights.const.size // _SAMPLES + 1]
+    low, high = _FAR_FROM_LIMITS
+    peak = float(np.abs(sample).max())
+    return low < peak * float(sizes.min()) and peak * float(sizes.max()) < high
+
+
+def _underflows(before: Array, after: Array, dtype: str) -> bool:
+    """Takes each channel's largest weight. A channel that training has killed does not count."""
+    floor = float_limits(dtype).smallest_normal
+    if dtype != "float16":
+        floor *= 2**24  # Runtimes flush these types' subnormals, so all digits need to be above.
+    is_dead = (before < floor) & (before < _DEAD_SHARE * before.max())
+    return bool(((after > 0) & (after < np.minimum(before, floor)) & ~is_dead).any())
