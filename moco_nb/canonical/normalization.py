@@ -6,16 +6,21 @@ from collections.abc import Iterable
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from moco_nb.canonical.elementwise import Elementwise
 from moco_nb.canonical.functions import Functions
 from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import define, normal_axes, normal_axis, same_shape
 from moco_nb.ir import AxisMap, Value
+from moco_nb.ir.dtypes import float_limits
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 _normalization = partial(define, family="normalization", shape=same_shape)
+_FARTHEST_NARROW_MEAN = 8
+"""In standard deviations from zero: cancelling that costs three bits."""
 
 
 def _decompose_softmax(b: Builder, x: Value, *, axis: int) -> Value:
@@ -61,6 +66,14 @@ def _decompose_lrn(
     return b.mul(x, b.pow(b.add(b.mul(reduce(b.add, shifted), alpha), bias), -beta))
 
 
+def _fits(dtype: str, factor: Value, standard_mean: Value) -> bool:
+    """Whether a batch norm's factors are normal numbers, and its shift cancels few digits."""
+    if not factor.const or not standard_mean.const:
+        return False
+    is_near_zero = bool((np.abs(standard_mean.array) <= _FARTHEST_NARROW_MEAN).all())
+    return is_near_zero and float_limits(dtype).hold(factor.array)
+
+
 Softmax = _normalization("Softmax", decompose=_decompose_softmax)
 LogSoftmax = _normalization("LogSoftmax", decompose=_decompose_log_softmax)
 LayerNorm = _normalization("LayerNorm", decompose=_decompose_layer_norm, axis_map=AxisMap(None))
@@ -98,11 +111,18 @@ class Normalization(Movement, Functions, Elementwise):
         epsilon: float,
         axis: int = -1,
     ) -> Value:
-        """With given statistics, each a vector along `axis`: one Mul and one Add."""
-        factor = self.mul(scale, self.rsqrt(self.add(variance, epsilon)))
+        """With given statistics, each a vector along `axis`: one Mul and one Add.
+
+        These are in the statistics' dtype if that of `x` is too narrow for them.
+        """
+        spread = self.rsqrt(self.add(variance, epsilon))
+        factor = self.mul(scale, spread)
         shift = self.sub(offset, self.mul(mean, factor))
-        factor, shift = (self.along(self.cast(v, x.dtype), axis, x.rank) for v in (factor, shift))
-        return self.add(self.mul(x, factor), shift)
+        dtype = x.dtype
+        if factor.dtype != dtype and not _fits(dtype, factor, self.mul(mean, spread)):
+            dtype = factor.dtype
+        factor, shift = (self.along(self.cast(v, dtype), axis, x.rank) for v in (factor, shift))
+        return self.cast(self.add(self.mul(self.cast(x, dtype), factor), shift), x.dtype)
 
     def local_response_norm(
         self,

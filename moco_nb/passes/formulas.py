@@ -11,6 +11,7 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
 from moco_nb.ir import Node, Op, Value
+from moco_nb.ir.dtypes import float_limits
 from moco_nb.passes.matching import at_hand, either_order, is_close, is_float, scalar, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 
@@ -117,6 +118,7 @@ def _slopes(m: Match, node: Node | None, depth: int = 0) -> _Slopes | None:
         if (factor := at_hand(operands[1])) is None:
             return None
         x, below, above = of(operands[0])
+        factor = factor.astype(np.float64)
         return _Slopes(x, below * factor, above * factor)
     is_negative_part = node.op is ops.Minimum and (found := with_scalar(node)) and found[1] == 0
     if node.op not in _THROUGH_ZERO and not is_negative_part:
@@ -133,6 +135,8 @@ def parametric_relu(m: Match) -> Replacement:
         return None
     slopes = _slopes(m, m.node)
     if not slopes or slopes.x.shape != m.output.shape or np.any(slopes.above != 1):
+        return None
+    if not float_limits(m.output.dtype).hold(slopes.below):
         return None
     if np.size(slopes.below) == 1:
         return m.b.leaky_relu(slopes.x, np.asarray(slopes.below).item())

@@ -28,6 +28,12 @@ _CASTABLE = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64")
 _FIRST_OPSET_TO_CAST = {"float8": 19, "int4": 21, "uint4": 21, "int2": 25, "uint2": 25}
 
 
+@writes(ops.Mul)
+def scale_kept_from_weights(t: Site, x: Value, y: Value) -> Replacement:
+    """onnxruntime folds a second operand into a convolution even if the weights cannot hold it."""
+    return t.become("Mul", y, x) if y.const and t.producer(x, "Conv", sole=True) else None
+
+
 @writes(*_OP_TYPES)
 def same_op(t: Site, *inputs: Value, **attrs: Any) -> Replacement:
     return t.become(_OP_TYPES[t.op], *inputs, **attrs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from moco_nb.canonical import Builder
 from moco_nb.dialects.common.elimination import determinant
+from moco_nb.dialects.common.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
@@ -33,13 +34,16 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    dtype = x.dtype
+    if alpha != 1 or beta not in (0, 1):  # A 16-bit float may hold neither these nor the product.
+        x, y, c = widened(b, x), widened(b, y), c and widened(b, c)
     x = b.move_axis(x, -1, -2) if transA and x.rank > 1 else x
     weights = y if transB else b.transpose(y, (1, 0))
     bias = scaled(b, c, beta) if c and beta else None
     if alpha == 1 and bias and bias.type.shape == weights.shape[:1]:
-        return b.dense(x, weights, bias)
+        return b.cast(b.dense(x, weights, bias), dtype)
     product = scaled(b, b.matmul(x, y, transpose_y=bool(transB)), alpha)
-    return b.add(product, bias) if bias else product
+    return b.cast(b.add(product, bias) if bias else product, dtype)
 
 
 @onnx.op("Einsum")
