@@ -5,18 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.ir import Node, Value, dims
+from moco_nb.ir import Node, Op, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.passes.matching import (
     LAYERS,
     RESHAPES,
     at_hand,
+    is_finite,
     is_float,
     is_weight,
     scalar,
     with_constant,
 )
 from moco_nb.passes.movement import reshape_to
+from moco_nb.passes.scaling import weights_can_take
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.forms import redo
 
@@ -51,16 +53,28 @@ def _has_constant_parameters(layer: Node) -> bool:
     return bool(weights.const and (bias is None or bias.const))
 
 
-def _rescaled(b: Builder, layer: Node, op: object, factor: Value) -> Value:
-    x, weights, bias = layer.inputs
-    apply = b.div if op is ops.Div else b.mul
-    scaled = apply(weights, b.along(factor, 0, weights.rank))
+def _scaled_weights(m: Match, layer: Node, op: Op, factor: Value, axis: int) -> Value | None:
+    """The weights multiplied or divided along an axis, if they can hold the result."""
+    weights, numbers = layer.inputs[1], factor.array.astype(np.float64)
+    if op is ops.Div and not numbers.all():
+        return None
+    input_axis = 1 if layer.op is ops.Dense else channel_axis(layer)
+    factors = 1 / numbers if op is ops.Div else numbers
+    if not weights_can_take(weights, factors, axis, input_axis, m.stored_as):
+        return None
+    scaled = m.b.apply(op, weights, m.b.along(factor, axis, weights.rank))
     scaled.name = weights.name
-    return redo(b, layer, x, scaled, bias and apply(bias, factor))
+    return scaled
 
 
-def _can_divide_by(m: Match, factor: Value) -> bool:
-    return m.node.op is not ops.Div or bool(factor.array.all())
+def _with_scaled_outputs(m: Match, layer: Node, factor: Value) -> Value | None:
+    """The layer, with parameters that stand for the matched Mul or Div after it."""
+    x, _, bias = layer.inputs
+    if not _has_constant_parameters(layer):
+        return None
+    scaled = _scaled_weights(m, layer, m.node.op, factor, 0)
+    bias = bias and m.b.apply(m.node.op, bias, factor)
+    return redo(m.b, layer, x, scaled, bias) if scaled and is_finite(bias) else None
 
 
 @fold_into_layers.rule(ops.MatMul)
@@ -95,12 +109,12 @@ def bias_or_scale(m: Match) -> Replacement:
         return None
     x, weights, bias = layer.inputs
     if m.node.op in (ops.Mul, ops.Div):
-        can_fold = _has_constant_parameters(layer) and _can_divide_by(m, vector)
-        return _rescaled(m.b, layer, m.node.op, vector) if can_fold else None
+        return _with_scaled_outputs(m, layer, vector)
     if bias and not bias.const:
         return None
     vector = m.b.neg(vector) if m.node.op is ops.Sub else vector
-    return redo(m.b, layer, x, weights, m.b.add(bias, vector) if bias else vector)
+    total = m.b.add(bias, vector) if bias else vector
+    return redo(m.b, layer, x, weights, total) if is_finite(total) else None
 
 
 @fold_into_layers.rule(*_ARITHMETIC, ops.Relu, ops.Clip)
@@ -152,29 +166,36 @@ def distant_scale(m: Match) -> Replacement:
     chain: list[Node] = []
     while len(chain) < _LONGEST_SCALED_CHAIN:
         if layer := m.sole_producer(value, *LAYERS):
-            if not _has_constant_parameters(layer):
+            if not (scaled := _with_scaled_outputs(m, layer, m.b.scalar(factor))):
                 return None
-            value = _rescaled(m.b, layer, m.node.op, m.b.scalar(factor))
             for node in reversed(chain):
-                value = redo(m.b, node, value)
-            return value
+                scaled = redo(m.b, node, scaled)
+            return scaled
         if not (linear := m.sole_producer(value, ops.MatMul, ops.Transpose, *RESHAPES)):
+            return None
+        if linear.op is ops.MatMul and not _is_gentle(m, number):
             return None
         chain.append(linear)
         value = linear.inputs[0]
     return None
 
 
-def with_scaled_inputs(b: Builder, layer: Node, x: Value, factor: Value) -> Value | None:
-    """The layer on `x`, with weights that stand for multiplying `x` by a constant first."""
+def _is_gentle(m: Match, number: float) -> bool:
+    """Whether the matched scale leaves in range an operand that it was not meant for."""
+    size = abs(1 / number if m.node.op is ops.Div else number)
+    return 2**-4 <= size <= 1 if m.output.dtype == "float16" else 2**-24 <= size <= 2**24
+
+
+def with_scaled_inputs(m: Match, x: Value, factor: Value, op: Op = ops.Mul) -> Value | None:
+    """The matched layer on `x`, with weights that stand for scaling `x` by a constant first."""
+    layer = m.node
     weights, axis = layer.inputs[1], channel_axis(layer)
     if not weights.const or layer.attrs.get("groups", 1) != 1:
         return None
-    if not (vector := per_channel(b, factor, x, axis)):
+    if not (vector := per_channel(m.b, factor, x, axis)):
         return None
-    scaled = b.mul(weights, vector if layer.op is ops.Dense else b.along(vector, axis, x.rank))
-    scaled.name = weights.name
-    return redo(b, layer, x, scaled)
+    scaled = _scaled_weights(m, layer, op, vector, 1 if layer.op is ops.Dense else axis)
+    return scaled and redo(m.b, layer, x, scaled)
 
 
 @fold_into_layers.rule(*LAYERS)
@@ -182,10 +203,7 @@ def scaled_input(m: Match) -> Replacement:
     scaling = m.sole_producer(0, ops.Mul, ops.Div)
     if not scaling or not is_float(m.output) or not (operands := with_constant(scaling)):
         return None
-    x, factor = operands
-    return with_scaled_inputs(
-        m.b, m.node, x, m.b.div(1, factor) if scaling.op is ops.Div else factor
-    )
+    return with_scaled_inputs(m, *operands, scaling.op)
 
 
 @fold_into_layers.rule(ops.Dense)

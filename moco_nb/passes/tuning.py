@@ -6,7 +6,7 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.passes.layers import with_scaled_inputs
-from moco_nb.passes.matching import at_hand, is_float, with_constant
+from moco_nb.passes.matching import at_hand, is_finite, is_float, with_constant
 from moco_nb.passes.movement import moves_only_units, reshape_to
 from moco_nb.passes.windows import absorbed_zeros
 from moco_nb.rewrite import Match, Replacement, RulePass
@@ -63,4 +63,7 @@ def scale_before_relu(m: Match) -> Replacement:
     array = at_hand(factor)
     if array is None or not np.array_equal(array, array.clip(*_SAFE_SCALES)):
         return None
-    return with_scaled_inputs(m.b, m.node, m.b.relu(m.b.add(x, m.b.div(shift[1], factor))), factor)
+    offset = m.b.div(shift[1], factor)
+    if not offset.const or not is_finite(offset):
+        return None
+    return with_scaled_inputs(m, m.b.relu(m.b.add(x, offset)), factor)
