@@ -19,7 +19,7 @@ from moco_nb.formats.files import Chunk, Files, chunk_size
 from moco_nb.formats.onnx import DTYPE_CODES, PACKED_BITS, message
 from moco_nb.formats.wire import field_header
 from moco_nb.ir import Constant, Graph, Node, Value
-from moco_nb.ir.dims import plain_shape
+from moco_nb.ir.dims import is_told_by_label, plain_shape
 from moco_nb.ir.text import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
@@ -58,7 +58,7 @@ def passes(options: Options) -> list[Pass]:
 def _name_outputs(graph: Graph, log: Log) -> Graph:
     """In ONNX one name is one tensor, and "" is none. This library reads "x:0" as "x"."""
     inputs = dict(zip(graph.input_names, graph.inputs))
-    unique, renamed = UniqueNames([*inputs, *graph.output_names]), {}
+    unique, renamed = UniqueNames([*inputs, *graph.output_names]), dict[str, str]()
     for name, value in zip(graph.output_names, graph.outputs):
         if not name:
             renamed[name] = unique.claim("output")
@@ -163,6 +163,7 @@ class _Writer:
     """Fills in graphs, under names that are unique in the whole model."""
 
     def __init__(self, graph: Graph) -> None:
+        self._main = graph
         self.initializers: dict[str, Constant] = {}
         self._constant_names: dict[object, str] = {}
         self._tensors = UniqueNames(["", *graph.input_names, *graph.output_names])
@@ -178,9 +179,9 @@ class _Writer:
     ) -> None:
         """The last `captures` of `inputs` name tensors of the enclosing graph."""
         proto.name = self._nodes.claim(graph.name or "graph")
-        names = dict(zip(graph.inputs, inputs, strict=True))
+        names, is_end = dict(zip(graph.inputs, inputs, strict=True)), graph is self._main
         for value in graph.inputs[: len(inputs) - captures]:
-            _describe(proto.input, names[value], value)
+            _describe(proto.input, names[value], value, is_end)
         claimed = dict(zip(graph.outputs[::-1], outputs[::-1]))
         for node in graph.nodes:
             for value in node.outputs:
@@ -188,13 +189,13 @@ class _Writer:
                     names[value] = claimed[value]
                 else:
                     names[value] = self._tensors.claim(value.name or f"{node.name}/{node.op.name}")
-                    _describe(proto.value_info, names[value], value)
+                    _describe(proto.value_info, names[value], value, is_end=False)
             self._write_node(proto, node, names)
         for value, name in zip(graph.outputs, outputs):
             if (source := self._name(value, names)) != name:
                 node_name = self._nodes.claim(name)
                 proto.node.add(op_type="Identity", name=node_name, input=[source], output=[name])
-            _describe(proto.output, name, value)
+            _describe(proto.output, name, value, is_end)
 
     def write_first_value(self, proto: Any, input_name: str, first: Constant) -> str:
         """Adds it as an initializer. A node reads it, or onnxruntime would warn that none does."""
@@ -257,7 +258,9 @@ def _attribute(given: Any) -> dict[str, Any]:
     )
 
 
-def _describe(infos: Any, name: str, value: Value) -> None:
+def _describe(infos: Any, name: str, value: Value, is_end: bool) -> None:
+    """onnxruntime shares memory between tensors whose sizes have the same labels. So a label that
+    several sizes bear is written only on the model's own inputs and outputs."""
     if value.type.dtype is None:
         raise UnknownType(f"Cannot convert to onnx: give the dtype of {name!r} with hints=.")
     tensor = infos.add(name=name).type.tensor_type
@@ -265,5 +268,8 @@ def _describe(infos: Any, name: str, value: Value) -> None:
     if (shape := plain_shape(value.type.shape)) is not None:
         tensor.shape.SetInParent()
         add = tensor.shape.dim.add
-        for size in shape:
-            add(dim_value=size) if isinstance(size, int) else add(dim_param=size)
+        for dim, size in zip(value.shape, shape):
+            if isinstance(size, int):
+                add(dim_value=size)
+            else:
+                add(dim_param=size if is_end or is_told_by_label(dim) else None)

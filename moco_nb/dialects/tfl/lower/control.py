@@ -36,7 +36,8 @@ def while_(b: Builder, *state: Value, regions: Sequence[Graph]) -> Sequence[Valu
         return [results[i] for i in changing]
 
     start = [state[i] for i in changing]
-    return whole(b.while_loop(lambda b, *part: b.inline(condition, whole(part))[0], step, start))
+    last = b.while_loop(lambda b, *part: b.inline(condition, whole(part))[0], step, start, body)
+    return whole(last)
 
 
 @tfl.op("STABLEHLO_COMPOSITE", "CALL")
