@@ -29,6 +29,7 @@ from moco_nb.dialects.tf import (  # noqa: F401
     sparse,
     special,
     state,
+    stubs,
 )
 from moco_nb.dialects.tf.dialect import tf
 

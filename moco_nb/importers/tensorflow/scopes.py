@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moco_nb.dialects.tf.containers import Container
+from moco_nb.dialects.tf.stubs import DETECTION
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
 from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
 from moco_nb.formats.tensorflow.tensors import Payload
@@ -18,6 +19,7 @@ from moco_nb.importers.tensorflow.definitions import (
     ordered,
     parse_tensor,
 )
+from moco_nb.importers.tensorflow.markers import stub_of
 from moco_nb.ir import TensorType
 from moco_nb.ir.types import UNKNOWN
 
@@ -148,6 +150,8 @@ class Scope:
             attrs = self._attrs(proto.attr, signature)
         except Unsupported as reason:
             return Definition(name, "_Refused", [UNKNOWN], attrs={"reason": str(reason)})
+        if op == DETECTION and signature is None:
+            return Definition(name, op, [UNKNOWN] * 4, attrs={**attrs, "_tflite_op": op})
         if signature is None:
             return Definition(name, op, [UNKNOWN], attrs=attrs)
         signature.check(attrs, sum([text[:1] != "^" for text in proto.input]))
@@ -204,6 +208,9 @@ class Scope:
             wanted[0] = arguments, 1
         if not names or wanted != [(len(b.parameters), len(b.results)) for b in definition.bodies]:
             raise InvalidModel(f"Node {definition.name!r} does not fit the functions it calls.")
+        function, body = self.library.protos[names[0]], definition.bodies[0]
+        if definition.op in CALLS and (stub := stub_of(function, body, self.library.payload)):
+            definition.op, definition.attrs = stub
 
     def body(
         self,

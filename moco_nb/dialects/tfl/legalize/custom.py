@@ -27,14 +27,16 @@ def custom_operators(names: Collection[str]) -> GraphPass:
         return graph if tuple(nodes) == graph.nodes else graph.replace(nodes=nodes)
 
     def rewritten(node: Node, graph: Graph, log: Log) -> Node:
-        if node.regions:
+        is_stub = _is_stub(node, graph)
+        if node.regions and not is_stub:
             regions = node.regions if node.lowered else tuple([run(r, log) for r in node.regions])
             return node if regions == node.regions else node.replace(regions=regions)
-        if not _is_custom(node, graph, names):
+        if not is_stub and not _is_custom(node, graph, names):
             return node
         attrs = node.attrs
         if "custom_code" not in attrs:
-            attrs = {"custom_code": node.op.name, "custom_options": _flexbuffer(attrs)}
+            code = attrs.get("_tflite_op", node.op.name)
+            attrs = {"custom_code": code, "custom_options": _flexbuffer(attrs)}
         log.notes.append(
             f"{attrs['custom_code']} is a custom operator: the runtime needs a kernel for it."
         )
@@ -42,6 +44,13 @@ def custom_operators(names: Collection[str]) -> GraphPass:
         return Node(tfl["CUSTOM"], node.inputs, outputs, attrs, (), node.name, node.origin)
 
     return GraphPass("custom_operators", "Makes custom operators of chosen and hinted ops.", run)
+
+
+def _is_stub(node: Node, graph: Graph) -> bool:
+    """Whether the source says that the node stands for a custom operator, and nothing lowers it."""
+    if "_tflite_op" not in node.attrs or not any(map(graph.use_counts.get, node.outputs)):
+        return False
+    return any(part.blocker for part in node.lowered or ())
 
 
 def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:
