@@ -21,6 +21,8 @@ from moco_nb.options import Selection
 
 def select(graph: Graph, selection: Selection) -> Graph:
     """State stays an input and an output, unless it is given a value or is cut off."""
+    if "other_signatures" in graph.metadata and (selection.cuts or selection.outputs):
+        graph = graph.replace(metadata={**graph.metadata, "other_signatures": ()})
     pairs = graph.metadata.get("state")
     if not pairs:
         return _cut(graph, selection)

@@ -40,7 +40,7 @@ class GraphBuilder:
     def __init__(self, reserved: Iterable[str], weights: Weights) -> None:
         self.nodes: list[Node] = []
         self.placeholders: list[Value] = []
-        self.variables: set[Value] = set()
+        self.variables: list[Value] = []
         """The constants that are really the first values of variables."""
         self._weights = weights
         self._reserved = set(reserved)
@@ -77,7 +77,7 @@ class GraphBuilder:
             return [Value.constant(step.attrs["value"], name)]
         if not caller and name in self._weights:
             variable = Value.constant(np.asarray(self._weights[name]()), name)
-            self.variables.add(variable)
+            self.variables.append(variable)
             return [variable]
         if op in PLACEHOLDERS:
             if self._depth:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,10 @@ import tensorflow as tf
 
 from moco_nb.errors import MocoError, Unsupported, UsageError
 from moco_nb.formats.tensorflow import graphs
+from moco_nb.importers.tensorflow.effects import assigned_variables
+from moco_nb.importers.tensorflow.markers import MARKERS
 from moco_nb.importers.tensorflow.program import Program
+from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.ir import Array, TensorType
 from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.text import UniqueNames
@@ -29,6 +33,8 @@ class Traced:
         """In the model's own order, each with its position among the function's."""
         graph = function.graph
         unique = UniqueNames([*inputs, *(op.name for op in graph.get_operations())])
+        self.siblings: list[Any] = []
+        """The other concrete functions of its module, which may update the same variables."""
         self.variables = {unique.claim(v.name.removesuffix(":0")): v for v in function.variables}
         self.values = {name: variable.read_value() for name, variable in self.variables.items()}
         """What each variable held when traced. TensorFlow copies one only when it is written to."""
@@ -75,6 +81,8 @@ class Traced:
         for node in graph_def.node:
             node.op = "CapturedResource" if node.name in unreadable else node.op
             node.name = renamed.get(node.name, node.name)
+            if node.name in self.variables:
+                node.attr["shape"].shape.CopyFrom(self.variables[node.name].shape.as_proto())
             node.input[:] = [renamed.get(text, text) for text in node.input]
         _, message, payload = graphs.parse(memoryview(graph_def.SerializeToString()))
         return Program(
@@ -86,7 +94,21 @@ class Traced:
             weights,
             tuple(op.name for op in graph.control_outputs),
             self.name,
+            self._assigned_by_siblings(),
         )
+
+    def _assigned_by_siblings(self) -> set[str]:
+        names = {id(variable.handle): name for name, variable in self.variables.items()}
+        assigned = set()
+        for function in self.siblings:
+            if not names.keys().isdisjoint(map(id, function.captured_inputs)):
+                sibling = Traced(function, {}, {})
+                program = sibling.program("function")
+                scope = Scope(program.graph_def.node, Library(program.graph_def, program.payload))
+                ops = [*program.effects, *(tensor.name for tensor in function.graph.outputs)]
+                for name in assigned_variables(scope, ops) & sibling.variables.keys():
+                    assigned.add(id(sibling.variables[name].handle))
+        return {name for handle, name in names.items() if handle in assigned}
 
 
 def _described(tensor: Any) -> tuple[str, TensorType]:
@@ -144,12 +166,31 @@ def named_positions(structure: Any, unnamed: Sequence[str] = ()) -> dict[str, in
     return named
 
 
+def _methods(module: Any) -> dict[str, Any]:
+    members = {
+        name: getattr(type(module), name, None) or vars(module).get(name) for name in dir(module)
+    }
+    return {
+        name: getattr(module, name)
+        for name, member in members.items()
+        if hasattr(member, "get_concrete_function")
+    }
+
+
+def _entry_points(module: Any) -> list[Any]:
+    """Its signatures, or else the functions that could be: those whose arguments are declared."""
+    if signatures := getattr(module, "signatures", {}):
+        return list(signatures.values())
+    return [
+        concrete_function(method)
+        for method in _methods(module).values()
+        if method.input_signature is not None or not inspect.signature(method).parameters
+    ]
+
+
 def _function_of(module: Any, signature: str | None) -> Any:
     functions = dict(getattr(module, "signatures", {}))
-    for name in dir(module) if signature not in functions else ():
-        member = getattr(type(module), name, None) or vars(module).get(name)
-        if hasattr(member, "get_concrete_function"):
-            functions[name] = getattr(module, name)
+    functions |= {} if signature in functions else _methods(module)
     defaults = ["serving_default", "__call__", *(functions if len(functions) == 1 else ())]
     for name in [signature] if signature else defaults:
         if name in functions:
@@ -175,12 +216,21 @@ def _concrete(function: Any, selection: Selection) -> Any:
     return concrete_function(function, *specs.values())
 
 
+def _called(function: Any) -> Any:
+    """A function that only calls this one, since a marker is seen where its function is called."""
+    args, kwargs = function.structured_input_signature
+    caller = tf.function(lambda *args, **kwargs: function(*args, **kwargs), autograph=False)
+    return concrete_function(caller, *args, **kwargs)
+
+
 def trace(live: Any, selection: Selection) -> Traced:
     """From a tf.function, a concrete function, or a module that has one."""
     is_function = hasattr(live, "get_concrete_function") or hasattr(live, "captured_inputs")
     function = _concrete(
         live if is_function else _function_of(live, selection.signature), selection
     )
+    if not function._attrs.keys().isdisjoint(MARKERS):
+        function = _called(function)
     parts = tf.nest.flatten([function.structured_input_signature, function.structured_outputs])
     if any(
         isinstance(p, tf.TypeSpec | tf.__internal__.CompositeTensor) and not _is_dense(p)
@@ -191,11 +241,11 @@ def trace(live: Any, selection: Selection) -> Traced:
     specs = [s for s in tf.nest.flatten(function.structured_input_signature) if _is_dense(s)]
     unique = UniqueNames()
     names = [unique.claim(spec.name or x.op.name) for spec, x in zip(specs, placeholders)]
-    return Traced(
-        function,
-        {name: i for i, name in enumerate(names)},
-        named_positions(function.structured_outputs),
-    )
+    inputs = {name: i for i, name in enumerate(names)}
+    traced = Traced(function, inputs, named_positions(function.structured_outputs))
+    if function.variables and not is_function:
+        traced.siblings = [other for other in _entry_points(live) if other is not function]
+    return traced
 
 
 def _is_dense(part: Any) -> bool:

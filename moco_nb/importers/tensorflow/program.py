@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weigh
 from moco_nb.importers.tensorflow.definitions import Tensor, parse_tensor, tensor_name
 from moco_nb.importers.tensorflow.outputs import default_outputs
 from moco_nb.importers.tensorflow.scopes import Library, Scope
-from moco_nb.importers.tensorflow.state import with_explicit_state
+from moco_nb.importers.tensorflow.state import Variable, with_explicit_state
 from moco_nb.ir import Graph, TensorType, Value
 from moco_nb.ir.graph import NO_ATTRS
 from moco_nb.options import Selection
@@ -36,6 +36,8 @@ class Program(NamedTuple):
     effects: tuple[str, ...] = ()
     """Nodes that run although no output needs them."""
     name: str = ""
+    assigned_elsewhere: Collection[str] = ()
+    """The variables that the model's other signatures update."""
 
 
 def to_graph(program: Program, selection: Selection) -> Graph:
@@ -64,12 +66,21 @@ def to_graph(program: Program, selection: Selection) -> Graph:
         metadata=program.metadata,
     )
     fed = [_find(program, scope, name) for name in selection.inputs or ()]
-    variables = [
-        inputs[tensor]
+    nodes = {value: value.name for value in builder.variables} | {
+        inputs[tensor]: tensor[0]
         for tensor in filter(None, fed)
         if tensor[0] in program.weights or scope.protos[tensor[0]].op in VARIABLES
-    ]
-    return with_explicit_state(graph, {*builder.variables, *variables}, selection)
+    }
+    variables = {
+        value: Variable(
+            node,
+            scope.head(node).attrs.get("shape"),
+            program.weights.get(node),
+            node in program.assigned_elsewhere,
+        )
+        for value, node in nodes.items()
+    }
+    return with_explicit_state(graph, variables, selection)
 
 
 def _find(program: Program, scope: Scope, name: str) -> Tensor | None:

@@ -9,8 +9,11 @@ from typing import Any
 from moco_nb.errors import InvalidModel, Unsupported, UsageError, suggestion
 from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
 from moco_nb.importers.tensorflow.checkpoints import checkpoint_beside
+from moco_nb.importers.tensorflow.definitions import parse_tensor
+from moco_nb.importers.tensorflow.effects import assigned_variables
 from moco_nb.importers.tensorflow.program import Program
-from moco_nb.importers.tensorflow.weights import ReadFile, saved_weights
+from moco_nb.importers.tensorflow.scopes import CALLS, Library, Scope
+from moco_nb.importers.tensorflow.weights import ReadFile, init_ops, saved_weights
 from moco_nb.ir import TensorType
 from moco_nb.options import Selection
 
@@ -74,7 +77,8 @@ def _program(
 ) -> Program:
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
     key = _signature_key(keys, selection)
-    weights, notes = saved_weights(meta_graph, payload, prefix, read)
+    scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
+    weights, notes = saved_weights(meta_graph, scope, prefix, read)
     metadata["notes"] = notes
     program = Program(meta_graph.graph_def, payload, metadata, weights=weights)
     if key is None:
@@ -92,10 +96,30 @@ def _program(
     metadata["signature"] = key
     if selection.signature is None and len(keys) > 1:
         notes.append(f"This is the signature {key!r} of {keys}; signature= picks another.")
+    if weights and len(keys) > 1:
+        others = _other_entry_points(meta_graph, scope, keys, key)
+        program = program._replace(assigned_elsewhere=assigned_variables(scope, others))
     return program._replace(
         inputs={name: (info.name, _type_of(info)) for name, info in inputs},
         outputs={name: info.name for name, info in outputs},
     )
+
+
+def _other_entry_points(meta_graph: Any, scope: Scope, keys: list[str], chosen: str) -> list[str]:
+    """The nodes that the other signatures run."""
+    nodes = {
+        key: {parse_tensor(info.name)[0] for info in meta_graph.signature_def[key].outputs.values()}
+        for key in keys
+    }
+    others = {node for key in keys if key != chosen for node in nodes[key]}
+    if meta_graph.HasField("object_graph_def"):
+        # A TF2 signature is one call, which nothing names if the signature has no outputs.
+        loading = scope.body([], [], [parse_tensor(op)[0] for op in init_ops(meta_graph)])
+        saver = meta_graph.saver_def.save_tensor_name, meta_graph.saver_def.restore_op_name
+        calls = {name for name, proto in scope.protos.items() if proto.op in CALLS}
+        calls -= {*(step.name for step in loading.steps), *(parse_tensor(op)[0] for op in saver)}
+        others |= calls - nodes[chosen]
+    return sorted(others & scope.protos.keys())
 
 
 def _type_of(info: Any) -> TensorType:

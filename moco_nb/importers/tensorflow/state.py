@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,26 @@ from moco_nb.dialects.tf.control import LOOPS, forwarded
 from moco_nb.dialects.tf.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
-from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir import Array, Graph, Node, Shape, TensorType, Value
 from moco_nb.ir.state import State, with_state
+from moco_nb.ir.text import UniqueNames
 from moco_nb.options import Selection
 
 _UPDATES = re.compile(
     r"Assign(Add|Sub)?(VariableOp)?|(Resource)?StridedSliceAssign|(Resource)?CountUpTo"
     r"|(Resource)?(Scatter(Nd)?(Update|Add|Sub|Mul|Div|Max|Min)|(Sparse)?Apply[A-Z]\w+)"
 )
+
+
+class Variable(NamedTuple):
+    """A value that lasts from one call to the next."""
+
+    node: str
+    shape: Shape | None
+    """As declared. A size that is open may change with an update."""
+    read: Callable[[], Array] | None
+    """Gives the saved value, if there is one."""
+    is_assigned_elsewhere: bool
 
 
 class _Threading:
@@ -105,7 +118,7 @@ def _thread(graph: Graph, first_values: dict[Value, Value]) -> tuple[Graph, dict
     return threaded, {variable: threading.current[variable] for variable in threading.updated}
 
 
-def _targets(graph: Graph) -> set[Value]:
+def update_targets(graph: Graph) -> set[Value]:
     """What updates may act on, found by following each back as far as it is the same variable."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -115,33 +128,57 @@ def _targets(graph: Graph) -> set[Value]:
         elif node.regions:
             skipped = name not in LOOPS
             for region in node.regions:
-                inner = _targets(region)
+                inner = update_targets(region)
                 found.update(x for x, p in zip(node.inputs[skipped:], region.inputs) if p in inner)
         aliases = zip(node.outputs, node.inputs) if name in LOOPS else forwarded(node)
         found.update([source for alias, source in aliases if alias in found])
     return found
 
 
-def with_explicit_state(graph: Graph, variables: Collection[Value], selection: Selection) -> Graph:
-    """`variables` are the values that last from one call to the next."""
-    if not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
+def with_explicit_state(
+    graph: Graph, variables: Mapping[Value, Variable], selection: Selection
+) -> Graph:
+    """Makes state of each variable that this graph updates, or reads while another updates it."""
+    shared = [value for value, variable in variables.items() if variable.is_assigned_elsewhere]
+    if not shared and not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
         return graph
     producers = graph.producers
     roots = {
         value: value
-        for value in _targets(graph)
+        for value in (*update_targets(graph), *shared)
         if value not in producers or producers[value].op.name in VARIABLES
     }
     threaded, last = _thread(graph, roots)
     # Keras 3 advances its dropout seeds even for inference, where nothing reads them.
     read = threaded.pruned().use_counts
-    lasting = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
-    if not lasting or _never_change(threaded, {v: last[v] for v in lasting}, selection):
+    updated = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
+    if updated and _never_change(threaded, {v: last[v] for v in updated}, selection):
+        updated = [value for value in updated if value in shared]
+    lasting = dict.fromkeys([*updated, *(value for value in shared if value in read)])
+    if not lasting:
         return threaded
-    inputs = {v: Value(v.type, v.name) for v in lasting if v.const}
+    unique = UniqueNames(graph.input_names)
+    inputs = {
+        v: Value(_changing_type(v, variables[v]), unique.claim(v.name)) if v.const else v
+        for v in lasting
+    }
     threaded, last = _thread(graph, roots | inputs)
-    states = [State(inputs.get(v, v), last[v], v.array if v.const else None) for v in lasting]
-    return with_state(threaded, states)
+    states = []
+    for value, start in inputs.items():
+        saved = variables[value].read
+        states.append(State(start, last.get(value, start), np.asarray(saved()) if saved else None))
+    nodes = {start.name: variables[value].node for value, start in inputs.items()}
+    return with_state(
+        threaded.replace(metadata={**graph.metadata, "variable_nodes": nodes}), states
+    )
+
+
+def _changing_type(first: Value, variable: Variable) -> TensorType:
+    """The first value's type, with each size open that the variable does not declare."""
+    declared = [None] * first.rank if variable.shape is None else variable.shape
+    if len(declared) != first.rank:  # the oldest graphs declare every variable a scalar
+        return first.type
+    return TensorType(first.dtype, [size if isinstance(size, int) else None for size in declared])
 
 
 def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) -> bool:

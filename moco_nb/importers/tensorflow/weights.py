@@ -11,10 +11,9 @@ from moco_nb.canonical import infer
 from moco_nb.dialects.tf.state import VARIABLES
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.formats.tensorflow.checkpoint import Checkpoint
-from moco_nb.formats.tensorflow.tensors import Payload
-from moco_nb.importers.tensorflow.build import GraphBuilder, Weights
-from moco_nb.importers.tensorflow.definitions import parse_tensor
-from moco_nb.importers.tensorflow.scopes import Library, Scope
+from moco_nb.importers.tensorflow.build import Weights
+from moco_nb.importers.tensorflow.effects import computed_from, graph_of
+from moco_nb.importers.tensorflow.scopes import Scope
 from moco_nb.ir import Array, Graph, Value
 
 ReadFile = Callable[[Path], memoryview]
@@ -28,10 +27,9 @@ _REDRAWN = (
 
 
 def saved_weights(
-    meta_graph: Any, payload: Payload, prefix: Path | None, read: ReadFile
+    meta_graph: Any, scope: Scope, prefix: Path | None, read: ReadFile
 ) -> tuple[Weights, list[str]]:
     """The variables' values after loading, and any notes on them."""
-    scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
     variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
     if not variables:
         return {}, []
@@ -52,7 +50,7 @@ def saved_weights(
 
     weights: dict[str, Callable[[], Array]] = {}
     if restore_op := meta_graph.saver_def.restore_op_name:
-        graph = _graph_of(scope, restore_op)
+        graph = graph_of(scope, [restore_op])
         for name, value in _assignments(graph):
             if (node := graph.producers.get(value)) and node.op.name == "RestoreV2":
                 index = node.outputs.index(value)
@@ -60,22 +58,14 @@ def saved_weights(
     else:
         weights = {name: partial(restore, name.encode()) for name in variables}
     notes = []
-    for graph in [_graph_of(scope, op) for op in _init_ops(meta_graph)]:
-        random = _random_values(graph)
+    for graph in [graph_of(scope, [op]) for op in init_ops(meta_graph)]:
+        random = computed_from(graph, ("Random", "Truncated"))
         for name, value in _assignments(graph):
             if value in random and name in weights:
                 notes = [_REDRAWN]
             else:
                 weights[name] = partial(_initial_value, name, value, graph)
     return weights, notes
-
-
-def _random_values(graph: Graph) -> set[Value]:
-    random: set[Value] = set()
-    for node in graph.nodes:
-        if node.op.name.startswith(("Random", "Truncated")) or not random.isdisjoint(node.inputs):
-            random.update(node.outputs)
-    return random
 
 
 def _text(strings: Value, index: int) -> bytes:
@@ -96,7 +86,7 @@ def _part_of(whole: Array, spec: bytes) -> Array:
         raise InvalidModel(f"The model restores the slice {spec!r}, which is not valid.") from None
 
 
-def _init_ops(meta_graph: Any) -> list[str]:
+def init_ops(meta_graph: Any) -> list[str]:
     """What TensorFlow runs on loading, after the restore op."""
     if _INIT_SIGNATURE in meta_graph.signature_def:
         return [info.name for info in meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()]
@@ -110,12 +100,6 @@ def _initial_value(name: str, value: Value, graph: Graph) -> Array:
     if not result.const:
         raise Unsupported(f"The variable {name!r} is computed when the model is loaded.")
     return result.array
-
-
-def _graph_of(scope: Scope, op: str) -> Graph:
-    builder = GraphBuilder(scope.protos, {})
-    builder.run(scope.body([], [], [parse_tensor(op)[0]]), [])
-    return Graph(builder.placeholders, builder.nodes, ())
 
 
 def _assignments(graph: Graph) -> Iterator[tuple[str, Value]]:

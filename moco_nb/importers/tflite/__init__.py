@@ -43,8 +43,16 @@ def read(source: Source, selection: Selection) -> Graph:
         metadata |= {"tflite_metadata": entries, "tflite_interface": interface(in_file)}
         metadata |= {"appended_files": files} if (files := appended_zip(source.data)) else {}
     if signatures and is_whole and selection.signature is None and selection.inputs is None:
-        others = (_graph(subgraphs, table, Selection()) for table in signatures.values())
+        is_void = subgraphs.variables.restores_constants
+        void = [key for key, table in signatures.items() if is_void(table["subgraph_index"])]
+        others = (
+            _graph(subgraphs, signatures[key], Selection()) for key in signatures if key not in void
+        )
         metadata["other_signatures"] = tuple(others)
+        metadata["notes"] = [
+            f"The signature {key!r} is left out: the variables that it restores are now constants."
+            for key in void
+        ]
     return graph.replace(metadata=metadata)
 
 
