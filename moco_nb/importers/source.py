@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moco_nb.errors import InvalidModel, UsageError
-from moco_nb.formats.files import snapshot
+from moco_nb.formats.files import checked_path, snapshot
 from moco_nb.formats.wire import delimited_fields
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def open_source(given: Any) -> Source:
     if isinstance(given, bytes | bytearray | memoryview):
         return _recognise(memoryview(bytes(given)))
     if isinstance(given, str | os.PathLike):
-        path = Path(os.path.expanduser(given)).absolute()
+        path = checked_path(given).absolute()
         if os.path.isdir(path):
             is_keras = (path / "config.json").is_file() and (path / "model.weights.h5").is_file()
             return Source("keras" if is_keras else "tensorflow", path=path)

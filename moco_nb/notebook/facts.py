@@ -5,7 +5,6 @@ The rules are written on Canonical. A node of another dialect is judged by what 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,8 +12,9 @@ from weakref import WeakKeyDictionary
 
 from moco_nb import extensions
 from moco_nb.canonical import infer, ops
+from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError, UnknownType
-from moco_nb.ir import Dim, Graph, Node, Value
+from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.graph import needed
 from moco_nb.ir.op import Family
 
@@ -189,27 +189,6 @@ def _family(node: Node, principal: Node | None) -> Family:
 
 def _multiply_adds(parts: Sequence[Node]) -> int | None:
     try:
-        return sum(map(_products, parts))
+        return sum(map(multiply_adds, parts))
     except UnknownType:
         return None
-
-
-def _products(node: Node) -> int:
-    op, inputs = node.op, node.inputs
-    if op is ops.Conv or op is ops.Dense:
-        return _count(node.output.shape) * _count(inputs[1].shape[1:])
-    if op is ops.TransposedConv:
-        channels = inputs[0].shape[-1 if node.attrs["channels_last"] else 1]
-        positions = _count(inputs[0].shape) // (_count([channels]) or 1)
-        return positions * _count(inputs[1].shape)
-    if op is ops.MatMul:
-        inner = inputs[0].shape[-2 if node.attrs["transpose_x"] else -1]
-        return _count([*node.output.shape, inner])
-    if op is ops.LSTM or op is ops.GRU:
-        matrices = inputs[3:5] if op is ops.LSTM else inputs[2:4]
-        return _count(inputs[0].shape[:2]) * sum(_count(matrix.shape) for matrix in matrices)
-    return 0
-
-
-def _count(shape: Iterable[Dim]) -> int:
-    return math.prod(dim for dim in shape if isinstance(dim, int))

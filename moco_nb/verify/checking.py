@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from itertools import cycle, islice
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.importers import open_source
 from moco_nb.ir import Graph, Node, TensorType, Value
-from moco_nb.ir.dtypes import value_range
-from moco_nb.ir.emitter import flattened
 from moco_nb.pipeline import load
 from moco_nb.result import Result
 from moco_nb.verify import quality
 from moco_nb.verify.blame import Blame
+from moco_nb.verify.draws import Draws
 from moco_nb.verify.ends import Ends
-from moco_nb.verify.inputs import RANGES, SPARE_RANGES, Draws, given_feeds
+from moco_nb.verify.inputs import given_feeds
 from moco_nb.verify.jobs import RunFailed
 from moco_nb.verify.measures import (
     TOLERANCE,
@@ -39,7 +37,7 @@ _MOST_NOISY_RUNS = 8
 
 class Settings(NamedTuple):
     per_node: bool = False
-    draws: int = len(RANGES)
+    draws: int = 4
     seed: int = 0
     tolerance: float | None = None
     min_snr: float | None = None
@@ -126,24 +124,6 @@ def _model(given: Any, keywords: dict[str, Any], settings: Settings) -> Model:
     if isinstance(given, Graph):
         return Model(load(given, **keywords) if any(keywords.values()) else given)
     return source_of(load(given, **keywords), settings.timeout)
-
-
-def _calibrated_ranges(graph: Graph) -> dict[int, tuple[float, float]]:
-    """By position, the span that each input is quantised to, past which it would only clip."""
-    origin = {value: i for i, value in enumerate(graph.inputs)}
-    spans: dict[int, tuple[float, float]] = {}
-    for node in flattened(graph.nodes):
-        if node.inputs and node.inputs[0] in origin:
-            position = origin[node.inputs[0]]
-            for value in (node.inputs[0], node.output):
-                if (grid := value.type.quantization) and grid.axis is None:
-                    low, high = (
-                        (n - grid.zero_points[0]) * grid.scales[0] for n in value_range(value.dtype)
-                    )
-                    spans.setdefault(position, (low, high))
-            if node.op.family == "shape" or node.op.name in ("Transpose", "TRANSPOSE"):
-                origin[node.output] = position
-    return spans
 
 
 def _with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
@@ -264,20 +244,16 @@ class _Check:
             outputs.run(map(Ends(graph, self._result.stages["laid out"]).backward, kept))
             return "calibration sample"
         outputs.is_drawn = True
-        draws = Draws(graph, self._ends.input_types(), settings.seed)
-        spans = {}
-        if self._precision == Precision.QUANTIZED:
-            spans = self._ends.of_reference(_calibrated_ranges(self._candidate.graph))
-
-        def run(ranges: Iterable[tuple[float, float]]) -> None:
-            positions = range(len(graph.inputs))
-            outputs.run(draws.feeds([[spans.get(i, span) for i in positions] for span in ranges]))
-
-        run(islice(cycle(RANGES), settings.draws if graph.inputs else 1))
-        if graph.inputs and any(row.verdict == "inconclusive" for row in outputs.rows()):
-            run(SPARE_RANGES)
-        if draws.has_one_size:
-            self._notes.append("Only one size was found that the open inputs take.")
+        draws = Draws(self._reference, self._candidate, self._ends, settings.seed)
+        outputs.run(draws.ordinary(settings.draws))
+        if self._has_state:
+            outputs.run(draws.stream(settings.draws), in_a_row=True)
+        if any(row.verdict == "inconclusive" for row in outputs.rows()):
+            outputs.run(draws.spare())
+        has_failed = any(row.verdict in ("differs", "failed") for row in outputs.rows())
+        if self._criterion.min_snr is None and not has_failed:
+            outputs.run(draws.probes())
+        self._notes += draws.notes
         return "seeded input"
 
     def _per_node(self, failing: list[Value]) -> tuple[dict[Node, NodeRow], Fault | None]:

@@ -15,6 +15,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, RunFailed, complaint
@@ -31,7 +32,7 @@ class Child:
         self._job: Job | None = None
         self._timer: threading.Timer | None = None
 
-    def run(self, job: Job, feeds: Arrays, timeout: float) -> Arrays:
+    def run(self, job: Job, feeds: Arrays, continues: bool, timeout: float) -> Arrays:
         with self._lock:
             if self._timer:
                 self._timer.cancel()
@@ -39,10 +40,12 @@ class Child:
                 if self._process is None or self._process.poll() is not None:
                     self._start()
                 if self._job is not job:
+                    if continues:
+                        raise RunFailed("its process lost the state of the calls before")
                     self._job = None
                     self._ask(job, max(timeout, _SECONDS_TO_OPEN), CannotRun)
                     self._job = job
-                results: Arrays = self._ask(feeds, timeout, RunFailed)
+                results: Arrays = self._ask((feeds, continues), timeout, RunFailed)
                 return results
             finally:
                 self._timer = _later(_IDLE_SECONDS, self._retire)
@@ -50,7 +53,8 @@ class Child:
     def _start(self) -> None:
         self.stop()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        # The working directory may have changed since this package was found through it.
+        path = os.pathsep.join([*filter(os.path.isabs, sys.path), str(Path(__file__).parents[2])])
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
@@ -140,7 +144,7 @@ def serve() -> None:
                 module = import_module(f"moco_nb.verify.{module_of(request.format)}")
                 run = getattr(module, f"open_{request.format}")(request)
             else:
-                answer = run(request)
+                answer = run(*request)
         except Exception as error:  # runtimes raise every kind
             answer = (CannotRun if isinstance(error, CannotRun) else RunFailed)(complaint(error))
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)

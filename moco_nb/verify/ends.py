@@ -15,6 +15,7 @@ from moco_nb.errors import UsageError
 from moco_nb.ir import Array, Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.verify.models import Feed
+from moco_nb.verify.streams import state_positions
 
 Perm = tuple[int, ...]
 _Entry = TypeVar("_Entry")
@@ -89,6 +90,22 @@ def _pair(
     return found
 
 
+def _unshared_state(graph: Graph, other: Graph) -> tuple[list[int], list[int]]:
+    """The positions of the state inputs and outputs of `graph` that `other` keeps inside."""
+    shown = set(map(plain, other.input_names))
+    pairs = state_positions(graph).items() if len(other.inputs) < len(graph.inputs) else ()
+    lacking = {i: j for i, j in pairs if plain(graph.input_names[i]) not in shown}
+    return list(lacking), list(lacking.values())
+
+
+def _except(count: int, positions: Sequence[int]) -> list[int]:
+    return [i for i in range(count) if i not in positions]
+
+
+def _first_state(graph: Graph, position: int) -> Array:
+    return np.array(graph.metadata["first_state"][graph.input_names[position]])
+
+
 class Ends:
     """`candidate` is a stage of the conversion of `reference`, unless it `is_foreign`."""
 
@@ -97,8 +114,16 @@ class Ends:
         self.notes: list[str] = []
         self.guessed: list[int] = []
         """The outputs that have no namesake, for which `rematch` looks by value."""
-        self._sources: list[int] = list(range(len(candidate.inputs)))
-        self._places: list[int | None] = list(range(len(reference.outputs)))
+        unfed, self.hidden = _unshared_state(reference, candidate)
+        """`hidden` holds the reference's state outputs that the candidate keeps inside itself."""
+        self._inputs = _except(len(reference.inputs), unfed)
+        extra = _unshared_state(candidate, reference)[0]
+        self._sources = dict(zip(_except(len(candidate.inputs), extra), self._inputs))
+        """For each input of the candidate but the `extra` state, the reference's position."""
+        shown = _except(len(reference.outputs), self.hidden)
+        self._places: list[int | None] = [None] * len(reference.outputs)
+        for place, i in enumerate(shown):
+            self._places[i] = place
         is_moved = is_foreign and "io_perms" in reference.metadata
         perms = {} if is_moved else candidate.metadata.get("io_perms", {})
         self._input_perms = [
@@ -109,12 +134,13 @@ class Ends:
         ]
         self._is_foreign = is_foreign
         if is_foreign:
-            self._pair_inputs()
-            self._pair_outputs()
+            self._pair_inputs(_except(len(candidate.inputs), extra))
+            self._pair_outputs(shown)
 
-    def _pair_inputs(self) -> None:
-        own, others = ([(v.name, v) for v in g.inputs] for g in (self._candidate, self._reference))
-        for i, ((name, value), j) in enumerate(zip(own, _pair(own, others))):
+    def _pair_inputs(self, positions: list[int]) -> None:
+        own = [(self._candidate.inputs[i].name, self._candidate.inputs[i]) for i in positions]
+        others = [(self._reference.inputs[j].name, self._reference.inputs[j]) for j in self._inputs]
+        for i, (name, value), j in zip(positions, own, _pair(own, others)):
             perm = None if j is None else _fitting_layout(others[j][1], value, self._input_perms[i])
             if j is None or perm is None:
                 listed = ", ".join(f"{name!r} ({other.type})" for name, other in others) or "none"
@@ -122,15 +148,16 @@ class Ends:
                     f"The second model's input {name!r} ({value.type}) is like none of the "
                     f"first's: {listed}."
                 )
-            self._sources[i], self._input_perms[i] = j, perm
+            self._sources[i], self._input_perms[i] = self._inputs[j], perm
             if perm:
                 self.notes.append(f"The input {name!r} has its axes in the order {list(perm)}.")
 
-    def _pair_outputs(self) -> None:
+    def _pair_outputs(self, shown: list[int]) -> None:
         own, others = (
             list(zip(g.output_names, g.outputs)) for g in (self._reference, self._candidate)
         )
-        self._places = _pair(own, others)
+        for i, place in zip(shown, _pair([own[i] for i in shown], others)):
+            self._places[i] = place
         self.guessed = [
             i
             for i, j in enumerate(self._places)
@@ -165,7 +192,8 @@ class Ends:
     def input_types(self) -> list[TensorType]:
         """The reference's, with any sizes that only the candidate fixes."""
         types = [value.type for value in self._reference.inputs]
-        for value, source, perm in zip(self._candidate.inputs, self._sources, self._input_perms):
+        for i, source in self._sources.items():
+            value, perm = self._candidate.inputs[i], self._input_perms[i]
             if (shape := value.type.shape) is not None:
                 shape = tuple(shape[axis] for axis in np.argsort(perm)) if perm else shape
                 types[source] = types[source].merge(TensorType.of(None, shape))
@@ -174,20 +202,24 @@ class Ends:
     def forward(self, feed: Feed) -> Feed:
         """The reference's inputs, for the candidate."""
         converted = []
-        for value, source, perm in zip(self._candidate.inputs, self._sources, self._input_perms):
-            array = real(feed[source], self._reference.inputs[source])
-            converted.append(stored(array.transpose(perm) if perm else array, value))
+        for i, (value, perm) in enumerate(zip(self._candidate.inputs, self._input_perms)):
+            if (source := self._sources.get(i)) is None:
+                converted.append(_first_state(self._candidate, i))
+            else:
+                array = real(feed[source], self._reference.inputs[source])
+                converted.append(stored(array.transpose(perm) if perm else array, value))
         return converted
 
     def backward(self, feed: Feed) -> Feed:
         """The candidate's inputs, for the reference."""
-        converted = {
-            source: real(array.transpose(np.argsort(perm)) if perm else array, value)
-            for array, value, source, perm in zip(
-                feed, self._candidate.inputs, self._sources, self._input_perms
-            )
-        }
-        return [stored(converted[i], value) for i, value in enumerate(self._reference.inputs)]
+        converted = {}
+        for i, source in self._sources.items():
+            array, perm = real(feed[i], self._candidate.inputs[i]), self._input_perms[i]
+            converted[source] = array.transpose(np.argsort(perm)) if perm else array
+        return [
+            stored(converted[i], value) if i in self._inputs else _first_state(self._reference, i)
+            for i, value in enumerate(self._reference.inputs)
+        ]
 
     def outputs(self, want: list[Array], got: list[Array]) -> list[tuple[Array, Array | None]]:
         """Each of the reference's outputs with the candidate's, as real numbers in one layout."""
@@ -216,4 +248,4 @@ class Ends:
 
     def of_reference(self, by_input: Mapping[int, _Entry]) -> dict[int, _Entry]:
         """Entries for the candidate's inputs, under the positions of the reference's."""
-        return {self._sources[position]: entry for position, entry in by_input.items()}
+        return {j: by_input[i] for i, j in self._sources.items() if i in by_input}

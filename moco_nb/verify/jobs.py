@@ -8,8 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 from moco_nb.ir import Array
 
 Arrays: TypeAlias = dict[str, Array]
-Run: TypeAlias = Callable[[Arrays], Arrays]
-"""From the inputs to as many of the wanted tensors as the runtime can show, all by name."""
+Run: TypeAlias = Callable[[Arrays, bool], Arrays]
+"""From the inputs to as many of the wanted tensors as the runtime can show, all by name.
+
+The flag says that the call continues the one before, so state inside the runtime is not reset.
+"""
 
 
 class Job(NamedTuple):

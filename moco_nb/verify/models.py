@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,7 +24,11 @@ from moco_nb.ir.text import UniqueNames
 from moco_nb.options import Selection
 from moco_nb.result import Result
 from moco_nb.verify.child import child_for
+from moco_nb.verify.copies import has_changed, write_checkpoint, write_model
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run, RunFailed, complaint
+
+if TYPE_CHECKING:
+    from moco_nb.importers.tensorflow.live import Traced
 
 Feed = list[Array]
 """An array for each input of a graph."""
@@ -87,7 +91,8 @@ class Model:
         except (*MALFORMED, MemoryError) as error:
             raise RunFailed(complaint(error)) from None
 
-    def outputs(self, feed: Feed) -> list[Array]:
+    def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        """If the call `continues` the last one, state that lives inside the runtime is kept."""
         return self.interpret(feed)
 
     def inner(self, feed: Feed) -> Tensors:
@@ -139,7 +144,7 @@ class _Native(Model):
         self.notes += [text] * (text not in self.notes)
 
     def _in_child(self, job: Job) -> Run:
-        return lambda feeds: child_for(self._package).run(job, feeds, self._timeout)
+        return partial(child_for(self._package).run, job, timeout=self._timeout)
 
 
 class Loaded(_Native):
@@ -149,34 +154,50 @@ class Loaded(_Native):
         self._source: Source = graph.metadata["source"]
         self._selection: Selection = graph.metadata["selection"]
         super().__init__(graph, graph.metadata["format"], timeout)
+        source, metadata = self._source, graph.metadata
+        self._variables: dict[str, Any] = dict(metadata.get("runtime_state", {}))
+        """The states that live inside the runtime, each with its place there."""
+        if self.format in ("saved_model", "meta_graph"):
+            self._variables = {name: name for name in metadata.get("state", ())} | self._variables
+        if source.data is None and not (source.files or source.traced):
+            self.fall_back("it was left behind when the graph was pickled")
+
+    def fall_back(self, reason: str) -> bool:
+        if self.runtime != INTERPRETER and has_changed(self._source):
+            self.note("The source's files have changed since it was loaded.")
+        return super().fall_back(reason)
 
     @cached_property
-    def _path(self) -> Path:
-        """A copy of what was loaded, since the file may have changed since."""
-        source = self._source
-        if source.path and (source.data is None or self.format == "saved_model"):
-            return source.path if source.path.is_dir() else source.path.parent
-        path = Path(self._folder.name, f"source.{self.format}")
-        path.write_bytes(source.data or b"")
-        return path
+    def _copy(self) -> tuple[str, dict[str, str]]:
+        """The path of a copy of what was loaded, and where the copy's other files are."""
+        folder = Path(self._folder.name, "source")
+        path, places = write_model(self._source, self.format, folder), {"folder": str(folder)}
+        if prefix := self.graph.metadata.get("checkpoint"):
+            places["checkpoint"] = str(write_checkpoint(self._source, prefix, folder))
+        return str(path), places
 
     def _open(self, wanted: Sequence[str], is_inner: bool) -> Run:
         selection, metadata, source = self._selection, self.graph.metadata, self._source
-        is_cut = is_inner or bool(selection.cuts) or selection.outputs is not None
+        is_whole = not selection.cuts and selection.outputs is None
+        state = metadata.get("state", {})
         details: dict[str, Any] = {
-            key: metadata.get(key) for key in ("signature", "tags", "checkpoint")
+            "signature": metadata.get("signature"),
+            "tags": metadata.get("tags"),
+            "is_cut": is_inner or not is_whole,
+            "is_stateful": bool(state),
+            "variables": self._variables,
+            "state": [pair for pair in state.items() if pair[0] in self._variables],
+            "selection": {"inputs": selection.inputs, "trusted": selection.trusted},
         }
-        details |= {"is_cut": is_cut, "is_stateful": bool(metadata.get("state"))}
-        if source.live is not None and self.format in ("keras", "function"):
-            return _in_process(source, selection, Job(self.format, "", tuple(wanted), details))
-        details["folder"] = source.path and str(source.path.parent)
-        details["selection"] = {"inputs": selection.inputs, "trusted": selection.trusted}
+        if source.traced:
+            return _in_process(source.traced, Job(self.format, "", tuple(wanted), details))
         if self.format in ("tflite", "circle"):
-            is_whole = not selection.cuts and selection.outputs is None
             everything = Selection(signature=selection.signature)
-            whole = self.graph if is_whole else import_graph(source, everything)
-            details["ends"] = whole.input_names, whole.output_names
-        return self._in_child(Job(self.format, str(self._path), tuple(wanted), details))
+            details["ends"] = _file_ends(
+                self.graph if is_whole else import_graph(source, everything)
+            )
+        path, places = self._copy
+        return self._in_child(Job(self.format, path, tuple(wanted), details | places))
 
     @cached_property
     def _run_outputs(self) -> Run:
@@ -196,18 +217,21 @@ class Loaded(_Native):
             if v.name.removesuffix(":0") in given
         }
 
-    def _feeds(self, feed: Feed) -> Arrays:
-        feeds = dict(zip(self.graph.input_names, feed))
-        # Variables start from the checkpoint by themselves.
-        for name, first in self.graph.metadata.get("first_state", {}).items():
-            if self.format in ("saved_model", "meta_graph") and np.array_equal(feeds[name], first):
+    def _call(self, run: Run, feed: Feed, continues: bool = False) -> Arrays:
+        """A state inside the runtime is fed only if the runtime would not have that value."""
+        feeds = self._constants | dict(zip(self.graph.input_names, feed))
+        first_state = self.graph.metadata.get("first_state", {})
+        inside = self._variables.keys()
+        continues = continues and bool(inside) and inside.isdisjoint(self._constants)
+        for name in inside & feeds.keys():
+            if continues or np.array_equal(feeds[name], first_state.get(name)):
                 del feeds[name]
-        return self._constants | feeds
+        return run(feeds, continues)
 
-    def outputs(self, feed: Feed) -> list[Array]:
+    def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
         if self.runtime == INTERPRETER:
             return self.interpret(feed)
-        results, names = self._run_outputs(self._feeds(feed)), self.graph.output_names
+        results, names = self._call(self._run_outputs, feed, continues), self.graph.output_names
         if missing := [name for name in names if name not in results]:
             self.note(f"{self.runtime} does not show {missing[0]!r}, so {INTERPRETER} gave it.")
             results = dict(zip(names, self.interpret(feed))) | results
@@ -216,7 +240,7 @@ class Loaded(_Native):
     def inner(self, feed: Feed) -> Tensors:
         if self.runtime != INTERPRETER:
             try:
-                results, values = self._run_inner(self._feeds(feed)), inner_values(self.graph)
+                results, values = self._call(self._run_inner, feed), inner_values(self.graph)
                 seen = {value: results[value.name] for value in values if value.name in results}
                 if 2 * len(seen) >= len(values):
                     return seen
@@ -227,7 +251,17 @@ class Loaded(_Native):
         return super().inner(feed)
 
 
-def _in_process(source: Source, selection: Selection, job: Job) -> Run:
+def _file_ends(graph: Graph) -> tuple[list[str], list[str]]:
+    """The names of a file's own inputs and outputs, without the state that importing exposes."""
+    inside = graph.metadata.get("runtime_state", {})
+    following = {graph.metadata["state"][name] for name in inside}
+    return (
+        [name for name in graph.input_names if name not in inside],
+        [name for name in graph.output_names if name not in following],
+    )
+
+
+def _in_process(traced: Traced, job: Job) -> Run:
     """A live object cannot be sent to another process."""
     from moco_nb.verify.tensorflow import open_traced
 
@@ -239,8 +273,8 @@ def _in_process(source: Source, selection: Selection, job: Job) -> Run:
         except Exception as error:  # the model's own code may raise anything
             raise failure(complaint(error)) from None
 
-    run = guarded(CannotRun, open_traced, source, selection, job)
-    return lambda feeds: guarded(RunFailed, run, feeds)
+    run = guarded(CannotRun, open_traced, traced, job)
+    return partial(guarded, RunFailed, run)
 
 
 class Converted(_Native):
@@ -250,6 +284,8 @@ class Converted(_Native):
         super().__init__(result.graph, result.options.to, timeout)
         self._result = result
         self._files: dict[Graph, tuple[Job, Callable[[], Model]]] = {}
+        self._inner_state: list[Array] = []
+        """While the interpreter stands in: the state that the file keeps inside itself."""
 
     @cached_property
     def _exposed(self) -> Graph:
@@ -274,19 +310,25 @@ class Converted(_Native):
         read_back = cache(lambda: Model(import_graph(open_source(path), Selection())))
         return Job(self.format, str(path), graph.output_names, details), read_back
 
-    def _run(self, graph: Graph, feed: Feed) -> list[Array]:
+    def _run(self, graph: Graph, feed: Feed, continues: bool = False) -> list[Array]:
         if graph not in self._files:
             self._files[graph] = self._write(graph)
         job, read_back = self._files[graph]
         if self.runtime == INTERPRETER:
-            return read_back().outputs(feed)
-        results = self._in_child(job)(dict(zip(graph.input_names, feed)))
+            model, count = read_back(), len(graph.outputs)
+            if not continues:
+                inside = model.graph.input_names[len(feed) :]
+                self._inner_state = [model.graph.metadata["first_state"][name] for name in inside]
+            outputs = model.outputs([*feed, *self._inner_state])
+            self._inner_state = outputs[count:]
+            return outputs[:count]
+        results = self._in_child(job)(dict(zip(graph.input_names, feed)), continues)
         if missing := [name for name in graph.output_names if name not in results]:
             raise CannotRun(f"the file has no output named {missing[0]!r}")
         return [results[name] for name in graph.output_names]
 
-    def outputs(self, feed: Feed) -> list[Array]:
-        return self._run(self.graph, feed)
+    def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        return self._run(self.graph, feed, continues)
 
     def inner(self, feed: Feed) -> Tensors:
         try:

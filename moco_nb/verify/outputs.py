@@ -65,7 +65,7 @@ class Comparison:
             feed = self.ends.forward(trial.feed)
             if trial.continues:
                 feed = carried(self.candidate.graph, feed, results[-1][1])
-            if (got := self._candidate_outputs(feed)) is None:
+            if (got := self._candidate_outputs(feed, trial.continues)) is None:
                 break
             results.append((trial, got))
         return results
@@ -76,7 +76,7 @@ class Comparison:
         for feed in feeds:
             fed = carried(self.reference.graph, feed, trials[-1].want) if continues else feed
             try:
-                trials.append(Trial(fed, self.reference.outputs(fed), continues))
+                trials.append(Trial(fed, self.reference.outputs(fed, continues), continues))
                 continues = in_a_row
             except RunFailed as error:
                 self.refusal, self.refused, continues = str(error), self.refused + 1, False
@@ -84,10 +84,10 @@ class Comparison:
                     break
         return trials
 
-    def _candidate_outputs(self, feed: Feed) -> list[Array] | None:
+    def _candidate_outputs(self, feed: Feed, continues: bool) -> list[Array] | None:
         while not self.failure:
             try:
-                return self.candidate.outputs(feed)
+                return self.candidate.outputs(feed, continues)
             except RunFailed as error:
                 # onert alone lacks kernels for ops that its format has.
                 if not (self.candidate.runtime == "onert" and self.candidate.fall_back(str(error))):
@@ -102,6 +102,8 @@ class Comparison:
             self.ends.rematch(trial.want, got)
         for i, (want, array) in enumerate(self.ends.outputs(trial.want, got)):
             evidence, size = self._evidence[i], math.inf
+            if i in self.ends.hidden:
+                continue
             if array is None:
                 evidence.mismatch = "the result has no such output"
             elif array.shape != want.shape:
@@ -138,4 +140,5 @@ class Comparison:
         return [
             evidence.row(partial(self._simulated, i), self.is_drawn, len(self.trials))
             for i, evidence in enumerate(self._evidence)
+            if i not in self.ends.hidden
         ]

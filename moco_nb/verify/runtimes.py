@@ -46,21 +46,29 @@ def open_tflite(job: Job) -> Run:
     if not subgraph and "ends" in job.details:  # tensors may have no names, or the same ones
         sides = zip(job.details["ends"], (plain.get_input_details(), plain.get_output_details()))
         inputs, outputs = (_by_key(dict(zip(names, details))) for names, details in sides)
-    has_inner = any(_lookup(outputs, name) is None for name in job.wanted)
+    # A fused recurrent layer keeps its state in a tensor, which can be set and read.
+    variables = {name: i for name, i in job.details.get("variables", {}).items() if i is not None}
+    inputs |= variables
+    outputs |= {after: variables[n] for n, after in job.details.get("state", ()) if n in variables}
+    hidden = {after for _, after in job.details.get("state", ())}
+    has_inner = any(_lookup(outputs, name) is None for name in set(job.wanted) - hidden)
     tensors = _by_name(plain.get_tensor_details(subgraph) if has_inner else []) | outputs
     wanted = {name: i for name in job.wanted if (i := _lookup(tensors, name)) is not None}
+    model: Any = None
 
-    def run(feeds: Arrays) -> Arrays:
-        # A new interpreter each time, as fused recurrent layers keep their state.
-        model = Interpreter(job.path, experimental_preserve_all_tensors=has_inner)
-        model = model._interpreter  # the public class cannot address any subgraph but the first
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal model
+        if not continues:  # Only a new interpreter has every variable at its first value.
+            model = Interpreter(job.path, experimental_preserve_all_tensors=has_inner)
+            model = model._interpreter  # The public class can address only the first subgraph.
         arrays = {_lookup(inputs, name): array for name, array in feeds.items()}
         if None in arrays:
-            raise CannotRun("it cannot feed an inner tensor")
-        for index, array in arrays.items():
-            if tuple(model.TensorSize(index, subgraph)) != array.shape:
-                model.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
-        model.AllocateTensors(subgraph)
+            raise CannotRun("it cannot feed an inner tensor or a variable")
+        resized = [i for i, x in arrays.items() if tuple(model.TensorSize(i, subgraph)) != x.shape]
+        for index in resized:
+            model.ResizeInputTensor(index, np.array(arrays[index].shape, np.int32), False, subgraph)
+        if resized or not continues:
+            model.AllocateTensors(subgraph)
         for index, array in arrays.items():
             model.SetTensor(index, array, subgraph)
         model.Invoke(subgraph)
@@ -112,7 +120,7 @@ def open_onnx(job: Job) -> Run:
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     session = None
 
-    def run(feeds: Arrays) -> Arrays:
+    def run(feeds: Arrays, continues: bool) -> Arrays:
         nonlocal session
         if session is None:
             model = Path(job.path).read_bytes()
@@ -135,11 +143,14 @@ def open_circle(job: Job) -> Run:
     import onert
 
     inputs, outputs = job.details["ends"]
+    session: Any = None
 
-    def run(feeds: Arrays) -> Arrays:
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal session
         if feeds.keys() != set(inputs):
-            raise CannotRun("it cannot feed an inner tensor")
-        results = onert.infer.session(job.path, "cpu").infer([feeds[name] for name in inputs])
+            raise CannotRun("it cannot feed an inner tensor or a variable")
+        session = session if continues else onert.infer.session(job.path, "cpu")
+        results = session.infer([feeds[name] for name in inputs])
         return dict(zip(outputs, map(np.array, results)))
 
     return run

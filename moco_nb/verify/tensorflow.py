@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from moco_nb.importers import Source, keras
-from moco_nb.importers.tensorflow import live
+from moco_nb.importers.tensorflow.live import Traced
 from moco_nb.options import Selection
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run
 
@@ -44,7 +45,6 @@ def _in_session(
     wanted: tuple[str, ...],
     inputs: Mapping[str, str],
     outputs: Mapping[str, str],
-    restore: Callable[[], object] = lambda: None,
 ) -> Run:
     """`inputs` and `outputs` give the tensors behind public names."""
     tensors = _tensors(session.graph)
@@ -53,10 +53,9 @@ def _in_session(
     fetches = {name: tensors[name] for name in wanted if name in tensors}
     fetches = {name: t for name, t in fetches.items() if t.dtype not in (tf.variant, tf.resource)}
 
-    def run(feeds: Arrays) -> Arrays:
+    def run(feeds: Arrays, continues: bool) -> Arrays:
         if unknown := feeds.keys() - fed.keys():
             raise CannotRun(f"it cannot feed {min(unknown)!r}")
-        restore()
         results = session.run(fetches, {fed[name]: array for name, array in feeds.items()})
         return {name: np.asarray(result) for name, result in results.items()}
 
@@ -91,23 +90,55 @@ def open_graphdef(job: Job) -> Run:
     return _in_session(_session_of(_parse(v1.GraphDef, job.path)), job.wanted, {}, {})
 
 
-def _restored(job: Job, meta_graph: Any, session: Any, restore: Callable[[], object]) -> Run:
+class _Variable:
+    """Ops that set and read a variable in a session's graph."""
+
+    def __init__(self, op: Any) -> None:
+        handle, dtype, raw = op.outputs[0], op.get_attr("dtype"), tf.raw_ops
+        with op.graph.as_default():
+            self.given = v1.placeholder(dtype)
+            if handle.dtype == tf.resource:
+                self.assign = raw.AssignVariableOp(resource=handle, value=self.given)
+                self.value = raw.ReadVariableOp(resource=handle, dtype=dtype)
+            else:
+                self.assign, self.value = raw.Assign(ref=handle, value=self.given), handle
+
+
+def _restored(job: Job, meta_graph: Any, session: Any) -> Run:
+    """Runs a signature. A state that is fed is assigned first, and each is read afterwards."""
     key = job.details.get("signature")
     ends: list[Any] = [
         getattr(meta_graph.signature_def[key], end) if key else {} for end in ("inputs", "outputs")
     ]
     inputs, outputs = ({name: info.name for name, info in end.items()} for end in ends)
-    return _in_session(session, job.wanted, inputs, outputs, restore)
+    call = _in_session(session, job.wanted, inputs, outputs)
+    variables = {
+        name: _Variable(session.graph.get_operation_by_name(node.removesuffix(":0")))
+        for name, node in job.details["variables"].items()
+    }
+    following = {after: variables[name].value for name, after in job.details["state"]}
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        for name in feeds.keys() & variables.keys():
+            session.run(variables[name].assign, {variables[name].given: feeds[name]})
+        results = call({name: x for name, x in feeds.items() if name not in variables}, continues)
+        return results | {name: np.array(x) for name, x in session.run(following).items()}
+
+    return run
 
 
 def open_meta_graph(job: Job) -> Run:
     meta_graph = _parse(v1.MetaGraphDef, job.path)
     with tf.Graph().as_default():
         saver, session = v1.train.import_meta_graph(meta_graph, clear_devices=True), v1.Session()
-    prefix = job.details["checkpoint"]
-    return _restored(
-        job, meta_graph, session, lambda: saver and saver.restore(session, str(prefix))
-    )
+    call = _restored(job, meta_graph, session)
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        if saver and not continues:
+            saver.restore(session, job.details["checkpoint"])
+        return call(feeds, continues)
+
+    return run
 
 
 def open_saved_model(job: Job) -> Run:
@@ -117,13 +148,19 @@ def open_saved_model(job: Job) -> Run:
         with tf.Graph().as_default():
             session = v1.Session()
             meta_graph = v1.saved_model.load(session, tags, job.path, clear_devices=True)
-        return meta_graph, _restored(job, meta_graph, session, lambda: None)
+        return meta_graph, _restored(job, meta_graph, session)
 
-    meta_graph, run = load()
-    if job.details["is_stateful"]:
-        return lambda feeds: load()[1](feeds)
+    meta_graph, call = load()
+
+    def run_from_saved_state(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal call
+        call = call if continues else load()[1]
+        return call(feeds, continues)
+
+    if job.details["variables"]:
+        return run_from_saved_state
     if not (job.details["is_cut"] and meta_graph.HasField("object_graph_def")):
-        return run
+        return call
     loaded = tf.saved_model.load(job.path, tags)
     function = loaded.signatures[job.details["signature"]]
     sides = function.structured_input_signature[1], function.structured_outputs
@@ -132,17 +169,31 @@ def open_saved_model(job: Job) -> Run:
 
 def open_keras(job: Job) -> Run:
     path = Path(job.path)
-    source = Source("keras", None if path.is_dir() else memoryview(path.read_bytes()), path)
-    return open_traced(source, Selection(**job.details["selection"]), job)
+    source = Source("keras", memoryview(path.read_bytes()), path)
+    return open_traced(keras.trace(source, Selection(**job.details["selection"])), job)
 
 
-def open_traced(source: Source, selection: Selection, job: Job) -> Run:
-    """A Keras model or a tf.function."""
-    traced = (
-        keras.trace(source, selection)
-        if job.format == "keras"
-        else live.trace(source.live, selection)
-    )
+@contextmanager
+def _as_traced(traced: Traced) -> Iterator[None]:
+    """Gives the variables their converted values for a while, as they may be trained further."""
+    current = {name: variable.read_value() for name, variable in traced.variables.items()}
+    try:
+        for name, variable in traced.variables.items():
+            variable.assign(traced.values[name])
+        yield
+    finally:
+        for name, variable in traced.variables.items():
+            variable.assign(current[name])
+
+
+def open_traced(traced: Traced, job: Job) -> Run:
+    """A Keras model or a tf.function. Its state is fed and returned, so no call continues."""
     if job.details["is_cut"] and not job.details["is_stateful"]:
-        return _frozen(traced.function, job.wanted, traced.inputs, traced.outputs)
-    return traced.run
+        with _as_traced(traced):
+            return _frozen(traced.function, job.wanted, traced.inputs, traced.outputs)
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        with _as_traced(traced):
+            return traced.run(feeds)
+
+    return run

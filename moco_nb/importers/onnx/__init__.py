@@ -12,6 +12,7 @@ from moco_nb.formats.onnx.tensors import Tensors
 from moco_nb.formats.wire import Detached
 from moco_nb.importers.onnx.branches import settle_branches
 from moco_nb.importers.source import Source
+from moco_nb.importers.state import with_onnx_state
 from moco_nb.ir import Graph
 from moco_nb.options import Selection
 
@@ -33,9 +34,8 @@ def read(source: Source, selection: Selection) -> Graph:
     properties = {text(entry.key): text(entry.value) for entry in model.metadata_props}
     graph = graph.replace(outputs=outputs.values(), output_names=outputs)
     notes = settle_branches(graph, selection)
-    return graph.replace(
-        metadata={"format": "onnx", "opsets": opsets, "onnx_properties": properties, "notes": notes}
-    )
+    metadata = {"format": "onnx", "opsets": opsets, "onnx_properties": properties, "notes": notes}
+    return with_onnx_state(graph.replace(metadata=metadata))
 
 
 def _opsets(model: Any) -> dict[str, int]:

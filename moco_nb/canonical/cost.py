@@ -1,0 +1,31 @@
+"""How much arithmetic a Canonical node does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from moco_nb.canonical import ops
+from moco_nb.ir import Dim, Node
+
+
+def multiply_adds(node: Node) -> int:
+    """Counts the products of a layer, taking each open size as 1. Other ops have none."""
+    op, inputs = node.op, node.inputs
+    if op is ops.Conv or op is ops.Dense:
+        return _count(node.output.shape) * _count(inputs[1].shape[1:])
+    if op is ops.TransposedConv:
+        channels = inputs[0].shape[-1 if node.attrs["channels_last"] else 1]
+        positions = _count(inputs[0].shape) // (_count([channels]) or 1)
+        return positions * _count(inputs[1].shape)
+    if op is ops.MatMul:
+        inner = inputs[0].shape[-2 if node.attrs["transpose_x"] else -1]
+        return _count([*node.output.shape, inner])
+    if op is ops.LSTM or op is ops.GRU:
+        matrices = inputs[3:5] if op is ops.LSTM else inputs[2:4]
+        return _count(inputs[0].shape[:2]) * sum(_count(matrix.shape) for matrix in matrices)
+    return 0
+
+
+def _count(shape: Iterable[Dim]) -> int:
+    return math.prod(dim for dim in shape if isinstance(dim, int))

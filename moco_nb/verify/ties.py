@@ -1,0 +1,217 @@
+"""Finds how the open sizes of a graph's inputs are tied to each other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+from moco_nb.canonical import ops
+from moco_nb.errors import MocoError, UnknownType
+from moco_nb.ir import Dim, Graph, Node, Value, dims
+from moco_nb.ir.dims import Shape, Sym
+from moco_nb.ir.emitter import flattened
+from moco_nb.verify.fitting import inputs_shaped, retyped
+
+_MOST_ROUNDS = 4
+
+
+class Axis(NamedTuple):
+    """An axis of one of the graph's inputs."""
+
+    input: int
+    axis: int
+
+
+class Ties(NamedTuple):
+    """A guess at the sizes that a graph takes: each input's shape, in terms of free sizes."""
+
+    shapes: tuple[Shape, ...]
+    cache: tuple[Sym, Dim] | None = None
+    """The free size that is the length of a cache, and that length once the new part is added."""
+
+    @property
+    def free(self) -> dict[Sym, list[Axis]]:
+        """Each free size, with the axes that have it."""
+        found: dict[Sym, list[Axis]] = {}
+        for i, shape in enumerate(self.shapes):
+            for axis, dim in enumerate(shape):
+                if isinstance(dim, Sym) and _symbols(dim) == [dim]:
+                    found.setdefault(dim, []).append(Axis(i, axis))
+        return found
+
+    def given(self, sizes: Mapping[Sym, Dim]) -> Ties:
+        """With these in place of some free sizes."""
+        shapes = tuple(tuple(_substituted(dim, sizes) for dim in shape) for shape in self.shapes)
+        if self.cache is None or self.cache[0] in sizes:
+            return Ties(shapes)
+        return Ties(shapes, (self.cache[0], _substituted(self.cache[1], sizes)))
+
+
+def _symbols(dim: Dim) -> list[Sym]:
+    terms = dim.terms if isinstance(dim, Sym) else {}
+    return [Sym({(symbol,): 1}) for symbol in dict.fromkeys(chain(*terms))]
+
+
+def _substituted(dim: Dim, sizes: Mapping[Sym, Dim]) -> Dim:
+    if isinstance(dim, int):
+        return dim
+    total: Dim = 0
+    for term, factor in dim.terms.items():
+        parts = (Sym({(symbol,): 1}) for symbol in term)
+        total += factor * dims.product(sizes.get(part, part) for part in parts)
+    return total
+
+
+def family_of(value: Value) -> tuple[str, int]:
+    """What inputs such as "past.0.key" and "past.1.key" have in common."""
+    return re.sub(r"\d+", "", value.name), len(value.type.shape or ())
+
+
+def is_mask(value: Value) -> bool:
+    return "mask" in value.name.lower()
+
+
+class TieFinder:
+    """Guesses ties from the labels of sizes, and corrects them by what the graph's ops need.
+
+    `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
+    """
+
+    def __init__(self, graph: Graph, shapes: Sequence[Shape], declared: Mapping[Axis, Dim]) -> None:
+        self._graph, self._shapes, self._declared = graph, shapes, declared
+        self._open = {
+            Axis(i, axis): dim
+            for i, shape in enumerate(shapes)
+            for axis, dim in enumerate(shape)
+            if isinstance(dim, Sym)
+        }
+
+    def guesses(self) -> Iterator[Ties]:
+        """The likeliest come first. Each may cost a few inferences, so they are made on demand."""
+        yield from self._by_label
+        yield self._unrelated
+        yield self._grouped({place: [place.axis] for place in self._open})
+        yield self._grouped({place: ["all"] for place in self._open})
+
+    @cached_property
+    def _unrelated(self) -> Ties:
+        return self._solved(self._grouped({place: [] for place in self._open}))
+
+    @cached_property
+    def _by_label(self) -> list[Ties]:
+        """Where there is a cache, some other size is likely to be its past plus its new part."""
+        inputs = self._graph.inputs
+        keys: dict[Axis, list[Hashable]] = {
+            place: [
+                place if dim.is_anonymous else str(dim),
+                (family_of(inputs[place.input]), place.axis),
+                *(["batch"] if re.fullmatch(r"batch(_\d+)?", str(dim)) else []),
+            ]
+            for place, dim in self._open.items()
+        }
+        plain = self._solved(self._grouped(keys))
+        masks = [
+            Axis(i, len(shape) - 1)
+            for i, shape in enumerate(self._shapes)
+            if is_mask(inputs[i]) and "encoder" not in inputs[i].name
+        ]
+        masks = [place for place in masks if place in self._open and place not in self._declared]
+        if plain.cache is None:
+            return [plain]
+        total = plain.cache[1]
+        shapes = tuple(
+            tuple(total if Axis(i, axis) in masks else dim for axis, dim in enumerate(shape))
+            for i, shape in enumerate(plain.shapes)
+        )
+        others = [plain.given({size: total}) for size in plain.free if size not in _symbols(total)]
+        return [plain._replace(shapes=shapes), plain, *others]
+
+    def _grouped(self, keys: Mapping[Axis, Sequence[Hashable]]) -> Ties:
+        """Axes that share a key get one free size."""
+        groups: list[set[Hashable]] = []
+        for place in self._open:
+            joined = {place, self._declared.get(place, place), *keys[place]}
+            touched = [group for group in groups if group & joined]
+            groups = [group for group in groups if group not in touched] + [joined.union(*touched)]
+        sizes = {key: dims.named(f"free {i}") for i, group in enumerate(groups) for key in group}
+        return Ties(
+            tuple(
+                tuple(sizes.get(Axis(i, axis), dim) for axis, dim in enumerate(shape))
+                for i, shape in enumerate(self._shapes)
+            )
+        )
+
+    def _solved(self, ties: Ties) -> Ties:
+        """With each free size that the graph ties to others written in terms of them."""
+        for _ in range(_MOST_ROUNDS):
+            before = ties
+            free, solved = set(ties.free), dict[Sym, Dim]()
+            with suppress(MocoError):
+                for _, node in retyped(self._graph, inputs_shaped(self._graph, ties.shapes)):
+                    for part in flattened([node]):
+                        with suppress(UnknownType):
+                            for a, b in _meeting_sizes(part):
+                                solved = _with_equation(solved, a - b, free)
+                            ties = ties._replace(cache=ties.cache or _cache_of(part, ties, free))
+            ties = ties.given(solved)
+            if ties.shapes == before.shapes:
+                break
+        return ties
+
+
+def _meeting_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
+    """The pairs of sizes that a node needs to be equal, unless one of them broadcasts."""
+    operands = [value for value in node.inputs if value]
+    if node.op is ops.Concat:
+        for value in operands[1:]:
+            pairs = enumerate(zip(operands[0].shape, value.shape))
+            yield from (pair for axis, pair in pairs if axis != node.attrs["axis"])
+    elif node.op is ops.Dense:
+        yield operands[0].shape[-1], operands[1].shape[-1]
+    elif node.op is ops.Conv and node.attrs.get("groups", 1) == 1:
+        yield operands[0].shape[-1 if node.attrs["channels_last"] else 1], operands[1].shape[-1]
+    elif node.op is ops.Reshape:
+        yield dims.product(operands[0].shape), dims.product(node.output.shape)
+    elif node.op is ops.MatMul:
+        x, y = (value.shape for value in operands)
+        yield x[-2 if node.attrs["transpose_x"] else -1], y[-1 if node.attrs["transpose_y"] else -2]
+        yield from _broadcast_pairs([x[:-2], y[:-2]])
+    elif node.op.family == "math":
+        yield from _broadcast_pairs([value.shape for value in operands])
+
+
+def _broadcast_pairs(shapes: Sequence[Shape]) -> Iterator[tuple[Dim, Dim]]:
+    for i, first in enumerate(shapes):
+        for second in shapes[i + 1 :]:
+            yield from (pair for pair in zip(first[::-1], second[::-1]) if 1 not in pair)
+
+
+def _with_equation(solved: dict[Sym, Dim], zero: Dim, free: set[Sym]) -> dict[Sym, Dim]:
+    """Adds what `zero == 0` says of one free size, if it can be solved for one."""
+    if isinstance(zero, int) or not free.issuperset(_symbols(zero)):
+        return solved
+    zero = _substituted(zero, solved)
+    for size in _symbols(zero):
+        rest = _substituted(zero, {size: 0})
+        factor = dims.divide_exactly(zero - rest, size)
+        value = dims.divide_exactly(-rest, factor) if isinstance(factor, int) else None
+        if value is not None and value != 0 and dims.is_nonnegative(value):
+            known = {other: _substituted(dim, {size: value}) for other, dim in solved.items()}
+            return known | {size: value}
+    return solved
+
+
+def _cache_of(node: Node, ties: Ties, free: set[Sym]) -> tuple[Sym, Dim] | None:
+    """A cache is an input of three axes or more to which the graph appends."""
+    if node.op is not ops.Concat or node.output.rank < 3:
+        return None
+    past, total = (value.shape[node.attrs["axis"]] for value in (node.inputs[0], node.output))
+    if not isinstance(past, Sym) or past not in free or not free.issuperset(_symbols(total)):
+        return None
+    is_appended = past != total and past not in _symbols(total - past)
+    is_cache = all(len(ties.shapes[place.input]) >= 3 for place in ties.free[past])
+    return (past, total) if is_appended and is_cache else None
