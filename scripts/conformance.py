@@ -13,7 +13,7 @@ LEAST_SHARES = {
     "onnx-models": {"tflite": 100, "onnx": 100},
     "onnx-ops": {"tflite": 99, "onnx": 99},
     "tflite-models": {"tflite": 100, "onnx": 100},
-    "tflite-ops": {"onnx": 95},
+    "tflite-ops": {"tflite": 100, "onnx": 95},
     "keras": {"tflite": 100},
 }
 # Cases that no ONNX file can pass, each with the start of what the tool says of it.

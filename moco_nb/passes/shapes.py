@@ -40,13 +40,15 @@ def _fold_shapes(graph: Graph, log: Log) -> Graph:
             read_sizes = [read([part]) for part in in_order]
             return reduce(lambda one, other: m.b.where(m.b.equal(one, 1), other, one), read_sizes)
 
+        def group(size: Dim) -> object:
+            return None if isinstance(size, int) else holder.get(size, (size,))[0]
+
         parts = []
-        for x, run in groupby(sizes, lambda size: holder.get(size, (None,))[0]):
-            if x is not None:
-                parts.append(read(list(run)))
-                continue
-            for is_fixed, same in groupby(run, lambda size: isinstance(size, int)):
-                parts += [m.b.const(list(same), dtype)] if is_fixed else map(broadcast, same)
+        for source, run in [(source, list(run)) for source, run in groupby(sizes, group)]:
+            if isinstance(source, Sym):
+                parts += [broadcast(source)] * len(run)
+            else:
+                parts.append(read(run) if source else m.b.const(run, dtype))
         result = m.b.concat(parts, 0)
         made.update(node.output for node in m.b.nodes)
         return result
