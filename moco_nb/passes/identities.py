@@ -6,12 +6,15 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.reductions import REDUCTIONS
+from moco_nb.dialects.common.fourier import NOISE_FLOOR
+from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
-from moco_nb.passes.matching import RESHAPES, is_all, with_constant
+from moco_nb.passes.matching import RESHAPES, is_all, scalar, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
 _NEUTRAL = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0}
+_MOST_FOLLOWED = 256
 
 
 @remove_identities.rule(ops.Identity)
@@ -23,6 +26,37 @@ def identity(m: Match) -> Replacement:
 def neutral_operand(m: Match) -> Replacement:
     operands = with_constant(m.node)
     return operands[0] if operands and is_all(operands[1], _NEUTRAL[m.node.op]) else None
+
+
+@remove_identities.rule(ops.Add)
+def idle_noise_floor(m: Match) -> Replacement:
+    """Most spectra never meet a division or a logarithm before an epsilon is added to them."""
+    if m.node.note != NOISE_FLOOR or m.output not in m.graph.producers:
+        return None
+    pending, seen = [m.output], {m.output}
+    for value in pending:
+        for node in m.graph.consumers.get(value, ()):
+            if _fails_on_zero(node, value) or len(seen) > _MOST_FOLLOWED:
+                return None
+            if not _moves_off_zero(node):
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
+    return m.inputs[0]
+
+
+def _fails_on_zero(node: Node, operand: Value) -> bool:
+    if node.op is ops.Pow:
+        return (scalar(node.inputs[1]) or -1) < 0
+    is_divisor = node.op is ops.Div and node.inputs[1] is operand
+    return is_divisor or node.op in (ops.Log, ops.Rsqrt) or bool(node.regions)
+
+
+def _moves_off_zero(node: Node) -> bool:
+    if node.op in (ops.Add, ops.Maximum):
+        return any((scalar(value) or 0) > 0 for value in node.inputs)
+    if node.op is ops.Clip:
+        return bool(node.attrs["low"] > 0)
+    return node.op in (ops.ShapeOf, ops.Log1p, ops.Atan2)
 
 
 @remove_identities.rule(*RESHAPES, *REDUCTIONS, ops.BroadcastTo, ops.Pad, ops.Tile, ops.Resize)

@@ -14,6 +14,9 @@ from moco_nb.ir import Value
 Pair = tuple[Value, Value]
 """The real and the imaginary part."""
 
+NOISE_FLOOR = "keeps a spectrum from exact zeros"
+"""The note on the Add that does so. The passes drop it where a zero would do no harm."""
+
 _LONGEST_DIRECT = 512
 _MOST_ROOTS = 2**22
 
@@ -75,17 +78,30 @@ def _transform(b: Builder, real: Value, imag: Value | None, sign: int, bins: Siz
     return b.sub(result[0], b.matmul(imag, sin)), b.add(result[1], b.matmul(imag, cos))
 
 
+def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) -> Value:
+    """Adds far less than the rounding error, so that only silence gives bins of exactly zero.
+
+    Where a signal lacks a frequency, an FFT leaves rounding noise, and models divide by that or
+    take its logarithm. A product with symmetric tables often cancels exactly instead.
+    """
+    sizes = b.add(b.abs(real), b.abs(imag)) if imag else b.abs(real)
+    share = 2.0**-61 if bins.dtype == "float64" else 2.0**-32
+    floored = b.add(bins, b.mul(b.reduce_sum(sizes, [-1], True), share))
+    b.nodes[-1].note = NOISE_FLOOR
+    return floored
+
+
 def dft(
     b: Builder, real: Value, imag: Value | None, inverse: bool = False, one_sided: bool = False
 ) -> Pair:
     """As numpy's fft and ifft. `one_sided` keeps the first n // 2 + 1 bins."""
     length = b.dim(real, -1)
     bins = b.size(b.add(b.floor_div(length, 2), 1)) if one_sided else length
-    real, imag = _transform(b, real, imag, 1 if inverse else -1, bins)
+    spectrum = _transform(b, real, imag, 1 if inverse else -1, bins)
     if not inverse:
-        return real, imag
+        return _with_noise_floor(b, spectrum[0], real, imag), spectrum[1]
     count = b.cast(length, real.dtype)
-    return b.div(real, count), b.div(imag, count)
+    return b.div(spectrum[0], count), b.div(spectrum[1], count)
 
 
 def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Value:
