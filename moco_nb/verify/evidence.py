@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,17 @@ _MARGIN_DB = 6
 _MOST_KL, _LEAST_TOP1 = 0.25, 0.95
 """Class scores fail past both. Such a divergence raises a perplexity by more than a quarter."""
 _BURIED_DB = 10
+_HARDLY_VARIES = "it varies too little on these inputs to be told from rounding"
+_SATURATES = "these inputs take tensors past their calibrated ranges"
+
+
+class Replays(NamedTuple):
+    """Other runs of some trials, by their numbers, which take long and are made only on demand."""
+
+    rounded: Callable[[], dict[int, Pair]]
+    """The source without and with simulated rounding."""
+    unsaturated: Callable[[], dict[int, Pair]]
+    """The source, and the result as it would be if no tensor left its calibrated range."""
 
 
 class Tally:
@@ -77,11 +89,10 @@ class Evidence:
             self._first = want if self._first is None else self._first
             self._is_telling |= not np.array_equal(want, self._first)
 
-    def row(self, simulated: Callable[[], dict[int, Pair]], is_drawn: bool, runs: int) -> OutputRow:
-        """`simulated` gives some trials as honest rounding leaves them. It is slow to call."""
+    def row(self, replays: Replays, is_drawn: bool, runs: int) -> OutputRow:
         if self.mismatch:
             return OutputRow(self._name, "differs", detail=self.mismatch)
-        verdict, detail = self._verdict(simulated, is_drawn)
+        verdict, detail = self._verdict(replays, is_drawn)
         if verdict == "match" and (doubt := self._doubt(runs == 1)):
             verdict, detail = "inconclusive", doubt
         error, classes = self.tally.error, self.tally.classes
@@ -99,9 +110,7 @@ class Evidence:
         is_flat = (first == first.flat[0]).all() and (first.size > 1 or not first.any())
         return "" if (has_one_feed or self._runs == 1) and not is_flat else "it is constant"
 
-    def _verdict(
-        self, simulated: Callable[[], dict[int, Pair]], is_drawn: bool
-    ) -> tuple[Verdict, str]:
+    def _verdict(self, replays: Replays, is_drawn: bool) -> tuple[Verdict, str]:
         error, criterion = self.tally.error, self._criterion
         # A source that is quantised itself may round to the next step in another runtime.
         grid = self._value.type.quantization
@@ -111,17 +120,17 @@ class Evidence:
             return "match", ""
         if not self._is_float:
             is_wrong = not criterion.accepts(error, False) or (
-                criterion.weight_bits and self._excess(simulated())
+                criterion.weight_bits and self._excess(self.pairs, replays.rounded())
             )
             detail = f"{error.unequal:,} of {error.count:,} are unequal"
             return ("differs", detail) if is_wrong else ("match", "")
         if error.relative <= criterion.tolerance:
-            return self._fine_verdict(simulated)
-        if criterion.min_snr is None or error.ratios()["whole"].snr < criterion.min_snr:
+            return self._fine_verdict(replays)
+        if criterion.min_snr is None or not np.isfinite(error.noise):
             return "differs", ""
-        return self._noisy_verdict(simulated, is_drawn, criterion.min_snr)
+        return self._noisy_verdict(replays, is_drawn, criterion.min_snr)
 
-    def _fine_verdict(self, simulated: Callable[[], dict[int, Pair]]) -> tuple[Verdict, str]:
+    def _fine_verdict(self, replays: Replays) -> tuple[Verdict, str]:
         """For an output whose error is small beside its largest element, which may hide much."""
         share = _FINE_TOLERANCES * self._criterion.tolerance
         if self._criterion.min_snr is not None:
@@ -130,7 +139,7 @@ class Evidence:
         floor = _FLOAT_FLOOR * min(error.largest, 1)
         if not _fine_fault(error, share, floor):
             return "match", ""
-        if honest := simulated():
+        if honest := replays.rounded():
             real = self.tally.like([self.pairs[trial] for trial in honest]).error
             fault = _fine_fault(real, share, floor, self.tally.like([*honest.values()]).error)
         else:
@@ -140,36 +149,47 @@ class Evidence:
         return ("match", "") if error.snr >= _BURIED_DB else ("inconclusive", _HARDLY_VARIES)
 
     def _noisy_verdict(
-        self, simulated: Callable[[], dict[int, Pair]], is_drawn: bool, min_snr: float
+        self, replays: Replays, is_drawn: bool, min_snr: float
     ) -> tuple[Verdict, str]:
-        """For a quantised output that is close as a whole."""
+        """For an output in which some noise is to be expected."""
         error, classes = self.tally.error, self.tally.classes
         is_simulated = bool(self._criterion.weight_bits)
         way, ratio = min(error.ratios().items(), key=lambda entry: entry[1].snr)
         harm = ""
-        if not classes.holds_probabilities and (ruined := error.ruined_channels()):
+        is_far = error.ratios()["whole"].snr < min_snr
+        if is_far:
+            harm = "it is too noisy"
+        elif not classes.holds_probabilities and (ruined := error.ruined_channels()):
             harm = f"ruined: {channels_text(ruined)}"
         elif ratio.snr < min_snr:
             harm = f"noise buries how it varies {way}"
         elif is_simulated and classes.kl > _MOST_KL and classes.top1 < _LEAST_TOP1:
             harm = "it picks other classes"
         is_clean = not harm and ratio.snr >= _CLEAN_DB and not classes.kl > _CLEAN_KL
-        if is_simulated and not is_clean and (excess := self._excess(simulated())):
-            return "differs", harm or excess
+        if (
+            is_simulated
+            and not is_clean
+            and (excess := self._excess(self.pairs, replays.rounded()))
+        ):
+            unsaturated = replays.unsaturated()
+            if not unsaturated or self._excess(unsaturated, replays.rounded()):
+                return "differs", harm or excess
+            if not is_drawn:
+                return "differs", f"{_SATURATES}, and {harm or excess}"
+            return ("inconclusive", _SATURATES) if harm else ("match", "")
         if not harm:
             return "match", ""
         # Honest rounding did the harm, which may not matter on inputs that move the output more.
         is_steady = is_drawn or (classes.kl < _CLEAN_KL * 10 and classes.holds_probabilities)
-        if is_simulated and is_steady and ratio.snr < min_snr:
+        if is_simulated and is_steady and ratio.snr < min_snr and not is_far:
             return "inconclusive", _HARDLY_VARIES
         return "differs", harm
 
-    def _excess(self, simulated: dict[int, Pair]) -> str:
+    def _excess(self, pairs: dict[int, Pair], simulated: dict[int, Pair]) -> str:
         """How the output is further from the source than honest rounding takes it, if it is."""
-        if not simulated:
+        if not (trials := sorted(pairs.keys() & simulated.keys())):
             return ""
-        real = self.tally.like([self.pairs[trial] for trial in simulated])
-        honest = self.tally.like([*simulated.values()])
+        real, honest = (self.tally.like([runs[i] for i in trials]) for runs in (pairs, simulated))
         margin = 10 ** (_MARGIN_DB / 10)
         if not self._is_float:
             is_wrong = real.error.unequal > margin * (honest.error.unequal + 1)
@@ -180,9 +200,6 @@ class Evidence:
         if real.classes.kl > margin * honest.classes.kl + _CLEAN_KL:
             return f"rounding alone would give a divergence of {honest.classes.kl:.1g}"
         return ""
-
-
-_HARDLY_VARIES = "it varies too little on these inputs to be told from rounding"
 
 
 def _is_finite_or_masked(want: Array) -> bool:

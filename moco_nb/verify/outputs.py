@@ -11,8 +11,9 @@ import numpy as np
 from moco_nb.ir import Array
 from moco_nb.measures import Error, is_float
 from moco_nb.verify.classes import heads
+from moco_nb.verify.clipping import Unsaturated
 from moco_nb.verify.ends import Ends, real
-from moco_nb.verify.evidence import Evidence, Pair, Tally
+from moco_nb.verify.evidence import Evidence, Pair, Replays, Tally
 from moco_nb.verify.jobs import CannotRun, RunFailed
 from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
@@ -43,6 +44,7 @@ class Comparison:
         """For each output, what both models gave in each trial in which the shapes agreed."""
         self._worst_error = -1.0
         self._simulation: Simulation | None = None
+        self._unsaturated_runs: list[list[Array]] | None = None
         axes = channel_axes(graph)
         self._evidence = [
             Evidence(graph, i, Tally(head, axes), criterion) for i, head in enumerate(heads(graph))
@@ -52,7 +54,7 @@ class Comparison:
         """With `in_a_row`, each model takes its own state from each call to the next."""
         for trial, got in self._results(list(feeds), in_a_row):
             self._judge(trial, got)
-        self._simulation = None
+        self._simulation = self._unsaturated_runs = None
 
     def _results(self, feeds: list[Feed], in_a_row: bool) -> list[tuple[Trial, list[Array]]]:
         """The reference goes first through them all, as its process can hold one model open."""
@@ -133,12 +135,35 @@ class Comparison:
             and measured[trial][0].shape == np.shape(exact[output]) == np.shape(rounded[output])
         }
 
+    def _run_unsaturated(self) -> list[list[Array]]:
+        """The candidate's outputs in the trials that were simulated, if it has calibrated ranges."""
+        model = Unsaturated(self.candidate)
+        trials = self.trials[: len(self._simulation or ()) * model.can_saturate]
+        try:
+            return [model.outputs(self.ends.forward(trial.feed)) for trial in trials]
+        except RunFailed:
+            return []
+
+    def _unsaturated(self, output: int) -> dict[int, Pair]:
+        if self._unsaturated_runs is None:
+            self._unsaturated_runs = self._run_unsaturated()
+        runs = zip(self.trials, self._unsaturated_runs)
+        pairs = (self.ends.outputs(trial.want, got)[output] for trial, got in runs)
+        return {
+            trial: (want, got)
+            for trial, (want, got) in enumerate(pairs)
+            if got is not None and got.shape == want.shape
+        }
+
+    def _replays(self, output: int) -> Replays:
+        return Replays(partial(self._simulated, output), partial(self._unsaturated, output))
+
     def rows(self) -> list[OutputRow]:
         if self.failure:
             names = self.reference.graph.output_names
             return [OutputRow(name, "failed", detail=self.failure) for name in names]
         return [
-            evidence.row(partial(self._simulated, i), self.is_drawn, len(self.trials))
+            evidence.row(self._replays(i), self.is_drawn, len(self.trials))
             for i, evidence in enumerate(self._evidence)
             if i not in self.ends.hidden
         ]
