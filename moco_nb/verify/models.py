@@ -158,7 +158,7 @@ class Loaded(_Native):
         self._variables: dict[str, Any] = dict(metadata.get("runtime_state", {}))
         """The states that live inside the runtime, each with its place there."""
         if self.format in ("saved_model", "meta_graph"):
-            self._variables = {name: name for name in metadata.get("state", ())} | self._variables
+            self._variables = dict(metadata.get("variable_nodes", {}))
         if source.data is None and not (source.files or source.traced):
             self.fall_back("it was left behind when the graph was pickled")
 

@@ -147,10 +147,8 @@ class SizeSearch:
         """A language model's first call has an empty cache, and each later one has one token."""
         if choice.ties.cache:
             past = choice.ties.cache[0]
-            for changed in (
-                choice.changed({past: 0}),
-                choice.changed({size: 1 for size in choice.free if size != past}),
-            ):
+            ones = {size: 1 for size in choice.free if size != past}
+            for changed in (choice.changed({past: 0}), choice.changed(ones)):
                 yield from self._first_taken([(changed.shapes, changed.past)], _USUAL_BUDGET)
 
     def _untied(self, choice: _Choice) -> Iterator[Sizes]:
