@@ -108,3 +108,12 @@ def test_an_update_that_only_training_runs_is_not_state(tmp_path):
     training = bytes(mn.convert(path, to="onnx"))
     got = RUN["onnx"](training, [x, np.array(True), np.float32([1, 2])])
     assert_close(got, [np.float32([0, 0]), np.float32([6, 9])])
+
+
+@pytest.mark.parametrize("step", [read_then_update, in_a_branch, in_a_loop, unread])
+def test_the_same_model_has_the_same_state_as_a_tflite_file(step):
+    module = Stateful(step)
+    file = tf.lite.TFLiteConverter.from_concrete_functions(
+        [module.step.get_concrete_function()], module
+    ).convert()
+    assert_streams_like(file, lambda x: (module.step(x)["y"], module.total.numpy()))

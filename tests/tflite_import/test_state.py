@@ -189,3 +189,24 @@ def test_a_damaged_description_of_the_state_is_refused(text):
     model.buffers[model.metadata[-1].buffer] = make("Buffer", data=np.frombuffer(text, "uint8"))
     with pytest.raises(mn.InvalidModel, match=r"damaged|first value of 'total'"):
         mn.load(packed(model))
+
+
+def test_a_variable_that_only_a_checkpoint_is_restored_into_is_a_constant():
+    f = files.variable(accumulates=False)
+    f.subgraph()
+    handle, saved = f.tensor("handle", [], "resource"), f.output("saved", [2])
+    f.operator("VAR_HANDLE", [], [handle], "VarHandleOptions", sharedName="total")
+    f.operator("CUSTOM", [f.input("path", [], "string")], [saved], custom="FlexRestore")
+    f.operator("ASSIGN_VARIABLE", [handle, saved], [])
+    f.signature("restore", ["path"], ["saved"])
+    result = mn.convert(bytes(f))
+    assert result.graph.input_names == ("x",) and "'restore' is left out" in result.notes[0]
+    assert_close(RUN["tflite"](bytes(result), [np.float32([1, 1])]), [np.float32([2, 3])])
+
+
+def test_a_variable_that_is_given_to_another_op_is_refused():
+    f = files.variable(accumulates=True)
+    f.current = f.model.subgraphs[0]
+    f.operator("CUSTOM", [0], [], custom="FlexAssignAddVariableOp")
+    with pytest.raises(mn.Unsupported, match="gives one to another op"):
+        mn.convert(bytes(f))

@@ -13,7 +13,7 @@ from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import damaged
 from moco_nb.importers.tflite.model import Model, Operator
 from moco_nb.importers.tflite.tensors import constant, entry, initial_state, tensor_type
-from moco_nb.importers.tflite.variables import Variables
+from moco_nb.importers.tflite.variables import Call, Variables
 from moco_nb.ir import Array, Graph, Node, TensorType, Value
 from moco_nb.ir.state import State, with_state
 from moco_nb.ir.text import UniqueNames
@@ -32,27 +32,27 @@ class Subgraphs:
         self.is_hybrid = False
         """Whether any layer so far takes float data with quantised weights."""
         self.variables = Variables(model)
-        self._regions: dict[int, tuple[Graph, int]] = {}
+        self._regions: dict[tuple[int, Call], tuple[Graph, int]] = {}
         self._open: list[int] = []
 
-    def region(self, index: int) -> tuple[Graph, int]:
+    def region(self, index: int, call: Call) -> tuple[Graph, int]:
         """The graph, and how many nodes it has with those of its own regions."""
         if index in self._open:
             raise damaged(f"subgraph {index} calls itself")
         if len(self._open) >= limits.NESTING:
             raise LimitExceeded(f"Subgraphs are nested more than {limits.NESTING} deep.")
-        if index not in self._regions:
+        if (index, call) not in self._regions:
             self._open.append(index)
-            reader = SubgraphReader(self, index, is_region=True)
-            self._regions[index] = reader.read(), reader.size
+            reader = SubgraphReader(self, index, call=call)
+            self._regions[index, call] = reader.read(), reader.size
             self._open.pop()
-        return self._regions[index]
+        return self._regions[index, call]
 
     @cached_property
     def initial_values(self) -> dict[str, Value]:
         """What the initialisers assign to each resource variable."""
         values: dict[str, Value] = {}
-        for index in sorted(self.variables.initialisers):
+        for index in self.variables.initialisers:
             values |= SubgraphReader(self, index).assignments(values)
         return values
 
@@ -63,18 +63,21 @@ class SubgraphReader:
         subgraphs: Subgraphs,
         index: int,
         named_inputs: Collection[str] = (),
-        is_region: bool = False,
+        call: Call | None = None,
     ) -> None:
+        """With a `call`, the subgraph is read as a region."""
         self._subgraphs, self._model = subgraphs, subgraphs.model
         self._subgraph = self._model.subgraph(index)
         self._tensors, self._operators = self._subgraph["tensors"], self._model.operators[index]
         self._named_inputs = {name.removesuffix(":0") for name in named_inputs}
-        self._is_region = is_region
+        self._call, self._is_initialiser = call, False
+        self._handles = subgraphs.variables.accesses(
+            index, dict(call.handles if call else ())
+        ).handles
         self._names = UniqueNames(())
         self._values: dict[int, Value] = {}
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
-        self._handles: dict[int, str] = {}
         self._variables: dict[str, Value] = {}
         """The latest value of each resource variable."""
         self._starts: dict[str | int, tuple[Value, Array]] = {}
@@ -83,14 +86,19 @@ class SubgraphReader:
 
     def read(self, input_keys: Keys = (), output_keys: Keys = ()) -> Graph:
         keys = {index: key for key, index in input_keys}
-        for index in self._subgraph["inputs"]:
+        for index in self._without_handles(self._subgraph["inputs"]):
             tensor = entry(self._tensors, index, "tensor")
             is_named = self._is_named(tensor["name"])
             name = self._name(index, None if is_named else keys.get(index))
             self._values[index] = Value(tensor_type(tensor), name)
             self._inputs.append(self._values[index])
+        for variable in self._call.variables if self._call else ():
+            self._variables[variable] = Value(name=self._names.claim(variable))
+            self._inputs.append(self._variables[variable])
         self._add_operators()
         named, unique = self._named_outputs(output_keys), UniqueNames()
+        if self._call and self._call.returns_variables:
+            named += [(variable, self._variables[variable]) for variable in self._call.variables]
         graph = Graph(
             self._inputs,
             self._nodes,
@@ -102,15 +110,27 @@ class SubgraphReader:
 
     def assignments(self, earlier: dict[str, Value]) -> dict[str, Value]:
         """Reads an initialiser, and gives the values that it leaves in the variables."""
-        self._variables = dict(earlier)
-        self._add_operators(is_initialiser=True)
+        self._variables, self._is_initialiser = dict(earlier), True
+        self._add_operators()
         graph = infer(Graph((), self._nodes, self._variables.values()).pruned())
         return dict(zip(self._variables, graph.outputs))
 
-    def _add_operators(self, is_initialiser: bool = False) -> None:
+    def _add_operators(self) -> None:
         for operator in self._operators:
-            if not self._add_variable_access(operator, is_initialiser):
+            name, inputs = operator.op.name, operator.inputs
+            if not self._subgraphs.variables.are_followed:
                 self._add(operator)
+            elif name == "READ_VARIABLE":
+                self._values[operator.outputs[0]] = self._current(self._handles[inputs[0]])
+            elif name == "ASSIGN_VARIABLE":
+                if not self._is_initialiser:
+                    self._current(self._handles[inputs[0]])  # it is state even if it is never read
+                self._variables[self._handles[inputs[0]]] = self._value(inputs[1])
+            elif name not in ("VAR_HANDLE", "CALL_ONCE"):
+                self._add(operator)
+
+    def _without_handles(self, indices: Sequence[int]) -> list[int]:
+        return [index for index in indices if index not in self._handles]
 
     def _named_outputs(self, keys: Keys) -> list[tuple[str, Value]]:
         """The outputs in the subgraph's order. A tensor is an output once for each of its keys."""
@@ -118,7 +138,7 @@ class SubgraphReader:
         for key, index in keys:
             unused.setdefault(index, []).append(key)
         named = []
-        for index in self._subgraph["outputs"]:
+        for index in self._without_handles(self._subgraph["outputs"]):
             value, own_keys = self._value(index), unused.get(index)
             named.append((own_keys.pop(0) if own_keys else self._tensors[index]["name"], value))
         return named + [(key, self._value(i)) for i, others in unused.items() for key in others]
@@ -157,78 +177,67 @@ class SubgraphReader:
 
     def _variable_tensor(self, index: int, value: Value) -> Value:
         """A tensor that starts as zeros, and that an op then overwrites in place."""
-        if self._is_region:
+        if self._call:
             self._nodes.append(Node(tfl["READ_VARIABLE"], (), (value,), name=value.name))
         else:
             zeros = initial_state(value.type, self._tensors[index]["shape"])
             self._starts[index] = value, zeros.numpy()
         return value
 
-    def _add_variable_access(self, operator: Operator, is_initialiser: bool) -> bool:
-        """Follows a resource variable from write to read, where the order of the two is plain."""
-        variables, name = self._subgraphs.variables, operator.op.name
-        if not variables.are_plain or self._is_region:
-            return False
-        if name == "VAR_HANDLE":
-            self._handles |= dict.fromkeys(operator.outputs, variables.name(operator))
-        elif name == "ASSIGN_VARIABLE" and len(operator.inputs) == 2:
-            variable, index = self._variable(operator), operator.inputs[1]
-            if variable not in self._variables and not is_initialiser:
-                self._start(variable, index)
-            self._variables[variable] = self._value(index)
-        elif name == "READ_VARIABLE" and len(operator.inputs) == len(operator.outputs) == 1:
-            variable, (index,) = self._variable(operator), operator.outputs
-            if variable not in self._variables:
-                if is_initialiser:
-                    raise damaged(f"the variable {variable!r} is read before it has a value")
-                self._variables[variable] = self._start(variable, index)
-            self._values[index] = self._variables[variable]
-        else:
-            return False
-        return True
-
-    def _start(self, variable: str, index: int) -> Value:
-        """A resource variable as the call finds it. The tensor at `index` has its type."""
-        tensor = entry(self._tensors, index, "tensor")
-        type_, initial = tensor_type(tensor), self._subgraphs.initial_values.get(variable)
-        if initial and not initial.const:
+    def _current(self, variable: str) -> Value:
+        """A resource variable's value at this point. Until it is assigned, that is an input."""
+        if variable in self._variables:
+            return self._variables[variable]
+        initial = None if self._is_initialiser else self._subgraphs.initial_values.get(variable)
+        if self._is_initialiser or (initial and not initial.const):
             raise Unsupported(f"The variable {variable!r} is computed when the model is loaded.")
-        name = self._names.claim(variable)
+        subgraph, index = self._subgraphs.variables.typical_tensors[variable]
+        tensor = entry(self._model.subgraph(subgraph)["tensors"], index, "tensor")
+        type_, name = tensor_type(tensor), self._names.claim(variable)
         if initial and initial.const and variable not in self._subgraphs.variables.changing:
-            return Value.constant(initial.const, name, type_.quantization)
-        if initial and not type_.shape:  # converters often leave such a tensor's shape out
-            type_ = TensorType.of(type_.dtype, initial.shape, type_.quantization)
-        first = initial.array if initial else initial_state(type_, tensor["shape"]).numpy()
-        self._starts[variable] = (start := Value(type_, name)), first
-        return start
-
-    def _variable(self, operator: Operator) -> str:
-        if operator.inputs[0] not in self._handles:
-            raise damaged(f"a {operator.op.name} has no variable")
-        return self._handles[operator.inputs[0]]
+            value = Value.constant(initial.const, name, type_.quantization)
+        else:
+            if initial and not type_.shape:  # converters often leave such a tensor's shape out
+                type_ = TensorType.of(type_.dtype, initial.shape, type_.quantization)
+            first = initial.array if initial else initial_state(type_, tensor["shape"]).numpy()
+            value = Value(type_, name)
+            self._starts[variable] = value, first
+        self._variables[variable] = value
+        return value
 
     def _add(self, operator: Operator) -> None:
-        if not operator.outputs:
+        call, assigned = Call(), set[str]()
+        if operator.subgraphs:
+            call, assigned = self._subgraphs.variables.call(operator, self._handles)
+        own_outputs = self._without_handles(operator.outputs)
+        if not own_outputs and not assigned:
             return
         attrs = dict(operator.attrs)
         if operator.intermediates:
             tensors = (entry(self._tensors, i, "tensor") for i in operator.intermediates)
             attrs["intermediates"] = tuple(map(tensor_type, tensors))
-        inputs = tuple([None if i == -1 else self._value(i) for i in operator.inputs])
-        if inputs and inputs[0] and inputs[0].dtype == "float32":
+        inputs = [
+            None if i == -1 else self._value(i) for i in self._without_handles(operator.inputs)
+        ]
+        if inputs and inputs[0] and inputs[0].type.dtype == "float32":
             self._subgraphs.is_hybrid |= any(v and v.type.quantization for v in inputs)
-        outputs = [self._output(operator, index) for index in operator.outputs]
+        outputs = [self._output(operator, index) for index in own_outputs]
         if positions := self._overwritten(operator):
             attrs["state_inputs"] = positions
             outputs += [self._overwrite(operator.inputs[position]) for position in positions]
-        self._nodes.append(
-            Node(
-                operator.op, inputs, tuple(outputs), attrs, self._regions(operator), outputs[0].name
-            )
-        )
+        for variable in call.variables:
+            inputs.append(self._current(variable))
+            outputs.append(Value(name=self._names.claim(f"{variable}/updated")))
+            if variable in assigned:
+                self._variables[variable] = outputs[-1]
+        regions, name = self._regions(operator, call), outputs[0].name
+        self._nodes.append(Node(operator.op, tuple(inputs), tuple(outputs), attrs, regions, name))
 
-    def _regions(self, operator: Operator) -> tuple[Graph, ...]:
-        regions = list(map(self._subgraphs.region, operator.subgraphs))
+    def _regions(self, operator: Operator, call: Call) -> tuple[Graph, ...]:
+        calls = [call] * len(operator.subgraphs)
+        if operator.op.name == "WHILE":
+            calls[:1] = [call._replace(returns_variables=False)]
+        regions = list(map(self._subgraphs.region, operator.subgraphs, calls))
         self.size += 1 + sum(size for _, size in regions)
         if self.size > limits.NODES:
             raise LimitExceeded(f"The model has more than {limits.NODES} nodes.")
@@ -236,7 +245,7 @@ class SubgraphReader:
 
     def _overwritten(self, operator: Operator) -> tuple[int, ...]:
         """The positions of the inputs that are variable tensors, which this op updates in place."""
-        if self._is_region or operator.op.name not in (*STATEFUL, "CUSTOM"):
+        if self._call or operator.op.name not in (*STATEFUL, "CUSTOM"):
             return ()
         return tuple(
             position

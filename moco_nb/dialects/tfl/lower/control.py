@@ -59,4 +59,6 @@ def custom(b: Builder, *inputs: Value | None, custom_code: str = "", **attrs: An
 @tfl.op("READ_VARIABLE")
 def read_variable(b: Builder, *handle: Value) -> Value:
     """The importer has made state of every variable that it can follow."""
-    raise Unsupported("variables that a branch or a loop can reach are not supported")
+    if handle:
+        raise Unsupported("the model chooses its variables at run time, or gives one to another op")
+    raise Unsupported("the state of a fused op inside a branch or a loop is not supported")
