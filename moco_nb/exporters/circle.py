@@ -20,7 +20,10 @@ KEEPS_SIGNATURES = True
 
 
 def before_lowering(options: Options) -> list[Pass]:
-    return [custom_operators(options.custom_ops), keep_operators(options, has_every_kernel=False)]
+    return [
+        custom_operators(options.custom_ops, writes_stubs=False),
+        keep_operators(options, has_every_kernel=False),
+    ]
 
 
 def passes(options: Options) -> list[Pass]:

@@ -65,8 +65,10 @@ def test_a_detector_gets_the_real_post_processing(detector, kind):
     result = mn.convert(source)
     assert [value.shape for value in result.graph.outputs] == [x.shape for x in detector["found"]]
     assert_close(run_tflite(bytes(result), FEED), detector["found"])
-    with pytest.raises(mn.Unsupported, match=f"only TFLite has the op {DETECTION}.*to='tflite'"):
-        mn.convert(source, to="onnx")
+    for to in ("onnx", "circle"):
+        with pytest.raises(mn.Unsupported, match=f"only TFLite has the op {DETECTION}.*'tflite'"):
+            mn.convert(source, to=to)
+    assert op_names(mn.convert(source, to="circle", custom_ops=DETECTION).graph)[1] == "CUSTOM"
 
 
 STUBS = {

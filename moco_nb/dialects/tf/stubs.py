@@ -1,7 +1,7 @@
 """Ops that a TensorFlow graph only stands in for, because their kernels are TFLite's.
 
 They are given their types and are then refused. Where the attribute `_tflite_op` names a custom
-operator, the TFLite and Circle targets write that operator, with the other attributes as options.
+operator, the TFLite target writes that operator, with the other attributes as options.
 """
 
 from __future__ import annotations

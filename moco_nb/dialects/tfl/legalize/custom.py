@@ -16,8 +16,8 @@ _UNREAD = TensorType("float32")
 """For an output that has no type and that nothing reads."""
 
 
-def custom_operators(names: Collection[str]) -> GraphPass:
-    """`names` are of ops or of nodes."""
+def custom_operators(names: Collection[str], writes_stubs: bool = True) -> GraphPass:
+    """`names` are of ops or of nodes. Without `writes_stubs`, a stub must be among them too."""
 
     def run(graph: Graph, log: Log) -> Graph:
         nodes = [
@@ -27,7 +27,7 @@ def custom_operators(names: Collection[str]) -> GraphPass:
         return graph if tuple(nodes) == graph.nodes else graph.replace(nodes=nodes)
 
     def rewritten(node: Node, graph: Graph, log: Log) -> Node:
-        is_stub = _is_stub(node, graph)
+        is_stub = (writes_stubs or node.attrs.get("_tflite_op") in names) and _is_stub(node, graph)
         if node.regions and not is_stub:
             regions = node.regions if node.lowered else tuple([run(r, log) for r in node.regions])
             return node if regions == node.regions else node.replace(regions=regions)
