@@ -7,7 +7,7 @@ shares, or a mask of -1e9, would otherwise make any noise look small.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -25,9 +25,9 @@ _RUINED_SHARE = 10**-0.1
 """A channel is ruined when its noise has this share of its signal's power: a ratio of 1 dB."""
 _APART = 0.01
 """A channel stands apart from the others when their powers differ by this factor."""
-_WIDE, _FAINT_NOISE = 16, 0.02
-"""Among this many channels some are rightly idle, such as the corner pixels of an image. Faint
-noise in those ruins nothing."""
+_WIDE, _IDLE_SHARE, _FAINT_NOISE = 16, 0.25, 0.02
+"""Among this many channels some are rightly idle, such as the corner pixels of an image. Small
+channels count there only if they are more than that share, and their noise is more than faint."""
 _Key = TypeVar("_Key")
 
 
@@ -58,7 +58,7 @@ def _squares(rows: Array) -> Array:
     """The sum of squares of each column, in float64 only where float32 cannot hold it."""
     sums = np.einsum("ij,ij->j", rows, rows).astype(float)
     fits = 1e-25 < sums.max() < math.inf
-    return sums if fits else np.einsum("ij,ij->j", rows, rows, dtype=float)
+    return np.asarray(sums if fits else np.einsum("ij,ij->j", rows, rows, dtype=float))
 
 
 class _Moments:
@@ -185,7 +185,8 @@ class Noise:
         return self
 
     def _add(self, want: Array, error: Array, axes: Sequence[int]) -> None:
-        for axis in axes or [None]:
+        each_axis: Sequence[int | None] = axes or (None,)
+        for axis in each_axis:
             rows, errors = _rows(want, axis), _rows(error, axis)
             key = -1 if axis is None else axis % want.ndim, rows.shape[1]
             columns = _entry(self.channels, key, rows.shape[1])
@@ -251,23 +252,45 @@ class Noise:
         return min(found, key=lambda channel: channel.snr, default=None)
 
     def ruined_channels(self) -> list[Channel]:
-        """Those whose noise is about as large as their signal, and not by chance.
+        """The channels whose noise is about as large as their signal, and not by chance."""
+        return sorted({*self.erased_channels(), *self.broken_channels()})
 
-        Such a channel is far smaller than the others, as a score is beside pixel coordinates, or
-        it is far noisier than they are, as a dead one is.
-        """
+    def erased_channels(self) -> list[Channel]:
+        """Ruined ones that are far smaller than the rest, as scores are beside pixel positions."""
+        return self._ruined(_is_small)
+
+    def broken_channels(self) -> list[Channel]:
+        """Ruined ones that are far noisier than the rest, as a dead channel is."""
+        return self._ruined(_is_noisy)
+
+    def _ruined(self, stands_apart: Callable[[Columns], Array]) -> list[Channel]:
         found = []
-        for (axis, width), columns in self.channels.items():
-            count, signal, noise = columns.moments.count, columns.signal, columns.noise
-            if axis < 0 or count < FEWEST_ROWS:
-                continue
-            is_small = (signal < _APART * signal.mean()) & (signal > 1e-10 * signal.max())
-            if width >= _WIDE:
-                is_small &= noise > count * _FAINT_NOISE**2
-            is_noisy = (_APART * noise > np.median(noise)) & (noise > _APART * signal.mean())
-            for i in np.flatnonzero((is_small | is_noisy) & (noise > _RUINED_SHARE * signal)):
-                found.append(Channel(axis, int(i), decibels(float(signal[i]), float(noise[i]))))
+        for (axis, _), columns in self.channels.items():
+            if axis >= 0 and columns.moments.count >= FEWEST_ROWS:
+                signal, noise = columns.signal, columns.noise
+                found += [
+                    Channel(axis, int(i), decibels(float(signal[i]), float(noise[i])))
+                    for i in np.flatnonzero(
+                        stands_apart(columns) & (noise > _RUINED_SHARE * signal)
+                    )
+                ]
         return found
+
+
+def _is_small(columns: Columns) -> Array:
+    signal = columns.signal
+    is_small = (signal < _APART * signal.mean()) & (signal > _RESOLUTION * signal.max())
+    if len(signal) >= _WIDE:
+        is_small &= columns.noise > columns.moments.count * _FAINT_NOISE**2
+        is_small &= is_small.mean() >= _IDLE_SHARE
+    return np.asarray(is_small)
+
+
+def _is_noisy(columns: Columns) -> Array:
+    noise = columns.noise
+    return np.asarray(
+        (_APART * noise > np.median(noise)) & (noise > _APART * columns.signal.mean())
+    )
 
 
 def _entry(groups: dict[_Key, Columns], key: _Key, width: int) -> Columns:

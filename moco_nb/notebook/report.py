@@ -46,7 +46,7 @@ def report_table(report: Report) -> DataFrame:
     figures = [f"{when}{end}" for when in _ESTIMATES for end in ("", "_low", "_high")]
     records = []
     for row in report.outputs:
-        measured = [
+        measured: list[tuple[object, ...]] = [
             (quality.metric, *quality.before, *quality.after, *quality.change)
             for quality in report.quality
             if quality.output == row.output

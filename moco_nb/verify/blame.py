@@ -13,15 +13,24 @@ from moco_nb.verify.jobs import CannotRun, RunFailed
 from moco_nb.verify.measures import Criterion, Error, is_float
 from moco_nb.verify.models import INTERPRETER, Model
 from moco_nb.verify.nodes import NodeComparison
-from moco_nb.verify.outputs import Trial
 from moco_nb.verify.report import Fault
 from moco_nb.verify.rounding import Rounding
+from moco_nb.verify.streams import Trial
 
 
 class Blame:
     """Runs stages in the interpreter, on the inputs that showed the difference."""
 
-    def __init__(self, history: History, reference: Model, trial: Trial, exact: Criterion) -> None:
+    def __init__(
+        self,
+        history: History,
+        reference: Model,
+        trial: Trial,
+        exact: Criterion,
+        fails: Callable[[Graph], bool] | None = None,
+    ) -> None:
+        """`fails` judges a stage instead, where the difference shows only over several trials."""
+        self._fails = fails
         self._history, self._reference, self._trial, self._exact = history, reference, trial, exact
         self._rounding = Rounding(reference, trial.feed, exact)
         records = history.records
@@ -33,6 +42,8 @@ class Blame:
         """Raises CannotRun if the interpreter lacks one of its ops."""
         ends = Ends(self._reference.graph, graph)
         try:
+            if self._fails:
+                return self._fails(graph)
             got = Model(graph).outputs(ends.forward(self._trial.feed))
         except CannotRun:
             raise

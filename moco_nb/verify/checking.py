@@ -7,6 +7,8 @@ from contextlib import closing, suppress
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.importers import open_source
 from moco_nb.ir import Graph, Node, TensorType, Value
@@ -33,11 +35,16 @@ from moco_nb.verify.report import Fault, NodeRow, OutputRow, Quality, Report, li
 from moco_nb.verify.streams import given_stream, state_positions
 
 _MOST_NOISY_RUNS = 8
+_DRAWS, _CALLS_IN_A_ROW = 4, 8
+_NOISY_DRAWS = 24
+"""Noise is judged better on more inputs, which a small model runs quickly."""
+_SMALL_WEIGHTS, _SMALL_FEED = 2**24, 2**18
 
 
 class Settings(NamedTuple):
     per_node: bool = False
-    draws: int = 4
+    draws: int = 0
+    """Zero leaves the number to the model's size and precision."""
     seed: int = 0
     tolerance: float | None = None
     min_snr: float | None = None
@@ -134,6 +141,21 @@ def _with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
     return row
 
 
+def _as_one_batch(feeds: list[Feed], reference: Model, ends: Ends) -> list[Feed]:
+    """Some single samples joined in one feed, as a wrong axis may not show in a batch of one."""
+    feeds, types = feeds[:_DRAWS], ends.input_types()
+    is_open = all(type_.shape and not isinstance(type_.shape[0], int) for type_ in types)
+    shapes = {tuple(array.shape for array in feed) for feed in feeds}
+    if not is_open or len(feeds) < 2 or len(shapes) > 1 or any(len(x) != 1 for x in feeds[0]):
+        return []
+    batch = [np.concatenate(arrays) for arrays in zip(*feeds)]
+    try:
+        reference.outputs(batch)
+    except RunFailed:
+        return []
+    return [batch]
+
+
 class _Check:
     def __init__(
         self, reference: Model, candidate: Model, settings: Settings, result: Result | None = None
@@ -163,11 +185,12 @@ class _Check:
             raise UsageError("labels= needs the samples that they belong to (--samples).")
         noun = self._run_drawn() if samples is None else self._run_given(samples)
         outputs, reference = self._outputs, self._reference
-        qualities, count = self._qualities(), len(outputs.trials)
+        qualities, count = self._qualities(), len(outputs.trials) - outputs.probes
         rows = [_with_quality(row, qualities) for row in outputs.rows()]
-        failing = [v for v, row in zip(reference.graph.outputs, rows) if row.verdict == "differs"]
+        values = dict(zip(reference.graph.output_names, reference.graph.outputs))
+        failing = [values[row.output] for row in rows if row.verdict == "differs"]
         nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
-        if cause := self._cause(bool(failing)):
+        if cause := self._cause(rows):
             fault = cause if cause.node or not fault else cause.at(fault)
             if not failing:
                 rows = [r._replace(verdict="differs", detail="before quantisation") for r in rows]
@@ -184,12 +207,13 @@ class _Check:
             )
         if samples is None and any(row.verdict == "inconclusive" for row in rows):
             self._notes.append("Real samples may show more: pass them as inputs= (--samples).")
+        edge_cases = f" and {outputs.probes} edge case{'s' * (outputs.probes != 1)}"
         return Report(
             reference.graph,
             reference=reference.runtime,
             runtime=self._candidate.runtime,
             criterion=self._criterion,
-            runs=f"{count} {noun}{'s' * (count != 1)}",
+            runs=f"{count} {noun}{'s' * (count != 1)}" + edge_cases * bool(outputs.probes),
             outputs=rows,
             nodes=nodes,
             fault=fault,
@@ -211,12 +235,15 @@ class _Check:
             and not outputs.failure
         ]
 
-    def _cause(self, outputs_differ: bool) -> Fault | None:
+    def _cause(self, rows: list[OutputRow]) -> Fault | None:
         trial = self._outputs.worst
         if self._result is None or trial is None or self._outputs.failure:
             return None
-        blame = Blame(self._result.history, self._reference, trial, self._exact)
-        return blame.find(self._candidate.runtime) if outputs_differ else blame.before_quantizing()
+        errors = [row.error for row in rows if row.verdict == "differs"]
+        is_slight = errors and all(error <= self._exact.tolerance for error in errors)
+        fails = self._outputs.fails_at if is_slight else None
+        blame = Blame(self._result.history, self._reference, trial, self._exact, fails)
+        return blame.find(self._candidate.runtime) if errors else blame.before_quantizing()
 
     def _run_given(self, samples: Any) -> str:
         """They may be in the form that either model takes."""
@@ -239,22 +266,40 @@ class _Check:
                 raise error from None
 
     def _run_drawn(self) -> str:
-        graph, outputs, settings = self._reference.graph, self._outputs, self._settings
+        """Runs inputs that the user did not give, and says what they were."""
+        outputs = self._outputs
         if self._result and (kept := self._result.graph.metadata.get("samples")):
-            outputs.run(map(Ends(graph, self._result.stages["laid out"]).backward, kept))
+            ends = Ends(self._reference.graph, self._result.stages["laid out"])
+            feeds = list(map(ends.backward, kept))
+            outputs.run(feeds, in_a_row=self._has_state)
+            if not self._has_state:
+                outputs.run(_as_one_batch(feeds, self._reference, self._ends))
+            with suppress(UsageError):  # Only edge cases are lost if no sizes can be found.
+                self._probe(self._draws())
             return "calibration sample"
-        outputs.is_drawn = True
-        draws = Draws(self._reference, self._candidate, self._ends, settings.seed)
-        outputs.run(draws.ordinary(settings.draws))
+        outputs.is_drawn, draws = True, self._draws()
+        outputs.run(feeds := draws.ordinary(self._settings.draws or _DRAWS))
+        if self._criterion.weight_bits and not self._settings.draws and self._is_small(feeds[0]):
+            outputs.run(draws.ordinary(_NOISY_DRAWS - _DRAWS))
         if self._has_state:
-            outputs.run(draws.stream(settings.draws), in_a_row=True)
+            outputs.run(draws.stream(max(self._settings.draws, _CALLS_IN_A_ROW)), in_a_row=True)
         if any(row.verdict == "inconclusive" for row in outputs.rows()):
             outputs.run(draws.spare())
-        has_failed = any(row.verdict in ("differs", "failed") for row in outputs.rows())
-        if self._criterion.min_snr is None and not has_failed:
-            outputs.run(draws.probes())
+        self._probe(draws)
         self._notes += draws.notes
         return "seeded input"
+
+    def _draws(self) -> Draws:
+        return Draws(self._reference, self._candidate, self._ends, self._settings.seed)
+
+    def _is_small(self, feed: Feed) -> bool:
+        weights = sum(value.type.nbytes or 0 for value in self._reference.graph.constants)
+        return weights <= _SMALL_WEIGHTS and sum(array.nbytes for array in feed) <= _SMALL_FEED
+
+    def _probe(self, draws: Draws) -> None:
+        """A fault is hard to trace on an edge case, so these run only while none is known."""
+        if not any(row.verdict in ("differs", "failed") for row in self._outputs.rows()):
+            self._outputs.probe(draws.probes())
 
     def _per_node(self, failing: list[Value]) -> tuple[dict[Node, NodeRow], Fault | None]:
         outputs = self._outputs

@@ -94,7 +94,7 @@ def _spread(logits: Array) -> float:
     is_live = np.isfinite(logits)
     if (is_mask := masked(np.where(is_live, logits, 0))) is not None:
         is_live &= ~is_mask
-    return float(np.ma.median(np.ma.array(logits, float, mask=~is_live).std(axis=-1)))
+    return float(np.median(logits.std(axis=-1, dtype=float, where=is_live)[is_live.any(axis=-1)]))
 
 
 class Agreement:
@@ -127,11 +127,13 @@ class Agreement:
                 self._is_ruled_out = True
 
     def _add_probabilities(self, want: Array, got: Array) -> None:
-        filled = (
-            np.where(own > 0, own, np.clip(other, 1e-30, _HALF_STEP)).astype(float)
+        """A zero stands for what the other model has there, as far as rounding could hide that."""
+        want, got = want.astype(float), got.astype(float)
+        log_want, log_got = (
+            log_softmax(np.log(np.where(own > 0, own, np.clip(other, 1e-30, _HALF_STEP))))
             for own, other in ((want, got), (got, want))
         )
-        self._add_rows(*(np.log(p / p.sum(axis=-1, keepdims=True)) for p in filled), want, got)
+        self._add_rows(log_want, log_got, want, got)
 
     def _add_logits(self, want: Array, got: Array) -> None:
         is_usable = np.isfinite(want.max(axis=-1))

@@ -29,6 +29,8 @@ _MARGIN_DB = 6
 _MOST_KL, _LEAST_TOP1 = 0.25, 0.95
 """Class scores fail past both. Such a divergence raises a perplexity by more than a quarter."""
 _BURIED_DB = 10
+_SENSITIVE = 16
+"""A channel is sensitive if simulated noise comes within this factor of its signal."""
 _HARDLY_VARIES = "it varies too little on these inputs to be told from rounding"
 _SATURATES = "these inputs take tensors past their calibrated ranges"
 
@@ -124,7 +126,7 @@ class Evidence:
             )
             detail = f"{error.unequal:,} of {error.count:,} are unequal"
             return ("differs", detail) if is_wrong else ("match", "")
-        if error.relative <= criterion.tolerance:
+        if error.relative <= criterion.tolerance and not criterion.weight_bits:
             return self._fine_verdict(replays)
         if criterion.min_snr is None or not np.isfinite(error.noise):
             return "differs", ""
@@ -159,7 +161,7 @@ class Evidence:
         is_far = error.ratios()["whole"].snr < min_snr
         if is_far:
             harm = "it is too noisy"
-        elif not classes.holds_probabilities and (ruined := error.ruined_channels()):
+        elif not classes.holds_probabilities and (ruined := self._ruined_channels(replays)):
             harm = f"ruined: {channels_text(ruined)}"
         elif ratio.snr < min_snr:
             harm = f"noise buries how it varies {way}"
@@ -184,6 +186,20 @@ class Evidence:
         if is_simulated and is_steady and ratio.snr < min_snr and not is_far:
             return "inconclusive", _HARDLY_VARIES
         return "differs", harm
+
+    def _ruined_channels(self, replays: Replays) -> list[Channel]:
+        """A channel that honest rounding makes as noisy is sensitive, and not broken."""
+        error = self.tally.error
+        broken = error.broken_channels()
+        if broken and self._criterion.weight_bits and (simulated := replays.rounded()):
+            honest = self.tally.like([*simulated.values()]).error
+            as_noisy = {
+                (axis, int(i))
+                for (axis, _), columns in honest.channels.items()
+                for i in np.flatnonzero(columns.noise * _SENSITIVE > columns.signal)
+            }
+            broken = [c for c in broken if (c.axis, c.position) not in as_noisy]
+        return sorted({*error.erased_channels(), *broken})
 
     def _excess(self, pairs: dict[int, Pair], simulated: dict[int, Pair]) -> str:
         """How the output is further from the source than honest rounding takes it, if it is."""
@@ -222,7 +238,7 @@ def _fine_fault(error: Error, share: float, floor: float, honest: Error | None =
             channels = [Channel(axis, int(i), 0) for i in wrong]
             return f"wrong for its own size: {channels_text(channels)}"
     for way, (signal, noise) in error.ratios().items():
-        allowed = max(share**2 * signal, error.count * floor**2)
-        if noise > max(allowed, _FLOAT_MARGIN**2 * honest.noise if honest else 0):
+        explained = _FLOAT_MARGIN**2 * honest.noise if honest else 0
+        if noise > max(share**2 * signal, error.count * floor**2, explained):
             return f"how it varies {way} is wrong"
     return ""

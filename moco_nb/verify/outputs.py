@@ -8,7 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from moco_nb.ir import Array
+from moco_nb.canonical import ops
+from moco_nb.ir import Array, Graph
+from moco_nb.ir.emitter import flattened
 from moco_nb.measures import Error, is_float
 from moco_nb.verify.classes import heads
 from moco_nb.verify.clipping import Unsaturated
@@ -19,8 +21,12 @@ from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.report import OutputRow
 from moco_nb.verify.rounding import Rounding, Simulation, simulate
-from moco_nb.verify.streams import Trial as Trial
-from moco_nb.verify.streams import carried
+from moco_nb.verify.streams import Trial, carried
+
+_FAINT = 1e-6
+_MOST_REPLAYS = 16
+_SIZED_BY_VALUES = ops.NonMaxSuppression, ops.NonZero, ops.While
+"""After these, a little noise may rightly change a shape."""
 
 
 class Comparison:
@@ -36,7 +42,8 @@ class Comparison:
         """The one with the largest error."""
         self.failure = self.refusal = ""
         """Why the candidate did not run, and why the reference last turned an input down."""
-        self.refused = 0
+        self.refused = self.probes = 0
+        """How many inputs the reference turned down, and how many trials were edge cases."""
         self.unstable: set[int] = set()
         """The trials in which rounding explains a difference."""
         graph = reference.graph
@@ -54,6 +61,13 @@ class Comparison:
         """With `in_a_row`, each model takes its own state from each call to the next."""
         for trial, got in self._results(list(feeds), in_a_row):
             self._judge(trial, got)
+        self._simulation = self._unsaturated_runs = None
+
+    def probe(self, feeds: Iterable[Feed]) -> None:
+        """Runs edge cases, such as zeros. They count against an output, but never for it."""
+        for trial, got in self._results(list(feeds), in_a_row=False):
+            self._judge(trial, got, is_probe=True)
+            self.probes += 1
         self._simulation = self._unsaturated_runs = None
 
     def _results(self, feeds: list[Feed], in_a_row: bool) -> list[tuple[Trial, list[Array]]]:
@@ -96,7 +110,7 @@ class Comparison:
                     self.failure = f"{self.candidate.runtime} cannot run it: {error}"
         return None
 
-    def _judge(self, trial: Trial, got: list[Array]) -> None:
+    def _judge(self, trial: Trial, got: list[Array], is_probe: bool = False) -> None:
         number = len(self.trials)
         self.trials.append(trial)
         rounding = Rounding(self.reference, trial.feed, self.criterion)
@@ -104,7 +118,7 @@ class Comparison:
             self.ends.rematch(trial.want, got)
         for i, (want, array) in enumerate(self.ends.outputs(trial.want, got)):
             evidence, size = self._evidence[i], math.inf
-            if i in self.ends.hidden:
+            if i in self.ends.hidden or (is_probe and self._passes_probe(evidence, want, array)):
                 continue
             if array is None:
                 evidence.mismatch = "the result has no such output"
@@ -123,6 +137,28 @@ class Comparison:
             if size > self._worst_error:
                 self._worst_error, self.worst = size, trial
 
+    def _passes_probe(self, evidence: Evidence, want: Array, got: Array | None) -> bool:
+        """Quantised ranges were not made for edge cases, so there any finite result passes."""
+        is_noisy = self.criterion.min_snr is not None
+        if got is None or got.shape != want.shape:
+            nodes = flattened(self.reference.graph.walk())
+            return is_noisy and any(node.op in _SIZED_BY_VALUES for node in nodes)
+        error = Error().add(want, got)
+        if is_noisy:
+            return math.isfinite(error.absolute)
+        # On zeros the whole output may be rounding, so it is measured against other runs too.
+        is_faint = is_float(want) and error.absolute <= _FAINT * evidence.tally.error.largest
+        return is_faint or self.criterion.accepts(error, is_float(want))
+
+    def fails_at(self, stage: Graph) -> bool:
+        """Whether a stage of the conversion, in the interpreter, fails the measured trials too."""
+        model, ends = Model(stage), Ends(self.reference.graph, stage)
+        other = Comparison(self.reference, model, ends, self.criterion)
+        measured = {trial for evidence in self._evidence for trial in evidence.pairs}
+        for trial in (self.trials[number] for number in sorted(measured)[:_MOST_REPLAYS]):
+            other._judge(trial, model.outputs(ends.forward(trial.feed)))
+        return any(row.verdict == "differs" for row in other.rows())
+
     def _simulated(self, output: int) -> dict[int, Pair]:
         """By trial, one output of the source without and with simulated rounding."""
         if self._simulation is None:
@@ -136,7 +172,7 @@ class Comparison:
         }
 
     def _run_unsaturated(self) -> list[list[Array]]:
-        """The candidate's outputs in the trials that were simulated, if it has calibrated ranges."""
+        """The candidate's outputs in the simulated trials, if it has calibrated ranges."""
         model = Unsaturated(self.candidate)
         trials = self.trials[: len(self._simulation or ()) * model.can_saturate]
         try:
@@ -160,10 +196,13 @@ class Comparison:
 
     def rows(self) -> list[OutputRow]:
         if self.failure:
-            names = self.reference.graph.output_names
-            return [OutputRow(name, "failed", detail=self.failure) for name in names]
+            return [
+                OutputRow(name, "failed", detail=self.failure)
+                for i, name in enumerate(self.reference.graph.output_names)
+                if i not in self.ends.hidden
+            ]
         return [
-            evidence.row(self._replays(i), self.is_drawn, len(self.trials))
+            evidence.row(self._replays(i), self.is_drawn, len(self.trials) - self.probes)
             for i, evidence in enumerate(self._evidence)
             if i not in self.ends.hidden
         ]

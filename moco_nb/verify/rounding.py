@@ -25,6 +25,9 @@ _PER_TERM, _LEAST, _MOST = 3e-8, 1e-6, 3e-5
 """The share by which adding in another order may move a float32 sum."""
 _LAST_DIGITS = 2.4e-7
 """Two units in the last place of a float32."""
+_APPROXIMATED = ops.Sigmoid, ops.Tanh, ops.Erf, ops.Gelu, ops.Elu, ops.Softplus
+_APPROXIMATION = 2.4e-7
+"""Runtimes compute those functions to about this absolute error, however small the result."""
 _MOST_ELEMENTS = 10**8
 """A simulation takes no more trials once the interpreter has computed this many numbers."""
 _FEWEST_TRIALS = 4
@@ -40,6 +43,7 @@ def _is_sum(node: Node) -> bool:
 def _jitter(graph: Graph, least: float, elsewhere: float) -> Observer:
     """Moves each float32 sum by a share of at least `least`, and other tensors by `elsewhere`."""
     sums = {node.output: node for node in flattened(graph.nodes) if _is_sum(node)}
+    approximated = {node.output for node in flattened(graph.nodes) if node.op in _APPROXIMATED}
     random, sizes = np.random.default_rng(0), dict[Value, int]()
 
     def observe(value: Value, array: Array) -> Array | None:
@@ -47,6 +51,9 @@ def _jitter(graph: Graph, least: float, elsewhere: float) -> Observer:
         if value in sums:
             terms = sizes.get(sums[value].inputs[0], 0) / max(array.size, 1)
             share = np.clip(_PER_TERM * terms, least, _MOST)
+        if array.dtype == np.float32 and value in approximated:
+            shifts = random.uniform(-1, 1, array.shape) * _APPROXIMATION / _MARGIN
+            return np.asarray(array + shifts, np.float32)
         if not share or array.dtype != np.float32:
             return None
         moved = array * random.uniform(1 - share, 1 + share, array.shape)
@@ -75,6 +82,10 @@ class Rounding:
         if self._criterion.min_snr is not None or not self._spreads:
             return False
         spread = self._spreads[output]
+        if error.absolute <= _APPROXIMATION and any(
+            node.op in _APPROXIMATED for node in flattened(self._reference.graph.walk())
+        ):
+            return True
         if not np.isfinite(error.noise):
             return False
         return (

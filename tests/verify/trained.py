@@ -29,7 +29,7 @@ class Network(NamedTuple):
         return np.mean((outputs - self.targets) ** 2)
 
     def is_harmed(self, loss, sound_loss):
-        """A fault matters if it costs five points of accuracy, or adds half to the squared error."""
+        """A fault matters if it costs five points of accuracy, or adds half to the error."""
         limit = sound_loss + 0.05 if self.targets.dtype.kind != "f" else 1.5 * sound_loss
         return not loss < limit
 
