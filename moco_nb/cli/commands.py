@@ -11,7 +11,7 @@ from typing import Any
 from moco_nb import pipeline
 from moco_nb.cli import Outcome
 from moco_nb.errors import MocoError, UsageError, printable
-from moco_nb.formats.files import save_atomically
+from moco_nb.formats.files import make_folder, result_name, save_atomically
 from moco_nb.ir import TensorType
 from moco_nb.ir.graph import views
 from moco_nb.options import TARGETS, Options
@@ -66,8 +66,7 @@ def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
         return arguments.to or suffix, [out]
     to = arguments.to or "tflite"
     paths = [Path(source).expanduser().resolve() for source in sources]
-    stems = [path.parent.name if path.name == "saved_model.pb" else path.stem for path in paths]
-    destinations = [out / f"{stem}.{to}" for stem in stems]
+    destinations = [out / result_name(path, to) for path in paths]
     taken = set(paths)
     for destination in destinations:
         if destination.resolve() in taken:
@@ -75,10 +74,7 @@ def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
                 f"{destination} is a source, or another one's result; name it with -o."
             )
         taken.add(destination.resolve())
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot make the folder {out}: {error.strerror}.") from None
+    make_folder(out)
     return to, destinations
 
 

@@ -43,6 +43,8 @@ def test_what_refers_to_tensors_or_operators_by_number_is_left_out(name):
         (Case("SUB", X, X).file(), {"inputs": ["x1", "x0"]}, False),
         (lstm_case(X).file(), {}, True),
         (lstm_case(X).file(), {"quantize": "float16"}, False),
+        (bytes(files.two_signatures()), {"signature": "encode"}, True),
+        (bytes(files.two_signatures()), {"signature": "decode"}, False),
         (bytes(files.variable(accumulates=True)), {}, False),
     ],
     ids=lambda given: "" if isinstance(given, bytes) else str(given),

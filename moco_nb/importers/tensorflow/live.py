@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -181,11 +182,12 @@ def _entry_points(module: Any) -> list[Any]:
     """Its signatures, or else the functions that could be: those whose arguments are declared."""
     if signatures := getattr(module, "signatures", {}):
         return list(signatures.values())
-    return [
-        concrete_function(method)
-        for method in _methods(module).values()
-        if method.input_signature is not None or not inspect.signature(method).parameters
-    ]
+    functions = []
+    for method in _methods(module).values():
+        if method.input_signature is not None or not inspect.signature(method).parameters:
+            with suppress(UsageError):  # what cannot be traced cannot run either
+                functions.append(concrete_function(method))
+    return functions
 
 
 def _function_of(module: Any, signature: str | None) -> Any:

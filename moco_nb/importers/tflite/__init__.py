@@ -33,14 +33,17 @@ def read(source: Source, selection: Selection) -> Graph:
     key = _chosen(signatures, selection.signature)
     resized = any(type_.shape is not None for type_ in (selection.inputs or {}).values())
     subgraphs = Subgraphs(model, resized)
-    graph = _graph(subgraphs, signatures.pop(key, None), selection)
+    signature = signatures.pop(key, None)
+    graph = _graph(subgraphs, signature, selection)
     metadata: dict[str, Any] = dict(graph.metadata)
     is_whole = selection.outputs is None and not selection.constants
     if is_whole and set(selection.inputs or ()) <= set(graph.input_names):
         # These describe the model's own inputs and outputs.
         entries = {k: data for k, data in model.metadata.items() if not k.startswith(state.KEY)}
         in_file = without_state(graph, graph.metadata.get("runtime_state", ()))
-        metadata |= {"tflite_metadata": entries, "tflite_interface": interface(in_file)}
+        is_described = not (signature and signature["subgraph_index"])  # only subgraph 0 is
+        metadata["tflite_metadata"] = entries
+        metadata["tflite_interface"] = interface(in_file) if is_described else None
         metadata |= {"appended_files": files} if (files := appended_zip(source.data)) else {}
     if signatures and is_whole and selection.signature is None and selection.inputs is None:
         is_void = subgraphs.variables.restores_constants
