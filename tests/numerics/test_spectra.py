@@ -47,3 +47,13 @@ def test_silence_gives_exact_zeros():
 def test_a_spectrum_with_an_epsilon_costs_nothing_more():
     model = spectrogram(f"{POWER} safe = Add(power, tiny) y = Log(safe)", sample([1, 60]))
     assert "ABS" not in op_names(mn.convert(model).graph)
+
+
+@pytest.mark.parametrize("length", [12, 20, 400])
+def test_real_bins_fall_on_onnxruntimes_side_of_the_branch_cut(length):
+    """Their imaginary parts are rounding errors, whose sign makes a phase pi or -pi."""
+    signals = sample([30, 4 * length], low=-0.2, high=0.2) + sample([30, 1], seed=1)
+    model = spectrogram("y = Sign(imag)", signals, length)
+    want = run_onnx(model, [signals])[0][:, :, [0, -1]]
+    for runtime, got in results(model, [signals]):
+        assert (got[:, :, [0, -1]] == want).mean() > 0.9, runtime

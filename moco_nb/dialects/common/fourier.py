@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.dialects.common.operands import counting
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
+from moco_nb.ir import Array, Value
 
 Pair = tuple[Value, Value]
 """The real and the imaginary part."""
+Residue = Callable[[int, int], Array]
+"""From a length and a number of bins, what to add to the table of sines for a real signal."""
 
 NOISE_FLOOR = "keeps a spectrum from exact zeros"
 """The note on the Add that does so. The passes drop it where a zero would do no harm."""
@@ -51,7 +54,14 @@ def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype
     return b.cos(angles), b.sin(angles)
 
 
-def _transform(b: Builder, real: Value, imag: Value | None, sign: int, bins: Size) -> Pair:
+def _transform(
+    b: Builder,
+    real: Value,
+    imag: Value | None,
+    sign: int,
+    bins: Size,
+    residue: Residue | None = None,
+) -> Pair:
     *batch, length = b.dims(real)
     if isinstance(length, int) and _LONGEST_DIRECT < length <= _MOST_ROOTS:
         rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
@@ -72,6 +82,8 @@ def _transform(b: Builder, real: Value, imag: Value | None, sign: int, bins: Siz
             )
             return real, imag
     cos, sin = _roots(b, length, bins, length, sign, real.dtype)
+    if residue and sin.const and imag is None and real.dtype == "float32":
+        sin = b.add(sin, residue(sin.static_dim(0), sin.static_dim(1)))
     result = b.matmul(real, cos), b.matmul(real, sin)
     if imag is None:
         return result
@@ -92,12 +104,17 @@ def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) 
 
 
 def dft(
-    b: Builder, real: Value, imag: Value | None, inverse: bool = False, one_sided: bool = False
+    b: Builder,
+    real: Value,
+    imag: Value | None,
+    inverse: bool = False,
+    one_sided: bool = False,
+    residue: Residue | None = None,
 ) -> Pair:
     """As numpy's fft and ifft. `one_sided` keeps the first n // 2 + 1 bins."""
     length = b.dim(real, -1)
     bins = b.size(b.add(b.floor_div(length, 2), 1)) if one_sided else length
-    spectrum = _transform(b, real, imag, 1 if inverse else -1, bins)
+    spectrum = _transform(b, real, imag, 1 if inverse else -1, bins, None if inverse else residue)
     if not inverse:
         return _with_noise_floor(b, spectrum[0], real, imag), spectrum[1]
     count = b.cast(length, real.dtype)

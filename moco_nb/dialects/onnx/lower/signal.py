@@ -12,13 +12,34 @@ from moco_nb.dialects.common.operands import on_axis
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
+from moco_nb.ir import Array, Value
+
+
+_TWIDDLE_DRIFT = 4.5e-7
+"""The measured angle by which rounded twiddle factors turn the results of onnxruntime's FFT."""
 
 
 def _parts(b: Builder, x: Value) -> tuple[Value, Value | None]:
     require(x.static_dim(-1) in (1, 2), "its last axis must have size 1 or 2")
     real, *imaginary = b.unstack(x, -1)
     return real, imaginary[0] if imaginary else None
+
+
+def _onnxruntime_residue(length: int, bins: int) -> Array:
+    """Gives the first and the middle bin's imaginary parts the signs that onnxruntime's have.
+
+    They are zero in theory, so a rounding error decides whether a phase is pi or -pi. That error
+    is systematic, and a network that reads phases, as Kokoro does, depends on it. It comes from
+    the float32 angles of Bluestein's algorithm, and is scaled down here to keep only its sign.
+    """
+    steps, residue = np.arange(length), np.zeros((length, bins))
+    is_bluestein = bool(length & (length - 1))
+    counts = steps.astype(np.float32)
+    chirp = (np.float32(np.pi) * counts * counts / np.float32(length)).astype(np.float64)
+    for k in (k for k in range(bins) if 2 * k % length == 0 and (k or is_bluestein)):
+        angles = chirp + chirp[k] - chirp[abs(steps - k)] if is_bluestein else np.pi * steps
+        residue[:, k] = -np.sin(angles + _TWIDDLE_DRIFT)
+    return residue * 2**-10
 
 
 @onnx.op("DFT")
@@ -43,7 +64,9 @@ def dft(
             if given_length:
                 real = fourier.fitted(b, real, b.size(given_length))
                 imaginary = imaginary and fourier.fitted(b, imaginary, b.size(given_length))
-            parts = list(fourier.dft(b, real, imaginary, bool(inverse), bool(onesided)))
+            parts = list(
+                fourier.dft(b, real, imaginary, bool(inverse), bool(onesided), _onnxruntime_residue)
+            )
         return b.move_axis(b.stack(parts, -1), -2, axis)
 
     chosen = b.wrap_indices(given_axis or b.const(axis if opset < 20 else -2), x.rank)
@@ -66,7 +89,8 @@ def stft(
     starts = b.range(0, b.add(b.sub(total, length), 1), b.size(step))
     frames = b.gather(signal, b.add(b.unsqueeze(starts, [1]), b.range(0, length)), 1)
     frames = b.mul(frames, b.unsqueeze(window, [1])) if window else frames
-    return b.stack(fourier.dft(b, *_parts(b, frames), one_sided=bool(onesided)), -1)
+    spectrum = fourier.dft(b, *_parts(b, frames), False, bool(onesided), _onnxruntime_residue)
+    return b.stack(spectrum, -1)
 
 
 @onnx.op("MelWeightMatrix")
