@@ -10,7 +10,7 @@ import numpy as np
 
 from moco_nb.canonical import infer
 from moco_nb.errors import InvalidModel, UsageError
-from moco_nb.ir import Graph, TensorType, Value, dims
+from moco_nb.ir import Array, Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, numpy_dtype
 from moco_nb.ir.graph import needed
 from moco_nb.ir.state import without_state
@@ -41,7 +41,24 @@ def select(graph: Graph, selection: Selection) -> Graph:
         graph = graph.replace(outputs=ends.outputs, output_names=ends.output_names)
     selection = selection._replace(inputs=inputs, outputs=outputs, constants=constants)
     part = _cut(graph.replace(metadata=ends.metadata), selection)
-    return part.replace(inputs=[value for value in part.inputs if value.name not in dropped])
+    part = part.replace(inputs=[value for value in part.inputs if value.name not in dropped])
+    return part.replace(metadata={**part.metadata, "first_state": _fitted_first_values(part)})
+
+
+def _fitted_first_values(graph: Graph) -> dict[str, Array]:
+    """Each first value in the shape that `inputs=` may have given its state."""
+    fitted = dict(graph.metadata["first_state"])
+    for state in graph.inputs:
+        if (first := fitted.get(state.name)) is not None and state.type.shape is not None:
+            sizes = [d if isinstance(d, int) else n for d, n in zip(state.shape, first.shape)]
+            try:
+                fitted[state.name] = np.broadcast_to(first, sizes)
+            except ValueError:
+                raise UsageError(
+                    f"The state {state.name!r} starts with the shape {list(first.shape)}, which "
+                    f"contradicts the {dims.shape_text(state.shape)} given for it."
+                ) from None
+    return fitted
 
 
 def _states_to_keep(graph: Graph, states: dict[Value, str], selection: Selection) -> list[Value]:

@@ -120,6 +120,8 @@ def test_a_variable_whose_size_is_open_may_grow(to):
 
     file, frames = bytes(mn.convert(remember, to=to)), [sample([2], seed=seed) for seed in range(3)]
     assert_close(stream(file, to, frames), list(map(remember, frames)))
+    with pytest.raises(mn.UsageError, match=r"'seen' starts with the shape \[7\]"):
+        mn.load(remember, inputs={"x": [2], "seen": [3]})
 
 
 @pytest.mark.parametrize("to", ["onnx", "tflite"])
