@@ -132,7 +132,8 @@ def _declared_type(program: Program, scope: Scope, tensor: Tensor) -> TensorType
     if head.op == "Const":
         return TensorType.of(head.attrs["value"].dtype, head.attrs["value"].shape)
     if head.name in program.weights and head.op in PLACEHOLDERS:
-        return Value.constant(np.asarray(program.weights[head.name]())).type
+        saved = np.asarray(program.weights[head.name]())
+        return TensorType(saved.dtype, head.attrs["shape"] or [None] * saved.ndim)
     declared = head.types[index]
     if head.op in VARIABLES:
         return TensorType(head.attrs["dtype"], head.attrs["shape"])
