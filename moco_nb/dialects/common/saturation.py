@@ -1,7 +1,7 @@
-"""Which int8 weights onnxruntime multiplies exactly on x86 processors without VNNI.
+"""When sums of 8-bit products no longer fit the integers that kernels hold them in.
 
-Its kernels there use `vpmaddubsw`, which multiplies two neighbouring weights by two uint8
-activations and adds the products in 16 bits, with saturation.
+On x86 without VNNI, onnxruntime uses `vpmaddubsw`, which multiplies two neighbouring int8 weights
+by two uint8 activations and adds the products in 16 bits, with saturation.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from moco_nb.ir import Array
 
 LARGEST_PAIR_SUM = 128
 """255 times this still fits in 16 bits."""
+MOST_BYTE_PRODUCTS = 2**31 // 255**2
+"""How many products of two 8-bit activations an int32 can sum."""
 
 
 def is_depthwise(outputs: int, inputs_per_group: int, groups: int) -> bool:

@@ -18,6 +18,7 @@ from moco_nb.passes.quantize.plan import Plan
 from moco_nb.passes.quantize.prepare import check_request, prepare_for_integers, widen_weights
 from moco_nb.passes.quantize.ranges import choose_ranges
 from moco_nb.passes.quantize.rounding import compensate_rounding, correct_biases, keep_clusters
+from moco_nb.passes.quantize.state import share_state_grids
 from moco_nb.passes.quantize.storage import check_savings, shrink_weights
 from moco_nb.rewrite import GraphPass, Pass
 
@@ -28,6 +29,7 @@ _INTEGER_STEPS = (
     (equalize_channels, "Rescales channels between layers to fill their tensor's range."),
     (choose_ranges, "Picks the ranges that give the least error."),
     (protect_outputs, "Keeps in float a last op whose result one scale would erase."),
+    (share_state_grids, "Gives each state and its next value the same scale."),
     (compensate_rounding, "Rounds weights so that their errors cancel."),
     (correct_biases, "Takes the mean error of the rounded weights out of each bias."),
     (correct_drift, "Takes the mean error of the rounded activations out too."),

@@ -26,6 +26,8 @@ _BIASES = {"int8": ("int32", 2**30), "int16": ("int64", 2**40)}
 """The dtype, and a size that leaves room for the sum of products."""
 _WIDEST_RATIO = 128
 """Of an input's step to the output's. Kernels refuse much more."""
+_NARROWEST_RATIO = 2**-30
+"""Of an accumulator's step to the output's. Kernels take much less as zero, and lose the bias."""
 
 
 class Assembly(NamedTuple):
@@ -84,13 +86,13 @@ class _Assembler:
         self._rounded: dict[Value, Value] = {}
         self._grids: dict[Value, Quantization] = {}
         """Of the keys of `_rounded`."""
+        self._states = {v: plan.state_grids.get(v.name) for v in graph.inputs}
         self._copies: dict[tuple[Value, Quantization], Value] = {}
 
     def run(self) -> Assembly:
         graph, b, left = self._graph, self._b, []
         for value in graph.inputs:
-            b.name = b.origin = value.name
-            self._round_at_boundary(value, value.name)
+            self._at_boundary(value, value.name)
         for node in graph.nodes:
             if node.output in self._rounded:
                 continue
@@ -98,27 +100,35 @@ class _Assembler:
             if node.output not in self._integer or not self._quantize(node):
                 b.nodes.append(reading(node, self._rounded))
                 left.append(node)
-        for value, name in zip(graph.outputs, graph.output_names):
-            b.name = b.origin = name
-            self._round_at_boundary(value, name)
-        outputs = [self._rounded.get(value, value) for value in graph.outputs]
+        # A state goes first, so that another output of the same tensor need not round it again.
+        named = list(zip(graph.output_names, graph.outputs))
+        ends = {
+            name: self._at_boundary(value, name)
+            for name, value in sorted(named, key=lambda end: end[0] not in self._plan.state_grids)
+        }
+        outputs = [ends[name] for name in graph.output_names]
         return Assembly(graph.replace(nodes=b.nodes, outputs=outputs), self._rounded, left)
 
-    def _round_at_boundary(self, value: Value, name: str) -> None:
+    def _at_boundary(self, value: Value, name: str) -> Value:
+        """An input or an output, rounded if `io_dtype` will make it an integer."""
+        self._b.name = self._b.origin = name
         io_dtype = self._plan.options.io_dtype
         if not io_dtype or not kernels.is_real(value):
-            return
-        if not (grid := self._grid(value)):
+            return self._rounded.get(value, value)
+        if not (grid := self._plan.state_grids.get(name) or self._grid(value)):
             raise Unsupported(
                 f"io_dtype={io_dtype!r} needs a finite range for {name!r}, and none is known. "
                 "Give calibration= samples that show one, or leave io_dtype= out."
             )
-        self._rounded[value], self._grids[value] = self._read(value, grid), grid
+        rounded = self._read(value, grid)
+        if value not in self._rounded:
+            self._rounded[value], self._grids[value] = rounded, grid
+        return rounded
 
     def _grid(self, value: Value) -> Quantization | None:
         """The grid that a value is on, or would be put on."""
         if not value.const:
-            return self._grids.get(value) or self._plan.grid(value)
+            return self._grids.get(value) or self._states.get(value) or self._plan.grid(value)
         low, high = float(value.array.min(initial=0)), float(value.array.max(initial=0))
         return grid_for(low, high, self._plan.dtype) if high - low < LARGEST else None
 
@@ -163,7 +173,7 @@ class _Assembler:
             return False
         inputs = [*map(self._read, data, grids), *node.inputs[len(data) :]]
         if node.op in kernels.WEIGHTED:
-            inputs[1:], finest = self._weights_and_bias(node, grids[0].scales[0])
+            inputs[1:], finest = self._weights_and_bias(node, grids[0].scales[0], result.scales[0])
             result = result._replace(scales=(max(result.scales[0], finest),))
         self._b.nodes.append(node.replace(inputs=tuple(inputs)))
         if last is not node:
@@ -186,13 +196,16 @@ class _Assembler:
         self._rounded[node.output], self._grids[node.output] = real, grid
         return True
 
-    def _weights_and_bias(self, node: Node, input_scale: float) -> tuple[list[Value], float]:
+    def _weights_and_bias(
+        self, node: Node, input_scale: float, output_scale: float
+    ) -> tuple[list[Value], float]:
         """Also the finest step that the output can have."""
         layer, (matrices, scales) = Layer(node), rounded_weights(self._plan, node)
         dtype, largest = _BIASES[self._plan.dtype]
         bias = self._plan.biases.get(node.output, layer.bias())
         bias = bias - self._plan.drifts.get(node.output, 0)
-        needed = (np.abs(bias) / (input_scale * largest)).reshape(scales.shape)
+        finest_step = np.maximum(np.abs(bias) / largest, output_scale * _NARROWEST_RATIO)
+        needed = (finest_step / input_scale).reshape(scales.shape)
         if (too_fine := needed > scales).any():
             scales = np.maximum(scales, needed)
             matrices = np.where(too_fine, nearest(layer.matrices(), scales), matrices)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from moco_nb.ir import Array, Node, Quantization, Value
@@ -30,6 +32,12 @@ def grid_for(low: float, high: float, dtype: str) -> Quantization:
         scale = (high - low) / (last - first)
         zero_point = round(first - low / scale)
     return Quantization((float(np.float32(max(scale, SMALLEST_SCALE))),), (zero_point,))
+
+
+def spans(grid: Quantization, values: Iterable[float], dtype: str) -> bool:
+    """Whether no value is more than a step beyond the grid's ends."""
+    first, last = value_range(dtype)
+    return all(first - 1 <= v / grid.scales[0] + grid.zero_points[0] <= last + 1 for v in values)
 
 
 def learned_grid(fake_quant: Node) -> Quantization:

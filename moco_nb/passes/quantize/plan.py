@@ -58,6 +58,8 @@ class Plan:
         self.ranges: dict[Value, tuple[float, float]] = {}
         self.narrowed: set[Value] = set()
         """Those whose range leaves out values that their reader cannot tell from its ends."""
+        self.state_grids: dict[str, Quantization] = {}
+        """By the name of a state's input or output."""
         self.weights: dict[Value, RoundedWeights] = {}
         self.biases: dict[Value, Array] = {}
         self.drifts: dict[Value, Array] = {}

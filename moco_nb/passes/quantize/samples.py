@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb.errors import UsageError, suggestion
+from moco_nb.formats.files import checked_path
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.ir.dims import shape_text
 from moco_nb.ir.dtypes import numpy_dtype
@@ -44,7 +45,7 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
 
 def _read(path: str | os.PathLike[str]) -> Any:
     try:
-        loaded = np.load(os.path.expanduser(path), mmap_mode="r")
+        loaded = np.load(checked_path(path), mmap_mode="r")
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.dialects.common.saturation import pairs
+from moco_nb.dialects.common.saturation import LARGEST_PAIR_SUM, pairs
 from moco_nb.ir import Array
 from moco_nb.passes.clusters import MOST_CLUSTERS, is_clustered, palettes
 from moco_nb.passes.quantize.grids import SMALLEST_SCALE, WEIGHT_LIMIT
@@ -27,7 +27,7 @@ def weight_scales(rows: Array, *, is_summed: bool, spares_pairs: bool = False) -
     largest[largest == 0] = largest.max() or 1
     reach = np.maximum(largest, _magnitudes(np.add(*pairs(rows)))) if spares_pairs else largest
     scales = reach / WEIGHT_LIMIT
-    levels = _trained_levels(rows, largest)
+    levels = _trained_levels(rows, largest, LARGEST_PAIR_SUM // 2 if spares_pairs else WEIGHT_LIMIT)
     if not levels.all() and is_clustered(rows):
         scales = _cluster_scales(rows, scales)
     else:
@@ -43,13 +43,16 @@ def _magnitudes(rows: Array) -> Array:
     return np.asarray(np.maximum(high, -low))
 
 
-def _trained_levels(rows: Array, largest: Array) -> Array:
-    """For each row, how many steps of the grid that it lies on reach its largest weight, or 0."""
+def _trained_levels(rows: Array, largest: Array, preferred: int) -> Array:
+    """For each row, how many steps reach its largest weight on a grid that it lies on, or 0.
+
+    Of several such grids, the finest with at most `preferred` steps is taken.
+    """
     levels = np.zeros_like(largest)
     unsettled = np.arange(len(rows))
     if _lattice_levels(rows[:4, :64] / largest[:4]).any(axis=0).all():
         fits = _lattice_levels(rows[:, :64] / largest)
-        for count in range(WEIGHT_LIMIT, 0, -1):
+        for count in (*range(preferred, 0, -1), *range(preferred + 1, WEIGHT_LIMIT + 1)):
             tried = unsettled[fits[count - 1, unsettled]]
             exact = tried[_are_whole(rows[tried] / largest[tried] * count)]
             levels[exact], unsettled = count, np.setdiff1d(unsettled, exact)

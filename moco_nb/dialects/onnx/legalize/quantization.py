@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.dialects.common.saturation import MOST_BYTE_PRODUCTS
 from moco_nb.dialects.onnx.legalize.site import Site, writes
 from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Constant, Node, Quantization, Value
@@ -105,4 +106,19 @@ def dequantize(t: Site, x: Value, *, quantization: Quantization | None) -> Repla
         return t.become("Cast", x, to=DTYPE_CODES["float32"])
     is_bias = x.dtype == "int32" and not any(quantization.zero_points)
     is_native = _is_native(t, "int8" if is_bias else x.dtype)
-    return _linear(t, x, x.dtype, quantization) if is_native else None
+    if not is_native or (x.dtype in ("int8", "uint8") and _is_in_long_product(t)):
+        return None
+    return _linear(t, x, x.dtype, quantization)
+
+
+def _is_in_long_product(t: Site) -> bool:
+    """Whether onnxruntime would fuse this into a MatMul whose int32 sums could overflow.
+
+    Written as arithmetic instead, the operand is not fused.
+    """
+    for reader in t.match.graph.consumers.get(t.output, ()):
+        if reader.op is ops.MatMul and (shape := reader.inputs[0].type.shape):
+            terms = shape[-2 if reader.attrs["transpose_x"] else -1]
+            if isinstance(terms, int) and terms > MOST_BYTE_PRODUCTS:
+                return True
+    return False

@@ -10,6 +10,7 @@ import numpy as np
 
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import CLIPS
+from moco_nb.dialects.tfl.quantized.accuracy import is_accurate
 from moco_nb.dialects.tfl.quantized.hybrid import hybrid_kernel
 from moco_nb.dialects.tfl.quantized.kernels import (
     BYTES,
@@ -19,6 +20,7 @@ from moco_nb.dialects.tfl.quantized.kernels import (
     WEIGHTED,
     Kernels,
     is_activation,
+    takes_multipliers,
     takes_scales,
 )
 from moco_nb.dialects.tfl.quantized.layers import integer_bias, move_weights, takes_weights
@@ -74,22 +76,31 @@ class _Rules:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
+    def _has_kernel(self, m: Match, node: Node, dtype: str) -> bool:
+        if not self._kernels.has(node.op.name, dtype):
+            return False
+        if not is_accurate(node, dtype):
+            m.note(f"{node.op.name} runs in float where its {dtype} kernel would be inexact.")
+            return False
+        return True
+
     def _rounded_op(self, m: Match, names: Iterable[str]) -> Node | None:
         """The float op of one of these names that only this QUANTIZE reads, if it has a kernel."""
         node, type_ = m.sole_producer(0), m.output.type
         if not node or node.op.name not in names or node.op.dialect != tfl.name:
             return None
         is_float = len(node.outputs) == 1 and node.output.type.dtype == "float32"
-        has_kernel = is_activation(type_) and self._kernels.has(node.op.name, m.output.dtype)
         has_tanh = node.attrs.get("fused_activation_function") == "TANH"
-        return node if is_float and has_kernel and not has_tanh else None
+        if not is_float or has_tanh or not is_activation(type_):
+            return None
+        return node if self._has_kernel(m, node, m.output.dtype) else None
 
     def sink_dequantize(self, m: Match) -> Replacement:
         positions, inputs = float_positions(m.node), list(m.inputs)
         first = next(filter(None, (stored(m, inputs[i]) for i in positions)), None)
         if not first or not is_activation(first.type) or _has_activation(m.node):
             return None
-        if not self._kernels.has(m.node.op.name, first.dtype):
+        if not self._has_kernel(m, m.node, first.dtype):
             return None
         for i in positions:
             inputs[i] = stored(m, inputs[i]) or _exactly_quantized(m, inputs[i], first.type)
@@ -156,6 +167,8 @@ class _Rules:
             x, type_ = quantized(m, x, with_other_sign(x.type)), with_other_sign(type_)
         bias = integer_bias(m, inputs[layer.bias], x, weights, layer)
         if not bias or not takes_weights(layer, weights, x.dtype):
+            return None
+        if not takes_multipliers(grid(bias.type).scales, x.dtype, grid(type_)):
             return None
         inputs[layer.data], inputs[layer.weights], inputs[layer.bias] = x, weights, bias
         (y,) = emit_like(m, node, inputs, [type_])

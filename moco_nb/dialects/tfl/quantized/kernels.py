@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from moco_nb.ir import Quantization, TensorType
+from moco_nb.ir.dtypes import value_range
 
 EVERY = ("int8", "uint8", "int16")
 BYTES = ("int8", "uint8")
@@ -130,6 +131,10 @@ _FIXED_OUTPUTS = {
     "LOG_SOFTMAX": {"int8": (2**-4, 127), "uint8": (2**-4, 255)},
 }
 _NEVER_RESCALE = "AVERAGE_POOL_2D", "RESIZE_BILINEAR"
+_SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 2**-31, 256
+"""LiteRT takes a smaller multiplier to be zero, and XNNPACK refuses a larger one."""
+_FINEST_TANH_INPUT = 2**-15
+"""The int16 kernel first rounds its input to steps of 1 / 12288."""
 
 
 def is_activation(type_: TensorType) -> bool:
@@ -144,12 +149,38 @@ def takes_scales(
     op_name: str, dtype: str, inputs: Sequence[Quantization], output: Quantization
 ) -> bool:
     scale, largest = output.scales[0], max(q.scales[0] for q in inputs)
+    if (op_name, dtype) == ("TANH", "int16") and largest < _FINEST_TANH_INPUT:
+        return False
     if op_name in _FIXED_OUTPUTS:
         fixed_scale, zero_point = _FIXED_OUTPUTS[op_name][dtype]
         return scale == fixed_scale and output.zero_points[0] == zero_point
     if op_name in _NEVER_RESCALE:
         return inputs[0] == output
+    if op_name == "BATCH_MATMUL":
+        return takes_multipliers([math.prod(q.scales[0] for q in inputs)], dtype, output)
+    if op_name == "HARD_SWISH":
+        return largest < 128 * scale
+    if op_name in ("ADD", "SUB", "MUL") and dtype in BYTES:
+        # The result wraps around in 16 bits before it is clamped to 8.
+        sizes = [_largest_magnitude(q, dtype) for q in inputs]
+        return (math.prod(sizes) if op_name == "MUL" else sum(sizes)) < (2**15 - 256) * scale
     # These kernels abort unless their last multiplier is below one.
     if op_name in ("ADD", "SUB"):
-        return 2 * largest < math.ldexp(scale, 15 if dtype == "int16" else 20)
+        return 2 * largest < math.ldexp(scale, 15)
     return op_name != "SQUARED_DIFFERENCE" or (2 * largest) ** 2 < math.ldexp(scale, 14)
+
+
+def takes_multipliers(
+    accumulator_scales: Sequence[float], dtype: str, output: Quantization
+) -> bool:
+    """Whether a kernel can bring sums of products on these scales to the output's scale.
+
+    An 8-bit kernel's sums have 32 bits, so a multiplier that is taken as zero loses under a step.
+    """
+    finest, coarsest = (end(accumulator_scales) / output.scales[0] for end in (min, max))
+    return coarsest < _LARGEST_MULTIPLIER and (dtype in BYTES or finest >= _SMALLEST_MULTIPLIER)
+
+
+def _largest_magnitude(quantization: Quantization, dtype: str) -> float:
+    (scale,), (zero_point,), _ = quantization
+    return max(abs(end - zero_point) for end in value_range(dtype)) * scale
