@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from moco_nb.errors import InvalidModel
 
+_LONGEST_AXIS = 500_000_000
 _LONGEST_LABEL = 200
 _LONGEST_FORMULA = 2000
 
@@ -205,14 +206,14 @@ def _as_symbol(dim: Sym) -> _Symbol | None:
     return symbols[0] if not more and n == 1 and len(symbols) == 1 else None
 
 
-def fits_int32(dim: Dim) -> bool:
-    """Whether arithmetic on sizes stays inside int32, given that no axis has 2**29 elements.
+def largest_magnitude(dim: Dim) -> int:
+    """A bound on arithmetic on sizes, given that every axis is shorter than `_LONGEST_AXIS`."""
+    return sum(abs(n) * int(_LONGEST_AXIS ** len(symbols)) for symbols, n in _terms(dim).items())
 
-    A product of two open sizes may not, nor may a size times a sampling rate.
-    """
-    terms = _terms(dim)
-    bound = sum(abs(n) * (2**29 - 2**16) ** len(symbols) for symbols, n in terms.items())
-    return bool(bound < 2**31)
+
+def fits_int32(dim: Dim) -> bool:
+    """A product of two open sizes may not fit, nor may a size times a sampling rate."""
+    return largest_magnitude(dim) < 2**31
 
 
 def product(dims: Iterable[Dim]) -> Dim:
