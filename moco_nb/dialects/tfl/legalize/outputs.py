@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.kernels import CASTABLE, emit, ints, is_empty
-from moco_nb.ir import Graph, Node, Value, dims
+from moco_nb.ir import Dim, Graph, Node, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.rewrite import GraphPass, Log
 
@@ -74,13 +74,39 @@ def _with_separate_regions(graph: Graph) -> Graph:
     def separated(node: Node) -> Node:
         finders = (_of_branch, _of_branch if node.op is tfl["IF"] else _of_body)
         regions = map(_with_separate_regions, node.regions)
-        return node.replace(
-            regions=tuple([_with_copies(r, f(r)) for r, f in zip(regions, finders)])
-        )
+        copied = [_with_copies(region, find(region)) for region, find in zip(regions, finders)]
+        if node.op is tfl["IF"]:
+            copied = [_prepared_when_taken(branch, node.name) for branch in copied]
+        return node.replace(regions=tuple(copied))
 
     if graph.ops.isdisjoint(_CONTROL):
         return graph
     return graph.replace(nodes=[separated(n) if n.op in _CONTROL else n for n in graph.nodes])
+
+
+def _prepared_when_taken(branch: Graph, name: str) -> Graph:
+    """IF prepares both branches, though the open sizes may be valid only in the one that is taken.
+
+    LiteRT prepares nothing past an operator whose result's size depends on data, until that has
+    run. So the branch starts with a tiny WHERE, whose result nothing reads.
+    """
+    if all(map(_keeps_open_sizes, branch.nodes)):
+        return branch
+    b = Builder(name)
+    flag = copy_when_run(b, b.const([True]))
+    emit(b, "WHERE", flag, dtype="int64", shape=(dims.unknown(), 1))
+    return branch.replace(nodes=(*b.nodes, *branch.nodes))
+
+
+def _keeps_open_sizes(node: Node) -> bool:
+    """Whether a node only hands its operands' open sizes on, so that any value of them will do."""
+
+    def open_sizes(value: Value) -> set[Dim]:
+        shape = (dims.unknown(),) if value.type.shape is None else value.shape
+        return {size for size in shape if not isinstance(size, int)}
+
+    operands = [open_sizes(value) for value in node.inputs if value and not value.is_static]
+    return all(sizes == open_sizes(result) for sizes in operands for result in node.outputs)
 
 
 def _of_branch(branch: Graph) -> dict[int, Copy]:
