@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.elementwise import EACH_ELEMENT
 from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import FLOATS, float_limits, numpy_dtype, value_range
 from moco_nb.ir.inference import evaluate
@@ -18,11 +19,13 @@ Producer: TypeAlias = Callable[[Value], Node | None]
 """Finds the node that makes a value: `Match.canonical_producer`, or `Graph.producers.get`."""
 
 _DEEPEST = 10
+_MOST_FOLLOWED = 32
 _LARGEST_CONSTANT = 2**22
 _MOVES = {
     *(ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.BroadcastTo),
     *(ops.Slice, ops.Split, ops.Tile, ops.Gather, ops.GatherND, ops.GatherElements),
 }
+_JOINS = ops.Concat, ops.Pad
 _WITHIN_FIRST_OPERAND = {*_MOVES, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.MaxPool}
 _PIECEWISE_MONOTONIC = {
     *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Neg, ops.Abs, ops.Square),
@@ -63,6 +66,26 @@ def bounds(producer: Producer, value: Value) -> Bounds:
         return found or _any_finite(value)
 
     return of(value, 0)
+
+
+def arithmetic_before(producer: Producer, values: Iterable[Value]) -> list[Node]:
+    """The nearest nodes that compute or move these floats one element at a time."""
+    pending, found = list(values), dict[Node, None]()
+    for value in pending:
+        node = producer(value) if value.type.dtype in FLOATS else None
+        if not node or node in found or len(found) == _MOST_FOLLOWED:
+            continue
+        if node.op.axis_map is EACH_ELEMENT or node.op in _MOVES or node.op in _JOINS:
+            found[node] = None
+            pending += filter(None, node.inputs)
+    return list(found)
+
+
+def largest_constant(nodes: Iterable[Node]) -> float:
+    """The greatest magnitude among the float constants that these nodes read, such as a mask's."""
+    operands = (v for node in nodes for v in node.inputs if v and v.type.dtype in FLOATS)
+    known = (_of_constant(v) for v in operands if v.const and 0 < v.const.size <= _LARGEST_CONSTANT)
+    return max((max(-low, high) for low, high in known), default=0.0)
 
 
 def _any_finite(value: Value) -> Bounds:

@@ -78,6 +78,12 @@ _KERNELS: dict[Op, tuple[str, Collection[str], int]] = {
 _CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
+legalize.rule(*extremes.LIMIT_INFINITY)(extremes.infinity_for_test)
+legalize.rule(*extremes.LOSE_NAN)(extremes.nan_for_test)
+legalize.rule(ops.Sigmoid)(extremes.sigmoid_of_huge_number)
+legalize.rule(ops.Softmax)(extremes.softmax_of_masked_row)
+
+
 @legalize.rule(ops.Pow)
 def small_power(m: Match) -> Replacement:
     """POW is slow, and XNNPACK does not take it."""

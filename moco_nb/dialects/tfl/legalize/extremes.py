@@ -2,13 +2,48 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
 from moco_nb.canonical import Builder, ops
-from moco_nb.ir import Value
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.rewrite.bounds import bounds
+from moco_nb.rewrite.bounds import arithmetic_before, bounds, largest_constant
+from moco_nb.rewrite.forms import redo
+
+LIMIT_INFINITY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Rsqrt
+"""Outside XNNPACK, and in onert, these can give the largest float32 for an infinity."""
+LOSE_NAN = ops.Exp, ops.Maximum, ops.Minimum, ops.Clip
+"""These can give a number for NaN."""
 
 _FLOAT32 = float_limits("float32")
+_TESTS = {
+    ops.IsNan,
+    ops.IsInf,
+    ops.Equal,
+    ops.NotEqual,
+    ops.Less,
+    ops.LessEqual,
+    ops.Greater,
+    ops.GreaterEqual,
+}
+_LARGEST_LOGIT = 1e20
+"""XNNPACK's LOGISTIC is NaN from about 4e26."""
+
+
+class _Tested(NamedTuple):
+    """The values whose infinities, and whose NaNs, decide a later test in the same graph."""
+
+    for_infinity: set[Value]
+    for_nan: set[Value]
+
+
+_TESTED: WeakKeyDictionary[Graph, _Tested] = WeakKeyDictionary()
 
 
 def _with_negative_infinity(b: Builder, x: Value) -> Value:
@@ -35,3 +70,75 @@ def reciprocal_root_of_zero(m: Match) -> Replacement:
     if bounds(m.canonical_producer, x).low >= _FLOAT32.smallest_normal:
         return None
     return b.neg(_with_negative_infinity(b, b.div(-1, b.sqrt(x))))
+
+
+def sigmoid_of_huge_number(m: Match) -> Replacement:
+    """Limits an operand that a mask, or an exponential, can make too large for the kernel."""
+    if m.output.dtype != "float32":
+        return None
+    before = arithmetic_before(m.canonical_producer, m.inputs)
+    is_masked = largest_constant(before) > _LARGEST_LOGIT
+    if not is_masked and not any(node.op is ops.Exp for node in before):
+        return None
+    if max(map(abs, bounds(m.canonical_producer, m.inputs[0]))) <= _LARGEST_LOGIT:
+        return None
+    return m.become(tfl["LOGISTIC"], m.b.clip(m.inputs[0], -_LARGEST_LOGIT, _LARGEST_LOGIT))
+
+
+def softmax_of_masked_row(m: Match) -> Replacement:
+    """Attention finds the rows that are all -inf by the NaN that their softmax gives."""
+    (x,) = m.inputs
+    if m.output not in _tested(m.graph).for_nan or x.dtype != "float32":
+        return None
+    before = arithmetic_before(m.canonical_producer, [x])
+    if largest_constant(before) < math.inf or not any(n.op in LIMIT_INFINITY for n in before):
+        return None
+    return redo(m.b, m.node, _with_negative_infinity(m.b, x))
+
+
+def infinity_for_test(m: Match) -> Replacement:
+    """Restores the infinities of a result that the model goes on to test for them."""
+    if m.output not in _tested(m.graph).for_infinity or m.output.dtype != "float32":
+        return None
+    b, (low, high) = m.b, bounds(m.canonical_producer, m.output)
+    before = arithmetic_before(m.canonical_producer, [m.output])
+    if (-math.inf < low and high < math.inf) or largest_constant(before) == _FLOAT32.largest:
+        return None  # The limit can only be reached as a number in its own right.
+    y = redo(b, m.node)
+    if high == math.inf:
+        y = b.where(b.equal(y, _FLOAT32.largest), math.inf, y)
+    return b.where(b.equal(y, -_FLOAT32.largest), -math.inf, y) if low == -math.inf else y
+
+
+def nan_for_test(m: Match) -> Replacement:
+    """Passes on the NaN of an operand, where the model goes on to test for it."""
+    if m.output not in _tested(m.graph).for_nan or m.output.dtype != "float32":
+        return None
+    b, computed = m.b, [x for x in m.inputs if not x.const]
+    return reduce(lambda y, x: b.where(b.is_nan(x), x, y), computed, redo(b, m.node))
+
+
+def _tested(graph: Graph) -> _Tested:
+    if graph not in _TESTED:
+        _TESTED[graph] = _Tested(set(), set())
+        for test in graph.nodes:
+            if test.op in _TESTS:
+                _add_tested(graph, test, _TESTED[graph])
+    return _TESTED[graph]
+
+
+def _add_tested(graph: Graph, test: Node, tested: _Tested) -> None:
+    def flowing_into(values: Sequence[Value]) -> list[Value]:
+        nodes = arithmetic_before(graph.producers.get, values)
+        return [*values, *(value for node in nodes for value in node.inputs)]
+
+    is_comparison = len(test.inputs) == 2
+    if test.op is ops.IsNan or (is_comparison and test.inputs[0] is test.inputs[1]):
+        tested.for_nan.update(flowing_into(test.inputs))
+        for node in arithmetic_before(graph.producers.get, test.inputs):
+            if node.op in LIMIT_INFINITY:  # These make NaN of infinities, as in 0 * inf.
+                tested.for_infinity.update(flowing_into(node.inputs))
+    elif not is_comparison or largest_constant([test]) == math.inf:
+        tested.for_infinity.update(flowing_into(test.inputs))
+        if test.op in (ops.Less, ops.Greater):  # A test for finite numbers rejects NaN too.
+            tested.for_nan.update(flowing_into(test.inputs))
