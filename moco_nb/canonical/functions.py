@@ -88,10 +88,16 @@ def _other_side(b: Builder, x: Value) -> Value:
 
 
 def _decompose_atan2(b: Builder, y: Value, x: Value) -> Value:
-    half_turn = b.where(b.less(y, 0), b.const(-math.pi, x.dtype), math.pi)
-    angle = b.atan(b.div(y, x))
-    angle = b.where(b.less(x, 0), b.add(angle, half_turn), angle)
-    return b.where(b.equal(x, 0), b.mul(b.sign(y), math.pi / 2), angle)
+    """Finds the angle in the first quadrant, and then reflects it."""
+
+    def has_sign_bit(value: Value) -> Value:
+        return b.less(b.add(value, b.div(1, value)), 0)  # The reciprocal tells the zeros apart.
+
+    height, width = b.abs(y), b.abs(x)
+    diagonal = b.sign(height)  # This stands for 0 / 0 and for infinity / infinity.
+    angle = b.atan(b.where(b.equal(height, width), diagonal, b.div(height, width)))
+    angle = b.where(has_sign_bit(x), b.sub(math.pi, angle), angle)
+    return b.where(has_sign_bit(y), b.neg(angle), angle)
 
 
 Exp = elementwise("Exp", np.exp)

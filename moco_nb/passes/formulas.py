@@ -14,6 +14,7 @@ from moco_nb.ir import Node, Op, Value
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.passes.matching import at_hand, either_order, is_close, is_float, scalar, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite.bounds import bounds
 
 recognise_functions = RulePass(
     "recognise_functions", "Finds Rsqrt, SquaredDifference, GELU and other activations."
@@ -37,8 +38,11 @@ def with_scalar(node: Node | None) -> tuple[Value, float] | None:
 def known_power(m: Match) -> Replacement:
     if not (found := with_scalar(m.node)):
         return None
-    op = {2: ops.Square, 0.5: ops.Sqrt, -0.5: ops.Rsqrt}.get(found[1])
-    return m.b.apply(op, found[0]) if op else None
+    x, power = found
+    if power == -0.5 and not m.producer(x, ops.Add) and not bounds(m.producer, x).low > 0:
+        return None  # A negative zero, which a sum hardly gives, would change sign in Rsqrt.
+    op = {2: ops.Square, 0.5: ops.Sqrt, -0.5: ops.Rsqrt}.get(power)
+    return m.b.apply(op, x) if op else None
 
 
 @recognise_functions.rule(ops.Mul)
@@ -60,7 +64,20 @@ def reciprocal_root(m: Match) -> Replacement:
     return None
 
 
-def _bounds(node: Node | None) -> tuple[Value, float, float] | None:
+@recognise_functions.rule(ops.Clip)
+def idle_limit(m: Match) -> Replacement:
+    """A limit at the largest float32 changes only infinities."""
+    (x,), low, high = m.inputs, m.attrs["low"], m.attrs["high"]
+    largest = float_limits("float32").largest
+    if x.dtype != "float32" or largest not in (-low, high):
+        return None
+    reach = bounds(m.producer, x)
+    least = -math.inf if low == -largest and reach.low >= low else low
+    most = math.inf if high == largest and reach.high <= high else high
+    return None if (least, most) == (low, high) else m.b.clip(x, least, most)
+
+
+def _limits(node: Node | None) -> tuple[Value, float, float] | None:
     if node is None or not is_float(node.output):
         return None
     if node.op in (ops.Relu, ops.Clip):
@@ -73,10 +90,10 @@ def _bounds(node: Node | None) -> tuple[Value, float, float] | None:
 
 @recognise_functions.rule(ops.Maximum, ops.Minimum, ops.Relu, ops.Clip)
 def clamp(m: Match) -> Replacement:
-    if not (outer := _bounds(m.node)):
+    if not (outer := _limits(m.node)):
         return None
     x, low, high = outer
-    if inner := _bounds(m.sole_producer(x)):
+    if inner := _limits(m.sole_producer(x)):
         x, low, high = inner[0], max(low, inner[1]), min(high, inner[2])
     if not low <= high or math.isnan(sum(map(abs, (*outer[1:], *(inner or outer)[1:])))):
         return None

@@ -122,7 +122,9 @@ def _product(_: Rule, b: Builder, *factors: Value) -> Value:
 @_extends("Div", "RealDiv")
 def _quotient(_: Rule, b: Builder, x: Value, y: Value) -> Value:
     real, imag = parts(b, y)
-    scale = squared_magnitude(b, (real, imag))
+    size = b.maximum(b.abs(real), b.abs(imag))  # Without it the squares could leave the range.
+    real, imag = b.div(real, size), b.div(imag, size)
+    scale = b.mul(squared_magnitude(b, (real, imag)), size)
     return joined(b, *multiply(b, parts(b, x), (b.div(real, scale), b.neg(b.div(imag, scale)))))
 
 

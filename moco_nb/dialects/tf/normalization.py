@@ -9,6 +9,9 @@ from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.windows import is_channels_last
 from moco_nb.ir import Value
 
+_FARTHEST_MEAN = 2**9
+"""In standard deviations."""
+
 
 @tf.op("Softmax")
 def softmax(b: Builder, x: Value) -> Value:
@@ -34,6 +37,13 @@ def sparse_softmax_cross_entropy(b: Builder, logits: Value, labels: Value) -> li
     is_label = b.one_hot(labels, b.dim(logits, -1))
     loss = b.neg(b.reduce_sum(b.where(is_label, b.log_softmax(logits), 0), [-1]))
     return [loss, b.sub(b.softmax(logits), b.cast(is_label, logits.dtype))]
+
+
+def _is_far_from_zero(mean: Value, variance: Value, epsilon: float) -> bool:
+    """Whether scaling before the mean is subtracted would cancel digits that TensorFlow keeps."""
+    if not mean.const or not variance.const:
+        return False
+    return bool((mean.array**2 > _FARTHEST_MEAN**2 * (variance.array + epsilon)).any())
 
 
 @tf.op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
@@ -68,6 +78,8 @@ def fused_batch_norm(
             for old, new in zip(running, unbiased)
         ]
         mean, variance = b.const(0, scale.dtype), used[1]
+    elif _is_far_from_zero(mean, variance, epsilon):
+        wide, mean = b.sub(wide, b.along(mean, axis, x.rank)), b.const(0, scale.dtype)
     y = b.batch_norm(wide, scale, offset, mean, variance, epsilon, axis)
     return [b.cast(y, x.dtype), *running, *used]
 

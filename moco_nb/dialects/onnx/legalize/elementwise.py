@@ -34,6 +34,12 @@ def scale_kept_from_weights(t: Site, x: Value, y: Value) -> Replacement:
     return t.become("Mul", y, x) if y.const and t.producer(x, "Conv", sole=True) else None
 
 
+@writes(ops.Softplus)
+def softplus_of_float16(t: Site, x: Value) -> Replacement:
+    """onnxruntime may expand it to log(exp(x) + 1), which overflows."""
+    return t.b.cast(t.b.softplus(t.b.cast(x, "float32")), x.dtype) if x.dtype == "float16" else None
+
+
 @writes(*_OP_TYPES)
 def same_op(t: Site, *inputs: Value, **attrs: Any) -> Replacement:
     return t.become(_OP_TYPES[t.op], *inputs, **attrs)

@@ -5,16 +5,12 @@ from __future__ import annotations
 import math
 from functools import partial
 
-import numpy as np
-
 from moco_nb.canonical import Builder
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
 from moco_nb.ir import Value
-from moco_nb.ir.dtypes import FLOATS
+from moco_nb.ir.dtypes import FLOATS, float_limits
 from moco_nb.ir.op import Rule
-
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @onnx.op("Clip")
@@ -30,8 +26,9 @@ def clip(
     low = unless_empty(operand(b, low, min, x.dtype))
     high = unless_empty(operand(b, high, max, x.dtype))
     if x.dtype in FLOATS and all(bound.const for bound in (low, high) if bound):
-        least = float(low.item) if low and low.item != -_LARGEST_FLOAT32 else -math.inf
-        most = float(high.item) if high and high.item != _LARGEST_FLOAT32 else math.inf
+        # An absent bound still makes an infinity finite. The passes drop it where none can come.
+        largest = float_limits(x.dtype).largest if x.dtype == "float32" else math.inf
+        least, most = float(low.item) if low else -largest, float(high.item) if high else largest
         if least <= most:
             return b.clip(x, least, most)
     x = b.maximum(x, b.scalar(low)) if low else x

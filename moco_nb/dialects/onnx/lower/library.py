@@ -17,8 +17,8 @@ from moco_nb.ir import Value, dims
 @onnx.op(
     "AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU",
     "GroupedMatMul", "HammingWindow", "HannWindow", "LinearAttention", "LogCumSumExp",
-    "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding",
-    "SoftmaxCrossEntropyLoss", "SwiGLU", "Unpack",
+    "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU",
+    "Unpack",
 )  # fmt: skip
 def expand(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
     from onnx import FunctionProto, defs, helper

@@ -12,6 +12,9 @@ from moco_nb.dialects.onnx.lower.operands import Ints, Types, dtype_of, flat_aro
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
+_LEAST_VARIANCE = 1e-36
+"""Too small to count, except that equal numbers normalise to zeros instead of NaN."""
+
 
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:
     return b.cast(b.one_hot(b.argmax(x, axis), b.dim(x, axis), axis), x.dtype)
@@ -133,6 +136,12 @@ def rms_normalization(
     axes, wide = range(normal_axis(axis, x.rank), x.rank), widened(b, x)
     factor = b.rsqrt(b.add(b.reduce_mean(b.square(wide), axes, True), epsilon))
     return [b.mul(b.cast(b.mul(wide, factor), scale.dtype), scale), factor]
+
+
+@onnx.op("MeanVarianceNormalization")
+def mean_variance_normalization(b: Builder, x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
+    """The specification's mean(x * x) - mean(x) ** 2 cancels, and onnxruntime does not use it."""
+    return b.cast(b.layer_norm(widened(b, x), None, None, axes, _LEAST_VARIANCE), x.dtype)
 
 
 @onnx.op("LpNormalization")

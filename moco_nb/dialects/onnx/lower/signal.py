@@ -14,7 +14,6 @@ from moco_nb.dialects.onnx.lower.operands import dtype_of
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Value
 
-
 _TWIDDLE_DRIFT = 4.5e-7
 """The measured angle by which rounded twiddle factors turn the results of onnxruntime's FFT."""
 
