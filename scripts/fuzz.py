@@ -18,7 +18,7 @@ from pathlib import Path
 
 SECONDS = 30
 MEMORY = 12 * 2**30
-GRAPHS = ("onnx", "tensorflow")
+GRAPHS = ("onnx", "tensorflow") * 4 + ("stateful",)
 FILES = ("graphdef", "onnx", "tflite", "circle") * 2 + (
     "info",
     "customop",
@@ -35,12 +35,17 @@ def work(jobs, targets, pipe):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     from tests.generated.checking import check_graph
     from tests.generated.mutation import check_mutation
+    from tests.generated.stateful import check_stateful_graph
 
     for mode, kind, seed in jobs:
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:
-            is_graph = mode == "graph"
-            pipe.send(check_graph(kind, seed, targets) if is_graph else check_mutation(kind, seed))
+            if mode == "file":
+                pipe.send(check_mutation(kind, seed))
+            elif kind == "stateful":
+                pipe.send(check_stateful_graph(seed, targets))
+            else:
+                pipe.send(check_graph(kind, seed, targets))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             pipe.send(f"{error!r:.200} at {Path(place.filename).name}:{place.lineno}")

@@ -25,25 +25,31 @@ def samples_for(graph, open_size=3):
     ]
 
 
-def run_tflite(model, inputs):
+def tflite_runner(model):
+    """A function that runs the model, every time in one interpreter, as an application would."""
     from ai_edge_litert.interpreter import Interpreter
 
     runtime = Interpreter(model_content=model, num_threads=1)
-    details = runtime.get_input_details()
-    for detail, array in zip(details, inputs, strict=True):
-        if tuple(detail["shape"]) != array.shape:
-            runtime.resize_tensor_input(detail["index"], array.shape)
-    runtime.allocate_tensors()
-    for detail, array in zip(details, inputs):
-        runtime.set_tensor(detail["index"], array.astype(detail["dtype"]))
-    runtime.invoke()
-    return [
-        np.empty(d["shape"], d["dtype"]) if 0 in d["shape"] else runtime.get_tensor(d["index"])
-        for d in runtime.get_output_details()
-    ]
+
+    def run(inputs):
+        details = runtime.get_input_details()
+        for detail, array in zip(details, inputs, strict=True):
+            if tuple(detail["shape"]) != array.shape:
+                runtime.resize_tensor_input(detail["index"], array.shape)
+        runtime.allocate_tensors()
+        for detail, array in zip(details, inputs):
+            runtime.set_tensor(detail["index"], array.astype(detail["dtype"]))
+        runtime.invoke()
+        return [
+            np.empty(d["shape"], d["dtype"]) if 0 in d["shape"] else runtime.get_tensor(d["index"])
+            for d in runtime.get_output_details()
+        ]
+
+    return run
 
 
-def run_onnx(model, inputs):
+def onnx_runner(model):
+    """A function that runs the model, every time in one session."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -51,7 +57,15 @@ def run_onnx(model, inputs):
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model, options)
     names = [value.name for value in session.get_inputs()]
-    return session.run(None, dict(zip(names, inputs, strict=True)))
+    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def run_tflite(model, inputs):
+    return tflite_runner(model)(inputs)
+
+
+def run_onnx(model, inputs):
+    return onnx_runner(model)(inputs)
 
 
 def run_circle(model, inputs):

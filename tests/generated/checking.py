@@ -6,39 +6,69 @@ import numpy as np
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
-from tests.support import RUN
+from tests.generated.grower import FEEDS
+from tests.support import onnx_runner, run_circle, tflite_runner
 
 GROWERS = {"onnx": "OnnxGrower", "tensorflow": "TensorFlowGrower"}
+TARGETS = "tflite", "onnx", "circle"
 
 
-def _run(to, model, inputs):
-    """The outputs, and what computed them: our interpreter stands in where onert cannot."""
-    try:
-        return RUN[to](model, inputs), to
-    except Exception:
-        if to != "circle":
-            raise
-    return interpreter.run(mn.load(model), inputs), "circle, interpreted"
-
-
-def check_graph(framework, seed, targets=("tflite", "onnx", "circle")):
-    """Raises on a wrong type or value, or on a refusal. Gives what ran."""
+def grow(framework, seed):
     module = import_module(f"tests.generated.{framework}_graphs")
-    made = getattr(module, GROWERS[framework])(seed).grow()
+    return getattr(module, GROWERS[framework])(seed).grow()
+
+
+class Runner:
+    """Calls one loaded model again and again. Our interpreter stands in where onert cannot."""
+
+    def __init__(self, to, model):
+        self.runtime, self._model = to, model
+        self._run = {"tflite": tflite_runner, "onnx": onnx_runner}.get(to, lambda _: None)(model)
+
+    def __call__(self, inputs):
+        if self._run:
+            return self._run(inputs)
+        try:
+            return run_circle(self._model, inputs)
+        except Exception:
+            graph, self.runtime = mn.load(self._model), "circle, interpreted"
+            self._run = lambda inputs: interpreter.run(graph, inputs)
+            return self._run(inputs)
+
+
+def assert_matches(actual, want, tolerance, where):
+    assert (actual.shape, actual.dtype) == (want.shape, want.dtype), where
+    limit = tolerance * max(1, np.abs(want).max()) if want.dtype.kind == "f" else 0
+    assert np.abs(actual.astype(float) - want).max() <= limit, where
+
+
+def check_graph(framework, seed, targets=TARGETS):
+    """Raises on a wrong type or value, or on a refusal. Gives what ran."""
+    made = grow(framework, seed)
     ends = {"inputs": [x.name for x in made.inputs], "outputs": [y.name for y in made.outputs]}
     graph = mn.load(made.model(), **ends)
-    for tensor in made.everything:
-        if value := graph.values.get(tensor.name):
-            assert value.dtype == tensor.array.dtype, tensor.name
-            if not made.open_axes:
-                assert value.shape == tensor.shape, tensor.name
-            value.type.merge(mn.TensorType(None, tensor.shape))
+    _check_types(made, graph)
     ran = []
     for to in targets:
-        got, runtime = _run(to, bytes(mn.convert(graph, to)), [x.array for x in made.inputs])
-        for actual, (name, want, _) in zip(got, made.outputs, strict=True):
-            assert (actual.shape, actual.dtype) == (want.shape, want.dtype), f"{name} in {runtime}"
-            limit = 2e-4 * max(1, np.abs(want).max()) if want.dtype.kind == "f" else 0
-            assert np.abs(actual.astype(float) - want).max() <= limit, f"{name} in {runtime}"
-        ran.append(runtime)
+        run = Runner(to, bytes(mn.convert(graph, to)))
+        for feed in range(FEEDS):
+            got = run([x.arrays[feed] for x in made.inputs])
+            for actual, y in zip(got, made.outputs, strict=True):
+                where = f"{y.name} in {run.runtime} on feed {feed}"
+                assert_matches(actual, y.arrays[feed], y.tolerance, where)
+        ran.append(run.runtime)
     return ran
+
+
+def _check_types(made, graph):
+    """Each inferred size is the real one, and sizes inferred to be equal are so on every feed."""
+    is_fixed = not any(x.open_axes for x in made.inputs)
+    has_loop = "on_float_growing_loop" in made.steps_taken
+    real_sizes = {}
+    for tensor in made.everything:
+        if value := graph.values.get(tensor.name):
+            assert value.dtype == tensor.dtype, tensor.name
+            assert value.is_static or not is_fixed or has_loop, tensor.name
+            for dim, sizes in zip(value.shape, zip(*tensor.shapes), strict=True):
+                expected = (dim,) * FEEDS if isinstance(dim, int) else real_sizes.get(dim, sizes)
+                assert real_sizes.setdefault(dim, sizes) == sizes == expected, tensor.name

@@ -1,15 +1,28 @@
 """Random ONNX models. onnxruntime runs each node as it is added, for the expected values."""
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
-from tests.generated.grower import Grower, Misfit, Tensor
-from tests.support import run_onnx
+from tests.generated.grower import FEEDS, FLOAT16_TOLERANCE, Grower, Misfit, Tensor
+from tests.support import onnx_runner
+
+_GROWING_BODY = """{name}_body (int64 {name}_turn, bool {name}_go, float[?] {name}_so_far)
+    => (bool {name}_again, float[?] {name}_longer) {{
+    {name}_again = Identity({name}_go)
+    {name}_last = ReduceMax({name}_so_far)
+    {name}_new = Cos({name}_last)
+    {name}_longer = Concat<axis = 0>({name}_so_far, {name}_new)
+}}"""
 
 
-def _info(name, array, open_axes=()):
-    shape = [f"d{axis}" if axis in open_axes else size for axis, size in enumerate(array.shape)]
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
+def _info(x):
+    shape = [f"d{axis}" if axis in x.open_axes else size for axis, size in enumerate(x.shape)]
+    return helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+
+
+def _unlabelled_info(x):
+    shape = [None if axis in x.open_axes else size for axis, size in enumerate(x.shape)]
+    return helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)
 
 
 def ints(*values):
@@ -19,41 +32,46 @@ def ints(*values):
 class OnnxGrower(Grower):
     def __init__(self, seed):
         super().__init__(seed)
-        self.opset, self.nodes, self.weights = self.pick([13, 17, 18, 21]), [], []
+        self.opset, self.nodes, self.constants = self.pick([13, 17, 18, 21]), [], {}
 
     def _model(self, nodes, inputs, outputs, weights):
         graph = helper.make_graph(nodes, "generated", inputs, outputs, weights)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
 
+    def _constant(self, array):
+        """One initializer for each array, however many nodes read it."""
+        if id(array) not in self.constants:
+            tensor = numpy_helper.from_array(np.asarray(array), f"c{len(self.constants)}")
+            self.constants[id(array)] = array, tensor
+        return self.constants[id(array)][1]
+
     def add_node(self, op, operands, outputs, attrs):
-        name, names, weights, fed = f"n{len(self.nodes)}", [], [], {}
-        for i, operand in enumerate(operands):
-            if isinstance(operand, Tensor):
-                fed[operand.name] = operand.array
-            elif operand is not None:
-                weights.append(numpy_helper.from_array(np.asarray(operand), f"{name}_c{i}"))
-            names.append("" if operand is None else getattr(operand, "name", f"{name}_c{i}"))
+        name = f"n{len(self.nodes)}"
+        given = [x if x is None or isinstance(x, Tensor) else self._constant(x) for x in operands]
+        distinct = {x.name: x for x in given if x is not None}.values()
+        fed = [x for x in distinct if isinstance(x, Tensor)]
+        weights = [x for x in distinct if not isinstance(x, Tensor)]
+        names = ["" if x is None else x.name for x in given]
         node = helper.make_node(op, names, [f"{name}_{i}" for i in range(outputs)], name, **attrs)
-        ends = (
-            [_info(*pair) for pair in fed.items()],
-            map(helper.make_empty_tensor_value_info, node.output),
-        )
+        results = list(map(helper.make_empty_tensor_value_info, node.output))
         try:
-            arrays = run_onnx(self._model([node], *map(list, ends), weights), list(fed.values()))
+            run = onnx_runner(
+                self._model([node], list(map(_unlabelled_info, fed)), results, weights)
+            )
+            runs = [run([x.arrays[feed] for x in fed]) for feed in range(FEEDS)]
         except Exception:
             raise Misfit from None
         self.nodes.append(node)
-        self.weights += weights
-        return zip(node.output, arrays)
+        return zip(node.output, zip(*runs))
 
     def model(self):
-        inputs = [_info(x.name, x.array, self.open_axes) for x in self.inputs]
         outputs = [helper.make_empty_tensor_value_info(y.name) for y in self.outputs]
-        return self._model(self.nodes, inputs, outputs, self.weights)
+        weights = [tensor for _, tensor in self.constants.values()]
+        return self._model(self.nodes, list(map(_info, self.inputs)), outputs, weights)
 
     def window(self, x):
-        self.need(2 < x.rank < 6)
+        self.need(2 < x.rank < 6 and 1 not in x.open_axes)
         count = x.rank - 2
         attrs = {
             "kernel_shape": [self.between(1, min(3, size)) for size in x.shape[2:]],
@@ -74,9 +92,9 @@ class OnnxGrower(Grower):
         if self.rng.random() < 0.3:
             if "pads" in attrs:
                 attrs["output_padding"] = [self.between(0, s - 1) for s in attrs["strides"]]
-            weights = self.data([channels, each, *attrs["kernel_shape"]]) / 3
+            weights = self.weights([channels, each, *attrs["kernel_shape"]])
             return self.op("ConvTranspose", x, weights, *bias, group=groups, **attrs)
-        weights = self.data([groups * each, channels // groups, *attrs["kernel_shape"]]) / 3
+        weights = self.weights([groups * each, channels // groups, *attrs["kernel_shape"]])
         return self.op("Conv", x, weights, *bias, group=groups, **attrs)
 
     on_float_conv_again = on_float_conv_once_more = on_float_conv
@@ -99,14 +117,84 @@ class OnnxGrower(Grower):
         axis = self.axis(x)
         return self.op("LayerNormalization", x, self.data(x.shape[axis:]), axis=axis, epsilon=0.1)
 
-    def on_float_resize(self, x):
-        self.need(x.rank == 4)
-        sizes = ints(*x.shape[:2], self.pick([1, 2, 4, 8]), self.pick([2, 4, 8]))
+    def _resize(self, x, scales, sizes):
         how = self.pick(["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"])
         mode = "linear" if how == "align_corners" else self.pick(["nearest", "linear"])
         return self.op(
-            "Resize", x, None, None, sizes, mode=mode, coordinate_transformation_mode=how
+            "Resize", x, None, scales, sizes, mode=mode, coordinate_transformation_mode=how
         )
+
+    def on_float_resize(self, x):
+        self.need(x.rank == 4 and min(x.open_axes, default=2) > 1)
+        sizes = ints(*x.shape[:2], self.pick([1, 2, 4, 8]), self.pick([2, 4, 8]))
+        return self._resize(x, None, sizes)
+
+    def on_float_resize_by_fraction(self, x):
+        self.need(x.rank > 1)
+        image = x if x.rank == 4 else self.op("Flatten", x, axis=x.rank - 1, exact=True)
+        scales = [1] * (image.rank - 2) + [self.pick([1, 1.1, 1.1, 1.5, 0.7]) for _ in range(2)]
+        return self._resize(image, np.float32(scales), None)
+
+    def on_float_resize_to_an_input(self, x):
+        """As a mask is resized to its image."""
+        x = self.pick([x, self.inputs[0]])
+        self.need(x.rank in (2, 3, 4))
+        own, other = (self.op("Shape", y) for y in (x, self.other_input(x)))
+        front = self.op("Slice", own, ints(0), ints(-2))
+        back = self.op("Slice", other, ints(-2), ints(x.rank))
+        return self._resize(x, None, self.op("Concat", front, back, axis=0))
+
+    def on_float_clip_by_norm(self, x):
+        """A row of zeros passes through infinity, and comes out as zeros."""
+        total = self.op("ReduceSum", self.op("Mul", x, x), ints(self.axis(x)))
+        inverse = self.op("Reciprocal", self.op("Sqrt", total))
+        return self.op("Mul", x, self.op("Min", inverse, np.float32(1)))
+
+    def on_float_in_float16(self, x):
+        """Raw samples are scaled down before a layer, whose own weights are small too."""
+        self.need(x.rank > 1 and x.rank - 1 not in x.open_axes and x.shape[-1] < 8)
+        samples = self.op("Cast", self.op("Mul", self.op("Tanh", x), np.float32(8000)), to=10)
+        weights = self.data([x.shape[-1], 3], "float16", -0.01, 0.01)
+        y = self.op("MatMul", self.op("Div", samples, np.float16(32768)), weights)
+        return self.leaf(
+            self.op("Mul", self.op("Cast", y, to=1), np.float32(200)), FLOAT16_TOLERANCE
+        )
+
+    def on_float_phase(self, x):
+        """Most bins of a steady signal hold only rounding noise, so all that can be compared of
+        their phase is that it is finite."""
+        levels = self.op("Slice", self.op("Reshape", x, ints(-1, 1)), ints(0), ints(3))
+        signal = self.op("Add", levels, np.full(25, 0.37, "float32"))
+        window = np.hanning(21)[:20].astype("float32")
+        spectrum = self.op("STFT", signal, np.int64(5), window, np.int64(20))
+        real, imag = (self.op("Gather", spectrum, np.int64(part), axis=3) for part in (0, 1))
+        phase = self.op("Atan", self.op("Div", imag, real))
+        return self.leaf(self.op("Mul", phase, np.float32(0)))
+
+    def on_float_shared_layer(self, x):
+        """Each use of the weights is followed by a scale of its own."""
+        weights = self.weights([x.shape[-1]] * 2)
+        for _ in range(self.between(2, 3)):
+            x = self.op("Tanh", self.op("Mul", self.op("MatMul", x, weights), self.data([])))
+        return x
+
+    def on_float_growing_loop(self, x):
+        """As in decoding: the loop appends to a prompt, and then the prompt is cut off."""
+        prompt = self.op("Slice", self.op("Reshape", x, ints(-1)), ints(-4), ints(2**40))
+        body = parser.parse_graph(_GROWING_BODY.format(name=f"n{len(self.nodes)}"))
+        grown = self.op("Loop", np.int64(self.between(1, 3)), np.bool_(True), prompt, body=body)
+        added = self.op("Sub", self.op("Shape", grown), self.op("Shape", prompt))
+        self.leaf(added)
+        return self.op("Slice", grown, self.op("Shape", prompt), ints(2**40))
+
+    def on_any_size_arithmetic(self, x):
+        """The rates are so large that small sizes overflow int32, as long recordings would."""
+        product = self.op("Mul", self.op("Shape", x), ints(self.between(2**29, 2**31 - 1)))
+        return self.leaf(self.op(self.pick(["Div", "Div", "Mod"]), product, ints(16000)))
+
+    def on_any_size_difference(self, x):
+        x = self.pick([x, self.inputs[0]])
+        return self.leaf(self.op("Sub", *(self.op("Shape", y) for y in (x, self.other_input(x)))))
 
     def on_float_blocks(self, x):
         if self.flip():
@@ -162,7 +250,7 @@ class OnnxGrower(Grower):
     def on_int_arithmetic(self, x):
         if self.flip():
             return self.op(self.pick(["Add", "Sub", "Mul", "Max"]), *self.operands(x))
-        return self.op(self.pick(["Div", "Mod"]), x, np.array(self.pick([2, -2, 3]), x.array.dtype))
+        return self.op(self.pick(["Div", "Mod"]), x, np.array(self.pick([2, -2, 3]), x.dtype))
 
     def on_bool_logic(self, x):
         if self.flip():
@@ -207,7 +295,7 @@ class OnnxGrower(Grower):
         if self.flip() and x.shape[axis] > 1:
             return self.op("Split", x, ints(1, x.shape[axis] - 1), axis=axis, outputs=2, exact=True)
         return self.op(
-            "Concat", x, self.partner(x, lambda y: y.shape == x.shape), axis=axis, exact=True
+            "Concat", x, self.partner(x, lambda y: y.shapes == x.shapes), axis=axis, exact=True
         )
 
     def on_any_gather(self, x):

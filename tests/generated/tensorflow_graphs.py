@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.generated.grower import Grower, Misfit, Tensor
+from tests.generated.grower import FEEDS, FLOAT16_TOLERANCE, Grower, Misfit, Tensor
 
 
 def ints(values):
@@ -13,36 +13,41 @@ def ints(values):
 class TensorFlowGrower(Grower):
     def __init__(self, seed):
         super().__init__(seed)
-        self.graph = tf.Graph()
+        self.graph, self.constants = tf.Graph(), {}
         with self.graph.as_default():
             for x in self.inputs:
-                shape = [None if axis in self.open_axes else n for axis, n in enumerate(x.shape)]
-                tf.compat.v1.placeholder(x.array.dtype, shape, x.name)
+                shape = [None if axis in x.open_axes else n for axis, n in enumerate(x.shape)]
+                tf.compat.v1.placeholder(x.dtype, shape, x.name)
+
+    def _in_graph(self, x):
+        """One Const node for each array, however many nodes read it."""
+        if isinstance(x, Tensor):
+            return self.graph.get_tensor_by_name(x.name if ":" in x.name else f"{x.name}:0")
+        if id(x) not in self.constants:
+            self.constants[id(x)] = x, tf.constant(x)
+        return self.constants[id(x)][1]
 
     def add_node(self, op, operands, outputs, attrs):
         def call(read):
-            made = op(
-                *[read(x) if isinstance(x, Tensor) else tf.constant(x) for x in operands], **attrs
-            )
-            return tf.nest.flatten(made)[:outputs]
+            return tf.nest.flatten(op(*map(read, operands), **attrs))[:outputs]
+
+        def run(feed):
+            made = call(lambda x: tf.constant(x.arrays[feed] if isinstance(x, Tensor) else x))
+            return list(map(np.asarray, made))
 
         try:
-            arrays = [np.asarray(y) for y in call(lambda x: tf.constant(x.array))]
+            runs = list(map(run, range(FEEDS)))
             with self.graph.as_default():
-                made = call(
-                    lambda x: self.graph.get_tensor_by_name(
-                        x.name if ":" in x.name else f"{x.name}:0"
-                    )
-                )
+                made = call(self._in_graph)
         except (tf.errors.OpError, ValueError, TypeError):
             raise Misfit from None
-        return zip([y.name.removesuffix(":0") for y in made], arrays)
+        return zip([y.name.removesuffix(":0") for y in made], zip(*runs))
 
     def model(self):
         return self.graph.as_graph_def().SerializeToString(deterministic=True)
 
     def window(self, x):
-        self.need(2 < x.rank < 6)
+        self.need(2 < x.rank < 6 and x.rank - 1 not in x.open_axes)
         kernel = [self.between(1, min(3, size)) for size in x.shape[1:-1]]
         return kernel, [self.pick([1, 1, 2, 3]) for _ in kernel], self.pick(["SAME", "VALID"])
 
@@ -62,7 +67,7 @@ class TensorFlowGrower(Grower):
                 padding=padding,
                 dilations=dilations,
             )
-        weights = self.data([*kernel, x.shape[-1], self.between(1, 4)]) / 3
+        weights = self.weights([*kernel, x.shape[-1], self.between(1, 4)])
         return self.op(
             tf.nn.convolution, x, weights, strides=strides, padding=padding, dilations=dilations
         )
@@ -76,7 +81,7 @@ class TensorFlowGrower(Grower):
             (n - 1) * s + (1 if padding == "SAME" else k) + self.between(0, s - 1)
             for n, k, s in axes
         ]
-        weights, shape = self.data([*kernel, 2, x.shape[-1]]) / 3, [x.shape[0], *sizes, 2]
+        weights, shape = self.weights([*kernel, 2, x.shape[-1]]), [x.shape[0], *sizes, 2]
         return self.op(
             tf.nn.conv_transpose, x, weights, output_shape=shape, strides=strides, padding=padding
         )
@@ -103,6 +108,59 @@ class TensorFlowGrower(Grower):
         )
         flags = self.pick([{}, {"align_corners": True}, {"half_pixel_centers": True}])
         return self.op(resize, x, ints([self.between(1, 9), self.between(1, 9)]), **flags)
+
+    def on_float_resize_to_an_input(self, x):
+        self.need(x.rank == 4)
+        method = self.pick(["bilinear", "nearest", "bicubic", "area"])
+        return self.op(
+            lambda x, y: tf.image.resize(x, tf.shape(y)[1:3], method), x, self.other_input(x)
+        )
+
+    def on_float_clip_by_norm(self, x):
+        """A row of zeros passes through infinity, and comes out as zeros."""
+        inverse_root = self.pick([tf.math.rsqrt, lambda x: 1 / tf.sqrt(x)])
+        total = self.op(lambda x, axis: tf.reduce_sum(x * x, axis, True), x, axis=self.axis(x))
+        return self.op(lambda x, total: x * tf.minimum(inverse_root(total), 1), x, total)
+
+    def on_float_in_float16(self, x):
+        """Raw samples are scaled down before a layer, whose own weights are small too."""
+
+        def layer(x, weights):
+            samples = tf.cast(tf.tanh(x) * 8000, "float16")
+            return tf.cast(tf.matmul(samples / 32768, weights), "float32") * 200
+
+        self.need(x.rank > 1 and x.shape[-1] < 8)
+        weights = self.data([x.shape[-1], 3], "float16", -0.01, 0.01)
+        return self.leaf(self.op(layer, x, weights), FLOAT16_TOLERANCE)
+
+    def on_float_shared_layer(self, x):
+        """Each use of the weights is followed by a scale of its own."""
+        weights = self.weights([x.shape[-1]] * 2)
+        for _ in range(self.between(2, 3)):
+            x = self.op(lambda x, w, scale: tf.tanh(x @ w * scale), x, weights, self.data([]))
+        return x
+
+    def on_float_growing_loop(self, x):
+        """As in decoding: the loop appends to a prompt, and then the prompt is cut off."""
+
+        def decode(x, turns):
+            prompt = x[-2:]
+            _, grown = tf.while_loop(
+                lambda i, _: i < turns,
+                lambda i, so_far: [i + 1, tf.concat([so_far, tf.cos(so_far[-1:])], 0)],
+                [0, prompt],
+                [tf.TensorShape([]), tf.TensorShape([None, *prompt.shape[1:]])],
+            )
+            return grown[tf.shape(prompt)[0] :], tf.shape(grown) - tf.shape(prompt)
+
+        new, added = self.op(decode, x, turns=self.between(1, 3), outputs=2)
+        self.leaf(added)
+        return new
+
+    def on_any_size_arithmetic(self, x):
+        """The rate is so large that small sizes overflow int32, as long recordings would."""
+        rate = np.int64(self.between(2**29, 2**31 - 1))
+        return self.leaf(self.op(lambda x, rate: tf.shape(x, "int64") * rate // 16000, x, rate))
 
     def on_float_blocks(self, x):
         self.need(x.rank == 4)
@@ -160,7 +218,7 @@ class TensorFlowGrower(Grower):
                 self.pick([tf.add, tf.subtract, tf.multiply, tf.maximum]), *self.operands(x)
             )
         divide = self.pick([tf.math.floordiv, tf.math.floormod, tf.truncatediv, tf.truncatemod])
-        return self.op(divide, x, np.array(self.pick([2, -2, 3]), x.array.dtype))
+        return self.op(divide, x, np.array(self.pick([2, -2, 3]), x.dtype))
 
     def on_bool_logic(self, x):
         if self.flip():
@@ -207,7 +265,7 @@ class TensorFlowGrower(Grower):
         return self.op(tf.pad, x, ints(pads), mode=mode, exact=True)
 
     def on_any_join(self, x):
-        axis, other = self.axis(x), self.partner(x, lambda y: y.shape == x.shape)
+        axis, other = self.axis(x), self.partner(x, lambda y: y.shapes == x.shapes)
         if self.rng.random() < 0.3:
             return self.op(
                 tf.split,
