@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -18,8 +19,8 @@ from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, Files, chunk_size
 from moco_nb.formats.onnx import DTYPE_CODES, PACKED_BITS, message
 from moco_nb.formats.wire import field_header
-from moco_nb.ir import Constant, Graph, Node, Value
-from moco_nb.ir.dims import is_told_by_label, plain_shape
+from moco_nb.ir import Constant, Dim, Graph, Node, Value
+from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.text import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
@@ -168,6 +169,9 @@ class _Writer:
         self._constant_names: dict[object, str] = {}
         self._tensors = UniqueNames(["", *graph.input_names, *graph.output_names])
         self._nodes = UniqueNames()
+        sizes = {dim for value in graph.inputs for dim in value.type.shape or ()}
+        self._labels = UniqueNames(k for k, n in Counter(map(str, sizes)).items() if n > 1)
+        self._inner_labels: dict[Dim, str] = {}
 
     def write(
         self,
@@ -181,7 +185,7 @@ class _Writer:
         proto.name = self._nodes.claim(graph.name or "graph")
         names, is_end = dict(zip(graph.inputs, inputs, strict=True)), graph is self._main
         for value in graph.inputs[: len(inputs) - captures]:
-            _describe(proto.input, names[value], value, is_end)
+            self._describe(proto.input, names[value], value, is_end)
         claimed = dict(zip(graph.outputs[::-1], outputs[::-1]))
         for node in graph.nodes:
             for value in node.outputs:
@@ -189,13 +193,34 @@ class _Writer:
                     names[value] = claimed[value]
                 else:
                     names[value] = self._tensors.claim(value.name or f"{node.name}/{node.op.name}")
-                    _describe(proto.value_info, names[value], value, is_end=False)
+                    self._describe(proto.value_info, names[value], value, is_end=False)
             self._write_node(proto, node, names)
         for value, name in zip(graph.outputs, outputs):
             if (source := self._name(value, names)) != name:
                 node_name = self._nodes.claim(name)
                 proto.node.add(op_type="Identity", name=node_name, input=[source], output=[name])
-            _describe(proto.output, name, value, is_end)
+            self._describe(proto.output, name, value, is_end)
+
+    def _describe(self, infos: Any, name: str, value: Value, is_end: bool) -> None:
+        if value.type.dtype is None:
+            raise UnknownType(f"Cannot convert to onnx: give the dtype of {name!r} with hints=.")
+        tensor = infos.add(name=name).type.tensor_type
+        tensor.elem_type = _dtype_code(value, name)
+        if (shape := plain_shape(value.type.shape)) is not None:
+            tensor.shape.SetInParent()
+            add = tensor.shape.dim.add
+            for dim, size in zip(value.shape, shape):
+                if isinstance(size, int):
+                    add(dim_value=size)
+                else:
+                    add(dim_param=size if is_end or size is None else self._inner_label(dim))
+
+    def _inner_label(self, dim: Dim) -> str:
+        """onnxruntime shares memory between inner tensors whose sizes have the same labels, so
+        sizes that may differ get different ones, such as "batch_1" and "batch_2"."""
+        if dim not in self._inner_labels:
+            self._inner_labels[dim] = self._labels.claim(str(dim))
+        return self._inner_labels[dim]
 
     def write_first_value(self, proto: Any, input_name: str, first: Constant) -> str:
         """Adds it as an initializer. A node reads it, or onnxruntime would warn that none does."""
@@ -256,20 +281,3 @@ def _attribute(given: Any) -> dict[str, Any]:
         if isinstance(given, tuple | list)
         else {"type": "INT", "i": given}
     )
-
-
-def _describe(infos: Any, name: str, value: Value, is_end: bool) -> None:
-    """onnxruntime shares memory between tensors whose sizes have the same labels. So a label that
-    several sizes bear is written only on the model's own inputs and outputs."""
-    if value.type.dtype is None:
-        raise UnknownType(f"Cannot convert to onnx: give the dtype of {name!r} with hints=.")
-    tensor = infos.add(name=name).type.tensor_type
-    tensor.elem_type = _dtype_code(value, name)
-    if (shape := plain_shape(value.type.shape)) is not None:
-        tensor.shape.SetInParent()
-        add = tensor.shape.dim.add
-        for dim, size in zip(value.shape, shape):
-            if isinstance(size, int):
-                add(dim_value=size)
-            else:
-                add(dim_param=size if is_end or is_told_by_label(dim) else None)
