@@ -18,6 +18,12 @@ from moco_nb.ir.dtypes import value_range
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
+SUB_BYTE_RANGES = {"int2": (-2, 1), "uint2": (0, 3), "int4": (-8, 7), "uint4": (0, 15)}
+
+
+def integer_range(dtype: str) -> tuple[float, float]:
+    return SUB_BYTE_RANGES.get(dtype) or value_range(dtype)
+
 
 def parameters(quantization: Quantization, rank: int) -> tuple[Array, Array]:
     """The scales and zero points as float32, shaped to broadcast."""
@@ -26,9 +32,15 @@ def parameters(quantization: Quantization, rank: int) -> tuple[Array, Array]:
     return scales, zero_points
 
 
+def real_limits(quantization: Quantization, levels: tuple[int, int], rank: int) -> list[Array]:
+    """The real numbers that the lowest and the highest level stand for, shaped to broadcast."""
+    scales, zero_points = parameters(quantization, rank)
+    return [(level - zero_points) * scales for level in levels]
+
+
 def _quantize(x: Array, *, dtype: str, quantization: Quantization) -> Any:
     scales, zero_points = parameters(quantization, x.ndim)
-    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *value_range(dtype))
+    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *integer_range(dtype))
 
 
 def _dequantize(x: Array, *, quantization: Quantization | None) -> Any:
@@ -40,7 +52,9 @@ def _dequantize(x: Array, *, quantization: Quantization | None) -> Any:
 
 def _decompose_quantize(b: Builder, x: Value, *, dtype: str, quantization: Quantization) -> Value:
     scales, zero_points = parameters(quantization, x.rank)
-    return b.cast(b.clip(b.add(b.round(b.div(x, scales)), zero_points), *value_range(dtype)), dtype)
+    return b.cast(
+        b.clip(b.add(b.round(b.div(x, scales)), zero_points), *integer_range(dtype)), dtype
+    )
 
 
 def _decompose_dequantize(b: Builder, x: Value, *, quantization: Quantization | None) -> Value:
@@ -53,8 +67,8 @@ def _decompose_dequantize(b: Builder, x: Value, *, quantization: Quantization | 
 def _decompose_fake_quant(
     b: Builder, x: Value, *, quantization: Quantization, levels: tuple[int, int]
 ) -> Value:
-    scales, zero_points = parameters(quantization, x.rank)
-    low, high = ((level - zero_points) * scales for level in levels)
+    scales, _ = parameters(quantization, x.rank)
+    low, high = real_limits(quantization, levels, x.rank)
     steps = b.mul(b.sub(b.minimum(b.maximum(x, low), high), low), 1 / scales)
     return b.add(b.mul(b.floor(b.add(steps, 0.5)), scales), low)
 

@@ -28,13 +28,15 @@ _ELEMENTS_TO_REPLAY = 2**24
 def calibrate(plan: Plan, graph: Graph, log: Log) -> Graph:
     options = plan.options
     plan.reference = graph = _with_weights_read(graph)
-    candidates = kernels.integer_nodes(graph, plan.dtype)
-    plan.integer = {node.output for node in candidates if not is_kept_float(node, options)}
+    candidates = list(kernels.integer_nodes(graph, plan.dtype))
+    kept = {node.output for node in candidates if is_kept_float(node, options)}
+    plan.integer = {node.output for node in candidates} - kept
     if not options.io_dtype:
         plan.integer -= {node.output for node in concats_at_outputs(graph)}
     plan.find_deciders()
     if options.calibration is not None:
-        plan.channels = trace_channels(graph, plan.integer)
+        # Gains pass through a float layer too. Otherwise keep_float= could add noise elsewhere.
+        plan.channels = trace_channels(graph, plan.integer | kept)
         _Recorder(plan).record()
     elif ops.FakeQuant not in graph.ops or plan.dtype != "int8" or options.min_snr is not None:
         raise UsageError(

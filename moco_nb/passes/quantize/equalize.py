@@ -35,7 +35,7 @@ def equalize_channels(plan: Plan, graph: Graph, log: Log) -> Graph:
         return graph
     ceilings = _ceilings(plan, graph)
     gains = np.sqrt(ceilings)
-    readers = [_Reader(plan, node) for node in plan.nodes(graph) if _can_gain(plan, node)]
+    readers = [_Reader(plan, node) for node in graph.nodes if _can_gain(plan, node)]
     for _ in range(_ROUNDS):
         falling, rising = np.zeros((2, len(gains)))
         for reader in readers:
@@ -98,10 +98,12 @@ def _reach(plan: Plan, producer: Node) -> Array:
 
 
 def _can_gain(plan: Plan, node: Node) -> bool:
-    found = plan.channels.get(node.inputs[0]) if node.output in plan.moments else None
-    return bool(
-        found and found.labels.any() and plan.observed[plan.decider(node.inputs[0])].is_bounded
-    )
+    if node.op not in (ops.Conv, ops.Dense) or node.output not in plan.channels:
+        return False
+    x = node.inputs[0]
+    if x not in plan.channels or not plan.channels[x].labels.any():
+        return False
+    return all(plan.observed[value].is_bounded for value in (x, plan.decider(x), node.output))
 
 
 class _Reader:
@@ -119,13 +121,16 @@ class _Reader:
         self._largest = np.abs(weights).max(axis=3)
         squares = np.square(weights).sum(axis=(1, 3), dtype=float).ravel()
         self._activations = squares * (span / steps(plan.dtype)) ** 2 / power
-        variance = plan.moments[node.output].variance.reshape(by_channel)
-        self._variance = variance.sum(axis=3, dtype=float) * _COMPENSATED / power
+        self._variance: Array | None = None
+        """None where the weights' noise does not depend on the gains."""
+        # A float layer has no such noise, and each output's scale absorbs the gain of a sole input.
+        if layer.inputs > 1 and (moments := plan.moments.get(node.output)):
+            variance = moments.variance.reshape(by_channel).sum(axis=3, dtype=float)
+            self._variance = variance * _COMPENSATED / power
 
     def noise(self, gains: Array) -> tuple[Array, Array]:
         """The parts that go as 1 / gain ** 2 and as gain ** 2."""
-        if self._layer.inputs == 1:
-            # Each output's own scale absorbs the gain of its only input.
+        if self._variance is None:
             return self._activations, np.zeros_like(self._activations)
         own = gains[self.labels].reshape(self._layer.groups, 1, -1).astype(np.float32)
         scales = (self._largest / own).max(axis=2, keepdims=True) / WEIGHT_LIMIT

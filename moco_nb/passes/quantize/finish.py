@@ -34,7 +34,8 @@ def quantize_graph(plan: Plan, graph: Graph, log: Log) -> Graph:
         damage = measure(plan, assembly)
         _warn_of_ruin(plan, damage, log)
         found = {"damage": tuple(damage.values()), "samples": plan.feeds[:_SAMPLES_TO_VERIFY]}
-        result = result.replace(metadata={**result.metadata, **found})
+        meant = {value.name: span for value, span in plan.meant_ranges().items()}
+        result = result.replace(metadata={**result.metadata, **found, "meant_ranges": meant})
     plan.release()
     return with_integer_ends(result, io_dtype) if io_dtype else result.pruned()
 

@@ -92,6 +92,15 @@ class Plan:
         """The value, this or a later one, whose range sets this one's grid."""
         return self._deciders.get(value, value)
 
+    def meant_ranges(self) -> dict[Value, tuple[float, float]]:
+        """The ranges of the tensors that are clipped on purpose, as their reader cannot tell."""
+        deciders = {value: self.decider(value) for value in self.observed}
+        return {
+            value: self.ranges[decider]
+            for value, decider in deciders.items()
+            if (decider is not value or value in self.narrowed) and decider in self.ranges
+        }
+
     def grid(self, value: Value) -> Quantization | None:
         """For a kernel that is free to choose. None if the range is not known."""
         value = self.decider(value)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.quantization import SUB_BYTE_RANGES, integer_range
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import conv
@@ -18,7 +19,7 @@ from moco_nb.dialects.onnx.lower.linear import scaled
 from moco_nb.dialects.onnx.lower.operands import dtype_of, unless_empty
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Quantization, Value, dims
-from moco_nb.ir.dtypes import FLOATS, INTEGERS, value_range
+from moco_nb.ir.dtypes import FLOATS
 
 _STORAGE = ("int8", "uint8", "int16", "uint16", "int32")
 _EXACT_IN_FLOAT32 = 2**24
@@ -65,7 +66,7 @@ def quantize(
     real = dtype_of(precision) if precision else scale.dtype
     real = real if real in FLOATS else "float32"
     x = b.cast(x, real)
-    is_plain = dtype in _STORAGE and real == "float32" and not block_size
+    is_plain = dtype in (*_STORAGE, *SUB_BYTE_RANGES) and real == "float32" and not block_size
     if is_plain and (parameters := _parameters(x, scale, zero, axis)):
         return b.quantize(x, dtype, parameters)
     steps = b.cast(b.div(x, _spread(b, b.cast(scale, real), x, axis, block_size)), "float32")
@@ -75,9 +76,7 @@ def quantize(
         steps = b.add(steps, _spread(b, b.cast(zero, "float32"), x, axis, block_size))
     if not is_integer:
         return converted(b, steps, dtype, saturate)
-    if dtype not in INTEGERS:
-        raise Unsupported(f"it quantises to {dtype}")
-    return b.cast(b.clip(steps, *value_range(dtype)), dtype)
+    return b.cast(b.clip(steps, *integer_range(dtype)), dtype)
 
 
 @onnx.op("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -92,7 +91,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     dtype, zero = dtype_of(output_dtype) if output_dtype else scale.dtype, unless_empty(zero)
-    if x.dtype in ("int2", "uint2", "int4", "uint4"):
+    if x.dtype in SUB_BYTE_RANGES:
         x, zero = b.cast(x, "int8"), zero and b.cast(zero, "int8")
     is_plain = x.dtype in _STORAGE and not block_size
     if is_plain and (parameters := _parameters(x, scale, zero, axis)):
