@@ -11,15 +11,18 @@ _SAMPLED_COLUMNS = 1024
 _SAMPLED_WEIGHTS = 2**14
 
 
-def is_clustered(rows: Array) -> bool:
-    """Whether the weights of each output, which are a row, share a few values other than zero.
+def is_clustered(weights: Array) -> bool:
+    """Whether the weights of each output, along the first axis, share a few values other than zero.
 
-    Among n clusters, two weights of a row are equal at least once in n tries. Unlike a count of
+    Among n clusters, two weights of an output are equal at least once in n tries. Unlike a count of
     the values, that also shows in rows as short as a depthwise kernel, after a batch norm has given
     each row its own values. Weights that were once float16 or bfloat16 are equal far more seldom.
     """
-    sample = rows[:, :_SAMPLED_COLUMNS]
-    sample = np.sort(sample[:: max(sample.size // _SAMPLED_WEIGHTS, 1)], axis=1)
+    if not weights.size:
+        return False
+    columns = min(weights[0].size, _SAMPLED_COLUMNS)
+    rows = weights[:: max(len(weights) * columns // _SAMPLED_WEIGHTS, 1)]
+    sample = np.sort(rows.reshape(len(rows), -1)[:, :columns], axis=1)
     starts = _starts_of_runs(sample)
     runs = np.diff(np.flatnonzero(starts), append=sample.size)[sample[starts] != 0]
     counts = np.count_nonzero(sample, axis=1)

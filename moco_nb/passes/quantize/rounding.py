@@ -51,10 +51,8 @@ def _scales(plan: Plan, layer: Layer, matrices: Array) -> Array:
 def keep_clusters(plan: Plan, graph: Graph, log: Log) -> Graph:
     """Rounds clustered weights first and to nearest. Later passes leave those integers alone."""
     for node in plan.nodes(graph):
-        if node.op in WEIGHTED:
-            weights = node.inputs[1].array
-            if is_clustered(weights.reshape(len(weights), -1)):
-                rounded_weights(plan, node)
+        if node.op in WEIGHTED and is_clustered(node.inputs[1].array):
+            rounded_weights(plan, node)
     return graph
 
 
