@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import SUB_BYTE_RANGES, real_limits
+from moco_nb.ir import Node, Value
 from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.forms import redo
@@ -17,17 +18,27 @@ _MOVES = *RESHAPES, ops.Identity, ops.Transpose, ops.Slice, ops.Gather
 @widen_sub_byte_integers.rule(ops.Cast)
 def widen_at_source(m: Match) -> Replacement:
     """Moves the cast to a wider type back to where the narrow integers are made."""
-    if not (levels := SUB_BYTE_RANGES.get(m.inputs[0].dtype)) or not (source := m.producer(0)):
+    if m.inputs[0].dtype not in SUB_BYTE_RANGES:
         return None
-    b, dtype = m.b, m.output.dtype
-    if source.op in _MOVES:
-        return redo(b, source, b.cast(source.inputs[0], dtype))
+    moves, source = [], m.producer(0)
+    while source and source.op in _MOVES:
+        moves.append(source)
+        source = m.producer(source.inputs[0])
+    if not source or not (wide := _as_int8(m, source)):
+        return None
+    for move in reversed(moves):
+        wide = redo(m.b, move, wide)
+    return m.b.cast(wide, m.output.dtype)
+
+
+def _as_int8(m: Match, source: Node) -> Value | None:
+    """The same integers, if `source` makes them by saturating."""
+    b, levels = m.b, SUB_BYTE_RANGES[source.output.dtype]
     if source.op is ops.Quantize:
         x, grid = source.inputs[0], source.attrs["quantization"]
         low, high = real_limits(grid, levels, x.rank)
         x = b.minimum(b.maximum(x, low), high) if low.ndim else b.clip(x, float(low), float(high))
-        return b.cast(b.quantize(x, "int8", grid), dtype)
+        return b.quantize(x, "int8", grid)
     clip = m.producer(source.inputs[0], ops.Clip) if source.op is ops.Cast else None
-    if clip and (clip.attrs["low"], clip.attrs["high"]) == levels:
-        return b.cast(b.cast(clip.output, "int32"), dtype)
-    return None
+    is_saturated = clip and (clip.attrs["low"], clip.attrs["high"]) == levels
+    return b.cast(source.inputs[0], "int8") if is_saturated else None
