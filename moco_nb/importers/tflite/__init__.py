@@ -15,6 +15,7 @@ from moco_nb.importers.state import with_recorded_state
 from moco_nb.importers.tflite.archive import appended_zip
 from moco_nb.importers.tflite.batches import with_batches_of_state
 from moco_nb.importers.tflite.model import Model
+from moco_nb.importers.tflite.sub_byte import widening_notes
 from moco_nb.importers.tflite.subgraphs import Keys, SubgraphReader, Subgraphs
 from moco_nb.ir import Graph
 from moco_nb.ir.state import without_state
@@ -36,14 +37,16 @@ def read(source: Source, selection: Selection) -> Graph:
     signature = signatures.pop(key, None)
     graph = _graph(subgraphs, signature, selection)
     metadata: dict[str, Any] = dict(graph.metadata)
+    index = signature["subgraph_index"] if signature else 0
+    metadata["notes"] = widening_notes(model.subgraph(index))
     is_whole = selection.outputs is None and not selection.constants
     if is_whole and set(selection.inputs or ()) <= set(graph.input_names):
         # These describe the model's own inputs and outputs.
         entries = {k: data for k, data in model.metadata.items() if not k.startswith(state.KEY)}
         in_file = without_state(graph, graph.metadata.get("runtime_state", ()))
-        is_described = not (signature and signature["subgraph_index"])  # only subgraph 0 is
         metadata["tflite_metadata"] = entries
-        metadata["tflite_interface"] = interface(in_file) if is_described else None
+        # A description of the inputs and outputs is always that of the first subgraph's.
+        metadata["tflite_interface"] = None if index else interface(in_file)
         metadata |= {"appended_files": files} if (files := appended_zip(source.data)) else {}
     if signatures and is_whole and selection.signature is None and selection.inputs is None:
         is_void = subgraphs.variables.restores_constants
@@ -52,7 +55,7 @@ def read(source: Source, selection: Selection) -> Graph:
             _graph(subgraphs, signatures[key], Selection()) for key in signatures if key not in void
         )
         metadata["other_signatures"] = tuple(others)
-        metadata["notes"] = [
+        metadata["notes"] += [
             f"The signature {key!r} is left out: the variables that it restores are now constants."
             for key in void
         ]

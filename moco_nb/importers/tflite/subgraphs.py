@@ -12,6 +12,7 @@ from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import damaged
 from moco_nb.importers.tflite.model import Model, Operator
+from moco_nb.importers.tflite.sub_byte import saturating
 from moco_nb.importers.tflite.tensors import constant, entry, initial_state, tensor_type
 from moco_nb.importers.tflite.variables import Call, Variables
 from moco_nb.ir import Array, Graph, Node, TensorType, Value
@@ -231,7 +232,8 @@ class SubgraphReader:
             if variable in assigned:
                 self._variables[variable] = outputs[-1]
         regions, name = self._regions(operator, call), outputs[0].name
-        self._nodes.append(Node(operator.op, tuple(inputs), tuple(outputs), attrs, regions, name))
+        node = Node(operator.op, tuple(inputs), tuple(outputs), attrs, regions, name)
+        self._nodes += saturating(node, [self._tensors[i] for i in own_outputs], self._names)
 
     def _regions(self, operator: Operator, call: Call) -> tuple[Graph, ...]:
         calls = [call] * len(operator.subgraphs)
