@@ -9,6 +9,8 @@ from moco_nb.ir.dtypes import float_limits
 
 _SAMPLES = 256
 _FAR_FROM_LIMITS = 2.0**-50, 2.0**50
+_SHORT_RECIPE, _MILD_FACTORS = 4, (2.0**-12, 2.0**12)
+"""Even that many such factors keep weights that were far from the limits within them."""
 _DEAD_SHARE = 2.0**-10
 
 
@@ -35,8 +37,8 @@ def weights_can_take(
 def _is_far_from_limits(weights: Value, sizes: Array) -> bool:
     """Settles ordinary float32 layers from a sample, so that their weights need not be read."""
     assert weights.const
-    if weights.const.steps:
-        return False
+    if steps := weights.const.steps:  # Sampling a recipe would run all of it.
+        return steps <= _SHORT_RECIPE and np.array_equal(sizes, sizes.clip(*_MILD_FACTORS))
     sample = weights.array.flat[:: weights.const.size // _SAMPLES + 1]
     low, high = _FAR_FROM_LIMITS
     peak = float(np.abs(sample).max())

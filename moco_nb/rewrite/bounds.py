@@ -18,7 +18,7 @@ from moco_nb.ir.inference import evaluate
 Producer: TypeAlias = Callable[[Value], Node | None]
 """Finds the node that makes a value: `Match.canonical_producer`, or `Graph.producers.get`."""
 
-_DEEPEST = 10
+_DEEPEST = 7
 _MOST_FOLLOWED = 32
 _LARGEST_CONSTANT = 2**22
 _MOVES = {
