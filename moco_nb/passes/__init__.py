@@ -18,6 +18,7 @@ from moco_nb.passes.norms import recognise_norms
 from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
+from moco_nb.passes.sub_byte import widen_sub_byte_integers
 from moco_nb.passes.tuning import tune_for_layout
 from moco_nb.passes.windows import fold_padding, recognise_dilation
 from moco_nb.rewrite import History, Pass
@@ -49,7 +50,7 @@ def optimise(
         fold_into_layers.for_weights_stored_as(stored_as),
     ]
     history.run("canonical", [canonicalize])
-    history.run("simplified", [fold_constants, fold_shapes])
+    history.run("simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
     history.settle("simplified", simplifications)
     history.run("laid out", layout_passes(channels_last, io_layout))
     history.settle("laid out", simplifications)

@@ -7,6 +7,7 @@ import numpy as np
 from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Node, Op, Value, dims
 from moco_nb.ir.dims import fixed_sizes
+from moco_nb.passes.clusters import is_clustered
 from moco_nb.passes.matching import (
     LAYERS,
     RESHAPES,
@@ -194,6 +195,8 @@ def with_scaled_inputs(m: Match, x: Value, factor: Value, op: Op = ops.Mul) -> V
         return None
     if not (vector := per_channel(m.b, factor, x, axis)):
         return None
+    if np.ptp(vector.array) and is_clustered(weights.array):
+        return None  # A factor for each input would scatter the values that the weights share.
     scaled = _scaled_weights(m, layer, op, vector, 1 if layer.op is ops.Dense else axis)
     return scaled and redo(m.b, layer, x, scaled)
 
