@@ -229,8 +229,8 @@ def _curve_in(m: Match, gate: Value) -> Node | None:
 @recognise_functions.rule(ops.Mul, ops.Div)
 def gated_activation(m: Match) -> Replacement:
     """x * gate(x): GELU in its three spellings, and hard swish."""
-    if not is_float(m.output):
-        return None
+    if not is_float(m.output) or m.output.dtype == "float64":
+        return None  # The constants are matched to float32's digits, which float64 would show.
     coefficient, values = _factors(m, m.node)
     for x, gate in (values, values[::-1]) if len(values) == 2 else ():
         if x.shape != m.output.shape or not (curve := _curve_in(m, gate)):

@@ -66,6 +66,10 @@ def test_function_of_float16(op):
     check(f"y = {op}(x)", x=NUMBERS[np.abs(NUMBERS) <= 1e4].astype("float16"))
 
 
+def test_float16_to_a_power_that_it_cannot_hold():
+    check("y = Pow(x, z)", x=np.array([-1, 1.001], "float16"), z=np.array([2049, 3001]))
+
+
 @pytest.mark.parametrize("op", ["Div", "Pow", "Max", "Min", "Mod<fmod=1>"])
 def test_function_of_two(op):
     check(f"y = {op}(x, z)", x=LEFT, z=RIGHT)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb.canonical import CANONICAL, Builder, ops
+from moco_nb.dialects.common.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, one_of
 from moco_nb.errors import Unsupported
@@ -66,7 +67,10 @@ def mod(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
 def power(b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
     y = _aligned(b, x, y, axis)
     if x.dtype in FLOATS:
-        return b.pow(x, b.cast(y, x.dtype))
+        # A 16-bit float would round most exponents of another dtype.
+        is_exact = y.dtype == x.dtype or (y.const and (b.cast(y, x.dtype).array == y.array).all())
+        base = x if is_exact else widened(b, x)
+        return b.cast(b.pow(base, b.cast(y, base.dtype)), x.dtype)
     if y.dtype in FLOATS and not (y.const and (y.array % 1 == 0).all()):
         return b.cast(b.pow(b.cast(x, "float64"), b.cast(y, "float64")), x.dtype)
     y = b.cast(y, x.dtype)
