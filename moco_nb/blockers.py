@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moco_nb.errors import NotConstant, UnknownType, Unsupported
+from moco_nb.dialects.common.narrowing import DECIDES_SIZE
+from moco_nb.errors import NeedsFloat64, NotConstant, UnknownType, Unsupported
 from moco_nb.ir import Graph, Node
+from moco_nb.ir.dims import shape_text
 
 _MOST_LISTED = 40
 
@@ -25,13 +27,12 @@ def find_blockers(graph: Graph, imported: Graph, dialects: tuple[str, ...]) -> l
     if not stuck:
         return []
     source_ops = {node.name: node.op.name for node in imported.walk()}
-    shapeless = [value.name for value in imported.inputs if value.type.shape is None]
     found = [
         Blocker(
             node.name,
             source_ops.get(node.name, node.op.name),
             _reason(node, source_ops.get(node.name)),
-            _way_out(node, shapeless),
+            _way_out(node, imported),
         )
         for node in causes or stuck[:1]
     ]
@@ -54,9 +55,19 @@ def _reason(node: Node, source_op: str | None) -> str:
     return f"as {node.op.name}, {reason}" if is_part else reason
 
 
-def _way_out(node: Node, shapeless_inputs: list[str]) -> str:
+def _way_out(node: Node, imported: Graph) -> str:
+    if isinstance(node.blocker, NeedsFloat64) and node.note != DECIDES_SIZE:
+        return 'To compute float64 in float32, give quantize="float32" (--quantize float32).'
+    if isinstance(node.blocker, NeedsFloat64):
+        unfixed = [
+            f"{v.name!r} {shape_text(v.type.shape)}" for v in imported.inputs if not v.is_static
+        ]
+        return (
+            "A size or an index is computed in float64 from an open size, and float32 could change "
+            f"it. Fix the sizes of {', '.join(unfixed) or 'the inputs'} with inputs= (--input)."
+        )
     if isinstance(node.blocker, UnknownType):
-        name = shapeless_inputs[0] if shapeless_inputs else "x"
+        name = next((value.name for value in imported.inputs if value.type.shape is None), "x")
         return (
             f"Give the input shapes, as in inputs={{{name!r}: [1, 224, 224, 3]}} "
             f"(--input {name}=1,224,224,3), or a tensor's type with hints=."

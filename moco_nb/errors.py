@@ -41,6 +41,10 @@ class NotConstant(Unsupported):
     """An operand that must be known at conversion time is computed at run time."""
 
 
+class NeedsFloat64(Unsupported):
+    """The target cannot compute an op in float64, and it has not been narrowed to float32."""
+
+
 def suggestion(name: str, known: list[str]) -> str:
     """A closing sentence that offers the known name nearest to a misspelt one."""
     from difflib import get_close_matches

@@ -10,6 +10,7 @@ from moco_nb.ir import TensorType
 from moco_nb.ir.graph import NO_ATTRS
 
 TARGETS = ("tflite", "circle", "onnx")
+QUANTIZE_MODES = ("float32", "float16", "dynamic", "int8", "int16x8")
 
 
 class Selection(NamedTuple):

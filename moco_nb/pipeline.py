@@ -9,11 +9,13 @@ from typing import Any
 
 from moco_nb import collector
 from moco_nb.blockers import Blocker, find_blockers, refusal
+from moco_nb.dialects.common.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.exporters import exporter
 from moco_nb.importers import Source, import_graph, open_source, typed_part
 from moco_nb.ir import Graph, TensorType
-from moco_nb.options import TARGETS, Options, Selection, input_types, names, one_of
+from moco_nb.ir.state import state_notes
+from moco_nb.options import QUANTIZE_MODES, TARGETS, Options, Selection, input_types, names, one_of
 from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
@@ -28,6 +30,7 @@ def load(
     inputs: Mapping[str, Any] | Names = None,
     outputs: Names = None,
     constants: Mapping[str, Any] | None = None,
+    state: str | None = None,
     hints: Mapping[str, TensorType] | None = None,
     signature: str | None = None,
     tags: Names = None,
@@ -42,6 +45,7 @@ def load(
         inputs: The inputs in order, as names or `{name: shape}`. An inner tensor cuts the graph.
         outputs: The outputs in order. By default the signature's, else what nothing consumes.
         constants: Values that replace inputs.
+        state: "frozen" starts every call from the first values, so state is no input or output.
         hints: Types for tensors that inference cannot find, such as a custom op's outputs.
         signature: Which SavedModel or TFLite signature.
         tags: Which graph of a SavedModel.
@@ -61,9 +65,13 @@ def load(
         names("tags", tags) or None,
         trusted,
     )
+    is_frozen = one_of("state", state, ("frozen",))
     if info or customop:
-        return _load_with_one_files(source, selection, info, customop)
-    return _load(source, selection)
+        graph = _load_with_one_files(source, selection, info, customop)
+    else:
+        graph = _load(source, selection)
+    first_state = graph.metadata.get("first_state")
+    return _load(graph, Selection(constants=first_state)) if is_frozen and first_state else graph
 
 
 def _load_with_one_files(source: Any, selection: Selection, info: File, customop: File) -> Graph:
@@ -115,7 +123,8 @@ def convert(source: Any, to: str = "tflite", **keywords: Any) -> Result:
     Args:
         source: Anything that `load` takes. Its keywords are taken here too.
         to: "tflite", "circle" or "onnx".
-        quantize: "float16", "dynamic", "int8" or "int16x8".
+        quantize: "float16", "dynamic", "int8" or "int16x8". Each implies "float32", which
+            computes float64 in float32 and changes nothing else.
         calibration: Samples: `{input name: array}` dicts, arrays, or the path of an .npz file.
         keep_float: Patterns of source nodes to leave unquantised.
         min_snr: A goal in dB, reached by raising the fewest layers to higher precision.
@@ -147,7 +156,7 @@ def _options(to: str, keywords: dict[str, Any]) -> Options:
         raise UsageError(f"opset= is for to='onnx', not to={to!r}.")
     return given._replace(
         to=one_of("to", to or "", TARGETS),
-        quantize=one_of("quantize", given.quantize, ("float16", "dynamic", "int8", "int16x8")),
+        quantize=one_of("quantize", given.quantize, QUANTIZE_MODES),
         io_layout=one_of("io_layout", given.io_layout, ("nhwc", "nchw")),
         keep_float=names("keep_float", given.keep_float),
         custom_ops=names("custom_ops", given.custom_ops),
@@ -155,21 +164,28 @@ def _options(to: str, keywords: dict[str, Any]) -> Options:
     )
 
 
-def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[Blocker]]:
+def _compile(imported: Graph, asked: Options) -> tuple[History, Options, list[Blocker]]:
+    # Only the narrowing below is to know of "float32", so that it changes no other model.
+    options = asked._replace(quantize=None) if asked.quantize == "float32" else asked
     target = exporter(options.to)
     history = History(imported, options.skip_passes)
     history.notes += imported.metadata.get("notes", ())
     history.run("canonical", target.before_lowering(options))
-    optimise(history, target.CHANNELS_LAST, options.io_layout)
+    optimise(history, target.CHANNELS_LAST, options.io_layout, options.quantize)
+    if has_float64(history.graph):
+        history.run("laid out", [note_float64_sizes, *([narrow_float64] if asked.quantize else [])])
     if options.asks_for_quantization:
         from moco_nb.passes.quantize import quantization_passes
 
-        if blockers := find_blockers(history.graph, imported, ("canonical",)):
-            return history, options, blockers
+        # Only calibration has to run the ops; otherwise the target's own may stay.
+        runnable = ("canonical", *(target.DIALECTS if options.calibration is None else ()))
+        if blockers := find_blockers(history.graph, imported, runnable):
+            return history, asked, blockers
         with collector.as_usual():  # The samples may come from the user's generator.
             history.run("quantized", quantization_passes(options))
     history.run(options.to, target.passes(options))
     history.check_skipped_names()
+    history.notes += state_notes(history.graph)
     blockers = find_blockers(history.graph, imported, target.DIALECTS)
     if target.KEEPS_SIGNATURES and (others := imported.metadata.get("other_signatures")):
         if options.quantize in ("int8", "int16x8"):
@@ -177,8 +193,8 @@ def _compile(imported: Graph, options: Options) -> tuple[History, Options, list[
                 "The model has several signatures, and one set of samples cannot calibrate them "
                 "all. Choose one with signature= (--signature)."
             )
-        compiled = [_compile(typed_part(other, Selection()), options) for other in others]
+        compiled = [_compile(typed_part(other, Selection()), asked) for other in others]
         blockers += [blocker for *_, found in compiled for blocker in found]
         signatures = {"other_signatures": tuple(other.graph for other, *_ in compiled)}
         history.graph = history.graph.replace(metadata={**history.graph.metadata, **signatures})
-    return history, options, blockers
+    return history, asked, blockers

@@ -4,6 +4,7 @@
 
 A case is converted as it is. If that is refused because an operand must be known, it is tried
 again with its shape-like inputs as constants=, and counted apart as "match with constants".
+One that is refused for its float64 is converted with quantize="float32".
 A result that differs from the case's own values is wrong, unless it equals one of these, each of
 which is also counted apart: what onnxruntime gives for the source, or, for a target without
 float64, what ONNX's reference gives once the inputs are rounded to float32.
@@ -27,6 +28,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import moco_nb as mn
+from tests.narrowing import convert_allowing_float32
 from tests.support import RUN
 
 COMMON_TYPES = {TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL}
@@ -84,7 +86,7 @@ def check(case, to):
     yield "crashed", "died while converting"
     for constants in [{}, shape_like] if shape_like else [{}]:
         try:
-            model = bytes(mn.convert(case.model, to=to, constants=constants))
+            model = bytes(convert_allowing_float32(case.model, to=to, constants=constants))
             break
         except mn.MocoError as error:
             refusal = str(error)

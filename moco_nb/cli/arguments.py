@@ -67,6 +67,7 @@ def _add_load_flags(command: ArgumentParser) -> None:
         group.add_argument(
             flag, dest=keyword, type=kind, metavar=metavar, help=text, action="append"
         )
+    group.add_argument("--state", choices=["frozen"], help="start every call from the first state")
     group.add_argument("--signature", help="which SavedModel or TFLite signature")
     group.add_argument("--info", metavar="test.info", help="ONE's list of inputs and outputs")
     group.add_argument("--customop", metavar="customop.conf", help="ONE's types for custom ops")
@@ -75,7 +76,7 @@ def _add_load_flags(command: ArgumentParser) -> None:
 
 def _add_convert_flags(command: ArgumentParser) -> None:
     group = command.add_argument_group("how to convert")
-    group.add_argument("--quantize", choices=["float16", "dynamic", "int8", "int16x8"])
+    group.add_argument("--quantize", choices=["float32", "float16", "dynamic", "int8", "int16x8"])
     group.add_argument("--calibration", metavar="samples.npz", help="samples for int8 and int16x8")
     group.add_argument("--min-snr", type=float, metavar="DB", help="a goal for quantisation noise")
     group.add_argument("--io-dtype", metavar="DTYPE", help="int8 quantises inputs and outputs too")
@@ -92,6 +93,8 @@ def _add_convert_flags(command: ArgumentParser) -> None:
 def _add_verify_flags(command: ArgumentParser) -> None:
     group = command.add_argument_group("how to verify")
     group.add_argument("--samples", metavar="samples.npz", help="inputs to use, not random ones")
+    group.add_argument("--labels", metavar="labels.npy", help="the right answer for each sample")
+    group.add_argument("--metric", action="append", help="accuracy, top5, perplexity, mse or mae")
     group.add_argument("--per-node", action="store_true", help="find the first node that differs")
 
 

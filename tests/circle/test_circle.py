@@ -6,6 +6,7 @@ import pytest
 import moco_nb as mn
 from moco_nb.canonical import interpreter
 from tests.canonical.cases import CASES
+from tests.narrowing import convert_allowing_float32
 from tests.support import assert_close, op_names, run_circle, sample, samples_for
 from tests.tflite_import.cases import Case, fed, weights
 
@@ -31,7 +32,7 @@ def test_every_canonical_op(case):
         with pytest.raises(mn.Unsupported, match="onert"):
             mn.convert(case.graph(), to="circle")
         return
-    result, inputs = mn.convert(case.graph(), to="circle"), case.samples()
+    result, inputs = convert_allowing_float32(case.graph(), to="circle"), case.samples()
     if onert_can_bind(case) and not lacks_kernel(result):
         got = run_circle(bytes(result), inputs)
     else:

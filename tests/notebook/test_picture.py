@@ -31,7 +31,7 @@ def test_the_picture_of_a_converted_model():
 
 def test_the_summary_says_what_the_target_forced():
     b = mn.Builder()
-    result = mn.convert(b.graph({"y": b.tanh(b.input("x", "float64", [2]))}))
+    result = mn.convert(b.graph({"y": b.tanh(b.input("x", "float64", [2]))}), quantize="float32")
     assert "float64" in result.notes[0]
     assert result.notes[0] in repr(result) and result.notes[0] in " ".join(texts(result))
 

@@ -6,6 +6,7 @@ import pytest
 import moco_nb as mn
 from moco_nb.canonical import interpreter
 from tests.canonical.cases import CASES
+from tests.narrowing import convert_allowing_float32
 from tests.support import assert_close, assert_converts, run_onnx
 
 NEEDS_OPSET = {"bitcast-float": 26}
@@ -19,7 +20,7 @@ def test_case(case, opset):
         with pytest.raises(mn.Unsupported, match=f"opset={NEEDS_OPSET[case.name]}"):
             mn.convert(graph, to="onnx", opset=opset)
         return
-    model = bytes(mn.convert(graph, to="onnx", opset=opset))
+    model = bytes(convert_allowing_float32(graph, to="onnx", opset=opset))
     onnx.checker.check_model(model, full_check=True)
     got, want = run_onnx(model, inputs), interpreter.run(graph, inputs)
     assert [array.dtype for array in got] == [array.dtype for array in want]
@@ -31,7 +32,7 @@ def test_the_final_graph_means_what_the_file_does(case):
     """Finding the pass at fault depends on this."""
     mn.dialect("onnx")
     graph, inputs = case.graph(), case.samples()
-    final = mn.infer(mn.convert(graph, to="onnx").graph)
+    final = mn.infer(convert_allowing_float32(graph, to="onnx").graph)
     assert_close(interpreter.run(final, inputs), interpreter.run(graph, inputs), case.tolerance)
 
 

@@ -144,7 +144,8 @@ def test_four_bit_weights_are_packed_and_raise_the_opset():
 
 
 def test_a_forced_loss_of_precision_is_noted():
-    assert "float32" in mn.convert(BY_NAME["conv-float64-first"].graph(), to="onnx").notes[0]
+    narrowed = mn.convert(BY_NAME["conv-float64-first"].graph(), to="onnx", quantize="float32")
+    assert "float32" in narrowed.notes[0]
     assert not mn.convert(BY_NAME["elu-float64"].graph(), to="onnx").notes
 
 

@@ -3,8 +3,8 @@
 from ai_edge_litert import schema_py_generated as official
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-import moco_nb as mn
 from moco_nb.canonical import interpreter
+from tests.narrowing import convert_allowing_float32
 from tests.support import assert_close, samples_for
 
 RESOLVERS = OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -30,7 +30,7 @@ def run(model, inputs, resolver):
 def assert_runs(graph, inputs=None, tolerance=2e-5):
     """With XNNPACK and without it, the file gives what the graph does in numpy."""
     inputs = samples_for(graph) if inputs is None else inputs
-    result = mn.convert(graph, to="tflite")
+    result = convert_allowing_float32(graph, to="tflite")
     expected = interpreter.run(graph, inputs)
     for resolver in RESOLVERS:
         got = run(bytes(result), inputs, resolver)

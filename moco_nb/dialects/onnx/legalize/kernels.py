@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from moco_nb.canonical import CANONICAL, ops
 from moco_nb.dialects.onnx.legalize.site import NATIVE_FLOATS, Site, writes
-from moco_nb.errors import Unsupported
+from moco_nb.errors import NeedsFloat64, Unsupported
 from moco_nb.ir import Op, Value
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Replacement
@@ -55,8 +56,29 @@ _WIDER = {
 }
 _NEED_ORDER = ops.ReduceMax, ops.ReduceMin, ops.ReduceMean, ops.ArgMax, ops.ArgMin, ops.TopK
 """For the others, uint64 and int64 give the same bits."""
-_ONLY_FLOAT32 = ops.Conv, ops.TransposedConv, ops.Erf, ops.Atan, ops.Asin, ops.Acos
-"""No decomposition of these leads to float64 kernels."""
+_ONLY_FLOAT32 = {
+    *(ops.Conv, ops.TransposedConv, ops.NonMaxSuppression),
+    *(ops.Erf, ops.Erfc, ops.Atan, ops.Asin, ops.Acos),
+}
+"""No decomposition of these leads to float64 kernels and keeps float64's digits."""
+
+
+@writes(*_ONLY_FLOAT32)
+def refuse_float64(t: Site, x: Value, *_: Value | None, **__: Any) -> Replacement:
+    if x.dtype == "float64":
+        raise NeedsFloat64(f"onnxruntime cannot compute {t.op.name} in float64")
+    return None
+
+
+@writes(ops.Log1p)
+def log1p_in_float64(t: Site, x: Value) -> Replacement:
+    """The decomposition's series has float32's digits. This is Goldberg's (1991) Theorem 4."""
+    if x.dtype != "float64":
+        return None
+    b = t.b
+    rounded = b.add(x, 1)
+    corrected = b.mul(b.log(rounded), b.div(x, b.sub(rounded, 1)))
+    return b.where(b.logical_or(b.equal(rounded, 1), b.equal(x, math.inf)), x, corrected)
 
 
 @writes(*_KERNELS)
@@ -67,9 +89,6 @@ def widen(t: Site, *inputs: Value | None, **attrs: Any) -> Replacement:
     if dtype in kernels:
         return None
     other = "float32" if dtype.startswith("float8") else _WIDER.get(dtype)
-    if dtype == "float64" and t.op in (*_ONLY_FLOAT32, ops.NonMaxSuppression):
-        t.match.note(f"{t.op.name} runs in float32: onnxruntime has no float64 kernel for it.")
-        other = "float32"
     if other not in kernels or (dtype == "uint64" and t.op in _NEED_ORDER):
         if t.op.decompose and (dtype in FLOATS or t.op in (ops.Relu, ops.MaxPool, ops.Pad)):
             return decompose(t.match)

@@ -13,12 +13,21 @@ from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Window, kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import paired
-from moco_nb.dialects.onnx.lower.operands import Ints, floats, one_of
+from moco_nb.dialects.onnx.lower.operands import Ints, one_of
 from moco_nb.dialects.onnx.lower.resize import cubic_weights
 from moco_nb.ir import Value
 
 _Tap: TypeAlias = tuple[Value, Value]
 """Whole positions on one axis, as floats, and their weights."""
+
+
+def _positions(b: Builder, x: Value) -> Value:
+    """Positions are computed in float32, unless the model gives them as float64."""
+    return x if x.dtype == "float64" else b.cast(x, "float32")
+
+
+def _like(b: Builder, position: Value, *numbers: Value | Size) -> list[Value]:
+    return [b.cast(number, position.dtype) for number in numbers]
 
 
 def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -> list[Value]:
@@ -44,7 +53,7 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
 
 
 def _clamped(b: Builder, at: Value, size: Size) -> Value:
-    return b.minimum(b.maximum(at, 0), *floats(b, b.sub(size, 1)))
+    return b.minimum(b.maximum(at, 0), *_like(b, at, b.sub(size, 1)))
 
 
 def _linear_taps(b: Builder, at: Value) -> list[_Tap]:
@@ -71,22 +80,22 @@ def grid_sample(
     def padded(at: Value, size: Size) -> Value:
         if padding_mode == "reflection":
             low = 0 if align_corners else -0.5
-            span = b.maximum(*floats(b, b.sub(size, 1 if align_corners else 0), 1))
+            span = b.maximum(*_like(b, at, b.sub(size, 1 if align_corners else 0), 1))
             turned = b.abs(b.sub(b.floor_mod(b.sub(at, low), b.mul(span, 2)), span))
             at = b.add(b.sub(span, turned), low)
         return at if padding_mode == "zeros" else _clamped(b, at, size)
 
     axes = []
-    coordinates = b.unstack(b.cast(grid, "float32"), -1, x.rank - 2)[::-1]
+    coordinates = b.unstack(_positions(b, grid), -1, x.rank - 2)[::-1]
     for unit, size in zip(coordinates, b.dims(x)[2:]):
         if align_corners:
-            at = b.mul(b.mul(b.add(unit, 1), 0.5), *floats(b, b.sub(size, 1)))
+            at = b.mul(b.mul(b.add(unit, 1), 0.5), *_like(b, unit, b.sub(size, 1)))
         else:
-            at = b.mul(b.sub(b.mul(b.add(unit, 1), *floats(b, size)), 1), 0.5)
+            at = b.mul(b.sub(b.mul(b.add(unit, 1), *_like(b, unit, size)), 1), 0.5)
         if mode == "linear":
             axes.append(_linear_taps(b, padded(at, size)))
         elif mode == "nearest":
-            axes.append([(padded(b.round(at), size), b.const(1.0))])
+            axes.append([(padded(b.round(at), size), b.const(1, at.dtype))])
         else:
             taps = [b.add(b.floor(at), n) for n in (-1, 0, 1, 2)]
             weights = [cubic_weights(b, b.abs(b.sub(tap, at)), -0.75) for tap in taps]
@@ -108,7 +117,7 @@ def _on_axis(b: Builder, samples: Value, axis: int) -> Value:
 
 
 def _most(b: Builder, counts: Value) -> Size:
-    return b.size(b.reduce_max(b.concat([b.reshape(counts, [-1]), b.const([1.0])], 0)))
+    return b.size(b.reduce_max(b.concat([b.reshape(counts, [-1]), b.const([1], counts.dtype)], 0)))
 
 
 @onnx.op("RoiAlign")
@@ -129,21 +138,25 @@ def roi_align(
     """Every bin takes as many samples as the largest needs; the surplus has no effect."""
     one_of("mode", mode, "avg", "max")
     is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
-    corners = b.sub(b.mul(b.cast(rois, "float32"), spatial_scale), 0.5 * is_aligned)
+    corners = b.sub(b.mul(_positions(b, rois), spatial_scale), 0.5 * is_aligned)
     left, top, right, bottom = b.split(b.unsqueeze(corners, [1]), 2, [1] * 4)
     bins, axes, counts = (output_height, output_width), [], []
     for i, (start, end) in enumerate([(top, bottom), (left, right)]):
         extent = b.sub(end, start) if is_aligned else b.maximum(b.sub(end, start), 1)
         step, size = b.div(extent, bins[i]), b.dim(x, 2 + i)
-        count = b.const(float(sampling_ratio)) if sampling_ratio > 0 else b.ceil(step)
+        count = b.const(sampling_ratio, step.dtype) if sampling_ratio > 0 else b.ceil(step)
         counts.append(_most(b, count))
-        cells, samples = floats(b, b.unsqueeze(b.range(0, bins[i]), [1]), b.range(0, counts[i]))
+        cells, samples = _like(
+            b, step, b.unsqueeze(b.range(0, bins[i]), [1]), b.range(0, counts[i])
+        )
         divisor = b.maximum(count, 1)
         within = b.div(b.mul(b.add(b.minimum(samples, b.sub(divisor, 1)), 0.5), step), divisor)
         at = b.add(b.add(start, b.mul(cells, step)), within)
-        is_near = b.logical_and(b.greater_equal(at, -1), b.less_equal(at, *floats(b, size)))
+        is_near = b.logical_and(b.greater_equal(at, -1), b.less_equal(at, *_like(b, at, size)))
         is_used = b.logical_and(is_near, b.greater(count, samples if mode == "avg" else 0))
-        share = _on_axis(b, b.where(is_used, b.div(1, divisor) if mode == "avg" else 1.0, 0.0), i)
+        share = _on_axis(
+            b, b.where(is_used, b.div(1, divisor if mode == "avg" else b.const(1, at.dtype)), 0), i
+        )
         taps = _linear_taps(b, _on_axis(b, _clamped(b, at, size), i))
         axes.append([(_clamped(b, tap, size), b.mul(weight, share)) for tap, weight in taps])
     parts = _read(b, x, b.along(b.cast(images, "int32"), 0, 3), axes)
@@ -155,22 +168,22 @@ def roi_align(
 def max_roi_pool(
     b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> Value:
-    images, corners = b.split(b.unsqueeze(b.cast(rois, "float32"), [1]), 2, [1, 4])
+    images, corners = b.split(b.unsqueeze(_positions(b, rois), [1]), 2, [1, 4])
     corners = b.mul(corners, spatial_scale)
     corners = b.mul(b.sign(corners), b.floor(b.add(b.abs(corners), 0.5)))
     left, top, right, bottom = b.split(corners, 2, [1] * 4)
     axes, counts = [], []
     for i, (start, end) in enumerate([(top, bottom), (left, right)]):
         step = b.div(b.maximum(b.add(b.sub(end, start), 1), 1), pooled_shape[i])
-        cells, size = floats(b, b.unsqueeze(b.range(0, pooled_shape[i]), [1]), b.dim(x, 2 + i))
+        cells, size = _like(b, step, b.unsqueeze(b.range(0, pooled_shape[i]), [1]), b.dim(x, 2 + i))
         low, high = (
             b.minimum(b.maximum(b.add(edge, start), 0), size)
             for edge in (b.floor(b.mul(cells, step)), b.ceil(b.mul(b.add(cells, 1), step)))
         )
         counts.append(_most(b, b.sub(high, low)))
-        at = b.minimum(b.add(low, *floats(b, b.range(0, counts[i]))), b.sub(high, 1))
+        at = b.minimum(b.add(low, *_like(b, low, b.range(0, counts[i]))), b.sub(high, 1))
         at = b.where(b.less(low, high), at, -1)
-        axes.append([(_on_axis(b, at, i), b.const(1.0))])
+        axes.append([(_on_axis(b, at, i), b.const(1, at.dtype))])
     (samples,) = _read(b, x, b.cast(images, "int32"), axes)
     return b.move_axis(b.reduce_max(_per_bin(b, samples, pooled_shape, counts), [2, 4]), -1, 1)
 
@@ -194,14 +207,14 @@ def deform_conv(
     window, rank = Window.of(kernel_of(weights, False), strides, dilations), x.rank - 2
     (batch, channels, *sizes), outputs = b.dims(x), b.dims(offsets)[2:]
     planes, taps = b.mul(batch, offset_group), math.prod(window.kernel)
-    shifts = b.reshape(b.cast(offsets, "float32"), [planes, taps, rank, *outputs])
+    shifts = b.reshape(_positions(b, offsets), [planes, taps, rank, *outputs])
     axes = []
     for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), paired(pads, rank))):
         in_kernel = b.floor_div(b.range(0, taps), math.prod(window.kernel[i + 1 :]))
         in_kernel = b.mul(b.floor_mod(in_kernel, window.kernel[i]), window.dilations[i])
         starts = b.sub(b.mul(b.range(0, outputs[i]), window.strides[i]), before)
         regular = b.add(b.along(in_kernel, 1, x.rank), b.along(starts, 2 + i, x.rank))
-        axes.append(_linear_taps(b, b.add(shift, *floats(b, regular))))
+        axes.append(_linear_taps(b, b.add(shift, *_like(b, shift, regular))))
     grouped = b.reshape(x, [planes, b.floor_div(channels, offset_group), *sizes])
     seen = reduce(b.add, _read(b, grouped, b.along(b.range(0, planes), 0, x.rank), axes))
     if mask:

@@ -16,7 +16,8 @@ from moco_nb.dialects.tfl.legalize import (  # noqa: F401  (each registers its r
 )
 from moco_nb.dialects.tfl.legalize.aliasing import protect_shared_memory
 from moco_nb.dialects.tfl.legalize.custom import custom_operators
-from moco_nb.dialects.tfl.legalize.floats import narrow_floats
+from moco_nb.dialects.tfl.legalize.float64 import keep_float64_exact
+from moco_nb.dialects.tfl.legalize.floats import widen_floats
 from moco_nb.dialects.tfl.legalize.fusion import fuse_operators, merge_shape_arithmetic
 from moco_nb.dialects.tfl.legalize.kernels import legalize
 from moco_nb.dialects.tfl.legalize.outputs import separate_outputs
@@ -34,7 +35,8 @@ def passes(options: Options, rules: Pass = legalize, kernels: Kernels = LITERT) 
     return [
         custom_operators(options.custom_ops),
         choose_placeholder_sizes,
-        narrow_floats,
+        keep_float64_exact,
+        widen_floats,
         pad_as_reals,
         rules,
         fuse_operators,

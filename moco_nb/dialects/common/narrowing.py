@@ -1,0 +1,155 @@
+"""Computing floats in float32, and finding the float64 that must be spared that."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from moco_nb.canonical import ops
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.dtypes import FLOATS, float_limits
+from moco_nb.rewrite import GraphPass, Match, Replacement, RulePass
+
+DECIDES_SIZE = "stays float64, as it decides a size or an index"
+"""The note of a node that is never narrowed. Nodes that replace it inherit the note."""
+TAKE_ANY_FLOAT = {ops.Bitcast, ops.Dequantize, ops.If, ops.While}
+_STEP_FUNCTIONS = {
+    *(ops.Floor, ops.Ceil, ops.Round, ops.Sign, ops.Range),
+    *(ops.FloorDiv, ops.TruncDiv, ops.FloorMod, ops.TruncMod),
+}
+"""With the ops that give an integer or a bool, these can turn a rounding error into a whole 1."""
+
+
+def is_float64(value: Value | None) -> bool:
+    return value is not None and value.type.dtype == "float64"
+
+
+def has_float64(graph: Graph) -> bool:
+    values = (value for node in graph.walk() for value in (*node.inputs, *node.outputs))
+    return any(map(is_float64, values))
+
+
+def computed_in_float32(
+    m: Match, narrow: Callable[[Value], Value], widen: Callable[[Value, str], Value]
+) -> list[Value]:
+    """The matched op on what `narrow` makes of its operands, with its results widened again."""
+    results = m.b.emit(m.node.op, [value and narrow(value) for value in m.inputs], m.attrs)
+    return [
+        new if new.dtype == old.dtype else widen(new, old.dtype)
+        for new, old in zip(results, m.node.outputs)
+    ]
+
+
+class Dependence(NamedTuple):
+    on_data: set[Value]
+    """The values that depend on an input's elements, and not just on its sizes."""
+    deciding: set[Value]
+    """The floats computed from sizes alone that lead to a size or an index, and those results."""
+
+
+def dependence(graph: Graph) -> Dependence:
+    nodes, sizes = list(graph.walk()), set[Value]()
+    readers, arithmetic, float_sources = (defaultdict[Value, list[Value]](list) for _ in range(3))
+    for node in nodes:
+        if node.op is ops.ShapeOf:
+            sizes.add(node.output)
+            continue
+        for source, result in _flows(node):
+            readers[source].append(result)
+            if _is_float(source):
+                float_sources[result].append(source)
+            is_only_shaped = (
+                node.op.family == "shape" and _is_float(result) and not _is_float(source)
+            )
+            if not is_only_shaped:
+                arithmetic[source].append(result)
+    on_data = _reached(graph.inputs, readers)
+    from_sizes = _reached(sizes, arithmetic) - on_data
+    decisions = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if value in from_sizes and (node.op in _STEP_FUNCTIONS or not _is_float(value))
+    ]
+    return Dependence(on_data, _reached(decisions, float_sources))
+
+
+def _is_float(value: Value) -> bool:
+    return value.type.dtype in FLOATS
+
+
+def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
+    """Pairs of a value and one that is computed from it, into and out of regions too."""
+    if node.op not in (ops.If, ops.While):
+        for first in node.outputs[:1]:  # It stands for all, so that a wide node takes few pairs.
+            yield from ((value, first) for value in node.inputs if value)
+            for other in node.outputs[1:]:
+                yield from ((first, other), (other, first))
+        return
+    for region in node.regions:
+        yield from zip(node.inputs[node.op is ops.If :], region.inputs)
+        if node.op is ops.If:
+            yield from zip(region.outputs, node.outputs)
+        else:
+            yield from zip(node.regions[1].outputs, region.inputs)
+    if node.op is ops.While:
+        yield from zip(node.regions[1].inputs, node.outputs)
+
+
+def _reached(start: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Value]:
+    reached = set(start)
+    pending = list(reached)
+    while pending:
+        for value in edges.get(pending.pop(), ()):
+            if value not in reached:
+                reached.add(value)
+                pending.append(value)
+    return reached
+
+
+def _noted(graph: Graph, deciding: set[Value]) -> Graph:
+    def noted(node: Node) -> Node:
+        if node.regions:
+            return node.replace(regions=tuple([_noted(r, deciding) for r in node.regions]))
+        decides = any(map(is_float64, node.inputs)) and not deciding.isdisjoint(node.outputs)
+        return node.replace(note=DECIDES_SIZE) if decides else node
+
+    return graph.replace(nodes=map(noted, graph.nodes))
+
+
+note_float64_sizes = GraphPass(
+    "note_float64_sizes",
+    "Marks the float64 that decides a size or an index.",
+    lambda graph, _: _noted(graph, dependence(graph).deciding),
+)
+narrow_float64 = RulePass(
+    "narrow_float64", "Computes float64 in float32, unless it decides a size."
+)
+
+
+@narrow_float64.rule()
+def float64_in_float32(m: Match) -> Replacement:
+    node = m.node
+    if not node.op.is_canonical or node.op in TAKE_ANY_FLOAT or node.note == DECIDES_SIZE:
+        return None
+    if not any(map(is_float64, node.inputs)):
+        return None
+
+    def narrow(value: Value) -> Value:
+        if not is_float64(value):
+            return value
+        if value.const and value.const.size == 1 and math.isfinite(value.item):
+            # A huge number that stands for "no limit" or masks a score must stay finite.
+            largest = float_limits("float32").largest
+            value = m.b.clip(value, -largest, largest)
+        cast = m.producer(value, ops.Cast)
+        return m.b.cast(cast.inputs[0] if cast else value, "float32")
+
+    if node.op is ops.Cast:
+        cast = m.producer(0, ops.Cast)
+        is_detour = cast and "float32" in (cast.inputs[0].dtype, m.output.dtype)
+        return m.b.cast(narrow(m.inputs[0]), m.output.dtype) if is_detour else None
+    m.note("float64 is computed in float32, as quantize= allows.")
+    return computed_in_float32(m, narrow, m.b.cast)
