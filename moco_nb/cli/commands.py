@@ -33,6 +33,10 @@ def _keywords(arguments: Namespace) -> dict[str, Any]:
     return given
 
 
+def _verify_keywords(arguments: Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key in ("per_node", "labels", "metric")}
+
+
 def convert(arguments: Namespace) -> Outcome:
     to, destinations = _destinations(arguments)
     jobs = list(zip(arguments.sources, destinations))
@@ -82,8 +86,8 @@ def _convert_one(arguments: Namespace, to: str, source: str, destination: Path) 
     result = pipeline.convert(source, to, **_keywords(arguments))
     lines = list(map(printable, result.notes))
     ok = True
-    if arguments.verify or arguments.per_node or arguments.samples:
-        report = result.verify(arguments.samples, per_node=arguments.per_node)
+    if arguments.verify or arguments.samples or any(_verify_keywords(arguments).values()):
+        report = result.verify(arguments.samples, **_verify_keywords(arguments))
         lines.append(str(report))
         ok = report.ok
         if not ok and report.verdict != "inconclusive":
@@ -119,7 +123,7 @@ def verify(arguments: Namespace) -> Outcome:
 
     models = arguments.source, arguments.converted
     report = compare(
-        *models, arguments.samples, per_node=arguments.per_node, **_keywords(arguments)
+        *models, arguments.samples, **_verify_keywords(arguments), **_keywords(arguments)
     )
     return Outcome(report, str(report), report.ok)
 

@@ -210,3 +210,12 @@ def test_a_variable_that_is_given_to_another_op_is_refused():
     f.operator("CUSTOM", [0], [], custom="FlexAssignAddVariableOp")
     with pytest.raises(mn.Unsupported, match="gives one to another op"):
         mn.convert(bytes(f))
+
+
+@each_target
+def test_a_note_names_the_state_unless_it_is_frozen(to):
+    file, feeds = bytes(files.variable(accumulates=True)), frames([2])
+    assert "'total' and 'total_next'" in mn.convert(file, to=to).notes[0]
+    frozen = mn.convert(file, to=to, state="frozen")
+    assert not frozen.notes
+    assert_close(RUN[to](bytes(frozen), feeds[1]), stream_inside(file, feeds[1:2])[0])
