@@ -121,10 +121,8 @@ def show(arguments: Namespace) -> Outcome:
 def verify(arguments: Namespace) -> Outcome:
     from moco_nb.verify import compare
 
-    models = arguments.source, arguments.converted
-    report = compare(
-        *models, arguments.samples, **_verify_keywords(arguments), **_keywords(arguments)
-    )
+    keywords = _verify_keywords(arguments) | _keywords(arguments)
+    report = compare(arguments.source, arguments.converted, arguments.samples, **keywords)
     return Outcome(report, str(report), report.ok)
 
 
