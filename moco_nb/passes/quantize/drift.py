@@ -37,8 +37,10 @@ def correct_drift(plan: Plan, graph: Graph, log: Log) -> Graph:
             results = [interpreter.run_node(node, list(each)) for each in zip(*operands)]
         arrays.update(zip(node.outputs, map(list, zip(*results))))
         if layer := layers.get(node.output):
-            got = [_mean(array, layer.axis) for array in arrays[node.output]]
-            drift = _common_part(np.array(got) - [means[node.output] for means in wanted])
+            errors = np.empty((count, layer.outputs), np.float32)
+            for error, array, means in zip(errors, arrays[node.output], wanted):
+                error[:] = _mean(array, layer.axis) - means.pop(node.output)
+            drift = _common_part(errors)
             plan.drifts[node.output] = drift
             for array in arrays[node.output]:
                 np.moveaxis(array, layer.axis, -1)[...] -= drift
@@ -62,12 +64,13 @@ def _channel_means(graph: Graph, feed: Feed, layers: dict[Value, Layer]) -> dict
 
 def _mean(array: Array, axis: int) -> Array:
     rows = np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
-    return np.asarray(rows.sum(axis=0, dtype=float) / max(len(rows), 1))
+    return np.asarray(rows.sum(axis=0, dtype=float) / max(len(rows), 1), np.float32)
 
 
 def _common_part(errors: Array) -> Array:
     """The mean of [samples, channels], shrunk by the share of it that chance would explain."""
-    errors = np.where(np.isfinite(errors), errors, 0)
-    mean, chance = errors.mean(axis=0), errors.var(axis=0, ddof=1) / len(errors)
+    errors[~np.isfinite(errors)] = 0
+    mean = errors.mean(axis=0, dtype=float)
+    chance = sum(np.square(error - mean) for error in errors) / (len(errors) * (len(errors) - 1))
     trust = np.maximum(1 - 2 * chance / np.maximum(mean**2, 1e-60), 0)
     return np.asarray(mean * trust, np.float32)
