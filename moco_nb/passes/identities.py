@@ -41,7 +41,7 @@ def idle_noise_floor(m: Match) -> Replacement:
             if not _moves_off_zero(node):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
-    return m.inputs[0]
+    return m.inputs[:1]
 
 
 def _fails_on_zero(node: Node, operand: Value) -> bool:
