@@ -121,11 +121,11 @@ TENSORFLOW = {
 }
 
 
-def assert_like_tensorflow(function, *inputs):
+def assert_like_tensorflow(function, *inputs, **keywords):
     tf = pytest.importorskip("tensorflow")
     traced = tf.function(lambda *operands: function(tf, *operands), autograph=False)
     source = traced.get_concrete_function(*[tf.TensorSpec(x.shape) for x in inputs])
-    assert_keeps_finite(source, inputs, function(tf, *map(tf.constant, inputs)))
+    assert_keeps_finite(source, inputs, function(tf, *map(tf.constant, inputs)), **keywords)
 
 
 @pytest.mark.parametrize("name", TENSORFLOW)
@@ -140,3 +140,15 @@ def test_batch_norm_of_numbers_far_from_zero():
         return tf.compat.v1.nn.fused_batch_norm(x, [1.0, 0.7], [0.0, 1.0], **statistics)[0]
 
     assert_like_tensorflow(normalise, sample([4, 1, 1, 2]) + 1e5)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize(("low", "high"), [(1.5, 2.5), (-1, 1), (0, 6)])
+def test_ties_of_fake_quantisation_with_a_computed_range(low, high, shape):
+    def rounded(tf, *operands):
+        name = "fake_quant_with_min_max_vars" + "_per_channel" * len(shape)
+        return getattr(tf.quantization, name)(*operands)
+
+    x = np.arange(-8, 56, dtype="float32")[:, None] / 8
+    ends = (np.full(shape, end, "float32") for end in (low, high))
+    assert_like_tensorflow(rounded, x, *ends, targets=("tflite", "onnx"))

@@ -44,8 +44,11 @@ def fake_quant(
         grid = Quantization(scales, tuple(zero.ints), x.rank - 1 if scale.rank else None)
         return b.fake_quant(x, grid, (first, last))
     low, high = (b.mul(b.sub(level, zero), scale) for level in (first, last))
-    steps = b.mul(b.sub(clamp(b, x, low, high), low), b.div(last - first, span))
-    return b.where(is_empty, 0, b.add(b.mul(round_half_up(b, steps), scale), low))
+    # Ties follow each kernel's own arithmetic: only that for a single range divides.
+    shifted = b.sub(clamp(b, x, low, high), low)
+    steps = b.mul(shifted, b.div(last - first, span)) if scale.rank else b.div(shifted, scale)
+    from_zero = round_half_up(b, b.sub(steps, b.sub(zero, first)))
+    return b.where(is_empty, 0, b.mul(from_zero, scale))
 
 
 @tf.op("FakeQuantWithMinMaxArgs")
