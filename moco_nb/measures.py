@@ -118,8 +118,9 @@ def masked(want: Array) -> Array | None:
     return exponents >= after_gap[0] if after_gap.size else None
 
 
-def _signal_and_error(want: Array, got: Array) -> tuple[Array, Array]:
+def _signal_and_error(want: Array, got: Array, finds_masks: bool) -> tuple[Array, Array]:
     """Real arrays in which masks, and elements of `want` that are not finite, are no signal."""
+    want, got = np.atleast_1d(want, got)
     if "c" in (want.dtype.kind, got.dtype.kind):
         want, got = (np.concatenate([x.real, x.imag], axis=-1) for x in (want, got))
     is_narrow = all(x.dtype.kind not in "iu" and x.itemsize <= 4 for x in (want, got))
@@ -132,7 +133,7 @@ def _signal_and_error(want: Array, got: Array) -> tuple[Array, Array]:
         is_lost = (want == -np.inf) & np.isfinite(got) & (got > lowest)
         error = np.where(is_live, error, np.where(is_lost, np.inf, 0)).astype(want.dtype)
         want = np.where(is_live, want, 0)
-    if (is_mask := masked(want)) is not None:
+    if finds_masks and (is_mask := masked(want)) is not None:
         # A mask's error counts as the same share of the largest other element.
         is_live &= ~is_mask
         error = np.where(is_mask, error / want * np.abs(want[is_live]).max(), error)
@@ -146,7 +147,7 @@ def squared_error(want: Array, got: Array) -> float:
     if not want.size:
         return 0.0
     with np.errstate(all="ignore"):
-        error = _signal_and_error(np.atleast_1d(want), np.atleast_1d(got))[1]
+        error = _signal_and_error(want, got, finds_masks=True)[1]
         return float(_squares(error.reshape(-1, error.shape[-1])).sum())
 
 
@@ -165,13 +166,14 @@ class Noise:
     """Signal-to-noise ratios of one tensor, over any number of runs.
 
     `by_sample` also measures how each single element varies from sample to sample. That takes
-    memory, so it is meant for outputs.
+    memory, so it is meant for outputs. Without `finds_masks`, huge elements are signal too.
     """
 
-    def __init__(self, by_sample: bool = False) -> None:
+    def __init__(self, by_sample: bool = False, finds_masks: bool = True) -> None:
         self.channels: dict[tuple[int, int], Columns] = {}
         """By axis and length. The axis is -1 where none was given, and all is one channel."""
         self.noise = 0.0
+        self._finds_masks = finds_masks
         self._by_sample = by_sample
         self._across: dict[object, Columns] = {}
         self._within: dict[int, Columns] = {}
@@ -181,7 +183,7 @@ class Noise:
         """`axes` may each hold the channels. The last of them runs along a row, as of logits."""
         if want.size:
             with np.errstate(all="ignore"):
-                self._add(*_signal_and_error(np.atleast_1d(want), np.atleast_1d(got)), axes)
+                self._add(*_signal_and_error(want, got, self._finds_masks), axes)
         return self
 
     def _add(self, want: Array, error: Array, axes: Sequence[int]) -> None:
@@ -302,8 +304,8 @@ def _entry(groups: dict[_Key, Columns], key: _Key, width: int) -> Columns:
 class Error(Noise):
     """The ratios of `Noise`, with the largest error and the count of unequal elements."""
 
-    def __init__(self, by_sample: bool = False) -> None:
-        super().__init__(by_sample)
+    def __init__(self, by_sample: bool = False, finds_masks: bool = True) -> None:
+        super().__init__(by_sample, finds_masks)
         self.relative = 0.0
         """The largest error, over the largest magnitude of the same run, masks apart."""
         self.absolute = self.largest = 0.0

@@ -25,7 +25,6 @@ from moco_nb.verify.measures import (
     Criterion,
     Precision,
     criterion_for,
-    narrowest_weights,
     precision_of,
 )
 from moco_nb.verify.models import INTERPRETER, Converted, Feed, Model, inner_values, source_of
@@ -164,13 +163,13 @@ class _Check:
         self._result, self._notes = result, list[str]()
         self._ends = Ends(reference.graph, candidate.graph, is_foreign=result is None)
         before, self._precision = precision_of(reference.graph), precision_of(candidate.graph)
-        self._exact = self._criterion = criterion_for(before, before)
+        self._exact = self._criterion = criterion_for(before, before, [reference.graph])
         """What every stage must meet, unless it quantises."""
-        bits = narrowest_weights(candidate.graph)
+        graphs = reference.graph, candidate.graph
         if result is None:
-            self._criterion = criterion_for(before, self._precision, bits)
+            self._criterion = criterion_for(before, self._precision, graphs)
         elif "quantized" in result.stages:
-            self._criterion = criterion_for(Precision.FULL, self._precision, bits)
+            self._criterion = criterion_for(Precision.FULL, self._precision, graphs)
         if settings.tolerance is not None or settings.min_snr is not None:
             tolerance = TOLERANCE if settings.tolerance is None else settings.tolerance
             is_exact = self._exact == self._criterion
@@ -279,7 +278,7 @@ class _Check:
             return "calibration sample"
         outputs.is_drawn, draws = True, self._draws()
         outputs.run(feeds := draws.ordinary(self._settings.draws or _DRAWS))
-        if self._criterion.weight_bits and not self._settings.draws and self._is_small(feeds[0]):
+        if self._criterion.grids and not self._settings.draws and self._is_small(feeds[0]):
             outputs.run(draws.ordinary(_NOISY_DRAWS - _DRAWS))
         if self._has_state:
             outputs.run(draws.stream(max(self._settings.draws, _CALLS_IN_A_ROW)), in_a_row=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,17 +55,24 @@ class Head(NamedTuple):
 def heads(graph: Graph) -> list[Head]:
     return [
         Head(
-            bool(re.search("logit", name, re.IGNORECASE))
-            or any(
-                node.op is ops.LogSoftmax
-                or node.op.family == "linear"
-                or (node.op is ops.Conv and len(value.type.shape or ()) < 3)
-                for node in layers
-            ),
+            "logit" in name.lower() or _is_classifier(layers, len(value.type.shape or ())),
             bool(layers) and all(node.op is ops.Sigmoid for node in layers),
         )
         for name, value, layers in zip(graph.output_names, graph.outputs, _last_layers(graph))
     ]
+
+
+def _is_classifier(last_nodes: set[Node], rank: int) -> bool:
+    """Whether one layer alone makes the output. The other nodes may only make masks."""
+    makers = [node for node in last_nodes if str(node.outputs[0].type.dtype).startswith("float")]
+    if len(makers) != 1:
+        return False
+    op = makers[0].op
+    return (
+        op is ops.LogSoftmax
+        or (op.family == "linear" and rank < 4)
+        or (op is ops.Conv and rank < 3)
+    )
 
 
 def distribution_axis(scores: Array) -> int | None:

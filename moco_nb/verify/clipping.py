@@ -1,7 +1,7 @@
-"""Runs a quantised model as if its tensors did not saturate.
+"""Runs a quantised model with its own weights, but without rounding or clipping activations.
 
 Random inputs drive inner tensors past the ranges that real samples calibrated. The error that
-comes of this says nothing about the model.
+comes of this says nothing about the model, and would hide what is wrong with it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import math
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Quantization, TensorType, Value
+from moco_nb.canonical.quantization import parameters
+from moco_nb.ir import Array, Node, TensorType, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.emitter import flattened
 from moco_nb.verify.models import Feed, Model
@@ -21,42 +22,53 @@ _MEANT_CEILINGS = 1, 6
 
 
 class Unsaturated:
-    """The model in the interpreter, with each quantised tensor widened to 32 bits."""
+    """The model in the interpreter, with floats where it has quantised activations."""
 
     def __init__(self, model: Model) -> None:
-        graph, wide, nodes = model.graph, dict[Value, Value](), []
-        self._limits: dict[Value, tuple[float, float]] = {}
+        graph, widened, nodes = model.graph, dict[Value, Value](), []
+        self._quantizers: dict[Value, Node] = {}
         for node in flattened(graph.nodes):
             if all(value.const for value in node.outputs):
                 continue
-            attrs, is_moved = node.attrs, any(value in wide for value in node.inputs)
-            if node.op is ops.Quantize:
-                attrs = {**attrs, "dtype": "int32"}
-            for value in node.outputs if is_moved or node.op is ops.Quantize else ():
-                if value.type.dtype in ("int8", "uint8", "int16"):
-                    wide[value] = Value(TensorType.of("int32", value.type.shape), value.name)
-            if node.op is ops.Quantize and node.output in wide:
-                self._limits[wide[node.output]] = _meant_limits(node.output, attrs["quantization"])
-            inputs, outputs = (
-                tuple(wide.get(v, v) for v in vs) for vs in (node.inputs, node.outputs)
-            )
-            nodes.append(node.replace(inputs=inputs, outputs=outputs, attrs=attrs))
-        self.can_saturate = bool(self._limits)
-        self._model = Model(
-            graph.replace(nodes=nodes, outputs=[wide.get(v, v) for v in graph.outputs])
-        )
+            if node.op is ops.Quantize or any(value in widened for value in node.inputs):
+                for value in node.outputs:
+                    if value.type.dtype in ("int8", "uint8", "int16", "uint16"):
+                        widened[value] = Value(TensorType.of("float32", value.type.shape))
+            inputs = tuple(widened.get(value, value) for value in node.inputs)
+            outputs = tuple(widened.get(value, value) for value in node.outputs)
+            nodes.append(node.replace(inputs=inputs, outputs=outputs))
+            if node.op is ops.Quantize and node.output in widened:
+                self._quantizers[outputs[0]] = nodes[-1]
+        outputs = tuple(widened.get(value, value) for value in graph.outputs)
+        self._model = Model(graph.replace(nodes=nodes, outputs=outputs))
+        self._outputs = graph.outputs
 
     def outputs(self, feed: Feed) -> list[Array]:
-        def limit(value: Value, array: Array) -> Array | None:
-            limits = self._limits.get(value)
-            return np.clip(array, *limits).astype(array.dtype) if limits else None
+        """As real numbers."""
+        operands = {node.inputs[0] for node in self._quantizers.values()}
+        arrays: dict[Value, Array] = {}
 
-        return self._model.interpret(feed, limit)
+        def observe(value: Value, array: Array) -> Array | None:
+            if value in operands:
+                arrays[value] = array
+            node = self._quantizers.get(value)
+            return _in_steps(arrays[node.inputs[0]], node) if node else None
+
+        return list(map(_dequantized, self._model.interpret(feed, observe), self._outputs))
 
 
-def _meant_limits(value: Value, grid: Quantization) -> tuple[float, float]:
-    """The integers at which saturation does the work of an activation, or else infinities."""
-    (low, high), zero_point = value_range(value.dtype), grid.zero_points[0]
-    ceiling = (high - zero_point) * grid.scales[0]
+def _in_steps(array: Array, quantizer: Node) -> Array:
+    """What a Quantize node gives before rounding. It clips only where that is an activation."""
+    grid, (low, high) = quantizer.attrs["quantization"], value_range(quantizer.attrs["dtype"])
+    ceiling = (high - grid.zero_points[0]) * grid.scales[0]
     is_meant = any(math.isclose(ceiling, meant, rel_tol=0.01) for meant in _MEANT_CEILINGS)
-    return low if zero_point == low else -math.inf, high if is_meant else math.inf
+    scales, zero_points = parameters(grid, array.ndim)
+    limits = low if grid.zero_points[0] == low else -math.inf, high if is_meant else math.inf
+    return np.asarray(np.clip(array / scales + zero_points, *limits), np.float32)
+
+
+def _dequantized(steps: Array, value: Value) -> Array:
+    if not (grid := value.type.quantization):
+        return steps
+    scales, zero_points = parameters(grid, steps.ndim)
+    return np.asarray((steps.astype(np.float32) - zero_points) * scales, np.float32)

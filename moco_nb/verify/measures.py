@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,7 +13,21 @@ from moco_nb.measures import Error as Error
 from moco_nb.measures import is_float as is_float
 
 TOLERANCE = 1e-4
-_HALF_BITS = 11
+_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
+
+
+class Grids(NamedTuple):
+    """How finely a model holds its numbers."""
+
+    weight_bits: int
+    activation_bits: int
+    is_calibrated: bool = False
+    """Whether each activation has a fixed range, and not one that follows each input."""
+
+
+_HALF = Grids(11, 11)
+_INT16_BITS = 12
+"""The kernels for 16-bit integers use tables and shifts that lose the last few bits."""
 
 
 class Criterion(NamedTuple):
@@ -20,9 +35,8 @@ class Criterion(NamedTuple):
 
     tolerance: float = TOLERANCE
     min_snr: float | None = None
-    weight_bits: int = 0
-    activation_bits: int = 0
-    """Where these are set, the noise must also be about what rounding to so many bits leaves."""
+    grids: Grids | None = None
+    """Where these are known, the noise must also be about what rounding to them leaves."""
 
     def accepts(self, error: Error, is_float: bool) -> bool:
         if not is_float:
@@ -34,7 +48,7 @@ class Criterion(NamedTuple):
     def __str__(self) -> str:
         if self.min_snr is None:
             return f"within {self.tolerance:.0e} of the largest magnitude".replace("e-0", "e-")
-        explained = " no more noise than rounding explains," * bool(self.weight_bits)
+        explained = " no more noise than rounding explains," * bool(self.grids)
         return f"{self.min_snr:g} dB or more in what varies,{explained} and no ruined channel"
 
 
@@ -66,19 +80,25 @@ def precision_of(graph: Graph) -> Precision:
     return found
 
 
-def criterion_for(before: Precision, after: Precision, weight_bits: int = 8) -> Criterion:
+def criterion_for(before: Precision, after: Precision, graphs: Sequence[Graph]) -> Criterion:
     """Two runtimes round quantised numbers differently, but by less than quantising does."""
     if Precision.QUANTIZED in (before, after):
-        return Criterion(TOLERANCE, 15 if before == after else 10, weight_bits, 8)
-    if before == after != Precision.HALF:
-        return Criterion()
-    return Criterion(TOLERANCE, 30, _HALF_BITS, _HALF_BITS)
+        return Criterion(TOLERANCE, 15 if before == after else 10, _coarsest_grids(graphs))
+    return Criterion() if before == after != Precision.HALF else Criterion(TOLERANCE, 30, _HALF)
 
 
-def narrowest_weights(graph: Graph) -> int:
-    """The bits of the narrowest integers in a graph of any dialect, up to 8."""
-    dtypes = {value.type.dtype for node in graph.walk() for value in node.inputs if value}
-    return next((bits for bits in (2, 4) if {f"int{bits}", f"uint{bits}"} & dtypes), 8)
+def _coarsest_grids(graphs: Sequence[Graph]) -> Grids:
+    """Without calibrated activations, a layer may still round its input to 8 bits as it runs."""
+    weights, activations = {8}, set[int]()
+    for node in (node for graph in graphs for node in graph.walk()):
+        weights |= {_BITS.get(v.type.dtype or "", 8) for v in node.inputs if v and v.const}
+        for part in flattened([node]):
+            if part.op is ops.FakeQuant and not part.output.const:
+                low, high = part.attrs["levels"]
+                activations.add(min(int(high - low).bit_length(), _INT16_BITS))
+            elif part.op is ops.Quantize and not part.output.const:
+                activations.add(_BITS.get(part.output.dtype, _INT16_BITS))
+    return Grids(min(weights), min(activations, default=8), is_calibrated=bool(activations))
 
 
 def channel_axes(graph: Graph) -> dict[int, tuple[int, ...]]:

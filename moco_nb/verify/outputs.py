@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import partial
-
-import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph
 from moco_nb.ir.emitter import flattened
 from moco_nb.measures import Error, is_float
 from moco_nb.verify.classes import heads
-from moco_nb.verify.clipping import Unsaturated
-from moco_nb.verify.ends import Ends, real
-from moco_nb.verify.evidence import Evidence, Pair, Replays, Tally
+from moco_nb.verify.ends import Ends
+from moco_nb.verify.evidence import Evidence, Tally, fixed_outputs
 from moco_nb.verify.jobs import CannotRun, RunFailed
 from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
+from moco_nb.verify.replays import Pair, Replays
 from moco_nb.verify.report import OutputRow
-from moco_nb.verify.rounding import Rounding, Simulation, simulate
+from moco_nb.verify.rounding import Rounding
 from moco_nb.verify.streams import Trial, carried
+from moco_nb.verify.verdicts import Judge
 
 _FAINT = 1e-6
 _MOST_REPLAYS = 16
@@ -50,25 +48,25 @@ class Comparison:
         self.pairs: list[list[Pair]] = [[] for _ in graph.outputs]
         """For each output, what both models gave in each trial in which the shapes agreed."""
         self._worst_error = -1.0
-        self._simulation: Simulation | None = None
-        self._unsaturated_runs: list[list[Array]] | None = None
+        self._replays = self._new_replays()
         axes = channel_axes(graph)
         self._evidence = [
-            Evidence(graph, i, Tally(head, axes), criterion) for i, head in enumerate(heads(graph))
+            Evidence(Tally(head, axes), is_fixed)
+            for head, is_fixed in zip(heads(graph), fixed_outputs(graph))
         ]
 
     def run(self, feeds: Iterable[Feed], in_a_row: bool = False) -> None:
         """With `in_a_row`, each model takes its own state from each call to the next."""
         for trial, got in self._results(list(feeds), in_a_row):
             self._judge(trial, got)
-        self._simulation = self._unsaturated_runs = None
+        self._replays = self._new_replays()
 
     def probe(self, feeds: Iterable[Feed]) -> None:
         """Runs edge cases, such as zeros. They count against an output, but never for it."""
         for trial, got in self._results(list(feeds), in_a_row=False):
             self._judge(trial, got, is_probe=True)
             self.probes += 1
-        self._simulation = self._unsaturated_runs = None
+        self._replays = self._new_replays()
 
     def _results(self, feeds: list[Feed], in_a_row: bool) -> list[tuple[Trial, list[Array]]]:
         """The reference goes first through them all, as its process can hold one model open."""
@@ -113,7 +111,7 @@ class Comparison:
     def _judge(self, trial: Trial, got: list[Array], is_probe: bool = False) -> None:
         number = len(self.trials)
         self.trials.append(trial)
-        rounding = Rounding(self.reference, trial.feed, self.criterion)
+        rounding = Rounding(self.reference, trial.feed, self.criterion, self.is_drawn)
         if self.ends.guessed:
             self.ends.rematch(trial.want, got)
         for i, (want, array) in enumerate(self.ends.outputs(trial.want, got)):
@@ -154,45 +152,14 @@ class Comparison:
         """Whether a stage of the conversion, in the interpreter, fails the measured trials too."""
         model, ends = Model(stage), Ends(self.reference.graph, stage)
         other = Comparison(self.reference, model, ends, self.criterion)
-        measured = {trial for evidence in self._evidence for trial in evidence.pairs}
+        measured = {trial for evidence in self._evidence for trial in evidence.runs}
         for trial in (self.trials[number] for number in sorted(measured)[:_MOST_REPLAYS]):
             other._judge(trial, model.outputs(ends.forward(trial.feed)))
         return any(row.verdict == "differs" for row in other.rows())
 
-    def _simulated(self, output: int) -> dict[int, Pair]:
-        """By trial, one output of the source without and with simulated rounding."""
-        if self._simulation is None:
-            self._simulation = simulate(self.reference, self.trials, self.criterion)
-        value, measured = self.reference.graph.outputs[output], self._evidence[output].pairs
-        return {
-            trial: (real(exact[output], value), real(rounded[output], value))
-            for trial, (exact, rounded) in enumerate(self._simulation)
-            if trial in measured
-            and measured[trial][0].shape == np.shape(exact[output]) == np.shape(rounded[output])
-        }
-
-    def _run_unsaturated(self) -> list[list[Array]]:
-        """The candidate's outputs in the simulated trials, if it has calibrated ranges."""
-        model = Unsaturated(self.candidate)
-        trials = self.trials[: len(self._simulation or ()) * model.can_saturate]
-        try:
-            return [model.outputs(self.ends.forward(trial.feed)) for trial in trials]
-        except RunFailed:
-            return []
-
-    def _unsaturated(self, output: int) -> dict[int, Pair]:
-        if self._unsaturated_runs is None:
-            self._unsaturated_runs = self._run_unsaturated()
-        runs = zip(self.trials, self._unsaturated_runs)
-        pairs = (self.ends.outputs(trial.want, got)[output] for trial, got in runs)
-        return {
-            trial: (want, got)
-            for trial, (want, got) in enumerate(pairs)
-            if got is not None and got.shape == want.shape
-        }
-
-    def _replays(self, output: int) -> Replays:
-        return Replays(partial(self._simulated, output), partial(self._unsaturated, output))
+    def _new_replays(self) -> Replays:
+        models = self.reference, self.candidate
+        return Replays(*models, self.ends, self.trials, self.criterion.grids, self.is_drawn)
 
     def rows(self) -> list[OutputRow]:
         if self.failure:
@@ -201,8 +168,9 @@ class Comparison:
                 for i, name in enumerate(self.reference.graph.output_names)
                 if i not in self.ends.hidden
             ]
+        graph, has_one_feed = self.reference.graph, len(self.trials) - self.probes == 1
         return [
-            evidence.row(self._replays(i), self.is_drawn, len(self.trials) - self.probes)
+            Judge(graph, i, evidence, self.criterion, self._replays).row(has_one_feed)
             for i, evidence in enumerate(self._evidence)
             if i not in self.ends.hidden
         ]

@@ -13,8 +13,8 @@ from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Array, Graph
 from moco_nb.passes.quantize.samples import _read
 from moco_nb.verify.classes import distribution_axis, heads
-from moco_nb.verify.evidence import Pair
 from moco_nb.verify.metrics import METRICS, SYNONYMS, Metric, default_metric
+from moco_nb.verify.replays import Pair
 from moco_nb.verify.report import Estimate, Quality
 from moco_nb.verify.streams import Trial, state_positions
 
@@ -106,6 +106,12 @@ def _samples(trials: Sequence[Trial], pairs: Sequence[Pair], graph: Graph) -> li
     return [(np.asarray(want), np.asarray(got)) for want, got in found]
 
 
+def _are_batches(entries: list[Any], count: int) -> bool:
+    """Whether each entry holds the labels of several samples, `count` in all."""
+    is_nested = all(isinstance(entry, list | tuple) or np.ndim(entry) for entry in entries)
+    return is_nested and sum(map(len, entries)) == count
+
+
 def _labels(entries: list[Any], count: int, graph: Graph) -> list[Any]:
     """A label for each of `count` samples, from labels that are given singly or in batches."""
     sizes = [value.type.shape[0] for value in graph.inputs if value.type.shape]
@@ -113,8 +119,7 @@ def _labels(entries: list[Any], count: int, graph: Graph) -> list[Any]:
     spare = range(max([size for size in sizes[:1] if isinstance(size, int)], default=1))
     if len(entries) == count:
         return entries
-    is_nested = all(isinstance(entry, list | tuple) or np.ndim(entry) for entry in entries)
-    if is_nested and sum(map(len, entries)) == count:
+    if _are_batches(entries, count):
         return [label for batch in entries for label in batch]
     if len(entries) - count in spare:
         return entries[:count]
@@ -128,6 +133,10 @@ def measure(
 ) -> Quality:
     """The quality is worse if all of the change's interval is a loss of more than `max_drop`."""
     name, samples = graph.output_names[task.position], _samples(trials, pairs, graph)
+    if len(samples) != len(task.labels) == len(pairs) and not _are_batches(
+        task.labels, len(samples)
+    ):
+        samples = list(pairs)  # The model has no batch axis.
     try:
         labels = _labels(task.labels, len(samples), graph)
         with np.errstate(all="ignore"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.ir.emitter import flattened
 from moco_nb.measures import Error, masked
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Criterion
+from moco_nb.verify.measures import Criterion, Grids
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.streams import Trial, carried
 
@@ -40,25 +40,39 @@ def _is_sum(node: Node) -> bool:
     return is_layer or node.op in (ops.ReduceSum, ops.ReduceMean, ops.AvgPool)
 
 
-def _jitter(graph: Graph, least: float, elsewhere: float) -> Observer:
-    """Moves each float32 sum by a share of at least `least`, and other tensors by `elsewhere`."""
+def _with_jittered_regions(model: Model) -> Model:
+    """No observer sees the sums in a loop, a branch or a recurrent layer, so weights are moved."""
+    nodes = flattened(model.graph.nodes)
+    has_hidden_sums = any(node.regions or node.op.family == "recurrent" for node in nodes)
+    return Model(_with_weights(model.graph, _jittered)) if has_hidden_sums else model
+
+
+def _jittered(weights: Array) -> Array:
+    shares = np.random.default_rng(0).uniform(1 - _LEAST, 1 + _LEAST, weights.shape)
+    return np.asarray(weights * shares, weights.dtype)
+
+
+def _jitter(graph: Graph, least: float, elsewhere: float, float64: float = 0) -> Observer:
+    """Moves tensors by a random share: float32 sums by `least` or more, the rest as given."""
     sums = {node.output: node for node in flattened(graph.nodes) if _is_sum(node)}
     approximated = {node.output for node in flattened(graph.nodes) if node.op in _APPROXIMATED}
     random, sizes = np.random.default_rng(0), dict[Value, int]()
 
     def observe(value: Value, array: Array) -> Array | None:
-        sizes[value], share = array.size, elsewhere
-        if value in sums:
+        sizes[value], share = array.size, elsewhere * (array.dtype == np.float32)
+        if array.dtype == np.float64:
+            share = float64
+        elif array.dtype == np.float32 and value in sums:
             terms = sizes.get(sums[value].inputs[0], 0) / max(array.size, 1)
             share = np.clip(_PER_TERM * terms, least, _MOST)
         if array.dtype == np.float32 and value in approximated:
             shifts = random.uniform(-1, 1, array.shape) * _APPROXIMATION / _MARGIN
             return np.asarray(array + shifts, np.float32)
-        if not share or array.dtype != np.float32:
+        if not share:
             return None
         moved = array * random.uniform(1 - share, 1 + share, array.shape)
         # Whole numbers are exact, and may be sizes or indices.
-        return np.where(value in sums or array != np.round(array), moved, array).astype(np.float32)
+        return np.where(value in sums or array != np.round(array), moved, array).astype(array.dtype)
 
     return observe
 
@@ -66,46 +80,62 @@ def _jitter(graph: Graph, least: float, elsewhere: float) -> Observer:
 class Rounding:
     """Float rounding that the model itself amplifies on one input, as when large sums cancel."""
 
-    def __init__(self, reference: Model, feed: Feed, criterion: Criterion) -> None:
+    def __init__(
+        self,
+        reference: Model,
+        feed: Feed,
+        criterion: Criterion,
+        is_drawn: bool = False,
+        is_everywhere: bool = False,
+    ) -> None:
+        """On an input that `is_drawn`, float64 that is too sensitive for float32 is no fault.
+
+        With `is_everywhere`, every tensor is rounded, the inputs too, and not only sums.
+        """
+        self._elsewhere, self._float64 = _LAST_DIGITS * is_everywhere, _LAST_DIGITS * is_drawn
         self._reference, self._feed, self._criterion = reference, feed, criterion
 
     @cached_property
     def _spreads(self) -> list[Error]:
-        jitter = _jitter(self._reference.graph, _LEAST, 0)
+        graph = self._reference.graph
+        jitter = _jitter(graph, _LEAST, self._elsewhere, self._float64)
         try:
-            runs = [self._reference.interpret(self._feed, observe) for observe in (None, jitter)]
+            model = _with_jittered_regions(self._reference)
+            runs = self._reference.interpret(self._feed), model.interpret(self._feed, jitter)
         except RunFailed:
             return []
         return [Error().add(a, b) if a.shape == b.shape else Error() for a, b in zip(*runs)]
 
     def explains(self, output: int, error: Error) -> bool:
-        if self._criterion.min_snr is not None or not self._spreads:
+        if self._criterion.min_snr is not None or not np.isfinite(error.noise):
+            return False
+        nodes = flattened(self._reference.graph.walk())
+        if error.absolute <= _APPROXIMATION and any(node.op in _APPROXIMATED for node in nodes):
+            return True
+        if not self._spreads:
             return False
         spread = self._spreads[output]
-        if error.absolute <= _APPROXIMATION and any(
-            node.op in _APPROXIMATED for node in flattened(self._reference.graph.walk())
-        ):
-            return True
-        if not np.isfinite(error.noise):
-            return False
         return (
             error.absolute <= _MARGIN * spread.absolute and error.noise <= _MARGIN**2 * spread.noise
         )
 
 
-def simulate(reference: Model, trials: Sequence[Trial], criterion: Criterion) -> Simulation:
-    """Runs the source in the interpreter with the rounding that the criterion's models have.
+def simulate(
+    reference: Model, trials: Sequence[Trial], grids: Grids | None, is_drawn: bool
+) -> Simulation:
+    """Runs the source in the interpreter with the rounding of these grids, or else of float32.
 
     The simulation is empty if the interpreter cannot run the source.
     """
     graph, spans = reference.graph, _Spans()
     try:
         exact = _replay(reference, trials, spans.observe, spans.is_spent)
-        if criterion.weight_bits:
-            model = Model(_with_rounded_weights(graph, criterion.weight_bits))
-            observe = spans.rounder(graph, criterion.activation_bits)
+        if grids:
+            model = Model(_with_weights(graph, partial(_rounded, bits=grids.weight_bits)))
+            observe = spans.rounder(graph, grids)
         else:
-            model, observe = reference, _jitter(graph, _LAST_DIGITS, _LAST_DIGITS)
+            model = _with_jittered_regions(reference)
+            observe = _jitter(graph, _LAST_DIGITS, _LAST_DIGITS, _LAST_DIGITS * is_drawn)
         return list(zip(exact, _replay(model, trials[: len(exact)], observe)))
     except RunFailed:
         return []
@@ -159,37 +189,45 @@ class _Spans:
     def is_spent(self) -> bool:
         return self._elements > _MOST_ELEMENTS
 
-    def rounder(self, graph: Graph, bits: int) -> Observer:
-        """Rounds the tensors that an integer model holds to so many bits."""
-        held = set(graph.outputs)
+    def rounder(self, graph: Graph, grids: Grids) -> Observer:
+        """Rounds the tensors that such a model rounds."""
+        held = set(graph.outputs if grids.is_calibrated else ())
         for node in flattened(graph.nodes):
-            if node.op.family in _LAYERS:
-                held.update(node.inputs, node.outputs)
-            elif node.op.family in ("activation", "normalization") or node.op in _ARITHMETIC:
+            is_layer = node.op.family in _LAYERS
+            if is_layer:
+                held.update(node.inputs)
+            is_kernel = node.op.family in ("activation", "normalization") or node.op in _ARITHMETIC
+            if grids.is_calibrated and (is_layer or is_kernel):
                 held.update(node.outputs)
 
         def observe(value: Value, array: Array) -> Array | None:
             if value not in held or value not in self._spans:
                 return None
+            if not grids.is_calibrated:
+                return _rounded(array, grids.activation_bits)
             low, high = self._spans[value]
-            return _on_grid(array, (high - low) / (2**bits - 1))
+            return _on_grid(array, (high - low) / (2**grids.activation_bits - 1))
 
         return observe
 
 
-def _with_rounded_weights(graph: Graph, bits: int) -> Graph:
-    """The graph in Canonical, with each matrix or kernel of floats rounded to so many bits."""
-    rounded: dict[Value, Value] = {}
+def _rounded(array: Array, bits: int) -> Array:
+    """Rounds with one symmetric scale, which is no finer than any quantiser's."""
+    return _on_grid(array, max(map(abs, _span(array))) / (2 ** (bits - 1) - 1))
+
+
+def _with_weights(graph: Graph, change: Callable[[Array], Array]) -> Graph:
+    """The graph in Canonical, with each matrix or kernel of floats changed."""
+    changed: dict[Value, Value] = {}
 
     def operand(value: Value | None) -> Value | None:
         if not (value and value.const and value.dtype.startswith("float")):
             return value
         if sum(size > 1 for size in value.static_shape) < 2 and value.rank != 2:
             return value
-        if value not in rounded:
-            step = max(map(abs, _span(value.array))) / (2 ** (bits - 1) - 1)
-            rounded[value] = Value.constant(_on_grid(value.array, step))
-        return rounded[value]
+        if value not in changed:
+            changed[value] = Value.constant(change(value.array))
+        return changed[value]
 
     def rebuilt(part: Graph) -> Graph:
         nodes = [

@@ -8,6 +8,8 @@ import numpy as np
 import moco_nb as mn
 from moco_nb.ir import TensorType, Value
 
+_ATTEMPTS = 300
+
 
 def _is_weight(value):
     if not (value and value.const and value.array.size > 3):
@@ -134,16 +136,15 @@ def planted(result, kind, random):
     return None, None
 
 
-def faults_that_matter(network, result, random, attempts, most):
+def faults_that_matter(network, result, random):
     """Yields a description and a result for faults that harm the network on its held-out task.
 
     A fault that keeps the file from running is no test of verify(), and is left out.
     """
     sound_loss, seen = network.loss(result), set()
-    for attempt in range(attempts):
-        kind = KINDS[attempt % len(KINDS)]
+    for kind in random.choices(KINDS, k=_ATTEMPTS):
         faulty, node = planted(result, kind, random)
-        if faulty is None or bytes(faulty) in seen or len(seen) >= most:
+        if faulty is None or bytes(faulty) in seen:
             continue
         try:
             loss = network.loss(faulty)

@@ -28,6 +28,13 @@ class Network(NamedTuple):
             return np.mean(outputs.argmax(-1) != self.targets)
         return np.mean((outputs - self.targets) ** 2)
 
+    @property
+    def blind_loss(self):
+        """The loss of the best constant answer."""
+        if self.targets.dtype.kind != "f":
+            return 1 - np.bincount(self.targets).max() / len(self.targets)
+        return self.targets.var(axis=0).mean()
+
     def is_harmed(self, loss, sound_loss):
         """A fault matters if it costs five points of accuracy, or adds half to the error."""
         limit = sound_loss + 0.05 if self.targets.dtype.kind != "f" else 1.5 * sound_loss

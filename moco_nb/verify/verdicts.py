@@ -1,0 +1,226 @@
+"""Gives the verdict on one output, from the evidence and from what honest rounding would do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from moco_nb.ir import Graph
+from moco_nb.measures import FEWEST_ROWS, Channel
+from moco_nb.verify.evidence import Evidence, Tally
+from moco_nb.verify.measures import Criterion
+from moco_nb.verify.replays import Replays, Runs
+from moco_nb.verify.report import OutputRow, Verdict, channels_text
+
+Finding = tuple[Verdict, str]
+"""A verdict with its reason."""
+
+_MATCH: Finding = "match", ""
+_HARDLY_VARIES: Finding = "inconclusive", "it varies too little here to be told from rounding"
+_SATURATES = "these inputs take tensors past their calibrated ranges"
+_ROUNDING_STEPS = 2.5
+
+_FINE_TOLERANCES = 30
+"""In float, the noise in what varies may be this many tolerances of that variation."""
+_FLOAT_FLOOR = 1e-6
+"""Kernels for functions such as tanh and erf err by nearly this much, however small the result."""
+_FLOAT_MARGIN = 64
+"""The factor by which float noise may have more power than simulated rounding."""
+_BURIED_DB = 10
+
+_CLEAN_DB, _CLEAN_KL = 35, 1e-3
+"""A quantised output that is this close needs no simulation to pass."""
+_MARGIN_DB = 6
+"""How much noisier than simulated rounding a quantised output may be."""
+_MARGIN = 10 ** (_MARGIN_DB / 10)
+_MOST_KL, _LEAST_TOP1 = 0.25, 0.95
+"""Class scores fail past both. Such a divergence raises a perplexity by more than a quarter."""
+_STEADY_KL = 0.01
+"""Probabilities that diverge by less are as good as equal, however little they vary."""
+_SENSITIVE = 16
+"""A channel is sensitive if simulated noise comes within this factor of its signal."""
+
+
+class Judge:
+    """Judges the output at `position` of the reference's `graph`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        position: int,
+        evidence: Evidence,
+        criterion: Criterion,
+        replays: Replays,
+    ) -> None:
+        self._name, self._value = graph.output_names[position], graph.outputs[position]
+        self._position, self._criterion, self._replays = position, criterion, replays
+        self._evidence, self._tally = evidence, evidence.tally
+        self._error, self._classes = evidence.tally.error, evidence.tally.classes
+
+    def row(self, has_one_feed: bool) -> OutputRow:
+        if self._evidence.mismatch:
+            return OutputRow(self._name, "differs", detail=self._evidence.mismatch)
+        verdict, detail = self._finding()
+        if verdict == "match" and (doubt := self._evidence.doubt(has_one_feed)):
+            verdict, detail = "inconclusive", doubt
+        error, worst = self._error, self._error.worst_channel()
+        return OutputRow(
+            self._name,
+            verdict,
+            error.relative,
+            error.absolute,
+            error.snr,
+            worst and worst.position,
+            worst.snr if worst else math.nan,
+            detail,
+            self._classes.top1,
+            self._classes.kl,
+        )
+
+    @cached_property
+    def _rounded(self) -> Runs:
+        simulated = self._replays.rounded(self._position)
+        return {trial: pair for trial, pair in simulated.items() if trial in self._evidence.runs}
+
+    def _finding(self) -> Finding:
+        error, criterion = self._error, self._criterion
+        # A source that is quantised itself may round to the next step in another runtime.
+        grid = self._value.type.quantization
+        is_rounding = grid and error.absolute <= _ROUNDING_STEPS * max(grid.scales)
+        if is_rounding or not (error.absolute or error.unequal):
+            return _MATCH
+        if not self._evidence.is_float:
+            return self._of_integers()
+        if error.relative <= criterion.tolerance and not criterion.grids:
+            return self._of_close_floats()
+        if criterion.min_snr is None or not math.isfinite(error.noise):
+            return "differs", ""
+        return self._of_noisy_floats(criterion.min_snr)
+
+    def _of_integers(self) -> Finding:
+        is_right = self._criterion.accepts(self._error, is_float=False)
+        if is_right and self._criterion.grids and self._rounded:
+            real, honest = self._side_by_side(self._evidence.runs, self._rounded)
+            is_right = real.error.unequal <= _MARGIN * (honest.error.unequal + 1)
+        detail = f"{self._error.unequal:,} of {self._error.count:,} are unequal"
+        return _MATCH if is_right else ("differs", detail)
+
+    def _of_close_floats(self) -> Finding:
+        """The error is small beside the largest element, but that element may hide much."""
+        share = _FINE_TOLERANCES * self._criterion.tolerance
+        if self._criterion.min_snr is not None:
+            share = max(share, 10 ** (-self._criterion.min_snr / 20))
+        floor, nothing = _FLOAT_FLOOR * min(self._error.largest, 1), self._tally.like([])
+        if not _fine_fault(self._tally, nothing, share, floor):
+            return _MATCH
+        if self._rounded:
+            real, honest = self._side_by_side(self._evidence.runs, self._rounded)
+            fault = _fine_fault(real, honest, share, floor)
+        else:
+            fault = _fine_fault(self._tally, nothing, share, _FLOAT_FLOOR * self._error.largest)
+        if fault:
+            return "differs", fault
+        return _MATCH if self._error.snr >= _BURIED_DB else _HARDLY_VARIES
+
+    def _of_noisy_floats(self, min_snr: float) -> Finding:
+        harm, grids, is_drawn = self._harm(min_snr), self._criterion.grids, self._replays.is_drawn
+        if not grids:
+            return ("differs", harm) if harm else _MATCH
+        runs = self._evidence.runs
+        quiet = [self._tally.like(runs[i] for i in trials) for trials in self._quiet_half(runs)]
+        if not harm and all(map(_is_clean, (self._tally, *quiet))):
+            return _MATCH
+        excess = self._excess(runs, self._rounded)
+        if (excess or is_drawn) and (unsaturated := self._replays.unsaturated(self._position)):
+            weights_alone = self._replays.with_rounded_weights(self._position)
+            if fault := self._excess(unsaturated, weights_alone):
+                return "differs", harm or excess or f"with exact activations, {fault}"
+            # Saturation explains only what the interpreter shows too, and no runtime's fault.
+            if excess and not self._excess(runs, self._replays.interpreted(self._position)):
+                if not is_drawn:
+                    return "differs", f"{_SATURATES}, and {harm or excess}"
+                return ("inconclusive", _SATURATES) if harm else _MATCH
+        if excess or not harm:
+            return ("differs", harm or excess) if excess else _MATCH
+        # Honest rounding did the harm, which may not matter on inputs that move the output more.
+        is_steady = self._classes.holds_probabilities and self._classes.kl < _STEADY_KL
+        is_buried = self._error.snr < min_snr <= self._error.ratios()["whole"].snr
+        return _HARDLY_VARIES if is_buried and (is_drawn or is_steady) else ("differs", harm)
+
+    def _harm(self, min_snr: float) -> str:
+        """What makes the output unfit for use, whether or not rounding is the cause."""
+        ratios, classes = self._error.ratios(), self._classes
+        if ratios["whole"].snr < min_snr:
+            return "it is too noisy"
+        if not classes.holds_probabilities and (ruined := self._ruined_channels()):
+            return f"ruined: {channels_text(ruined)}"
+        if self._error.snr < min_snr:
+            return f"noise buries how it varies {min(ratios, key=lambda way: ratios[way].snr)}"
+        picks_others = classes.kl > _MOST_KL and classes.top1 < _LEAST_TOP1
+        return "it picks other classes" if picks_others and self._criterion.grids else ""
+
+    def _ruined_channels(self) -> list[Channel]:
+        """A channel that honest rounding makes as noisy is sensitive, and not broken."""
+        broken = self._error.broken_channels()
+        if broken and self._criterion.grids:
+            honest = self._tally.like(self._rounded.values()).error
+            sensitive = {
+                (axis, int(i))
+                for (axis, _), columns in honest.channels.items()
+                for i in np.flatnonzero(columns.noise * _SENSITIVE > columns.signal)
+            }
+            broken = [c for c in broken if (c.axis, c.position) not in sensitive]
+        return sorted({*self._error.erased_channels(), *broken})
+
+    def _quiet_half(self, runs: Runs) -> Iterator[list[int]]:
+        """Random inputs differ so in size that the largest would drown a fault in the others."""
+        if self._replays.is_drawn and len(runs) >= 2 * FEWEST_ROWS:
+            yield sorted(runs, key=self._replays.loudness)[: len(runs) // 2]
+
+    def _side_by_side(self, runs: Runs, others: Runs) -> tuple[Tally, Tally]:
+        """A tally of each, over the trials that both have."""
+        trials = sorted(runs.keys() & others.keys())
+        return self._tally.like(runs[i] for i in trials), self._tally.like(
+            others[i] for i in trials
+        )
+
+    def _excess(self, runs: Runs, simulated: Runs) -> str:
+        """How the runs are further from the source than the simulated ones, if they are."""
+        shared = {trial: pair for trial, pair in runs.items() if trial in simulated}
+        for trials in (shared, *self._quiet_half(shared)):
+            real, honest = self._side_by_side({i: shared[i] for i in trials}, simulated)
+            snr, honest_snr = real.error.snr, honest.error.snr
+            if snr < min(_CLEAN_DB, honest_snr - _MARGIN_DB):
+                return f"it is {min(honest_snr, 99) - snr:.0f} dB noisier than rounding explains"
+            if real.classes.kl > _MARGIN * honest.classes.kl + _CLEAN_KL:
+                return "it diverges more than rounding explains"
+        return ""
+
+
+def _is_clean(tally: Tally) -> bool:
+    return tally.error.snr >= _CLEAN_DB and not tally.classes.kl > _CLEAN_KL
+
+
+def _fine_fault(tally: Tally, honest: Tally, share: float, floor: float) -> str:
+    """Names a channel, or a way of varying, whose noise is more than `share` of its signal.
+
+    Errors of the size of `floor` do not count, nor do those about as large as in `honest`.
+    """
+    for error, rounded in ((tally.error, honest.error), (tally.with_masks, honest.with_masks)):
+        for key, columns in error.channels.items():
+            (axis, width), count = key, columns.moments.count
+            allowed = np.maximum(share**2 * columns.signal, count * floor**2)
+            if key in rounded.channels:
+                allowed = np.maximum(allowed, _FLOAT_MARGIN * rounded.channels[key].noise)
+            wrong = np.flatnonzero(columns.noise > allowed)
+            if wrong.size and axis >= 0 and width > 1 and count > 1:
+                channels = [Channel(axis, int(i), 0) for i in wrong]
+                return f"wrong for its own size: {channels_text(channels)}"
+    least = max(tally.error.count * floor**2, _FLOAT_MARGIN * honest.error.noise)
+    for way, (signal, noise) in tally.error.ratios().items():
+        if noise > max(share**2 * signal, least):
+            return "it is wrong on average" if way == "whole" else f"how it varies {way} is wrong"
+    return ""
