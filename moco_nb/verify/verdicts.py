@@ -20,7 +20,7 @@ Finding = tuple[Verdict, str]
 
 _MATCH: Finding = "match", ""
 _HARDLY_VARIES: Finding = "inconclusive", "it varies too little here to be told from rounding"
-_SATURATES = "these inputs take tensors past their calibrated ranges"
+_MISCALIBRATED = "its calibrated ranges do not suit these inputs"
 _ROUNDING_STEPS = 2.5
 
 _FINE_TOLERANCES = 30
@@ -141,8 +141,8 @@ class Judge:
             # Saturation explains only what the interpreter shows too, and no runtime's fault.
             if excess and not self._excess(runs, self._replays.interpreted(self._position)):
                 if not is_drawn:
-                    return "differs", f"{_SATURATES}, and {harm or excess}"
-                return ("inconclusive", _SATURATES) if harm else _MATCH
+                    return "differs", f"{_MISCALIBRATED}, and {harm or excess}"
+                return ("inconclusive", _MISCALIBRATED) if harm else _MATCH
         if excess or not harm:
             return ("differs", harm or excess) if excess else _MATCH
         # Honest rounding did the harm, which may not matter on inputs that move the output more.

@@ -69,14 +69,13 @@ def measure(plan: Plan, assembly: Assembly) -> dict[Value, Damage]:
         if value in plan.observed or (is_real(value) and not value.const)
     }
     originals = {pairs[value]: value for value in tallies}
+    meant = plan.meant_ranges()
     wanted: dict[Value, Array] = {}
     unrounded: dict[Value, Array] = {}
 
     def visible(value: Value, array: Array) -> Array:
         """Clipping that is meant shows, if it matters, in the tensor that it was meant for."""
-        decider = plan.decider(value)
-        is_meant = decider is not value or decider in plan.narrowed
-        return array.clip(*plan.ranges[decider]) if is_meant and decider in plan.ranges else array
+        return array.clip(*meant[value]) if value in meant else array
 
     def remember(value: Value, array: Array) -> None:
         if value in tallies:
