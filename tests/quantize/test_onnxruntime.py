@@ -32,7 +32,8 @@ for name, (model, x) in pickle.load(sys.stdin.buffer).items():
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.add_session_config_entry("session.x64quantprecision", precision)
         try:
-            results[name, precision] = onnxruntime.InferenceSession(model, options).run(None, {"x": x})[0]
+            session = onnxruntime.InferenceSession(model, options)
+            results[name, precision] = session.run(None, {"x": x})[0]
         except Exception as error:
             results[name, precision] = str(error)
 pickle.dump(results, sys.stdout.buffer)

@@ -83,3 +83,16 @@ def test_the_grid_holds_a_first_value_that_calibration_never_saw():
     (scale,), (zero,), _ = result.graph.inputs[1].type.quantization
     first = mn.load(bytes(result)).metadata["first_state"]["h"]
     np.testing.assert_allclose((first.astype(float) - zero) * scale, -4, atol=scale)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda: FRAMES, lambda: {"x": FRAMES}, lambda: ({"x": frame} for frame in FRAMES)]
+)
+def test_samples_without_the_state_are_calls_in_a_row(form):
+    graph = stateful(relu_cell, -1)
+    first = graph.metadata["first_state"]["h"]
+    explicit = [
+        feed for feed, _ in stream(lambda feed: interpreter.run(graph, feed), FRAMES, first)
+    ]
+    want, got = (mn.convert(graph, quantize="int8", calibration=c) for c in (explicit, form()))
+    assert bytes(got) == bytes(want)

@@ -16,7 +16,7 @@ from moco_nb.passes.quantize.grids import stored
 from moco_nb.passes.quantize.layers import Layer
 from moco_nb.passes.quantize.outputs import concats_at_outputs
 from moco_nb.passes.quantize.plan import Plan, is_kept_float, reading
-from moco_nb.passes.quantize.samples import FORMS, Feed, feeds
+from moco_nb.passes.quantize.samples import FORMS, Feed, calibration_feeds
 from moco_nb.passes.quantize.statistics import Moments, Observed
 from moco_nb.rewrite import Log
 
@@ -81,9 +81,16 @@ class _Recorder:
     def record(self) -> None:
         plan = self._plan
         budget = _ELEMENTS_TO_REPLAY * (1 if plan.options.min_snr is None else 4)
-        for index, feed in enumerate(feeds(plan.options.calibration, self._graph)):
+        graph = self._graph
+        state = graph.metadata.get("first_state", {})
+        for index, given in enumerate(calibration_feeds(plan.options.calibration, graph)):
             self._elements = 0
-            self._run(feed, index)
+            # Samples without the state are calls in a row, each of which passes it to the next.
+            feed = [given[name] if name in given else state[name] for name in graph.input_names]
+            outputs = dict(zip(graph.output_names, self._run(feed, index)))
+            state = {
+                name: outputs[after] for name, after in graph.metadata.get("state", {}).items()
+            }
             room = min(max(budget // max(self._elements, 1), _FEWEST_FEEDS), _MOST_FEEDS)
             if len(plan.feeds) < room:
                 plan.feeds.append(feed)
@@ -99,10 +106,10 @@ class _Recorder:
             if not unbounded.isdisjoint((*node.inputs, *node.outputs)):
                 plan.moments.pop(node.output, None)
 
-    def _run(self, feed: Feed, index: int) -> None:
+    def _run(self, feed: Feed, index: int) -> list[Array]:
         try:
             with np.errstate(all="ignore"):
-                interpreter.run(self._graph, feed, self._observe)
+                return interpreter.run(self._graph, feed, self._observe)
         except MALFORMED as error:
             raise UsageError(f"The model cannot run calibration sample {index}: {error}") from error
 

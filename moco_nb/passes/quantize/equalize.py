@@ -144,7 +144,7 @@ def _rescaled(plan: Plan, node: Node) -> Node:
         return node
     layer = Layer(node)
     matrices, rounded = layer.matrices(), plan.weights.get(node.output)
-    row_gains = np.ones((layer.groups, 1, 1), np.float32)
+    row_gains: Array = np.ones((layer.groups, 1, 1), np.float32)
     if before is not None:
         matrices = matrices / layer.by_column(before)
         row_gains = row_gains / layer.by_column(before)[..., :1]

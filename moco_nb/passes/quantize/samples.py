@@ -6,6 +6,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
     inputs, perms = graph.inputs, graph.metadata.get("io_perms", {}).get("inputs", {})
     if isinstance(data, str | os.PathLike):
         data = _read(data)
-    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+    if _is_stacked(data):
         data = _unstacked(data, inputs, f"The {purpose} data")
     if not isinstance(data, Iterable):
         hint = " Call the function first." if callable(data) else ""
@@ -41,6 +42,33 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
             yield [_checked(a, v, perms.get(v.name), where) for a, v in zip(feed, inputs)]
     if not count:
         raise UsageError(f"The {purpose} data has no samples. A generator can be used only once.")
+
+
+def calibration_feeds(data: Any, graph: Graph) -> Iterator[dict[str, Array]]:
+    """The arrays of each sample by input name. Samples may leave out all of a model's state."""
+    if states := graph.metadata.get("first_state"):
+        data = _read(data) if isinstance(data, str | os.PathLike) else data
+        first = data
+        if isinstance(data, Iterable) and not _is_stacked(data):
+            samples = iter(data)
+            head = list(islice(samples, 1))
+            data, first = chain(head, samples), next(iter(head), None)
+        others = [value for value in graph.inputs if value.name not in states]
+        if not _has_state(first, states, len(graph.inputs)):
+            graph = graph.replace(inputs=others, nodes=[], outputs=[], output_names=[])
+    return (dict(zip(graph.input_names, feed)) for feed in feeds(data, graph))
+
+
+def _has_state(sample: Any, states: Iterable[str], input_count: int) -> bool:
+    if isinstance(sample, Mapping):
+        given = {str(name).removesuffix(":0") for name in sample}
+        if any(name.removesuffix(":0") in given for name in states):
+            return True
+    return (len(sample) if isinstance(sample, Mapping | list | tuple) else 1) == input_count
+
+
+def _is_stacked(data: Any) -> bool:
+    return isinstance(data, Mapping) or hasattr(data, "__array__")
 
 
 def _read(path: str | os.PathLike[str]) -> Any:

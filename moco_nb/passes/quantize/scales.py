@@ -75,7 +75,7 @@ def _cluster_scales(rows: Array, finest: Array) -> Array:
     """
     values, counts = palettes(rows)
     shared, members = np.unique(values, return_inverse=True)
-    is_one_palette = len(shared) <= min(MOST_CLUSTERS + 1, np.count_nonzero(counts) // 2)
+    is_one_palette = len(shared) <= min(MOST_CLUSTERS + 1, int(np.count_nonzero(counts)) // 2)
     if is_one_palette:
         values, counts = shared[None], np.bincount(members.ravel(), counts.ravel())[None]
         finest = finest[rows.any(axis=1)].max(keepdims=True)

@@ -66,7 +66,7 @@ def _follows_float_layer(t: Site, x: Value) -> bool:
             if not weights:
                 return True
             biases += filter(lambda bias: bias.const, node.inputs[2:])
-            return bool(data) and not all(_fits_int32(bias, data, weights) for bias in biases)
+            return data is not None and not all(_fits_int32(b, data, weights) for b in biases)
         if biased := node.op.name == "Add" and t.split_constant(node):
             x, biases = biased[0], [biased[1]]
         elif node.op.name in _SEEN_THROUGH:
