@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
 from importlib import import_module
 from itertools import chain
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 from moco_nb.errors import MocoError, NotConstant, UnknownType, UsageError, suggestion
-from moco_nb.ir.constant import Array, Constant
+from moco_nb.ir.constant import Array, Constant, with_bytes
 from moco_nb.ir.dims import Shape, is_static
 from moco_nb.ir.op import Op
 from moco_nb.ir.types import UNKNOWN, Quantization, TensorType
@@ -27,7 +27,21 @@ if TYPE_CHECKING:
 Origin: TypeAlias = "str | tuple[Origin, ...]"
 """Source names, nested so that merging two origins takes constant time."""
 Basis: TypeAlias = Literal["declared", "inferred", "hint"]
-NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
+
+
+class _NoAttrs(dict[str, Any]):
+    """An empty mapping that stays empty. Unlike a MappingProxyType, it can be pickled."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("This mapping is shared, and cannot be changed.")
+
+    __setitem__ = __ior__ = setdefault = update = _refuse
+
+    def __reduce__(self) -> str:
+        return "NO_ATTRS"
+
+
+NO_ATTRS: Mapping[str, Any] = _NoAttrs()
 
 
 def source_names(origin: Origin) -> list[str]:
@@ -205,8 +219,26 @@ class Graph:
         """What the file holds beside the graph. "format" names the file's format."""
 
     def replace(self, **changes: Any) -> Graph:
+        return Graph(**self._fields() | changes)
+
+    def _fields(self) -> dict[str, Any]:
         fields = "inputs", "nodes", "outputs", "output_names", "name", "dialect", "hints"
-        return Graph(**{field: getattr(self, field) for field in (*fields, "metadata")} | changes)
+        return {field: getattr(self, field) for field in (*fields, "metadata")}
+
+    def __copy__(self) -> Graph:
+        return self.replace()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        """The copy has its own nodes and values. It shares ops and the read-only weights."""
+        memo.update({id(origin): origin for origin in _origins_inside_out(self)})
+        return Graph(**deepcopy(with_bytes(self._fields()), memo))
+
+    def __getstate__(self) -> tuple[list[Origin], dict[str, Any]]:
+        """Origins nest as deep as a chain is long. Listed first, they need no recursion later."""
+        return _origins_inside_out(self), with_bytes(self._fields())
+
+    def __setstate__(self, state: tuple[list[Origin], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -248,6 +280,11 @@ class Graph:
         """The named values, outside regions."""
         named = {v.name: v for v in chain(self.constants, self.producers, self.inputs) if v.name}
         return dict(zip(self.output_names, self.outputs)) | named
+
+    @cached_property
+    def findings(self) -> dict[Any, Any]:
+        """What a rule has worked out about this graph, so as not to repeat that at each node."""
+        return {}
 
     def value(self, name: str) -> Value:
         """The value of this name, where "x" and "x:0" are the same, or this node's first output."""
@@ -308,6 +345,22 @@ class Graph:
     def explore(self) -> Any:
         """A widget to pan, zoom, search and inspect the graph."""
         return views().explore(self)
+
+
+def _origins_inside_out(graph: Graph) -> list[Origin]:
+    """The nested origins of the nodes and values outside regions, each after its own parts."""
+    nodes = [part for node in graph.nodes for part in (node, *(node.lowered or ()))]
+    values = chain(graph.outputs, *[(*node.inputs, *node.outputs) for node in nodes])
+    pending = [(holder.origin, False) for holder in chain(nodes, values) if holder]
+    seen, listed = set(), list[Origin]()
+    while pending:
+        origin, has_parts_listed = pending.pop()
+        if has_parts_listed:
+            listed.append(origin)
+        elif isinstance(origin, tuple) and id(origin) not in seen:
+            seen.add(id(origin))
+            pending += [(origin, True), *[(part, False) for part in origin]]
+    return listed
 
 
 def views() -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from moco_nb import collector
@@ -82,6 +84,28 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name if self.is_canonical else f"{self.dialect}.{self.name}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Op:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Rules compare ops by identity, so an op is pickled by its name, as a function is."""
+        return _unpickled_op, (self.dialect, self.name, self.lowering and self.lowering.module)
+
+
+def _unpickled_op(dialect: str, name: str, lowering_module: str | None) -> Op:
+    """Imports the module that registered the op's lowering, if this process has none for it."""
+    extensions = import_module("moco_nb.extensions")
+    if dialect == "canonical":
+        op: Op = extensions.CANONICAL[name]
+    elif dialect in extensions.DIALECTS:
+        op = extensions.dialect(dialect)[name]
+    else:
+        op = Op(dialect, name)
+    if lowering_module and not op.lowering:
+        with suppress(ImportError):  # The op is then opaque, and converting it says so.
+            import_module(lowering_module)
+    return op
 
 
 class Lowering:
