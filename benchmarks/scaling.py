@@ -83,6 +83,68 @@ def nested_loops(count: int) -> bytes:
     return bytes(mn.convert(b.graph({"y": x}), to="tflite"))
 
 
+def built(build: Callable[[mn.Builder, Any], Any], shape: list[int]) -> bytes:
+    """An ONNX file of `build(builder, input)`, with the passes off that would shorten it."""
+    b = mn.Builder()
+    graph = b.graph({"y": build(b, b.input("x", "float32", shape))})
+    passes = "merge_concats", "merge_reshapes", "merge_transposes", "move_pointwise", "fold_padding"
+    return bytes(mn.convert(graph, to="onnx", skip_passes=passes))
+
+
+def strided_convolutions(count: int) -> bytes:
+    """All read one tensor, and all go into one concat."""
+
+    def build(b: mn.Builder, x: Any) -> Any:
+        kernels = np.random.default_rng(0).random((count // 4, 2, 2, 1, 1), "float32")
+        x = b.tanh(x)
+        return b.concat(
+            [b.conv(x, b.const(w), strides=(2, 2), channels_last=False) for w in kernels], 1
+        )
+
+    return built(build, [1, 2, 4, 4])
+
+
+def pieces_of_a_concat(count: int) -> bytes:
+    def build(b: mn.Builder, x: Any) -> Any:
+        parts = count // 5
+        whole = b.concat([b.mul(x, i + 2) for i in range(parts)], 0)
+        slices = [b.slice_axis(whole, 0, i, i + 1) for i in range(parts)]
+        splits = [b.split(whole, 0, [i, parts - i])[0] for i in range(1, parts)]
+        return b.concat([*slices[::-1], *[b.reduce_max(x, [0], True) for x in splits]], 1)
+
+    return built(build, [1, 4])
+
+
+def shared_constant(count: int) -> bytes:
+    def build(b: mn.Builder, x: Any) -> Any:
+        matrix = b.const(np.random.default_rng(0).random((4, 4), "float32"))
+        for _ in range(count // 2):
+            x = b.tanh(b.matmul(x, matrix))
+        return x
+
+    return built(build, [1, 4])
+
+
+def moves(count: int) -> bytes:
+    """A long run of each op that only moves data."""
+    steps = (
+        lambda b, x, first: b.transpose(x, (1, 2, 0)),
+        lambda b, x, first: b.reshape(x, [x.shape[2], *x.shape[:2]]),
+        lambda b, x, first: b.pad(x, [(1, 0), (0, 0), (0, 0)]),
+        lambda b, x, first: b.concat([x, b.slice_axis(first, 0, 0, 1)], 0),
+        lambda b, x, first: b.slice_axis(x, 0, 1),
+    )
+
+    def build(b: mn.Builder, x: Any) -> Any:
+        for step in steps:
+            first = x
+            for _ in range(count // len(steps)):
+                x = step(b, x, first)
+        return x
+
+    return built(build, [2, 3, 4])
+
+
 def weights(count: int) -> bytes:
     """4 MB for each 1,000 of `count`."""
     graph, x, rng = GraphDef(1000), "x", np.random.default_rng(0)
@@ -90,6 +152,12 @@ def weights(count: int) -> bytes:
         matrix = graph.const(f"w{i}", rng.normal(0, 0.03, (1000, 1000)))
         x = graph.add(f"t{i}", "Tanh", graph.add(f"m{i}", "MatMul", x, matrix))
     return graph.proto.SerializeToString()
+
+
+GRAPHS = (
+    *(chain, fan, deep_scopes, nested_loops),
+    *(strided_convolutions, pieces_of_a_concat, shared_constant, moves),
+)
 
 
 def status_megabytes(field: str) -> float:
@@ -176,7 +244,7 @@ def main() -> None:
         print(
             "| Graph | To | Smaller | Ten times larger | Time | Memory |\n|---|---|---|---|---|---|"
         )
-        for make in (chain, fan, deep_scopes, nested_loops, weights):
+        for make in (*GRAPHS, weights):
             paths = [Path(folder, name) for name in ("small", "large")]
             for path, factor in zip(paths, (1, 10)):
                 path.write_bytes(in_new_process(make, arguments.nodes * factor))

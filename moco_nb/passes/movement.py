@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.reductions import REDUCTIONS
@@ -140,7 +141,7 @@ def nested_concat(m: Match) -> Replacement:
 @merge_concats.rule(ops.Split)
 def split_of_concat(m: Match) -> Replacement:
     inner, axis = m.producer(0, ops.Concat), m.attrs["axis"]
-    if not inner or inner.attrs["axis"] != axis:
+    if not inner or inner.attrs["axis"] != axis or len(inner.inputs) != len(m.node.outputs):
         return None
     return inner.inputs if tuple(p.shape[axis] for p in inner.inputs) == m.attrs["sizes"] else None
 
@@ -151,11 +152,11 @@ def slice_of_concat(m: Match) -> Replacement:
         return None
     axis = inner.attrs["axis"]
     begin = range(inner.output.static_dim(axis))[m.inputs[1].ints[axis] :].start
-    for part in inner.inputs:
-        if begin == 0 and part.shape == m.output.shape:
-            return (part,)
-        begin -= part.static_dim(axis)
-    return None
+    if (key := (slice_of_concat, inner)) not in m.graph.findings:
+        starts = accumulate((part.static_dim(axis) for part in inner.inputs), initial=0)
+        m.graph.findings[key] = dict(zip(starts, inner.inputs))
+    part = m.graph.findings[key].get(begin)
+    return (part,) if part and part.shape == m.output.shape else None
 
 
 @move_stored_weights.rule(ops.Transpose, *RESHAPES)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.elementwise import EACH_ELEMENT
@@ -20,7 +19,6 @@ move_pointwise = RulePass(
     "move_pointwise", "Moves 1 x 1 convolutions to where there are fewer pixels or channels."
 )
 _DEEPEST = 6
-_READERS: WeakKeyDictionary[Graph, Counter[tuple[Value, tuple[int, ...]]]] = WeakKeyDictionary()
 
 
 def _is_pointwise(node: Node | None, strides: Sequence[int] | None = None) -> bool:
@@ -66,10 +64,10 @@ def skip_unread_pixels(m: Match) -> Replacement:
 
 def _readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:
     """How many 1 x 1 convolutions read each tensor at each stride, counted once for a graph."""
-    if graph not in _READERS:
+    if _readers not in graph.findings:
         convs = [node for node in graph.nodes if _is_pointwise(node, node.attrs.get("strides"))]
-        _READERS[graph] = Counter((node.inputs[0], node.attrs["strides"]) for node in convs)
-    return _READERS[graph]
+        graph.findings[_readers] = Counter((n.inputs[0], n.attrs["strides"]) for n in convs)
+    return graph.findings[_readers]  # type: ignore[no-any-return]
 
 
 def _thinned(m: Match, node: Node | None, depth: int) -> Value | None:

@@ -27,8 +27,10 @@ def is_float64(value: Value | None) -> bool:
 
 
 def has_float64(graph: Graph) -> bool:
-    values = (value for node in graph.walk() for value in (*node.inputs, *node.outputs))
-    return any(map(is_float64, values))
+    """Whether any value that is used is float64, in regions too."""
+    if "float64" in {value.type.dtype for value in graph.use_counts if value}:
+        return True
+    return any(has_float64(r) for node in graph.nodes if node.regions for r in node.regions)
 
 
 def computed_in_float32(
