@@ -7,12 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from moco_nb.ir import Graph
+from moco_nb.measures import Error, is_float
 from moco_nb.rewrite import History, PassRecord
 from moco_nb.verify.ends import Ends
 from moco_nb.verify.jobs import CannotRun, RunFailed
-from moco_nb.verify.measures import Criterion, Error, is_float
+from moco_nb.verify.measures import Criterion
 from moco_nb.verify.models import INTERPRETER, Model
-from moco_nb.verify.nodes import NodeComparison
+from moco_nb.verify.nodes import NodeComparison, gives_new_nan
 from moco_nb.verify.report import Fault
 from moco_nb.verify.rounding import Rounding
 from moco_nb.verify.streams import Trial
@@ -30,7 +31,7 @@ class Blame:
         fails: Callable[[Graph], bool] | None = None,
     ) -> None:
         """`fails` judges a stage instead, where the difference shows only over several trials."""
-        self._fails = fails
+        self._fails, self._seeks_nan = fails, False
         self._history, self._reference, self._trial, self._exact = history, reference, trial, exact
         self._rounding = Rounding(reference, trial.feed, exact)
         records = history.records
@@ -41,6 +42,8 @@ class Blame:
     def is_wrong(self, graph: Graph) -> bool:
         """Raises CannotRun if the interpreter lacks one of its ops."""
         ends = Ends(self._reference.graph, graph)
+        if self._trial.continues and len(graph.inputs) < len(self._trial.feed):
+            return False  # The state is inside this stage's ops, where it cannot be fed.
         try:
             if self._fails:
                 return self._fails(graph)
@@ -49,7 +52,12 @@ class Blame:
             raise
         except RunFailed:
             return True
-        for i, (want, array) in enumerate(ends.outputs(self._trial.want, got)):
+        pairs = ends.outputs(self._trial.want, got)
+        if self._seeks_nan:
+            return gives_new_nan(pairs)
+        for i, (want, array) in enumerate(pairs):
+            if i in ends.hidden:
+                continue
             if array is None or array.shape != want.shape:
                 return True
             error = Error().add(want, array)
@@ -68,7 +76,12 @@ class Blame:
             pass
         return None
 
-    def find(self, runtime: str) -> Fault:
+    def find(self, candidate: Model) -> Fault:
+        """Where the result gives NaN, a stage is wrong only if it does too."""
+        ends, runtime = Ends(self._reference.graph, candidate.graph), candidate.runtime
+        with suppress(RunFailed):
+            got = candidate.outputs(ends.forward(self._trial.feed))
+            self._seeks_nan = gives_new_nan(ends.outputs(self._trial.want, got))
         try:
             if self._lossless and self.is_wrong(self._lossless[-1].after):
                 return self._bisect()
@@ -96,8 +109,10 @@ class Blame:
             self._reference, Model(imported), Ends(imported, imported), self._exact, False
         )
         with suppress(RunFailed):
-            nodes.add(self._trial.feed)
+            nodes.compare([self._trial], imported.outputs)
         fault = nodes.first_fault(imported.outputs) or Fault()
+        if fault.explanation:
+            return fault
         culprit = (
             f"the lowering of {fault.op}, or a change to the loaded graph"
             if fault.op

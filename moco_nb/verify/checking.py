@@ -15,6 +15,7 @@ from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.pipeline import load
 from moco_nb.result import Result
 from moco_nb.verify import quality
+from moco_nb.verify.advice import keep_float_advice
 from moco_nb.verify.blame import Blame
 from moco_nb.verify.draws import Draws
 from moco_nb.verify.ends import Ends
@@ -33,7 +34,7 @@ from moco_nb.verify.outputs import Comparison
 from moco_nb.verify.report import Fault, NodeRow, OutputRow, Quality, Report, listed, quoted
 from moco_nb.verify.streams import given_stream, state_positions
 
-_MOST_NOISY_RUNS = 8
+_MOST_NOISY_RUNS = 16
 _DRAWS, _CALLS_IN_A_ROW = 4, 8
 _NOISY_DRAWS = 24
 """Noise is judged better on more inputs, which a small model runs quickly."""
@@ -190,7 +191,10 @@ class _Check:
         failing = [values[row.output] for row in rows if row.verdict == "differs"]
         nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
         if cause := self._cause(rows):
-            fault = cause if cause.node or not fault else cause.at(fault)
+            if not fault or cause.node:
+                fault = cause
+            elif fault.node:
+                fault = cause.at(fault)
             if not failing:
                 rows = [r._replace(verdict="differs", detail="before quantisation") for r in rows]
         if failing and not self._settings.per_node and not (fault and fault.node):
@@ -218,7 +222,7 @@ class _Check:
             fault=fault,
             notes=[*reference.notes, *self._candidate.notes, *self._ends.notes, *self._notes],
             quality=qualities,
-            is_import_checked=reference.runtime != INTERPRETER
+            is_import_checked=(reference.runtime != INTERPRETER and not reference.has_stand_in)
             or not reference.graph.metadata.get("source"),
         )
 
@@ -242,7 +246,7 @@ class _Check:
         is_slight = errors and all(error <= self._exact.tolerance for error in errors)
         fails = self._outputs.fails_at if is_slight else None
         blame = Blame(self._result.history, self._reference, trial, self._exact, fails)
-        return blame.find(self._candidate.runtime) if errors else blame.before_quantizing()
+        return blame.find(self._candidate) if errors else blame.before_quantizing()
 
     def _run_given(self, samples: Any) -> str:
         """They may be in the form that either model takes."""
@@ -311,11 +315,15 @@ class _Check:
         others = [trial for trial in outputs.trials if trial is not outputs.worst]
         is_noisy = self._criterion.min_snr is not None
         try:
-            for trial in [outputs.worst, *others][: _MOST_NOISY_RUNS if is_noisy else 1]:
-                nodes.add(trial.feed)
+            nodes.compare([outputs.worst, *others][: _MOST_NOISY_RUNS if is_noisy else 1], failing)
         except RunFailed as error:
             self._notes.append(f"Inner tensors could not be compared: {error}.")
         rows = nodes.rows()
+        self._notes += nodes.notes
+        if self._result and (advice := keep_float_advice(self._result, rows.values()))[0]:
+            self._notes.append(
+                f"keep_float={list(advice[0])} gains {advice[1]:.0f} dB on the calibration samples."
+            )
         if ruined := [
             quoted(row.node) for row in rows.values() if row.ruined_channels and is_noisy
         ]:

@@ -149,6 +149,7 @@ def serve() -> None:
             answer = (CannotRun if isinstance(error, CannotRun) else RunFailed)(complaint(error))
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
+        answer = None  # It may be large.
 
 
 def module_of(format_name: str) -> str:

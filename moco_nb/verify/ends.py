@@ -14,6 +14,7 @@ from moco_nb.canonical.windows import to_channels_first, to_channels_last
 from moco_nb.errors import UsageError
 from moco_nb.ir import Array, Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.emitter import flattened
 from moco_nb.verify.models import Feed
 from moco_nb.verify.streams import state_positions
 
@@ -98,6 +99,18 @@ def _unshared_state(graph: Graph, other: Graph) -> tuple[list[int], list[int]]:
     return list(lacking), list(lacking.values())
 
 
+def _passed_through(graph: Graph) -> Iterator[int]:
+    """The positions of the state outputs that are their own inputs."""
+    if positions := state_positions(graph):
+        copies = {n.output: n.inputs[0] for n in flattened(graph.nodes) if n.op is ops.Identity}
+        for i, j in positions.items():
+            value = graph.outputs[j]
+            while value in copies:
+                value = copies[value]
+            if value is graph.inputs[i]:
+                yield j
+
+
 def _except(count: int, positions: Sequence[int]) -> list[int]:
     return [i for i in range(count) if i not in positions]
 
@@ -114,13 +127,15 @@ class Ends:
         self.notes: list[str] = []
         self.guessed: list[int] = []
         """The outputs that have no namesake, for which `rematch` looks by value."""
-        unfed, self.hidden = _unshared_state(reference, candidate)
-        """`hidden` holds the reference's state outputs that the candidate keeps inside itself."""
+        unfed, unshown = _unshared_state(reference, candidate)
+        self.hidden = {*unshown, *_passed_through(reference)}
+        """The state outputs that are not compared, as the candidate keeps them inside or the
+        reference never changes them. A wrong one shows in the call after."""
         self._inputs = _except(len(reference.inputs), unfed)
         extra = _unshared_state(candidate, reference)[0]
         self._sources = dict(zip(_except(len(candidate.inputs), extra), self._inputs))
         """For each input of the candidate but the `extra` state, the reference's position."""
-        shown = _except(len(reference.outputs), self.hidden)
+        shown = _except(len(reference.outputs), unshown)
         self._places: list[int | None] = [None] * len(reference.outputs)
         for place, i in enumerate(shown):
             self._places[i] = place

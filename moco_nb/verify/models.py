@@ -67,6 +67,10 @@ class Model:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.runtime = graph, INTERPRETER
         self.notes: list[str] = []
+        self.calibrated_stage: Graph | None = None
+        """For a result that we calibrated, its quantised graph in Canonical."""
+        self.has_stand_in = False
+        """Whether the interpreter gave an output, other than state, that the runtime hides."""
 
     @cached_property
     def _lowered(self) -> tuple[Graph, dict[Value, Value]]:
@@ -95,9 +99,9 @@ class Model:
         """If the call `continues` the last one, state that lives inside the runtime is kept."""
         return self.interpret(feed)
 
-    def inner(self, feed: Feed) -> Tensors:
-        """As many of `inner_values` as can be seen."""
-        wanted, seen = set(inner_values(self.graph)), {}
+    def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        """As many of these inner tensors as can be seen."""
+        wanted, seen = set(values), {}
 
         def keep(value: Value, array: Array) -> None:
             if value in wanted:
@@ -126,7 +130,7 @@ class _Native(Model):
         if not find_spec(self._package):
             self.notes.append(f"{self._package} is not installed, so {INTERPRETER} ran instead.")
             self.runtime = INTERPRETER
-        for value in (*graph.inputs, *graph.outputs) if format_name == "onnx" else ():
+        for value in (*graph.inputs, *graph.outputs) if self._package != "tensorflow" else ():
             if numpy_dtype(value.type.dtype or "bool").isbuiltin != 1:
                 self.fall_back(f"it takes no {value.dtype} arrays")
 
@@ -159,10 +163,14 @@ class Loaded(_Native):
         """The states that live inside the runtime, each with its place there."""
         if self.format in ("saved_model", "meta_graph"):
             self._variables = dict(metadata.get("variable_nodes", {}))
+        self._inner: tuple[Sequence[Value], Run] | None = None
+        self._stub = next((n.name for n in graph.walk() if "_tflite_op" in n.attrs), None)
         if source.data is None and not (source.files or source.traced):
             self.fall_back("it was left behind when the graph was pickled")
 
     def fall_back(self, reason: str) -> bool:
+        if self._stub:
+            return False
         if self.runtime != INTERPRETER and has_changed(self._source):
             self.note("The source's files have changed since it was loaded.")
         return super().fall_back(reason)
@@ -204,10 +212,6 @@ class Loaded(_Native):
         return self._open(self.graph.output_names, False)
 
     @cached_property
-    def _run_inner(self) -> Run:
-        return self._open([value.name for value in inner_values(self.graph)], True)
-
-    @cached_property
     def _constants(self) -> Arrays:
         """What `constants=` replaced, which the source must be fed."""
         given = {name.removesuffix(":0") for name in self._selection.constants}
@@ -229,18 +233,24 @@ class Loaded(_Native):
         return run(feeds, continues)
 
     def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        if self._stub:
+            raise CannotRun(f"{self._stub!r} is a stub for a TFLite op, and computes nothing here")
         if self.runtime == INTERPRETER:
             return self.interpret(feed)
         results, names = self._call(self._run_outputs, feed, continues), self.graph.output_names
         if missing := [name for name in names if name not in results]:
             self.note(f"{self.runtime} does not show {missing[0]!r}, so {INTERPRETER} gave it.")
             results = dict(zip(names, self.interpret(feed))) | results
+            following = self.graph.metadata.get("state", {}).values()
+            self.has_stand_in |= not set(missing) <= set(following)
         return [np.asarray(results[name]) for name in names]
 
-    def inner(self, feed: Feed) -> Tensors:
-        if self.runtime != INTERPRETER:
+    def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        if self.runtime != INTERPRETER and values:
             try:
-                results, values = self._call(self._run_inner, feed), inner_values(self.graph)
+                if self._inner is None or self._inner[0] != values:
+                    self._inner = values, self._open([value.name for value in values], True)
+                results = self._call(self._inner[1], feed)
                 seen = {value: results[value.name] for value in values if value.name in results}
                 if 2 * len(seen) >= len(values):
                     return seen
@@ -248,7 +258,7 @@ class Loaded(_Native):
             except RunFailed as error:
                 reason = str(error)
             self.note(f"Inner tensors are from {INTERPRETER}, not {self.runtime}: {reason}.")
-        return super().inner(feed)
+        return super().inner(feed, values)
 
 
 def _file_ends(graph: Graph) -> tuple[list[str], list[str]]:
@@ -283,23 +293,33 @@ class Converted(_Native):
     def __init__(self, result: Result, timeout: float) -> None:
         super().__init__(result.graph, result.options.to, timeout)
         self._result = result
+        if "damage" in result.graph.metadata:
+            self.calibrated_stage = result.stages["quantized"]
         self._files: dict[Graph, tuple[Job, Callable[[], Model]]] = {}
+        self._exposed: tuple[Sequence[Value], Graph] | None = None
         self._inner_state: list[Array] = []
         """While the interpreter stands in: the state that the file keeps inside itself."""
 
-    @cached_property
-    def _exposed(self) -> Graph:
+    def _exposing(self, values: Sequence[Value]) -> Graph:
+        """The graph with these tensors as outputs too. Only the last such file is kept."""
+        if self._exposed and self._exposed[0] == values:
+            return self._exposed[1]
+        if self._exposed:
+            self._files.pop(self._exposed[1], None)
         graph = self.graph
         shown = set(graph.outputs)
-        extra = [value for value in inner_values(graph) if value not in shown]
+        extra = [value for value in values if value not in shown]
         unique = UniqueNames(
             name.removesuffix(":0") for name in (*graph.input_names, *graph.output_names)
         )
         names = [*graph.output_names, *(unique.claim("inner") for _ in extra)]
-        return graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
+        self._exposed = values, graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
+        return self._exposed[1]
 
     def _write(self, graph: Graph) -> tuple[Job, Callable[[], Model]]:
-        path = Path(self._folder.name, f"result{len(self._files)}.{self.format}")
+        path = Path(
+            self._folder.name, f"{'result' if graph is self.graph else 'inner'}.{self.format}"
+        )
         if graph is self.graph:
             self._result.save(path)
         else:
@@ -330,15 +350,16 @@ class Converted(_Native):
     def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
         return self._run(self.graph, feed, continues)
 
-    def inner(self, feed: Feed) -> Tensors:
+    def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
         try:
             if self.runtime == "onert" and not all(value.is_static for value in self.graph.inputs):
                 raise CannotRun("with open sizes it frees them early")
-            seen = dict(zip(self._exposed.outputs, self._run(self._exposed, feed)))
+            graph = self._exposing(values)
+            seen = dict(zip(graph.outputs, self._run(graph, feed)))
         except RunFailed as error:
             self.note(f"Inner tensors are from {INTERPRETER}, not {self.runtime}: {error}.")
-            return super().inner(feed)
-        return {value: seen[value] for value in inner_values(self.graph)}
+            return super().inner(feed, values)
+        return {value: seen[value] for value in values}
 
 
 def source_of(graph: Graph, timeout: float) -> Model:

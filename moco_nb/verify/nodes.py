@@ -3,52 +3,76 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
+from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Value
+from moco_nb.measures import Error, is_float, squared_error
 from moco_nb.verify.ends import Ends, real, stored
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Criterion, Error, channel_axes, is_float
-from moco_nb.verify.models import Feed, Model, Tensors
-from moco_nb.verify.pairing import nearest_arrangement, pair_by_name, pair_by_value, unrounded_name
-from moco_nb.verify.report import Fault, NodeRow
+from moco_nb.verify.measures import Criterion, channel_axes
+from moco_nb.verify.models import Feed, Model
+from moco_nb.verify.pairing import Pair, arranged_like, paired_tensors
+from moco_nb.verify.report import Fault, NodeRow, quoted
+from moco_nb.verify.rounding import Rounding
+from moco_nb.verify.streams import Trial
+from moco_nb.verify.windows import windows
+
+_MOST_WINDOWS = 16
+_MOST_COVERED = 64
+_MOST_PASSES = 8
+"""Parting errors may compute each node this many times on average, where few tensors pair."""
 
 
-def _real_tensors(model: Model, feed: Feed) -> Tensors:
-    gains = model.graph.metadata.get("channel_gains", {})
-    tensors = {value: real(array, value) for value, array in model.inner(feed).items()}
-    for value, array in tensors.items():
-        if (gain := gains.get(unrounded_name(value))) is not None:
-            with suppress(ValueError):  # an operand named after its reader has another shape
-                tensors[value] = array / np.broadcast_to(gain, array.shape)
-    return tensors
+def gives_new_nan(outputs: Iterable[tuple[Array, Array | None]]) -> bool:
+    """Whether any of the candidate's outputs has lost numbers that the reference's has."""
+    return any(
+        got is not None and got.shape == want.shape and _has_new_nan(want, got)
+        for want, got in outputs
+    )
 
 
-def _one_step_on(reference: Model, feed: Feed, tensors: Tensors) -> Tensors:
-    """Each of these tensors as the source's ops compute it from the given ones before it."""
-    computed = {}
+def _has_new_nan(want: Array, got: Array) -> bool:
+    """Whether `got` is NaN where `want` is not, or infinite where `want` is finite."""
+    if not is_float(got) or np.isfinite(got).all():
+        return False
+    return bool(((np.isnan(got) & ~np.isnan(want)) | (np.isinf(got) & np.isfinite(want))).any())
 
-    def force(value: Value, array: Array) -> Array | None:
-        if value not in tensors or tensors[value].shape != array.shape:
-            return None
-        computed[value] = real(array, value)
-        return stored(tensors[value], value)
 
-    try:
-        with np.errstate(all="ignore"):
-            reference.interpret(feed, force)
-    except RunFailed:
-        pass  # what was computed before the op that the interpreter lacks still holds
-    return computed
+class _Span(NamedTuple):
+    """The nodes that make some values from the nearest known tensors, and those tensors."""
+
+    nodes: list[Node]
+    edge: list[Value]
 
 
 class _Measured:
+    """The errors of one tensor, over all runs."""
+
     def __init__(self, other: Value) -> None:
         self.other, self.is_float = other, True
         self.total, self.own, self.inherited = Error(), Error(), Error()
+        self.has_new_nan = False
+        self.is_rounding = False
+        """Whether rounding in the node and in its inputs is enough to explain its own error."""
+        self.rounding_noise: float | None = None
+        """Where we calibrated the tensor: the noise of rounding it, in the runtime."""
+
+    def add_parts(self, want: Array, got: Array, inherited: Array, axes: Sequence[int]) -> None:
+        # Where the inherited error is not finite, nothing is left to be the node's own.
+        own = np.where(np.isfinite(inherited), got - inherited, want)
+        self.inherited.add(want, want + inherited)
+        self.own.add(want, own, axes)
+
+    @property
+    def own_snr(self) -> float:
+        return self.total.snr_of(
+            self.own.noise if self.rounding_noise is None else self.rounding_noise
+        )
 
 
 class NodeComparison:
@@ -57,60 +81,141 @@ class NodeComparison:
     ) -> None:
         self._reference, self._candidate, self._ends = reference, candidate, ends
         self._graph, self._criterion, self._is_foreign = reference.graph, criterion, is_foreign
-        self._pairs: dict[Value, Value] | None = None
         self._measured: dict[Value, _Measured] = {}
         self._axes = channel_axes(reference.graph)
+        self._order = {node: i for i, node in enumerate(self._graph.nodes)}
+        self._seeks_nan = False
+        self._steps_left = 0
+        self.notes: list[str] = []
 
-    def add(self, feed: Feed) -> None:
-        want = _real_tensors(self._reference, feed)
-        theirs = _real_tensors(self._candidate, self._ends.forward(feed))
-        if self._pairs is None:
-            self._pairs = pair_by_name(want, theirs, self._is_foreign)
-            if self._is_foreign:
-                self._pairs = pair_by_value(want, theirs, self._pairs, self._criterion)
-            outputs = self._ends.output_pairs()
-            self._pairs |= {own: other for own, other in outputs if own in want and other in theirs}
-        got = {}
-        for value, other in self._pairs.items():
-            if (array := nearest_arrangement(theirs[other], want[value])) is not None:
-                got[value] = array
-        want = {value: want[value] for value in got}
-        from_right, from_wrong = (_one_step_on(self._reference, feed, t) for t in (want, got))
-        for value, expected in want.items():
-            measured = self._measured.setdefault(value, _Measured(self._pairs[value]))
-            measured.is_float = is_float(expected)
-            axes = self._axes.get(expected.ndim, [expected.ndim - 1])
-            measured.total.add(expected, got[value], axes)
-            if value in from_right and value in from_wrong:
-                with np.errstate(all="ignore"):
-                    inherited = from_wrong[value].astype(float) - from_right[value]
-                    # Where the inherited error is not finite, nothing is left to be the node's own.
-                    own = np.where(np.isfinite(inherited), got[value] - inherited, expected)
-                    measured.inherited.add(expected, expected + inherited)
-                measured.own.add(expected, own, axes)
+    def compare(self, trials: Sequence[Trial], failing: Sequence[Value]) -> None:
+        """Goes through a large model in windows, and stops at the fault that `failing` shows."""
+        models, first = (self._reference, self._candidate, self._ends), trials[0]
+        got = self._candidate.outputs(self._ends.forward(first.feed))
+        self._seeks_nan = gives_new_nan(self._ends.outputs(first.want, got))
+        self._steps_left = _MOST_PASSES * len(self._order) * len(trials)
+        planned = windows(*models, first.feed, self._is_foreign)
+        held: list[dict[Value, Pair]] = [{} for _ in trials]
+        for count, window in enumerate(planned, 1):
+            later = [value for other in planned[count:] for value in other.ours]
+            twins: dict[Value, Value] = {}
+            for i, trial in enumerate(trials):
+                new = paired_tensors(
+                    *models, trial.feed, window, twins, self._criterion, self._is_foreign
+                )
+                self._measure(trial.feed, new, held[i] | new, is_large=len(planned) > 1)
+                held[i] |= new
+                held[i] = {value: held[i][value] for value in self._span(later, held[i]).edge}
+                del new
+            fault = self._criterion.min_snr is None and self.first_fault(failing)
+            if later and (count == _MOST_WINDOWS or (fault and fault.node)):
+                last = quoted(window.ours[-1].name)
+                self.notes.append(f"The model is large, so nodes after {last} were not compared.")
+                break
+
+    def _measure(
+        self, feed: Feed, new: Mapping[Value, Pair], known: Mapping[Value, Pair], is_large: bool
+    ) -> None:
+        for value, pair in new.items():
+            measured = self._measured.setdefault(value, _Measured(pair.other))
+            want, got = pair.as_held(pair.want), pair.as_held(pair.got)
+            measured.is_float = is_float(want)
+            measured.has_new_nan |= _has_new_nan(want, got)
+            axes = self._axes.get(want.ndim, [want.ndim - 1])
+            measured.total.add(want, got, axes)
+            is_wanted = not is_large or self._criterion.min_snr is not None or self._differs(value)
+            if is_wanted and self._steps_left > 0:
+                with suppress(RunFailed), np.errstate(all="ignore"):
+                    self._part_error(value, feed, known, axes)
+        if stage := self._candidate.calibrated_stage:
+            with suppress(RunFailed):
+                self._measure_rounding(stage, feed, new, known)
+
+    def _measure_rounding(
+        self, stage: Graph, feed: Feed, new: Container[Value], known: Mapping[Value, Pair]
+    ) -> None:
+        """Measures as `damage()` does, but with the runtime's tensors in place of simulated ones.
+
+        The source's ops would not do here: the quantiser changes weights and biases on purpose,
+        to cancel inherited error, and that would count as the layer's own.
+        """
+        named = {value.name: value for value in known}
+        rounded = {node.inputs[0] for node in stage.nodes if node.op is ops.Quantize}
+
+        def force(value: Value, exact: Array) -> Array | None:
+            if value not in rounded or (own := named.get(value.name)) is None:
+                return None
+            pair, measured = known[own], self._measured[own]
+            got = arranged_like(pair.as_held(pair.got), exact)
+            if got is not None and own in new:
+                noise = squared_error(exact.clip(*pair.meant_range or (-np.inf, np.inf)), got)
+                measured.rounding_noise = (measured.rounding_noise or 0) + noise
+            return None if got is None else got.astype(exact.dtype)
+
+        Model(stage).interpret(Ends(self._graph, stage).forward(feed), force)
+
+    def _part_error(
+        self, value: Value, feed: Feed, known: Mapping[Value, Pair], axes: Sequence[int]
+    ) -> None:
+        """The inherited error is what the source's ops make of the errors in their inputs."""
+        (nodes, edge), pair, measured = (
+            self._span([value], known),
+            known[value],
+            self._measured[value],
+        )
+        self._steps_left -= len(nodes)
+        step = Model(Graph([*self._graph.inputs, *edge], nodes, [value]))
+
+        def feed_with(side: Callable[[Pair], Array]) -> Feed:
+            return [*feed, *(stored(side(known[operand]), operand) for operand in edge)]
+
+        feeds = feed_with(lambda pair: pair.want), feed_with(lambda pair: pair.got)
+        right, wrong = (real(step.interpret(arrays)[0], value) for arrays in feeds)
+        if right.shape != pair.want.shape or wrong.shape != right.shape:
+            return
+        inherited = pair.as_held(wrong).astype(np.result_type(wrong, float)) - pair.as_held(right)
+        measured.add_parts(pair.as_held(pair.want), pair.as_held(pair.got), inherited, axes)
+        if measured.is_float and self._differs(value) and self._is_own(value):
+            rounding = Rounding(step, feeds[0], self._criterion, is_everywhere=True)
+            measured.is_rounding = rounding.explains(0, measured.own)
 
     def _differs(self, value: Value) -> bool:
         measured = self._measured[value]
-        return not self._criterion.accepts(measured.total, measured.is_float)
+        return measured.has_new_nan or not self._criterion.accepts(
+            measured.total, measured.is_float
+        )
 
     def _is_own(self, value: Value) -> bool:
-        """Whether a difference is the node's doing, and not rounding in a large inherited one."""
-        measured = self._measured[value]
-        if not measured.own.count:
-            return not any(map(self._differs, self._span(value)[1]))
-        is_small = measured.own.relative <= self._criterion.tolerance * measured.inherited.relative
-        return not (is_small or self._criterion.accepts(measured.own, measured.is_float))
+        """Whether a difference is the node's doing, and not inherited error or rounding, grown."""
+        measured, criterion = self._measured[value], self._criterion
+        if measured.has_new_nan or not measured.own.count:
+            edge = self._span([value], self._measured, _MOST_COVERED).edge
+            if measured.has_new_nan and not any(self._measured[v].has_new_nan for v in edge):
+                return True
+            if not measured.own.count:
+                return not any(map(self._differs, edge))
+        is_small = measured.own.relative <= criterion.tolerance * measured.inherited.relative
+        is_accepted = criterion.accepts(measured.own, measured.is_float)
+        return not (is_small or is_accepted or measured.is_rounding)
 
-    def _span(self, value: Value) -> tuple[list[Node], list[Value]]:
-        """The nodes, up to 64, that make a value from paired tensors, and those tensors."""
-        nodes, edge, producers = [self._graph.producers[value]], [], self._graph.producers
+    def _span(
+        self, values: Iterable[Value], known: Container[Value], most: float = math.inf
+    ) -> _Span:
+        producers, edge = self._graph.producers, dict[Value, None]()
+        nodes = list(dict.fromkeys(producers[value] for value in values))
+        seen = set(nodes)
         for node in nodes:
             for operand in filter(None, node.inputs):
-                if operand in self._measured:
-                    edge.append(operand)
-                elif not operand.const and len(nodes) < 64 and (producer := producers.get(operand)):
-                    nodes += [producer] * (producer not in nodes)
-        return nodes[::-1], edge
+                producer = producers.get(operand)
+                if operand in known:
+                    edge[operand] = None
+                elif producer and not (operand.const or producer in seen or len(nodes) >= most):
+                    seen.add(producer)
+                    nodes.append(producer)
+        return _Span(sorted(nodes, key=self._order.__getitem__), list(edge))
+
+    def _covered(self, value: Value) -> tuple[str, ...]:
+        return tuple(n.name for n in self._span([value], self._measured, _MOST_COVERED).nodes)
 
     def rows(self) -> dict[Node, NodeRow]:
         rows, depths = {}, _depths(self._graph)
@@ -137,33 +242,54 @@ class NodeComparison:
             own.relative if is_parted else math.nan,
             measured.inherited.relative if is_parted else math.nan,
             total.snr,
-            own.snr if is_parted else math.nan,
+            measured.own_snr if is_parted else math.nan,
             worst and worst.position,
             worst.snr if worst else math.inf,
             tuple(channel.position for channel in total.ruined_channels())
             if measured.is_float
             else (),
             measured.other.name,
-            tuple(covered.name for covered in self._span(value)[0]),
+            self._covered(value),
         )
 
     def _is_damaged(self, value: Value) -> bool:
+        if self._seeks_nan:
+            return self._measured[value].has_new_nan
         return self._differs(value) or bool(self._measured[value].total.ruined_channels())
 
-    def first_fault(self, failing: Iterable[Value]) -> Fault | None:
-        """The earliest node that errs by itself and whose error reaches one of these outputs."""
+    def _suspects(self, failing: Iterable[Value]) -> list[Value]:
+        """In order, the damaged tensors whose damage reaches one of these outputs."""
         suspects, reached = [], set(failing)
         for node in reversed(self._graph.nodes):
             values = [value for value in node.outputs if value in reached]
             suspects += [v for v in values if v in self._measured and self._is_damaged(v)]
             if any(value not in self._measured or self._is_damaged(value) for value in values):
                 reached.update(node.inputs)
-        if not suspects:
+        return suspects[::-1]
+
+    def first_fault(self, failing: Iterable[Value]) -> Fault | None:
+        """The earliest node at which a NaN arises, or else the earliest that errs by itself.
+
+        If rounding has merely grown, no node is at fault, and the explanation says so.
+        """
+        if not (suspects := self._suspects(failing)):
             return None
-        suspects.reverse()
-        culprit = next((v for v in suspects if self._differs(v) and self._is_own(v)), suspects[0])
+        first = self._graph.producers[suspects[0]]
+        erring = (value for value in suspects if self._differs(value) and self._is_own(value))
+        if self._seeks_nan:
+            culprit = suspects[0]
+        elif (found := next(erring, None)) is not None:
+            culprit = found
+        elif self._criterion.min_snr is None and self._differs(suspects[0]):
+            explanation = (
+                f"small differences that grow past the tolerance at {quoted(first.name)} "
+                f"({first.op.name}); no node errs by itself"
+            )
+            return Fault(explanation=explanation)
+        else:
+            culprit = suspects[0]
         node = self._graph.producers[culprit]
-        return Fault(node.name, node.op.name, tuple(n.name for n in self._span(culprit)[0]))
+        return Fault(node.name, node.op.name, self._covered(culprit))
 
 
 def _depths(graph: Graph) -> Mapping[Node, int]:

@@ -11,6 +11,8 @@ from moco_nb.ir.emitter import flattened
 
 _CARRIERS = ops.Cast, ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze
 """Through these, floats may be indices too, as for a Keras embedding."""
+_EXPONENT_LIMIT = 4
+"""Larger integer powers may overflow, and runtimes differ on what that gives."""
 
 
 def is_attention_mask(value: Value) -> bool:
@@ -26,7 +28,10 @@ def is_position(value: Value) -> bool:
 
 
 def index_limits(graph: Graph) -> dict[int, int]:
-    """By position, each input that ends up as an index, with the shortest axis that it indexes."""
+    """By position, each input that ends up as an index, with the shortest axis that it indexes.
+
+    The exponent of an integer power is kept small in the same way.
+    """
     limits: dict[Value, int] = {}
 
     def limit(value: Value | None, length: int) -> None:
@@ -40,6 +45,8 @@ def index_limits(graph: Graph) -> dict[int, int]:
                 axes = [node.attrs["axis"]] if "axis" in node.attrs else range(_depth(indices))
                 for dim in (data.shape[axis] for axis in axes):
                     limit(indices, dim if isinstance(dim, int) else 1)
+        elif node.op is ops.Pow and node.output.type.dtype in INTEGERS:
+            limit(node.inputs[1], _EXPONENT_LIMIT)
         elif node.op is ops.ShapeOf:
             continue
         for length in [limits[value] for value in node.outputs if value in limits]:

@@ -107,7 +107,7 @@ class SizeSearch:
             return None
         self._tried.add(shapes)
         typed = fitted(self._graph, shapes, budget)
-        return typed and Sizes(shapes, typed, past)
+        return None if typed is None else Sizes(shapes, typed, past)
 
     def _find_usual(self, finder: TieFinder) -> list[Sizes]:
         taken: list[Sizes] = []

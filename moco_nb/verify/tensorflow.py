@@ -135,7 +135,8 @@ def open_meta_graph(job: Job) -> Run:
 
     def run(feeds: Arrays, continues: bool) -> Arrays:
         if saver and not continues:
-            saver.restore(session, job.details["checkpoint"])
+            with session.graph.as_default():  # Outside it, the saver would restore eagerly.
+                saver.restore(session, job.details["checkpoint"])
         return call(feeds, continues)
 
     return run
