@@ -56,13 +56,13 @@ def _fixed(graph: Graph, shapes: Shapes) -> Sizes:
 
 
 def _batches_and_lengths(ties: Ties) -> tuple[list[Sym], list[Sym]]:
-    """A batch size is only ever on the first axis, and some input has more axes after it."""
+    """A batch size is on the first of several axes of some input, and never twice in one."""
     free = ties.free
     batches = [
         size
         for size, places in free.items()
-        if not any(place.axis for place in places)
-        and any(len(ties.shapes[place.input]) > 1 for place in places)
+        if any(place.axis == 0 and len(ties.shapes[place.input]) > 1 for place in places)
+        and len({place.input for place in places}) == len(places)
     ]
     return batches, [size for size in free if size not in batches]
 

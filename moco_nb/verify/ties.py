@@ -174,6 +174,8 @@ def _meeting_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
         yield operands[0].shape[-1], operands[1].shape[-1]
     elif node.op is ops.Conv and node.attrs.get("groups", 1) == 1:
         yield operands[0].shape[-1 if node.attrs["channels_last"] else 1], operands[1].shape[-1]
+    elif node.op.family == "recurrent":
+        yield operands[0].shape[1], operands[1].shape[0]
     elif node.op is ops.Reshape:
         yield dims.product(operands[0].shape), dims.product(node.output.shape)
     elif node.op is ops.MatMul:
