@@ -188,6 +188,22 @@ def test_soft_float_gives_the_same_bits(op):
     np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0])
 
 
+def test_soft_float_takes_the_same_square_root():
+    rng = np.random.default_rng(0)
+    squares = np.square(rng.uniform(1, 2, 30_000))
+    x = np.r_[squares, np.nextafter(squares, 0), 2 ** rng.uniform(-400, 400, 30_000), range(999)]
+    x = np.r_[x, np.nextafter([1.0, 2, 4], 0), -0.0, -1, np.inf, -np.inf, np.nan]
+    (got,) = run_tflite(bytes(mn.convert(graph_of(soft_float._square_root, x))), [x])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(got, np.sqrt(x))
+
+
+def in_a_branch(b, h, w):
+    ratio = b.div(h, w)
+    (chosen,) = b.cond(b.less(ratio, 1), lambda b: [b.mul(ratio, 10)], lambda b: [b.mul(w, 0.7)])
+    return b.cast(b.mul(chosen, 10), "int32")
+
+
 def of_sizes(formula):
     """The formula of a matrix's two open sizes, as float64."""
     b = mn.Builder()
@@ -201,6 +217,8 @@ ON_SIZES = {
     "rounded": lambda b, h, w: b.round(b.mul(b.add(h, 0.1), 5)),
     "aspect": lambda b, h, w: b.less(b.div(h, b.sub(w, 49)), 10 / 3),
     "positions": lambda b, h, w: b.floor(b.mul(b.range(0, h), b.div(w, h))),
+    "side": lambda b, h, w: b.cast(b.div(h, b.sqrt(b.mul(h, w))), "int32"),
+    "branch": in_a_branch,
     "steps": lambda b, h, w: b.range(0, h, 0.7),
 }
 

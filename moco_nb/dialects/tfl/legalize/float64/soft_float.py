@@ -41,6 +41,8 @@ class SoftFloat:
         operation = _OPERATIONS.get(node.op)
         if node.op in (ops.Mul, ops.Square, ops.Div, ops.FloorDiv):
             exponent = known[0] + known[-1] + 1
+        elif node.op in (ops.Sqrt, ops.Rsqrt):
+            exponent = known[0]
         elif operation:
             exponent = max(known) + (54 + 64 if node.op is ops.Range else 54)
         elif node.op is ops.Cast and not known:
@@ -56,6 +58,11 @@ class SoftFloat:
             return None
         self._exponents |= dict.fromkeys(node.outputs, exponent)
         return [operation(b, *node.inputs)] if operation else None
+
+    def carry(self, sources: Sequence[Value], result: Value) -> None:
+        """Notes that a value is always one of these, as where it enters or leaves a region."""
+        if is_float64(result):
+            self._exponents[result] = max(map(self._exponent, sources))
 
     def _exponent(self, x: Value) -> int:
         if x in self._fixed_point:
@@ -115,13 +122,18 @@ def _subtract(b: Builder, x: Value, y: Value) -> Value:
     return _add(b, x, b.neg(y))
 
 
+def _to_odd(b: Builder, whole: Value, rest: Value) -> Value:
+    """Twice a result that is less than 1 from `whole`, on the side that the sign of `rest` says."""
+    return b.add(b.add(whole, whole), b.minimum(b.maximum(rest, -1), 1))
+
+
 def _product_bits(b: Builder, x: Value, y: Value) -> Value:
     """Two significands' product over 2**47, rounded to odd."""
     (x_high, x_low), (y_high, y_low) = _split(b, x, 26), _split(b, y, 26)
     carry, lowest = _split(b, b.mul(x_low, y_low), 26)
     middle, lower = _split(b, b.add(b.add(b.mul(x_high, y_low), b.mul(x_low, y_high)), carry), 22)
     top = b.add(b.mul(b.mul(x_high, y_high), 2**4), middle)
-    return b.add(b.add(top, top), b.minimum(b.add(lower, lowest), 1))
+    return _to_odd(b, top, b.add(lower, lowest))
 
 
 def _quotient_bits(b: Builder, x: Value, y: Value) -> Value:
@@ -134,7 +146,7 @@ def _quotient_bits(b: Builder, x: Value, y: Value) -> Value:
         digit = b.cast(b.round(b.div(b.cast(x, "float32"), divisor)), "int64")
         x = b.sub(b.mul(x, 2**_DIGIT_BITS), b.mul(digit, y))
         quotient = b.add(b.mul(quotient, 2**_DIGIT_BITS), digit)
-    return b.add(b.add(quotient, quotient), b.minimum(b.maximum(x, -1), 1))
+    return _to_odd(b, quotient, x)
 
 
 def _multiply(b: Builder, x: Value, y: Value, divides: bool = False) -> Value:
@@ -162,6 +174,29 @@ def _multiply(b: Builder, x: Value, y: Value, divides: bool = False) -> Value:
 _divide = partial(_multiply, divides=True)
 
 
+def _root_bits(b: Builder, x: Value) -> Value:
+    """The square root of an integer from 2**52 up to 2**54, times 2**30, rounded to odd."""
+    root = b.cast(b.sqrt(b.cast(x, "float32")), "int64")
+    rest = b.sub(x, b.mul(root, root))
+    for count in (15, 14):  # Each of Newton's steps adds that many bits.
+        step = b.div(b.mul(b.cast(rest, "float32"), 2.0 ** (count - 1)), b.cast(root, "float32"))
+        digit, before = b.cast(b.round(step), "int64"), b.mul(root, 2**count)
+        root = b.add(before, digit)
+        rest = b.sub(b.mul(rest, 4**count), b.mul(digit, b.add(before, root)))
+    return _to_odd(b, root, rest)
+
+
+def _square_root(b: Builder, x: Value) -> Value:
+    is_negative, size = bits.parts(b, x)
+    exponent, significand = _exponent_bits(b, size), _significand(b, size)
+    odd_part = b.floor_mod(b.sub(exponent, ONE), 2 * BINADE)
+    digits = _root_bits(b, b.where(b.equal(odd_part, 0), significand, b.mul(significand, 2)))
+    half_exponent, _ = _split(b, b.abs(b.sub(exponent, odd_part)), 1)
+    root = b.add(bits.rounded(b, digits), b.sub(half_exponent, ONE // 2 + 56 * BINADE))
+    root = b.where(is_negative, NAN, b.where(b.less(size, INFINITY), root, size))
+    return bits.assembled(b, is_negative, b.where(b.equal(size, 0), size, root))
+
+
 def _range(b: Builder, start: Value, stop: Value, step: Value) -> Value:
     count = b.cast(b.ceil(_divide(b, _subtract(b, stop, start), step)), "int64")
     return _add(b, start, _multiply(b, b.cast(b.range(0, count), "float64"), step))
@@ -174,5 +209,7 @@ _OPERATIONS: dict[Op, Callable[..., Value]] = {
     ops.Square: lambda b, x: _multiply(b, x, x),
     ops.Div: _divide,
     ops.FloorDiv: lambda b, x, y: b.floor(_divide(b, x, y)),
+    ops.Sqrt: _square_root,
+    ops.Rsqrt: lambda b, x: _divide(b, b.const(1, "float64"), _square_root(b, x)),
     ops.Range: _range,
 }
