@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 
-from moco_nb.ir import Graph
+from moco_nb.ir import Array, Graph
 from moco_nb.measures import Error, is_float
 from moco_nb.rewrite import History, PassRecord
 from moco_nb.verify.ends import Ends
@@ -17,6 +17,11 @@ from moco_nb.verify.nodes import NodeComparison, gives_new_nan
 from moco_nb.verify.report import Fault
 from moco_nb.verify.rounding import Rounding
 from moco_nb.verify.streams import Trial
+
+_GROWN_ROUNDING = (
+    "rounding that the model amplifies, and no node's fault: the source's own outputs move as far "
+    "when the last digits of its tensors do"
+)
 
 
 class Blame:
@@ -53,8 +58,10 @@ class Blame:
         except RunFailed:
             return True
         pairs = ends.outputs(self._trial.want, got)
-        if self._seeks_nan:
-            return gives_new_nan(pairs)
+        return gives_new_nan(pairs) if self._seeks_nan else self._differ(pairs, ends)
+
+    def _differ(self, pairs: list[tuple[Array, Array | None]], ends: Ends) -> bool:
+        """Whether any output differs by more than rounding explains."""
         for i, (want, array) in enumerate(pairs):
             if i in ends.hidden:
                 continue
@@ -77,11 +84,19 @@ class Blame:
         return None
 
     def find(self, candidate: Model) -> Fault:
-        """Where the result gives NaN, a stage is wrong only if it does too."""
+        """Where the result gives NaN, a stage is wrong only if it does too.
+
+        A rewrite may move the last digits of any tensor, so one that does no more is not blamed.
+        """
+        feed = self._trial.feed
+        self._rounding = Rounding(self._reference, feed, self._exact, is_everywhere=True)
         ends, runtime = Ends(self._reference.graph, candidate.graph), candidate.runtime
         with suppress(RunFailed):
-            got = candidate.outputs(ends.forward(self._trial.feed))
-            self._seeks_nan = gives_new_nan(ends.outputs(self._trial.want, got))
+            pairs = ends.outputs(self._trial.want, candidate.outputs(ends.forward(feed)))
+            self._seeks_nan = gives_new_nan(pairs)
+            is_over_tolerance = not (self._is_quantized or self._fails)
+            if is_over_tolerance and not self._differ(pairs, ends):
+                return Fault(explanation=_GROWN_ROUNDING)
         try:
             if self._lossless and self.is_wrong(self._lossless[-1].after):
                 return self._bisect()

@@ -30,6 +30,8 @@ class Budget(NamedTuple):
     """In multiply-adds."""
     elements: float = math.inf
     """In the largest tensor whose size is open."""
+    ends: float = math.inf
+    """The elements of all open inputs and outputs, which are kept until the report is made."""
 
 
 def retyped(graph: Graph, inputs: Sequence[Value]) -> Iterator[tuple[Node, Node]]:
@@ -56,7 +58,8 @@ def fitted(graph: Graph, shapes: Shapes, budget: Budget) -> Graph | None:
     """
     inputs, nodes = inputs_shaped(graph, shapes), []
     opened = [math.prod(s) for s, old in zip(shapes, graph.inputs) if not old.is_static]
-    if max(opened, default=0) > budget.elements:
+    outputs, ends = set(graph.outputs), sum(opened)
+    if max(opened, default=0) > budget.elements or ends > budget.ends:
         return None
     pairs = (pair for s, old in zip(shapes, graph.inputs) for pair in zip(s, old.type.shape or s))
     longest = max((size for size, dim in pairs if size != dim), default=1)
@@ -71,6 +74,9 @@ def fitted(graph: Graph, shapes: Shapes, budget: Budget) -> Graph | None:
                 return None
             if all(value and value.is_static for value in (*old.inputs, *old.outputs)):
                 continue  # It costs the same at every size.
+            ends += 0 if outputs.isdisjoint(old.outputs) else _largest_output(node, longest)
+            if ends > budget.ends:
+                return None
             for part in flattened([node]):
                 work += _work(part, longest)
                 if work > budget.work or _largest_output(part, longest) > budget.elements:

@@ -15,11 +15,19 @@ from moco_nb.verify.ties import Axis, TieFinder, Ties, family_of
 
 _USUAL = (5, 1), (12, 2), (32, 3), (64, 2), (128, 1), (224, 2), (256, 1), (320, 2), (1, 1), (1, 2)
 """Pairs of a length and a batch size, tried in this order."""
-_LARGE = (160_000, 192_000), (16_000, 24_000), (2_000, 3_000), (480, 640), (160, 240), (40, 60)
+_LARGE = (
+    (160_000, 192_000),
+    (100_000, 120_000),
+    (16_000, 24_000),
+    (2_000, 3_000),
+    (480, 640),
+    (160, 240),
+    (40, 60),
+)
 """Round numbers, as real data has: a share of one is often whole, so rounding it goes wrong."""
 _USUAL_BUDGET = Budget(elements=2**27)
-_LARGE_BUDGET = Budget(work=2e10, elements=2**23)
-_LARGE_BATCH_BUDGET = Budget(work=5e8, elements=2**21)
+_LARGE_BUDGET = Budget(work=2e10, elements=2**25, ends=2**24)
+_LARGE_BATCH_BUDGET = Budget(work=5e8, elements=2**22, ends=2**21)
 _MOST_REFUSALS = 12
 _MOST_UNTIED_AXES = 12
 _MOST_ENLARGED_SIZES = 3
@@ -174,10 +182,11 @@ class SizeSearch:
             yield from self._first_taken(options, _USUAL_BUDGET)
 
     def _large(self, choice: _Choice) -> Iterator[Sizes]:
-        """All lengths together, then each alone, as large as the budget allows."""
+        """All lengths together, then each size alone, as large as the budget allows."""
         batches, lengths = _batches_and_lengths(choice.ties)
-        alone = [[size] for size in (lengths or batches)[:_MOST_ENLARGED_SIZES]]
-        for enlarged in [lengths, *alone] if len(lengths) > 1 else alone:
+        groups = [lengths] * (len(lengths) > 1)
+        groups += [[size] for size in (*lengths, *batches)[:_MOST_ENLARGED_SIZES]]
+        for enlarged in groups:
             ladder = (
                 choice.changed({size: pair[i % 2] for i, size in enumerate(enlarged)})
                 for pair in _LARGE
@@ -187,7 +196,8 @@ class SizeSearch:
                 for larger in ladder
                 if math.prod(larger.free.values()) > math.prod(choice.free.values())
             )
-            yield from self._first_taken(options, _LARGE_BUDGET if lengths else _LARGE_BATCH_BUDGET)
+            budget = _LARGE_BATCH_BUDGET if enlarged[0] in batches else _LARGE_BUDGET
+            yield from self._first_taken(options, budget)
 
 
 def _resized(shapes: Shapes, places: Sequence[Axis], size: int) -> Shapes:

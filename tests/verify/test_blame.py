@@ -67,6 +67,21 @@ def test_rounding_that_has_grown_is_no_nodes_fault():
     assert max(row.error for row in report.nodes.values()) > 1e-3
 
 
+def test_a_rule_that_only_rounds_is_not_blamed():
+    source = as_file(vocoder(leak=1))
+
+    @mn.rule("Sin")
+    def shift_the_phase(m):
+        return m.b.cos(m.b.sub(m.inputs[0], np.pi / 2))
+
+    try:
+        report = mn.convert(source, to="onnx").verify(per_node=True)
+    finally:
+        mn.remove_rule("shift_the_phase")
+    assert report.verdict == "differs"
+    assert not (report.fault.node or report.fault.rule)
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("is_foreign", [False, True])
 def test_a_large_model_is_compared_in_windows(seed, is_foreign, monkeypatch):

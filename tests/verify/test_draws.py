@@ -88,7 +88,7 @@ def test_large_sizes_stop_where_attention_would_be_too_costly():
         probes = drawn(as_file(one_op(build, [1, "t", 4])))[1]
         return max(feed["x0"].shape[1] for feed in probes)
 
-    assert longest(lambda b, x: b.tanh(x)) == 160_000
+    assert longest(lambda b, x: b.reduce_max(b.dense(x, b.const(sample([64, 4]))), [2])) == 160_000
     assert longest(lambda b, x: b.matmul(b.softmax(b.matmul(x, x, False, True)), x)) == 2_000
 
 
