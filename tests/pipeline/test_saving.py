@@ -131,6 +131,9 @@ def test_saving_to_what_is_no_path_is_refused(path):
 
 
 WITH_A_PATH = {
+    "source": mn.load,
+    "calibration": lambda path: mn.convert(examples.digits(), quantize="int8", calibration=path),
+    "samples": RESULT.verify,
     "info": lambda path: mn.load(examples.digits(), info=path),
     "customop": lambda path: mn.load(examples.digits(), customop=path),
     "picture": lambda path: RESULT.graph.show().save(path),
