@@ -166,7 +166,9 @@ class _Check:
         before, self._precision = precision_of(reference.graph), precision_of(candidate.graph)
         self._exact = self._criterion = criterion_for(before, before, [reference.graph])
         """What every stage must meet, unless it quantises."""
-        graphs = reference.graph, candidate.graph
+        graphs = [reference.graph, candidate.graph]
+        if isinstance(candidate, Converted) and self._precision == Precision.QUANTIZED:
+            graphs.append(candidate._lowered[0])
         if result is None:
             self._criterion = criterion_for(before, self._precision, graphs)
         elif "quantized" in result.stages:

@@ -14,7 +14,6 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import parameters
 from moco_nb.ir import Array, Node, TensorType, Value
 from moco_nb.ir.dtypes import value_range
-from moco_nb.ir.emitter import flattened
 from moco_nb.verify.models import Feed, Model
 
 _MEANT_CEILINGS = 1, 6
@@ -25,11 +24,9 @@ class Unsaturated:
     """The model in the interpreter, with floats where it has quantised activations."""
 
     def __init__(self, model: Model) -> None:
-        graph, widened, nodes = model.graph, dict[Value, Value](), []
+        graph, widened, nodes = model._lowered[0], dict[Value, Value](), []
         self._quantizers: dict[Value, Node] = {}
-        for node in flattened(graph.nodes):
-            if all(value.const for value in node.outputs):
-                continue
+        for node in graph.nodes:
             if node.op is ops.Quantize or any(value in widened for value in node.inputs):
                 for value in node.outputs:
                     if value.type.dtype in ("int8", "uint8", "int16", "uint16"):

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from moco_nb.canonical import ops
-from moco_nb.ir import Array, Graph, Value
-from moco_nb.ir.emitter import flattened
+from moco_nb.ir import Array, Graph
 from moco_nb.measures import Error, is_float, masked
 from moco_nb.verify.classes import Agreement, Head
 from moco_nb.verify.replays import Pair, Runs
+from moco_nb.verify.rounding import varying_with
 from moco_nb.verify.streams import state_positions
 
 
@@ -94,19 +93,9 @@ def fixed_outputs(graph: Graph) -> list[bool]:
             reached.update(node.outputs)
     if reached.isdisjoint(graph.outputs):
         return [False] * len(graph.outputs)
-    varying = _varying_with(graph.inputs, graph)
-    fed = _varying_with((v for i, v in enumerate(graph.inputs) if i not in state), graph)
+    varying = varying_with(graph.inputs, graph)
+    fed = varying_with((v for i, v in enumerate(graph.inputs) if i not in state), graph)
     return [
         value not in (fed if i in state.values() else varying)
         for i, value in enumerate(graph.outputs)
     ]
-
-
-def _varying_with(inputs: Iterable[Value], graph: Graph) -> set[Value]:
-    """The tensors that may depend on the values of these inputs, and not only on their shapes."""
-    varying = set(inputs)
-    for node in flattened(graph.nodes):
-        is_fed = node.op is not ops.ShapeOf and not varying.isdisjoint(node.inputs)
-        if is_fed or not node.op.is_canonical:
-            varying.update(value for value in node.outputs if not value.const)
-    return varying

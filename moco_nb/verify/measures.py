@@ -9,8 +9,7 @@ from typing import NamedTuple
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph
 from moco_nb.ir.emitter import flattened
-from moco_nb.measures import Error as Error
-from moco_nb.measures import is_float as is_float
+from moco_nb.measures import Error
 
 TOLERANCE = 1e-4
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -35,6 +35,16 @@ _LAYERS = "convolution", "linear", "recurrent"
 _ARITHMETIC = ops.Add, ops.Sub, ops.Mul, ops.Concat, ops.AvgPool, ops.ReduceMean
 
 
+def varying_with(inputs: Iterable[Value], graph: Graph) -> set[Value]:
+    """The tensors that may depend on the values of these inputs, and not only on their shapes."""
+    varying = set(inputs)
+    for node in flattened(graph.nodes):
+        is_fed = node.op is not ops.ShapeOf and not varying.isdisjoint(node.inputs)
+        if is_fed or not node.op.is_canonical:
+            varying.update(value for value in node.outputs if not value.const)
+    return varying
+
+
 def _is_sum(node: Node) -> bool:
     is_layer = node.op.family in ("convolution", "linear", "normalization")
     return is_layer or node.op in (ops.ReduceSum, ops.ReduceMean, ops.AvgPool)
@@ -56,10 +66,13 @@ def _jitter(graph: Graph, least: float, elsewhere: float, float64: float = 0) ->
     """Moves tensors by a random share: float32 sums by `least` or more, the rest as given."""
     sums = {node.output: node for node in flattened(graph.nodes) if _is_sum(node)}
     approximated = {node.output for node in flattened(graph.nodes) if node.op in _APPROXIMATED}
+    varying = varying_with(graph.inputs, graph)
     random, sizes = np.random.default_rng(0), dict[Value, int]()
 
     def observe(value: Value, array: Array) -> Array | None:
         sizes[value], share = array.size, elsewhere * (array.dtype == np.float32)
+        if value not in varying:  # Arithmetic on sizes has to be exact.
+            return None
         if array.dtype == np.float64:
             share = float64
         elif array.dtype == np.float32 and value in sums:
@@ -199,6 +212,8 @@ class _Spans:
             is_kernel = node.op.family in ("activation", "normalization") or node.op in _ARITHMETIC
             if grids.is_calibrated and (is_layer or is_kernel):
                 held.update(node.outputs)
+
+        held &= varying_with(graph.inputs, graph)
 
         def observe(value: Value, array: Array) -> Array | None:
             if value not in held or value not in self._spans:

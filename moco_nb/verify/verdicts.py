@@ -35,7 +35,8 @@ _CLEAN_DB, _CLEAN_KL = 35, 1e-3
 """A quantised output that is this close needs no simulation to pass."""
 _MARGIN_DB = 6
 """How much noisier than simulated rounding a quantised output may be."""
-_MARGIN = 10 ** (_MARGIN_DB / 10)
+_CALIBRATED_WEIGHTS_DB = 12
+"""A wider margin for weights that were rounded to suit real samples, as GPTQ rounds them."""
 _MOST_KL, _LEAST_TOP1 = 0.25, 0.95
 """Class scores fail past both. Such a divergence raises a perplexity by more than a quarter."""
 _STEADY_KL = 0.01
@@ -104,7 +105,7 @@ class Judge:
         is_right = self._criterion.accepts(self._error, is_float=False)
         if is_right and self._criterion.grids and self._rounded:
             real, honest = self._side_by_side(self._evidence.runs, self._rounded)
-            is_right = real.error.unequal <= _MARGIN * (honest.error.unequal + 1)
+            is_right = real.error.unequal <= 10 ** (_MARGIN_DB / 10) * (honest.error.unequal + 1)
         detail = f"{self._error.unequal:,} of {self._error.count:,} are unequal"
         return _MATCH if is_right else ("differs", detail)
 
@@ -136,13 +137,14 @@ class Judge:
         excess = self._excess(runs, self._rounded)
         if (excess or is_drawn) and (unsaturated := self._replays.unsaturated(self._position)):
             weights_alone = self._replays.with_rounded_weights(self._position)
-            if fault := self._excess(unsaturated, weights_alone):
+            if fault := self._excess(unsaturated, weights_alone, _CALIBRATED_WEIGHTS_DB):
                 return "differs", harm or excess or f"with exact activations, {fault}"
             # Saturation explains only what the interpreter shows too, and no runtime's fault.
             if excess and not self._excess(runs, self._replays.interpreted(self._position)):
                 if not is_drawn:
                     return "differs", f"{_MISCALIBRATED}, and {harm or excess}"
-                return ("inconclusive", _MISCALIBRATED) if harm else _MATCH
+                is_doubtful = harm or self._excess(unsaturated, weights_alone)
+                return ("inconclusive", _MISCALIBRATED) if is_doubtful else _MATCH
         if excess or not harm:
             return ("differs", harm or excess) if excess else _MATCH
         # Honest rounding did the harm, which may not matter on inputs that move the output more.
@@ -187,15 +189,15 @@ class Judge:
             others[i] for i in trials
         )
 
-    def _excess(self, runs: Runs, simulated: Runs) -> str:
+    def _excess(self, runs: Runs, simulated: Runs, margin_db: float = _MARGIN_DB) -> str:
         """How the runs are further from the source than the simulated ones, if they are."""
         shared = {trial: pair for trial, pair in runs.items() if trial in simulated}
         for trials in (shared, *self._quiet_half(shared)):
             real, honest = self._side_by_side({i: shared[i] for i in trials}, simulated)
             snr, honest_snr = real.error.snr, honest.error.snr
-            if snr < min(_CLEAN_DB, honest_snr - _MARGIN_DB):
+            if snr < min(_CLEAN_DB, honest_snr - margin_db):
                 return f"it is {min(honest_snr, 99) - snr:.0f} dB noisier than rounding explains"
-            if real.classes.kl > _MARGIN * honest.classes.kl + _CLEAN_KL:
+            if real.classes.kl > 10 ** (margin_db / 10) * honest.classes.kl + _CLEAN_KL:
                 return "it diverges more than rounding explains"
         return ""
 

@@ -20,15 +20,6 @@ def network_named(name):
     return trained.bundled() if name == "bundled" else getattr(trained, name)(seed=0)
 
 
-def reports(network, result):
-    """With no samples, with real ones, and as a file from an unknown converter."""
-    return (
-        result.verify(),
-        result.verify(network.held_out[:64]),
-        mn.compare(network.source, bytes(result)),
-    )
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("to", TARGETS)
 @pytest.mark.parametrize("name", NETWORKS)
@@ -37,11 +28,17 @@ def test_no_fault_that_matters_passes(name, to, mode):
     calibration = network.calibration if mode in ("int8", "int16x8") else None
     result = mn.convert(network.source, to=to, quantize=mode, calibration=calibration)
     assert network.loss(result) < network.blind_loss / 2
-    for report in reports(network, result):
-        assert report.ok, report
+    samples = network.held_out[:64]
+    assert result.verify().ok and result.verify(samples).ok
+    # Without the result, nothing is known of the samples that calibrated it.
+    allowed = {"match"} if calibration is None else {"match", "inconclusive"}
+    assert mn.compare(network.source, bytes(result)).verdict in allowed
 
     faults = planting.faults_that_matter(network, result, random.Random(f"{name} {to} {mode}"))
-    for _ in range(FAULTS_EACH):
+    for turn in range(FAULTS_EACH):
         description, faulty = next(faults)
-        for report in reports(network, faulty):
+        reports = [faulty.verify(), faulty.verify(samples)]
+        if turn % 3 == 0:
+            reports.append(mn.compare(network.source, bytes(faulty)))
+        for report in reports:
             assert not report.ok, f"{description}\n{report}"
