@@ -48,7 +48,7 @@ class Comparison:
         self.pairs: list[list[Pair]] = [[] for _ in graph.outputs]
         """For each output, what both models gave in each trial in which the shapes agreed."""
         self._worst_error = -1.0
-        self._replays = self._new_replays()
+        self._rows: list[OutputRow] | None = None
         axes = channel_axes(graph)
         self._evidence = [
             Evidence(Tally(head, axes), is_fixed)
@@ -59,14 +59,12 @@ class Comparison:
         """With `in_a_row`, each model takes its own state from each call to the next."""
         for trial, got in self._results(list(feeds), in_a_row):
             self._judge(trial, got)
-        self._replays = self._new_replays()
 
     def probe(self, feeds: Iterable[Feed]) -> None:
         """Runs edge cases, such as zeros. They count against an output, but never for it."""
         for trial, got in self._results(list(feeds), in_a_row=False):
             self._judge(trial, got, is_probe=True)
             self.probes += 1
-        self._replays = self._new_replays()
 
     def _results(self, feeds: list[Feed], in_a_row: bool) -> list[tuple[Trial, list[Array]]]:
         """The reference goes first through them all, as its process can hold one model open."""
@@ -118,6 +116,7 @@ class Comparison:
             evidence, size = self._evidence[i], math.inf
             if i in self.ends.hidden or (is_probe and self._passes_probe(evidence, want, array)):
                 continue
+            self._rows = None
             if array is None:
                 evidence.mismatch = "the result has no such output"
             elif array.shape != want.shape:
@@ -157,20 +156,17 @@ class Comparison:
             other._judge(trial, model.outputs(ends.forward(trial.feed)))
         return any(row.verdict == "differs" for row in other.rows())
 
-    def _new_replays(self) -> Replays:
-        models = self.reference, self.candidate
-        return Replays(*models, self.ends, self.trials, self.criterion.grids, self.is_drawn)
-
     def rows(self) -> list[OutputRow]:
+        graph = self.reference.graph
+        shown = [i for i in range(len(graph.outputs)) if i not in self.ends.hidden]
         if self.failure:
-            return [
-                OutputRow(name, "failed", detail=self.failure)
-                for i, name in enumerate(self.reference.graph.output_names)
-                if i not in self.ends.hidden
+            return [OutputRow(graph.output_names[i], "failed", detail=self.failure) for i in shown]
+        if self._rows is None:
+            models = self.reference, self.candidate
+            has_one_feed = len(self.trials) - self.probes == 1
+            replays = Replays(*models, self.ends, self.trials, self.criterion.grids, self.is_drawn)
+            self._rows = [
+                Judge(graph, i, self._evidence[i], self.criterion, replays).row(has_one_feed)
+                for i in shown
             ]
-        graph, has_one_feed = self.reference.graph, len(self.trials) - self.probes == 1
-        return [
-            Judge(graph, i, evidence, self.criterion, self._replays).row(has_one_feed)
-            for i, evidence in enumerate(self._evidence)
-            if i not in self.ends.hidden
-        ]
+        return self._rows
