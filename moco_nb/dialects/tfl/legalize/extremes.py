@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.dialects.tfl.dialect import tfl
@@ -41,9 +40,6 @@ class _Tested(NamedTuple):
 
     for_infinity: set[Value]
     for_nan: set[Value]
-
-
-_TESTED: WeakKeyDictionary[Graph, _Tested] = WeakKeyDictionary()
 
 
 def _with_negative_infinity(b: Builder, x: Value) -> Value:
@@ -119,12 +115,13 @@ def nan_for_test(m: Match) -> Replacement:
 
 
 def _tested(graph: Graph) -> _Tested:
-    if graph not in _TESTED:
-        _TESTED[graph] = _Tested(set(), set())
+    if _tested not in graph.findings:
+        graph.findings[_tested] = _Tested(set(), set())
         for test in graph.nodes:
             if test.op in _TESTS:
-                _add_tested(graph, test, _TESTED[graph])
-    return _TESTED[graph]
+                _add_tested(graph, test, graph.findings[_tested])
+    tested: _Tested = graph.findings[_tested]
+    return tested
 
 
 def _add_tested(graph: Graph, test: Node, tested: _Tested) -> None:
