@@ -16,7 +16,7 @@ from moco_nb.verify.ends import Ends, real, stored
 from moco_nb.verify.jobs import RunFailed
 from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
-from moco_nb.verify.pairing import Pair, arranged_like, paired_tensors
+from moco_nb.verify.pairing import Pair, Window, arranged_like, paired_tensors
 from moco_nb.verify.report import Fault, NodeRow, quoted
 from moco_nb.verify.rounding import Rounding
 from moco_nb.verify.streams import Trial
@@ -24,6 +24,7 @@ from moco_nb.verify.windows import windows
 
 _MOST_WINDOWS = 16
 _MOST_COVERED = 64
+_DWARFED = 0.01
 _MOST_PASSES = 8
 """Parting errors may compute each node this many times on average, where few tensors pair."""
 
@@ -95,23 +96,29 @@ class NodeComparison:
         self._seeks_nan = gives_new_nan(self._ends.outputs(first.want, got))
         self._steps_left = _MOST_PASSES * len(self._order) * len(trials)
         planned = windows(*models, first.feed, self._is_foreign)
-        held: list[dict[Value, Pair]] = [{} for _ in trials]
         for count, window in enumerate(planned, 1):
-            later = [value for other in planned[count:] for value in other.ours]
-            twins: dict[Value, Value] = {}
-            for i, trial in enumerate(trials):
-                new = paired_tensors(
-                    *models, trial.feed, window, twins, self._criterion, self._is_foreign
-                )
-                self._measure(trial.feed, new, held[i] | new, is_large=len(planned) > 1)
-                held[i] |= new
-                held[i] = {value: held[i][value] for value in self._span(later, held[i]).edge}
-                del new
+            self._compare_window(window, trials, is_large=len(planned) > 1)
             fault = self._criterion.min_snr is None and self.first_fault(failing)
-            if later and (count == _MOST_WINDOWS or (fault and fault.node)):
+            if count < len(planned) and (count == _MOST_WINDOWS or (fault and fault.node)):
                 last = quoted(window.ours[-1].name)
                 self.notes.append(f"The model is large, so nodes after {last} were not compared.")
                 break
+
+    def _compare_window(self, window: Window, trials: Sequence[Trial], is_large: bool) -> None:
+        """Earlier tensors that it reads are fetched again, as each run may round differently."""
+        earlier = {v: self._measured[v].other for v in self._span(window.ours, self._measured).edge}
+        whole = Window(
+            [*earlier, *window.ours], list(dict.fromkeys([*earlier.values(), *window.theirs]))
+        )
+        models, twins = (self._reference, self._candidate, self._ends), dict[Value, Value]()
+        for trial in trials:
+            known = paired_tensors(
+                *models, trial.feed, whole, twins, self._criterion, self._is_foreign
+            )
+            self._measure(
+                trial.feed, {v: known[v] for v in known if v not in earlier}, known, is_large
+            )
+            known.clear()  # The next run needs the memory.
 
     def _measure(
         self, feed: Feed, new: Mapping[Value, Pair], known: Mapping[Value, Pair], is_large: bool
@@ -252,6 +259,12 @@ class NodeComparison:
             self._covered(value),
         )
 
+    def _is_cause(self, value: Value) -> bool:
+        """An error of a node's own causes nothing if the one that it inherits dwarfs it."""
+        measured = self._measured[value]
+        is_dwarfed = measured.own.noise < _DWARFED * measured.inherited.noise
+        return self._differs(value) and self._is_own(value) and not is_dwarfed
+
     def _is_damaged(self, value: Value) -> bool:
         if self._seeks_nan:
             return self._measured[value].has_new_nan
@@ -275,7 +288,7 @@ class NodeComparison:
         if not (suspects := self._suspects(failing)):
             return None
         first = self._graph.producers[suspects[0]]
-        erring = (value for value in suspects if self._differs(value) and self._is_own(value))
+        erring = filter(self._is_cause, suspects)
         if self._seeks_nan:
             culprit = suspects[0]
         elif (found := next(erring, None)) is not None:
