@@ -168,7 +168,7 @@ class _Check:
         """What every stage must meet, unless it quantises."""
         graphs = [reference.graph, candidate.graph]
         if isinstance(candidate, Converted) and self._precision == Precision.QUANTIZED:
-            graphs.append(candidate._lowered[0])
+            graphs.append(candidate.canonical)
         if result is None:
             self._criterion = criterion_for(before, self._precision, graphs)
         elif "quantized" in result.stages:

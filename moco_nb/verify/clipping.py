@@ -24,7 +24,7 @@ class Unsaturated:
     """The model in the interpreter, with floats where it has quantised activations."""
 
     def __init__(self, model: Model) -> None:
-        graph, widened, nodes = model._lowered[0], dict[Value, Value](), []
+        graph, widened, nodes = model.canonical, dict[Value, Value](), []
         self._quantizers: dict[Value, Node] = {}
         for node in graph.nodes:
             if node.op is ops.Quantize or any(value in widened for value in node.inputs):

@@ -83,6 +83,11 @@ class Model:
             graph = infer(graph)
         return _live_part(graph), dict(zip(graph.producers, self.graph.producers))
 
+    @property
+    def canonical(self) -> Graph:
+        """The part of the graph that its outputs need, in Canonical."""
+        return self._lowered[0]
+
     def interpret(self, feed: Feed, observe: interpreter.Observer | None = None) -> list[Array]:
         """`observe` is given the values of `self.graph`, among others."""
         try:
