@@ -292,6 +292,8 @@ class _Check:
             outputs.run(draws.spare())
         self._probe(draws)
         self._notes += draws.notes
+        if (grids := self._criterion.grids) and grids.is_calibrated and self._exact.grids is None:
+            self._notes.append("Only real samples can show that the calibrated ranges are right.")
         return "seeded input"
 
     def _draws(self) -> Draws:

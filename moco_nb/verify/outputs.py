@@ -109,7 +109,11 @@ class Comparison:
     def _judge(self, trial: Trial, got: list[Array], is_probe: bool = False) -> None:
         number = len(self.trials)
         self.trials.append(trial)
-        rounding = Rounding(self.reference, trial.feed, self.criterion, self.is_drawn)
+        # A model that has proved sensitive to its sums may be as sensitive to any other rounding.
+        is_everywhere = bool(self.unstable)
+        rounding = Rounding(
+            self.reference, trial.feed, self.criterion, self.is_drawn, is_everywhere
+        )
         if self.ends.guessed:
             self.ends.rematch(trial.want, got)
         for i, (want, array) in enumerate(self.ends.outputs(trial.want, got)):

@@ -46,8 +46,12 @@ class Replays:
         return self._runs(self._with_rounded_weights, output)
 
     def unsaturated(self, output: int) -> Runs:
-        """The source, and the result as it would be if its activations were floats."""
+        """The source, and the result as it would be if no activation were clipped."""
         return self._against_source(self._unsaturated, output)
+
+    def with_exact_activations(self, output: int) -> Runs:
+        """The source, and the result as it would be if only its weights were quantised."""
+        return self._against_source(self._with_exact_activations, output)
 
     def interpreted(self, output: int) -> Runs:
         """The source, and the result as the interpreter runs it."""
@@ -86,11 +90,18 @@ class Replays:
 
     @cached_property
     def _unsaturated(self) -> list[list[Array]]:
+        return self._widened(rounds=True)
+
+    @cached_property
+    def _with_exact_activations(self) -> list[list[Array]]:
+        return self._widened(rounds=False)
+
+    def _widened(self, rounds: bool) -> list[list[Array]]:
         """Nothing unless the result alone has calibrated ranges."""
         is_calibrated = self._grids and self._grids.is_calibrated
         if not is_calibrated or precision_of(self._reference.graph) == Precision.QUANTIZED:
             return []
-        return self._results(Unsaturated(self._candidate).outputs)
+        return self._results(Unsaturated(self._candidate, rounds).outputs)
 
     @cached_property
     def _interpreted(self) -> list[list[Array]]:

@@ -23,6 +23,8 @@ Simulation = list[tuple[list[Array], list[Array]]]
 _MARGIN = 4
 _PER_TERM, _LEAST, _MOST = 3e-8, 1e-6, 3e-5
 """The share by which adding in another order may move a float32 sum."""
+_PER_LONG_TERM, _MOST_LONG = 1e-9, 1e-3
+"""A sum of millions of terms, added one by one, moves further still."""
 _LAST_DIGITS = 2.4e-7
 """Two units in the last place of a float32."""
 _APPROXIMATED = ops.Sigmoid, ops.Tanh, ops.Erf, ops.Gelu, ops.Elu, ops.Softplus
@@ -77,7 +79,8 @@ def _jitter(graph: Graph, least: float, elsewhere: float, float64: float = 0) ->
             share = float64
         elif array.dtype == np.float32 and value in sums:
             terms = sizes.get(sums[value].inputs[0], 0) / max(array.size, 1)
-            share = np.clip(_PER_TERM * terms, least, _MOST)
+            most = np.clip(_PER_LONG_TERM * terms, _MOST, _MOST_LONG)
+            share = np.clip(_PER_TERM * terms, least, most)
         if array.dtype == np.float32 and value in approximated:
             shifts = random.uniform(-1, 1, array.shape) * _APPROXIMATION / _MARGIN
             return np.asarray(array + shifts, np.float32)

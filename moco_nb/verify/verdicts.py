@@ -20,7 +20,7 @@ Finding = tuple[Verdict, str]
 
 _MATCH: Finding = "match", ""
 _HARDLY_VARIES: Finding = "inconclusive", "it varies too little here to be told from rounding"
-_MISCALIBRATED = "its calibrated ranges do not suit these inputs"
+_CLIPS = "these inputs take tensors past their calibrated ranges"
 _ROUNDING_STEPS = 2.5
 
 _FINE_TOLERANCES = 30
@@ -135,22 +135,34 @@ class Judge:
         if not harm and all(map(_is_clean, (self._tally, *quiet))):
             return _MATCH
         excess = self._excess(runs, self._rounded)
-        if (excess or is_drawn) and (unsaturated := self._replays.unsaturated(self._position)):
-            weights_alone = self._replays.with_rounded_weights(self._position)
-            if fault := self._excess(unsaturated, weights_alone, _CALIBRATED_WEIGHTS_DB):
-                return "differs", harm or excess or f"with exact activations, {fault}"
-            # Saturation explains only what the interpreter shows too, and no runtime's fault.
-            if excess and not self._excess(runs, self._replays.interpreted(self._position)):
-                if not is_drawn:
-                    return "differs", f"{_MISCALIBRATED}, and {harm or excess}"
-                is_doubtful = harm or self._excess(unsaturated, weights_alone)
-                return ("inconclusive", _MISCALIBRATED) if is_doubtful else _MATCH
+        if (excess or is_drawn) and (finding := self._of_calibrated(harm, excess)):
+            return finding
         if excess or not harm:
             return ("differs", harm or excess) if excess else _MATCH
         # Honest rounding did the harm, which may not matter on inputs that move the output more.
         is_steady = self._classes.holds_probabilities and self._classes.kl < _STEADY_KL
         is_buried = self._error.snr < min_snr <= self._error.ratios()["whole"].snr
         return _HARDLY_VARIES if is_buried and (is_drawn or is_steady) else ("differs", harm)
+
+    def _of_calibrated(self, harm: str, excess: str) -> Finding | None:
+        """Parts the error of a calibrated result's weights from that of clipping, if it can."""
+        replays, position = self._replays, self._position
+        if not (exact := replays.with_exact_activations(position)):
+            return None
+        weights_alone = replays.with_rounded_weights(position)
+        if fault := self._excess(exact, weights_alone, _CALIBRATED_WEIGHTS_DB):
+            return "differs", harm or excess or f"with exact activations, {fault}"
+        # An excess that the interpreter does not show is the runtime's doing.
+        if not excess or self._excess(self._evidence.runs, replays.interpreted(position)):
+            return None
+        is_clipping = not self._excess(
+            replays.unsaturated(position), self._rounded, _CALIBRATED_WEIGHTS_DB
+        )
+        if not replays.is_drawn:
+            return ("differs", f"{_CLIPS}, and {harm or excess}") if is_clipping else None
+        if is_clipping and not (harm or self._excess(exact, weights_alone)):
+            return _MATCH
+        return "inconclusive", "its calibrated ranges do not suit random inputs"
 
     def _harm(self, min_snr: float) -> str:
         """What makes the output unfit for use, whether or not rounding is the cause."""

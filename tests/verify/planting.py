@@ -88,6 +88,15 @@ def wrong_scale(node, random):
     return _with_operand(node, old, new)
 
 
+def wrong_activation_scale(node, random):
+    """A TFLite tensor gets a range that is far too narrow or too wide."""
+    if not (grid := node.output.type.quantization):
+        return None
+    grid = grid._replace(scales=(grid.scales[0] * random.choice([0.25, 0.5, 16, 64]),))
+    output = Value(TensorType.of(node.output.dtype, node.output.shape, grid), node.output.name)
+    return node.replace(outputs=(output, *node.outputs[1:]))
+
+
 def swapped_operands(node, _):
     first, second, *rest = *node.inputs, None, None
     if not (first and second and first.type.shape == second.type.shape):
@@ -119,6 +128,7 @@ KINDS = (
     wrong_weight,
     wrong_weight_axis,
     wrong_scale,
+    wrong_activation_scale,
     swapped_operands,
     wrong_axis,
 )
@@ -129,8 +139,9 @@ def planted(result, kind, random):
     graph = result.graph
     for node in random.sample(graph.nodes, len(graph.nodes)):
         if changed := kind(node, random):
-            history = copy.copy(result.history)
+            history, renamed = copy.copy(result.history), dict(zip(node.outputs, changed.outputs))
             nodes = [changed if other is node else other for other in graph.nodes]
+            nodes = [n.replace(inputs=tuple(renamed.get(v, v) for v in n.inputs)) for n in nodes]
             history.graph = graph.replace(nodes=nodes)
             return mn.Result(history, result.options), node
     return None, None

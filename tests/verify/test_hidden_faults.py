@@ -160,7 +160,7 @@ def test_saturation_is_a_fault_on_real_samples_but_not_on_random_ones():
     result = mn.convert(source, quantize="int8", calibration=calibration)
     assert mn.compare(source, bytes(result)).verdict in ("match", "inconclusive")
     report = result.verify(np.random.default_rng(0).random((50, 3)))
-    assert report.verdict == "differs" and "ranges do not suit" in str(report)
+    assert report.verdict == "differs" and "past their calibrated ranges" in str(report)
 
 
 def test_a_channel_with_a_large_offset_is_not_taken_for_a_mask():

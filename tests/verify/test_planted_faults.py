@@ -38,7 +38,8 @@ def test_no_fault_that_matters_passes(name, to, mode):
     for turn in range(FAULTS_EACH):
         description, faulty = next(faults)
         reports = [faulty.verify(), faulty.verify(samples)]
-        if turn % 3 == 0:
+        # Random inputs alone cannot show that a range is too narrow for real ones.
+        if turn % 3 == 0 and not description.startswith("wrong_activation_scale"):
             reports.append(mn.compare(network.source, bytes(faulty)))
         for report in reports:
             assert not report.ok, f"{description}\n{report}"
