@@ -165,11 +165,8 @@ class NodeComparison:
         self, value: Value, feed: Feed, known: Mapping[Value, Pair], axes: Sequence[int]
     ) -> None:
         """The inherited error is what the source's ops make of the errors in their inputs."""
-        (nodes, edge), pair, measured = (
-            self._span([value], known),
-            known[value],
-            self._measured[value],
-        )
+        nodes, edge = self._span([value], known)
+        pair, measured = known[value], self._measured[value]
         self._steps_left -= len(nodes)
         step = Model(Graph([*self._graph.inputs, *edge], nodes, [value]))
 

@@ -9,7 +9,7 @@ import moco_nb as mn
 from moco_nb.verify import sizes
 from moco_nb.verify.draws import Draws
 from moco_nb.verify.ends import Ends
-from moco_nb.verify.models import source_of
+from moco_nb.verify.loaded import source_of
 from tests.onnx_import.models import parse
 from tests.support import sample
 from tests.verify.models import as_file, one_op

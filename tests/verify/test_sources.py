@@ -16,6 +16,7 @@ from tests.tensorflow.test_shared_variables import Amplifier
 from tests.tensorflow.test_stubs import DETECTION, HEADS, OPTIONS, marked
 from tests.tflite_import import files
 from tests.tflite_import.test_state import FUSED
+from tests.verify.models import as_file, one_op
 
 v1 = tf.compat.v1
 
@@ -163,6 +164,17 @@ def test_a_state_that_the_import_loses_is_found(source):
     assert (report.reference, report.outputs[0].verdict) == ("LiteRT", "differs")
 
 
+@pytest.mark.parametrize("source", STATEFUL, ids=["variable", "LSTM", "RNN", "SVDF"])
+def test_a_frozen_state_starts_afresh_in_litert(source):
+    assert_matches(mn.convert(source, to="onnx", state="frozen"), "LiteRT")
+
+
+def test_a_source_whose_arrays_no_runtime_takes_is_interpreted():
+    source = as_file(one_op(lambda b, x: b.cast(x, "float32"), [4], dtype="bfloat16"))
+    report = mn.convert(source, to="onnx").verify()
+    assert report.ok and not report.is_import_checked
+
+
 def test_a_saved_models_variable_goes_from_call_to_call_in_tensorflow(tmp_path):
     module = tf.Module()
     module.total = tf.Variable([1.0, 2.0], name="total")
@@ -171,6 +183,7 @@ def test_a_saved_models_variable_goes_from_call_to_call_in_tensorflow(tmp_path):
     tf.saved_model.save(module, tmp_path, module.f)
     graph = mn.load(tmp_path)
     assert_matches(mn.convert(graph, to="onnx"), "TensorFlow")
+    assert_matches(mn.convert(tmp_path, to="onnx", state="frozen"), "TensorFlow")
     stuck = graph.replace(outputs=[graph.outputs[0], graph.inputs[1]])
     assert mn.convert(stuck, to="onnx").verify().outputs[0].verdict == "differs"
 
