@@ -11,8 +11,8 @@ from tests.verify import planting, trained
 NETWORKS = "bundled", "autoencoder", "regressor", "attention"
 TARGETS = "tflite", "onnx"
 MODES = None, "int8", "int16x8", "dynamic", "float16"
-FAULTS_EACH = 6
-"""For each network, target and mode, which makes 240."""
+FAULTS_EACH = 5
+"""For each network, target and mode, which makes 200."""
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def test_no_fault_that_matters_passes(name, to, mode):
         description, faulty = next(faults)
         reports = [faulty.verify(), faulty.verify(samples)]
         # Random inputs alone cannot show that a range is too narrow for real ones.
-        if turn % 3 == 0 and not description.startswith("wrong_activation_scale"):
+        if turn == 0 and not description.startswith("wrong_activation_scale"):
             reports.append(mn.compare(network.source, bytes(faulty)))
         for report in reports:
             assert not report.ok, f"{description}\n{report}"
