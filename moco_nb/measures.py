@@ -18,8 +18,8 @@ FEWEST_ROWS = 8
 """Fewer values than this say too little about how one channel varies."""
 _RESOLUTION = 1e-12
 """Variation under this share of a tensor's power is only the rounding of float32."""
-_MASK_EXPONENT, _MASK_GAP = 14, 6
-"""Masks are at least 2**13, and six or more empty octaves part them from the other elements."""
+_LEAST_MASK, _MASK_GAP = 2**13, 6
+"""Masks are at least this large, and so many empty octaves part them from the other elements."""
 _MOST_COLORS = 4
 _RUINED_SHARE = 10**-0.1
 """A channel is ruined when its noise has this share of its signal's power: a ratio of 1 dB."""
@@ -69,9 +69,13 @@ class _Moments:
         self.mean, self.squares = np.zeros((2, width))
 
     def add(self, rows: Array) -> None:
-        mean, total = rows.mean(axis=0, dtype=float), self.count + len(rows)
+        mean, total = rows[0].astype(float), self.count + len(rows)
         if len(rows) > 1:
-            self.squares += _squares(rows - mean.astype(rows.dtype))
+            # Sums about the first row keep their digits, whatever offset the rows share.
+            offsets = rows - rows[0]
+            sums = np.einsum("ij->j", offsets).astype(float)
+            self.squares += np.maximum(_squares(offsets) - sums**2 / len(rows), 0)
+            mean += sums / len(rows)
         shift = mean - self.mean
         self.squares += shift**2 * (self.count * len(rows) / total)
         self.mean += shift * (len(rows) / total)
@@ -110,11 +114,11 @@ class Columns:
 
 def masked(want: Array) -> Array | None:
     """Where a tensor holds a mask such as -1e9, far beyond its other elements, if anywhere."""
-    if max(want.max(), -want.min()) < 2 ** (_MASK_EXPONENT - 1):
+    if max(want.max(), -want.min()) < _LEAST_MASK:
         return None
     exponents = np.frexp(want)[1]
     octaves = np.unique(exponents[want != 0])
-    after_gap = octaves[1:][(np.diff(octaves) > _MASK_GAP) & (octaves[1:] >= _MASK_EXPONENT)]
+    after_gap = octaves[1:][(np.diff(octaves) > _MASK_GAP) & (octaves[1:] > math.log2(_LEAST_MASK))]
     return exponents >= after_gap[0] if after_gap.size else None
 
 
@@ -126,6 +130,8 @@ def _signal_and_error(want: Array, got: Array, finds_masks: bool) -> tuple[Array
     is_narrow = all(x.dtype.kind not in "iu" and x.itemsize <= 4 for x in (want, got))
     want, got = (np.asarray(x, np.float32 if is_narrow else float) for x in (want, got))
     error = np.asarray(got - want)
+    if max(want.max(), -want.min()) < _LEAST_MASK:
+        return want, _without_nan(error)
     is_live = np.isfinite(want)
     if not is_live.all():
         # A mask of minus infinity is lost if the element comes back among the others.
@@ -139,7 +145,11 @@ def _signal_and_error(want: Array, got: Array, finds_masks: bool) -> tuple[Array
         error = np.where(is_mask, error / want * np.abs(want[is_live]).max(), error)
     if not is_live.all() and is_live.any():
         want = np.where(is_live, want, want[is_live].mean(dtype=float).astype(want.dtype))
-    return want, np.where(np.isnan(error), np.inf, error) if np.isnan(error.sum()) else error
+    return want, _without_nan(error)
+
+
+def _without_nan(error: Array) -> Array:
+    return np.where(np.isnan(error), np.inf, error) if np.isnan(error.max()) else error
 
 
 def squared_error(want: Array, got: Array) -> float:
@@ -195,8 +205,9 @@ class Noise:
             columns.add(rows, errors)
         self._across[key] = columns
         self.noise = sum(float(c.noise.sum()) for c in self._across.values())
-        # The colours of an image may rightly be equal.
-        if rows.shape[1] > (_MOST_COLORS if want.ndim > 3 else 1):
+        # The colours of an image may rightly be equal, and inner feature maps hold no scores.
+        is_row = want.ndim <= 3 or (self._by_sample and rows.shape[1] > _MOST_COLORS)
+        if is_row and rows.shape[1] > 1:
             _entry(self._within, rows.shape[1], rows.shape[1]).add(_centred(rows), _centred(errors))
         if self._by_sample and want.ndim > 2:
             columns = _entry(self._samples, want.shape[1:], want[0].size)
