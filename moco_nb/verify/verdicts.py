@@ -27,6 +27,8 @@ _FINE_TOLERANCES = 30
 """In float, the noise in what varies may be this many tolerances of that variation."""
 _FLOAT_FLOOR = 1e-6
 """Kernels for functions such as tanh and erf err by nearly this much, however small the result."""
+_SMALL_OUTPUT = 0.1
+"""For an output whose largest magnitude is under this, the floor falls in proportion."""
 _FLOAT_MARGIN = 64
 """The factor by which float noise may have more power than simulated rounding."""
 _BURIED_DB = 10
@@ -114,7 +116,10 @@ class Judge:
         share = _FINE_TOLERANCES * self._criterion.tolerance
         if self._criterion.min_snr is not None:
             share = max(share, 10 ** (-self._criterion.min_snr / 20))
-        floor, nothing = _FLOAT_FLOOR * min(self._error.largest, 1), self._tally.like([])
+        floor, nothing = (
+            _FLOAT_FLOOR * min(self._error.largest / _SMALL_OUTPUT, 1),
+            self._tally.like([]),
+        )
         if not _fine_fault(self._tally, nothing, share, floor):
             return _MATCH
         if self._rounded:

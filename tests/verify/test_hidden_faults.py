@@ -8,6 +8,7 @@ from moco_nb import examples
 from moco_nb.measures import Noise
 from tests.support import run_onnx, run_tflite
 from tests.verify.models import as_file, one_op
+from tests.verify.test_display import svg_of
 
 
 def normal(*shape, seed=0):
@@ -202,5 +203,6 @@ def test_the_headline_says_when_the_import_was_not_checked():
     report = mn.compare(graph, mn.convert(graph))
     assert report.ok and not report.is_import_checked
     assert str(report).startswith("The outputs match, but the import was not checked.")
+    assert "the import was not checked" in svg_of(report)
     assert "import" not in mn.convert(graph).verify().headline
     assert "import" not in mn.convert(linear(normal(2, 3))).verify().headline
