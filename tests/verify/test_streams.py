@@ -57,3 +57,13 @@ def test_labels_score_a_stream_without_its_state():
         mn.convert(accumulator()).verify(FRAMES, labels=1 - totals[1:], metric="mae").quality
     )
     assert quality.after.value == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
+@pytest.mark.parametrize("io_dtype", [None, "int8"])
+def test_a_calibrated_state_survives_calls_in_a_row(to, io_dtype):
+    result = mn.convert(
+        accumulator(), to=to, quantize="int8", calibration=FRAMES, io_dtype=io_dtype
+    )
+    for report in (result.verify(), result.verify(FRAMES)):
+        assert report.ok and report.outputs[0].snr > 25, report
