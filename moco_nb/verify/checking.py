@@ -181,6 +181,7 @@ class _Check:
             self._criterion = Criterion(tolerance, settings.min_snr)
             self._exact = self._criterion if is_exact else self._exact
         self._outputs = Comparison(reference, candidate, self._ends, self._criterion)
+        self._outputs.quantized = result.stages.get("quantized") if result else None
         self._tasks = quality.tasks(settings.labels, settings.metric, reference.graph)
         self._has_state = bool(state_positions(reference.graph))
 

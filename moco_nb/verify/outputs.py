@@ -35,6 +35,8 @@ class Comparison:
         self.criterion = criterion
         self.is_drawn = False
         """Whether the inputs are random, and so unlike those that the model was made for."""
+        self.quantized: Graph | None = None
+        """That stage of the candidate's conversion, if it is known."""
         self.trials: list[Trial] = []
         self.worst: Trial | None = None
         """The one with the largest error."""
@@ -168,7 +170,9 @@ class Comparison:
         if self._rows is None:
             models = self.reference, self.candidate
             has_one_feed = len(self.trials) - self.probes == 1
-            replays = Replays(*models, self.ends, self.trials, self.criterion.grids, self.is_drawn)
+            replays = Replays(
+                *models, self.ends, self.trials, self.criterion.grids, self.is_drawn, self.quantized
+            )
             self._rows = [
                 Judge(graph, i, self._evidence[i], self.criterion, replays).row(has_one_feed)
                 for i in shown

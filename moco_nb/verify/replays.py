@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moco_nb.ir import Array
+from moco_nb.ir import Array, Graph
 from moco_nb.verify.clipping import Unsaturated
 from moco_nb.verify.ends import Ends, real
 from moco_nb.verify.jobs import RunFailed
@@ -33,7 +33,10 @@ class Replays:
         trials: Sequence[Trial],
         grids: Grids | None,
         is_drawn: bool,
+        quantized: Graph | None,
     ) -> None:
+        """`quantized` is that stage of the candidate's conversion, if it is known."""
+        self._quantized = quantized
         self._reference, self._candidate, self._ends = reference, candidate, ends
         self._trials, self._grids, self.is_drawn = trials, grids, is_drawn
 
@@ -57,9 +60,17 @@ class Replays:
         """The source, and the result as the interpreter runs it."""
         return self._against_source(self._interpreted, output)
 
-    def _against_source(self, results: list[list[Array]], output: int) -> Runs:
+    def as_quantized(self, output: int) -> Runs:
+        """The source, and the result as the quantiser left it, before it was made a file."""
+        if self._quantized is None:
+            return {}
+        return self._against_source(self._as_quantized, output, self._stage_ends)
+
+    def _against_source(
+        self, results: list[list[Array]], output: int, ends: Ends | None = None
+    ) -> Runs:
         runs = zip(self._trials, results)
-        pairs = (self._ends.outputs(trial.want, got)[output] for trial, got in runs)
+        pairs = ((ends or self._ends).outputs(trial.want, got)[output] for trial, got in runs)
         return {
             trial: (want, got)
             for trial, (want, got) in enumerate(pairs)
@@ -107,9 +118,21 @@ class Replays:
     def _interpreted(self) -> list[list[Array]]:
         return self._results(self._candidate.interpret)
 
-    def _results(self, run: Callable[[Feed], list[Array]]) -> list[list[Array]]:
+    @cached_property
+    def _stage_ends(self) -> Ends:
+        assert self._quantized
+        return Ends(self._reference.graph, self._quantized)
+
+    @cached_property
+    def _as_quantized(self) -> list[list[Array]]:
+        assert self._quantized
+        return self._results(Model(self._quantized).interpret, self._stage_ends)
+
+    def _results(
+        self, run: Callable[[Feed], list[Array]], ends: Ends | None = None
+    ) -> list[list[Array]]:
         trials = self._trials[: len(self._rounded)]
         try:
-            return [run(self._ends.forward(trial.feed)) for trial in trials]
+            return [run((ends or self._ends).forward(trial.feed)) for trial in trials]
         except RunFailed:
             return []

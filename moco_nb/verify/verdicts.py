@@ -21,6 +21,7 @@ Finding = tuple[Verdict, str]
 _MATCH: Finding = "match", ""
 _HARDLY_VARIES: Finding = "inconclusive", "it varies too little here to be told from rounding"
 _CLIPS = "these inputs take tensors past their calibrated ranges"
+_UNSUITED: Finding = "inconclusive", "it was calibrated for inputs unlike these random ones"
 _ROUNDING_STEPS = 2.5
 
 _FINE_TOLERANCES = 30
@@ -39,6 +40,8 @@ _MARGIN_DB = 6
 """How much noisier than simulated rounding a quantised output may be."""
 _CALIBRATED_WEIGHTS_DB = 12
 """A wider margin for weights that were rounded to suit real samples, as GPTQ rounds them."""
+_FAIR_DB = 25
+"""Noise under this level is no fault where calibration may be its cause."""
 _MOST_KL, _LEAST_TOP1 = 0.25, 0.95
 """Class scores fail past both. Such a divergence raises a perplexity by more than a quarter."""
 _STEADY_KL = 0.01
@@ -150,24 +153,29 @@ class Judge:
         return _HARDLY_VARIES if is_buried and (is_drawn or is_steady) else ("differs", harm)
 
     def _of_calibrated(self, harm: str, excess: str) -> Finding | None:
-        """Parts the error of a calibrated result's weights from that of clipping, if it can."""
-        replays, position = self._replays, self._position
+        """Parts the error of a calibrated result's weights from that of its ranges, if it can."""
+        replays, position, runs = self._replays, self._position, self._evidence.runs
         if not (exact := replays.with_exact_activations(position)):
             return None
         weights_alone = replays.with_rounded_weights(position)
         if fault := self._excess(exact, weights_alone, _CALIBRATED_WEIGHTS_DB):
+            if replays.is_drawn and self._tally.like(exact.values()).error.snr >= _FAIR_DB:
+                return _UNSUITED
             return "differs", harm or excess or f"with exact activations, {fault}"
         # An excess that the interpreter does not show is the runtime's doing.
-        if not excess or self._excess(self._evidence.runs, replays.interpreted(position)):
+        if not excess or self._excess(runs, replays.interpreted(position)):
             return None
-        is_clipping = not self._excess(
-            replays.unsaturated(position), self._rounded, _CALIBRATED_WEIGHTS_DB
-        )
-        if not replays.is_drawn:
-            return ("differs", f"{_CLIPS}, and {harm or excess}") if is_clipping else None
-        if is_clipping and not (harm or self._excess(exact, weights_alone)):
+        unsaturated = replays.unsaturated(position)
+        if replays.is_drawn:
+            is_coarse = self._excess(unsaturated, self._rounded, _CALIBRATED_WEIGHTS_DB)
+            return _UNSUITED if harm or is_coarse or self._excess(exact, weights_alone) else _MATCH
+        # Ranges that were calibrated on many samples are rightly wider than a few samples need.
+        if not harm and self._error.snr >= _FAIR_DB:
             return _MATCH
-        return "inconclusive", "its calibrated ranges do not suit random inputs"
+        if self._excess(runs, unsaturated):
+            return "differs", f"{_CLIPS}, and {harm or excess}"
+        is_meant = (meant := replays.as_quantized(position)) and not self._excess(runs, meant)
+        return _MATCH if is_meant and not harm else None
 
     def _harm(self, min_snr: float) -> str:
         """What makes the output unfit for use, whether or not rounding is the cause."""

@@ -164,6 +164,12 @@ def test_saturation_is_a_fault_on_real_samples_but_not_on_random_ones():
     assert report.verdict == "differs" and "past their calibrated ranges" in str(report)
 
 
+def test_samples_that_use_little_of_the_calibrated_ranges_are_no_fault():
+    result = mn.convert(linear(normal(6, 8)), quantize="int8", calibration=normal(200, 8, seed=1))
+    report = result.verify(normal(20, 8, seed=2) / 6)
+    assert report.ok and report.outputs[0].snr < 25
+
+
 def test_a_channel_with_a_large_offset_is_not_taken_for_a_mask():
     weights = normal(3, 8)
     negated = weights * np.array([[-1], [1], [1]], "float32")
