@@ -9,9 +9,9 @@ from contextlib import suppress
 from moco_nb.ir import Array, Graph
 from moco_nb.measures import Error, is_float
 from moco_nb.rewrite import History, PassRecord
+from moco_nb.verify.criteria import Criterion
 from moco_nb.verify.ends import Ends
 from moco_nb.verify.jobs import CannotRun, RunFailed
-from moco_nb.verify.measures import Criterion
 from moco_nb.verify.models import INTERPRETER, Model
 from moco_nb.verify.nodes import NodeComparison, gives_new_nan
 from moco_nb.verify.report import Fault

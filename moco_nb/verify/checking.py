@@ -18,18 +18,18 @@ from moco_nb.verify import quality
 from moco_nb.verify.advice import keep_float_advice
 from moco_nb.verify.blame import Blame
 from moco_nb.verify.converted import Converted
-from moco_nb.verify.draws import Draws
-from moco_nb.verify.ends import Ends
-from moco_nb.verify.inputs import given_feeds
-from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.loaded import source_of
-from moco_nb.verify.measures import (
+from moco_nb.verify.criteria import (
     TOLERANCE,
     Criterion,
     Precision,
     criterion_for,
     precision_of,
 )
+from moco_nb.verify.draws import Draws
+from moco_nb.verify.ends import Ends
+from moco_nb.verify.inputs import given_feeds
+from moco_nb.verify.jobs import RunFailed
+from moco_nb.verify.loaded import source_of
 from moco_nb.verify.models import INTERPRETER, Feed, Model, inner_values
 from moco_nb.verify.nodes import NodeComparison
 from moco_nb.verify.outputs import Comparison

@@ -12,9 +12,9 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.measures import Error, is_float, squared_error
+from moco_nb.verify.criteria import Criterion, channel_axes
 from moco_nb.verify.ends import Ends, real, stored
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.pairing import Pair, Window, arranged_like, paired_tensors
 from moco_nb.verify.report import Fault, NodeRow, quoted

@@ -10,10 +10,10 @@ from moco_nb.ir import Array, Graph
 from moco_nb.ir.emitter import flattened
 from moco_nb.measures import Error, is_float
 from moco_nb.verify.classes import heads
+from moco_nb.verify.criteria import Criterion, channel_axes
 from moco_nb.verify.ends import Ends
 from moco_nb.verify.evidence import Evidence, Tally, fixed_outputs
 from moco_nb.verify.jobs import CannotRun, RunFailed
-from moco_nb.verify.measures import Criterion, channel_axes
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.replays import Pair, Replays
 from moco_nb.verify.report import OutputRow

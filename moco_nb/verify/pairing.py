@@ -11,8 +11,8 @@ import numpy as np
 
 from moco_nb.ir import Array, Value
 from moco_nb.measures import Error
+from moco_nb.verify.criteria import Criterion
 from moco_nb.verify.ends import Ends, arrangements, plain, real
-from moco_nb.verify.measures import Criterion
 from moco_nb.verify.models import Feed, Model, Tensors
 
 _GRID_SUFFIX = re.compile(r"/u?int(8|16)$")

@@ -11,7 +11,7 @@ import numpy as np
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Array, Graph
-from moco_nb.passes.quantize.samples import _read
+from moco_nb.passes.quantize.samples import read_arrays
 from moco_nb.verify.classes import distribution_axis, heads
 from moco_nb.verify.metrics import METRICS, SYNONYMS, Metric, default_metric
 from moco_nb.verify.replays import Pair
@@ -40,7 +40,7 @@ def tasks(labels: Any, metric: Any, graph: Graph) -> list[Task]:
             raise UsageError("metric= needs labels=, with a label for each sample.")
         return []
     if isinstance(labels, str | os.PathLike):
-        labels = _read(labels)
+        labels = read_arrays(labels)
         if isinstance(labels, Mapping) and len(labels) == 1 and len(_scored(graph)) == 1:
             (labels,) = labels.values()
     if not isinstance(labels, Mapping):

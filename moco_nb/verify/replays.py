@@ -9,9 +9,9 @@ import numpy as np
 
 from moco_nb.ir import Array, Graph
 from moco_nb.verify.clipping import Unsaturated
+from moco_nb.verify.criteria import Grids, Precision, precision_of
 from moco_nb.verify.ends import Ends, real
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Grids, Precision, precision_of
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.rounding import Simulation, simulate
 from moco_nb.verify.streams import Trial

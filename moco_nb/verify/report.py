@@ -10,7 +10,7 @@ from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.graph import views
 from moco_nb.measures import Channel
-from moco_nb.verify.measures import Criterion
+from moco_nb.verify.criteria import Criterion
 
 if TYPE_CHECKING:
     from pandas import DataFrame

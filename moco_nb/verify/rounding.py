@@ -12,8 +12,8 @@ from moco_nb.canonical.interpreter import Observer
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.ir.emitter import flattened
 from moco_nb.measures import Error, masked
+from moco_nb.verify.criteria import Criterion, Grids
 from moco_nb.verify.jobs import RunFailed
-from moco_nb.verify.measures import Criterion, Grids
 from moco_nb.verify.models import Feed, Model
 from moco_nb.verify.streams import Trial, carried
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from moco_nb.ir import Graph
 from moco_nb.measures import FEWEST_ROWS, Channel
+from moco_nb.verify.criteria import Criterion
 from moco_nb.verify.evidence import Evidence, Tally
-from moco_nb.verify.measures import Criterion
 from moco_nb.verify.replays import Replays, Runs
 from moco_nb.verify.report import OutputRow, Verdict, channels_text
 

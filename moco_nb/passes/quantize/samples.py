@@ -28,7 +28,7 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
     """Reads `data` once, holding a sample at a time. Messages say what it is for."""
     inputs, perms = graph.inputs, graph.metadata.get("io_perms", {}).get("inputs", {})
     if isinstance(data, str | os.PathLike):
-        data = _read(data)
+        data = read_arrays(data)
     if _is_stacked(data):
         data = _unstacked(data, inputs, f"The {purpose} data")
     if not isinstance(data, Iterable):
@@ -47,7 +47,7 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
 def calibration_feeds(data: Any, graph: Graph) -> Iterator[dict[str, Array]]:
     """The arrays of each sample by input name. Samples may leave out all of a model's state."""
     if states := graph.metadata.get("first_state"):
-        data = _read(data) if isinstance(data, str | os.PathLike) else data
+        data = read_arrays(data) if isinstance(data, str | os.PathLike) else data
         first = data
         if isinstance(data, Iterable) and not _is_stacked(data):
             samples = iter(data)
@@ -71,7 +71,7 @@ def _is_stacked(data: Any) -> bool:
     return isinstance(data, Mapping) or hasattr(data, "__array__")
 
 
-def _read(path: str | os.PathLike[str]) -> Any:
+def read_arrays(path: str | os.PathLike[str]) -> Any:
     try:
         loaded = np.load(checked_path(path), mmap_mode="r")
         if isinstance(loaded, np.ndarray):
