@@ -2,13 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import groupby
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Dim, Graph, Sym, Value, dims
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+
+
+class _InputSizes:
+    """Reads open sizes from the shapes of one graph's inputs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._places: dict[Dim, tuple[Value, int]] = {}
+        """For each open size of an input, the first input and axis that have it."""
+        for value in graph.inputs:
+            for axis, dim in enumerate(value.type.shape or ()):
+                if isinstance(dim, Sym):
+                    self._places.setdefault(dim, (value, axis))
+
+    def can_read(self, size: Dim | None) -> bool:
+        """Whether it is a number, an input's size, or the broadcast of inputs' sizes."""
+        if not isinstance(size, Sym):
+            return size is not None
+        return size in self._places or self._places.keys() >= dims.broadcast_parts(size)
+
+    def read(self, b: Builder, sizes: Sequence[Dim], like: Value) -> Value:
+        """The sizes, with the dtype and the rank of `like`."""
+
+        def source_of(size: Dim) -> object:
+            return None if isinstance(size, int) else self._places.get(size, (size,))[0]
+
+        parts = []
+        for source, run in [(source, list(run)) for source, run in groupby(sizes, source_of)]:
+            if isinstance(source, Sym):
+                parts += [self._broadcast(b, source, like)] * len(run)
+            else:
+                parts.append(self._gathered(b, run, like) if source else b.const(run, like.dtype))
+        return b.concat(parts, 0)
+
+    def _gathered(self, b: Builder, sizes: Sequence[Dim], like: Value) -> Value:
+        x, axes = self._places[sizes[0]][0], [self._places[size][1] for size in sizes]
+        return b.gather(b.shape(x, like.dtype), axes if like.rank else axes[0])
+
+    def _broadcast(self, b: Builder, size: Sym, like: Value) -> Value:
+        parts = dims.broadcast_parts(size)
+        values = [self._gathered(b, [part], like) for part in self._places if part in parts]
+        return reduce(lambda one, other: b.where(b.equal(one, 1), other, one), values)
 
 
 def _fold_shapes(graph: Graph, log: Log) -> Graph:
@@ -16,7 +57,8 @@ def _fold_shapes(graph: Graph, log: Log) -> Graph:
     if ops.ShapeOf not in graph.ops:
         return graph
     made: set[Value] = set()
-    holders: dict[Graph, dict[Dim, tuple[Value, int]]] = {}
+    readers: dict[Graph, _InputSizes] = {}
+    results: dict[tuple[object, ...], Value] = {}
     sweep = RulePass("fold_shapes", "")
 
     @sweep.rule()
@@ -25,52 +67,19 @@ def _fold_shapes(graph: Graph, log: Log) -> Graph:
             return None
         if m.output.rank > 1 or (m.node.op is ops.ShapeOf and m.inputs[0] in m.graph.inputs):
             return None
-        if m.graph not in holders:
-            holders[m.graph] = _open_sizes(m.graph)
-        holder, sizes, dtype = holders[m.graph], m.output.elements.ravel().tolist(), m.output.dtype
-        if not all(isinstance(size, int) or _is_held(size, holder) for size in sizes):
+        if m.graph not in readers:
+            readers[m.graph] = _InputSizes(m.graph)
+        reader, sizes = readers[m.graph], m.output.elements.ravel().tolist()
+        if not all(map(reader.can_read, sizes)):
             return None
-
-        def read(run: Sequence[Dim]) -> Value:
-            x, axes = holder[run[0]][0], [holder[size][1] for size in run]
-            return m.b.gather(m.b.shape(x, dtype), axes if m.output.rank else axes[0])
-
-        def broadcast(size: Sym) -> Value:
-            in_order = [part for part in reversed(holder) if part in dims.broadcast_parts(size)]
-            read_sizes = [read([part]) for part in in_order]
-            return reduce(lambda one, other: m.b.where(m.b.equal(one, 1), other, one), read_sizes)
-
-        def group(size: Dim) -> object:
-            return None if isinstance(size, int) else holder.get(size, (size,))[0]
-
-        parts = []
-        for source, run in [(source, list(run)) for source, run in groupby(sizes, group)]:
-            if isinstance(source, Sym):
-                parts += [broadcast(source)] * len(run)
-            else:
-                parts.append(read(run) if source else m.b.const(run, dtype))
-        result = m.b.concat(parts, 0)
-        made.update(node.output for node in m.b.nodes)
-        return result
+        # Every layer of a transformer asks for the same sizes. A result that nothing uses is gone.
+        key = m.graph, m.output.dtype, m.output.rank, *sizes
+        if key not in results or not m.uses(results[key]):
+            results[key] = reader.read(m.b, sizes, m.output)
+            made.update(node.output for node in m.b.nodes)
+        return results[key]
 
     return sweep.run(graph, log)
-
-
-def _is_held(size: Sym | None, holder: Container[Dim]) -> bool:
-    """Whether an input has this size, or inputs have the sizes whose broadcast it is."""
-    return size is not None and (
-        size in holder or all(part in holder for part in dims.broadcast_parts(size))
-    )
-
-
-def _open_sizes(graph: Graph) -> dict[Dim, tuple[Value, int]]:
-    """For each open size of an input, the first input and axis that have it."""
-    return {
-        dim: (value, axis)
-        for value in reversed(graph.inputs)
-        for axis, dim in enumerate(value.type.shape or ())
-        if not isinstance(dim, int)
-    }
 
 
 fold_shapes = GraphPass("fold_shapes", "Reads open sizes from the inputs' shapes.", _fold_shapes)
