@@ -30,7 +30,6 @@ FILES = ("graphdef", "onnx", "tflite", "circle") * 2 + (
 def work(jobs, targets, pipe):
     sys.path.insert(0, str(Path(__file__).parents[1]))
     os.environ["MOCO_NB_CHECK_PASSES"] = "1"
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Its rewrites make a few valid graphs fail to run.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))

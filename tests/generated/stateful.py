@@ -47,7 +47,10 @@ def check_stateful_graph(seed, targets=TARGETS):
     graph = mn.load(step)
     assert (graph.input_names, graph.output_names[-1]) == (("x", "memory"), "memory_next")
     frames = [sample(variable.shape, seed=[seed, call]) for call in range(_CALLS)]
-    wanted = [[*map(np.asarray, step(frame)), variable.numpy()] for frame in frames]
+    try:
+        wanted = [[*map(np.asarray, step(frame)), variable.numpy()] for frame in frames]
+    except tf.errors.InvalidArgumentError:  # Its oneDNN rewrites break a few valid graphs.
+        return ["TensorFlow cannot run the source"]
     ran = []
     for to in targets:
         run = Runner(to, bytes(mn.convert(graph, to)))

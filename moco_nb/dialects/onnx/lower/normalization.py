@@ -139,9 +139,16 @@ def rms_normalization(
 
 
 @onnx.op("MeanVarianceNormalization")
-def mean_variance_normalization(b: Builder, x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
-    """The specification's mean(x * x) - mean(x) ** 2 cancels, and onnxruntime does not use it."""
-    return b.cast(b.layer_norm(widened(b, x), None, None, axes, _LEAST_VARIANCE), x.dtype)
+def mean_variance_normalization(
+    b: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9, opset: int = 13
+) -> Value:
+    """Before opset 29 this follows onnxruntime, which adds no epsilon to the deviation."""
+    wide, axes = widened(b, x), axes or tuple(range(x.rank))
+    if opset < 29:
+        return b.cast(b.layer_norm(wide, None, None, axes, _LEAST_VARIANCE), x.dtype)
+    centred = b.sub(wide, b.reduce_mean(wide, axes, True))
+    deviation = b.sqrt(b.reduce_mean(b.square(centred), axes, True))
+    return b.cast(b.div(centred, b.add(deviation, epsilon)), x.dtype)
 
 
 @onnx.op("LpNormalization")
