@@ -161,7 +161,7 @@ def squared_error(want: Array, got: Array) -> float:
         return float(_squares(error.reshape(-1, error.shape[-1])).sum())
 
 
-def _rows(array: Array, axis: int | None) -> Array:
+def as_rows(array: Array, axis: int | None) -> Array:
     """A matrix with a column for each position along `axis`, or one column if that is None."""
     if axis is None:
         return array.reshape(-1, 1)
@@ -199,7 +199,7 @@ class Noise:
     def _add(self, want: Array, error: Array, axes: Sequence[int]) -> None:
         each_axis: Sequence[int | None] = axes or (None,)
         for axis in each_axis:
-            rows, errors = _rows(want, axis), _rows(error, axis)
+            rows, errors = as_rows(want, axis), as_rows(error, axis)
             key = -1 if axis is None else axis % want.ndim, rows.shape[1]
             columns = _entry(self.channels, key, rows.shape[1])
             columns.add(rows, errors)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import moco_nb as mn
+from tests.narrowing import convert_allowing_float32
 
 
 def fixed_value(spec: dict[str, Any]) -> np.ndarray:
@@ -25,18 +26,13 @@ def fixed_value(spec: dict[str, Any]) -> np.ndarray:
 def converted(path: Path, case: dict[str, Any], to: str) -> mn.Result:
     """Converts with the options in the case's manifest, and narrows float64 where that is asked."""
     specs = case["inputs"]
-    options = {"to": to, "quantize": case.get("quantize")}
+    options = {"to": to} | ({"quantize": case["quantize"]} if case.get("quantize") else {})
     if constants := {name: fixed_value(spec) for name, spec in specs.items() if "value" in spec}:
         options["constants"] = constants
     if case["format"] in ("graphdef", "pbtxt"):
         options["inputs"] = {name: specs[name]["shape"] for name in specs if name not in constants}
         options["outputs"] = case["outputs"]
-    try:
-        return mn.convert(path, **options)
-    except mn.Unsupported as refusal:
-        if options["quantize"] or "float32" not in str(refusal):
-            raise
-        return mn.convert(path, **options | {"quantize": "float32"})
+    return convert_allowing_float32(path, **options)
 
 
 def judged(path: Path, case: dict[str, Any], to: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from moco_nb.errors import InvalidModel
@@ -129,11 +129,11 @@ def _derived(formula: str, *operands: Dim) -> _Symbol:
     label = formula.format(*operands)
     has_label = all(map(knowledge, operands)) and len(label) <= _LONGEST_LABEL
     text = f"[{formula.format(*map(_text, operands))}]"
-    return _new(text, label if has_label else None, all(map(is_told_by_label, operands)))
+    return _new(text, label if has_label else None, all(map(_is_told_by_label, operands)))
 
 
-def is_told_by_label(dim: Dim) -> bool:
-    """Whether a reader may take this size to equal any other such size that looks the same."""
+def _is_told_by_label(dim: Dim) -> bool:
+    """Whether its symbols come from names, and not from a label's later uses or a broadcast."""
     return all(symbol.is_only_of_label for symbols in _terms(dim) for symbol in symbols)
 
 
@@ -176,6 +176,19 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
             return None
         quotient.append((tuple(left), n // by))
     return _collect(quotient)
+
+
+def symbols_in(dim: Dim) -> list[Sym]:
+    """Each symbol of the polynomial once, as a size of its own."""
+    return list(map(_dim_of, dict.fromkeys(itertools.chain(*_terms(dim)))))
+
+
+def substituted(dim: Dim, sizes: Mapping[Sym, Dim]) -> Dim:
+    """The polynomial with these sizes in place of some of its symbols."""
+    total: Dim = 0
+    for symbols, n in _terms(dim).items():
+        total += n * product(sizes.get(part, part) for part in map(_dim_of, symbols))
+    return total
 
 
 def is_nonnegative(dim: Dim) -> bool:
@@ -238,7 +251,8 @@ def unify(a: Dim, b: Dim) -> Dim:
         return a
     if isinstance(a, int) and isinstance(b, int):
         raise InvalidModel(f"sizes {a} and {b} must be equal")
-    return max(a, b, key=lambda dim: (knowledge(dim), is_told_by_label(dim)))
+    # A label's first use wins, so that the caches of a language model share one batch size.
+    return max(a, b, key=lambda dim: (knowledge(dim), _is_told_by_label(dim)))
 
 
 def broadcast(*shapes: Shape) -> Shape:

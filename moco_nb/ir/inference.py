@@ -21,7 +21,7 @@ Attrs = Mapping[str, Any]
 
 _EAGER_BYTES = 2**14
 _LONGEST_RECIPE = 24
-_MOST_SYMBOLIC_ELEMENTS = 64
+MOST_SYMBOLIC_ELEMENTS = 64
 _SHAPE_DTYPES = ("int32", "int64", "bool")
 
 
@@ -118,7 +118,7 @@ def _is_shape_sized(value: Value) -> bool:
     if value.type.dtype not in _SHAPE_DTYPES:
         return False
     size = value.type.size
-    return size is not None and size <= _MOST_SYMBOLIC_ELEMENTS
+    return size is not None and size <= MOST_SYMBOLIC_ELEMENTS
 
 
 def elements_of(value: Value) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.ir.emitter import flattened
-from moco_nb.measures import is_float, masked
+from moco_nb.measures import as_rows, is_float, masked
 
 _AFTER_A_HEAD = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Where, ops.Cast, ops.ReduceMean, ops.AvgPool
 """Ops that may lie between a classifier's last layer and its logits, as do those that move data."""
@@ -124,11 +123,12 @@ class Agreement:
         self.holds_probabilities &= axis is not None or is_sigmoid
         with np.errstate(all="ignore"):
             if axis is not None:
-                self._add_probabilities(*_rows((want, got), axis))
+                self._add_probabilities(as_rows(want, axis), as_rows(got, axis))
             elif is_sigmoid and want.shape[1:] in ((), (1,)):
                 self._add_probabilities(*(np.c_[1 - p.ravel(), p.ravel()] for p in (want, got)))
             elif self._head.may_be_logits and want.dtype.kind == "f" and want.ndim:
-                self._add_logits(*_rows((want, got), self._axes.get(want.ndim, (-1,))[-1]))
+                last = self._axes.get(want.ndim, (-1,))[-1]
+                self._add_logits(as_rows(want, last), as_rows(got, last))
             else:
                 self._is_ruled_out = True
 
@@ -172,7 +172,3 @@ class Agreement:
     def kl(self) -> float:
         """The mean Kullback-Leibler divergence of a row from the reference's, in nats."""
         return self._divergence / self.rows if self.rows else math.nan
-
-
-def _rows(arrays: Sequence[Array], axis: int) -> list[Array]:
-    return [np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis]) for array in arrays]

@@ -6,7 +6,6 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
 from moco_nb.canonical import ops
@@ -39,31 +38,18 @@ class Ties(NamedTuple):
         found: dict[Sym, list[Axis]] = {}
         for i, shape in enumerate(self.shapes):
             for axis, dim in enumerate(shape):
-                if isinstance(dim, Sym) and _symbols(dim) == [dim]:
+                if isinstance(dim, Sym) and dims.symbols_in(dim) == [dim]:
                     found.setdefault(dim, []).append(Axis(i, axis))
         return found
 
     def given(self, sizes: Mapping[Sym, Dim]) -> Ties:
         """With these in place of some free sizes."""
-        shapes = tuple(tuple(_substituted(dim, sizes) for dim in shape) for shape in self.shapes)
+        shapes = tuple(
+            tuple(dims.substituted(dim, sizes) for dim in shape) for shape in self.shapes
+        )
         if self.cache is None or self.cache[0] in sizes:
             return Ties(shapes)
-        return Ties(shapes, (self.cache[0], _substituted(self.cache[1], sizes)))
-
-
-def _symbols(dim: Dim) -> list[Sym]:
-    terms = dim.terms if isinstance(dim, Sym) else {}
-    return [Sym({(symbol,): 1}) for symbol in dict.fromkeys(chain(*terms))]
-
-
-def _substituted(dim: Dim, sizes: Mapping[Sym, Dim]) -> Dim:
-    if isinstance(dim, int):
-        return dim
-    total: Dim = 0
-    for term, factor in dim.terms.items():
-        parts = (Sym({(symbol,): 1}) for symbol in term)
-        total += factor * dims.product(sizes.get(part, part) for part in parts)
-    return total
+        return Ties(shapes, (self.cache[0], dims.substituted(self.cache[1], sizes)))
 
 
 def family_of(value: Value) -> tuple[str, int]:
@@ -127,7 +113,9 @@ class TieFinder:
             tuple(total if Axis(i, axis) in masks else dim for axis, dim in enumerate(shape))
             for i, shape in enumerate(plain.shapes)
         )
-        others = [plain.given({size: total}) for size in plain.free if size not in _symbols(total)]
+        others = [
+            plain.given({size: total}) for size in plain.free if size not in dims.symbols_in(total)
+        ]
         return [plain._replace(shapes=shapes), plain, *others]
 
     def _grouped(self, keys: Mapping[Axis, Sequence[Hashable]]) -> Ties:
@@ -194,15 +182,15 @@ def _broadcast_pairs(shapes: Sequence[Shape]) -> Iterator[tuple[Dim, Dim]]:
 
 def _with_equation(solved: dict[Sym, Dim], zero: Dim, free: set[Sym]) -> dict[Sym, Dim]:
     """Adds what `zero == 0` says of one free size, if it can be solved for one."""
-    if isinstance(zero, int) or not free.issuperset(_symbols(zero)):
+    if isinstance(zero, int) or not free.issuperset(dims.symbols_in(zero)):
         return solved
-    zero = _substituted(zero, solved)
-    for size in _symbols(zero):
-        rest = _substituted(zero, {size: 0})
+    zero = dims.substituted(zero, solved)
+    for size in dims.symbols_in(zero):
+        rest = dims.substituted(zero, {size: 0})
         factor = dims.divide_exactly(zero - rest, size)
         value = dims.divide_exactly(-rest, factor) if isinstance(factor, int) else None
         if value is not None and value != 0 and dims.is_nonnegative(value):
-            known = {other: _substituted(dim, {size: value}) for other, dim in solved.items()}
+            known = {other: dims.substituted(dim, {size: value}) for other, dim in solved.items()}
             return known | {size: value}
     return solved
 
@@ -212,8 +200,8 @@ def _cache_of(node: Node, ties: Ties, free: set[Sym]) -> tuple[Sym, Dim] | None:
     if node.op is not ops.Concat or node.output.rank < 3:
         return None
     past, total = (value.shape[node.attrs["axis"]] for value in (node.inputs[0], node.output))
-    if not isinstance(past, Sym) or past not in free or not free.issuperset(_symbols(total)):
+    if not isinstance(past, Sym) or past not in free or not free.issuperset(dims.symbols_in(total)):
         return None
-    is_appended = past != total and past not in _symbols(total - past)
+    is_appended = past != total and past not in dims.symbols_in(total - past)
     is_cache = all(len(ties.shapes[place.input]) >= 3 for place in ties.free[past])
     return (past, total) if is_appended and is_cache else None

@@ -15,13 +15,10 @@ _GROWING_BODY = """{name}_body (int64 {name}_turn, bool {name}_go, float[?] {nam
 }}"""
 
 
-def _info(x):
-    shape = [f"d{axis}" if axis in x.open_axes else size for axis, size in enumerate(x.shape)]
-    return helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)
-
-
-def _unlabelled_info(x):
-    shape = [None if axis in x.open_axes else size for axis, size in enumerate(x.shape)]
+def _info(x, label="d{}"):
+    """An empty label leaves the open sizes unnamed."""
+    sizes = enumerate(x.shape)
+    shape = [(label.format(axis) or None) if axis in x.open_axes else n for axis, n in sizes]
     return helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)
 
 
@@ -56,9 +53,7 @@ class OnnxGrower(Grower):
         node = helper.make_node(op, names, [f"{name}_{i}" for i in range(outputs)], name, **attrs)
         results = list(map(helper.make_empty_tensor_value_info, node.output))
         try:
-            run = onnx_runner(
-                self._model([node], list(map(_unlabelled_info, fed)), results, weights)
-            )
+            run = onnx_runner(self._model([node], [_info(x, "") for x in fed], results, weights))
             runs = [run([x.arrays[feed] for x in fed]) for feed in range(FEEDS)]
         except Exception:
             raise Misfit from None

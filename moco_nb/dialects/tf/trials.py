@@ -6,8 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from moco_nb.canonical import Builder
 from moco_nb.ir import Dim, Graph, TensorType, Value, dims
-
-_MOST_ELEMENTS_IN_A_SHAPE = 64
+from moco_nb.ir.inference import MOST_SYMBOLIC_ELEMENTS
 
 
 def trial_results(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Value]:
@@ -38,7 +37,7 @@ def _description(value: Value, anonymous: dict[Dim, int]) -> Hashable:
         return "anonymous", anonymous.setdefault(dim, len(anonymous))
 
     content: Hashable = None
-    if value.const and value.const.size <= _MOST_ELEMENTS_IN_A_SHAPE:
+    if value.const and value.const.size <= MOST_SYMBOLIC_ELEMENTS:
         content = value.array.tobytes()
     elif value.elements is not None:
         content = tuple(map(describe, value.elements.flat))

@@ -10,6 +10,7 @@ import numpy as np
 
 from moco_nb.canonical import interpreter
 from moco_nb.ir import Array, Graph, Value
+from moco_nb.measures import as_rows
 from moco_nb.passes.quantize.assemble import assemble
 from moco_nb.passes.quantize.layers import Layer
 from moco_nb.passes.quantize.plan import Plan
@@ -63,7 +64,7 @@ def _channel_means(graph: Graph, feed: Feed, layers: dict[Value, Layer]) -> dict
 
 
 def _mean(array: Array, axis: int) -> Array:
-    rows = np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+    rows = as_rows(array, axis)
     return np.asarray(rows.sum(axis=0, dtype=float) / max(len(rows), 1), np.float32)
 
 

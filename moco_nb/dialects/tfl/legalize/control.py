@@ -6,6 +6,7 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.legalize.kernels import NUMBERS, emit, ints, legalize
 from moco_nb.ir import Graph, Value
+from moco_nb.ir.constant import unbroadcast
 from moco_nb.rewrite import Match, Replacement
 
 _LARGE_BLANK = 2**10
@@ -48,7 +49,7 @@ def _filled_when_run(b: Builder, x: Value) -> Value:
     """A large blank to be written over need not be stored in the file."""
     if not x.const or x.const.steps or x.const.size < _LARGE_BLANK or x.dtype not in NUMBERS:
         return x
-    if any(step for step, n in zip(x.array.strides, x.shape) if n != 1):
+    if unbroadcast(x.array).size > 1:
         return x
     operands = ints(b, x.shape), b.const(x.array.flat[0])
     return emit(b, "FILL", *operands, dtype=x.dtype, shape=x.shape)
