@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moco_nb.dialects.common.narrowing import DECIDES_SIZE
 from moco_nb.errors import NeedsFloat64, NotConstant, UnknownType, Unsupported
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dims import shape_text
+from moco_nb.passes.narrowing import DECIDES_SIZE
 
 _MOST_LISTED = 40
 

@@ -15,14 +15,13 @@ from moco_nb.passes import USER_PASSES
 from moco_nb.rewrite import Rule, RulePass
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_LOWERINGS = {"tf": "tf", "onnx": "onnx.lower", "tfl": "tfl.lower", "circle": "circle.lower"}
-DIALECTS = tuple(_LOWERINGS)
+DIALECTS = ("tf", "onnx", "tfl", "circle")
 
 
 def dialect(name: str) -> Dialect:
     """A framework's ops, with their lowerings loaded: "tf", "onnx", "tfl" or "circle"."""
     name = one_of("dialect", name, DIALECTS)
-    import_module(f"moco_nb.dialects.{_LOWERINGS[name]}")
+    import_module(f"moco_nb.dialects.{name}.lower")
     found: Dialect = getattr(import_module(f"moco_nb.dialects.{name}.dialect"), name)
     return found
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from moco_nb import collector
 from moco_nb.blockers import Blocker, find_blockers, refusal
-from moco_nb.dialects.common.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.errors import UsageError, suggestion
-from moco_nb.exporters import exporter
 from moco_nb.importers import Source, import_graph, open_source, typed_part
 from moco_nb.ir import Graph, TensorType
 from moco_nb.ir.state import state_notes
 from moco_nb.options import QUANTIZE_MODES, TARGETS, Options, Selection, input_types, names, one_of
 from moco_nb.passes import optimise
+from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.result import Result
 from moco_nb.rewrite import History
+from moco_nb.targets import exporter
 
 File = str | os.PathLike[str] | None
 Names = str | Iterable[str] | None
@@ -175,7 +175,7 @@ def _compile(imported: Graph, asked: Options) -> tuple[History, Options, list[Bl
     if has_float64(history.graph):
         history.run("laid out", [note_float64_sizes, *([narrow_float64] if asked.quantize else [])])
     if options.asks_for_quantization:
-        from moco_nb.passes.quantize import quantization_passes
+        from moco_nb.quantize import quantization_passes
 
         # Only calibration has to run the ops; otherwise the target's own may stay.
         runnable = ("canonical", *(target.DIALECTS if options.calibration is None else ()))

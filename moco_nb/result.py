@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, overload
 
 from moco_nb.errors import LimitExceeded, UsageError
-from moco_nb.exporters import exporter
 from moco_nb.formats.files import (
     Files,
     checked_path,
@@ -23,6 +22,7 @@ from moco_nb.ir import Graph
 from moco_nb.ir.graph import views
 from moco_nb.options import TARGETS, Options
 from moco_nb.rewrite import History
+from moco_nb.targets import exporter
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -78,7 +78,7 @@ def rows(graph: Graph) -> Iterator[tuple[Value, Row]]:
 def _framework_types(graph: Graph) -> dict[Value, TensorType]:
     if graph.dialect != "tf":
         return {}
-    from moco_nb.dialects.tf.containers import own_types
+    from moco_nb.dialects.tf.lower.containers import own_types
 
     return own_types(graph)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.lowerings.fourier import NOISE_FLOOR
 from moco_nb.canonical.reductions import REDUCTIONS
-from moco_nb.dialects.common.fourier import NOISE_FLOOR
 from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
 from moco_nb.passes.matching import RESHAPES, is_all, scalar, with_constant

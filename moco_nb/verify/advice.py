@@ -9,8 +9,8 @@ from functools import cache
 from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError
 from moco_nb.ir import Graph, Node
-from moco_nb.passes.quantize import quantization_passes
-from moco_nb.passes.quantize.kernels import WEIGHTED, fused_activation
+from moco_nb.quantize import quantization_passes
+from moco_nb.quantize.kernels import WEIGHTED, fused_activation
 from moco_nb.result import Result
 from moco_nb.rewrite import History
 from moco_nb.verify.report import NodeRow

@@ -7,13 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from moco_nb.exporters import exporter
 from moco_nb.formats.files import save_atomically
 from moco_nb.importers import import_graph, open_source
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.ir.text import UniqueNames
 from moco_nb.options import Selection
 from moco_nb.result import Result
+from moco_nb.targets import exporter
 from moco_nb.verify.jobs import CannotRun, Job, RunFailed
 from moco_nb.verify.models import INTERPRETER, Feed, Model, Native, Tensors
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from moco_nb.errors import UsageError
 from moco_nb.ir import Graph
-from moco_nb.passes.quantize.samples import feeds
+from moco_nb.quantize.samples import feeds
 from moco_nb.verify.models import Feed
 
 _LARGEST_BATCH_BYTES = 2**22

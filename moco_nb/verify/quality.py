@@ -11,7 +11,7 @@ import numpy as np
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Array, Graph
-from moco_nb.passes.quantize.samples import read_arrays
+from moco_nb.quantize.samples import read_arrays
 from moco_nb.verify.classes import distribution_axis, heads
 from moco_nb.verify.metrics import METRICS, SYNONYMS, Metric, default_metric
 from moco_nb.verify.replays import Pair

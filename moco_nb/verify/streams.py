@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moco_nb.ir import Array, Graph
-from moco_nb.passes.quantize.samples import feeds
+from moco_nb.quantize.samples import feeds
 from moco_nb.verify.models import Feed
 
 

@@ -8,8 +8,8 @@ import pytest
 import moco_nb as mn
 from moco_nb import examples
 from moco_nb.canonical import interpreter
-from moco_nb.dialects.onnx.legalize import OPSETS
-from moco_nb.exporters import onnx as exporter
+from moco_nb.targets import onnx as exporter
+from moco_nb.targets.onnx import OPSETS
 from tests.canonical.cases import CASES
 from tests.support import assert_close, assert_converts, op_names, run_onnx, sample
 

@@ -6,7 +6,7 @@ import pytest
 import moco_nb as mn
 from moco_nb import cli, examples
 from moco_nb.canonical import interpreter
-from moco_nb.dialects.tfl.legalize.float64 import soft_float
+from moco_nb.targets.tflite.float64 import soft_float
 from tests.canonical.cases import CASES
 from tests.support import RUN, assert_close, run_tflite
 

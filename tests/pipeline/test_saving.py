@@ -10,8 +10,8 @@ import pytest
 
 import moco_nb as mn
 from moco_nb import cli, examples
-from moco_nb.exporters import onnx
 from moco_nb.formats import files
+from moco_nb.targets import onnx
 
 RESULT = mn.convert(examples.digits())
 MODEL = bytes(RESULT)

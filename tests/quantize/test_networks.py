@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moco_nb.canonical import interpreter
-from moco_nb.passes.quantize import storage
+from moco_nb.quantize import storage
 from tests.quantize.networks import (
     between,
     decibels,

@@ -8,8 +8,8 @@ from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 
 import moco_nb as mn
-from moco_nb.exporters import tflite_writer
 from moco_nb.ir import Constant, Value
+from moco_nb.targets import tflite_writer
 from tests.canonical.cases import Case, calling, drawn, weights
 from tests.support import op_names, run_tflite, sample
 from tests.tflite.support import assert_runs, parsed

@@ -8,10 +8,10 @@ import moco_nb as mn
 import moco_nb.dialects.tfl.lower
 from moco_nb.dialects.circle import circle
 from moco_nb.dialects.tfl import tfl
-from moco_nb.exporters.tflite_writer import write_model
 from moco_nb.formats.files import joined
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Value
+from moco_nb.targets.tflite.writer import write_model
 from tests.support import sample
 
 

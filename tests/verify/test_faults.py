@@ -7,8 +7,8 @@ import pytest
 
 import moco_nb as mn
 from moco_nb import examples
-from moco_nb.dialects.onnx.legalize import elementwise
 from moco_nb.ir import Value
+from moco_nb.targets.onnx import elementwise
 from tests.verify import models
 from tests.verify.models import as_file
 
@@ -105,7 +105,9 @@ def test_a_bad_target_rule_is_named(monkeypatch):
 
 
 def test_a_fault_in_the_file_alone_is_not_put_on_a_pass(monkeypatch):
-    monkeypatch.setattr("moco_nb.exporters.onnx._attribute", lambda _: {"type": "INT", "i": 0})
+    monkeypatch.setattr(
+        "moco_nb.targets.onnx.exporter._attribute", lambda _: {"type": "INT", "i": 0}
+    )
     graph = models.one_op(lambda b, x: b.softmax(x), [4, 4])
     assert mn.convert(graph, to="onnx").verify().fault.pass_name == "export"
 

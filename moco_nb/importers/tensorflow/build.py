@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from moco_nb.dialects.tf import tf
-from moco_nb.dialects.tf.containers import Container
-from moco_nb.dialects.tf.control import LOOPS, forwarded
+from moco_nb.dialects.tf.lower import tf
+from moco_nb.dialects.tf.lower.containers import Container
+from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.importers.tensorflow.definitions import (
     Body,

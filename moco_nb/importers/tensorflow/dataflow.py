@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from moco_nb.dialects.tf.control import SWITCHES
+from moco_nb.dialects.tf.lower.control import SWITCHES
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.importers.tensorflow.definitions import (
     Body,

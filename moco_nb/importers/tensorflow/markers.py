@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from moco_nb.dialects.tf.stubs import DETECTION, STUB
+from moco_nb.dialects.tf.lower.stubs import DETECTION, STUB
 from moco_nb.formats.tensorflow.signatures import attr_value
 from moco_nb.formats.tensorflow.tensors import Payload
 from moco_nb.importers.tensorflow.definitions import Body, Tensor

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moco_nb.canonical import infer
-from moco_nb.dialects.tf.state import VARIABLES
+from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import MocoError, UsageError, suggestion
 from moco_nb.formats.tensorflow.signatures import attr_value
 from moco_nb.formats.tensorflow.tensors import Payload

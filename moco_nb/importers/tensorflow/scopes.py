@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from moco_nb.dialects.tf.containers import Container
-from moco_nb.dialects.tf.stubs import DETECTION
+from moco_nb.dialects.tf.lower.containers import Container
+from moco_nb.dialects.tf.lower.stubs import DETECTION
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
 from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
 from moco_nb.formats.tensorflow.tensors import Payload

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moco_nb.canonical import infer
-from moco_nb.dialects.tf.control import LOOPS, forwarded
-from moco_nb.dialects.tf.state import VARIABLES
+from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
+from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
 from moco_nb.ir import Array, Graph, Node, Shape, TensorType, Value

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moco_nb.canonical import infer
-from moco_nb.dialects.tf.state import VARIABLES
+from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.formats.tensorflow.checkpoint import Checkpoint
 from moco_nb.importers.tensorflow.build import Weights

@@ -6,7 +6,6 @@ from typing import Any
 
 import moco_nb.dialects.circle.lower
 import moco_nb.dialects.tfl.lower  # noqa: F401  (registers the lowerings)
-from moco_nb.dialects.tfl.metadata import interface
 from moco_nb.errors import Unsupported, UsageError
 from moco_nb.formats import state
 from moco_nb.formats.flatbuffer_reader import Table
@@ -20,6 +19,7 @@ from moco_nb.importers.tflite.subgraphs import Keys, SubgraphReader, Subgraphs
 from moco_nb.ir import Graph
 from moco_nb.ir.state import without_state
 from moco_nb.options import Selection
+from moco_nb.targets.tflite.metadata import interface
 
 
 def read(source: Source, selection: Selection) -> Graph:

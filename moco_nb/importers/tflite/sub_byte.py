@@ -8,12 +8,12 @@ import numpy as np
 
 from moco_nb.canonical.quantization import SUB_BYTE_RANGES, real_limits
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.quantized.kernels import SELECTING
 from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_reader import Table
 from moco_nb.importers.tflite.tensors import tensor_type
 from moco_nb.ir import Node, Quantization, TensorType, Value
 from moco_nb.ir.text import UniqueNames
+from moco_nb.targets.tflite.quantized.kernels import SELECTING
 
 _UNIT = Quantization((1.0,), (0,))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb.canonical import CANONICAL, Builder, ops
-from moco_nb.dialects.common.operands import widened
+from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, one_of
 from moco_nb.errors import Unsupported

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings import sequences
+from moco_nb.canonical.lowerings.operands import repeat
 from moco_nb.canonical.registry import normal_axis, require
-from moco_nb.dialects.common import sequences
-from moco_nb.dialects.common.operands import repeat
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.elementwise import inverted
 from moco_nb.dialects.onnx.lower.operands import flat_around, one_of, sizes_of, unless_empty

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder
-from moco_nb.dialects.common.elimination import determinant
-from moco_nb.dialects.common.operands import widened
+from moco_nb.canonical.lowerings.elimination import determinant
+from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.canonical.registry import normal_axes, require
-from moco_nb.dialects.common.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import (
     Ints,

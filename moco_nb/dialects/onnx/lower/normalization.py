@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import reduce
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.canonical.registry import normal_axis, require
-from moco_nb.dialects.common.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import Ints, Types, dtype_of, flat_around
 from moco_nb.errors import Unsupported

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.dialects.common.operands import on_axis, widened
-from moco_nb.dialects.common.sequences import cumprod
+from moco_nb.canonical.lowerings.operands import on_axis, widened
+from moco_nb.canonical.lowerings.sequences import cumprod
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import (
     Axes,

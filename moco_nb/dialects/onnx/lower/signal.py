@@ -6,9 +6,9 @@ import numpy as np
 
 from moco_nb import limits
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings import fourier
+from moco_nb.canonical.lowerings.operands import on_axis
 from moco_nb.canonical.registry import require
-from moco_nb.dialects.common import fourier
-from moco_nb.dialects.common.operands import on_axis
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of
 from moco_nb.errors import Unsupported

@@ -134,7 +134,7 @@ def _is_complex(type_: TensorType) -> bool:
 
 def _by_parts(b: Builder, move: Rule, inputs: Sequence[Value | None]) -> list[Value]:
     """No target moves complex numbers, so their real and imaginary parts go separately."""
-    from moco_nb.dialects.tf.complex import joined, parts
+    from moco_nb.dialects.tf.lower.complex import joined, parts
 
     pairs = [parts(b, x) if x and _is_complex(x.type) else (x, x) for x in inputs]
     return [joined(b, *pair) for pair in zip(*(move(*operands) for operands in zip(*pairs)))]

@@ -37,7 +37,7 @@ _DEFAULTS = dict.fromkeys((*_MASKS, "seq_dim", "batch_dim"), 0)
 
 @moves(*_COUNTERPARTS)
 def as_tensorflow(b: Builder, *inputs: Value, op_name: str, **attrs: Any) -> Any:
-    from moco_nb.dialects.tf import tf  # most models need none of these ops
+    from moco_nb.dialects.tf.lower import tf  # most models need none of these ops
 
     name = _COUNTERPARTS[op_name]
     if (lowering := tf[name].lowering) is None:

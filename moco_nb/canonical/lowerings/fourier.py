@@ -1,0 +1,130 @@
+"""Discrete Fourier transforms along the last axis, as matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.operands import counting
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Array, Value
+
+Pair = tuple[Value, Value]
+"""The real and the imaginary part."""
+Residue = Callable[[int, int], Array]
+"""From a length and a number of bins, what to add to the table of sines for a real signal."""
+
+NOISE_FLOOR = "keeps a spectrum from exact zeros"
+"""The note on the Add that does so. The passes drop it where a zero would do no harm."""
+
+_LONGEST_DIRECT = 512
+_MOST_ROOTS = 2**22
+
+
+def multiply(b: Builder, x: Pair, y: Pair) -> Pair:
+    return (
+        b.sub(b.mul(x[0], y[0]), b.mul(x[1], y[1])),
+        b.add(b.mul(x[0], y[1]), b.mul(x[1], y[0])),
+    )
+
+
+def fitted(b: Builder, x: Value, length: Size, axis: int = -1) -> Value:
+    """Cut, or padded with zeros, to this length."""
+    if x.shape[axis] == length:
+        return x
+    sizes, pads = b.dims(x), list[tuple[Size, Size]]([(0, 0)] * x.rank)
+    pads[axis] = 0, b.maximum(b.sub(length, sizes[axis]), 0)
+    sizes[axis] = length
+    return b.reshape(b.slice_axis(b.pad(x, pads), axis, 0, length), sizes)
+
+
+def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype: str) -> Pair:
+    """exp(sign * 2 pi i * row * column / length)."""
+    if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
+        if rows * columns > _MOST_ROOTS:
+            raise Unsupported(f"a Fourier transform of length {length} needs too large a table")
+        turns = np.outer(np.arange(rows), np.arange(columns)) % length * (sign / length)
+        cos, sin = (f(2 * np.pi * turns).round(15) for f in (np.cos, np.sin))
+        return b.const(cos, dtype), b.const(sin, dtype)
+    steps = b.floor_mod(b.mul(b.unsqueeze(counting(b, rows), [1]), counting(b, columns)), length)
+    angles = b.mul(b.cast(steps, dtype), b.div(sign * 2 * math.pi, b.cast(length, dtype)))
+    return b.cos(angles), b.sin(angles)
+
+
+def _transform(
+    b: Builder,
+    real: Value,
+    imag: Value | None,
+    sign: int,
+    bins: Size,
+    residue: Residue | None = None,
+) -> Pair:
+    *batch, length = b.dims(real)
+    if isinstance(length, int) and _LONGEST_DIRECT < length <= _MOST_ROOTS:
+        rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+        if rows > 1:  # Cooley and Tukey: two short transforms, so that the matrices stay small
+            columns = length // rows
+
+            def swapped(x: Value) -> Value:
+                return b.transpose(x, (0, 2, 1))
+
+            def grid(x: Value) -> Value:
+                return swapped(b.reshape(x, [-1, rows, columns]))
+
+            inner = _transform(b, grid(real), imag and grid(imag), sign, rows)
+            real, imag = multiply(b, inner, _roots(b, columns, rows, length, sign, real.dtype))
+            real, imag = (
+                fitted(b, b.reshape(swapped(part), [*batch, length]), bins)
+                for part in _transform(b, swapped(real), swapped(imag), sign, columns)
+            )
+            return real, imag
+    cos, sin = _roots(b, length, bins, length, sign, real.dtype)
+    if residue and sin.const and imag is None and real.dtype == "float32":
+        sin = b.add(sin, residue(sin.static_dim(0), sin.static_dim(1)))
+    result = b.matmul(real, cos), b.matmul(real, sin)
+    if imag is None:
+        return result
+    return b.sub(result[0], b.matmul(imag, sin)), b.add(result[1], b.matmul(imag, cos))
+
+
+def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) -> Value:
+    """Adds far less than the rounding error, so that only silence gives bins of exactly zero.
+
+    Where a signal lacks a frequency, an FFT leaves rounding noise, and models divide by that or
+    take its logarithm. A product with symmetric tables often cancels exactly instead.
+    """
+    sizes = b.add(b.abs(real), b.abs(imag)) if imag else b.abs(real)
+    share = 2.0**-61 if bins.dtype == "float64" else 2.0**-32
+    floored = b.add(bins, b.mul(b.reduce_sum(sizes, [-1], True), share))
+    b.nodes[-1].note = NOISE_FLOOR
+    return floored
+
+
+def dft(
+    b: Builder,
+    real: Value,
+    imag: Value | None,
+    inverse: bool = False,
+    one_sided: bool = False,
+    residue: Residue | None = None,
+) -> Pair:
+    """As numpy's fft and ifft. `one_sided` keeps the first n // 2 + 1 bins."""
+    length = b.dim(real, -1)
+    bins = b.size(b.add(b.floor_div(length, 2), 1)) if one_sided else length
+    spectrum = _transform(b, real, imag, 1 if inverse else -1, bins, None if inverse else residue)
+    if not inverse:
+        return _with_noise_floor(b, spectrum[0], real, imag), spectrum[1]
+    count = b.cast(length, real.dtype)
+    return b.div(spectrum[0], count), b.div(spectrum[1], count)
+
+
+def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Value:
+    """As numpy's irfft."""
+    twice = b.mul(counting(b, length), 2)
+    is_alone = b.logical_or(b.equal(twice, 0), b.equal(twice, length))
+    weights = b.where(is_alone, 1, b.where(b.less(twice, length), 2, 0))
+    real, imag = (b.mul(fitted(b, x, length), b.cast(weights, x.dtype)) for x in (real, imag))
+    return dft(b, real, imag, inverse=True)[0]

@@ -1,0 +1,183 @@
+"""Bounding boxes: non-maximum suppression and drawing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.fourier import fitted
+from moco_nb.canonical.lowerings.operands import counting, repeat
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.ir import Value
+
+_BOX_COLOURS = [
+    (1, 1, 0, 1), (0, 0, 1, 1), (1, 0, 0, 1), (0, 1, 0, 1), (0.5, 0, 0.5, 1),
+    (0.5, 0.5, 0, 1), (0.5, 0, 0, 1), (0, 0, 0.5, 1), (0, 1, 1, 1), (1, 0, 1, 1),
+]  # fmt: skip
+
+
+def _overlaps_with(b: Builder, boxes: Value, index: Value) -> Value:
+    """The intersection over union of one box with each."""
+    corners = b.split(boxes, 1, 2)
+    low, high = b.minimum(*corners), b.maximum(*corners)
+    areas = b.reduce_prod(b.sub(high, low), [1])
+    sides = b.sub(b.minimum(high, b.gather(high, index)), b.maximum(low, b.gather(low, index)))
+    shared = b.reduce_prod(b.relu(sides), [1])
+    union = b.sub(b.add(areas, b.gather(areas, index)), shared)
+    return b.where(b.greater(shared, 0), b.div(shared, union), 0)
+
+
+def _select(
+    b: Builder,
+    scores: Value,
+    most: Value,
+    least: Value,
+    rescore: Callable[[Builder, Value, Value, Value], Value],
+) -> list[Value]:
+    """The indices chosen and their last scores, as TensorFlow's queue of candidates gives them.
+
+    `rescore(builder, index, score, is_rival)` is the best candidate's score given the boxes chosen
+    since it was last looked at. It is chosen if that changes nothing, and else queued again.
+    """
+    size = b.dim(scores, 0)
+    places = counting(b, size)
+
+    def queue(b: Builder, scores: Value, turns: Value) -> Value:
+        return b.where(b.logical_and(b.less(turns, 0), b.greater(scores, least)), scores, -math.inf)
+
+    def has_more(b: Builder, count: Value, scores: Value, turns: Value, _: Value) -> Value:
+        is_waiting = b.greater(queue(b, scores, turns), -math.inf)
+        return b.logical_and(b.less(count, most), b.reduce_any(is_waiting))
+
+    def visit(b: Builder, count: Value, scores: Value, turns: Value, seen: Value) -> list[Value]:
+        best = b.argmax(queue(b, scores, turns), 0)
+        old, is_best = b.gather(scores, best), b.equal(places, best)
+        new = rescore(b, best, old, b.greater_equal(turns, b.gather(seen, best)))
+        is_chosen = b.equal(new, old)
+        return [
+            b.add(count, b.cast(is_chosen, "int32")),
+            b.where(is_best, new, scores),
+            b.where(b.logical_and(is_best, is_chosen), count, turns),
+            b.where(is_best, count, seen),
+        ]
+
+    start = [b.const(0), scores, b.fill([size], -1), b.fill([size], 0)]
+    count, scores, turns, _ = b.while_loop(has_more, visit, start)
+    chosen = b.top_k(b.neg(b.where(b.less(turns, 0), size, turns)), count)[1]
+    return [chosen, b.gather(scores, chosen)]
+
+
+@tf.op("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
+def non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Size,
+    iou: Value | None = None,
+    least: Value | None = None,
+    *,
+    iou_threshold: float = 0.5,
+) -> Value:
+    boxes, scores = b.cast(boxes, "float32"), b.cast(scores, "float32")
+    return b.non_max_suppression(boxes, scores, most, iou or iou_threshold, least or -math.inf)
+
+
+@tf.op("NonMaxSuppressionV4", "NonMaxSuppressionV5")
+def padded_non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value,
+    iou: Value,
+    least: Value,
+    sigma: Value | None = None,
+    *,
+    pad_to_max_output_size: bool,
+) -> list[Value]:
+    def hard(b: Builder) -> list[Value]:
+        chosen = non_max_suppression(b, boxes, scores, most, iou, least)
+        return [chosen, b.gather(scores, chosen)] if sigma else [chosen]
+
+    def decay(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
+        squares = b.where(is_rival, b.square(_overlaps_with(b, boxes, index)), 0)
+        return b.mul(score, b.exp(b.mul(b.reduce_sum(squares), b.div(-0.5, sigma))))
+
+    def soft(b: Builder) -> list[Value]:
+        return _select(b, scores, most, least, decay)
+
+    found = b.cond(b.greater(sigma, 0), soft, hard) if sigma else hard(b)
+    count = b.const(b.dim(found[0], 0))
+    return [*(fitted(b, x, b.size(most)) if pad_to_max_output_size else x for x in found), count]
+
+
+@tf.op("NonMaxSuppressionWithOverlaps")
+def suppression_with_overlaps(
+    b: Builder, overlaps: Value, scores: Value, most: Value, threshold: Value, least: Value
+) -> Value:
+    def suppress(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
+        is_close = b.logical_and(is_rival, b.greater(b.gather(overlaps, index), threshold))
+        return b.where(b.reduce_any(is_close), -math.inf, score)
+
+    return _select(b, scores, most, least, suppress)[0]
+
+
+@tf.op("CombinedNonMaxSuppression")
+def combined_non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most_per_class: Value,
+    most: Value,
+    iou: Value,
+    least: Value,
+    *,
+    pad_per_class: bool,
+    clip_boxes: bool,
+) -> list[Value]:
+    """Suppresses within each image and class, then keeps each image's best."""
+    batch, count, classes = b.dims(scores)
+    each, shapes = b.size(b.minimum(most_per_class, count)), b.dim(boxes, 2)
+    total = b.size(b.minimum(most, b.mul(most_per_class, classes)) if pad_per_class else most)
+    by_class = b.reshape(b.transpose(scores, (0, 2, 1)), [b.mul(batch, classes), count])
+    corners = b.reshape(b.transpose(boxes, (0, 2, 1, 3)), [b.mul(batch, shapes), count, 4])
+
+    def suppress(b: Builder, i: Value, rows: Value) -> list[Value]:
+        own_boxes = b.gather(corners, b.floor_div(i, b.floor_div(classes, shapes)))
+        own_scores = b.gather(by_class, i)
+        chosen = b.non_max_suppression(own_boxes, own_scores, each, iou, least)
+        label = b.cast(b.floor_mod(i, classes), "float32")
+        tags = b.broadcast_to(b.stack([label, b.const(1.0)], 0), [count, 2])
+        table = b.concat([own_boxes, b.unsqueeze(own_scores, [1]), tags], 1)
+        found = b.unsqueeze(fitted(b, b.gather(table, chosen), each, 0), [0])
+        return [b.update_slice(rows, found, [i, 0, 0])]
+
+    # A row is a box, its score, its class and a one; an unused row is all zeros.
+    (rows,) = repeat(b, b.dim(by_class, 0), suppress, [b.fill([b.dim(by_class, 0), each, 7], 0.0)])
+    rows = b.reshape(rows, [batch, b.mul(classes, each), 7])
+    keys = b.where(b.greater(b.index(rows, 6, 2), 0), b.index(rows, 4, 2), -math.inf)
+    best = b.top_k(keys, b.minimum(total, b.dim(rows, 1)))[1]
+    found, *columns = b.split(fitted(b, b.gather(rows, best, 1, 1), total, 1), 2, [4, 1, 1, 1])
+    best_scores, labels, ones = (b.squeeze(column, [2]) for column in columns)
+    found = b.clip(found, 0, 1) if clip_boxes else found
+    return [found, best_scores, labels, b.cast(b.reduce_sum(ones, [1]), "int32")]
+
+
+@tf.op("DrawBoundingBoxes", "DrawBoundingBoxesV2")
+def draw_boxes(b: Builder, x: Value, boxes: Value, colours: Value | None = None) -> Value:
+    """The boxes take the colours in turn, and a later box covers an earlier one."""
+    _, height, width, depth = b.dims(x)
+    if colours is None or colours.static_dim(0) == 0:
+        colours = b.const([[1.0]] if depth == 1 else _BOX_COLOURS, "float32")
+    is_within, is_on_edge = [], []
+    for axis, size in enumerate((height, width)):
+        ends = b.cast(b.mul(boxes, b.cast(b.sub(size, 1), "float32")), "int32")
+        low, high = (b.unsqueeze(b.index(ends, i, 2), [1, 2]) for i in (axis, axis + 2))
+        at = b.along(counting(b, size), axis + 1, 4)
+        is_within.append(b.logical_and(b.less_equal(low, at), b.less_equal(at, high)))
+        is_on_edge.append(b.logical_or(b.equal(low, at), b.equal(at, high)))
+    is_drawn = b.logical_and(b.logical_and(*is_within), b.logical_or(*is_on_edge))
+    last = b.reduce_max(b.where(is_drawn, counting(b, b.dim(boxes, 1)), -1), [3])
+    palette = b.cast(b.slice_axis(colours, 1, 0, depth), x.dtype)
+    painted = b.gather(palette, b.floor_mod(last, b.dim(colours, 0)))
+    return b.where(b.unsqueeze(b.less(last, 0), [3]), x, painted)

@@ -1,0 +1,159 @@
+"""Complex numbers, which no target computes with.
+
+A complex value keeps its dtype in TensorFlow's graph. Each lowering reads it, by a Bitcast, as a
+real tensor with a last axis of two, and writes its result likewise. The Bitcasts between two ops
+cancel, so only real arithmetic reaches the target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.fourier import Pair, multiply
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.lower import (  # noqa: F401  (the real forms, which are extended below)
+    convolution,
+    elementwise,
+    indexing,
+    reductions,
+    shapes,
+    slicing,
+)
+from moco_nb.ir import TensorType, Value
+from moco_nb.ir.op import Rule
+
+_PART = {"complex64": "float32", "complex128": "float64"}
+_WHOLE = {part: whole for whole, part in _PART.items()}
+_LINEAR = """Add AddN AddV2 BroadcastTo Concat ConcatV2 Cumsum ExpandDims Fill Gather GatherNd
+    GatherV2 Mean MirrorPad Neg Pack Pad PadV2 Reshape ReverseV2 Roll Select SelectV2 Slice Split
+    SplitV Squeeze StridedSlice Sub Sum Tile Transpose Unpack ZerosLike"""
+
+
+def parts(b: Builder, z: Value) -> Pair:
+    if z.dtype not in _PART:
+        return z, b.fill_like(z, 0)
+    real, imag = b.unstack(b.bitcast(z, _PART[z.dtype]), -1, 2)
+    return real, imag
+
+
+@tf.op("Complex")
+def joined(b: Builder, real: Value, imag: Value) -> Value:
+    if real.shape != imag.shape:
+        real, imag = (b.broadcast_to(x, b.shape(b.add(real, imag))) for x in (real, imag))
+    return b.bitcast(b.stack([real, imag], -1), _WHOLE[real.dtype])
+
+
+@tf.op("Real", "Imag")
+def part(b: Builder, z: Value, *, op_name: str) -> Value:
+    return parts(b, z)[op_name == "Imag"]
+
+
+def squared_magnitude(b: Builder, z: Pair) -> Value:
+    return b.add(b.square(z[0]), b.square(z[1]))
+
+
+@tf.op("ComplexAbs")
+def magnitude(b: Builder, z: Value) -> Value:
+    return b.sqrt(squared_magnitude(b, parts(b, z)))
+
+
+@tf.op("Angle")
+def angle(b: Builder, z: Value) -> Value:
+    return b.atan2(*parts(b, z)[::-1])
+
+
+@tf.op("Conj")
+def conjugate(b: Builder, z: Value) -> Value:
+    if z.dtype not in _PART:
+        return z
+    real, imag = parts(b, z)
+    return joined(b, real, b.neg(imag))
+
+
+@tf.op("ConjugateTranspose")
+def conjugate_transpose(b: Builder, z: Value, perm: Value) -> Value:
+    return conjugate(b, b.emit(tf["Transpose"], [z, perm])[0])
+
+
+def _extends(*names: str) -> Callable[[Rule], Rule]:
+    """`function(real_form, builder, *inputs, **attrs)` lowers these ops on complex inputs."""
+
+    def extend(name: str, function: Rule) -> None:
+        lowering = tf[name].lowering
+        assert lowering
+        real_form = lowering.function
+
+        def either(b: Builder, *inputs: Value, **attrs: Any) -> Any:
+            for value in inputs:
+                if value.type.dtype in _PART:
+                    return function(real_form, b, *inputs, **attrs)
+            return real_form(b, *inputs, **attrs)
+
+        lowering.function = either
+
+    def register(function: Rule) -> Rule:
+        for name in names:
+            extend(name, function)
+        return function
+
+    return register
+
+
+@_extends(*_LINEAR.split())
+def _part_by_part(real_form: Rule, b: Builder, *inputs: Value, **attrs: Any) -> list[Value]:
+    sides = zip(*[parts(b, x) if x.dtype in _PART else (x, x) for x in inputs])
+    real, imag = (real_form(b, *side, **attrs) for side in sides)
+    pairs = [(real, imag)] if isinstance(real, Value) else zip(real, imag)
+    return [joined(b, *pair) for pair in pairs]
+
+
+@_extends("Shape", "ShapeN", "Size", "Rank")
+def _of_real_part(real_form: Rule, b: Builder, *inputs: Value, **attrs: Any) -> Any:
+    return real_form(b, *[parts(b, x)[0] for x in inputs], **attrs)
+
+
+@_extends("Mul", "Square")
+def _product(_: Rule, b: Builder, *factors: Value) -> Value:
+    return joined(b, *multiply(b, parts(b, factors[0]), parts(b, factors[-1])))
+
+
+@_extends("Div", "RealDiv")
+def _quotient(_: Rule, b: Builder, x: Value, y: Value) -> Value:
+    real, imag = parts(b, y)
+    size = b.maximum(b.abs(real), b.abs(imag))  # Without it the squares could leave the range.
+    real, imag = b.div(real, size), b.div(imag, size)
+    scale = b.mul(squared_magnitude(b, (real, imag)), size)
+    return joined(b, *multiply(b, parts(b, x), (b.div(real, scale), b.neg(b.div(imag, scale)))))
+
+
+@_extends("Exp")
+def _exp(_: Rule, b: Builder, z: Value) -> Value:
+    real, imag = parts(b, z)
+    size = b.exp(real)
+    return joined(b, b.mul(size, b.cos(imag)), b.mul(size, b.sin(imag)))
+
+
+@_extends("Log")
+def _log(_: Rule, b: Builder, z: Value) -> Value:
+    return joined(b, b.log(magnitude(b, z)), angle(b, z))
+
+
+@_extends("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def _matrix_product(real_form: Rule, b: Builder, x: Value, y: Value, **attrs: Any) -> Value:
+    if "output_types" in attrs:
+        attrs["output_types"] = (TensorType(),)
+    left = parts(b, conjugate(b, x) if attrs.get("adj_x") else x)
+    right = parts(b, conjugate(b, y) if attrs.get("adj_y") else y)
+    products = [real_form(b, first, second, **attrs) for first in left for second in right]
+    return joined(b, b.sub(products[0], products[3]), b.add(products[1], products[2]))
+
+
+@tf.op("Cast")
+def cast(b: Builder, x: Value, *, DstT: str, Truncate: bool = False) -> Value:
+    if DstT in _PART:
+        return joined(b, *(b.cast(half, _PART[DstT]) for half in parts(b, x)))
+    if x.type.dtype in _PART:
+        x = parts(b, x)[0]
+    return elementwise.cast(b, x, DstT, Truncate)

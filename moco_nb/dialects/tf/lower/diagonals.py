@@ -1,0 +1,117 @@
+"""Ops that read, write or mask the diagonals of matrices."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.elimination import diagonal
+from moco_nb.canonical.lowerings.operands import counting, flat
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.ir import Value
+
+
+def _grid(b: Builder, rows: Size, columns: Size) -> tuple[Value, Value]:
+    return b.unsqueeze(counting(b, rows), [1]), counting(b, columns)
+
+
+def _last_two_merged(b: Builder, x: Value) -> Value:
+    *batch, rows, columns = b.dims(x)
+    return b.reshape(x, [*batch, b.mul(rows, columns)])
+
+
+def _band(k: Value | None) -> tuple[int, int]:
+    return (k.ints[0], k.ints[-1]) if k else (0, 0)
+
+
+def _length(b: Builder, rows: Size, columns: Size, offset: Size) -> Value:
+    return b.minimum(b.add(rows, b.minimum(offset, 0)), b.sub(columns, b.maximum(offset, 0)))
+
+
+def _indent(
+    b: Builder, rows: Size, columns: Size, offsets: Value, width: Size, align: str
+) -> Value:
+    """How far a short diagonal is from the start of its row in the packed form."""
+    above, below = (int(side == "RIGHT") for side in align.split("_"))
+    is_right = b.where(b.greater(offsets, 0), above, below)
+    return b.mul(b.sub(width, _length(b, rows, columns, offsets)), is_right)
+
+
+@tf.op("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3", "BatchMatrixSetDiag")
+def matrix_set_diag(
+    b: Builder, x: Value, packed: Value, k: Value | None = None, *, align: str = "LEFT_LEFT"
+) -> Value:
+    (low, high), (*_, rows, columns), width = _band(k), b.dims(x), b.dim(packed, -1)
+    if low == high == 0 and x.shape[-2] == x.shape[-1]:
+        return b.where(b.equal(*_grid(b, rows, columns)), b.unsqueeze(packed, [-1]), x)
+    row, column = _grid(b, rows, columns)
+    offsets = b.sub(column, row)
+    is_set = b.logical_and(b.greater_equal(offsets, low), b.less_equal(offsets, high))
+    places = b.add(b.minimum(row, column), _indent(b, rows, columns, offsets, width, align))
+    places = b.where(is_set, b.add(b.mul(b.sub(high, offsets), width), places), 0)
+    values = packed if low == high else _last_two_merged(b, packed)
+    return b.where(is_set, b.gather(values, places, -1), x)
+
+
+@tf.op("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", "BatchMatrixDiag")
+def matrix_diag(
+    b: Builder,
+    packed: Value,
+    k: Value | None = None,
+    rows: Size = -1,
+    columns: Size = -1,
+    fill: Value | None = None,
+    *,
+    align: str = "LEFT_LEFT",
+) -> Value:
+    (low, high), (*batch, width) = _band(k), b.dims(packed)
+    rows, columns = b.size(rows), b.size(columns)
+    fewest_rows, fewest_columns = b.sub(width, min(high, 0)), b.add(width, max(low, 0))
+    if rows == columns == -1:
+        rows = columns = b.maximum(fewest_rows, fewest_columns)
+    else:
+        rows, columns = b.maximum(rows, fewest_rows), b.maximum(columns, fewest_columns)
+    shape = [*(batch if low == high else batch[:-1]), rows, columns]
+    return matrix_set_diag(b, b.fill(shape, fill or 0, packed.dtype), packed, k, align=align)
+
+
+@tf.op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3", "BatchMatrixDiagPart")
+def matrix_diag_part(
+    b: Builder,
+    x: Value,
+    k: Value | None = None,
+    fill: Value | None = None,
+    *,
+    align: str = "LEFT_LEFT",
+) -> Value:
+    (low, high), (*_, rows, columns) = _band(k), b.dims(x)
+    if low == high == 0:
+        return diagonal(b, x)
+    width = _length(b, rows, columns, min(max(low, 0), high))
+    offsets = b.const(high) if low == high else b.unsqueeze(b.range(high, low - 1, -1), [1])
+    steps = b.sub(counting(b, width), _indent(b, rows, columns, offsets, width, align))
+    is_real = b.logical_and(
+        b.greater_equal(steps, 0), b.less(steps, _length(b, rows, columns, offsets))
+    )
+    row = b.sub(steps, b.minimum(offsets, 0))
+    places = b.where(is_real, b.add(b.mul(row, b.add(columns, 1)), offsets), 0)
+    return b.where(is_real, b.gather(_last_two_merged(b, x), places, -1), fill or 0)
+
+
+@tf.op("Diag")
+def diag(b: Builder, x: Value) -> Value:
+    return b.reshape(matrix_diag(b, flat(b, x)), b.dims(x) * 2)
+
+
+@tf.op("DiagPart")
+def diag_part(b: Builder, x: Value) -> Value:
+    sizes = b.dims(x)[: x.rank // 2]
+    return b.reshape(diagonal(b, b.reshape(x, [b.product(sizes)] * 2)), sizes)
+
+
+@tf.op("MatrixBandPart", "BatchMatrixBandPart")
+def matrix_band_part(b: Builder, x: Value, below: Value, above: Value) -> Value:
+    depth = b.sub(*_grid(b, *b.dims(x)[-2:]))
+    is_near = (
+        b.logical_or(b.less(b.size(limit), 0), b.less_equal(distance, b.size(limit)))
+        for distance, limit in ((depth, below), (b.neg(depth), above))
+    )
+    return b.where(b.logical_and(*is_near), x, 0)

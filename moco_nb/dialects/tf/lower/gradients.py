@@ -1,0 +1,103 @@
+"""The gradient ops that inference graphs hold too: for unpooling, saliency maps and forces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.operands import Ints, flat
+from moco_nb.canonical.lowerings.sequences import true_positions
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.lower.convolution import conv, transposed_conv
+from moco_nb.dialects.tf.lower.elementwise import SELU_ALPHA, SELU_SCALE
+from moco_nb.dialects.tf.lower.pooling import max_pool_with_argmax
+from moco_nb.dialects.tf.lower.windows import Geometry, is_channels_last, spatial_steps
+from moco_nb.ir import Value
+
+Slope = Callable[[Builder, Value], Value]
+
+_SLOPE_FROM_OUTPUT: dict[str, Slope] = {
+    "SigmoidGrad": lambda b, y: b.mul(y, b.sub(1, y)),
+    "TanhGrad": lambda b, y: b.sub(1, b.square(y)),
+    "SqrtGrad": lambda b, y: b.div(0.5, y),
+    "RsqrtGrad": lambda b, y: b.mul(b.mul(b.square(y), y), -0.5),
+    "ReciprocalGrad": lambda b, y: b.neg(b.square(y)),
+    "InvGrad": lambda b, y: b.neg(b.square(y)),
+}
+_ACTIVATION_SLOPES: dict[str, Slope] = {
+    "ReluGrad": lambda b, x: b.cast(b.greater(x, 0), x.dtype),
+    "Relu6Grad": lambda b, x: b.cast(b.logical_and(b.greater(x, 0), b.less(x, 6)), x.dtype),
+    "EluGrad": lambda b, y: b.add(b.minimum(y, 0), 1),
+    "SeluGrad": lambda b, y: b.where(b.less(y, 0), b.add(y, SELU_ALPHA * SELU_SCALE), SELU_SCALE),
+    "SoftplusGrad": lambda b, x: b.sigmoid(x),
+    "SoftsignGrad": lambda b, x: b.div(1, b.square(b.add(b.abs(x), 1))),
+}
+
+
+@tf.op(*_SLOPE_FROM_OUTPUT)
+def function_grad(b: Builder, y: Value, gradient: Value, *, op_name: str) -> Value:
+    return b.mul(gradient, _SLOPE_FROM_OUTPUT[op_name](b, y))
+
+
+@tf.op(*_ACTIVATION_SLOPES)
+def activation_grad(b: Builder, gradient: Value, x: Value, *, op_name: str) -> Value:
+    return b.mul(gradient, _ACTIVATION_SLOPES[op_name](b, x))
+
+
+@tf.op("LeakyReluGrad")
+def leaky_relu_grad(b: Builder, gradient: Value, x: Value, *, alpha: float) -> Value:
+    return b.where(b.greater(x, 0), gradient, b.mul(gradient, alpha))
+
+
+@tf.op("BiasAddGrad")
+def bias_add_grad(b: Builder, gradient: Value, *, data_format: str) -> Value:
+    kept = gradient.rank - 1 if is_channels_last(data_format) else 1
+    return b.reduce_sum(gradient, [axis for axis in range(gradient.rank) if axis != kept])
+
+
+@tf.op("BroadcastGradientArgs")
+def broadcast_gradient_args(b: Builder, *shapes: Value) -> list[Value]:
+    """For each shape, the axes on which it has size one; none at all if the shapes are equal."""
+    rank = max(shape.static_dim(0) for shape in shapes)
+    padded = [b.pad(shape, [(rank - shape.static_dim(0), 0)], 1) for shape in shapes]
+    differ = b.reduce_any(b.not_equal(*padded))
+    masks = (b.logical_and(differ, b.equal(shape, 1)) for shape in padded)
+    return [b.cast(true_positions(b, mask), shapes[0].dtype) for mask in masks]
+
+
+@tf.op("MaxPoolGradWithArgmax")
+def unpool(
+    b: Builder, x: Value, gradient: Value, places: Value, *, include_batch_in_index: bool
+) -> Value:
+    places = b.cast(places, "int32")
+    if not include_batch_in_index:
+        batch, *image = b.dims(x)
+        places = b.add(places, b.along(b.mul(b.range(0, batch), b.product(image)), 0, 4))
+    zeros = b.fill([b.product(b.dims(x))], 0, x.dtype)
+    totals = b.scatter_nd(zeros, b.reshape(places, [-1, 1]), flat(b, gradient), "add")
+    return b.reshape(totals, b.shape(x))
+
+
+@tf.op("MaxPoolGrad")
+def max_pool_grad(b: Builder, x: Value, _: Value, gradient: Value, **attrs: Any) -> Value:
+    places = max_pool_with_argmax(b, x, Targmax="int32", include_batch_in_index=True, **attrs)[1]
+    return unpool(b, x, gradient, places, include_batch_in_index=True)
+
+
+@tf.op("MaxPoolGradV2")
+def max_pool_grad_v2(b: Builder, *operands: Value, **attrs: Any) -> Value:
+    *tensors, ksize, strides = operands
+    return max_pool_grad(b, *tensors, ksize=tuple(ksize.ints), strides=strides.ints, **attrs)
+
+
+@tf.op("AvgPoolGrad", "AvgPool3DGrad")
+def avg_pool_grad(b: Builder, shape: Value, gradient: Value, *, ksize: Ints, **attrs: Any) -> Value:
+    geometry, dtype = Geometry.of(**attrs), gradient.dtype
+    kernel, sizes = spatial_steps(ksize, geometry.channels_last), b.elements(shape)
+    channel_axis = -1 if geometry.channels_last else 1
+    sizes[0] = sizes[channel_axis] = 1
+    counts = conv(b, b.fill(sizes, 1, dtype), b.fill([*kernel, 1, 1], 1, dtype), **attrs)
+    channels = gradient.static_dim(channel_axis)
+    ones = b.fill([*kernel, 1, channels], 1, dtype)
+    return transposed_conv(b, b.div(gradient, counts), ones, shape, channels, geometry)

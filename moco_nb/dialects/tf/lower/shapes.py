@@ -1,0 +1,282 @@
+"""Ops that pass on, describe, make or rearrange tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from moco_nb.canonical import END, Builder, Size
+from moco_nb.canonical.lowerings.operands import Ints, counting, flat, on_axis
+from moco_nb.canonical.lowerings.sequences import reverse_sequence
+from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.lower.windows import is_channels_last
+from moco_nb.errors import UnknownType
+from moco_nb.ir import TensorType, Value
+
+
+@tf.op("Identity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst")
+@tf.op("CheckNumerics", "CheckNumericsV2", "Print", "PlaceholderWithDefault", "RefIdentity")
+@tf.op("DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity")
+@tf.op("Copy", "CopyHost", "XlaSharding", "XlaClusterOutput")
+def identity(b: Builder, x: Value, *_: Value) -> Value:
+    return x
+
+
+@tf.op("IdentityN", "XlaOptimizationBarrier")
+def identity_n(b: Builder, *values: Value) -> Sequence[Value]:
+    return values
+
+
+@tf.op("NoOp", "Assert", "PrintV2", "ControlTrigger")
+def no_op(b: Builder, *_: Value) -> Sequence[Value]:
+    return ()
+
+
+@tf.op("EnsureShape")
+def ensure_shape(b: Builder, x: Value, *, shape: tuple[int | None, ...] | None) -> Value:
+    known = x.type.merge(TensorType(None, shape))
+    if known.shape is None or known.knowledge == x.type.knowledge:
+        return x
+    sizes = b.shape(x)
+    return b.reshape(
+        x, [n if isinstance(n, int) else b.gather(sizes, i) for i, n in enumerate(known.shape)]
+    )
+
+
+@tf.op("Shape", "ShapeN")
+def shape_of(b: Builder, *values: Value, out_type: str) -> list[Value]:
+    return [b.shape(x, out_type) for x in values]
+
+
+@tf.op("Size")
+def size_of(b: Builder, x: Value, *, out_type: str) -> Value:
+    return b.reduce_prod(b.shape(x, out_type))
+
+
+@tf.op("Rank")
+def rank_of(b: Builder, x: Value) -> Value:
+    return b.const(b.dim(b.shape(x), 0))
+
+
+@tf.op("BroadcastArgs")
+def broadcast_args(b: Builder, *shapes: Value) -> Value:
+    rank = max(shape.static_dim(0) for shape in shapes)
+    first, second = (b.pad(shape, [(rank - shape.static_dim(0), 0)], 1) for shape in shapes)
+    return b.where(b.equal(first, 1), second, first)
+
+
+@tf.op("ConcatOffset")
+def concat_offset(b: Builder, axis: Value, *shapes: Value) -> list[Value]:
+    rank = shapes[0].static_dim(0)
+    is_axis = b.one_hot(b.floor_mod(axis, rank), rank)
+    offsets = b.cumsum(b.where(is_axis, b.stack(shapes, 0), 0), 0, exclusive=True)
+    return b.unstack(offsets, 0)
+
+
+@tf.op("DataFormatDimMap")
+def data_format_dim_map(b: Builder, x: Value, *, src_format: str, dst_format: str) -> Value:
+    table = b.const([dst_format.index(label) for label in src_format], x.dtype)
+    return b.gather(table, b.floor_mod(x, len(src_format)))
+
+
+@tf.op("DataFormatVecPermute")
+def data_format_vec_permute(b: Builder, x: Value, *, src_format: str, dst_format: str) -> Value:
+    labels = [c for c in src_format if c not in "NC" or x.static_dim(0) == len(src_format)]
+    return b.gather(x, [labels.index(c) for c in dst_format if c in labels])
+
+
+@tf.op("Fill")
+def fill(b: Builder, shape: Value, value: Value) -> Value:
+    return b.fill(flat(b, shape), b.scalar(value))
+
+
+@tf.op("Empty")
+def empty(b: Builder, shape: Value, *, dtype: str) -> Value:
+    return b.fill(shape, 0, dtype)
+
+
+@tf.op("ZerosLike", "OnesLike")
+def constant_like(b: Builder, x: Value, *, op_name: str) -> Value:
+    return b.fill_like(x, op_name == "OnesLike")
+
+
+@tf.op("Range")
+def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
+    return b.range(start, limit, delta)
+
+
+@tf.op("LinSpace")
+def lin_space(b: Builder, start: Value, stop: Value, num: Value) -> Value:
+    counts = counting(b, b.size(num), start.dtype)
+    last = b.cast(b.maximum(b.sub(b.size(num), 1), 1), start.dtype)
+    spaced = b.add(start, b.mul(counts, b.div(b.sub(stop, start), last)))
+    return b.where(b.equal(counts, last), stop, spaced)
+
+
+@tf.op("Reshape")
+def reshape(b: Builder, x: Value, shape: Value) -> Value:
+    return b.reshape(x, b.unsqueeze(shape, [0]) if shape.type.shape == () else shape)
+
+
+@tf.op("ExpandDims")
+def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
+    if axis.const:
+        return b.unsqueeze(x, [axis.item])
+    at, positions = b.floor_mod(b.size(axis), x.rank + 1), counting(b, x.rank + 1)
+    sources = b.sub(positions, b.cast(b.greater(positions, at), "int32"))
+    sizes = b.gather(b.vector([*b.dims(x), 1]), sources)
+    return b.reshape(x, b.where(b.equal(positions, at), 1, sizes))
+
+
+@tf.op("Squeeze")
+def squeeze(b: Builder, x: Value, *, squeeze_dims: Ints) -> Value:
+    if not squeeze_dims and not x.is_static:
+        raise UnknownType("without axes, the result's rank depends on sizes that are open")
+    return b.squeeze(x, squeeze_dims or [axis for axis, n in enumerate(x.shape) if n == 1])
+
+
+@tf.op("BroadcastTo")
+def broadcast_to(b: Builder, x: Value, shape: Value) -> Value:
+    return b.broadcast_to(x, shape)
+
+
+@tf.op("Tile")
+def tile(b: Builder, x: Value, multiples: Value) -> Value:
+    return x if x.type.shape == () else b.tile(x, multiples)
+
+
+@tf.op("Transpose")
+def transpose(b: Builder, x: Value, perm: Value) -> Value:
+    if perm.const:
+        return b.transpose(x, perm.ints)
+    sizes, perm = b.dims(x), b.floor_mod(b.cast(perm, "int32"), max(x.rank, 1))
+    strides = b.gather(b.vector([b.product(sizes[i + 1 :]) for i in range(x.rank)]), perm)
+    positions = b.const(0)
+    for size, stride in zip(b.elements(b.gather(b.shape(x), perm)), b.elements(strides)):
+        positions = b.add(b.unsqueeze(positions, [-1]), b.mul(counting(b, size), stride))
+    return b.gather(flat(b, x), positions)
+
+
+@tf.op("ConcatV2")
+def concat_v2(b: Builder, *operands: Value) -> Value:
+    return concat(b, operands[-1], *operands[:-1])
+
+
+@tf.op("Concat")
+def concat(b: Builder, axis: Value, *parts: Value) -> Value:
+    parts = tuple(b.unsqueeze(part, [0]) if part.rank == 0 else part for part in parts)
+    return on_axis(b, axis, parts[0].rank, lambda b, axis: b.concat(parts, axis))
+
+
+@tf.op("ParallelConcat")
+def parallel_concat(b: Builder, *parts: Value) -> Value:
+    return b.concat(parts, 0)
+
+
+@tf.op("Pack")
+def pack(b: Builder, *parts: Value, axis: int) -> Value:
+    return b.stack(parts, axis)
+
+
+@tf.op("Unpack")
+def unpack(b: Builder, x: Value, *, num: int, axis: int) -> list[Value]:
+    return b.unstack(x, axis, num) if num else []
+
+
+@tf.op("Split")
+def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Sequence[Value]:
+    if axis.const:
+        return b.split(x, axis.item, num_split)
+    return [
+        on_axis(b, axis, x.rank, lambda b, axis, i=i: b.split(x, axis, num_split)[i])  # type: ignore[misc]
+        for i in range(num_split)
+    ]
+
+
+@tf.op("SplitV")
+def split_v(b: Builder, x: Value, sizes: Value, axis: Value) -> Sequence[Value]:
+    at = normal_axis(axis.item, x.rank)
+    sizes = b.cast(sizes, "int32")
+    rest = b.sub(b.dim(x, at), b.reduce_sum(b.maximum(sizes, 0)))
+    sizes = b.where(b.less(sizes, 0), rest, sizes)
+    if sizes.const:
+        return b.split(x, at, sizes.ints)
+    parts: list[Value] = []
+    begin: Size = 0
+    for size in b.elements(sizes):
+        end = b.size(b.add(begin, size))
+        parts.append(b.slice_axis(x, at, begin, end))
+        begin = end
+    return parts
+
+
+@tf.op("Pad", "PadV2")
+def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Value:
+    return x if x.type.shape == () else b.pad(x, paddings, fill)
+
+
+@tf.op("MirrorPad")
+def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: str) -> Value:
+    return b.pad(x, paddings, mode="reflect" if mode == "REFLECT" else "symmetric")
+
+
+@tf.op("Reverse")
+def reverse(b: Builder, x: Value, flags: Value) -> Value:
+    for axis, flag in enumerate(b.unstack(flags, 0, x.rank) if x.rank else ()):
+        flipped = b.reverse(x, [axis]) if not flag.const or flag.item else x
+        x = flipped if flag.const else b.where(flag, flipped, x)
+    return x
+
+
+@tf.op("ReverseV2")
+def reverse_v2(b: Builder, x: Value, axes: Value) -> Value:
+    if axes.const:
+        return b.reverse(x, axes.ints)
+    return reverse(b, x, b.reduce_any(b.one_hot(b.floor_mod(axes, x.rank), x.rank), [0]))
+
+
+@tf.op("ReverseSequence")
+def reverse_sequence_(
+    b: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int
+) -> Value:
+    return reverse_sequence(b, x, lengths, seq_dim, batch_dim)
+
+
+@tf.op("Roll")
+def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
+    is_axis = b.one_hot(b.floor_mod(flat(b, axes), x.rank), x.rank)
+    totals = b.reduce_sum(b.where(is_axis, b.unsqueeze(flat(b, shifts), [1]), 0), [0])
+    for axis, total in enumerate(b.elements(totals)):
+        if total == 0:
+            continue
+        size = b.dim(x, axis)
+        cut = b.size(b.floor_mod(b.neg(total), b.maximum(size, 1)))
+        if isinstance(cut, int) and isinstance(size, int):
+            x = b.concat([b.slice_axis(x, axis, cut, END), b.slice_axis(x, axis, 0, cut)], axis)
+        else:
+            x = b.gather(x, b.floor_mod(b.add(counting(b, size), cut), size), axis)
+    return x
+
+
+@tf.op("DepthToSpace", "SpaceToDepth")
+def depth_and_space(
+    b: Builder, x: Value, *, op_name: str, block_size: int, data_format: str
+) -> Value:
+    move = b.depth_to_space if op_name == "DepthToSpace" else b.space_to_depth
+    return move(x, block_size, is_channels_last(data_format))
+
+
+@tf.op("SpaceToBatchND", "BatchToSpaceND")
+def batch_and_space_nd(
+    b: Builder, x: Value, blocks: Value, amounts: Value, *, op_name: str
+) -> Value:
+    require(min(blocks.ints, default=1) > 0, "a block size is not positive")
+    move = b.space_to_batch if op_name.startswith("Space") else b.batch_to_space
+    return move(x, blocks.ints, amounts)
+
+
+@tf.op("SpaceToBatch", "BatchToSpace")
+def batch_and_space(
+    b: Builder, x: Value, amounts: Value, *, op_name: str, block_size: int
+) -> Value:
+    return batch_and_space_nd(b, x, b.const([block_size] * 2), amounts, op_name=op_name)

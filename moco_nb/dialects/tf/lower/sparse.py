@@ -1,0 +1,167 @@
+"""Sparse and ragged tensors, which a graph holds as plain tensors of indices and values."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.operands import counting, flat
+from moco_nb.canonical.lowerings.sequences import true_positions
+from moco_nb.canonical.registry import normal_axes
+from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.lower.indexing import unravel_index
+from moco_nb.dialects.tf.lower.segments import combine_segments
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Value
+from moco_nb.ir.dtypes import FLOATS
+
+
+@tf.op("SparseToDense")
+def sparse_to_dense(
+    b: Builder, indices: Value, shape: Value, values: Value, default: Value
+) -> Value:
+    indices = indices if indices.rank == 2 else b.reshape(indices, [-1, 1])
+    values = b.broadcast_to(values, [b.dim(indices, 0)])
+    return b.scatter_nd(b.fill(shape, default), indices, values)
+
+
+@tf.op("SparseTensorDenseAdd")
+def sparse_dense_add(b: Builder, indices: Value, values: Value, _shape: Value, x: Value) -> Value:
+    return b.scatter_nd(x, indices, values, "add")
+
+
+@tf.op("SparseTensorDenseMatMul")
+def sparse_dense_matmul(
+    b: Builder,
+    indices: Value,
+    values: Value,
+    shape: Value,
+    x: Value,
+    *,
+    adjoint_a: bool,
+    adjoint_b: bool,
+) -> Value:
+    rows, columns = b.unstack(indices, 1, 2)[:: -1 if adjoint_a else 1]
+    terms = b.gather(b.transpose(x, (1, 0)) if adjoint_b else x, columns)
+    terms = b.mul(terms, b.unsqueeze(values, [1]))
+    return combine_segments(b, "Sum", terms, rows, b.index(shape, int(adjoint_a)))
+
+
+@tf.op("SparseReshape")
+def sparse_reshape(b: Builder, indices: Value, shape: Value, wanted: Value) -> list[Value]:
+    rest = b.floor_div(b.reduce_prod(shape), b.maximum(b.abs(b.reduce_prod(wanted)), 1))
+    wanted = b.where(b.less(wanted, 0), rest, wanted)
+    places = b.flat_indices(indices, b.elements(shape))
+    return [b.transpose(unravel_index(b, places, wanted), (1, 0)), wanted]
+
+
+@tf.op("SparseFillEmptyRows")
+def sparse_fill_empty_rows(
+    b: Builder, indices: Value, values: Value, shape: Value, default: Value
+) -> list[Value]:
+    rows, count = b.cast(b.index(indices, 0, 1), "int32"), b.size(b.index(shape, 0))
+    is_empty = b.equal(combine_segments(b, "Sum", b.fill_like(rows, 1), rows, count), 0)
+    missing = true_positions(b, is_empty)
+    added = b.pad(b.unsqueeze(missing, [1]), [(0, 0), (0, indices.static_dim(1) - 1)])
+    keys = b.neg(b.concat([rows, missing], 0))
+    order = b.top_k(keys, b.dim(keys, 0))[1]
+    places = b.scatter_nd(order, b.unsqueeze(order, [1]), counting(b, b.dim(order, 0)))
+    return [
+        b.gather(b.concat([indices, b.cast(added, "int64")], 0), order),
+        b.gather(b.concat([values, b.fill(b.shape(missing), default)], 0), order),
+        is_empty,
+        b.cast(b.gather(places, counting(b, b.dim(rows, 0))), "int64"),
+    ]
+
+
+@tf.op("SparseReorder")
+def sparse_reorder(b: Builder, indices: Value, values: Value, shape: Value) -> list[Value]:
+    places = b.flat_indices(indices, b.elements(shape))
+    order = b.top_k(b.neg(places), b.dim(places, 0))[1]
+    return [b.gather(indices, order), b.gather(values, order)]
+
+
+@tf.op("SparseDenseCwiseAdd", "SparseDenseCwiseMul", "SparseDenseCwiseDiv")
+def sparse_dense_arithmetic(
+    b: Builder, indices: Value, values: Value, shape: Value, x: Value, *, op_name: str
+) -> Value:
+    others = b.gather_nd(b.broadcast_to(x, shape), indices)
+    return b.emit(tf[op_name.removeprefix("SparseDenseCwise")], [values, others])[0]
+
+
+@tf.op("SparseReduceSum")
+def sparse_reduce_sum(
+    b: Builder, indices: Value, values: Value, shape: Value, axes: Value, *, keep_dims: bool
+) -> Value:
+    rank = shape.static_dim(0)
+    reduced = normal_axes(axes.ints, rank)
+    sizes = [1 if axis in reduced else size for axis, size in enumerate(b.elements(shape))]
+    places = b.mul(indices, [axis not in reduced for axis in range(rank)])
+    totals = b.scatter_nd(b.fill(sizes, 0, values.dtype), places, values, "add")
+    return totals if keep_dims else b.squeeze(totals, reduced)
+
+
+def _rows_of(b: Builder, splits: Value, count: Size) -> Value:
+    """The row of each of `count` values, where row i ends before `splits[i + 1]`."""
+    ends = b.slice_axis(splits, 0, 1)
+    return b.cumsum(combine_segments(b, "Sum", b.fill_like(ends, 1), ends, count), 0)
+
+
+@tf.op("RaggedRange")
+def ragged_range(b: Builder, *operands: Value, Tsplits: str) -> list[Value]:
+    starts, limits, deltas = (flat(b, x) for x in operands)
+    span = b.sub(limits, starts)
+    is_float = span.dtype in FLOATS
+    sizes = b.ceil(b.div(span, deltas)) if is_float else b.neg(b.floor_div(b.neg(span), deltas))
+    sizes = b.maximum(b.cast(sizes, "int32"), 0)
+    splits, total = b.pad(b.cumsum(sizes, 0), [(1, 0)]), b.size(b.reduce_sum(sizes))
+    rows = _rows_of(b, splits, total)
+    steps = b.cast(b.sub(counting(b, total), b.gather(splits, rows)), span.dtype)
+    starts, deltas = (b.gather(b.broadcast_to(x, b.shape(sizes)), rows) for x in (starts, deltas))
+    return [b.cast(splits, Tsplits), b.add(starts, b.mul(steps, deltas))]
+
+
+@tf.op("RaggedGather")
+def ragged_gather(b: Builder, *operands: Value) -> list[Value]:
+    *levels, values, indices = operands
+    if indices.rank != 1:
+        raise Unsupported("its indices must be a vector")
+    outputs = []
+    for splits in levels:
+        starts, limits = (b.gather(splits, b.add(indices, i)) for i in (0, 1))
+        one = b.const(1, splits.dtype)
+        new_splits, indices = ragged_range(b, starts, limits, one, Tsplits=splits.dtype)
+        outputs.append(new_splits)
+    return [*outputs, b.gather(values, indices)]
+
+
+@tf.op("RaggedTensorToTensor")
+def ragged_to_tensor(
+    b: Builder,
+    shape: Value,
+    values: Value,
+    default: Value,
+    *partitions: Value,
+    row_partition_types: tuple[str, ...],
+) -> Value:
+    parts = [b.cast(partition, "int32") for partition in partitions]
+    if tuple(row_partition_types) == ("ROW_SPLITS",):
+        (splits,) = parts
+    elif tuple(row_partition_types) == ("FIRST_DIM_SIZE", "VALUE_ROWIDS"):
+        sizes = combine_segments(b, "Sum", b.fill_like(parts[1], 1), parts[1], parts[0])
+        splits = b.pad(b.cumsum(sizes, 0), [(1, 0)])
+    else:
+        raise Unsupported("more than one ragged axis is not supported")
+    rows, (length, *inner) = b.sub(b.dim(splits, 0), 1), b.dims(values)
+    ends = b.slice_axis(splits, 0, 1)
+    longest = b.reduce_max(b.pad(b.sub(ends, b.slice_axis(splits, 0, 0, rows)), [(0, 1)]))
+    wanted = b.elements(shape)[:2] if shape.rank else [-1, -1]
+    height, width = (
+        b.size(b.where(b.less(n, 0), found, n) if isinstance(n, Value) or n < 0 else n)
+        for n, found in zip(wanted, (rows, longest))
+    )
+    starts, stops = (
+        b.unsqueeze(b.gather(splits, b.minimum(b.add(counting(b, height), i), rows)), [1])
+        for i in (0, 1)
+    )
+    places = b.add(starts, counting(b, width))
+    padded = b.concat([values, b.broadcast_to(default, [1, *inner])], 0)
+    return b.gather(padded, b.where(b.less(places, stops), places, length))

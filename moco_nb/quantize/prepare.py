@@ -1,0 +1,104 @@
+"""Rewrites a float graph in the ops that quantise well."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.canonical.windows import split_shape
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.ir import Graph, Value
+from moco_nb.ir.dtypes import INTEGERS
+from moco_nb.ir.inference import evaluate
+from moco_nb.options import Options
+from moco_nb.quantize.kernels import has_weights, is_real
+from moco_nb.quantize.plan import is_kept_float, matches
+from moco_nb.rewrite import Log, Match, Replacement, Rule, RulePass
+from moco_nb.rewrite.passes import decompose
+
+
+def check_request(options: Options, graph: Graph, log: Log) -> Graph:
+    nodes = list(graph.walk())
+    for pattern in options.keep_float:
+        if not any(matches(node, pattern) for node in nodes):
+            names = [name for node in nodes for name in node.sources]
+            raise UsageError(
+                f"keep_float: no node matches {pattern!r}.{suggestion(pattern, names)}"
+            )
+    for node in nodes:
+        is_read = node.op is ops.Dequantize and node.inputs[0].dtype in INTEGERS
+        if is_read and not node.inputs[0].const and options.quantize in ("int8", "int16x8"):
+            raise UsageError(
+                f"The model is quantised already, at {node.name!r}. Leave quantize= out to convert "
+                "it as it is, or start from the float model."
+            )
+    return graph
+
+
+widen_weights = RulePass("widen_weights", "Reads weights that are stored small as float32 again.")
+
+
+@widen_weights.rule(ops.Dequantize)
+def stored_weights(m: Match) -> Replacement:
+    if not m.inputs[0].const or ops.Quantize in m.graph.ops:
+        return None
+    return m.b.const(evaluate(m.node.op, [m.inputs[0].array], m.attrs, [m.output.dtype])[0])
+
+
+def prepare_for_integers(options: Options) -> RulePass:
+    rules = RulePass("prepare_for_integers", "Rewrites ops as ones that have integer kernels.")
+
+    def unless_kept(rule: Rule) -> Rule:
+        def guarded(m: Match) -> Replacement:
+            return rule(m) if is_real(m.output) and not is_kept_float(m.node, options) else None
+
+        guarded.__name__ = rule.__name__
+        return guarded
+
+    if options.calibration is not None:
+        for op, rule in (
+            (ops.LayerNorm, layer_norm_in_parts),
+            (ops.Square, square_as_product),
+            (ops.Neg, negation_as_product),
+            (ops.Div, division_as_product),
+            (ops.Dense, dense_of_activations),
+            (ops.AvgPool, global_pool_as_mean),
+        ):
+            rules.rule(op)(unless_kept(rule))
+    return rules
+
+
+def layer_norm_in_parts(m: Match) -> Value:
+    """The variance takes one kernel, so that no rounded difference is squared."""
+    b: Builder = m.b
+    (x, scale, offset), axes = m.inputs, m.attrs["axes"]
+    mean = b.reduce_mean(x, axes, True)
+    variance = b.reduce_mean(b.squared_difference(x, mean), axes, True)
+    y = b.mul(b.sub(x, mean), b.rsqrt(b.add(variance, m.attrs["epsilon"])))
+    y = b.mul(y, scale) if scale else y
+    return b.add(y, offset) if offset else y
+
+
+def square_as_product(m: Match) -> Value:
+    return m.b.mul(m.inputs[0], m.inputs[0])
+
+
+def negation_as_product(m: Match) -> Value:
+    return m.b.mul(m.inputs[0], -1.0)
+
+
+def division_as_product(m: Match) -> Replacement:
+    x, divisor = m.inputs
+    return m.b.mul(x, m.b.div(1.0, divisor)) if divisor.const and divisor.array.all() else None
+
+
+def dense_of_activations(m: Match) -> Replacement:
+    return None if has_weights(m.node) else decompose(m)
+
+
+def global_pool_as_mean(m: Match) -> Replacement:
+    """An average spans less than its input, and only a mean's kernel may take a finer scale."""
+    x, channels_last = m.inputs[0], m.attrs["channels_last"]
+    _, sizes, _ = split_shape(x.shape, channels_last)
+    if sizes != m.attrs["kernel"] or m.attrs["padding"] != ((0, 0),) * len(sizes):
+        return None
+    first = 1 if channels_last else 2
+    return m.b.reduce_mean(x, range(first, first + len(sizes)), True)

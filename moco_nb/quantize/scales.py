@@ -1,0 +1,89 @@
+"""Chooses the int8 scale of each row of weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moco_nb.ir import Array
+from moco_nb.passes.clusters import MOST_CLUSTERS, is_clustered, palettes
+from moco_nb.quantize.grids import SMALLEST_SCALE, WEIGHT_LIMIT
+from moco_nb.targets.saturation import LARGEST_PAIR_SUM, pairs
+
+_LARGEST_WEIGHT_SUM = 0.9 * 2**30 / 255
+"""In steps. The products may fill half of an int32 accumulator, less a margin for rounding."""
+_STRETCHES = np.linspace(1, 1.25, 64, dtype=np.float32)
+"""What the finest scale is multiplied by, in the search for the one that suits some clusters."""
+
+
+def weight_scales(rows: Array, *, is_summed: bool, spares_pairs: bool = False) -> Array:
+    """A column with the scale of each row. Weights that were trained on a grid keep that grid.
+
+    Args:
+        rows: The weights of each output, or all the weights as one row.
+        is_summed: Whether a kernel adds up each row's products in an int32.
+        spares_pairs: Whether the sum of two neighbouring weights must fit in an int8 too.
+    """
+    largest = _magnitudes(rows)
+    largest[largest == 0] = largest.max() or 1
+    reach = np.maximum(largest, _magnitudes(np.add(*pairs(rows)))) if spares_pairs else largest
+    scales = reach / WEIGHT_LIMIT
+    levels = _trained_levels(rows, largest, LARGEST_PAIR_SUM // 2 if spares_pairs else WEIGHT_LIMIT)
+    if not levels.all() and is_clustered(rows):
+        scales = _cluster_scales(rows, scales)
+    else:
+        np.divide(largest, levels, out=scales, where=levels > 0)
+    if is_summed and rows.shape[1] * WEIGHT_LIMIT > _LARGEST_WEIGHT_SUM:
+        sums = [rows.sum(axis=1, keepdims=True, where=side) for side in (rows > 0, rows < 0)]
+        scales = np.maximum(scales, np.maximum(sums[0], -sums[1]) / _LARGEST_WEIGHT_SUM)
+    return np.asarray(np.maximum(scales, SMALLEST_SCALE), np.float32)
+
+
+def _magnitudes(rows: Array) -> Array:
+    high, low = (end(rows, axis=1, keepdims=True, initial=0) for end in (np.max, np.min))
+    return np.asarray(np.maximum(high, -low))
+
+
+def _trained_levels(rows: Array, largest: Array, preferred: int) -> Array:
+    """For each row, how many steps reach its largest weight on a grid that it lies on, or 0.
+
+    Of several such grids, the finest with at most `preferred` steps is taken.
+    """
+    levels = np.zeros_like(largest)
+    unsettled = np.arange(len(rows))
+    if _lattice_levels(rows[:4, :64] / largest[:4]).any(axis=0).all():
+        fits = _lattice_levels(rows[:, :64] / largest)
+        for count in (*range(preferred, 0, -1), *range(preferred + 1, WEIGHT_LIMIT + 1)):
+            tried = unsettled[fits[count - 1, unsettled]]
+            exact = tried[_are_whole(rows[tried] / largest[tried] * count)]
+            levels[exact], unsettled = count, np.setdiff1d(unsettled, exact)
+    return levels
+
+
+def _lattice_levels(fractions: Array) -> Array:
+    """For each count from 1, whether each row holds only multiples of 1 / count."""
+    return np.array([_are_whole(fractions * n) for n in range(1, WEIGHT_LIMIT + 1)])
+
+
+def _are_whole(rows: Array) -> Array:
+    return np.asarray((np.abs(rows - np.rint(rows)) < 1e-3).all(axis=1))
+
+
+def _cluster_scales(rows: Array, finest: Array) -> Array:
+    """The scales whose grids pass closest to the clusters.
+
+    Rows that share their clusters share a scale, so that they share their integers too.
+    """
+    values, counts = palettes(rows)
+    shared, members = np.unique(values, return_inverse=True)
+    is_one_palette = len(shared) <= min(MOST_CLUSTERS + 1, int(np.count_nonzero(counts)) // 2)
+    if is_one_palette:
+        values, counts = shared[None], np.bincount(members.ravel(), counts.ravel())[None]
+        finest = finest[rows.any(axis=1)].max(keepdims=True)
+    finest = np.maximum(finest, SMALLEST_SCALE)
+
+    def error(stretch: Array) -> Array:
+        steps = values / (finest * stretch)
+        return np.asarray((counts * np.square((steps - np.rint(steps)) * stretch)).sum(axis=1))
+
+    best = _STRETCHES[np.argmin([error(stretch) for stretch in _STRETCHES], axis=0)]
+    return np.broadcast_to(finest * best[:, None], (len(rows), 1))

@@ -1,0 +1,184 @@
+"""What calibration remembers. None of it grows with the number of samples."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from moco_nb.ir import Array
+from moco_nb.quantize.grids import LARGEST
+from moco_nb.quantize.layers import Layer
+
+_KEPT_ELEMENTS = 2**15
+_USUAL_ROWS, _USUAL_PEAKS, _FEWEST_ROWS = 64, 128, 4
+_WIDEST_BLOCK = 576
+WORKING_ELEMENTS = 2**21
+"""The size that arrays of statistics are kept to, unless the weights themselves are larger."""
+_PATCHES_PER_PRODUCT = 512
+_PLACES_AT_FIRST, _PLACES_LATER = 96, 16
+"""In each batch item."""
+_VECTOR = 1024
+
+
+def _affordable(rows: int, width: int) -> int:
+    """This many rows, or fewer if they are very wide."""
+    return min(rows, max(WORKING_ELEMENTS // width, _FEWEST_ROWS))
+
+
+class Observed:
+    """One tensor, as rows that have a column for each channel."""
+
+    def __init__(self, axis: int | None) -> None:
+        self.axis = axis
+        self.count = 0
+        """How many rows went by."""
+        self._items = 0
+        self._share = 1.0
+        self._rows: list[Array] = []
+        self._kept = 0
+        self._lows: list[Array] = []
+        self._highs: list[Array] = []
+
+    def add(self, array: Array, rng: np.random.Generator) -> None:
+        if not array.size:
+            return
+        array = array[..., None] if self.axis is None else np.moveaxis(array, self.axis, -1)
+        items = array.reshape(len(array) if array.ndim > 1 else 1, -1, array.shape[-1])
+        most_peaks = _affordable(_USUAL_PEAKS, array.shape[-1])
+        for low, high in zip(_extreme(np.minimum, items), _extreme(np.maximum, items)):
+            if self._items < most_peaks:
+                self._lows.append(low)
+                self._highs.append(high)
+            else:
+                slot = self._items % most_peaks
+                self._lows[slot] = np.minimum(self._lows[slot], low)
+                self._highs[slot] = np.maximum(self._highs[slot], high)
+            self._items += 1
+        self._keep_some(items.reshape(-1, array.shape[-1]), rng)
+
+    def _keep_some(self, rows: Array, rng: np.random.Generator) -> None:
+        """Every row so far has the same chance of being kept, which halves when space runs out."""
+        self.count += len(rows)
+        room = 2 * max(_KEPT_ELEMENTS // rows.shape[1], _affordable(_USUAL_ROWS, rows.shape[1]))
+        while self._kept + len(rows) * self._share > room:
+            self._share /= 2
+            self._rows = [self.rows[::2].copy()] if self._rows else []
+            self._kept = sum(map(len, self._rows))
+        if count := rng.binomial(len(rows), self._share):
+            self._rows.append(rows[rng.choice(len(rows), count, replace=False)])
+            self._kept += count
+
+    @property
+    def rows(self) -> Array:
+        """A fair sample of the rows."""
+        return np.concatenate(self._rows)
+
+    @property
+    def lows(self) -> Array:
+        """A row for each batch item, with the least value of each channel."""
+        return np.array(self._lows)
+
+    @property
+    def highs(self) -> Array:
+        return np.array(self._highs)
+
+    @property
+    def magnitudes(self) -> Array:
+        """The largest in each channel."""
+        return np.asarray(np.maximum(-self.lows, self.highs).max(axis=0))
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.count and self.magnitudes.max() < LARGEST)
+
+    def through(self, rising: Callable[[Array], Array]) -> Observed:
+        """What would have been seen after a function that never falls."""
+        after = copy.copy(self)
+        if self.count:
+            after._rows = [rising(self.rows)]
+            after._lows, after._highs = list(rising(self.lows)), list(rising(self.highs))
+        return after
+
+
+def _extreme(choose: np.ufunc, items: Array) -> Array:
+    """Reduces [items, rows, channels] over rows; many at a time, as numpy is slow on short ones."""
+    count, rows, channels = items.shape
+    together = math.gcd(rows, 1 << (_VECTOR // channels).bit_length())
+    partial = choose.reduce(items.reshape(count, -1, together * channels), axis=1)
+    return np.asarray(choose.reduce(partial.reshape(count, together, channels), axis=1))
+
+
+class Moments:
+    """The mean and covariance of what a layer's weights multiply.
+
+    The columns of a wide matrix are cut into blocks, and covariance is kept only within each.
+    The blocks are narrow enough that their covariances take no more room than the weights.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self.columns = layer.inputs * layer.taps
+        widest = max(WORKING_ELEMENTS * 2 // self.columns, layer.outputs // layer.groups)
+        self._blocks = -(-self.columns // min(widest, _WIDEST_BLOCK))
+        self._width = -(-self.columns // self._blocks)
+        self._batch = _affordable(_PATCHES_PER_PRODUCT, layer.groups * self.columns // 2 + 1)
+        self.count = 0
+        self._pending: list[Array] = []
+        self._centre = self._sum = self._products = np.zeros((), np.float32)
+        self._gains = np.ones((layer.groups, 1, self.columns), np.float32)
+
+    def add(self, x: Array, rng: np.random.Generator) -> None:
+        if x.size:
+            has_enough = self.count >= max(4 * self._width, _PATCHES_PER_PRODUCT)
+            places = _PLACES_LATER if has_enough else _PLACES_AT_FIRST
+            self._pending.append(self._layer.patches(x, places * len(x), rng))
+        if sum(map(len, self._pending)) >= self._batch:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        patches, self._pending = np.concatenate(self._pending), []
+        rows = patches.transpose(2, 1, 0).reshape(self._layer.groups, self.columns, -1)
+        blocks = self.in_blocks(rows)
+        if not self.count:
+            # Products are taken about a first guess at the mean, or float32 would cancel.
+            self._centre = blocks.mean(axis=2, keepdims=True)
+            self._products = np.zeros((len(blocks), self._width, self._width), np.float32)
+        blocks = np.subtract(blocks, self._centre, order="C")  # else the product is not BLAS's
+        self._sum = self._sum + blocks.sum(axis=2, keepdims=True)
+        self._products += blocks @ blocks.mT
+        self.count += len(patches)
+
+    def rescale(self, channel_gains: Array) -> None:
+        self._gains = self._gains * self._layer.by_column(channel_gains)
+
+    def in_blocks(self, array: Array) -> Array:
+        """[groups, columns, n] as [groups * blocks, width, n]."""
+        if spare := self._blocks * self._width - self.columns:
+            array = np.pad(array, [(0, 0), (0, spare), (0, 0)])
+        return array.reshape(-1, self._width, array.shape[-1])
+
+    def from_blocks(self, blocks: Array) -> Array:
+        return blocks.reshape(self._layer.groups, -1, blocks.shape[-1])[:, : self.columns]
+
+    @property
+    def mean(self) -> Array:
+        """[groups, 1, columns]."""
+        return np.asarray(self.from_blocks(self._centre + self._sum / self.count).mT * self._gains)
+
+    @property
+    def variance(self) -> Array:
+        """[groups, 1, columns]."""
+        squares = np.diagonal(self._products, axis1=1, axis2=2)[..., None] / self.count
+        variance = np.maximum(squares - (self._sum / self.count) ** 2, 0)
+        return np.asarray(self.from_blocks(variance).mT * self._gains**2)
+
+    def covariance(self, blocks: slice) -> Array:
+        """[blocks, width, width], for some of the `groups * blocks`."""
+        offset, gains = self._sum[blocks] / self.count, self.in_blocks(self._gains.mT)[blocks]
+        products = self._products[blocks] / self.count
+        return np.asarray((products - offset * offset.mT) * gains * gains.mT)

@@ -1,0 +1,200 @@
+"""Convolution and its transpose, in every rank, grouping and padding."""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from moco_nb.canonical import END, Builder, ops
+from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.ir import Shape, Value
+from moco_nb.rewrite import Match, Replacement
+from moco_nb.rewrite.forms import with_unit_height
+from moco_nb.targets.tflite.kernels import again, legalize, on_middle_axis
+
+_SMALLEST_SUBPIXEL_INPUT = 2**10
+"""Elements. Below it, TRANSPOSE_CONV takes microseconds and is the plainer form."""
+_MOST_SUBPIXEL_ZEROS = 2**18
+"""How many weights may be added to make a kernel of whole blocks."""
+
+
+def named_padding(window: Window, sizes: Shape, padding: Padding) -> str | None:
+    """SAME or VALID, if either places the same windows as `padding`."""
+    if padding == "same":
+        return "SAME"
+    outputs = window.output_sizes(sizes, padding)
+    if not any(before for before, _ in padding):
+        unpadded = [(n - e) // s + 1 for n, e, s in zip(sizes, window.extents, window.strides)]
+        if tuple(unpadded) == outputs:
+            return "VALID"
+    if (same := window.same_pads(sizes)) and window.output_sizes(sizes, same) == outputs:  # noqa: SIM102
+        if all(ours[0] == theirs[0] for ours, theirs in zip(padding, same)):
+            return "SAME"
+    return None
+
+
+def stride_options(strides: tuple[int, ...], dilations: tuple[int, ...] = ()) -> dict[str, Any]:
+    axes = "dhw"[-len(strides) :]
+    return {f"stride_{axis}": n for axis, n in zip(axes, strides)} | {
+        f"dilation_{axis}_factor": n for axis, n in zip(axes, dilations)
+    }
+
+
+def window_of(m: Match) -> Window:
+    return Window(kernel_of(m.inputs[1], True), m.attrs["strides"], m.attrs["dilations"])
+
+
+@legalize.rule(ops.Conv, ops.TransposedConv)
+def convolution_1d(m: Match) -> Replacement:
+    return with_unit_height(m) if m.output.rank == 3 else None
+
+
+@legalize.rule(ops.Conv)
+def convolution(m: Match) -> Replacement:
+    b, (x, weights, bias), groups, window = m.b, m.inputs, m.attrs["groups"], window_of(m)
+    has_kernel = x.dtype == "float32" and x.rank <= 5
+    if groups > 1 and not (has_kernel and x.rank == 4):
+        return each_group(m)
+    if not has_kernel:
+        return as_matrix_product(m, window)
+    padding = named_padding(window, x.shape[1:-1], m.attrs["padding"])
+    if padding is None:
+        x, padding = _pad_or_crop(b, x, m.attrs["padding"]), "VALID"
+    options = {"padding": padding, **stride_options(window.strides, window.dilations)}
+    bias = bias or b.fill([b.dim(weights, 0)], 0, x.dtype)
+    if x.rank == 5:
+        return m.become(tfl["CONV_3D"], x, b.move_axis(weights, 0, -1), bias, **options)
+    if groups > 1 and weights.shape[-1] == 1:
+        options["depth_multiplier"] = weights.static_dim(0) // groups
+        weights = b.transpose(weights, (3, 1, 2, 0))
+        return m.become(tfl["DEPTHWISE_CONV_2D"], x, weights, bias, **options)
+    return m.become(tfl["CONV_2D"], x, weights, bias, **options)
+
+
+def each_group(m: Match) -> Value:
+    b, (x, weights, bias), groups = m.b, m.inputs, m.attrs["groups"]
+    biases = b.split(bias, 0, groups) if bias else [None] * groups
+    parts = zip(b.split(x, -1, groups), b.split(weights, 0, groups), biases)
+    return b.concat([again(m, *part, groups=1) for part in parts], -1)
+
+
+def as_matrix_product(m: Match, window: Window) -> Value:
+    """For integers, and for more than three spatial axes."""
+    b, (x, weights, bias) = m.b, m.inputs
+    x = b.pad(x, [(0, 0), *b.window_pads(x, window, m.attrs["padding"], True), (0, 0)])
+    taps = []
+    for start in product(*[range(0, e, d) for e, d in zip(window.extents, window.dilations)]):
+        ends = [n + 1 - extent or END for n, extent in zip(start, window.extents)]
+        taps.append(b.slice(x, [0, *start, 0], [END, *ends, END], [1, *window.strides, 1]))
+    return b.dense(b.concat(taps, -1), b.reshape(weights, [b.dim(weights, 0), -1]), bias)
+
+
+def _pad_or_crop(b: Builder, x: Value, amounts: Pads) -> Value:
+    """On the spatial axes. A negative amount crops."""
+    pads = np.array([(0, 0), *amounts, (0, 0)], np.int32)
+    if (pads > 0).any():
+        x = b.pad(x, b.const(np.maximum(pads, 0)))
+    if (pads < 0).any():
+        crops = np.maximum(-pads, 0).tolist()
+        x = b.slice(x, [before for before, _ in crops], [-after or END for _, after in crops])
+    return x
+
+
+def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
+    """With `step - 1` zeros after each element on the spatial axes."""
+    for axis, step in enumerate(steps, 1):
+
+        def interleave(rows: Value, step: int = step) -> Value:
+            before, size, after = b.dims(rows)
+            padded = b.pad(b.unsqueeze(rows, [2]), [(0, 0), (0, 0), (0, step - 1), (0, 0)])
+            return b.reshape(padded, [before, b.mul(size, step), after])
+
+        x = on_middle_axis(b, x, axis, interleave) if step > 1 else x
+    return x
+
+
+@legalize.rule(ops.TransposedConv)
+def subpixel_convolution(m: Match) -> Replacement:
+    """Each place in a block of the output is a plain convolution with its share of the kernel.
+
+    XNNPACK runs this two to three times as fast as TRANSPOSE_CONV, and at open sizes too.
+    """
+    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
+    if x.rank != 4 or x.dtype != "float32" or m.attrs["groups"] > 1 or not weights.const:
+        return None
+    block, (outputs, *kernel, inputs) = window.strides[0], weights.static_shape
+    is_regular = window.strides[1] == block > 1 and window.extents == window.kernel
+    is_tiny = x.type.size is not None and x.type.size < _SMALLEST_SUBPIXEL_INPUT
+    if not is_regular or min(kernel) < block or is_tiny:
+        return None
+    spare = [(0, -size % block) for size in kernel]
+    taps = [-(-size // block) for size in kernel]
+    whole_blocks, crops = np.divmod(np.add(m.attrs["padding"], spare), block)
+    pads = np.array(taps)[:, None] - 1 - whole_blocks
+    zeros = outputs * inputs * (math.prod(taps) * block**2 - math.prod(kernel))
+    if pads.min() < 0 or zeros > _MOST_SUBPIXEL_ZEROS:
+        return None
+    shares = b.pad(weights, [(0, 0), *spare, (0, 0)])
+    shares = b.reshape(shares, [outputs, taps[0], block, taps[1], block, inputs])
+    shares = b.transpose(b.reverse(shares, [1, 3]), (2, 4, 0, 1, 3, 5))
+    shares = b.reshape(shares, [-1, *taps, inputs])
+    y = b.conv(x, shares, bias and b.tile(bias, [block * block]), padding=pads.tolist())
+    return _pad_or_crop(b, b.depth_to_space(y, block), (-crops).tolist())
+
+
+@legalize.rule(ops.TransposedConv)
+def transposed_convolution(m: Match) -> Replacement:
+    b, (x, weights, bias), pads, window = m.b, m.inputs, m.attrs["padding"], window_of(m)
+    if m.attrs["groups"] > 1 or max(window.dilations) > 1 or x.dtype != "float32" or x.rank > 5:
+        return as_convolution(m, window)
+    if padding := _transposed_padding(window, pads):
+        sizes = [
+            b.add(b.mul(b.dim(x, axis), stride), extent - stride - sum(pair))
+            for axis, (extent, stride, pair) in enumerate(
+                zip(window.kernel, window.strides, pads), 1
+            )
+        ]
+        shape = b.vector([b.dim(x, 0), *sizes, b.dim(weights, 0)])
+        name = "TRANSPOSE_CONV" if x.rank == 4 else "CONV_3D_TRANSPOSE"
+        weights = weights if x.rank == 4 else b.move_axis(weights, 0, 3)
+        inputs = [shape, weights, x, *[bias] * bool(bias)]
+        return m.become(tfl[name], *inputs, padding=padding, **stride_options(window.strides))
+    grows = min(map(min, pads)) < 0
+    whole = again(m, x, weights, None if grows else bias, padding=((0, 0),) * len(pads))
+    y = _pad_or_crop(b, whole, (-np.array(pads)).tolist())
+    return b.add(y, bias) if bias and grows else y
+
+
+def _transposed_padding(window: Window, pads: Pads) -> str | None:
+    """The name of a padding with which the forward convolution maps the output to the input."""
+    axes = list(zip(window.kernel, window.strides, pads))
+    if all(before == 0 and -stride < after <= 0 for _, stride, (before, after) in axes):
+        return "VALID"
+    is_same = all(
+        0 <= sum(pair) + stride - size < stride and sum(pair) >= 0 and pair[0] == sum(pair) // 2
+        for size, stride, pair in axes
+    )
+    return "SAME" if is_same else None
+
+
+def as_convolution(m: Match, window: Window) -> Value:
+    """The flipped kernel slides over the input, spread out by the strides."""
+    b, (x, weights, bias) = m.b, m.inputs
+    pads = [
+        (extent - 1 - before, extent - stride - after)
+        for extent, stride, (before, after) in zip(
+            window.extents, window.strides, m.attrs["padding"]
+        )
+    ]
+    return b.conv(
+        _pad_or_crop(b, _spread(b, x, window.strides), np.minimum(pads, 0).tolist()),
+        b.reverse(weights, range(1, x.rank - 1)),
+        bias,
+        dilations=window.dilations,
+        padding=np.maximum(pads, 0).tolist(),
+        groups=m.attrs["groups"],
+    )

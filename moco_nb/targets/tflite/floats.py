@@ -1,0 +1,45 @@
+"""TFLite computes in float32. 16-bit floats keep their dtype only where they enter and leave."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from moco_nb.canonical import ops
+from moco_nb.ir import Value
+from moco_nb.passes.narrowing import TAKE_ANY_FLOAT, computed_in_float32
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+widen_floats = RulePass("use_float32", "Computes float16 and bfloat16 in float32.")
+
+_BACK_TO = {dtype: {"dtype": dtype} for dtype in ("float16", "bfloat16")}
+"""The attributes of this pass's own casts, which unlike the model's need not round."""
+
+
+@widen_floats.rule()
+def compute_in_float32(m: Match) -> Replacement:
+    others = [v for v in m.inputs if v and v.type.dtype in _BACK_TO]
+    if not others or not m.node.op.is_canonical or m.node.op in TAKE_ANY_FLOAT:
+        return None
+    if m.node.op is ops.Cast:
+        source = _before_cast(m, others[0])
+        return source and m.b.cast(source, m.output.dtype)
+    m.note(
+        f"TFLite has few {others[0].dtype} kernels, so {others[0].dtype} is computed in float32."
+    )
+    return computed_in_float32(
+        m, partial(_as_float32, m), lambda x, dtype: m.b.emit(ops.Cast, [x], _BACK_TO[dtype])[0]
+    )
+
+
+def _before_cast(m: Match, value: Value) -> Value | None:
+    cast = m.producer(value, ops.Cast)
+    return cast.inputs[0] if cast and cast.attrs is _BACK_TO[value.dtype] else None
+
+
+def _as_float32(m: Match, value: Value) -> Value:
+    if value.type.dtype not in _BACK_TO:
+        return value
+    is_weight = value.const and value.rank > 1 and m.node.op.family in ("convolution", "linear")
+    if is_weight and value.dtype == "float16":
+        return m.b.dequantize(value)  # so that it stays small in the file
+    return _before_cast(m, value) or m.b.cast(value, "float32")

@@ -1,0 +1,130 @@
+"""Exact integer arithmetic for which TFLite has no kernel: 64-bit division, powers and bits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Value
+from moco_nb.ir.dtypes import UNSIGNED, numpy_dtype
+from moco_nb.rewrite import Match, Replacement
+from moco_nb.targets.tflite import elementwise  # noqa: F401  (its kernels are tried first)
+from moco_nb.targets.tflite.kernels import (
+    ALL,
+    again,
+    computed_in,
+    holds_sizes,
+    kernel,
+    legalize,
+)
+
+
+@legalize.rule(ops.FloorDiv, ops.TruncDiv)
+def divide_sizes(m: Match) -> Replacement:
+    if m.output.dtype == "int64" and all(map(holds_sizes, m.inputs)):
+        return computed_in(m, "int32", ALL)
+    return None
+
+
+@kernel(ops.FloorDiv, ops.TruncDiv, dtypes={"int64"}, data=ALL)
+def divide_int64(m: Match) -> Replacement:
+    """Long division of an exact multiple, with float32 finding 22 bits of the quotient a step."""
+    b, (x, y) = m.b, m.inputs
+    left_over = b.trunc_mod(x, y)  # the floor's multiple could overflow
+    rest, divisor = b.sub(x, left_over), b.cast(y, "float32")
+    digits: list[Value] = []
+    for _ in range(3):
+        digits.append(b.cast(b.round(b.div(b.cast(rest, "float32"), divisor)), "int64"))
+        rest = b.sub(rest, b.mul(digits[-1], y))
+    quotient = b.add(b.add(digits[0], digits[1]), digits[2])
+    if m.node.op is ops.TruncDiv:
+        return quotient
+    return b.sub(quotient, b.cast(b.not_equal(left_over, b.floor_mod(x, y)), "int64"))
+
+
+@legalize.rule(ops.FloorDiv, ops.FloorMod)
+def divide_uint64(m: Match) -> Replacement:
+    """Half of `x` is a signed number; twice its quotient is at most one short."""
+    b, (x, y) = m.b, m.inputs
+    if x.dtype != "uint64":
+        return None
+    half, divisor = b.bitcast(b.shift_right(x, 1), "int64"), b.bitcast(y, "int64")
+    twice = b.where(b.less(divisor, 0), 0, b.mul(b.floor_div(half, divisor), 2))
+    estimate = b.bitcast(twice, "uint64")
+    is_short = b.greater_equal(b.sub(x, b.mul(estimate, y)), y)
+    quotient = b.add(estimate, b.cast(is_short, "uint64"))
+    return quotient if m.node.op is ops.FloorDiv else b.sub(x, b.mul(quotient, y))
+
+
+@legalize.rule(ops.TruncDiv, ops.TruncMod, ops.Abs)
+def without_sign(m: Match) -> Replacement:
+    if m.output.dtype not in UNSIGNED:
+        return None
+    if m.node.op is ops.Abs:
+        return m.inputs
+    return (m.b.floor_div if m.node.op is ops.TruncDiv else m.b.floor_mod)(*m.inputs)
+
+
+@kernel(ops.TruncMod, dtypes={"int32", "int64"}, data=ALL)
+def remainder(m: Match) -> Replacement:
+    """The magnitude of the most negative integer overflows, so this never takes one."""
+    b, (x, y) = m.b, m.inputs
+    rest = b.floor_mod(x, y)
+    wrapped = b.logical_and(b.not_equal(rest, 0), b.not_equal(b.less(x, 0), b.less(y, 0)))
+    return b.where(wrapped, b.sub(rest, y), rest)
+
+
+@legalize.rule(ops.Sign)
+def sign(m: Match) -> Replacement:
+    return m.b.clip(m.inputs[0], 0 if m.output.dtype in UNSIGNED else -1, 1)
+
+
+@kernel(ops.Pow, dtypes={"int64"}, data=ALL)
+def power_int64(m: Match) -> Replacement:
+    """By squaring. Past the 63rd, a power that does not overflow depends only on its parity."""
+    b, (x, power) = m.b, m.inputs
+    bits = b.cast(b.minimum(power, b.add(b.floor_mod(power, 2), 62)), "int32")
+    result = b.const(1, "int64")
+    for _ in range(6):
+        result = b.mul(result, b.where(b.equal(b.floor_mod(bits, 2), 1), x, 1))
+        x, bits = b.mul(x, x), b.floor_div(bits, 2)
+    return result
+
+
+@legalize.rule(ops.BitwiseAnd, ops.BitwiseOr, ops.BitwiseXor)
+def bitwise(m: Match) -> Replacement:
+    """From x + y = (x ^ y) + 2 * (x & y), on halves so that nothing overflows."""
+    b, (x, y), dtype = m.b, m.inputs, m.output.dtype
+    if numpy_dtype(dtype).itemsize < 4:
+        return computed_in(m, "int32", ALL)
+    if dtype != "int32":
+        return b.bitcast(again(m, b.bitcast(x, "int32"), b.bitcast(y, "int32")), dtype)
+    differing = b.bitwise_xor(x, y)
+    high = b.sub(b.add(b.shift_right(x, 1), b.shift_right(y, 1)), b.shift_right(differing, 1))
+    both = b.add(high, b.mul(b.floor_mod(x, 2), b.floor_mod(y, 2)))
+    return both if m.node.op is ops.BitwiseAnd else b.bitwise_xor(both, differing)
+
+
+def _power_of_two(b: Builder, exponent: Value) -> Value:
+    """Wrapped to the dtype of `exponent`, so zero past its width."""
+    table = np.array([1 << n for n in range(64)] + [0], np.uint64).astype(exponent.dtype)
+    return b.gather(b.const(table), b.cast(b.clip(exponent, 0, 64), "int32"))
+
+
+@kernel(ops.ShiftLeft, dtypes={"int32", "int64"}, data=ALL)
+def shift_left(m: Match) -> Replacement:
+    return m.b.mul(m.inputs[0], _power_of_two(m.b, m.inputs[1]))
+
+
+@legalize.rule(ops.ShiftRight)
+def shift_right_wide(m: Match) -> Replacement:
+    b, dtype = m.b, m.output.dtype
+    if dtype == "uint32":
+        return computed_in(m, "int64", ALL)
+    x, count = (b.bitcast(value, "int64") for value in m.inputs)
+    is_negative = b.cast(b.less(x, 0), "int64")
+    shifted = b.floor_div(x, _power_of_two(b, b.minimum(count, 62)))
+    shifted = b.where(b.greater(count, 62), b.neg(is_negative), shifted)
+    if dtype == "uint64":
+        shifted = b.add(shifted, b.mul(is_negative, _power_of_two(b, b.sub(64, count))))
+    return b.bitcast(shifted, dtype)

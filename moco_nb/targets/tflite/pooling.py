@@ -1,0 +1,95 @@
+"""Pools, resizing and local response normalisation."""
+
+from __future__ import annotations
+
+import math
+
+from moco_nb.canonical import ops
+from moco_nb.canonical.windows import Window
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.ir import Value
+from moco_nb.rewrite import Match, Replacement
+from moco_nb.rewrite.forms import with_unit_height
+from moco_nb.targets.tflite.convolution import (
+    named_padding,
+    stride_options,
+)
+from moco_nb.targets.tflite.kernels import (
+    FLOAT,
+    again,
+    computed_in,
+    int32,
+    kernel,
+    legalize,
+    merge_axes,
+)
+
+
+@legalize.rule(ops.MaxPool, ops.Resize)
+def small_integers_as_floats(m: Match) -> Replacement:
+    is_small = m.output.dtype in ("int8", "uint8", "int16", "uint16")
+    return computed_in(m, "float32") if is_small else None
+
+
+@kernel(ops.MaxPool, ops.AvgPool, dtypes=FLOAT)
+def pool(m: Match) -> Replacement:
+    b, (x,), pads = m.b, m.inputs, m.attrs["padding"]
+    window = Window(m.attrs["kernel"], m.attrs["strides"], m.attrs["dilations"])
+    if window.extents != window.kernel:
+        return None
+    if x.rank != 4:
+        return with_unit_height(m) if x.rank == 3 else _first_axis_apart(m)
+    if padding := named_padding(window, x.shape[1:-1], pads):
+        height, width = window.kernel
+        options = {"filter_height": height, "filter_width": width, **stride_options(window.strides)}
+        name = "MAX_POOL_2D" if m.node.op is ops.MaxPool else "AVERAGE_POOL_2D"
+        return m.become(tfl[name], x, padding=padding, **options)
+
+    def padded_pool(value: Value, fill: float) -> Value:
+        return again(m, b.pad(value, [(0, 0), *pads, (0, 0)], fill), padding=((0, 0), (0, 0)))
+
+    if m.node.op is ops.MaxPool:
+        is_rectified = m.producer(0, tfl["RELU"], tfl["RELU6"])  # XNNPACK pads only with zeros
+        always_sees_data = all(max(pair) < size for pair, size in zip(pads, window.kernel))
+        return padded_pool(x, 0 if is_rectified and always_sees_data else -math.inf)
+    share = padded_pool(b.fill([1, b.dim(x, 1), b.dim(x, 2), 1], 1, x.dtype), 0)
+    return b.mul(padded_pool(x, 0), b.div(1, share))
+
+
+def _first_axis_apart(m: Match) -> Value:
+    """A box is pooled in planes, and then across them."""
+    b, (x,) = m.b, m.inputs
+    batch, depth = b.dims(x)[:2]
+
+    def along(value: Value, axes: slice) -> Value:
+        return again(m, value, **{k: v[axes] for k, v in m.attrs.items() if isinstance(v, tuple)})
+
+    planes = along(merge_axes(b, x, [[0, 1], *[[i] for i in range(2, x.rank)]]), slice(1, None))
+    rest = b.dims(planes)[1:]
+    y = along(b.reshape(planes, [batch, depth, b.product(rest)]), slice(1))
+    return b.reshape(y, [batch, b.dim(y, 1), *rest])
+
+
+@kernel(ops.Resize, dtypes=FLOAT)
+def resize(m: Match) -> Replacement:
+    b, (x, size), coordinates = m.b, m.inputs, m.attrs["coordinates"]
+    if x.rank == 3:
+        return b.squeeze(again(m, b.unsqueeze(x, [1]), b.vector([1, *b.elements(size)])), [1])
+    if x.rank != 4:
+        return None
+    return m.become(
+        tfl["RESIZE_BILINEAR" if m.attrs["mode"] == "linear" else "RESIZE_NEAREST_NEIGHBOR"],
+        x,
+        int32(m, size),
+        align_corners=coordinates == "align_corners",
+        half_pixel_centers=coordinates == "half_pixel",
+    )
+
+
+@kernel(ops.LocalResponseNorm, dtypes=FLOAT)
+def local_response_norm(m: Match) -> Replacement:
+    b, (x,) = m.b, m.inputs
+    if x.rank != 4:
+        return b.reshape(again(m, b.reshape(x, [-1, 1, 1, b.dim(x, -1)])), b.shape(x))
+    options = {key: m.attrs[key] for key in ("radius", "bias", "alpha", "beta")}
+    return m.become(tfl["LOCAL_RESPONSE_NORMALIZATION"], x, **options)
