@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from moco_nb import displays
 from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
 
 if TYPE_CHECKING:
@@ -12,9 +13,10 @@ if TYPE_CHECKING:
 
     from moco_nb.canonical import Builder, infer, ops
     from moco_nb.extensions import dialect, lowering, remove_rule, rule
-    from moco_nb.ir import Graph, Quantization, TensorType
+    from moco_nb.ir import Graph, Model, Quantization, TensorType
+    from moco_nb.loading import load
     from moco_nb.notebook.views import check, diff
-    from moco_nb.pipeline import convert, load
+    from moco_nb.pipeline import convert
     from moco_nb.result import Result
     from moco_nb.verify import compare
 
@@ -25,6 +27,7 @@ __all__ = [
     "InvalidModel",
     "LimitExceeded",
     "MocoError",
+    "Model",
     "Quantization",
     "Result",
     "TensorType",
@@ -49,10 +52,11 @@ _HOMES = {
     "infer": "canonical",
     "ops": "canonical",
     "Graph": "ir",
+    "Model": "ir",
     "Quantization": "ir",
     "TensorType": "ir",
     "convert": "pipeline",
-    "load": "pipeline",
+    "load": "loading",
     "Result": "result",
     "compare": "verify",
     "check": "notebook.views",
@@ -62,6 +66,7 @@ _HOMES = {
     "rule": "extensions",
     "remove_rule": "extensions",
 }
+displays.attach(lambda: import_module("moco_nb.notebook.views"))
 
 
 def __getattr__(name: str) -> Any:

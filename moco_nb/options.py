@@ -7,28 +7,9 @@ from typing import Any, NamedTuple
 
 from moco_nb.errors import UsageError
 from moco_nb.ir import TensorType
-from moco_nb.ir.graph import NO_ATTRS
 
 TARGETS = ("tflite", "circle", "onnx")
 QUANTIZE_MODES = ("float32", "float16", "dynamic", "int8", "int16x8")
-
-
-class Selection(NamedTuple):
-    """Which part of a model to load. Names are as the user wrote them: "x" means "x:0"."""
-
-    inputs: Mapping[str, TensorType] | None = None
-    outputs: tuple[str, ...] | None = None
-    constants: Mapping[str, Any] = NO_ATTRS
-    hints: Mapping[str, TensorType] = NO_ATTRS
-    signature: str | None = None
-    tags: tuple[str, ...] | None = None
-    trusted: bool = False
-    """Whether code inside the file may run."""
-
-    @property
-    def cuts(self) -> list[str]:
-        """The tensors whose own producers are not needed."""
-        return [*(self.inputs or ()), *self.constants]
 
 
 class Options(NamedTuple):
@@ -75,3 +56,17 @@ def one_of(keyword: str, given: Any, choices: tuple[str, ...]) -> Any:
     if chosen is not None and chosen not in choices:
         raise UsageError(f"{keyword}={given!r} is not one of {', '.join(map(repr, choices))}.")
     return chosen
+
+
+def checked_options(given: Options) -> Options:
+    """The options in normal form. Those of quantisation are checked further by the quantiser."""
+    if given.opset is not None and given.to != "onnx":
+        raise UsageError(f"opset= is for to='onnx', not to={given.to!r}.")
+    return given._replace(
+        to=one_of("to", given.to or "", TARGETS),
+        quantize=one_of("quantize", given.quantize, QUANTIZE_MODES),
+        io_layout=one_of("io_layout", given.io_layout, ("nhwc", "nchw")),
+        keep_float=names("keep_float", given.keep_float),
+        custom_ops=names("custom_ops", given.custom_ops),
+        skip_passes=names("skip_passes", given.skip_passes),
+    )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, overload
 
+from moco_nb import displays
 from moco_nb.errors import LimitExceeded, UsageError
 from moco_nb.formats.files import (
     Files,
@@ -18,11 +20,11 @@ from moco_nb.formats.files import (
     save_atomically,
     write_stream,
 )
-from moco_nb.ir import Graph
-from moco_nb.ir.graph import views
+from moco_nb.ir import Graph, Model
 from moco_nb.options import TARGETS, Options
 from moco_nb.rewrite import History
 from moco_nb.targets import exporter
+from moco_nb.targets.extras import current_extras
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -31,14 +33,43 @@ if TYPE_CHECKING:
 
 
 class Result:
-    """The converted model, with every stage that led to it."""
+    """The converted model, with every stage that led to it.
 
-    def __init__(self, history: History, options: Options) -> None:
-        self.history, self.options = history, options
+    Where the file has several signatures, `graph`, `stages` and `history` are the first one's, and
+    `signatures` gives a result for each.
+    """
+
+    def __init__(self, histories: Mapping[str, History], options: Options) -> None:
+        self._histories, self.options = dict(histories), options
+        converted = Model({key: history.graph for key, history in histories.items()})
+        extras, stale = current_extras(converted)
+        self.model = Model(converted.signatures, extras)
+        """What the file holds: the final graph of every signature, and the extras."""
+        self._file_notes = [*_left_out_notes(converted, options.to), *stale]
         self._files = self._export(f"model.{options.to}")
 
     def _export(self, file_name: str) -> Files:
-        return exporter(self.options.to).export(self.graph, file_name)
+        return exporter(self.options.to).export(self.model, file_name)
+
+    @property
+    def signatures(self) -> dict[str, Result]:
+        """By key, a result that draws, traces and verifies one signature of the same file."""
+        if len(self._histories) == 1:
+            return {self.signature: self}
+        views = {key: object.__new__(Result) for key in self._histories}
+        for key, view in views.items():
+            vars(view).update(vars(self), _histories={key: self._histories[key]})
+        return views
+
+    @property
+    def signature(self) -> str:
+        """The key in the file of the signature that `graph` is."""
+        return next(iter(self._histories))
+
+    @property
+    def history(self) -> History:
+        """The record of every pass, from which `passes` and `trace` are made."""
+        return self._histories[self.signature]
 
     @property
     def graph(self) -> Graph:
@@ -52,11 +83,22 @@ class Result:
 
     @property
     def notes(self) -> list[str]:
-        """Each change that the target forced, and anything else that the user should know."""
-        return list(self.history.notes)
+        """Each change that the target forced, and anything else that the user should know.
+
+        A note that holds for only some of the signatures starts with their keys.
+        """
+        holders: dict[str, list[str]] = {}
+        for key, history in self._histories.items():
+            for note in history.notes:
+                holders.setdefault(note, []).append(repr(key))
+        return self._file_notes + [
+            note if len(keys) >= len(self._histories) else f"In {', '.join(keys)}: {note}"
+            for note, keys in holders.items()
+        ]
 
     @property
     def nbytes(self) -> int:
+        """The size of the file, with that of any data file beside it."""
         return sum(chunk_size(chunk) for chunks in self._files.values() for chunk in chunks)
 
     def __bytes__(self) -> bytes:
@@ -104,7 +146,7 @@ class Result:
 
     def _file_in(self, folder: Path) -> Path:
         """Makes the folder, and names the file after the source as the command line does."""
-        opened = self.stages["imported"].metadata["source"]
+        opened = self.stages["imported"].provenance.source
         source = opened and opened.path
         file = folder / result_name(source or Path("model"), self.options.to)
         if source and os.path.realpath(file) == os.path.realpath(source):
@@ -120,24 +162,28 @@ class Result:
 
     def passes(self) -> DataFrame:
         """A row for each pass: what it changed, and how long it took."""
-        return views().passes(self)  # type: ignore[no-any-return]
+        return displays.views().passes(self)  # type: ignore[no-any-return]
 
     def trace(self, name: str) -> DataFrame:
         """What became of a source node, or where a final node came from."""
-        return views().trace(self, name)  # type: ignore[no-any-return]
+        return displays.views().trace(self, name)  # type: ignore[no-any-return]
 
     def damage(self) -> DataFrame:
         """A row for each quantised tensor: its noise on the samples, and its worst channel."""
         from pandas import DataFrame
 
-        rows = self.stages.get("quantized", self.graph).metadata.get("damage")
-        if rows is None:
-            raise UsageError("Damage is measured with quantize='int8' or 'int16x8', and samples.")
-        return DataFrame(list(rows))
+        tables = {}
+        for key, history in self._histories.items():
+            if (rows := history.graph.calibration.damage) is None:
+                raise UsageError(
+                    "Damage is measured with quantize='int8' or 'int16x8', and samples."
+                )
+            tables[key] = DataFrame(list(rows))
+        return displays.views().by_signature(tables)  # type: ignore[no-any-return]
 
     def explore(self) -> Any:
         """A widget that steps through the stages, the passes and each rewrite."""
-        return views().explore_result(self)
+        return displays.views().explore_result(self)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
@@ -153,7 +199,26 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        return str(views().result_text(self))
+        return str(displays.views().result_text(self))
 
     def _repr_html_(self) -> str:
-        return str(views().result_html(self))
+        return str(displays.views().result_html(self))
+
+
+def _left_out_notes(model: Model, to: str) -> list[str]:
+    """Names all that the sources held and the file does not."""
+    notes = []
+    if left_out := model.left_out():
+        way_out = "To keep all, give signature='*' (--signature '*')"
+        if not exporter(to).KEEPS_SIGNATURES:
+            way_out = "The format holds one signature, which signature= (--signature) picks"
+        notes.append(f"These signatures are left out: {', '.join(map(repr, left_out))}. {way_out}.")
+    for key, graph in model.signatures.items():
+        own, kept = graph.provenance.extras, model.extras
+        has_other_entries = not own.tflite_metadata.items() <= kept.tflite_metadata.items()
+        if has_other_entries or own.appended_files not in (b"", kept.appended_files):
+            notes.append(
+                f"The metadata and appended files of {key!r} are left out: the file has those of "
+                "its first signature's source."
+            )
+    return notes

@@ -21,15 +21,15 @@ GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 
 def _decompose_gelu(b: Builder, x: Value, *, approximate: bool) -> Value:
     if approximate:
-        cubic = b.add(x, b.mul(b.mul(b.square(x), x), GELU_CUBIC))
-        gate = b.tanh(b.mul(cubic, GELU_TANH_SCALE))
+        cubic = x + b.square(x) * x * GELU_CUBIC
+        gate = b.tanh(cubic * GELU_TANH_SCALE)
     else:
-        gate = b.erf(b.mul(x, math.sqrt(0.5)))
-    return b.mul(b.mul(x, 0.5), b.add(gate, 1))
+        gate = b.erf(x * math.sqrt(0.5))
+    return x * 0.5 * (gate + 1)
 
 
 def _decompose_prelu(b: Builder, x: Value, alpha: Value | float) -> Value:
-    return b.add(b.relu(x), b.mul(b.minimum(x, 0), alpha))
+    return b.relu(x) + b.minimum(x, 0) * alpha
 
 
 def _decompose_clip(b: Builder, x: Value, *, low: float, high: float) -> Value:

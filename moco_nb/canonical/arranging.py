@@ -29,7 +29,7 @@ def _replace(shape: Shape, axis: int, dim: Dim) -> Shape:
 
 def _transposed_quantization(x: Value, *, perm: tuple[int, ...]) -> Quantization | None:
     q = x.type.quantization
-    return q if q is None or q.axis is None else q._replace(axis=perm.index(q.axis))
+    return q if q is None or q.axis is None else q.replace(axis=perm.index(q.axis))
 
 
 def _transpose_shape(x: Value, *, perm: tuple[int, ...]) -> Shape:
@@ -111,8 +111,8 @@ def _decompose_pad(b: Builder, x: Value, pads: Value, fill: Value | None, *, mod
             )
         else:
             edge = int(mode == "reflect")
-            head = b.reverse(b.slice_axis(x, axis, edge, b.add(before, edge)), [axis])
-            tail = b.slice_axis(b.reverse(x, [axis]), axis, edge, b.add(after, edge))
+            head = b.reverse(b.slice_axis(x, axis, edge, before + edge), [axis])
+            tail = b.slice_axis(b.reverse(x, [axis]), axis, edge, after + edge)
         x = b.concat([*[head] * (before != 0), x, *[tail] * (after != 0)], axis)
     return x
 
@@ -123,7 +123,7 @@ def _decompose_tile(b: Builder, x: Value, repeats: Value) -> Value:
             sizes = b.dims(x)
             before, size, after = sizes[:axis], sizes[axis], sizes[axis + 1 :]
             spread = b.broadcast_to(b.unsqueeze(x, [axis]), [*before, count, size, *after])
-            x = b.reshape(spread, [*before, b.mul(count, size), *after])
+            x = b.reshape(spread, [*before, count * size, *after])
     return x
 
 

@@ -46,15 +46,15 @@ def _in_either_layout(decompose: Rule) -> Rule:
 def _decompose_depth_to_space(b: Builder, x: Value, *, block: int) -> Value:
     n, h, w, c = b.dims(x)
     depth = b.floor_div(c, block * block)
-    rows = b.reshape(x, [b.mul(n, h), w, block, b.mul(depth, block)])
-    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, b.mul(h, block), b.mul(w, block), depth])
+    rows = b.reshape(x, [n * h, w, block, depth * block])
+    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h * block, w * block, depth])
 
 
 def _decompose_space_to_depth(b: Builder, x: Value, *, block: int) -> Value:
     n, h, w, c = b.dims(x)
     h, w = b.floor_div(h, block), b.floor_div(w, block)
-    rows = b.reshape(x, [b.mul(n, h), block, w, b.mul(c, block)])
-    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h, w, b.mul(c, block * block)])
+    rows = b.reshape(x, [n * h, block, w, c * block])
+    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h, w, c * (block * block)])
 
 
 def _space_to_batch_shape(x: Value, *, blocks: tuple[int, ...]) -> Shape:
@@ -75,7 +75,7 @@ def _decompose_space_to_batch(b: Builder, x: Value, *, blocks: tuple[int, ...]) 
     x = b.reshape(x, [batch, *[n for pair in zip(small, blocks) for n in pair], *rest])
     inner = 2 * count + 1
     perm = [*range(2, inner, 2), 0, *range(1, inner, 2), *range(inner, x.rank)]
-    return b.reshape(b.transpose(x, perm), [b.mul(batch, math.prod(blocks)), *small, *rest])
+    return b.reshape(b.transpose(x, perm), [batch * math.prod(blocks), *small, *rest])
 
 
 def _decompose_batch_to_space(b: Builder, x: Value, *, blocks: tuple[int, ...]) -> Value:

@@ -91,7 +91,7 @@ class Control(Movement):
         inner = self.child()
         inner._typed_regions = self._typed_regions
         inputs = [Value(type_, basis="inferred") for type_ in types]
-        outputs = function(inner, *inputs)
+        outputs = inner.build(function, *inputs)
         nodes = [n for n in flattened(inner.nodes) if not all(v.const for v in n.outputs)]
         return Graph(inputs, nodes, outputs).pruned()
 

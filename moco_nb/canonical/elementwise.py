@@ -96,26 +96,26 @@ def _trunc_div(x: Array, y: Array) -> Any:
 
 def _decompose_trunc_div(b: Builder, x: Value, y: Value) -> Value:
     if x.dtype in FLOATS:
-        quotient = b.div(x, y)
+        quotient = x / y
         return b.where(b.less(quotient, 0), b.ceil(quotient), b.floor(quotient))
-    return b.floor_div(b.sub(x, b.trunc_mod(x, y)), y)
+    return b.floor_div(x - b.trunc_mod(x, y), y)
 
 
 def _decompose_trunc_mod(b: Builder, x: Value, y: Value) -> Value:
     magnitude = b.floor_mod(b.abs(x), b.abs(y))
-    return b.where(b.less(x, 0), b.neg(magnitude), magnitude)
+    return b.where(b.less(x, 0), -magnitude, magnitude)
 
 
 def _decompose_floor_div(b: Builder, x: Value, y: Value) -> Value:
     if x.dtype in FLOATS:
-        return b.floor(b.div(x, y))
-    return b.trunc_div(b.sub(x, b.floor_mod(x, y)), y)
+        return b.floor(x / y)
+    return b.trunc_div(x - b.floor_mod(x, y), y)
 
 
 def _decompose_floor_mod(b: Builder, x: Value, y: Value) -> Value:
     rest = b.trunc_mod(x, y)
     wraps = b.logical_and(b.not_equal(rest, 0), b.logical_xor(b.less(rest, 0), b.less(y, 0)))
-    return b.where(wraps, b.add(rest, y), rest)
+    return b.where(wraps, rest + y, rest)
 
 
 def _symbolic_where(condition: Value, x: Value, y: Value) -> Any:

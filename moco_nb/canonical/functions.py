@@ -38,66 +38,66 @@ def polynomial(b: Builder, x: Value, coefficients: list[float]) -> Value:
     """Highest power first."""
     total = b.const(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
-        total = b.add(b.mul(total, x), coefficient)
+        total = total * x + coefficient
     return total
 
 
 def _decompose_erf(b: Builder, x: Value) -> Value:
     """Abramowitz and Stegun 7.1.26 (error under 1.5e-7), and near zero the Taylor series."""
-    t = b.div(1, b.add(b.mul(b.abs(x), 0.3275911), 1))
+    t = 1 / (b.abs(x) * 0.3275911 + 1)
     tail = polynomial(b, t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
     square = b.square(x)
-    far = b.mul(b.sign(x), b.sub(1, b.mul(b.mul(tail, t), b.exp(b.neg(square)))))
+    far = b.sign(x) * (1 - tail * t * b.exp(-square))
     series = [2 / math.sqrt(math.pi) * term for term in _ERF_SERIES]
-    return b.where(b.less(square, 0.0625), b.mul(x, polynomial(b, square, series)), far)
+    return b.where(b.less(square, 0.0625), x * polynomial(b, square, series), far)
 
 
 def _decompose_erfc(b: Builder, x: Value) -> Value:
-    t = b.div(1, b.add(b.mul(b.abs(x), 0.5), 1))
-    tail = b.mul(t, b.exp(b.sub(polynomial(b, t, _ERFC_FIT), b.square(x))))
-    return b.where(b.less(x, 0), b.sub(2, tail), tail)
+    t = 1 / (b.abs(x) * 0.5 + 1)
+    tail = t * b.exp(polynomial(b, t, _ERFC_FIT) - b.square(x))
+    return b.where(b.less(x, 0), 2 - tail, tail)
 
 
 def _decompose_log1p(b: Builder, x: Value) -> Value:
     """The series where 1 + x would round x away."""
-    series = b.mul(x, polynomial(b, x, [1 / 5, -1 / 4, 1 / 3, -1 / 2, 1]))
-    return b.where(b.less(b.abs(x), 0.05), series, b.log(b.add(x, 1)))
+    series = x * polynomial(b, x, [1 / 5, -1 / 4, 1 / 3, -1 / 2, 1])
+    return b.where(b.less(b.abs(x), 0.05), series, b.log(x + 1))
 
 
 def _decompose_expm1(b: Builder, x: Value) -> Value:
-    return b.mul(b.tanh(b.mul(x, 0.5)), b.add(b.exp(x), 1))
+    return b.tanh(x * 0.5) * (b.exp(x) + 1)
 
 
 def _decompose_cosh(b: Builder, x: Value) -> Value:
-    return b.add(b.exp(b.sub(x, math.log(2))), b.exp(b.sub(-math.log(2), x)))
+    return b.exp(x - math.log(2)) + b.exp(-math.log(2) - x)
 
 
 def _decompose_asinh(b: Builder, x: Value) -> Value:
     size = b.abs(x)
-    near = b.log1p(b.add(size, b.div(b.square(x), b.add(b.sqrt(b.add(b.square(x), 1)), 1))))
+    near = b.log1p(size + b.square(x) / (b.sqrt(b.square(x) + 1) + 1))
     is_large = b.greater(size, 200 if x.dtype == "float16" else 1e8)
-    return b.mul(b.sign(x), b.where(is_large, b.add(b.log(size), math.log(2)), near))
+    return b.sign(x) * b.where(is_large, b.log(size) + math.log(2), near)
 
 
 def _decompose_acosh(b: Builder, x: Value) -> Value:
-    return b.log(b.add(x, b.mul(b.sqrt(b.sub(x, 1)), b.sqrt(b.add(x, 1)))))
+    return b.log(x + b.sqrt(x - 1) * b.sqrt(x + 1))
 
 
 def _other_side(b: Builder, x: Value) -> Value:
-    return b.sqrt(b.mul(b.sub(1, x), b.add(1, x)))
+    return b.sqrt((1 - x) * (1 + x))
 
 
 def _decompose_atan2(b: Builder, y: Value, x: Value) -> Value:
     """Finds the angle in the first quadrant, and then reflects it."""
 
     def has_sign_bit(value: Value) -> Value:
-        return b.less(b.add(value, b.div(1, value)), 0)  # The reciprocal tells the zeros apart.
+        return b.less(value + 1 / value, 0)  # The reciprocal tells the zeros apart.
 
     height, width = b.abs(y), b.abs(x)
     diagonal = b.sign(height)  # This stands for 0 / 0 and for infinity / infinity.
-    angle = b.atan(b.where(b.equal(height, width), diagonal, b.div(height, width)))
-    angle = b.where(has_sign_bit(x), b.sub(math.pi, angle), angle)
-    return b.where(has_sign_bit(y), b.neg(angle), angle)
+    angle = b.atan(b.where(b.equal(height, width), diagonal, height / width))
+    angle = b.where(has_sign_bit(x), math.pi - angle, angle)
+    return b.where(has_sign_bit(y), -angle, angle)
 
 
 Exp = elementwise("Exp", np.exp)

@@ -43,12 +43,12 @@ def _decompose_gather(b: Builder, x: Value, indices: Value, *, axis: int, batch_
     require(batch_dims, "the target cannot gather this type")
     sizes = b.dims(x)
     batches = b.product(sizes[:batch_dims])
-    offsets = b.cast(b.mul(b.range(0, batches), sizes[axis]), indices.dtype)
+    offsets = b.cast(b.range(0, batches) * sizes[axis], indices.dtype)
     offsets = b.reshape(offsets, [*sizes[:batch_dims], *[1] * (indices.rank - batch_dims)])
     between, after = range(batch_dims, axis), range(axis + 1, x.rank)
     x = b.transpose(x, [*between, *range(batch_dims), axis, *after])
-    x = b.reshape(x, [*sizes[batch_dims:axis], b.mul(batches, sizes[axis]), *sizes[axis + 1 :]])
-    y = b.gather(x, b.add(indices, offsets), len(between))
+    x = b.reshape(x, [*sizes[batch_dims:axis], batches * sizes[axis], *sizes[axis + 1 :]])
+    y = b.gather(x, indices + offsets, len(between))
     return b.transpose(y, [*range(len(between), axis), *range(len(between)), *range(axis, y.rank)])
 
 

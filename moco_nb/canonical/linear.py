@@ -36,7 +36,7 @@ def _dense(x: Array, weights: Array, bias: Array | None) -> Any:
 
 def _decompose_dense(b: Builder, x: Value, weights: Value, bias: Value | None) -> Value:
     y = b.matmul(x, b.transpose(weights, (1, 0)))
-    return b.add(y, bias) if bias else y
+    return y + bias if bias else y
 
 
 MatMul = define("MatMul", "linear", shape=_matmul_shape, dtype=common_dtype, evaluate=_matmul)

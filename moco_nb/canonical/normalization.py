@@ -24,13 +24,13 @@ _FARTHEST_NARROW_MEAN = 8
 
 
 def _decompose_softmax(b: Builder, x: Value, *, axis: int) -> Value:
-    powers = b.exp(b.sub(x, b.reduce_max(x, [axis], True)))
-    return b.div(powers, b.reduce_sum(powers, [axis], True))
+    powers = b.exp(x - b.reduce_max(x, [axis], True))
+    return powers / b.reduce_sum(powers, [axis], True)
 
 
 def _decompose_log_softmax(b: Builder, x: Value, *, axis: int) -> Value:
-    shifted = b.sub(x, b.reduce_max(x, [axis], True))
-    return b.sub(shifted, b.log(b.reduce_sum(b.exp(shifted), [axis], True)))
+    shifted = x - b.reduce_max(x, [axis], True)
+    return shifted - b.log(b.reduce_sum(b.exp(shifted), [axis], True))
 
 
 def _decompose_layer_norm(
@@ -42,10 +42,10 @@ def _decompose_layer_norm(
     axes: tuple[int, ...],
     epsilon: float,
 ) -> Value:
-    centred = b.sub(x, b.reduce_mean(x, axes, True))
-    y = b.mul(centred, b.rsqrt(b.add(b.reduce_mean(b.square(centred), axes, True), epsilon)))
-    y = b.mul(y, scale) if scale else y
-    return b.add(y, offset) if offset else y
+    centred = x - b.reduce_mean(x, axes, True)
+    y = centred * b.rsqrt(b.reduce_mean(b.square(centred), axes, True) + epsilon)
+    y = y * scale if scale else y
+    return y + offset if offset else y
 
 
 def _decompose_lrn(
@@ -60,10 +60,8 @@ def _decompose_lrn(
 ) -> Value:
     axis = x.rank - 1 if channels_last else 1
     squares = b.pad(b.square(x), [(radius * (i == axis),) * 2 for i in range(x.rank)])
-    shifted = (
-        b.slice_axis(squares, axis, n, b.add(b.dim(x, axis), n)) for n in range(2 * radius + 1)
-    )
-    return b.mul(x, b.pow(b.add(b.mul(reduce(b.add, shifted), alpha), bias), -beta))
+    shifted = (b.slice_axis(squares, axis, n, b.dim(x, axis) + n) for n in range(2 * radius + 1))
+    return x * b.pow(reduce(b.add, shifted) * alpha + bias, -beta)
 
 
 def _fits(dtype: str, factor: Value, standard_mean: Value) -> bool:

@@ -42,8 +42,8 @@ def _combine_taps(
     x = b.pad(x, [*[(0, 0)] * first_axis, *pads, *[(0, 0)] * (2 - first_axis)], fill)
     for axis, (size, stride, dilation) in enumerate(zip(*window), first_axis):
         starts = range(0, size * dilation, dilation)
-        length = b.sub(b.dim(x, axis), starts[-1])
-        x = reduce(combine, [b.slice_axis(x, axis, n, b.add(length, n), stride) for n in starts])
+        length = b.dim(x, axis) - starts[-1]
+        x = reduce(combine, [b.slice_axis(x, axis, n, length + n, stride) for n in starts])
     return x
 
 

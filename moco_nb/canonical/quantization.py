@@ -28,8 +28,9 @@ def integer_range(dtype: str) -> tuple[float, float]:
 def parameters(quantization: Quantization, rank: int) -> tuple[Array, Array]:
     """The scales and zero points as float32, shaped to broadcast."""
     shape = () if quantization.axis is None else (-1, *[1] * (rank - quantization.axis - 1))
-    scales, zero_points = (np.array(part, np.float32).reshape(shape) for part in quantization[:2])
-    return scales, zero_points
+    return quantization.scales.reshape(shape), quantization.zero_points.astype(np.float32).reshape(
+        shape
+    )
 
 
 def real_limits(quantization: Quantization, levels: tuple[int, int], rank: int) -> list[Array]:
@@ -52,16 +53,14 @@ def _dequantize(x: Array, *, quantization: Quantization | None) -> Any:
 
 def _decompose_quantize(b: Builder, x: Value, *, dtype: str, quantization: Quantization) -> Value:
     scales, zero_points = parameters(quantization, x.rank)
-    return b.cast(
-        b.clip(b.add(b.round(b.div(x, scales)), zero_points), *integer_range(dtype)), dtype
-    )
+    return b.cast(b.clip(b.round(x / scales) + zero_points, *integer_range(dtype)), dtype)
 
 
 def _decompose_dequantize(b: Builder, x: Value, *, quantization: Quantization | None) -> Value:
     if quantization is None:
         return b.cast(x, "float32")
     scales, zero_points = parameters(quantization, x.rank)
-    return b.mul(b.sub(b.cast(x, "float32"), zero_points), scales)
+    return (b.cast(x, "float32") - zero_points) * scales
 
 
 def _decompose_fake_quant(
@@ -69,8 +68,8 @@ def _decompose_fake_quant(
 ) -> Value:
     scales, _ = parameters(quantization, x.rank)
     low, high = real_limits(quantization, levels, x.rank)
-    steps = b.mul(b.sub(b.minimum(b.maximum(x, low), high), low), 1 / scales)
-    return b.add(b.mul(b.floor(b.add(steps, 0.5)), scales), low)
+    steps = (b.minimum(b.maximum(x, low), high) - low) * (1 / scales)
+    return b.floor(steps + 0.5) * scales + low
 
 
 Quantize = define(

@@ -30,9 +30,9 @@ def _decompose_lstm(
     b: Builder, x: Value, h: Value, c: Value, w: Value, r: Value, bias: Value, *, reverse: bool
 ) -> Sequence[Value]:
     def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-        i, f, g, o = b.split(b.add(projected, b.dense(h, r)), -1, 4)
-        c = b.add(b.mul(b.sigmoid(f), c), b.mul(b.sigmoid(i), b.tanh(g)))
-        return [b.mul(b.sigmoid(o), b.tanh(c)), c]
+        i, f, g, o = b.split(projected + b.dense(h, r), -1, 4)
+        c = b.sigmoid(f) * c + b.sigmoid(i) * b.tanh(g)
+        return [b.sigmoid(o) * b.tanh(c), c]
 
     return b.recur(step, b.dense(x, w, bias), [h, c], reverse)
 
@@ -55,13 +55,13 @@ def _decompose_gru(
 
     def step(b: Builder, projected: Value, h: Value) -> list[Value]:
         x_gates, x_new = b.split(projected, -1, sizes)
-        keep, reset = b.split(b.sigmoid(b.add(x_gates, b.dense(h, r_gates, bias_gates))), -1, 2)
+        keep, reset = b.split(b.sigmoid(x_gates + b.dense(h, r_gates, bias_gates)), -1, 2)
         if reset_after:
-            recalled = b.mul(reset, b.dense(h, r_new, bias_new))
+            recalled = reset * b.dense(h, r_new, bias_new)
         else:
-            recalled = b.dense(b.mul(reset, h), r_new, bias_new)
-        new = b.tanh(b.add(x_new, recalled))
-        return [b.add(new, b.mul(keep, b.sub(h, new)))]
+            recalled = b.dense(reset * h, r_new, bias_new)
+        new = b.tanh(x_new + recalled)
+        return [new + keep * (h - new)]
 
     return b.recur(step, b.dense(x, w, w_bias), [h], reverse)
 

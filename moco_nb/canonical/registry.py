@@ -25,7 +25,7 @@ def _evaluate_by_parts(op: Op, arrays: Iterable[Array | None], attrs: dict[str, 
 
     assert op.decompose, f"{op} has neither an evaluation nor a decomposition"
     b = Builder()
-    results = op.decompose(b, *[None if a is None else b.const(a) for a in arrays], **attrs)
+    results = b.build(op.decompose, *[None if a is None else b.const(a) for a in arrays], **attrs)
     results = [results] if isinstance(results, Value) else results
     return interpreter.run(b.graph({str(i): value for i, value in enumerate(results)}), [])
 

@@ -31,9 +31,9 @@ def _positions(b: Builder, old: Size, new: Size, coordinates: Coordinates) -> Va
     """Where each output's centre falls, plus a half for "half_pixel", in float32 as runtimes do."""
     counts = b.cast(b.range(0, new), "float32")
     if coordinates == "align_corners":
-        old, new = b.sub(old, 1), b.maximum(b.sub(new, 1), 1)
-    scale = b.div(b.cast(old, "float32"), b.cast(new, "float32"))
-    return b.mul(b.add(counts, 0.5) if coordinates == "half_pixel" else counts, scale)
+        old, new = old - 1, b.maximum(new - 1, 1)
+    scale = b.cast(old, "float32") / b.cast(new, "float32")
+    return (counts + 0.5 if coordinates == "half_pixel" else counts) * scale
 
 
 def _decompose_resize(
@@ -41,16 +41,16 @@ def _decompose_resize(
 ) -> Value:
     for axis, new in enumerate(b.elements(size), 2 - channels_last):
         old = b.dim(x, axis)
-        at, last = _positions(b, old, new, coordinates), b.sub(old, 1)
+        at, last = _positions(b, old, new, coordinates), old - 1
         if mode == "nearest":
-            at = b.add(at, 0.5) if coordinates == "align_corners" else at
+            at = at + 0.5 if coordinates == "align_corners" else at
             x = b.gather(x, b.minimum(b.cast(at, "int32"), last), axis)
             continue
-        at = b.maximum(b.sub(at, 0.5), 0) if coordinates == "half_pixel" else at
+        at = b.maximum(at - 0.5, 0) if coordinates == "half_pixel" else at
         below = b.cast(at, "int32")
-        low, high = (b.gather(x, b.minimum(i, last), axis) for i in (below, b.add(below, 1)))
-        share = b.along(b.cast(b.sub(at, b.floor(at)), x.dtype), axis, x.rank)
-        x = b.add(low, b.mul(b.sub(high, low), share))
+        low, high = (b.gather(x, b.minimum(i, last), axis) for i in (below, below + 1))
+        share = b.along(b.cast(at - b.floor(at), x.dtype), axis, x.rank)
+        x = low + (high - low) * share
     return x
 
 

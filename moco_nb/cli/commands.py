@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moco_nb import pipeline
+from moco_nb import displays, pipeline
 from moco_nb.cli import Outcome
 from moco_nb.errors import MocoError, UsageError, printable
 from moco_nb.formats.files import make_folder, result_name, save_atomically
 from moco_nb.ir import TensorType
-from moco_nb.ir.graph import views
-from moco_nb.options import TARGETS, Options
+from moco_nb.loading import load
+from moco_nb.options import TARGETS
 from moco_nb.progress import progress
 
 
 def _keywords(arguments: Namespace) -> dict[str, Any]:
-    known = {*(pipeline.load.__kwdefaults__ or ()), *Options._fields} - {"to"}
+    known = pipeline.KEYWORDS
     given = {
         key: value for key, value in vars(arguments).items() if key in known and value is not None
     }
@@ -110,10 +110,10 @@ def show(arguments: Namespace) -> Outcome:
     path = Path(arguments.destination).expanduser() if arguments.destination else None
     if path and path.suffix.lower() not in (".html", ".svg"):
         raise UsageError("End the name after -o with .html or .svg.")
-    graph = pipeline.load(arguments.source, **_keywords(arguments))
+    graph = load(arguments.source, **_keywords(arguments))
     if path is None:
-        return Outcome(graph, views().table_text(graph))
-    draw = views().svg if path.suffix.lower() == ".svg" else views().explorer_page
+        return Outcome(graph, displays.views().table_text(graph))
+    draw = displays.views().svg if path.suffix.lower() == ".svg" else displays.views().explorer_page
     save_atomically(path.parent, {path.name: [draw(graph).encode()]})
     return Outcome(graph, f"Wrote {path}.")
 

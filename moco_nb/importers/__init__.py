@@ -7,21 +7,35 @@ what they do not need. Cutting and inference are the same for every format, and 
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from importlib import import_module
 
+from moco_nb import collector
 from moco_nb.canonical import infer
 from moco_nb.errors import InvalidModel
 from moco_nb.importers.selection import select
-from moco_nb.importers.source import Source, open_source
+from moco_nb.importers.source import open_source
 from moco_nb.ir import Graph
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Selection, Source
 
-__all__ = ["Source", "import_graph", "open_source", "typed_part"]
+__all__ = ["import_graph", "open_source", "typed_part"]
 
 
 def import_graph(source: Source, selection: Selection) -> Graph:
+    """One signature of the source, cut down to the selection, with its types inferred."""
     importer = import_module(f"moco_nb.importers.{source.importer}")
-    return typed_part(importer.read(source, selection), selection)
+    may_trace_users_code = source.live is not None or source.importer == "keras"
+    with collector.as_usual() if may_trace_users_code else nullcontext():
+        graph = importer.read(source, selection)
+
+    def finished(graph: Graph, selection: Selection) -> Graph:
+        name = graph.name or (source.path.stem if source.path else "model")
+        graph = graph.replace(name=name).with_provenance(source=source, selection=selection)
+        return typed_part(graph, selection)
+
+    graph = finished(graph, selection)
+    companions = [finished(each, Selection()) for each in graph.provenance.companions]
+    return graph.with_provenance(companions=tuple(companions))
 
 
 def typed_part(graph: Graph, selection: Selection) -> Graph:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from moco_nb.errors import Unsupported, UsageError
 from moco_nb.importers.keras_files import load_model
-from moco_nb.importers.source import Source
 from moco_nb.importers.tensorflow.program import to_graph
 from moco_nb.ir import Graph
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Selection, Source
 
 if TYPE_CHECKING:
     from moco_nb.importers.tensorflow.live import Traced
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 def read(source: Source, selection: Selection) -> Graph:
     traced = trace(source, selection)
     if source.data is None:  # A single file is kept as it is, and can be traced again.
-        source.keep_trace(traced)
+        source.traces[None] = traced
     return to_graph(traced.program("keras"), selection)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from moco_nb.errors import InvalidModel, MocoError, Unsupported, UsageError
-from moco_nb.importers.source import Source
+from moco_nb.ir.provenance import Source
 
 _LONGEST_CONFIG = 2**27
 _CODE_CLASSES = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper")

@@ -13,17 +13,17 @@ from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.ir import Array, Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, numpy_dtype
 from moco_nb.ir.graph import needed
+from moco_nb.ir.names import UniqueNames, bare
+from moco_nb.ir.provenance import Selection
 from moco_nb.ir.state import without_state
-from moco_nb.ir.text import UniqueNames
 from moco_nb.ir.types import UNKNOWN
-from moco_nb.options import Selection
 
 
 def select(graph: Graph, selection: Selection) -> Graph:
     """State stays an input and an output, unless it is given a value or is cut off."""
-    if "other_signatures" in graph.metadata and (selection.cuts or selection.outputs):
-        graph = graph.replace(metadata={**graph.metadata, "other_signatures": ()})
-    pairs = graph.metadata.get("state")
+    if selection.cuts or selection.outputs:
+        graph = graph.with_provenance(companions=())
+    pairs = graph.state
     if not pairs:
         return _cut(graph, selection)
     states = {value: pairs[value.name] for value in graph.inputs if value.name in pairs}
@@ -40,14 +40,14 @@ def select(graph: Graph, selection: Selection) -> Graph:
     if outputs is None:
         graph = graph.replace(outputs=ends.outputs, output_names=ends.output_names)
     selection = selection._replace(inputs=inputs, outputs=outputs, constants=constants)
-    part = _cut(graph.replace(metadata=ends.metadata), selection)
+    part = _cut(graph.replace(state=ends.state, first_state=ends.first_state), selection)
     part = part.replace(inputs=[value for value in part.inputs if value.name not in dropped])
-    return part.replace(metadata={**part.metadata, "first_state": _fitted_first_values(part)})
+    return part.replace(first_state=_fitted_first_values(part))
 
 
 def _fitted_first_values(graph: Graph) -> dict[str, Array]:
     """Each first value in the shape that `inputs=` may have given its state."""
-    fitted = dict(graph.metadata["first_state"])
+    fitted = dict(graph.first_state)
     for state in graph.inputs:
         if (first := fitted.get(state.name)) is not None and state.type.shape is not None:
             sizes = [d if isinstance(d, int) else n for d, n in zip(state.shape, first.shape)]
@@ -85,7 +85,7 @@ def _states_to_keep(graph: Graph, states: dict[Value, str], selection: Selection
 
 def _filled(graph: Graph, name: str, data: Any) -> Any:
     """One number fills a whole state, even one whose batch is open."""
-    first = graph.metadata["first_state"].get(graph.value(name).name)
+    first = graph.first_state.get(graph.value(name).name)
     return np.full(first.shape, data) if first is not None and np.isscalar(data) else data
 
 
@@ -154,7 +154,7 @@ def _known_at_cuts(graph: Graph, cuts: list[Value]) -> dict[Value, Value]:
 
 
 def _plainest(name: str, value: Value) -> str:
-    return value.name if value.name.removesuffix(":0") == name.removesuffix(":0") else name
+    return value.name if bare(value.name) == bare(name) else name
 
 
 def _input(old: Value, asked: TensorType) -> Value:
@@ -200,7 +200,7 @@ def _name_open_dims(inputs: Iterable[Value]) -> None:
     shaped = [value for value in inputs if value.type.shape]
     unique = UniqueNames(str(dim) for value in shaped for dim in value.shape)
     for value in shaped:
-        stem = re.sub(r"\W+", "_", value.name.removesuffix(":0"))
+        stem = re.sub(r"\W+", "_", bare(value.name))
         shape = [
             dim if dims.knowledge(dim) else unique.claim(f"{stem}_dim{axis}" if axis else "batch")
             for axis, dim in enumerate(value.shape)

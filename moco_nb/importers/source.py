@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.formats.files import checked_path, snapshot
 from moco_nb.formats.wire import delimited_fields
-
-if TYPE_CHECKING:
-    from moco_nb.importers.tensorflow.live import Traced
+from moco_nb.ir.provenance import Source
 
 _ONNX_GRAPH_FIELD = 7
 _NOT_MODELS = {
@@ -30,58 +28,11 @@ _LIVE_IMPORTERS = {
 }
 
 
-class Source:
-    """A model as it was when it was loaded, so that `verify` can run that same model later.
-
-    It holds only memory that the imported graph's weights are views of already.
-    """
-
-    def __init__(
-        self,
-        importer: str,
-        data: memoryview | None = None,
-        path: Path | None = None,
-        live: Any = None,
-    ) -> None:
-        self.importer = importer
-        """The module under `moco_nb.importers` that reads it."""
-        self.data = data
-        """A private copy of the file or message; None for a folder or a live object."""
-        self.path, self.live = path, live
-        self.files: dict[Path, memoryview] = {}
-        """Private copies of the other files that were read, such as a checkpoint's."""
-        self.traced: Traced | None = None
-        """What was traced from a live model or a Keras folder, with its variables' values."""
-
-    @property
-    def label(self) -> str:
-        return str(self.path) if self.path else "The data"
-
-    def read(self, path: Path) -> memoryview:
-        """The content of a file that belongs to the model, as it was when first read."""
-        if path not in self.files:
-            self.files[path] = snapshot(path)
-        return self.files[path]
-
-    def keep_trace(self, traced: Traced) -> Traced:
-        self.traced = traced
-        return traced
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Source:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Live TensorFlow objects cannot be pickled, so they are left behind."""
-        files = {path: bytes(content) for path, content in self.files.items()}
-        return _unpickled, (self.importer, self.data and bytes(self.data), self.path, files)
-
-
-def _unpickled(
-    importer: str, data: bytes | None, path: Path | None, files: dict[Path, bytes]
-) -> Source:
-    source = Source(importer, None if data is None else memoryview(data), path)
-    source.files = {name: memoryview(content) for name, content in files.items()}
-    return source
+def read_file(source: Source, path: Path) -> memoryview:
+    """The content of a file that belongs to the model, as it was when first read."""
+    if path not in source.files:
+        source.files[path] = snapshot(path)
+    return source.files[path]
 
 
 def open_source(given: Any) -> Source:

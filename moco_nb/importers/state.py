@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from moco_nb.errors import InvalidModel
-from moco_nb.formats.state import KEY, StateRecord, decode
+from moco_nb.formats.state import StateRecord
 from moco_nb.ir import Array, Graph, TensorType, Value
 from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.names import bare
 
 Stored = Callable[[str], "Array | memoryview | None"]
 """Gives the data that the file holds under a name, if it holds any."""
@@ -17,30 +18,16 @@ Stored = Callable[[str], "Array | memoryview | None"]
 
 def with_recorded_state(graph: Graph, records: Iterable[StateRecord], stored: Stored) -> Graph:
     """Skips what another tool has since renamed or removed, as the file still runs without it."""
-    inputs = {value.name.removesuffix(":0"): value for value in graph.inputs}
+    inputs = {bare(value.name): value for value in graph.inputs}
     outputs = set(graph.output_names)
-    pairs, first_state = (dict(graph.metadata.get(key, {})) for key in ("state", "first_state"))
+    pairs, first_state = dict(graph.state), dict(graph.first_state)
     for record in records:
-        state = inputs.get(record.input.removesuffix(":0"))
+        state = inputs.get(bare(record.input))
         if state and record.output in outputs:
             pairs[state.name] = record.output
             if (first := _first_value(record, state, stored)) is not None:
                 first_state[state.name] = first
-    return graph.replace(metadata={**graph.metadata, "state": pairs, "first_state": first_state})
-
-
-def with_onnx_state(graph: Graph) -> Graph:
-    """Takes the records out of the model's properties, so that they are never copied when stale."""
-    properties = dict(graph.metadata["onnx_properties"])
-    if (described := properties.pop(KEY, None)) is None:
-        return graph
-    weights = {value.name: value for value in graph.constants}
-
-    def stored(name: str) -> Array | None:
-        return np.ascontiguousarray(weights[name].array) if name in weights else None
-
-    graph = graph.replace(metadata={**graph.metadata, "onnx_properties": properties})
-    return with_recorded_state(graph, decode(described), stored)
+    return graph.replace(state=pairs, first_state=first_state)
 
 
 def _first_value(record: StateRecord, state: Value, stored: Stored) -> Array | None:

@@ -3,6 +3,7 @@
 from moco_nb.ir.constant import Array, Constant
 from moco_nb.ir.dims import Dim, Shape, Sym
 from moco_nb.ir.graph import Graph, Node, Origin, Value
+from moco_nb.ir.model import Model
 from moco_nb.ir.op import AxisMap, Dialect, Op
 from moco_nb.ir.types import Quantization, TensorType
 
@@ -13,6 +14,7 @@ __all__ = [
     "Dialect",
     "Dim",
     "Graph",
+    "Model",
     "Node",
     "Op",
     "Origin",

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
+from moco_nb.ir.arithmetic import hand_builders, running_builder
 from moco_nb.ir.constant import Array
 from moco_nb.ir.dtypes import numpy_dtype
-from moco_nb.ir.graph import NO_ATTRS, Graph, Node, Origin, Value
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.graph import Graph, Node, Origin, Value
 from moco_nb.ir.inference import elements_of, infer_outputs
+from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.op import AxisMap, Op
-from moco_nb.ir.text import UniqueNames
 from moco_nb.ir.types import UNKNOWN, TensorType
 
 Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
@@ -33,6 +35,7 @@ Identity = Op(
 
 # What operands and attributes that no framework would accept make a rule raise.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+_Built = TypeVar("_Built")
 _PYTHON_DTYPES = {"f": "float32", "i": "int32"}
 
 
@@ -53,10 +56,23 @@ class Emitter:
         child.findings = self.findings
         return child
 
+    def build(self, function: Callable[..., _Built], /, *args: Any, **keywords: Any) -> _Built:
+        """Calls `function(self, ...)`. While it runs, the operators of values emit here."""
+        outer = running_builder.set(lambda: self)
+        try:
+            return function(self, *args, **keywords)
+        finally:
+            running_builder.reset(outer)
+
+    def defines(self, value: Value) -> bool:
+        """Whether the value is one of this builder's inputs, or the output of one of its nodes."""
+        return value in self.inputs or any(value in node.outputs for node in reversed(self.nodes))
+
     def input(self, name: str, dtype: Any = None, shape: Iterable[Any] | None = None) -> Value:
         """A graph input. `dtype` may be a whole TensorType."""
         type_ = dtype if isinstance(dtype, TensorType) else TensorType(dtype, shape)
         self.inputs.append(Value(type_, name))
+        hand_builders.add(self)
         return self.inputs[-1]
 
     def const(self, data: Operand, dtype: str | None = None) -> Value:
@@ -78,7 +94,7 @@ class Emitter:
         self,
         op: Op,
         inputs: Sequence[Value | None],
-        attrs: Mapping[str, Any] = NO_ATTRS,
+        attrs: Mapping[str, Any] = EMPTY,
         regions: tuple[Graph, ...] = (),
         declared: tuple[TensorType, ...] = (UNKNOWN,),
     ) -> tuple[Value, ...]:
@@ -121,7 +137,7 @@ class Emitter:
             arguments = op.lowering.arguments(
                 attrs, regions=regions, output_types=declared, op_name=op.name
             )
-            results = op.lowering.function(inner, *inputs, **arguments)
+            results = inner.build(op.lowering.function, *inputs, **arguments)
             node.outputs = inner._own(results, declared)
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
@@ -158,7 +174,7 @@ class Emitter:
 
     def refused(self, reason: str, type_: TensorType = UNKNOWN) -> Value:
         """A value that cannot be computed. It blocks a conversion only if an output needs it."""
-        (value,) = self.emit_typed(Op("moco", "Refused"), (), NO_ATTRS, [type_])
+        (value,) = self.emit_typed(Op("moco", "Refused"), (), EMPTY, [type_])
         self.nodes[-1].blocker = Unsupported(reason)
         return value
 
@@ -184,6 +200,11 @@ class Emitter:
         if node.op.dialect == "moco":
             self.nodes[-1].blocker = node.blocker
         return outputs
+
+    def redo(self, node: Node, *first_inputs: Value | None, **changes: Any) -> Value:
+        """Emits a Canonical node again, with its first inputs and some attributes changed."""
+        inputs = (*first_inputs, *node.inputs[len(first_inputs) :])
+        return self.emit(node.op, inputs, {**node.attrs, **changes} if changes else node.attrs)[0]
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         """Emits the nodes of `graph`, of any dialect, on these arguments."""

@@ -8,40 +8,26 @@ constants, all that they use arrives through their inputs.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
-from importlib import import_module
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from moco_nb.displays import Drawable
 from moco_nb.errors import MocoError, NotConstant, UnknownType, UsageError, suggestion
-from moco_nb.ir.constant import Array, Constant, with_bytes
-from moco_nb.ir.dims import Shape, is_static
+from moco_nb.ir.arithmetic import Arithmetic
+from moco_nb.ir.constant import Array, Constant
+from moco_nb.ir.dims import Dim, Shape, is_static
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.names import spellings
 from moco_nb.ir.op import Op
+from moco_nb.ir.provenance import Provenance
 from moco_nb.ir.types import UNKNOWN, Quantization, TensorType
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 Origin: TypeAlias = "str | tuple[Origin, ...]"
 """Source names, nested so that merging two origins takes constant time."""
 Basis: TypeAlias = Literal["declared", "inferred", "hint"]
-
-
-class _NoAttrs(dict[str, Any]):
-    """An empty mapping that stays empty. Unlike a MappingProxyType, it can be pickled."""
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("This mapping is shared, and cannot be changed.")
-
-    __setitem__ = __ior__ = setdefault = update = _refuse
-
-    def __reduce__(self) -> str:
-        return "NO_ATTRS"
-
-
-NO_ATTRS: Mapping[str, Any] = _NoAttrs()
 
 
 def source_names(origin: Origin) -> list[str]:
@@ -57,10 +43,10 @@ def source_names(origin: Origin) -> list[str]:
     return [name for name in names if name]
 
 
-class Value:
+class Value(Arithmetic):
     """A tensor. Its properties raise UnknownType or NotConstant where the answer is not known."""
 
-    __slots__ = ("basis", "const", "elements", "name", "origin", "type")
+    __slots__ = ("basis", "elements", "name", "origin", "type")
 
     def __init__(
         self,
@@ -69,7 +55,8 @@ class Value:
         const: Constant | None = None,
         basis: Basis = "declared",
     ) -> None:
-        self.type, self.name, self.const, self.basis = type, name, const, basis
+        self.type, self.name, self.basis = type, name, basis
+        self.const: Constant | None = const
         self.elements: Array | None = None
         """For shape arithmetic: an object array of Dim, with None for each unknown element."""
         self.origin: Origin = name if const else ()
@@ -154,7 +141,7 @@ class Node:
         op: Op,
         inputs: tuple[Any, ...],
         outputs: tuple[Value, ...],
-        attrs: Mapping[str, Any] = NO_ATTRS,
+        attrs: Mapping[str, Any] = EMPTY,
         regions: tuple[Graph, ...] = (),
         name: str = "",
         origin: Origin = (),
@@ -185,6 +172,12 @@ class Node:
             setattr(node, field, value)
         return node
 
+    def map_regions(self, change: Callable[[Graph], Graph]) -> Node:
+        """Applies `change` to each region. Gives this node if none changes."""
+        if not self.regions or (regions := tuple(map(change, self.regions))) == self.regions:
+            return self
+        return self.replace(regions=regions)
+
     @property
     def output(self) -> Value:
         return self.outputs[0]
@@ -197,8 +190,28 @@ class Node:
         return f"<Node {self.name!r}: {self.op}>"
 
 
-class Graph:
-    """Nodes in an order in which they can run."""
+class IoPerms(NamedTuple):
+    """By name, how `io_layout=` has transposed inputs and outputs from the source's layout."""
+
+    inputs: Mapping[str, tuple[int, ...]] = EMPTY
+    outputs: Mapping[str, tuple[int, ...]] = EMPTY
+
+
+class Calibration(NamedTuple):
+    """What post-training quantisation found, for `damage` and `verify`. Tensors go by name."""
+
+    samples: Sequence[list[Array]] = ()
+    """The first few samples, each with an array for each input."""
+    damage: tuple[Any, ...] | None = None
+    """The rows of `Result.damage`, once the quantised graph has been measured."""
+    clipped_ranges: Mapping[str, tuple[float, float]] = EMPTY
+    """The ranges of the tensors that are clipped on purpose."""
+    channel_gains: Mapping[str, Array] = EMPTY
+    """The factors by which cross-layer equalization has scaled each tensor's channels."""
+
+
+class Graph(Drawable):
+    """Nodes in an order in which they can run: one signature of a model, or a region."""
 
     def __init__(
         self,
@@ -209,21 +222,54 @@ class Graph:
         *,
         name: str = "",
         dialect: str = "canonical",
-        hints: Mapping[str, TensorType] = NO_ATTRS,
-        metadata: Mapping[str, Any] = NO_ATTRS,
+        hints: Mapping[str, TensorType] = EMPTY,
+        provenance: Provenance = Provenance(),
+        state: Mapping[str, str] = EMPTY,
+        first_state: Mapping[str, Array] = EMPTY,
+        io_perms: IoPerms | None = None,
+        calibration: Calibration = Calibration(),
+        placeholder_sizes: Mapping[Dim, int] = EMPTY,
+        opset: int | None = None,
     ) -> None:
         self.inputs, self.nodes, self.outputs = tuple(inputs), tuple(nodes), tuple(outputs)
         self.output_names = tuple(output_names or (value.name for value in self.outputs))
         self.name, self.dialect, self.hints = name, dialect, hints
-        self.metadata = metadata
-        """What the file holds beside the graph. "format" names the file's format."""
+        self.provenance, self.io_perms, self.calibration = provenance, io_perms, calibration
+        self.state = state
+        """For each input that is state, the name of the output that holds its next value."""
+        self.first_state = first_state
+        """For each input that is state, the array to feed on the first call."""
+        self.placeholder_sizes = placeholder_sizes
+        """What a TFLite file states for each open size, so that the model can be allocated."""
+        self.opset = opset
+        """The ONNX opset that the graph was legalized for."""
 
     def replace(self, **changes: Any) -> Graph:
+        """A graph that differs from this one in these keywords of the constructor."""
         return Graph(**self._fields() | changes)
 
+    def with_provenance(self, **changes: Any) -> Graph:
+        """A graph that differs from this one in these fields of its provenance."""
+        return self.replace(provenance=self.provenance._replace(**changes))
+
+    def map_nodes(self, change: Callable[[Node], Node]) -> Graph:
+        """Applies `change` to every node, regions first. Gives this graph if nothing changes."""
+        nodes = tuple([change(n.map_regions(lambda r: r.map_nodes(change))) for n in self.nodes])
+        return self if nodes == self.nodes else self.replace(nodes=nodes)
+
     def _fields(self) -> dict[str, Any]:
-        fields = "inputs", "nodes", "outputs", "output_names", "name", "dialect", "hints"
-        return {field: getattr(self, field) for field in (*fields, "metadata")}
+        return {field: getattr(self, field) for field in _GRAPH_FIELDS}
+
+    @property
+    def metadata(self) -> dict[str, Mapping[str, Any]]:
+        """What an application needs to call the graph: its "state" and "first_state"."""
+        return {"state": self.state, "first_state": self.first_state}
+
+    @property
+    def interface(self) -> list[list[tuple[object, ...]]]:
+        """The name, dtype and quantisation of each input and each output, in order."""
+        sides = zip(self.input_names, self.inputs), zip(self.output_names, self.outputs)
+        return [[(name, v.type.dtype, v.type.quantization) for name, v in side] for side in sides]
 
     def __copy__(self) -> Graph:
         return self.replace()
@@ -231,11 +277,11 @@ class Graph:
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         """The copy has its own nodes and values. It shares ops and the read-only weights."""
         memo.update({id(origin): origin for origin in _origins_inside_out(self)})
-        return Graph(**deepcopy(with_bytes(self._fields()), memo))
+        return Graph(**deepcopy(self._fields(), memo))
 
     def __getstate__(self) -> tuple[list[Origin], dict[str, Any]]:
         """Origins nest as deep as a chain is long. Listed first, they need no recursion later."""
-        return _origins_inside_out(self), with_bytes(self._fields())
+        return _origins_inside_out(self), self._fields()
 
     def __setstate__(self, state: tuple[list[Origin], dict[str, Any]]) -> None:
         vars(self).update(state[1])
@@ -288,7 +334,7 @@ class Graph:
 
     def value(self, name: str) -> Value:
         """The value of this name, where "x" and "x:0" are the same, or this node's first output."""
-        for spelling in (name, name.removesuffix(":0"), f"{name}:0"):
+        for spelling in spellings(name):
             if spelling in self.values:
                 return self.values[spelling]
         for node in self.nodes:
@@ -321,30 +367,8 @@ class Graph:
 
         return graph_text(self)
 
-    def __repr__(self) -> str:
-        return str(views().plain_text(self))
 
-    def _repr_html_(self) -> str:
-        return str(views().html(self))
-
-    def _repr_svg_(self) -> str:
-        return str(views().svg(self))
-
-    def table(self) -> DataFrame:
-        """A row for each input, constant and node output, with its shape and dtype."""
-        return views().table(self)  # type: ignore[no-any-return]
-
-    def summary(self) -> DataFrame:
-        """A row for each op: how many nodes, parameters and multiply-adds."""
-        return views().summary(self)  # type: ignore[no-any-return]
-
-    def show(self, around: str | None = None, depth: int = 2, **options: Any) -> Any:
-        """The picture, or the part of it within `depth` edges of the node `around`."""
-        return views().show(self, around, depth, **options)
-
-    def explore(self) -> Any:
-        """A widget to pan, zoom, search and inspect the graph."""
-        return views().explore(self)
+_GRAPH_FIELDS = [name for name in Graph.__init__.__annotations__ if name != "return"]
 
 
 def _origins_inside_out(graph: Graph) -> list[Origin]:
@@ -361,11 +385,6 @@ def _origins_inside_out(graph: Graph) -> list[Origin]:
             seen.add(id(origin))
             pending += [(origin, True), *[(part, False) for part in origin]]
     return listed
-
-
-def views() -> Any:
-    """The one way up from the compiler to `notebook`, taken only when something is shown."""
-    return import_module("moco_nb.notebook.views")
 
 
 def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:

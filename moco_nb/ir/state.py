@@ -1,8 +1,4 @@
-"""State: what a model keeps from one call to the next, shown as extra inputs and outputs.
-
-`graph.metadata["state"]` maps each such input's name to the name of the output that holds its next
-value, and `graph.metadata["first_state"]` maps it to the array to feed on the first call.
-"""
+"""State: what a model keeps from one call to the next, shown as extra inputs and outputs."""
 
 from __future__ import annotations
 
@@ -11,7 +7,7 @@ from typing import NamedTuple
 
 from moco_nb.ir.constant import Array
 from moco_nb.ir.graph import Graph, Value
-from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.names import UniqueNames, bare
 
 _MOST_NAMED = 4
 
@@ -30,7 +26,7 @@ def with_state(graph: Graph, states: Sequence[State]) -> Graph:
     own = set(graph.inputs)
     added = [state.input for state in states if state.input not in own]
     taken = [*graph.input_names, *graph.output_names, *(value.name for value in added)]
-    unique = UniqueNames(name.removesuffix(":0") for name in taken)
+    unique = UniqueNames(bare(name) for name in taken)
     pairs = {
         state.input.name: unique.claim(f"{state.input.name.removesuffix(':0')}_next")
         for state in states
@@ -40,7 +36,8 @@ def with_state(graph: Graph, states: Sequence[State]) -> Graph:
         inputs=[*graph.inputs, *added],
         outputs=[*graph.outputs, *(state.next for state in states)],
         output_names=[*graph.output_names, *pairs.values()],
-        metadata={**graph.metadata, "state": pairs, "first_state": first},
+        state=pairs,
+        first_state=first,
     )
 
 
@@ -48,29 +45,26 @@ def without_state(graph: Graph, names: Collection[str]) -> Graph:
     """Removes these states' inputs and outputs. The caller sees to it that no node reads them."""
     if not names:
         return graph
-    gone = {graph.metadata["state"][name] for name in names}
+    gone = {graph.state[name] for name in names}
     outputs = [pair for pair in zip(graph.output_names, graph.outputs) if pair[0] not in gone]
-    remaining = {
-        key: {name: entry for name, entry in graph.metadata[key].items() if name not in names}
-        for key in ("state", "first_state")
-    }
     return graph.replace(
         inputs=[value for value in graph.inputs if value.name not in names],
         outputs=[value for _, value in outputs],
         output_names=[name for name, _ in outputs],
-        metadata={**graph.metadata, **remaining},
+        state={name: after for name, after in graph.state.items() if name not in names},
+        first_state={name: x for name, x in graph.first_state.items() if name not in names},
     )
 
 
 def state_notes(graph: Graph) -> list[str]:
     """Tells the user which inputs and outputs are state, if any are."""
-    pairs = [f"{name!r} and {after!r}" for name, after in graph.metadata.get("state", {}).items()]
+    pairs = [f"{name!r} and {after!r}" for name, after in graph.state.items()]
     if not pairs:
         return []
     if len(pairs) > _MOST_NAMED:
         pairs[_MOST_NAMED:] = [f"and {len(pairs) - _MOST_NAMED} more"]
     return [
         f"The model has state, which is extra inputs and outputs: {', '.join(pairs)}. Feed each "
-        "output to the next call. The file holds the first values: moco_nb.load gives them in "
-        "metadata['first_state']. With state='frozen' (--state frozen) every call starts from them."
+        "output to the next call. The file holds the first values: moco_nb.load gives them as "
+        "graph.first_state. With state='frozen' (--state frozen) every call starts from them."
     ]

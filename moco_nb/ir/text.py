@@ -7,21 +7,7 @@ from typing import Any
 
 from moco_nb.errors import printable
 from moco_nb.ir.graph import Graph, Value
-
-
-class UniqueNames:
-    """Hands out names, adding a number to any that is taken."""
-
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._last_suffix = dict.fromkeys(reserved, 0)
-
-    def claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._last_suffix:
-            self._last_suffix[wanted] += 1
-            name = f"{wanted}_{self._last_suffix[wanted]}"
-        self._last_suffix[name] = 0
-        return name
+from moco_nb.ir.names import UniqueNames
 
 
 def attr_text(value: Any) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, UsageError
@@ -15,17 +16,58 @@ from moco_nb.ir.dims import Dim, Shape, Sym
 from moco_nb.ir.dtypes import OPAQUE, dtype_name, numpy_dtype
 
 
-class Quantization(NamedTuple):
-    """real = (stored - zero_point) * scale, for the whole tensor or for each slice on `axis`."""
+class Quantization:
+    """real = (stored - zero_point) * scale: per-tensor, per-channel or blockwise.
 
-    scales: tuple[float, ...]
-    zero_points: tuple[int, ...]
-    axis: int | None = None
+    Without `axis` there is one scale. With it there is one for each slice on that axis. With
+    `block_size` too, the arrays have the tensor's rank, and each run of that many elements along
+    `axis` has a scale of its own.
+    """
 
-    def __str__(self) -> str:
+    __slots__ = ("axis", "block_size", "scales", "zero_points")
+
+    def __init__(
+        self,
+        scales: ArrayLike,
+        zero_points: ArrayLike = 0,
+        axis: int | None = None,
+        block_size: int | None = None,
+    ) -> None:
+        self.scales: NDArray[np.float32] = np.atleast_1d(np.asarray(scales, np.float32))
+        points = np.asarray(zero_points, np.int64)
+        self.zero_points: NDArray[np.int64] = np.broadcast_to(points, self.scales.shape)
+        self.axis, self.block_size = axis, block_size
+
+    @property
+    def scale(self) -> float:
+        """The first scale, which is the only one of a per-tensor quantisation."""
+        return float(self.scales.flat[0])
+
+    @property
+    def zero_point(self) -> int:
+        """The first zero point, which is the only one of a per-tensor quantisation."""
+        return int(self.zero_points.flat[0])
+
+    def replace(self, **changes: Any) -> Quantization:
+        """A quantisation that differs from this one in these arguments of the constructor."""
+        return Quantization(**{name: getattr(self, name) for name in self.__slots__} | changes)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Quantization) and self._key() == other._key())
+
+    def __hash__(self) -> int:
+        return hash((self.axis, self.scales.shape, self.scales.flat[:2].tobytes()))
+
+    def _key(self) -> tuple[object, ...]:
+        arrays = self.scales.shape, self.scales.tobytes(), self.zero_points.tobytes()
+        return self.axis, self.block_size, *arrays
+
+    def __repr__(self) -> str:
         if self.axis is None:
-            return f"scale={self.scales[0]:.4g}, zero={self.zero_points[0]}"
-        return f"{len(self.scales)} scales on axis {self.axis}"
+            return f"scale={self.scale:.4g}, zero={self.zero_point}"
+        if self.block_size:
+            return f"{self.scales.size} scales in blocks of {self.block_size} on axis {self.axis}"
+        return f"{self.scales.size} scales on axis {self.axis}"
 
 
 class TensorType:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.graph import source_names
+from moco_nb.ir.names import bare
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.facts import facts_of
 from moco_nb.notebook.grouping import MOST_UNGROUPED
@@ -39,7 +40,7 @@ def _tensors(node: Node) -> Hashable:
 
 
 def _tensor_name(node: Node) -> Hashable:
-    return node.outputs and node.output.name.removesuffix(":0")
+    return node.outputs and bare(node.output.name)
 
 
 def _first_source(node: Node) -> Hashable:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.names import bare
 from moco_nb.notebook.facts import facts_of, region_names
 from moco_nb.notebook.grouping import Grouper
 from moco_nb.notebook.items import Item, boundary
@@ -158,7 +159,7 @@ def _name(node: Node) -> str:
 def spellings(name: str) -> set[str]:
     if not isinstance(name, str) or not name:
         raise UsageError(f"Give the name of a node or a tensor, not {name!r}.")
-    return {name, name.removesuffix(":0"), f"{name}:0"}
+    return {name, bare(name), f"{name}:0"}
 
 
 def _stubs(values: Sequence[Value]) -> list[tuple[str, Sequence[Value]]]:

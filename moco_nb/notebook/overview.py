@@ -55,7 +55,7 @@ class Overview(NamedTuple):
 
 def title_of(graph: Graph) -> str:
     """The file's name, since exporters give every graph the same one."""
-    path = (source := graph.metadata.get("source")) and source.path
+    path = (source := graph.provenance.source) and source.path
     return shortened(
         path.stem if path and path.stem != "saved_model" else graph.name or "graph", 48
     )
@@ -64,7 +64,7 @@ def title_of(graph: Graph) -> str:
 def kind_of(graph: Graph) -> str:
     """The file's format while the graph is still in that file's dialect, else the dialect."""
     dialect = _DIALECTS.get(graph.dialect, graph.dialect)
-    written = str(graph.metadata.get("format", ""))
+    written = str(graph.provenance.format)
     written = _FORMATS.get(written.lower().replace("_", ""), written)
     return f"{dialect} {written}" if graph.dialect == "tf" and written else dialect
 

@@ -9,7 +9,7 @@ from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.ir.dims import plain_shape, shape_text
 from moco_nb.ir.graph import source_names
-from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.names import UniqueNames
 from moco_nb.notebook.facts import Facts, facts_of, graphs_in
 
 _WIDEST_PADDING = 72

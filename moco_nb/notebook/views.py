@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -105,6 +106,15 @@ def summary(graph: Graph) -> DataFrame:
     return tables.summary(graph)
 
 
+def by_signature(tables: Mapping[str, DataFrame]) -> DataFrame:
+    """The tables of several signatures as one, with a first column that says whose each row is."""
+    from pandas import concat
+
+    if len(tables) == 1:
+        return next(iter(tables.values()))
+    return concat(tables, names=["signature"]).reset_index(level=0).reset_index(drop=True)
+
+
 def passes(result: Result) -> DataFrame:
     from moco_nb.notebook import tables
 
@@ -137,5 +147,4 @@ def check(source: Any, to: str = "tflite", **keywords: Any) -> DataFrame:
     from moco_nb.notebook import tables
     from moco_nb.pipeline import run_stages
 
-    *_, blockers = run_stages(source, to, **keywords)
-    return tables.blockers(blockers)
+    return tables.blockers(run_stages(source, to, **keywords).blockers)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from moco_nb.options import Options
 from moco_nb.passes.broadcasts import sink_broadcasts
 from moco_nb.passes.cleanup import canonicalize, fold_constants, merge_duplicates, remove_dead_nodes
 from moco_nb.passes.formulas import recognise_functions
@@ -14,24 +17,27 @@ from moco_nb.passes.movement import (
     merge_transposes,
     move_stored_weights,
 )
+from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.passes.norms import recognise_norms
 from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
-from moco_nb.passes.tuning import tune_for_layout
 from moco_nb.passes.windows import fold_padding, recognise_dilation
-from moco_nb.rewrite import History, Pass
+from moco_nb.rewrite import History, Pass, RulePass
 
 USER_PASSES: dict[str, Pass] = {}
 """What `moco_nb.rule` has registered, by name."""
 
 
 def optimise(
-    history: History, channels_last: bool, io_layout: str | None, quantize: str | None = None
+    histories: Sequence[History], options: Options, channels_last: bool, tuning: Sequence[RulePass]
 ) -> None:
-    """Takes an imported graph through the stages "canonical", "simplified" and "laid out"."""
-    stored_as = "float16" if quantize == "float16" else None
+    """Takes each signature through the stages "canonical", "simplified" and "laid out".
+
+    `tuning` has the target's own passes, which pick the forms that its runtime runs fastest.
+    """
+    stored_as = "float16" if options.quantize == "float16" else None
     simplifications: list[Pass] = [
         remove_identities,
         sink_broadcasts,
@@ -49,11 +55,18 @@ def optimise(
         fold_padding,
         fold_into_layers.for_weights_stored_as(stored_as),
     ]
-    history.run("canonical", [canonicalize])
-    history.run("simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
-    history.settle("simplified", simplifications)
-    history.run("laid out", layout_passes(channels_last, io_layout))
-    history.settle("laid out", simplifications)
-    history.run("laid out", [tune_for_layout.for_weights_stored_as(stored_as), move_pointwise])
-    history.settle("laid out", simplifications)
-    history.run("laid out", [explain_transposes])
+    for history in histories:
+        history.run("canonical", [canonicalize])
+        history.run("simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
+        history.settle("simplified", simplifications)
+        history.run("laid out", layout_passes(channels_last, options.io_layout))
+        history.settle("laid out", simplifications)
+        history.run(
+            "laid out",
+            [*(each.for_weights_stored_as(stored_as) for each in tuning), move_pointwise],
+        )
+        history.settle("laid out", simplifications)
+        history.run("laid out", [explain_transposes])
+        if has_float64(history.graph):
+            narrowing = [narrow_float64] if options.quantize else []
+            history.run("laid out", [note_float64_sizes, *narrowing])

@@ -10,7 +10,6 @@ from moco_nb.ir import dims
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.passes.matching import scalar
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 sink_broadcasts = RulePass(
     "sink_broadcasts", "Broadcasts after elementwise ops, or not at all; drops idle dropout."
@@ -28,9 +27,9 @@ def broadcast_operand(m: Match) -> Replacement:
         operands = list(m.inputs)
         small = operands[position] = spread.inputs[0]
         if dims.broadcast(*(value.shape for value in operands)) == m.output.shape:
-            return redo(m.b, m.node, *operands)
+            return m.redo(*operands)
         if all(value is small or value.shape == () for value in operands):
-            return redo(m.b, spread, redo(m.b, m.node, *operands))
+            return m.b.redo(spread, m.redo(*operands))
     return None
 
 
@@ -52,7 +51,7 @@ def decided_by_range(m: Match) -> Replacement:
         limits = earlier.attrs["low"], earlier.attrs["high"]
         ends = m.b.const(np.array(limits, numpy_dtype(earlier.output.dtype)))
         for node in reversed(chain):
-            ends = redo(m.b, node, ends)
+            ends = m.b.redo(node, ends)
         low, high = ends.array.ravel()
         return m.b.fill(m.output.static_shape, low) if low == high else None
     return None

@@ -21,7 +21,6 @@ from moco_nb.passes.matching import (
 from moco_nb.passes.movement import reshape_to
 from moco_nb.passes.scaling import weights_can_take
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 fold_into_layers = RulePass(
     "fold_into_layers", "Folds batch norms, biases and scales into convolutions and dense layers."
@@ -75,7 +74,7 @@ def _with_scaled_outputs(m: Match, layer: Node, factor: Value) -> Value | None:
         return None
     scaled = _scaled_weights(m, layer, m.node.op, factor, 0)
     bias = bias and m.b.apply(m.node.op, bias, factor)
-    return redo(m.b, layer, x, scaled, bias) if scaled and is_finite(bias) else None
+    return m.b.redo(layer, x, scaled, bias) if scaled and is_finite(bias) else None
 
 
 @fold_into_layers.rule(ops.MatMul)
@@ -97,7 +96,7 @@ def flattened_rows(m: Match) -> Replacement:
     x = flatten.inputs[0]
     if x.shape[-1:] != flatten.output.shape[-1:] or m.output.rank < x.rank:
         return None
-    return reshape_to(m.b, redo(m.b, dense, x), m.output.shape)
+    return reshape_to(m.b, m.b.redo(dense, x), m.output.shape)
 
 
 @fold_into_layers.rule(*_ARITHMETIC)
@@ -113,9 +112,9 @@ def bias_or_scale(m: Match) -> Replacement:
         return _with_scaled_outputs(m, layer, vector)
     if bias and not bias.const:
         return None
-    vector = m.b.neg(vector) if m.node.op is ops.Sub else vector
-    total = m.b.add(bias, vector) if bias else vector
-    return redo(m.b, layer, x, weights, total) if is_finite(total) else None
+    vector = -vector if m.node.op is ops.Sub else vector
+    total = bias + vector if bias else vector
+    return m.b.redo(layer, x, weights, total) if is_finite(total) else None
 
 
 @fold_into_layers.rule(*_ARITHMETIC, ops.Relu, ops.Clip)
@@ -128,7 +127,7 @@ def across_reshape(m: Match) -> Replacement:
         return None
     y, const = layer.output, operands[1]
     if const is None:
-        return redo(m.b, reshape, redo(m.b, m.node, y))
+        return m.b.redo(reshape, m.redo(y))
     axis, shape = channel_axis(layer), m.output.shape
     outer, through = dims.product(y.shape[:axis]), dims.product(y.shape[: axis + 1])
     products = [dims.product(shape[:i]) for i in range(len(shape) + 1)]
@@ -140,7 +139,7 @@ def across_reshape(m: Match) -> Replacement:
     if sizes is None or any(a not in (1, b) for a, b in zip(spread.shape, sizes)) or -1 in sizes:
         return None
     vector = m.b.along(m.b.reshape(m.b.broadcast_to(spread, sizes), [-1]), axis, y.rank)
-    return redo(m.b, reshape, redo(m.b, m.node, y, vector))
+    return m.b.redo(reshape, m.redo(y, vector))
 
 
 @fold_into_layers.rule(*_ARITHMETIC)
@@ -153,7 +152,7 @@ def across_depth_to_space(m: Match) -> Replacement:
     if not (vector := per_channel(m.b, operands[1], shuffle.output, axis)):
         return None
     repeated = m.b.along(m.b.tile(vector, [shuffle.attrs["block"] ** 2]), axis, 4)
-    return redo(m.b, shuffle, redo(m.b, m.node, shuffle.inputs[0], repeated))
+    return m.b.redo(shuffle, m.redo(shuffle.inputs[0], repeated))
 
 
 @fold_into_layers.rule(ops.Mul, ops.Div)
@@ -170,7 +169,7 @@ def distant_scale(m: Match) -> Replacement:
             if not (scaled := _with_scaled_outputs(m, layer, m.b.scalar(factor))):
                 return None
             for node in reversed(chain):
-                scaled = redo(m.b, node, scaled)
+                scaled = m.b.redo(node, scaled)
             return scaled
         if not (linear := m.sole_producer(value, ops.MatMul, ops.Transpose, *RESHAPES)):
             return None
@@ -198,7 +197,7 @@ def with_scaled_inputs(m: Match, x: Value, factor: Value, op: Op = ops.Mul) -> V
     if np.ptp(vector.array) and is_clustered(weights.array):
         return None  # A factor for each input would scatter the values that the weights share.
     scaled = _scaled_weights(m, layer, op, vector, 1 if layer.op is ops.Dense else axis)
-    return scaled and redo(m.b, layer, x, scaled)
+    return scaled and m.b.redo(layer, x, scaled)
 
 
 @fold_into_layers.rule(*LAYERS)
@@ -234,4 +233,4 @@ def permuted_features(m: Match) -> Replacement:
     permuted = m.b.reshape(moved, weights.static_shape)
     permuted.name = weights.name
     rows = reshape_to(m.b, x, m.inputs[0].shape)
-    return rows and redo(m.b, m.node, rows, permuted)
+    return rows and m.redo(rows, permuted)

@@ -11,7 +11,6 @@ from moco_nb.ir import Dim, Quantization, Shape, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 Perm = tuple[int, ...]
 
@@ -49,14 +48,14 @@ def reshape_of_reshape(m: Match) -> Replacement:
     if not (inner := m.producer(0, *RESHAPES)):
         return None
     merged = reshape_to(m.b, inner.inputs[0], m.output.shape)
-    return redo(m.b, m.node, inner.inputs[0]) if not merged and m.node.op is ops.Reshape else merged
+    return m.redo(inner.inputs[0]) if not merged and m.node.op is ops.Reshape else merged
 
 
 @merge_reshapes.rule(*RESHAPES)
 def reshaped_reduction(m: Match) -> Replacement:
     if not (reduction := m.sole_producer(0, *REDUCTIONS)):
         return None
-    other_form = redo(m.b, reduction, keepdims=not reduction.attrs["keepdims"])
+    other_form = m.b.redo(reduction, keepdims=not reduction.attrs["keepdims"])
     return other_form if other_form.shape == m.output.shape else None
 
 
@@ -123,7 +122,7 @@ def transposed_operand(m: Match) -> Replacement:
     rank = inner.output.rank
     if inner.attrs["perm"] != (*range(rank - 2), rank - 1, rank - 2):
         return None
-    return redo(m.b, m.node, m.inputs[0], inner.inputs[0], transpose_y=not m.attrs["transpose_y"])
+    return m.redo(m.inputs[0], inner.inputs[0], transpose_y=not m.attrs["transpose_y"])
 
 
 @merge_concats.rule(ops.Concat)
@@ -171,12 +170,12 @@ def move_before_widening(m: Match) -> Replacement:
         )
         if axis is None:
             return None
-        stored = stored._replace(axis=axis)
-    moved = redo(m.b, m.node, widening.inputs[0])
+        stored = stored.replace(axis=axis)
+    moved = m.redo(widening.inputs[0])
     moved.name = widening.inputs[0].name
     if widening.inputs[0].type.quantization:
         moved.type.quantization = stored
-    return redo(m.b, widening, moved, quantization=stored)
+    return m.b.redo(widening, moved, quantization=stored)
 
 
 def _axis_after(m: Match, axis: int) -> int | None:

@@ -9,7 +9,6 @@ from moco_nb.ir import Op, Value, dims
 from moco_nb.passes.formulas import with_scalar
 from moco_nb.passes.matching import either_order, is_float, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
 
@@ -127,8 +126,8 @@ def scale_or_offset(m: Match) -> Replacement:
     if offset:
         return None
     if m.node.op is ops.Add:
-        return redo(m.b, norm, x, scale, const)
-    return None if scale else redo(m.b, norm, x, const)
+        return m.b.redo(norm, x, scale, const)
+    return None if scale else m.b.redo(norm, x, const)
 
 
 @recognise_norms.rule(ops.Div)

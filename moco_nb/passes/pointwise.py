@@ -13,7 +13,6 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.passes.layers import channel_axis
 from moco_nb.passes.matching import is_float
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 move_pointwise = RulePass(
     "move_pointwise", "Moves 1 x 1 convolutions to where there are fewer pixels or channels."
@@ -36,7 +35,7 @@ def after_shrinking_average(m: Match) -> Replacement:
     conv = m.sole_producer(0)
     if not conv or not _is_pointwise(conv) or math.prod(m.attrs["strides"]) == 1:
         return None
-    return redo(m.b, conv, redo(m.b, m.node, conv.inputs[0]))
+    return m.b.redo(conv, m.redo(conv.inputs[0]))
 
 
 @move_pointwise.rule(ops.Conv)
@@ -49,7 +48,7 @@ def before_smoothing_average(m: Match) -> Replacement:
         return None
     if 2 * m.output.static_dim(axis) > pool.output.static_dim(axis):
         return None
-    return redo(m.b, pool, redo(m.b, m.node, pool.inputs[0]))
+    return m.b.redo(pool, m.redo(pool.inputs[0]))
 
 
 @move_pointwise.rule(ops.Conv)
@@ -59,7 +58,7 @@ def skip_unread_pixels(m: Match) -> Replacement:
     if math.prod(strides) == 1 or not 0 < m.graph.use_counts[x] == _readers(m.graph)[x, strides]:
         return None
     thinned = _thinned(m, m.producer(x), 0)
-    return thinned and redo(m.b, m.node, thinned, strides=(1,) * len(strides))
+    return thinned and m.redo(thinned, strides=(1,) * len(strides))
 
 
 def _readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:
@@ -82,7 +81,7 @@ def _thinned(m: Match, node: Node | None, depth: int) -> Value | None:
         return None
     if node.op is ops.Conv and math.prod(node.attrs["strides"]) == 1:
         if _is_pointwise(node) and (x := earlier(node.inputs[0])):
-            return redo(m.b, node, x)
+            return m.b.redo(node, x)
         return _strided(m, node)
     if node.op.axis_map is not EACH_ELEMENT:
         return None
@@ -96,7 +95,7 @@ def _thinned(m: Match, node: Node | None, depth: int) -> Value | None:
     parts = {
         v: made or m.b.max_pool(v, (1,) * len(strides), **picking) for v, made in thinned.items()
     }
-    return redo(m.b, node, *[parts.get(value, value) for value in node.inputs])
+    return m.b.redo(node, *[parts.get(value, value) for value in node.inputs])
 
 
 def _strided(m: Match, conv: Node) -> Value | None:
@@ -106,7 +105,7 @@ def _strided(m: Match, conv: Node) -> Value | None:
     same = window.same_pads(split_shape(conv.inputs[0].shape, channels_last)[1])
     if max(window.dilations) > 1 or (channels_last and conv.attrs["padding"] != same):
         return None
-    return redo(m.b, conv, strides=strides)
+    return m.b.redo(conv, strides=strides)
 
 
 @move_pointwise.rule(ops.Add)
@@ -123,4 +122,4 @@ def sum_of_projections(m: Match) -> Replacement:
         return None
     if x.static_dim(axis) + y.static_dim(axis) > m.output.static_dim(axis):
         return None
-    return redo(m.b, first, m.b.concat([x, y], axis), m.b.concat(weights, axis), m.b.add(*biases))
+    return m.b.redo(first, m.b.concat([x, y], axis), m.b.concat(weights, axis), m.b.add(*biases))

@@ -7,7 +7,6 @@ from moco_nb.canonical.quantization import SUB_BYTE_RANGES, real_limits
 from moco_nb.ir import Node, Value
 from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 widen_sub_byte_integers = RulePass(
     "widen_sub_byte_integers", "Holds 2-bit and 4-bit tensors in int8, clamped to their own range."
@@ -27,7 +26,7 @@ def widen_at_source(m: Match) -> Replacement:
     if not source or not (wide := _as_int8(m, source)):
         return None
     for move in reversed(moves):
-        wide = redo(m.b, move, wide)
+        wide = m.b.redo(move, wide)
     return m.b.cast(wide, m.output.dtype)
 
 

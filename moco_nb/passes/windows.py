@@ -6,7 +6,6 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Node, Value
 from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 fold_padding = RulePass("fold_padding", "Makes padding and cropping part of a convolution.")
 recognise_dilation = RulePass("recognise_dilation", "Turns space-to-batch back into dilation.")
@@ -34,7 +33,7 @@ def absorbed_zeros(m: Match, pad: Node | None) -> Pairs | None:
 def padded_input(m: Match) -> Replacement:
     pad = m.sole_producer(0, ops.Pad)
     padding = absorbed_zeros(m, pad)
-    return redo(m.b, m.node, pad.inputs[0], padding=tuple(padding)) if pad and padding else None
+    return m.redo(pad.inputs[0], padding=tuple(padding)) if pad and padding else None
 
 
 @fold_padding.rule(ops.Slice)
@@ -54,7 +53,7 @@ def cropped_output(m: Match) -> Replacement:
     padding = tuple((a - c * rate, b - d * rate) for (a, b), (c, d), rate in axes)
     if conv.op is ops.Conv and min(map(min, padding)) < 0:
         return None
-    return redo(m.b, conv, padding=padding)
+    return m.b.redo(conv, padding=padding)
 
 
 @recognise_dilation.rule(*RESHAPES)
@@ -78,7 +77,7 @@ def one_dimensional(m: Match) -> Replacement:
     if conv.attrs["padding"][0] != (0, 0):
         return None
     geometry = {key: conv.attrs[key][1:] for key in ("strides", "dilations", "padding")}
-    return redo(m.b, conv, x, m.b.squeeze(weights, [1]), **geometry)
+    return m.b.redo(conv, x, m.b.squeeze(weights, [1]), **geometry)
 
 
 @recognise_dilation.rule(ops.BatchToSpace)
@@ -95,4 +94,4 @@ def convolution_in_blocks(m: Match) -> Value | None:
         ((0, 0),) * len(ones),
     ):
         return None
-    return redo(m.b, conv, split.inputs[0], dilations=blocks)
+    return m.b.redo(conv, split.inputs[0], dilations=blocks)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from numbers import Real
+from typing import Any
 
 from moco_nb.errors import UsageError
+from moco_nb.ir.names import bare
 from moco_nb.options import Options, one_of
 from moco_nb.quantize.calibrate import calibrate
 from moco_nb.quantize.drift import correct_drift
@@ -20,7 +23,7 @@ from moco_nb.quantize.ranges import choose_ranges
 from moco_nb.quantize.rounding import compensate_rounding, correct_biases, keep_clusters
 from moco_nb.quantize.state import share_state_grids
 from moco_nb.quantize.storage import check_savings, shrink_weights
-from moco_nb.rewrite import GraphPass, Pass
+from moco_nb.rewrite import GraphPass, History, Pass
 
 _IO_DTYPES = {"int8": ("int8", "uint8"), "int16x8": ("int16",)}
 _INTEGER_STEPS = (
@@ -36,6 +39,26 @@ _INTEGER_STEPS = (
     (reach_min_snr, "Keeps in float the fewest layers that reach min_snr."),
     (quantize_graph, "Puts integer tensors between the ops, and measures the damage."),
 )
+
+
+def quantize(histories: Mapping[str, History], options: Options) -> None:
+    """Takes each signature through the stage "quantized", on its own samples."""
+    for key, samples in _samples_by_signature(histories, options.calibration).items():
+        histories[key].run("quantized", quantization_passes(options._replace(calibration=samples)))
+
+
+def _samples_by_signature(histories: Mapping[str, History], given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping) and given.keys() == histories.keys():
+        (first, *others) = histories.values()
+        if others or set(map(bare, first.graph.input_names)).isdisjoint(given):
+            return {key: given[key] for key in histories}
+    if given is not None and len(histories) > 1:
+        each = ", ".join(f"{key!r}: samples" for key in histories)
+        raise UsageError(
+            f"The model has several signatures, so give calibration={{{each}}}, or choose one with "
+            "signature= (--signature)."
+        )
+    return dict.fromkeys(histories, given)
 
 
 def quantization_passes(options: Options) -> list[Pass]:

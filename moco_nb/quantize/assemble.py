@@ -76,7 +76,7 @@ def with_integer_ends(graph: Graph, dtype: str) -> Graph:
 def _as(dtype: str, node: Node) -> Quantization:
     """The grid of a Quantize or Dequantize, for the dtype of the inputs and outputs."""
     grid: Quantization = node.attrs["quantization"]
-    return grid._replace(zero_points=(grid.zero_points[0] + (128 if dtype == "uint8" else 0),))
+    return grid.replace(zero_points=(grid.zero_point + (128 if dtype == "uint8" else 0),))
 
 
 class _Assembler:
@@ -173,8 +173,8 @@ class _Assembler:
             return False
         inputs = [*map(self._read, data, grids), *node.inputs[len(data) :]]
         if node.op in kernels.WEIGHTED:
-            inputs[1:], finest = self._weights_and_bias(node, grids[0].scales[0], result.scales[0])
-            result = result._replace(scales=(max(result.scales[0], finest),))
+            inputs[1:], finest = self._weights_and_bias(node, grids[0].scale, result.scale)
+            result = result.replace(scales=(max(result.scale, finest),))
         self._b.nodes.append(node.replace(inputs=tuple(inputs)))
         if last is not node:
             self._b.nodes.append(last)
@@ -189,9 +189,7 @@ class _Assembler:
         real = self._read(node.inputs[0], grid)
         first, last = node.attrs["levels"]
         if last - first < 255:
-            low, high = (
-                (n - 128 - grid.zero_points[0]) * grid.scales[0] for n in (0, last - first)
-            )
+            low, high = ((n - 128 - grid.zero_point) * grid.scale for n in (0, last - first))
             real = self._round(self._b.clip(real, low, high), grid, node.output.name)
         self._rounded[node.output], self._grids[node.output] = real, grid
         return True
@@ -221,6 +219,6 @@ class _Assembler:
 
 def _is_lopsided(node: Node, grids: list[Quantization], result: Quantization) -> bool:
     """Whether one step of an operand swamps the result, as when a mask is added to scores."""
-    scales = [grid.scales[0] for grid in grids]
+    scales = [grid.scale for grid in grids]
     step = float(np.prod(scales)) if node.op is ops.Mul else max(scales)
-    return node.op in kernels.ARITHMETIC and step > _WIDEST_RATIO * result.scales[0]
+    return node.op in kernels.ARITHMETIC and step > _WIDEST_RATIO * result.scale

@@ -82,15 +82,13 @@ class _Recorder:
         plan = self._plan
         budget = _ELEMENTS_TO_REPLAY * (1 if plan.options.min_snr is None else 4)
         graph = self._graph
-        state = graph.metadata.get("first_state", {})
+        state = graph.first_state
         for index, given in enumerate(calibration_feeds(plan.options.calibration, graph)):
             self._elements = 0
             # Samples without the state are calls in a row, each of which passes it to the next.
             feed = [given[name] if name in given else state[name] for name in graph.input_names]
             outputs = dict(zip(graph.output_names, self._run(feed, index)))
-            state = {
-                name: outputs[after] for name, after in graph.metadata.get("state", {}).items()
-            }
+            state = {name: outputs[after] for name, after in graph.state.items()}
             room = min(max(budget // max(self._elements, 1), _FEWEST_FEEDS), _MOST_FEEDS)
             if len(plan.feeds) < room:
                 plan.feeds.append(feed)

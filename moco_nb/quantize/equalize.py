@@ -51,7 +51,7 @@ def equalize_channels(plan: Plan, graph: Graph, log: Log) -> Graph:
         return graph
     named = {value.name: gain for value, gain in plan.gains.items()}
     nodes = [_rescaled(plan, node) if node.op in kernels.WEIGHTED else node for node in graph.nodes]
-    return graph.replace(nodes=nodes, metadata={**graph.metadata, "channel_gains": named})
+    return graph.replace(nodes=nodes, calibration=graph.calibration._replace(channel_gains=named))
 
 
 def _ceilings(plan: Plan, graph: Graph) -> Array:

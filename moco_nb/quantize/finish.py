@@ -33,9 +33,12 @@ def quantize_graph(plan: Plan, graph: Graph, log: Log) -> Graph:
     if plan.feeds:
         damage = measure(plan, assembly)
         _warn_of_ruin(plan, damage, log)
-        found = {"damage": tuple(damage.values()), "samples": plan.feeds[:_SAMPLES_TO_VERIFY]}
-        meant = {value.name: span for value, span in plan.meant_ranges().items()}
-        result = result.replace(metadata={**result.metadata, **found, "meant_ranges": meant})
+        calibration = result.calibration._replace(
+            samples=plan.feeds[:_SAMPLES_TO_VERIFY],
+            damage=tuple(damage.values()),
+            clipped_ranges={value.name: span for value, span in plan.meant_ranges().items()},
+        )
+        result = result.replace(calibration=calibration)
     plan.release()
     return with_integer_ends(result, io_dtype) if io_dtype else result.pruned()
 

@@ -31,23 +31,23 @@ def grid_for(low: float, high: float, dtype: str) -> Quantization:
     else:
         scale = (high - low) / (last - first)
         zero_point = round(first - low / scale)
-    return Quantization((float(np.float32(max(scale, SMALLEST_SCALE))),), (zero_point,))
+    return Quantization(max(scale, SMALLEST_SCALE), zero_point)
 
 
 def spans(grid: Quantization, values: Iterable[float], dtype: str) -> bool:
     """Whether no value is more than a step beyond the grid's ends."""
     first, last = value_range(dtype)
-    return all(first - 1 <= v / grid.scales[0] + grid.zero_points[0] <= last + 1 for v in values)
+    return all(first - 1 <= v / grid.scale + grid.zero_point <= last + 1 for v in values)
 
 
 def learned_grid(fake_quant: Node) -> Quantization:
     """The int8 grid whose lowest points are those that training rounded to."""
     (scale,), (zero_point,), _ = fake_quant.attrs["quantization"]
-    return Quantization((scale,), (zero_point - fake_quant.attrs["levels"][0] - 128,))
+    return Quantization(scale, zero_point - fake_quant.attrs["levels"][0] - 128)
 
 
 def symmetric_grid(scales: Array, axis: int | None = 0) -> Quantization:
-    return Quantization(tuple(scales.ravel().tolist()), (0,) * scales.size, axis)
+    return Quantization(scales.ravel(), 0, axis)
 
 
 def nearest(weights: Array, scales: Array) -> Array:

@@ -31,15 +31,15 @@ _OTHERS = {ops.MatMul, ops.LogSoftmax, ops.FakeQuant}
 _STEPS = (ops.Floor, ops.Ceil, ops.Round, ops.FloorDiv, ops.FloorMod, ops.TruncDiv, ops.TruncMod)
 _INTEGER = WEIGHTED | CLAMPS | KEEPS_GRID | JOINS | _LIGHT | _OTHERS
 
-_UNIT = Quantization((1 / 256,), (-128,))
+_UNIT = Quantization(1 / 256, -128)
 FIXED_GRIDS = {
     "int8": {
         ops.Sigmoid: _UNIT,
         ops.Softmax: _UNIT,
-        ops.Tanh: Quantization((1 / 128,), (0,)),
-        ops.LogSoftmax: Quantization((16 / 256,), (127,)),
+        ops.Tanh: Quantization(1 / 128, 0),
+        ops.LogSoftmax: Quantization(16 / 256, 127),
     },
-    "int16": dict.fromkeys((ops.Sigmoid, ops.Softmax, ops.Tanh), Quantization((2**-15,), (0,))),
+    "int16": dict.fromkeys((ops.Sigmoid, ops.Softmax, ops.Tanh), Quantization(2**-15, 0)),
 }
 _FUSED_LIMITS = ((0, 6), (-1, 1), (0, float("inf")))
 

@@ -77,7 +77,7 @@ def _loss(plan: Plan, node: Node) -> str | None:
         fewest_steps, fewest_parts = 2, TELLING_SHARE * len(parts)
     else:
         return None
-    step = grid.scales[0]
+    step = grid.scale
     lost = [part for part, size in parts.items() if step * 1e-6 < size < step * fewest_steps]
     if len(lost) < max(fewest_parts, 1):
         return None
@@ -85,5 +85,5 @@ def _loss(plan: Plan, node: Node) -> str | None:
 
 
 def _is_too_coarse(grid: Quantization, rows: Array) -> bool:
-    error = rows - np.rint(rows / grid.scales[0]) * grid.scales[0]
+    error = rows - np.rint(rows / grid.scale) * grid.scale
     return bool(np.square(error).sum() > _MOST_NOISE * np.square(rows).sum())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Quantization, Value
+from moco_nb.ir.names import bare
 from moco_nb.options import Options
 from moco_nb.quantize import kernels
 from moco_nb.quantize.channels import Channels
@@ -17,7 +18,7 @@ from moco_nb.quantize.statistics import Moments, Observed
 
 
 def matches(node: Node, pattern: str) -> bool:
-    pattern = pattern.removesuffix(":0")
+    pattern = bare(pattern)
     return any(name == pattern or fnmatchcase(name, pattern) for name in node.sources)
 
 

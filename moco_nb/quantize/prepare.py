@@ -72,8 +72,8 @@ def layer_norm_in_parts(m: Match) -> Value:
     (x, scale, offset), axes = m.inputs, m.attrs["axes"]
     mean = b.reduce_mean(x, axes, True)
     variance = b.reduce_mean(b.squared_difference(x, mean), axes, True)
-    y = b.mul(b.sub(x, mean), b.rsqrt(b.add(variance, m.attrs["epsilon"])))
-    y = b.mul(y, scale) if scale else y
+    y: Value = (x - mean) * b.rsqrt(variance + m.attrs["epsilon"])
+    y = y * scale if scale else y
     return b.add(y, offset) if offset else y
 
 
@@ -87,7 +87,7 @@ def negation_as_product(m: Match) -> Value:
 
 def division_as_product(m: Match) -> Replacement:
     x, divisor = m.inputs
-    return m.b.mul(x, m.b.div(1.0, divisor)) if divisor.const and divisor.array.all() else None
+    return x * m.b.div(1.0, divisor) if divisor.const and divisor.array.all() else None
 
 
 def dense_of_activations(m: Match) -> Replacement:

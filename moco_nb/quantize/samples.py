@@ -16,6 +16,7 @@ from moco_nb.formats.files import checked_path
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.ir.dims import shape_text
 from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.names import bare
 from moco_nb.progress import progress
 
 Feed = list[Array]
@@ -26,7 +27,7 @@ FORMS = "an iterable of arrays or of {input name: array}, an array of samples, o
 
 def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Feed]:
     """Reads `data` once, holding a sample at a time. Messages say what it is for."""
-    inputs, perms = graph.inputs, graph.metadata.get("io_perms", {}).get("inputs", {})
+    inputs, perms = graph.inputs, graph.io_perms.inputs if graph.io_perms else {}
     if isinstance(data, str | os.PathLike):
         data = read_arrays(data)
     if _is_stacked(data):
@@ -46,7 +47,7 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
 
 def calibration_feeds(data: Any, graph: Graph) -> Iterator[dict[str, Array]]:
     """The arrays of each sample by input name. Samples may leave out all of a model's state."""
-    if states := graph.metadata.get("first_state"):
+    if states := graph.first_state:
         data = read_arrays(data) if isinstance(data, str | os.PathLike) else data
         first = data
         if isinstance(data, Iterable) and not _is_stacked(data):
@@ -61,8 +62,8 @@ def calibration_feeds(data: Any, graph: Graph) -> Iterator[dict[str, Array]]:
 
 def _has_state(sample: Any, states: Iterable[str], input_count: int) -> bool:
     if isinstance(sample, Mapping):
-        given = {str(name).removesuffix(":0") for name in sample}
-        if any(name.removesuffix(":0") in given for name in states):
+        given = {bare(str(name)) for name in sample}
+        if any(bare(name) in given for name in states):
             return True
     return (len(sample) if isinstance(sample, Mapping | list | tuple) else 1) == input_count
 
@@ -119,11 +120,11 @@ def _aligned(columns: list[Sequence[Array]], inputs: Sequence[Value]) -> Iterato
 
 
 def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
-    names = [value.name.removesuffix(":0") for value in inputs]
+    names = [bare(value.name) for value in inputs]
     if isinstance(sample, Mapping) and list(sample) == [f"arr_{i}" for i in range(len(names))]:
         parts: Iterable[Any] = sample.values()
     elif isinstance(sample, Mapping):
-        given = {str(name).removesuffix(":0"): part for name, part in sample.items()}
+        given = {bare(str(name)): part for name, part in sample.items()}
         for name in given:
             if name not in names:
                 raise UsageError(

@@ -15,7 +15,7 @@ def share_state_grids(plan: Plan, graph: Graph, log: Log) -> Graph:
     """The grid is the one that the next value is computed on, widened to hold every value fed."""
     inputs = dict(zip(graph.input_names, graph.inputs))
     outputs = dict(zip(graph.output_names, graph.outputs))
-    for name, next_name in graph.metadata.get("state", {}).items():
+    for name, next_name in graph.state.items():
         state, after = inputs[name], outputs[next_name]
         if not kernels.is_real(state):
             continue
@@ -53,7 +53,7 @@ def _values_seen(plan: Plan, value: Value) -> list[float]:
 
 
 def _values_fed(plan: Plan, graph: Graph, state: Value) -> list[float]:
-    first = graph.metadata.get("first_state", {}).get(state.name)
+    first = graph.first_state.get(state.name)
     return [0.0, *_values_seen(plan, state), *([] if first is None else _ends(first))]
 
 

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 from moco_nb.canonical import Builder
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
 from moco_nb.ir import Graph, Node, Op, Value
+from moco_nb.ir.arithmetic import running_builder
 from moco_nb.ir.emitter import MALFORMED
 from moco_nb.ir.graph import needed
-from moco_nb.rewrite.history import Log, Rewrite
+from moco_nb.rewrite.history import Decision, Log, Rewrite
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
 Rule: TypeAlias = Callable[["Match"], Replacement]
@@ -22,7 +23,7 @@ _MOST_GENERATIONS = 500
 class Match:
     """A node offered to a rule. The nodes before it have been rewritten already."""
 
-    __slots__ = ("_builder", "_sweep", "attrs", "inputs", "node")
+    __slots__ = ("_builder", "_rule", "_sweep", "attrs", "inputs", "node")
 
     def __init__(self, sweep: Sweep, node: Node) -> None:
         self._sweep, self.node, self.inputs, self.attrs = sweep, node, node.inputs, node.attrs
@@ -75,6 +76,24 @@ class Match:
         """A node of another op with the same output types and regions."""
         types = [value.type for value in self.node.outputs]
         return self.b.emit_typed(op, inputs, attrs, types, self.node.regions)
+
+    def redo(self, *first_inputs: Value | None, **changes: Any) -> Value:
+        """The matched node again, with its first inputs and some attributes changed."""
+        return self.b.redo(self.node, *first_inputs, **changes)
+
+    def offer_to(self, rule: Rule) -> Replacement:
+        """Calls the rule. While it runs, the operators of values emit into `b`."""
+        self._rule = rule
+        outer = running_builder.set(lambda: self.b)
+        try:
+            return rule(self)
+        finally:
+            running_builder.reset(outer)
+
+    def fail(self, reason: str) -> Replacement:
+        """Declines, with a reason that `Result.trace` shows: `return m.fail("...")`."""
+        self._sweep.log.decisions.append(Decision(self._rule.__name__, self.node, reason, True))
+        return None
 
     def note(self, text: str) -> None:
         """Tells the user, in the result's summary, of a change that the target forces."""
@@ -171,7 +190,7 @@ class Sweep:
         for rule in rules:
             match = Match(self, node)
             try:
-                result = rule(match)
+                result = match.offer_to(rule)
             except Unsupported as error:
                 if self._records_refusals:
                     return self._update(node, blocker=type(error)(*error.args))

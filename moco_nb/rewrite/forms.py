@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import Builder
-from moco_nb.ir import Node, Value
+from moco_nb.ir import Value
 from moco_nb.rewrite.driver import Match
-
-
-def redo(b: Builder, node: Node, *first_inputs: Value | None, **attrs: object) -> Value:
-    """A node again, with its first inputs and some attributes changed."""
-    inputs = (*first_inputs, *node.inputs[len(first_inputs) :])
-    return b.emit(node.op, inputs, {**node.attrs, **attrs} if attrs else node.attrs)[0]
 
 
 def with_unit_height(m: Match) -> Value:
@@ -21,4 +14,4 @@ def with_unit_height(m: Match) -> Value:
         if isinstance(value, tuple)
     }
     lifted = [m.b.unsqueeze(value, [1]) for value in m.inputs[:2]]
-    return m.b.squeeze(redo(m.b, m.node, *lifted, **geometry), [1])
+    return m.b.squeeze(m.redo(*lifted, **geometry), [1])

@@ -25,11 +25,21 @@ class Rewrite(NamedTuple):
     """Each old value with the one that now stands for it."""
 
 
+class Decision(NamedTuple):
+    """What a step chose for a node without rewriting it, or why a rule left the node alone."""
+
+    rule: str
+    node: Node
+    text: str
+    is_declined: bool = False
+
+
 class Log:
     """Collects one pass's rewrites, and its notes on changes that the target forced."""
 
     def __init__(self, limit: int | None = None) -> None:
         self.rewrites: list[Rewrite] = []
+        self.decisions: list[Decision] = []
         self.notes: list[str] = []
         self._limit = limit
 
@@ -46,6 +56,7 @@ class PassRecord(NamedTuple):
     after: Graph
     rewrites: Sequence[Rewrite]
     seconds: float
+    decisions: Sequence[Decision] = ()
 
     @property
     def name(self) -> str:
@@ -82,11 +93,13 @@ class History:
                 self._run(stage, pass_)
         self.stages[stage] = self.graph
 
-    def check_skipped_names(self) -> None:
-        for name in self._skip:
-            if name not in self._last_results:
-                nearest = suggestion(name, list(self._last_results))
-                raise UsageError(f"No pass is named {name!r}.{nearest}")
+    @staticmethod
+    def check_skipped_names(histories: Sequence[History]) -> None:
+        """Raises UsageError for a name to skip that no pass of any signature has."""
+        known = [name for history in histories for name in history._last_results]
+        for name in histories[0]._skip:
+            if name not in known:
+                raise UsageError(f"No pass is named {name!r}.{suggestion(name, known)}")
 
     def _run(self, stage: str, pass_: Pass) -> None:
         """A pass that has run before is recorded again only if it changes something."""
@@ -100,7 +113,9 @@ class History:
         self.notes += [note for note in dict.fromkeys(log.notes) if note not in self.notes]
         self._last_results[pass_.name] = self.graph
         if last_result is None or self.graph is not before:
-            self.records.append(PassRecord(pass_, stage, before, self.graph, log.rewrites, seconds))
+            self.records.append(
+                PassRecord(pass_, stage, before, self.graph, log.rewrites, seconds, log.decisions)
+            )
         if self._checks and self.graph is not before:
             try:
                 verify_graph(self.graph)

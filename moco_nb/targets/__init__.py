@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from moco_nb.formats.files import Files
-from moco_nb.ir import Graph
+from moco_nb.ir import Model
 from moco_nb.options import Options
 from moco_nb.rewrite import Pass
 
@@ -19,7 +19,7 @@ class Exporter(Protocol):
     DIALECTS: tuple[str, ...]
     """The dialects whose ops it can write."""
     KEEPS_SIGNATURES: bool
-    """Whether it also writes the graphs in `metadata["other_signatures"]`."""
+    """Whether it can write more than one signature."""
 
     def before_lowering(self, options: Options) -> list[Pass]:
         """Passes on the imported graph, which may keep nodes that are the target's own already."""
@@ -27,7 +27,7 @@ class Exporter(Protocol):
     def passes(self, options: Options) -> list[Pass]:
         """They end in the target's dialect. Any node left outside it blocks the conversion."""
 
-    def export(self, graph: Graph, file_name: str) -> Files:
+    def export(self, model: Model, file_name: str) -> Files:
         """Reads no weights: they are evaluated when the chunks are written."""
 
 

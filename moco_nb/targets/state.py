@@ -14,8 +14,8 @@ from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
 def state_records(graph: Graph, store: Callable[[str, Constant], str]) -> Iterator[StateRecord]:
     """`store` puts an input's first value in the file, and gives the name that it has there."""
     inputs = dict(zip(graph.input_names, graph.inputs))
-    for name, after in graph.metadata.get("state", {}).items():
-        if (first := graph.metadata["first_state"].get(name)) is None:
+    for name, after in graph.state.items():
+        if (first := graph.first_state.get(name)) is None:
             yield StateRecord(name, after, None, None)
         else:
             first = _as_fed(first, inputs[name])

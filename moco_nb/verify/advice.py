@@ -30,7 +30,7 @@ def keep_float_advice(result: Result, rows: Iterable[NodeRow]) -> tuple[tuple[st
 
     There are none if nothing gains much, or if the model is too large to quantise many times.
     """
-    if not (samples := result.graph.metadata.get("samples")):
+    if not (samples := result.graph.calibration.samples):
         return (), 0
     graph = next(record.before for record in result.history.records if record.stage == "quantized")
     weights = sum(value.type.size or 0 for value in graph.constants)
@@ -51,7 +51,7 @@ def keep_float_advice(result: Result, rows: Iterable[NodeRow]) -> tuple[tuple[st
                 history.run("quantized", quantization_passes(kept))
         except MocoError:
             return float("-inf")
-        damage = history.graph.metadata["damage"]
+        damage = history.graph.calibration.damage or ()
         return float(min((row.snr for row in damage if row.tensor in outputs), default=0))
 
     measured = [row for row in rows if row.own_snr < float("inf")]

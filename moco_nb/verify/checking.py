@@ -12,7 +12,7 @@ import numpy as np
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.importers import open_source
 from moco_nb.ir import Graph, Node, TensorType, Value
-from moco_nb.pipeline import load
+from moco_nb.loading import load
 from moco_nb.result import Result
 from moco_nb.verify import quality
 from moco_nb.verify.advice import keep_float_advice
@@ -228,7 +228,7 @@ class _Check:
             notes=[*reference.notes, *self._candidate.notes, *self._ends.notes, *self._notes],
             quality=qualities,
             is_import_checked=(reference.runtime != INTERPRETER and not reference.has_stand_in)
-            or not reference.graph.metadata.get("source"),
+            or not reference.graph.provenance.source,
         )
 
     def _qualities(self) -> list[Quality]:
@@ -276,7 +276,7 @@ class _Check:
     def _run_drawn(self) -> str:
         """Runs inputs that the user did not give, and says what they were."""
         outputs = self._outputs
-        if self._result and (kept := self._result.graph.metadata.get("samples")):
+        if self._result and (kept := self._result.graph.calibration.samples):
             ends = Ends(self._reference.graph, self._result.stages["laid out"])
             feeds = list(map(ends.backward, kept))
             outputs.run(feeds, in_a_row=self._has_state)

@@ -66,10 +66,10 @@ class Unsaturated:
 def _in_steps(array: Array, quantizer: Node, may_activate: bool) -> Array:
     """What a Quantize node gives before rounding. It clips only where that is an activation."""
     grid, (low, high) = quantizer.attrs["quantization"], value_range(quantizer.attrs["dtype"])
-    ceiling = (high - grid.zero_points[0]) * grid.scales[0]
+    ceiling = (high - grid.zero_point) * grid.scale
     is_meant = any(math.isclose(ceiling, meant, rel_tol=0.01) for meant in _MEANT_CEILINGS)
     scales, zero_points = parameters(grid, array.ndim)
-    least = low if may_activate and grid.zero_points[0] == low else -math.inf
+    least = low if may_activate and grid.zero_point == low else -math.inf
     most = high if may_activate and is_meant else math.inf
     return np.asarray(np.clip(array / scales + zero_points, least, most), np.float32)
 

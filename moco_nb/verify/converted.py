@@ -7,11 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from moco_nb import ir
 from moco_nb.formats.files import save_atomically
 from moco_nb.importers import import_graph, open_source
 from moco_nb.ir import Array, Graph, Value
-from moco_nb.ir.text import UniqueNames
-from moco_nb.options import Selection
+from moco_nb.ir.names import UniqueNames, bare
+from moco_nb.ir.provenance import Selection
 from moco_nb.result import Result
 from moco_nb.targets import exporter
 from moco_nb.verify.jobs import CannotRun, Job, RunFailed
@@ -24,7 +25,7 @@ class Converted(Native):
     def __init__(self, result: Result, timeout: float) -> None:
         super().__init__(result.graph, result.options.to, timeout)
         self._result = result
-        if "damage" in result.graph.metadata:
+        if result.graph.calibration.damage is not None:
             self.calibrated_stage = result.stages["quantized"]
         self._files: dict[Graph, tuple[Job, Callable[[], Model]]] = {}
         self._exposed: tuple[Sequence[Value], Graph] | None = None
@@ -40,9 +41,7 @@ class Converted(Native):
         graph = self.graph
         shown = set(graph.outputs)
         extra = [value for value in values if value not in shown]
-        unique = UniqueNames(
-            name.removesuffix(":0") for name in (*graph.input_names, *graph.output_names)
-        )
+        unique = UniqueNames(bare(name) for name in (*graph.input_names, *graph.output_names))
         names = [*graph.output_names, *(unique.claim("inner") for _ in extra)]
         self._exposed = values, graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
         return self._exposed[1]
@@ -54,8 +53,11 @@ class Converted(Native):
         if graph is self.graph:
             self._result.save(path)
         else:
-            save_atomically(path.parent, exporter(self.format).export(graph, path.name))
-        details: dict[str, Any] = {"signature": graph.metadata.get("signature")}
+            save_atomically(
+                path.parent,
+                exporter(self.format).export(ir.Model({self._result.signature: graph}), path.name),
+            )
+        details: dict[str, Any] = {"signature": self._result.signature}
         if self.format == "circle":
             details["ends"] = graph.input_names, graph.output_names
         read_back = cache(lambda: Model(import_graph(open_source(path), Selection())))
@@ -69,7 +71,7 @@ class Converted(Native):
             model, count = read_back(), len(graph.outputs)
             if not continues:
                 inside = model.graph.input_names[len(feed) :]
-                self._inner_state = [model.graph.metadata["first_state"][name] for name in inside]
+                self._inner_state = [model.graph.first_state[name] for name in inside]
             outputs = model.outputs([*feed, *self._inner_state])
             self._inner_state = outputs[count:]
             return outputs[:count]

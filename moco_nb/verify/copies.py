@@ -10,7 +10,7 @@ from pathlib import Path
 
 from moco_nb.errors import UsageError
 from moco_nb.formats.files import snapshot
-from moco_nb.importers import Source
+from moco_nb.ir.provenance import Source
 
 _BINARY_SAVED_MODEL = b"\x08"
 

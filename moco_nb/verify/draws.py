@@ -12,6 +12,7 @@ from moco_nb.errors import UsageError
 from moco_nb.ir import Array, Dim, Graph, Value
 from moco_nb.ir.dims import Shape, Sym
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype, value_range
+from moco_nb.ir.names import bare
 from moco_nb.verify import roles
 from moco_nb.verify.ends import Ends, stored
 from moco_nb.verify.jobs import CannotRun, RunFailed
@@ -36,7 +37,7 @@ class Draws:
     def __init__(self, reference: Model, candidate: Model, ends: Ends, seed: int) -> None:
         self._reference, self._graph = reference, reference.graph
         self._random, self._turns = np.random.default_rng(seed), count()
-        self._first_state = self._graph.metadata.get("first_state", {})
+        self._first_state = self._graph.first_state
         self._spans = ends.of_reference(roles.calibrated_ranges(candidate.graph))
         self._limits: dict[Sizes, dict[int, int]] = {}
         self._can_run = True
@@ -178,14 +179,14 @@ def _first_slices(marked: Array) -> Array:
 
 def _declared_sizes(graph: Graph, other: Graph) -> Mapping[Axis, Dim]:
     """The open sizes that the user named, for either model. A file's labels prove nothing."""
-    positions = {name.removesuffix(":0"): i for i, name in enumerate(graph.input_names)}
-    types = {} if graph.metadata.get("source") else {v.name: v.type for v in graph.inputs}
+    positions = {bare(name): i for i, name in enumerate(graph.input_names)}
+    types = {} if graph.provenance.source else {v.name: v.type for v in graph.inputs}
     for model in (other, graph):
-        if selection := model.metadata.get("selection"):
-            types |= {**selection.hints, **(selection.inputs or {})}
+        selection = model.provenance.selection
+        types |= {**selection.hints, **(selection.inputs or {})}
     return {
-        Axis(positions[name.removesuffix(":0")], axis): dim
+        Axis(positions[bare(name)], axis): dim
         for name, type_ in types.items()
         for axis, dim in enumerate(type_.shape or ())
-        if isinstance(dim, Sym) and name.removesuffix(":0") in positions
+        if isinstance(dim, Sym) and bare(name) in positions
     }

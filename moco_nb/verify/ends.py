@@ -15,6 +15,7 @@ from moco_nb.errors import UsageError
 from moco_nb.ir import Array, Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.emitter import flattened
+from moco_nb.ir.graph import IoPerms
 from moco_nb.verify.models import Feed
 from moco_nb.verify.streams import state_positions
 
@@ -116,7 +117,7 @@ def _except(count: int, positions: Sequence[int]) -> list[int]:
 
 
 def _first_state(graph: Graph, position: int) -> Array:
-    return np.array(graph.metadata["first_state"][graph.input_names[position]])
+    return np.array(graph.first_state[graph.input_names[position]])
 
 
 class Ends:
@@ -139,14 +140,10 @@ class Ends:
         self._places: list[int | None] = [None] * len(reference.outputs)
         for place, i in enumerate(shown):
             self._places[i] = place
-        is_moved = is_foreign and "io_perms" in reference.metadata
-        perms = {} if is_moved else candidate.metadata.get("io_perms", {})
-        self._input_perms = [
-            perms.get("inputs", {}).get(name, ()) for name in candidate.input_names
-        ]
-        self._output_perms = [
-            perms.get("outputs", {}).get(name, ()) for name in candidate.output_names
-        ]
+        is_moved = is_foreign and reference.io_perms is not None
+        perms = IoPerms() if is_moved else candidate.io_perms or IoPerms()
+        self._input_perms = [perms.inputs.get(name, ()) for name in candidate.input_names]
+        self._output_perms = [perms.outputs.get(name, ()) for name in candidate.output_names]
         self._is_foreign = is_foreign
         if is_foreign:
             self._pair_inputs(_except(len(candidate.inputs), extra))

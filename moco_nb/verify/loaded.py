@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from moco_nb.importers import Source, import_graph
+from moco_nb.importers import import_graph
 from moco_nb.ir import Array, Graph, Value
-from moco_nb.options import Selection
+from moco_nb.ir.names import bare
+from moco_nb.ir.provenance import Selection
 from moco_nb.verify.copies import has_changed, write_checkpoint, write_model
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run, RunFailed, complaint
 from moco_nb.verify.models import INTERPRETER, Feed, Model, Native, Tensors
@@ -24,17 +25,19 @@ class Loaded(Native):
     """The file or live object that `graph` was loaded from."""
 
     def __init__(self, graph: Graph, timeout: float) -> None:
-        self._source: Source = graph.metadata["source"]
-        self._selection: Selection = graph.metadata["selection"]
+        provenance = graph.provenance
+        assert provenance.source
+        self._source, self._selection = provenance.source, provenance.selection
+        self._traced: Traced | None = self._source.traces.get(provenance.signature)
         self._stub = next((n.name for n in graph.walk() if "_tflite_op" in n.attrs), None)
-        super().__init__(graph, graph.metadata["format"], timeout)
-        source, metadata = self._source, graph.metadata
-        self._variables: dict[str, Any] = dict(metadata.get("runtime_state", {}))
+        super().__init__(graph, graph.provenance.format, timeout)
+        source = self._source
+        self._variables: dict[str, Any] = dict(provenance.runtime_state)
         """The states that live inside the runtime, each with its place there."""
         if self.format in ("saved_model", "meta_graph"):
-            self._variables = dict(metadata.get("variable_nodes", {}))
+            self._variables = dict(provenance.variable_nodes)
         self._inner: tuple[Sequence[Value], Run] | None = None
-        if source.data is None and not (source.files or source.traced):
+        if source.data is None and not (source.files or self._traced):
             self.fall_back("it was left behind when the graph was pickled")
 
     def fall_back(self, reason: str) -> bool:
@@ -49,7 +52,7 @@ class Loaded(Native):
         """The path of a copy of what was loaded, and where the copy's other files are."""
         folder = Path(self._folder.name, "source")
         path, places = write_model(self._source, self.format, folder), {"folder": str(folder)}
-        if prefix := self.graph.metadata.get("checkpoint"):
+        if prefix := self.graph.provenance.checkpoint:
             places["checkpoint"] = str(write_checkpoint(self._source, prefix, folder))
         return str(path), places
 
@@ -59,23 +62,23 @@ class Loaded(Native):
         selection = self._selection
         if self.format not in ("tflite", "circle") or not (selection.cuts or selection.outputs):
             return self.graph
-        return import_graph(self._source, Selection(signature=selection.signature))
+        return import_graph(self._source, Selection(signature=self.graph.provenance.signature))
 
     def _open(self, wanted: Sequence[str], is_inner: bool) -> Run:
-        selection, metadata, source = self._selection, self.graph.metadata, self._source
+        selection, provenance = self._selection, self.graph.provenance
         is_whole = not selection.cuts and selection.outputs is None
-        state = metadata.get("state", {})
+        state = self.graph.state
         details: dict[str, Any] = {
-            "signature": metadata.get("signature"),
-            "tags": metadata.get("tags"),
+            "signature": provenance.signature,
+            "tags": provenance.tags,
             "is_cut": is_inner or not is_whole,
             "is_stateful": bool(state),
             "variables": self._variables,
             "state": [pair for pair in state.items() if pair[0] in self._variables],
             "selection": {"inputs": selection.inputs, "trusted": selection.trusted},
         }
-        if source.traced:
-            return _in_process(source.traced, Job(self.format, "", tuple(wanted), details))
+        if self._traced:
+            return _in_process(self._traced, Job(self.format, "", tuple(wanted), details))
         if self.format in ("tflite", "circle"):
             details["ends"] = _file_ends(self._whole)
         path, places = self._copy
@@ -88,21 +91,17 @@ class Loaded(Native):
     @cached_property
     def _constants(self) -> Arrays:
         """What `constants=` replaced, which the source must be fed."""
-        given = {name.removesuffix(":0") for name in self._selection.constants}
-        return {
-            v.name: np.array(v.array)
-            for v in self.graph.constants
-            if v.name.removesuffix(":0") in given
-        }
+        given = {bare(name) for name in self._selection.constants}
+        return {v.name: np.array(v.array) for v in self.graph.constants if bare(v.name) in given}
 
     def _call(self, run: Run, feed: Feed, continues: bool = False) -> Arrays:
         """A state inside the runtime is fed only if the runtime would not have that value."""
         feeds = self._constants | dict(zip(self.graph.input_names, feed))
-        first_state = self._whole.metadata.get("first_state", {})
+        first_state = self._whole.first_state
         inside = self._variables.keys()
         continues = continues and bool(inside) and inside.isdisjoint(self._constants)
         for name in inside & feeds.keys():
-            if continues or np.array_equal(feeds[name], first_state.get(name)):
+            if continues or np.array_equal(feeds[name], first_state.get(name, ())):
                 del feeds[name]
         return run(feeds, continues)
 
@@ -115,7 +114,7 @@ class Loaded(Native):
         if missing := [name for name in names if name not in results]:
             self.note(f"{self.runtime} does not show {missing[0]!r}, so {INTERPRETER} gave it.")
             results = dict(zip(names, self.interpret(feed))) | results
-            following = self.graph.metadata.get("state", {}).values()
+            following = self.graph.state.values()
             self.has_stand_in |= not set(missing) <= set(following)
         return [np.asarray(results[name]) for name in names]
 
@@ -137,8 +136,8 @@ class Loaded(Native):
 
 def _file_ends(graph: Graph) -> tuple[list[str], list[str]]:
     """The names of a file's own inputs and outputs, without the state that importing exposes."""
-    inside = graph.metadata.get("runtime_state", {})
-    following = {graph.metadata["state"][name] for name in inside}
+    inside = graph.provenance.runtime_state
+    following = {graph.state[name] for name in inside}
     return (
         [name for name in graph.input_names if name not in inside],
         [name for name in graph.output_names if name not in following],
@@ -163,4 +162,4 @@ def _in_process(traced: Traced, job: Job) -> Run:
 
 def source_of(graph: Graph, timeout: float) -> Model:
     """What an imported graph came from. One built by hand stands for itself."""
-    return Loaded(graph, timeout) if graph.metadata.get("source") else Model(graph)
+    return Loaded(graph, timeout) if graph.provenance.source else Model(graph)

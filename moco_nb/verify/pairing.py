@@ -67,7 +67,7 @@ def paired_tensors(
         twins |= {
             own: other for own, other in ends.output_pairs() if own in want and other in theirs
         }
-    ranges, pairs = candidate.graph.metadata.get("meant_ranges", {}), {}
+    ranges, pairs = candidate.graph.calibration.clipped_ranges, {}
     for value, array in want.items():
         if (other := twins.get(value)) is None or (order := _nearest(theirs[other], array)) is None:
             continue
@@ -82,9 +82,7 @@ def paired_tensors(
 
 
 def _gain(model: Model, value: Value, array: Array) -> Array | None:
-    if (
-        gain := model.graph.metadata.get("channel_gains", {}).get(unrounded_name(value))
-    ) is not None:
+    if (gain := model.graph.calibration.channel_gains.get(unrounded_name(value))) is not None:
         with suppress(ValueError):  # An operand that is named after its reader has another shape.
             return np.broadcast_to(gain, array.shape)
     return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Array, Graph
+from moco_nb.ir.names import bare
 from moco_nb.quantize.samples import read_arrays
 from moco_nb.verify.classes import distribution_axis, heads
 from moco_nb.verify.metrics import METRICS, SYNONYMS, Metric, default_metric
@@ -70,7 +71,7 @@ def _scored(graph: Graph) -> list[int]:
 
 
 def _output(name: Any, graph: Graph, keyword: str) -> int:
-    names, wanted = [n.removesuffix(":0") for n in graph.output_names], str(name).removesuffix(":0")
+    names, wanted = [bare(n) for n in graph.output_names], bare(str(name))
     if wanted not in names:
         raise UsageError(
             f"{keyword}= names {name!r}, but the outputs are {names}.{suggestion(wanted, names)}"

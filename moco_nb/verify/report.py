@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from moco_nb import displays
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node
-from moco_nb.ir.graph import views
 from moco_nb.measures import Channel
 from moco_nb.verify.criteria import Criterion
 
@@ -182,7 +182,7 @@ class Report:
 
     def table(self) -> DataFrame:
         """A row for each paired node after `per_node=True`, else for each output."""
-        return views().report_table(self)  # type: ignore[no-any-return]
+        return displays.views().report_table(self)  # type: ignore[no-any-return]
 
     @property
     def headline(self) -> str:
@@ -248,4 +248,4 @@ class Report:
         return self._text(is_exact=False)
 
     def _repr_html_(self) -> str:
-        return str(views().report_html(self))
+        return str(displays.views().report_html(self))

@@ -69,7 +69,7 @@ def calibrated_ranges(graph: Graph) -> dict[int, tuple[float, float]]:
             for value in (node.inputs[0], node.output):
                 if (grid := value.type.quantization) and grid.axis is None:
                     low, high = (
-                        (n - grid.zero_points[0]) * grid.scales[0] for n in value_range(value.dtype)
+                        (n - grid.zero_point) * grid.scale for n in value_range(value.dtype)
                     )
                     spans.setdefault(position, (low, high))
             if node.op.family == "shape" or node.op.name in ("Transpose", "TRANSPOSE"):

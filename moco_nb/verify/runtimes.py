@@ -11,6 +11,7 @@ import numpy as np
 
 from moco_nb.formats.onnx import DTYPE_CODES, SCHEMA
 from moco_nb.ir.dtypes import dtype_name
+from moco_nb.ir.names import bare
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run, complaint
 
 
@@ -25,7 +26,7 @@ def _by_name(details: list[Any]) -> dict[str, int]:
 
 
 def _lookup(indexes: dict[str, int], name: str) -> int | None:
-    return indexes.get(name, indexes.get(name.removesuffix(":0")))
+    return indexes.get(name, indexes.get(bare(name)))
 
 
 def _read(model: Any, index: int, subgraph: int) -> Any:

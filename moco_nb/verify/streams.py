@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moco_nb.ir import Array, Graph
+from moco_nb.ir.names import bare
 from moco_nb.quantize.samples import feeds
 from moco_nb.verify.models import Feed
 
@@ -21,15 +22,15 @@ class Trial(NamedTuple):
 
 
 def _position(names: tuple[str, ...], name: str) -> int | None:
-    bare = [other.removesuffix(":0") for other in names]
-    return bare.index(name.removesuffix(":0")) if name.removesuffix(":0") in bare else None
+    plain = [bare(other) for other in names]
+    return plain.index(bare(name)) if bare(name) in plain else None
 
 
 def state_positions(graph: Graph) -> dict[int, int]:
     """For the position of each state input, that of the output which holds its next value."""
     pairs = (
         (_position(graph.input_names, name), _position(graph.output_names, following))
-        for name, following in graph.metadata.get("state", {}).items()
+        for name, following in graph.state.items()
     )
     return {i: j for i, j in pairs if i is not None and j is not None}
 
@@ -44,7 +45,7 @@ def given_stream(samples: Any, graph: Graph) -> list[Feed]:
     """A feed for each of the samples, which lack the state. Each holds the first state."""
     firsts = {
         _position(graph.input_names, name): np.array(first)
-        for name, first in graph.metadata.get("first_state", {}).items()
+        for name, first in graph.first_state.items()
     }
     others = [value for i, value in enumerate(graph.inputs) if i not in firsts]
     stateless = graph.replace(inputs=others, nodes=[], outputs=[], output_names=[])

@@ -14,9 +14,10 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from moco_nb.importers import Source, keras
+from moco_nb.importers import keras
 from moco_nb.importers.tensorflow.live import Traced
-from moco_nb.options import Selection
+from moco_nb.ir.names import bare
+from moco_nb.ir.provenance import Selection, Source
 from moco_nb.verify.jobs import Arrays, CannotRun, Job, Run
 
 v1 = tf.compat.v1
@@ -37,7 +38,7 @@ def _tensors(graph: Any) -> dict[str, Any]:
         t.name: t for op in graph.get_operations() if graph.is_fetchable(op) for t in op.outputs
     }
     named = {_CALL_SCOPE.sub("", name): tensor for name, tensor in named.items()} | named
-    return {name.removesuffix(":0"): tensor for name, tensor in named.items()} | named
+    return {bare(name): tensor for name, tensor in named.items()} | named
 
 
 def _in_session(
@@ -113,7 +114,7 @@ def _restored(job: Job, meta_graph: Any, session: Any) -> Run:
     inputs, outputs = ({name: info.name for name, info in end.items()} for end in ends)
     call = _in_session(session, job.wanted, inputs, outputs)
     variables = {
-        name: _Variable(session.graph.get_operation_by_name(node.removesuffix(":0")))
+        name: _Variable(session.graph.get_operation_by_name(bare(node)))
         for name, node in job.details["variables"].items()
     }
     following = {after: variables[name].value for name, after in job.details["state"]}

@@ -95,7 +95,7 @@ class Judge:
         error, criterion = self._error, self._criterion
         # A source that is quantised itself may round to the next step in another runtime.
         grid = self._value.type.quantization
-        is_rounding = grid and error.absolute <= _ROUNDING_STEPS * max(grid.scales)
+        is_rounding = grid and error.absolute <= _ROUNDING_STEPS * grid.scales.max()
         if is_rounding or not (error.absolute or error.unequal):
             return _MATCH
         if not self._evidence.is_float:

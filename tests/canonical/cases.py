@@ -581,7 +581,7 @@ case(
 WHOLE = mn.Quantization((0.02,), (3,))
 PER_AXIS = mn.Quantization((0.02, 0.5, 0.01), (0, 0, 0), axis=1)
 for t in ("int8", "uint8", "int16"):
-    q = WHOLE._replace(zero_points=(0,)) if t == "int16" else WHOLE
+    q = WHOLE.replace(zero_points=(0,)) if t == "int16" else WHOLE
     case(f"quantize-{t}", calling("quantize", t, q), drawn(4, 9))
     case(
         f"dequantize-{t}",

@@ -54,7 +54,7 @@ def check_stateful_graph(seed, targets=TARGETS):
     ran = []
     for to in targets:
         run = Runner(to, bytes(mn.convert(graph, to)))
-        state = graph.metadata["first_state"]["memory"]
+        state = graph.first_state["memory"]
         for call, (frame, want) in enumerate(zip(frames, wanted)):
             got = run([frame, state])
             for row in zip(got, want, [*tolerances, TOLERANCE], strict=True):

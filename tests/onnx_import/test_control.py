@@ -119,7 +119,7 @@ SQUEEZE_IF_ONE = """
 def test_a_branch_after_which_the_model_fails_is_ruled_out():
     model = model_of(MATRIX, SQUEEZE_IF_ONE + 'y = Einsum<equation = "i,j->ij">(row, row)')
     assert_matches(model, [WIDE[:1]])
-    assert "keeps its then branch" in mn.load(model).metadata["notes"][0]
+    assert "keeps its then branch" in mn.load(model).provenance.notes[0]
 
 
 def test_two_possible_ranks_are_refused_until_the_shape_is_given():

@@ -47,7 +47,7 @@ def test_every_element_type_is_decoded(code, raw):
 
 def test_weights_are_views_of_the_file():
     graph = mn.load(dense().SerializeToString())
-    assert np.shares_memory(graph.value("w").array, np.asarray(graph.metadata["source"].data))
+    assert np.shares_memory(graph.value("w").array, np.asarray(graph.provenance.source.data))
 
 
 def test_the_onnx_package_is_not_imported(tmp_path):

@@ -2,8 +2,10 @@ import numpy as np
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
+from moco_nb.options import Options
 from moco_nb.passes import optimise
 from moco_nb.rewrite import History
+from moco_nb.targets.tuning import tune_for_layout
 from tests.support import assert_close, sample, samples_for
 
 
@@ -14,7 +16,7 @@ def weights(b, *shape, low=-1, high=1):
 def optimised(graph, channels_last=True, io_layout=None):
     """The graph after every Canonical pass, checked to compute the same."""
     history = History(mn.infer(graph))
-    optimise(history, channels_last, io_layout)
+    optimise([history], Options("tflite", io_layout=io_layout), channels_last, [tune_for_layout])
     if io_layout is None:
         inputs = samples_for(graph)
         want = interpreter.run(graph, inputs)

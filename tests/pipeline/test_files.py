@@ -114,7 +114,7 @@ def test_dropping_a_result_frees_the_weights_without_a_collection(source, to):
     gc.disable()
     try:
         result = mn.convert(source, to)
-        weights = weakref.ref(result.graph.metadata["source"].data.obj)
+        weights = weakref.ref(result.graph.provenance.source.data.obj)
         del result
         assert weights() is None
     finally:

@@ -100,5 +100,5 @@ def test_the_next_value_of_a_state_takes_no_other_outputs_name(to):
         return {"total_next": total.assign_add(x) * 2}
 
     file = bytes(mn.convert(step, to=to))
-    got, after = run_by_name(file, to, x=X, total=TABLE), mn.load(file).metadata["state"]["total"]
+    got, after = run_by_name(file, to, x=X, total=TABLE), mn.load(file).state["total"]
     assert_close([got["total_next"], got[after]], [(TABLE + X) * 2, TABLE + X])

@@ -46,7 +46,7 @@ def two_inputs():
 def test_rows_are_cut_into_fixed_batches_and_a_lone_value_serves_them_all():
     rows = STACK.reshape(-1, 4, 6)[:9, 0, :5]
     result = quantized(two_inputs(), calibration={"x": rows, "gain": 3})
-    samples = result.stages["quantized"].metadata["samples"]
+    samples = result.stages["quantized"].calibration.samples
     np.testing.assert_array_equal([x for x, _ in samples], rows[:8].reshape(4, 2, 5))
     assert [gain for _, gain in samples] == [3] * 4
 

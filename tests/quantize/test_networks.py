@@ -127,7 +127,7 @@ def test_equalisation_leaves_the_float_function_as_it_was(name):
     for x in draws(graph, 2, seed=1):
         assert decibels(interpreter.run(record.after, [x]), interpreter.run(graph, [x])) > 100
     if name in ("relu", "depthwise", "residual", "concat_rows", "pools", "resize", "flatten"):
-        assert record.after.metadata["channel_gains"]
+        assert record.after.calibration.channel_gains
 
 
 @pytest.mark.parametrize(("mode", "share"), [("float16", 0.55), ("dynamic", 0.3), ("int8", 0.32)])

@@ -57,9 +57,7 @@ def stream(run, frames, state):
 )
 def test_a_state_is_fed_back_unchanged(cell, first, to, io_dtype):
     graph = stateful(cell, first)
-    calls = stream(
-        lambda feed: interpreter.run(graph, feed), FRAMES, graph.metadata["first_state"]["h"]
-    )
+    calls = stream(lambda feed: interpreter.run(graph, feed), FRAMES, graph.first_state["h"])
     samples, want = zip(*calls)
     mode = "int16x8" if io_dtype == "int16" else "int8"
     result = mn.convert(graph, to=to, quantize=mode, calibration=samples, io_dtype=io_dtype)
@@ -67,13 +65,13 @@ def test_a_state_is_fed_back_unchanged(cell, first, to, io_dtype):
     x, h, y, h_next = (value.type.quantization for value in (*ends.inputs, *ends.outputs))
     assert h == h_next
     model, limits = bytes(result), np.iinfo(io_dtype)
-    frames = (np.rint(FRAMES / x.scales[0]) + x.zero_points[0]).clip(limits.min, limits.max)
-    state = mn.load(model).metadata["first_state"]["h"]
+    frames = (np.rint(FRAMES / x.scale) + x.zero_point).clip(limits.min, limits.max)
+    state = mn.load(model).first_state["h"]
     assert state.dtype == io_dtype
     got = [
         y for _, y in stream(lambda feed: RUN[to](model, feed), frames[:6].astype(io_dtype), state)
     ]
-    assert decibels((np.float32(got) - y.zero_points[0]) * y.scales[0], want[:6]) > 28
+    assert decibels((np.float32(got) - y.zero_point) * y.scale, want[:6]) > 28
 
 
 def test_the_grid_holds_a_first_value_that_calibration_never_saw():
@@ -81,7 +79,7 @@ def test_the_grid_holds_a_first_value_that_calibration_never_saw():
     samples = [[frame, frame] for frame in FRAMES]
     result = mn.convert(graph, quantize="int8", calibration=samples, io_dtype="int8")
     (scale,), (zero,), _ = result.graph.inputs[1].type.quantization
-    first = mn.load(bytes(result)).metadata["first_state"]["h"]
+    first = mn.load(bytes(result)).first_state["h"]
     np.testing.assert_allclose((first.astype(float) - zero) * scale, -4, atol=scale)
 
 
@@ -90,7 +88,7 @@ def test_the_grid_holds_a_first_value_that_calibration_never_saw():
 )
 def test_samples_without_the_state_are_calls_in_a_row(form):
     graph = stateful(relu_cell, -1)
-    first = graph.metadata["first_state"]["h"]
+    first = graph.first_state["h"]
     explicit = [
         feed for feed, _ in stream(lambda feed: interpreter.run(graph, feed), FRAMES, first)
     ]

@@ -84,7 +84,7 @@ def test_weights_are_views_of_the_source_and_splats_take_no_memory():
     with tf.Graph().as_default() as graph:
         tf.constant(sample([64, 64]), name="weights")
     loaded = mn.load(graph.as_graph_def().SerializeToString())
-    file = np.frombuffer(loaded.metadata["source"].data, np.uint8)
+    file = np.frombuffer(loaded.provenance.source.data, np.uint8)
     assert np.shares_memory(loaded.outputs[0].array, file)
     tracemalloc.start()
     for elements in ("float_val: 1", "float_val: [1, 2]"):

@@ -10,7 +10,7 @@ import tf_keras
 import moco_nb as mn
 from moco_nb.importers import open_source
 from moco_nb.importers.keras import trace
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Selection
 from tests.support import assert_close, sample
 from tests.tensorflow.checks import assert_runs_like, simplified_ops
 

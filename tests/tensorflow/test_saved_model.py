@@ -50,7 +50,7 @@ def test_the_default_signature_keeps_its_keys_and_open_batch(model, saved, file)
     graph = assert_runs_like(saved / file, [([X, Z], [want["rows"], want["scores"]])])
     assert (graph.input_names, graph.output_names) == (("Image", "z"), ("rows", "scores"))
     assert str(graph.inputs[0].type) == "float32[batch, 3]"
-    assert graph.metadata["signature"] == "serving_default"
+    assert graph.provenance.signature == "serving_default"
 
 
 def test_another_signature_and_a_cut_inside_a_function(model, saved):

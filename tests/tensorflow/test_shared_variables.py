@@ -53,7 +53,7 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["module", "saved", "loaded"])
 def test_what_one_signature_sets_reaches_another(sources, kind):
     reader = mn.load(bytes(file := mn.convert(sources[kind], to="onnx")))
-    first, x = reader.metadata["first_state"], np.float32([1, -1])
+    first, x = reader.first_state, np.float32([1, -1])
     assert {name: value.tolist() for name, value in first.items()} == {
         "gain": [1.5, 2.5],
         "is_on": 1,
@@ -71,9 +71,7 @@ def test_shared_variables_can_be_frozen(sources, kind):
     frozen = mn.convert(sources[kind], state="frozen")
     assert (frozen.graph.input_names, frozen.graph.output_names) == (("x",), ("y",))
     assert_close(RUN["tflite"](bytes(frozen), [np.float32([1, -1])]), [np.float32([11.5, 17.5])])
-    assert mn.load(sources[kind], constants={"gain": 2}).metadata["state"] == {
-        "is_on": "is_on_next"
-    }
+    assert mn.load(sources[kind], constants={"gain": 2}).state == {"is_on": "is_on_next"}
 
 
 def test_only_what_a_tf1_signature_trains_is_state(tmp_path):
@@ -91,7 +89,7 @@ def test_only_what_a_tf1_signature_trains_is_state(tmp_path):
         saver = v1.saved_model.Builder(str(tmp_path / "model"))
         saver.add_meta_graph_and_variables(session, ["serve"], signatures, main_op=initialiser)
         saver.save()
-    assert mn.load(tmp_path / "model").metadata["state"] == {"w": "w_next"}
+    assert mn.load(tmp_path / "model").state == {"w": "w_next"}
 
 
 @pytest.mark.parametrize("to", ["onnx", "tflite", "circle"])
@@ -104,7 +102,7 @@ def test_the_command_line_writes_the_first_values(sources, tmp_path, to):
 
 def stream(file, to, frames):
     graph = mn.load(file)
-    state = [np.array(graph.metadata["first_state"][name]) for name in graph.input_names[1:]]
+    state = [np.array(graph.first_state[name]) for name in graph.input_names[1:]]
     for x in frames:
         y, *state = RUN[to](file, [x, *state])
         yield y

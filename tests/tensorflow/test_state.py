@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import moco_nb as mn
 from moco_nb.importers.tensorflow.live import trace
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Selection
 from tests.support import RUN, assert_close, sample
 from tests.tensorflow.checks import v1, v1_graph
 
@@ -55,7 +55,7 @@ def assert_streams_like(source, step, **keywords):
     assert graph.input_names[1:] == ("total",) and graph.output_names[1:] == ("total_next",)
     expected = [step(x) for x in xs]
     for to in ("tflite", "onnx"):
-        result, state = mn.convert(graph, to=to), graph.metadata["first_state"]["total"]
+        result, state = mn.convert(graph, to=to), graph.first_state["total"]
         assert "total_next" in repr(result)
         for x, want in zip(xs, expected):
             y, state = RUN[to](bytes(result), [x, state])

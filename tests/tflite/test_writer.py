@@ -9,7 +9,8 @@ from flatbuffers import flexbuffers
 
 import moco_nb as mn
 from moco_nb.ir import Constant, Value
-from moco_nb.targets import tflite_writer
+from moco_nb.ir.provenance import Extras
+from moco_nb.targets.tflite import writer as tflite_writer
 from tests.canonical.cases import Case, calling, drawn, weights
 from tests.support import op_names, run_tflite, sample
 from tests.tflite.support import assert_runs, parsed
@@ -102,9 +103,9 @@ def test_metadata_and_appended_files_are_kept():
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
         files.writestr("labels.txt", "cat\ndog")
-    entries = {"TFLITE_METADATA": b"about", "min_runtime_version": b"1.5.0"}
-    metadata = {"tflite_metadata": entries, "appended_files": archive.getvalue(), "signature": "go"}
-    result = assert_runs(layers().replace(metadata=metadata))
+    graph = layers()
+    extras = Extras({"TFLITE_METADATA": b"about"}, graph.interface, archive.getvalue())
+    result = assert_runs(graph.with_provenance(extras=extras, signature="go"))
     model, data = parsed(result), bytes(result)
     kept = {entry.name: bytes(model.buffers[entry.buffer].data) for entry in model.metadata}
     assert kept == {b"TFLITE_METADATA": b"about"}

@@ -55,14 +55,14 @@ def int8_weights(*shape, axis=None, seed=2):
 
 
 def integer_bias(x, w, count, dtype="int32"):
-    scales = np.float32(x.quantization.scales[0]) * np.float32(w.type.quantization.scales)
+    scales = np.float32(x.quantization.scale) * np.float32(w.type.quantization.scales)
     axis = 0 if len(scales) > 1 else None
     quantization = mn.Quantization(tuple(scales.tolist()), (0,) * len(scales), axis)
     return Value.constant(sample([count], dtype, -3000, 3000), "", quantization)
 
 
 def file_of(graph, format="tflite"):
-    return joined(write_model(graph, schema(format)))
+    return joined(write_model(mn.Model.of(graph), schema(format)))
 
 
 class Case:

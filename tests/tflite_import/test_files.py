@@ -105,7 +105,7 @@ def test_weights_after_the_flatbuffer_are_views_of_the_file():
     f.model.buffers[1] = make("Buffer", offset=1024, size=w.nbytes)
     graph = mn.load(bytes(f).ljust(1024, b"\0") + w.tobytes())
     assert_close([graph.value("w").array], [w])
-    assert np.shares_memory(graph.value("w").array, np.asarray(graph.metadata["source"].data))
+    assert np.shares_memory(graph.value("w").array, np.asarray(graph.provenance.source.data))
     with pytest.raises(mn.InvalidModel, match="cut short"):
         mn.load(bytes(f).ljust(1024, b"\0") + w.tobytes()[:-1])
 

@@ -53,11 +53,11 @@ def stream_inside(file, feeds):
 def stream_outside(file, to, feeds):
     """The same, as an application does it that has nothing but the converted file."""
     graph, calls = mn.load(file), []
-    state = {name: np.array(first) for name, first in graph.metadata["first_state"].items()}
+    state = {name: np.array(first) for name, first in graph.first_state.items()}
     for feed in feeds:
         inputs = [*feed, *(state[name] for name in graph.input_names[len(feed) :])]
         outputs = dict(zip(graph.output_names, RUN[to](file, inputs)))
-        state = {name: outputs.pop(after) for name, after in graph.metadata["state"].items()}
+        state = {name: outputs.pop(after) for name, after in graph.state.items()}
         calls.append(list(outputs.values()))
     return calls
 
@@ -71,7 +71,7 @@ def assert_streams_alike(file, to, feeds, **keywords):
 @each_target
 def test_a_changing_variable_is_state_with_its_initial_value(to):
     file = bytes(files.variable(accumulates=True))
-    assert mn.load(file).metadata["state"] == {"total": "total_next"}
+    assert mn.load(file).state == {"total": "total_next"}
     assert_streams_alike(file, to, frames([2]))
 
 
@@ -79,7 +79,7 @@ def test_a_changing_variable_is_state_with_its_initial_value(to):
 def test_a_fused_op_keeps_its_state_inside_or_shows_it(case):
     file, feeds = case.file(), frames(*(x.shape for x in case.feeds))
     kept = mn.convert(file)
-    assert op_names(kept.graph) == [case.op] and not kept.graph.metadata["state"]
+    assert op_names(kept.graph) == [case.op] and not kept.graph.state
     np.testing.assert_equal(stream_inside(bytes(kept), feeds), stream_inside(file, feeds))
     assert_streams_alike(file, "onnx", feeds)
     assert_streams_alike(file, "circle", feeds)
@@ -90,7 +90,7 @@ def test_a_fused_op_keeps_its_state_inside_or_shows_it(case):
 @each_target
 def test_constants_make_every_call_start_afresh(to):
     file, feeds = lstm_case(X).file(), frames([2, 3, 4])
-    result = mn.convert(file, to=to, constants=dict.fromkeys(mn.load(file).metadata["state"], 0))
+    result = mn.convert(file, to=to, constants=dict.fromkeys(mn.load(file).state, 0))
     assert (result.graph.input_names, result.graph.output_names) == (("x0",), ("y0",))
     for feed in feeds:
         assert_close(RUN[to](bytes(result), feed), stream_inside(file, [feed])[0])
@@ -121,7 +121,7 @@ def test_a_part_of_the_model_keeps_only_the_state_that_it_reads():
     f.operator("NEG", f.current.inputs, [inner := f.tensor("inner", [2])])
     f.operator("ABS", [inner], [f.output("size", [2])])
     part = mn.load(bytes(f), outputs=["inner"])
-    assert (part.input_names, part.output_names, part.metadata["state"]) == (("x",), ("inner",), {})
+    assert (part.input_names, part.output_names, part.state) == (("x",), ("inner",), {})
     assert mn.load(bytes(f), outputs=["y"]).output_names == ("y", "total_next")
 
 
@@ -130,7 +130,7 @@ def test_a_first_value_that_the_initialiser_computes():
     assign = f.current.operators.pop()
     f.operator("NEG", [assign.inputs[1]], [negated := f.tensor("negated", [2])])
     f.operator("ASSIGN_VARIABLE", [assign.inputs[0], negated], [])
-    assert mn.load(bytes(f)).metadata["first_state"]["total"].tolist() == [-1, -2]
+    assert mn.load(bytes(f)).first_state["total"].tolist() == [-1, -2]
     assert_streams_alike(bytes(f), "onnx", frames([2]))
 
 
@@ -146,7 +146,7 @@ def test_signatures_share_the_variable_that_one_of_them_assigns():
     f.signature("set", ["new"], [])
     converted = bytes(mn.convert(bytes(f)))
     runtime, x = Interpreter(model_content=converted), np.float32([10, 20])
-    total = np.array(mn.load(converted, signature="set").metadata["first_state"]["total"])
+    total = np.array(mn.load(converted, signature="set").first_state["total"])
     assert runtime.get_signature_runner("add")(x=x, total=total)["y"].tolist() == [11, 22]
     total = runtime.get_signature_runner("set")(new=-x / 2, total=total)["total_next"]
     assert runtime.get_signature_runner("add")(x=x, total=total)["y"].tolist() == [5, 10]

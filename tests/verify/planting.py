@@ -81,7 +81,7 @@ def wrong_scale(node, random):
     old, factor = random.choice(constants), random.choice([0.25, 0.5, 0.75, 1.5, 2, 4])
     if grid := old.type.quantization:
         new = Value.constant(old.array, old.name)
-        grid = grid._replace(scales=tuple(factor * scale for scale in grid.scales))
+        grid = grid.replace(scales=tuple(factor * scale for scale in grid.scales))
         new.type = TensorType.of(old.dtype, old.shape, grid)
     else:
         new = Value.constant(np.asarray(old.array * factor, old.array.dtype), old.name)
@@ -92,7 +92,7 @@ def wrong_activation_scale(node, random):
     """A TFLite tensor gets a range that is far too narrow or too wide."""
     if not (grid := node.output.type.quantization):
         return None
-    grid = grid._replace(scales=(grid.scales[0] * random.choice([0.25, 0.5, 16, 64]),))
+    grid = grid.replace(scales=(grid.scale * random.choice([0.25, 0.5, 16, 64]),))
     output = Value(TensorType.of(node.output.dtype, node.output.shape, grid), node.output.name)
     return node.replace(outputs=(output, *node.outputs[1:]))
 
@@ -143,7 +143,7 @@ def planted(result, kind, random):
             nodes = [changed if other is node else other for other in graph.nodes]
             nodes = [n.replace(inputs=tuple(renamed.get(v, v) for v in n.inputs)) for n in nodes]
             history.graph = graph.replace(nodes=nodes)
-            return mn.Result(history, result.options), node
+            return mn.Result({result.signature: history}, result.options), node
     return None, None
 
 

@@ -94,7 +94,7 @@ def test_a_large_model_is_compared_in_windows(seed, is_foreign, monkeypatch):
         report = mn.compare(source, as_file(broken), per_node=True)
     else:
         loaded = mn.load(as_file(broken))
-        edited = loaded.replace(metadata=mn.load(source).metadata)
+        edited = loaded.replace(provenance=mn.load(source).provenance)
         report = mn.convert(edited, to="onnx").verify(per_node=True)
     assert report.fault.node == name
     assert max(map(len, asked)) <= 8 < len(graph.nodes) / 2

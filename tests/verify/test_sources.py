@@ -158,7 +158,7 @@ def test_state_inside_a_file_runs_in_litert(source, to):
 @pytest.mark.parametrize("source", STATEFUL, ids=["variable", "LSTM", "RNN", "SVDF"])
 def test_a_state_that_the_import_loses_is_found(source):
     graph = mn.load(source)
-    count = len(graph.metadata["state"])
+    count = len(graph.state)
     stuck = graph.replace(outputs=[*graph.outputs[:-count], *graph.inputs[-count:]])
     report = mn.convert(stuck, to="onnx").verify()
     assert (report.reference, report.outputs[0].verdict) == ("LiteRT", "differs")
@@ -195,7 +195,7 @@ def test_a_variable_that_only_another_function_assigns_matches(tmp_path):
     )
     for source in (module, tmp_path):
         result = mn.convert(source, to="onnx")
-        assert result.graph.metadata["state"]
+        assert result.graph.state
         assert_matches(result, "TensorFlow")
 
 

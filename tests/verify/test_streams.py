@@ -15,10 +15,10 @@ def accumulator(decay=0.8, grids=None):
     b = mn.Builder()
     x = b.input("x", "float32", [1, 6])
     total = b.input("total", "int8" if grids else "float32", [1, 6])
-    metadata = STATE
+    state = STATE
     if grids:
         total.type = mn.TensorType.of("int8", (1, 6), mn.Quantization((grids[0],), (0,)))
-        total, metadata = (
+        total, state = (
             b.dequantize(total),
             STATE | {"first_state": {"total": np.zeros((1, 6), "int8")}},
         )
@@ -26,7 +26,7 @@ def accumulator(decay=0.8, grids=None):
     y = b.neg(following)
     if grids:
         following = b.quantize(following, "int8", mn.Quantization((grids[1],), (0,)))
-    return b.graph({"y": y, "total_next": following}).replace(metadata=metadata)
+    return b.graph({"y": y, "total_next": following}).replace(**state)
 
 
 @pytest.mark.parametrize("to", ["tflite", "onnx"])

@@ -26,8 +26,8 @@ def identity_matrix(b: Builder, rows: Size, columns: Size, dtype: str) -> Value:
 
 def diagonal(b: Builder, x: Value) -> Value:
     *batch, rows, columns = b.dims(x)
-    places = b.mul(counting(b, b.minimum(rows, columns)), b.add(columns, 1))
-    return b.gather(b.reshape(x, [*batch, b.mul(rows, columns)]), places, -1)
+    places = counting(b, b.minimum(rows, columns)) * (columns + 1)
+    return b.gather(b.reshape(x, [*batch, rows * columns]), places, -1)
 
 
 def line(b: Builder, x: Value, position: Value, axis: int) -> Value:
@@ -54,10 +54,10 @@ def lu(b: Builder, x: Value) -> Sequence[Value]:
         row = line(b, x, k, 1)
         pivot, is_below = line(b, row, k, 2), b.greater(rows, k)
         divisor = b.where(b.equal(pivot, 0), 1, pivot)
-        factors = b.where(is_below, b.div(line(b, x, k, 2), divisor), 0)
-        x = b.sub(x, b.mul(factors, b.where(b.greater(columns, k), row, 0)))
+        factors = b.where(is_below, line(b, x, k, 2) / divisor, 0)
+        x = x - factors * b.where(b.greater(columns, k), row, 0)
         x = b.where(b.logical_and(is_below, b.equal(columns, k)), factors, x)
-        return [x, b.gather(order, swap, 1, 1), b.where(b.equal(best, k), sign, b.neg(sign))]
+        return [x, b.gather(order, swap, 1, 1), b.where(b.equal(best, k), sign, -sign)]
 
     start = [x, b.broadcast_to(columns, [batch, size]), b.fill([batch], 1, x.dtype)]
     return repeat(b, size, eliminate, start)
@@ -66,7 +66,7 @@ def lu(b: Builder, x: Value) -> Sequence[Value]:
 def determinant(b: Builder, x: Value) -> Value:
     """Of matrices with any batch axes."""
     factors, _, sign = lu(b, stacked(b, x))
-    return unstacked(b, b.mul(b.reduce_prod(diagonal(b, factors), [1]), sign), x)
+    return unstacked(b, b.reduce_prod(diagonal(b, factors), [1]) * sign, x)
 
 
 def solve_triangular(
@@ -77,11 +77,11 @@ def solve_triangular(
     rows = b.unsqueeze(counting(b, size), [1])
 
     def substitute(b: Builder, i: Value, y: Value) -> list[Value]:
-        k = i if lower else b.sub(b.sub(size, 1), i)
+        k = i if lower else size - 1 - i
         column, solved = line(b, matrix, k, 2), line(b, y, k, 1)
-        solved = solved if unit_diagonal else b.div(solved, line(b, column, k, 1))
+        solved = solved if unit_diagonal else solved / line(b, column, k, 1)
         is_pending = (b.greater if lower else b.less)(rows, k)
-        y = b.where(is_pending, b.sub(y, b.mul(column, solved)), y)
+        y = b.where(is_pending, y - column * solved, y)
         return [b.where(b.equal(rows, k), solved, y)]
 
     return b.reshape(repeat(b, size, substitute, [rhs])[0], b.shape(rhs))
@@ -100,8 +100,8 @@ def cholesky(b: Builder, x: Value) -> Value:
 
     def eliminate(b: Builder, k: Value, x: Value) -> list[Value]:
         column = line(b, x, k, 2)
-        column = b.where(b.less(rows, k), 0, b.div(column, b.sqrt(line(b, column, k, 1))))
-        rest = b.sub(x, b.mul(column, b.transpose(column, (0, 2, 1))))
+        column = b.where(b.less(rows, k), 0, column / b.sqrt(line(b, column, k, 1)))
+        rest = x - column * b.transpose(column, (0, 2, 1))
         return [b.where(b.equal(columns, k), column, b.where(b.less(columns, k), x, rest))]
 
     return repeat(b, b.dim(x, 1), eliminate, [x])[0]

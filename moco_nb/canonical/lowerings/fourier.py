@@ -26,8 +26,8 @@ _MOST_ROOTS = 2**22
 
 def multiply(b: Builder, x: Pair, y: Pair) -> Pair:
     return (
-        b.sub(b.mul(x[0], y[0]), b.mul(x[1], y[1])),
-        b.add(b.mul(x[0], y[1]), b.mul(x[1], y[0])),
+        x[0] * y[0] - x[1] * y[1],
+        x[0] * y[1] + x[1] * y[0],
     )
 
 
@@ -36,7 +36,7 @@ def fitted(b: Builder, x: Value, length: Size, axis: int = -1) -> Value:
     if x.shape[axis] == length:
         return x
     sizes, pads = b.dims(x), list[tuple[Size, Size]]([(0, 0)] * x.rank)
-    pads[axis] = 0, b.maximum(b.sub(length, sizes[axis]), 0)
+    pads[axis] = 0, b.maximum(length - sizes[axis], 0)
     sizes[axis] = length
     return b.reshape(b.slice_axis(b.pad(x, pads), axis, 0, length), sizes)
 
@@ -49,8 +49,8 @@ def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype
         turns = np.outer(np.arange(rows), np.arange(columns)) % length * (sign / length)
         cos, sin = (f(2 * np.pi * turns).round(15) for f in (np.cos, np.sin))
         return b.const(cos, dtype), b.const(sin, dtype)
-    steps = b.floor_mod(b.mul(b.unsqueeze(counting(b, rows), [1]), counting(b, columns)), length)
-    angles = b.mul(b.cast(steps, dtype), b.div(sign * 2 * math.pi, b.cast(length, dtype)))
+    steps = b.floor_mod(b.unsqueeze(counting(b, rows), [1]) * counting(b, columns), length)
+    angles = b.cast(steps, dtype) * (sign * 2 * math.pi / b.cast(length, dtype))
     return b.cos(angles), b.sin(angles)
 
 
@@ -83,11 +83,11 @@ def _transform(
             return real, imag
     cos, sin = _roots(b, length, bins, length, sign, real.dtype)
     if residue and sin.const and imag is None and real.dtype == "float32":
-        sin = b.add(sin, residue(sin.static_dim(0), sin.static_dim(1)))
+        sin = sin + residue(sin.static_dim(0), sin.static_dim(1))
     result = b.matmul(real, cos), b.matmul(real, sin)
     if imag is None:
         return result
-    return b.sub(result[0], b.matmul(imag, sin)), b.add(result[1], b.matmul(imag, cos))
+    return result[0] - b.matmul(imag, sin), result[1] + b.matmul(imag, cos)
 
 
 def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) -> Value:
@@ -96,9 +96,9 @@ def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) 
     Where a signal lacks a frequency, an FFT leaves rounding noise, and models divide by that or
     take its logarithm. A product with symmetric tables often cancels exactly instead.
     """
-    sizes = b.add(b.abs(real), b.abs(imag)) if imag else b.abs(real)
+    sizes = b.abs(real) + b.abs(imag) if imag else b.abs(real)
     share = 2.0**-61 if bins.dtype == "float64" else 2.0**-32
-    floored = b.add(bins, b.mul(b.reduce_sum(sizes, [-1], True), share))
+    floored = bins + b.reduce_sum(sizes, [-1], True) * share
     b.nodes[-1].note = NOISE_FLOOR
     return floored
 
@@ -113,18 +113,18 @@ def dft(
 ) -> Pair:
     """As numpy's fft and ifft. `one_sided` keeps the first n // 2 + 1 bins."""
     length = b.dim(real, -1)
-    bins = b.size(b.add(b.floor_div(length, 2), 1)) if one_sided else length
+    bins = b.size(b.floor_div(length, 2) + 1) if one_sided else length
     spectrum = _transform(b, real, imag, 1 if inverse else -1, bins, None if inverse else residue)
     if not inverse:
         return _with_noise_floor(b, spectrum[0], real, imag), spectrum[1]
     count = b.cast(length, real.dtype)
-    return b.div(spectrum[0], count), b.div(spectrum[1], count)
+    return spectrum[0] / count, spectrum[1] / count
 
 
 def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Value:
     """As numpy's irfft."""
-    twice = b.mul(counting(b, length), 2)
+    twice = counting(b, length) * 2
     is_alone = b.logical_or(b.equal(twice, 0), b.equal(twice, length))
     weights = b.where(is_alone, 1, b.where(b.less(twice, length), 2, 0))
-    real, imag = (b.mul(fitted(b, x, length), b.cast(weights, x.dtype)) for x in (real, imag))
+    real, imag = (fitted(b, x, length) * b.cast(weights, x.dtype) for x in (real, imag))
     return dft(b, real, imag, inverse=True)[0]

@@ -21,7 +21,7 @@ def on_axis(b: Builder, axis: Value, rank: int, build: Callable[[Builder, int], 
 
     def fits(axis: int) -> bool:
         try:
-            build(b.child(), axis)
+            b.child().build(build, axis)
         except InvalidModel:
             return False
         return True

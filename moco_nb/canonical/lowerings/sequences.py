@@ -26,12 +26,12 @@ def scan(
 
     def shifted(b: Builder, y: Value, distance: Value) -> Value:
         sources = (b.add if reverse else b.sub)(positions, distance)
-        inside = b.minimum(b.maximum(sources, 0), b.sub(size, 1))
+        inside = b.minimum(b.maximum(sources, 0), size - 1)
         is_inside = b.along(b.equal(sources, inside), axis, y.rank)
         return b.where(is_inside, b.gather(y, inside, axis), neutral)
 
     def double(b: Builder, _: Value | None, distance: Value, y: Value) -> list[Value]:
-        return [b.mul(distance, 2), combine(b, y, shifted(b, y, distance))]
+        return [distance * 2, combine(b, y, shifted(b, y, distance))]
 
     state = [b.const(1), shifted(b, x, b.const(1)) if exclusive else x]
     if not isinstance(size, int):
@@ -45,7 +45,7 @@ def scan(
 def cumprod(
     b: Builder, x: Value, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    return scan(b, x, axis, lambda b, x, y: b.mul(x, y), 1, exclusive, reverse)
+    return scan(b, x, axis, lambda b, x, y: x * y, 1, exclusive, reverse)
 
 
 def reverse_sequence(
@@ -55,7 +55,7 @@ def reverse_sequence(
     front = [normal_axis(batch_axis, x.rank), normal_axis(time_axis, x.rank)]
     perm = front + [axis for axis in range(x.rank) if axis not in front]
     steps = counting(b, b.dim(x, time_axis))
-    mirrored = b.sub(b.unsqueeze(b.sub(b.cast(lengths, "int32"), 1), [1]), steps)
+    mirrored = b.unsqueeze(b.cast(lengths, "int32") - 1, [1]) - steps
     y = b.gather(b.transpose(x, perm), b.where(b.less(mirrored, 0), steps, mirrored), 1, 1)
     return b.transpose(y, map(perm.index, range(x.rank)))
 
@@ -82,9 +82,9 @@ def _first_occurrences(b: Builder, x: Value) -> Value:
         return b.argmax(b.cast(same, "int32"), 1)
     ranked, order = b.top_k(b.cast(x, "int32") if x.dtype == "bool" else x, b.dim(x, 0))
     places = counting(b, b.dim(x, 0))
-    before = b.gather(ranked, b.maximum(b.sub(places, 1), 0))
+    before = b.gather(ranked, b.maximum(places - 1, 0))
     starts_run = b.logical_or(b.equal(places, 0), b.not_equal(ranked, before))
-    run = b.sub(b.cumsum(b.cast(starts_run, "int32"), 0), 1)
+    run = b.cumsum(b.cast(starts_run, "int32"), 0) - 1
     leaders = b.gather(order, b.gather(true_positions(b, starts_run), run))
     return b.scatter_nd(places, b.unsqueeze(order, [1]), leaders)
 

@@ -13,9 +13,9 @@ from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
 from moco_nb.formats.onnx import ATTRIBUTE_TYPES, DTYPES
 from moco_nb.formats.onnx.tensors import Tensors
 from moco_nb.ir import Constant, Graph, Node, TensorType, Value, dims
-from moco_nb.ir.graph import NO_ATTRS
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.order import in_order
-from moco_nb.ir.text import UniqueNames
 from moco_nb.ir.types import UNKNOWN
 
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _TENSORS = range(1, 10)
@@ -77,7 +77,7 @@ class _Frame(NamedTuple):
     """What the nodes of the model, or of one call of a function, share."""
 
     opsets: Mapping[str, int]
-    attrs: Mapping[str, Any] = NO_ATTRS
+    attrs: Mapping[str, Any] = EMPTY
     prefix: str | None = ""
     """Put before every name. None leaves nodes and values without names."""
     depth: int = 0

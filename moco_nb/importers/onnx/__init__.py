@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 import moco_nb.dialects.onnx.lower  # noqa: F401  (registers the lowerings)
 from moco_nb.dialects.onnx.reader import Reader, opsets_of, text
 from moco_nb.errors import InvalidModel, Unsupported, UsageError
+from moco_nb.formats import state
 from moco_nb.formats.onnx import NEWEST_OPSET, SCHEMA, WEIGHTS_ROUTE
 from moco_nb.formats.onnx.tensors import Tensors
 from moco_nb.formats.wire import Detached
 from moco_nb.importers.onnx.branches import settle_branches
-from moco_nb.importers.source import Source
-from moco_nb.importers.state import with_onnx_state
-from moco_nb.ir import Graph
-from moco_nb.options import Selection
+from moco_nb.importers.state import with_recorded_state
+from moco_nb.ir import Array, Graph
+from moco_nb.ir.names import bare
+from moco_nb.ir.provenance import Extras, Provenance, Selection, Source
 
 
 def read(source: Source, selection: Selection) -> Graph:
-    if selection.signature is not None or selection.tags:
+    if selection.signature not in (None, "*") or selection.tags:
         raise UsageError("An ONNX model has no signatures or tags to choose from.")
     assert source.data is not None
     try:
         detached = Detached(source.data, WEIGHTS_ROUTE)
         model = SCHEMA.parse("ModelProto", detached.message)
         opsets = _opsets(model)
-        cuts = {spelling for cut in selection.cuts for spelling in (cut, cut.removesuffix(":0"))}
+        cuts = {spelling for cut in selection.cuts for spelling in (cut, bare(cut))}
         tensors = Tensors(detached.payload, source.path, source.files)
         graph = Reader(tensors, model.functions, cuts).model(model.graph, opsets)
     except InvalidModel as error:
@@ -33,9 +37,17 @@ def read(source: Source, selection: Selection) -> Graph:
     outputs = dict(zip(graph.output_names, graph.outputs))
     properties = {text(entry.key): text(entry.value) for entry in model.metadata_props}
     graph = graph.replace(outputs=outputs.values(), output_names=outputs)
-    notes = settle_branches(graph, selection)
-    metadata = {"format": "onnx", "opsets": opsets, "onnx_properties": properties, "notes": notes}
-    return with_onnx_state(graph.replace(metadata=metadata))
+    notes = tuple(settle_branches(graph, selection))
+    # The description of the state leaves the properties, so that it is never copied when stale.
+    if (described := properties.pop(state.KEY, None)) is not None:
+        graph = with_recorded_state(graph, state.decode(described), partial(_weight, graph))
+    extras = Extras(onnx_properties=properties)
+    return graph.replace(provenance=Provenance("onnx", extras=extras, notes=notes))
+
+
+def _weight(graph: Graph, name: str) -> Array | None:
+    value = graph.values.get(name)
+    return np.ascontiguousarray(value.array) if value and value.const else None
 
 
 def _opsets(model: Any) -> dict[str, int]:

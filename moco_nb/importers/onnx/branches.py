@@ -14,7 +14,7 @@ from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import InvalidModel
 from moco_nb.importers.selection import select
 from moco_nb.ir import Graph, Node
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Selection
 
 _MOST_TRIED = 32
 

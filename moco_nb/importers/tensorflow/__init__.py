@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.formats.tensorflow import graphs
-from moco_nb.importers.source import Source
+from moco_nb.importers.source import read_file
 from moco_nb.importers.tensorflow.program import Program, to_graph
 from moco_nb.ir import Graph
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Provenance, Selection, Source
 
 
 def read(source: Source, selection: Selection) -> Graph:
@@ -17,14 +18,16 @@ def read(source: Source, selection: Selection) -> Graph:
 
 
 def _program(source: Source, selection: Selection) -> Program:
-    data, path = source.data, source.path
+    data, path, read = source.data, source.path, partial(read_file, source)
     if data is None and path:
         path = _saved_model_file(path)
-        data = source.read(path)
+        data = read(path)
     if data is None:
         from moco_nb.importers.tensorflow.live import trace
 
-        return source.keep_trace(trace(source.live, selection)).program("function")
+        traced = trace(source.live, selection)
+        source.traces[traced.signature] = traced
+        return traced.program("function")
     try:
         kind, message, payload = graphs.parse(data)
     except InvalidModel as error:
@@ -32,15 +35,15 @@ def _program(source: Source, selection: Selection) -> Program:
     if kind == "GraphDef":
         if not message.node:
             raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
-        if selection.signature or selection.tags:
+        if selection.signature not in (None, "*") or selection.tags:
             raise UsageError("A GraphDef has no signatures or tags; use inputs= and outputs=.")
-        return Program(message, payload, {"format": "graphdef"})
+        return Program(message, payload, Provenance("graphdef"))
     from moco_nb.importers.tensorflow import saved_model
 
     if kind == "MetaGraphDef":
-        return saved_model.from_meta_graph(message, payload, path, source.read, selection)
+        return saved_model.from_meta_graph(message, payload, path, read, selection)
     folder = path and path.parent
-    program = saved_model.from_saved_model(message, payload, folder, source.read, selection)
+    program = saved_model.from_saved_model(message, payload, folder, read, selection)
     return program._replace(name=path.parent.name if path else "")
 
 

@@ -21,7 +21,7 @@ from moco_nb.importers.tensorflow.definitions import (
 )
 from moco_nb.importers.tensorflow.scopes import CALLS
 from moco_nb.ir import Array, Constant, Graph, Node, Value
-from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.types import UNKNOWN
 
 Weights: TypeAlias = Mapping[str, Callable[[], Array]]
@@ -141,7 +141,7 @@ class GraphBuilder:
 
     def _region(self, body: Body, arguments: Sequence[Value], caller: str) -> Graph:
         outer, self.nodes = self.nodes, []
-        names = (tensor_name(name.removesuffix(":0"), index) for name, index in body.parameters)
+        names = (tensor_name(bare(name), index) for name, index in body.parameters)
         parameters = [Value(UNKNOWN, name) for name in names]
         self._flows.update(p for p, given in zip(parameters, arguments) if given in self._flows)
         self._depth += 1

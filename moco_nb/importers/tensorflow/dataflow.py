@@ -13,7 +13,7 @@ from moco_nb.importers.tensorflow.definitions import (
     check_nesting,
     ordered,
 )
-from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.names import UniqueNames
 
 Definitions: TypeAlias = dict[str, Definition]
 Guard: TypeAlias = frozenset[tuple[Tensor, int]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,8 +19,9 @@ from moco_nb.importers.tensorflow.program import Program
 from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.ir import Array, TensorType
 from moco_nb.ir.dims import plain_shape
-from moco_nb.ir.text import UniqueNames
-from moco_nb.options import Selection
+from moco_nb.ir.model import DEFAULT_SIGNATURE, no_such_signature
+from moco_nb.ir.names import UniqueNames, bare
+from moco_nb.ir.provenance import Provenance, Selection
 
 
 class Traced:
@@ -34,9 +35,12 @@ class Traced:
         """In the model's own order, each with its position among the function's."""
         graph = function.graph
         unique = UniqueNames([*inputs, *(op.name for op in graph.get_operations())])
+        self.signature: str | None = None
+        self.signatures: tuple[str, ...] = ()
+        """The keys of its module's signatures, of which `signature` is its own."""
         self.siblings: list[Any] = []
         """The other concrete functions of its module, which may update the same variables."""
-        self.variables = {unique.claim(v.name.removesuffix(":0")): v for v in function.variables}
+        self.variables = {unique.claim(bare(v.name)): v for v in function.variables}
         self.values = {name: variable.read_value() for name, variable in self.variables.items()}
         """What each variable held when traced. TensorFlow copies one only when it is written to."""
 
@@ -89,7 +93,7 @@ class Traced:
         return Program(
             message,
             payload,
-            {"format": format_name},
+            Provenance(format_name, signature=self.signature, signatures=self.signatures),
             {name: _described(graph.inputs[position]) for name, position in self.inputs.items()},
             {name: graph.outputs[position].name for name, position in self.outputs.items()},
             weights,
@@ -178,30 +182,38 @@ def _methods(module: Any) -> dict[str, Any]:
     }
 
 
-def _entry_points(module: Any) -> list[Any]:
+def _signatures(module: Any) -> dict[str, Any]:
     """Its signatures, or else the functions that could be: those whose arguments are declared."""
-    if signatures := getattr(module, "signatures", {}):
-        return list(signatures.values())
-    functions = []
-    for method in _methods(module).values():
-        if method.input_signature is not None or not inspect.signature(method).parameters:
-            with suppress(UsageError):  # what cannot be traced cannot run either
-                functions.append(concrete_function(method))
-    return functions
+    return dict(getattr(module, "signatures", {})) or {
+        name: method
+        for name, method in _methods(module).items()
+        if method.input_signature is not None or not inspect.signature(method).parameters
+    }
 
 
-def _function_of(module: Any, signature: str | None) -> Any:
+def _traceable(functions: Iterable[Any]) -> Iterator[Any]:
+    for function in functions:
+        with suppress(UsageError):  # What cannot be traced cannot run either.
+            yield _concrete(function, Selection())
+
+
+def _function_of(module: Any, asked: str | None) -> tuple[str, Any]:
+    """The name and the function of the signature or method that is asked for."""
     functions = dict(getattr(module, "signatures", {}))
-    functions |= {} if signature in functions else _methods(module)
-    defaults = ["serving_default", "__call__", *(functions if len(functions) == 1 else ())]
-    for name in [signature] if signature else defaults:
+    functions |= {} if asked in functions else _methods(module)
+    if asked is not None and asked != "*":
+        if asked not in functions:
+            raise no_such_signature(asked, sorted(functions))
+        return asked, functions[asked]
+    fallbacks = functions if len(functions) == 1 else _signatures(module) if asked else ()
+    for name in (DEFAULT_SIGNATURE, "__call__", *fallbacks):
         if name in functions:
-            return functions[name]
-    if signature is None and callable(module):
-        return tf.function(module.__call__)
+            return name, functions[name]
+    if callable(module):
+        return "__call__", tf.function(module.__call__)
     if not functions:
         raise UsageError(f"Cannot load a {type(module).__name__}: it has no tf.function.")
-    raise UsageError(f"Choose one of {sorted(functions)} with signature=.")
+    raise UsageError(f"Choose among {sorted(functions)} with signature=, or take all with '*'.")
 
 
 def _concrete(function: Any, selection: Selection) -> Any:
@@ -228,9 +240,8 @@ def _called(function: Any) -> Any:
 def trace(live: Any, selection: Selection) -> Traced:
     """From a tf.function, a concrete function, or a module that has one."""
     is_function = hasattr(live, "get_concrete_function") or hasattr(live, "captured_inputs")
-    function = _concrete(
-        live if is_function else _function_of(live, selection.signature), selection
-    )
+    key, function = (None, live) if is_function else _function_of(live, selection.signature)
+    function = _concrete(function, selection)
     if not function._attrs.keys().isdisjoint(MARKERS):
         function = _called(function)
     parts = tf.nest.flatten([function.structured_input_signature, function.structured_outputs])
@@ -245,8 +256,11 @@ def trace(live: Any, selection: Selection) -> Traced:
     names = [unique.claim(spec.name or x.op.name) for spec, x in zip(specs, placeholders)]
     inputs = {name: i for i, name in enumerate(names)}
     traced = Traced(function, inputs, named_positions(function.structured_outputs))
-    if function.variables and not is_function:
-        traced.siblings = [other for other in _entry_points(live) if other is not function]
+    if not is_function:
+        signatures = _signatures(live)
+        traced.signature, traced.signatures = key, tuple(signatures)
+        if function.variables:
+            traced.siblings = [f for f in _traceable(signatures.values()) if f is not function]
     return traced
 
 

@@ -19,8 +19,9 @@ from moco_nb.importers.tensorflow.outputs import default_outputs
 from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.importers.tensorflow.state import Variable, with_explicit_state
 from moco_nb.ir import Graph, TensorType, Value
-from moco_nb.ir.graph import NO_ATTRS
-from moco_nb.options import Selection
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.names import bare
+from moco_nb.ir.provenance import Provenance, Selection
 
 _ONE_USEFUL_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
 
@@ -28,11 +29,11 @@ _ONE_USEFUL_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
 class Program(NamedTuple):
     graph_def: Any
     payload: Payload
-    metadata: Mapping[str, Any]
-    inputs: Mapping[str, tuple[str, TensorType]] = NO_ATTRS
+    provenance: Provenance
+    inputs: Mapping[str, tuple[str, TensorType]] = EMPTY
     """A signature's inputs: for each public name, the tensor and its type."""
     outputs: Mapping[str, str] | None = None
-    weights: Weights = NO_ATTRS
+    weights: Weights = EMPTY
     effects: tuple[str, ...] = ()
     """Nodes that run although no output needs them."""
     name: str = ""
@@ -63,7 +64,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
         outputs,
         name=program.name,
         dialect="tf",
-        metadata=program.metadata,
+        provenance=program.provenance,
     )
     fed = [_find(program, scope, name) for name in selection.inputs or ()]
     nodes = {value: value.name for value in builder.variables} | {
@@ -86,7 +87,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
 def _find(program: Program, scope: Scope, name: str) -> Tensor | None:
     """None for a name that may be inside a function, where it shows only after inlining."""
     public = {**(program.outputs or {}), **{key: t for key, (t, _) in program.inputs.items()}}
-    tensor = public.get(name) or public.get(name.removesuffix(":0")) or name
+    tensor = public.get(name) or public.get(bare(name)) or name
     node, index = parse_tensor(tensor)
     if node in scope.protos:
         if not scope.has_output(node, index):
@@ -108,8 +109,8 @@ def _inputs(program: Program, scope: Scope, selection: Selection) -> dict[Tensor
         if tensor := _find(program, scope, name):
             if tensor not in inputs:
                 inputs[tensor] = Value(_declared_type(program, scope, tensor), tensor_name(*tensor))
-            if name.removesuffix(":0") != inputs[tensor].name.removesuffix(":0"):
-                inputs[tensor].name = name.removesuffix(":0")
+            if bare(name) != bare(inputs[tensor].name):
+                inputs[tensor].name = bare(name)
     for name, asked in (selection.inputs or {}).items():
         tensor = _find(program, scope, name)
         if tensor and asked.shape is None and scope.protos[tensor[0]].input:
@@ -149,7 +150,7 @@ def _outputs(program: Program, scope: Scope, selection: Selection) -> dict[str, 
     public = program.outputs or {}
     outputs, is_complete = {}, selection.outputs is not None
     for name in selection.outputs or ():
-        if (key := name if name in public else name.removesuffix(":0")) in public:
+        if (key := name if name in public else bare(name)) in public:
             outputs[key] = public[key]
         elif tensor := _find(program, scope, name):
             outputs[tensor_name(*tensor)] = tensor_name(*tensor)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moco_nb.errors import InvalidModel, Unsupported, UsageError, suggestion
+from moco_nb.errors import InvalidModel, Unsupported, UsageError
 from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
 from moco_nb.importers.tensorflow.checkpoints import checkpoint_beside
 from moco_nb.importers.tensorflow.definitions import parse_tensor
@@ -15,29 +15,27 @@ from moco_nb.importers.tensorflow.program import Program
 from moco_nb.importers.tensorflow.scopes import CALLS, Library, Scope
 from moco_nb.importers.tensorflow.weights import ReadFile, init_ops, saved_weights
 from moco_nb.ir import TensorType
-from moco_nb.options import Selection
-
-_DEFAULT_SIGNATURE = "serving_default"
+from moco_nb.ir.model import DEFAULT_SIGNATURE, no_such_signature
+from moco_nb.ir.provenance import Provenance, Selection
 
 
 def from_saved_model(
     saved_model: Any, payload: Payload, folder: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
     meta_graph = _tagged(saved_model.meta_graphs, selection.tags)
-    metadata = {"format": "saved_model", "tags": tuple(meta_graph.meta_info_def.tags)}
+    provenance = Provenance("saved_model", tags=tuple(meta_graph.meta_info_def.tags))
     prefix = folder and folder / "variables" / "variables"
-    return _program(meta_graph, payload, prefix, read, selection, metadata)
+    return _program(meta_graph, payload, prefix, read, selection, provenance)
 
 
 def from_meta_graph(
     meta_graph: Any, payload: Payload, path: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
     prefix, notes = checkpoint_beside(path) if path else (None, [])
-    metadata = {"format": "meta_graph", "checkpoint": prefix}
-    program = _program(meta_graph, payload, prefix, read, selection, metadata)
-    if program.weights:
-        program.metadata["notes"].extend(notes)
-    return program
+    provenance = Provenance("meta_graph", checkpoint=prefix)
+    program = _program(meta_graph, payload, prefix, read, selection, provenance)
+    notes = [*program.provenance.notes, *(notes if program.weights else ())]
+    return program._replace(provenance=program.provenance._replace(notes=tuple(notes)))
 
 
 def _tagged(meta_graphs: Sequence[Any], tags: tuple[str, ...] | None) -> Any:
@@ -53,17 +51,19 @@ def _tagged(meta_graphs: Sequence[Any], tags: tuple[str, ...] | None) -> Any:
 
 
 def _signature_key(keys: list[str], selection: Selection) -> str | None:
-    wanted = selection.signature
-    if wanted is None and len(keys) == 1:
+    asked = selection.signature
+    if asked is not None and asked != "*":
+        if asked not in keys:
+            raise no_such_signature(asked, keys)
+        return asked
+    if DEFAULT_SIGNATURE in keys:
+        return DEFAULT_SIGNATURE
+    if len(keys) == 1 or (keys and asked):
         return keys[0]
-    if (wanted or _DEFAULT_SIGNATURE) in keys:
-        return wanted or _DEFAULT_SIGNATURE
-    if wanted is not None:
-        raise UsageError(
-            f"There is no signature {wanted!r}; the model has {keys}.{suggestion(wanted, keys)}"
-        )
     if keys and selection.outputs is None:
-        raise UsageError(f"Choose one of {keys} with signature= (--signature).")
+        raise UsageError(
+            f"Choose among {keys} with signature= (--signature), or take all with '*'."
+        )
     return None
 
 
@@ -73,14 +73,14 @@ def _program(
     prefix: Path | None,
     read: ReadFile,
     selection: Selection,
-    metadata: dict[str, Any],
+    provenance: Provenance,
 ) -> Program:
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
     key = _signature_key(keys, selection)
     scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
     weights, notes = saved_weights(meta_graph, scope, prefix, read)
-    metadata["notes"] = notes
-    program = Program(meta_graph.graph_def, payload, metadata, weights=weights)
+    provenance = provenance._replace(signature=key, signatures=tuple(keys), notes=tuple(notes))
+    program = Program(meta_graph.graph_def, payload, provenance, weights=weights)
     if key is None:
         if meta_graph.HasField("object_graph_def") and selection.outputs is None:
             raise UsageError(
@@ -93,9 +93,6 @@ def _program(
     for name, info in (*inputs, *outputs):
         if not info.name:
             raise Unsupported(f"The signature's {name!r} is a sparse or ragged tensor.")
-    metadata["signature"] = key
-    if selection.signature is None and len(keys) > 1:
-        notes.append(f"This is the signature {key!r} of {keys}; signature= picks another.")
     if weights and len(keys) > 1:
         others = _other_entry_points(meta_graph, scope, keys, key)
         program = program._replace(assigned_elsewhere=assigned_variables(scope, others))

@@ -14,9 +14,9 @@ from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
 from moco_nb.ir import Array, Graph, Node, Shape, TensorType, Value
+from moco_nb.ir.names import UniqueNames
+from moco_nb.ir.provenance import Selection
 from moco_nb.ir.state import State, with_state
-from moco_nb.ir.text import UniqueNames
-from moco_nb.options import Selection
 
 _UPDATES = re.compile(
     r"Assign(Add|Sub)?(VariableOp)?|(Resource)?StridedSliceAssign|(Resource)?CountUpTo"
@@ -168,9 +168,7 @@ def with_explicit_state(
         saved = variables[value].read
         states.append(State(start, last.get(value, start), np.asarray(saved()) if saved else None))
     nodes = {start.name: variables[value].node for value, start in inputs.items()}
-    return with_state(
-        threaded.replace(metadata={**graph.metadata, "variable_nodes": nodes}), states
-    )
+    return with_state(threaded.with_provenance(variable_nodes=nodes), states)
 
 
 def _changing_type(first: Value, variable: Variable) -> TensorType:

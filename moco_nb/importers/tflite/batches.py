@@ -7,7 +7,7 @@ from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.importers.selection import select
 from moco_nb.importers.tflite.tensors import initial_state
 from moco_nb.ir import Graph, TensorType, Value
-from moco_nb.options import Selection
+from moco_nb.ir.provenance import Selection
 
 
 def with_batches_of_state(graph: Graph, selection: Selection) -> Graph:
@@ -27,13 +27,12 @@ def with_batches_of_state(graph: Graph, selection: Selection) -> Graph:
     typed = infer(select(graph, selection))
     outputs, first_state = dict(zip(typed.output_names, typed.outputs)), {}
     for state in states:
-        after = outputs.get(graph.metadata["state"][state.name])
+        after = outputs.get(graph.state[state.name])
         batch = after.shape[0] if after and after.type.shape else None
         _set_batch(state, batch if isinstance(batch, int) else None)
         rows = batch if isinstance(batch, int) else 1
         first_state[state.name] = initial_state(state.type, (rows, state.static_dim(1))).numpy()
-    first_state = graph.metadata["first_state"] | first_state
-    return graph.replace(metadata={**graph.metadata, "first_state": first_state})
+    return graph.replace(first_state={**graph.first_state, **first_state})
 
 
 def _set_batch(state: Value, batch: int | None) -> None:

@@ -26,7 +26,7 @@ class Operator(NamedTuple):
     intermediates: tuple[int, ...]
 
 
-class Model:
+class ModelFile:
     def __init__(self, data: memoryview) -> None:
         self.format = "circle" if bytes(data[4:8]) == b"CIR0" else "tflite"
         self.file = Flatbuffer(data, schema(self.format))

@@ -12,10 +12,10 @@ from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_reader import Table
 from moco_nb.importers.tflite.tensors import tensor_type
 from moco_nb.ir import Node, Quantization, TensorType, Value
-from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.names import UniqueNames
 from moco_nb.targets.tflite.quantized.kernels import SELECTING
 
-_UNIT = Quantization((1.0,), (0,))
+_UNIT = Quantization(1.0, 0)
 
 
 def saturating(node: Node, tensors: Sequence[Table], names: UniqueNames) -> list[Node]:

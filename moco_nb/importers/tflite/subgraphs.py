@@ -11,13 +11,13 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import damaged
-from moco_nb.importers.tflite.model import Model, Operator
+from moco_nb.importers.tflite.model import ModelFile, Operator
 from moco_nb.importers.tflite.sub_byte import saturating
 from moco_nb.importers.tflite.tensors import constant, entry, initial_state, tensor_type
 from moco_nb.importers.tflite.variables import Call, Variables
 from moco_nb.ir import Array, Graph, Node, TensorType, Value
+from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.state import State, with_state
-from moco_nb.ir.text import UniqueNames
 
 Keys = Sequence[tuple[str, int]]
 """A signature's names, each with its tensor's index."""
@@ -26,7 +26,7 @@ Keys = Sequence[tuple[str, int]]
 class Subgraphs:
     """Builds each region once, however many nodes use it."""
 
-    def __init__(self, model: Model, resized: bool) -> None:
+    def __init__(self, model: ModelFile, resized: bool) -> None:
         self.model = model
         self.resized = resized
         """Whether the user gave input shapes, which makes every inner shape stale."""
@@ -70,7 +70,7 @@ class SubgraphReader:
         self._subgraphs, self._model = subgraphs, subgraphs.model
         self._subgraph = self._model.subgraph(index)
         self._tensors, self._operators = self._subgraph["tensors"], self._model.operators[index]
-        self._named_inputs = {name.removesuffix(":0") for name in named_inputs}
+        self._named_inputs = {bare(name) for name in named_inputs}
         self._call, self._is_initialiser = call, False
         self._handles = subgraphs.variables.accesses(
             index, dict(call.handles if call else ())
@@ -154,10 +154,10 @@ class SubgraphReader:
             for key, (start, _) in self._starts.items()
             if start not in self._inputs
         }
-        return with_state(graph.replace(metadata={"runtime_state": inside}), states)
+        return with_state(graph.with_provenance(runtime_state=inside), states)
 
     def _is_named(self, name: str) -> bool:
-        return name.removesuffix(":0") in self._named_inputs
+        return bare(name) in self._named_inputs
 
     def _name(self, index: int, name: str | None = None) -> str:
         return self._names.claim(name or self._tensors[index]["name"] or f"tensor_{index}")

@@ -106,7 +106,7 @@ def initial_state(type_: TensorType, shape: tuple[int, ...]) -> Constant:
     if min(shape, default=0) < 0 or type_.dtype in OPAQUE or len(shape) > limits.RANK:
         raise damaged(f"a variable tensor is {type_.dtype}{list(shape)}")
     _check_unheld_size(shape)
-    zero = type_.quantization.zero_points[0] if type_.quantization else 0
+    zero = type_.quantization.zero_point if type_.quantization else 0
     return Constant.of(np.broadcast_to(np.array(zero).astype(numpy_dtype(type_.dtype)), shape))
 
 

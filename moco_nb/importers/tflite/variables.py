@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moco_nb import limits
 from moco_nb.formats.flatbuffer_reader import damaged
-from moco_nb.importers.tflite.model import Model, Operator
+from moco_nb.importers.tflite.model import ModelFile, Operator
 
 Handles = Mapping[int, str]
 
@@ -52,7 +52,7 @@ def _handle_arguments(operator: Operator, handles: Handles) -> dict[int, str]:
 
 
 class Variables:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelFile) -> None:
         self._model = model
         self._found: dict[tuple[object, ...], Accesses] = {}
         self._depth = 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.windows import to_channels_first, to_channels_last
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.graph import IoPerms
 from moco_nb.passes.layout.axes import SPATIAL, axis_map, data_inputs
 from moco_nb.passes.movement import Perm, inverse
 from moco_nb.rewrite import GraphPass, Log
@@ -45,16 +46,16 @@ def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
     axes, b = _channel_axes(graph), Builder("io_layout")
     input_axes = {value.name: axes.get(value) for value in graph.inputs}
     output_axes = {name: axes.get(value) for name, value in zip(graph.output_names, graph.outputs)}
-    for name, after in graph.metadata.get("state", {}).items():
+    for name, after in graph.state.items():
         # One is fed to the other, so both change or neither does.
         input_axes[name] = output_axes[after] = input_axes[name] or output_axes[after]
     unwanted = 1 if channels_last else 3
     perm = to_channels_last(4) if channels_last else to_channels_first(4)
-    changed: dict[str, dict[str, Perm]] = {"inputs": {}, "outputs": {}}
+    input_perms, output_perms = dict[str, Perm](), dict[str, Perm]()
     restored: dict[Value, Value] = {}
     for value in graph.inputs:
         if input_axes[value.name] == unwanted:
-            changed["inputs"][value.name] = perm
+            input_perms[value.name] = perm
             moved = b.input(value.name, Builder().transpose(value, perm).type)
             restored[value] = b.transpose(moved, inverse(perm))
         else:
@@ -65,18 +66,22 @@ def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
     outputs = [restored.get(value, value) for value in graph.outputs]
     for i, name in enumerate(graph.output_names):
         if output_axes[name] == unwanted:
-            changed["outputs"][name] = perm
+            output_perms[name] = perm
             outputs[i] = b.transpose(outputs[i], perm)
-    names = ", ".join(map(repr, [*changed["inputs"], *changed["outputs"]]))
+    names = ", ".join(map(repr, [*input_perms, *output_perms]))
     layout = "NHWC" if channels_last else "NCHW"
     log.notes.append(f"Now {layout}: {names}." if names else f"No image had to become {layout}.")
-    metadata = {**graph.metadata, "io_perms": changed}
-    if first_state := metadata.get("first_state"):
-        metadata["first_state"] = {
-            name: first.transpose(perm) if name in changed["inputs"] else first
-            for name, first in first_state.items()
-        }
-    return graph.replace(inputs=b.inputs, nodes=b.nodes, outputs=outputs, metadata=metadata)
+    first_state = {
+        name: first.transpose(perm) if name in input_perms else first
+        for name, first in graph.first_state.items()
+    }
+    return graph.replace(
+        inputs=b.inputs,
+        nodes=b.nodes,
+        outputs=outputs,
+        io_perms=IoPerms(input_perms, output_perms),
+        first_state=first_state,
+    )
 
 
 def _reason(graph: Graph, node: Node, ends: set[Value]) -> str:

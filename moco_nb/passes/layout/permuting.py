@@ -11,7 +11,6 @@ from moco_nb.passes.layout.axes import SPATIAL, axis_map, kept_axes
 from moco_nb.passes.layout.choice import choose_orders, output_perm
 from moco_nb.passes.movement import Perm, compose, inverse
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo
 
 
 def _moved(m: Match, value: Value, perm: Perm) -> Value:
@@ -40,7 +39,7 @@ def adopt_layout(channels_last: bool) -> RulePass:
         perm = (to_channels_last if channels_last else to_channels_first)(m.output.rank)
         images = m.inputs[: 2 if m.node.op.family == "convolution" else 1]
         moved = [_moved(m, value, perm) for value in images]
-        return _moved_back(m, (redo(m.b, m.node, *moved, channels_last=channels_last),), perm)
+        return _moved_back(m, (m.redo(*moved, channels_last=channels_last),), perm)
 
     return adopt
 
@@ -54,7 +53,7 @@ def _permuted_attrs(m: Match, perm: Perm) -> dict[str, Any]:
     if "steps" in attrs:
         attrs["steps"] = compose(attrs["steps"], perm)
     if (quantization := attrs.get("quantization")) and quantization.axis is not None:
-        attrs["quantization"] = quantization._replace(axis=perm.index(quantization.axis))
+        attrs["quantization"] = quantization.replace(axis=perm.index(quantization.axis))
     return attrs
 
 

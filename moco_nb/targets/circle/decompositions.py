@@ -18,7 +18,7 @@ from moco_nb.targets.tflite.convolution import (
     window_of,
 )
 from moco_nb.targets.tflite.elementwise import built_in
-from moco_nb.targets.tflite.kernels import again, on_middle_axis
+from moco_nb.targets.tflite.kernels import on_middle_axis
 
 _HIGHEST_RANK = 4
 
@@ -46,9 +46,9 @@ def gather_computed_mirror(m: Match) -> Replacement:
     amounts, repeats_edge = b.elements(pads), int(mode == "symmetric")
     for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2])):
         size = b.dim(x, axis)
-        at = b.range(b.neg(before), b.add(size, after))
-        at = b.maximum(at, b.sub(-repeats_edge, at))
-        x = b.gather(x, b.minimum(at, b.sub(b.add(b.mul(size, 2), repeats_edge - 2), at)), axis)
+        at = b.range(-before, size + after)
+        at = b.maximum(at, -repeats_edge - at)
+        x = b.gather(x, b.minimum(at, size * 2 + (repeats_edge - 2) - at), axis)
     return [x]
 
 
@@ -108,7 +108,7 @@ def pad_input_as_large_as_kernel(m: Match) -> Replacement:
     if (2, 1) not in zip(window.kernel, window.strides):
         return None
     padded = b.pad(x, [(0, 0), *b.window_pads(x, window, padding, True), (0, 0)])
-    return again(m, padded, *others, padding=zeros)
+    return m.redo(padded, *others, padding=zeros)
 
 
 @legalize.rule(ops.TransposedConv)
@@ -135,7 +135,7 @@ def reciprocal_root(m: Match) -> Replacement:
 @legalize.rule(ops.ReduceMin)
 def least(m: Match) -> Replacement:
     b, (x,) = m.b, m.inputs
-    return b.neg(b.apply(ops.ReduceMax, b.neg(x), **m.attrs)) if x.dtype == "float32" else None
+    return -b.apply(ops.ReduceMax, b.neg(x), **m.attrs) if x.dtype == "float32" else None
 
 
 @legalize.rule(ops.UpdateSlice)
@@ -153,7 +153,7 @@ def update_row(m: Match) -> Replacement:
 def multiply_at_lower_rank(m: Match) -> Replacement:
     if m.output.rank <= _HIGHEST_RANK:
         return None
-    return at_lower_rank(m.b, partial(again, m), m.inputs, m.output.shape, _HIGHEST_RANK, 2)
+    return at_lower_rank(m.b, m.redo, m.inputs, m.output.shape, _HIGHEST_RANK, 2)
 
 
 @legalize.rule(ops.BroadcastTo)
@@ -182,7 +182,7 @@ def gather_computed_slice(m: Match) -> Replacement:
         if isinstance(start, Value) or isinstance(stop, Value):
             size, shift = b.dim(x, axis), -(step < 0)
             bounds = (b.wrap_indices(b.const(bound), size) for bound in (start, stop))
-            first, last = (b.minimum(b.maximum(n, shift), b.add(size, shift)) for n in bounds)
+            first, last = (b.minimum(b.maximum(n, shift), size + shift) for n in bounds)
             x = b.gather(x, b.range(first, last, step), axis)
         elif (start, stop, step) != (0, END, 1):
             x = b.slice_axis(x, axis, start, stop, step)
@@ -227,9 +227,9 @@ def reduce_in_place(m: Match) -> Replacement:
         return None  # a mean of truncated means would differ; it becomes a sum first
     if x.rank > _HIGHEST_RANK:
         for axis in axes:
-            x = on_middle_axis(b, x, axis, partial(again, m, axes=(1,), keepdims=True))
+            x = on_middle_axis(b, x, axis, partial(m.redo, axes=(1,), keepdims=True))
     elif x.rank == _HIGHEST_RANK and not m.attrs["keepdims"] and axes != (1, 2):
-        x = again(m, x, keepdims=True)
+        x = m.redo(x, keepdims=True)
     else:
         return None
     return x if m.attrs["keepdims"] else b.squeeze(x, axes)

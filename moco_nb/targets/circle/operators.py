@@ -55,10 +55,10 @@ def dequantize_channels(m: Match) -> Replacement:
         return None
     scales, zero_points = parameters(x.type.quantization, x.rank)
     if x.const:
-        steps = dequantized(m, Value.constant(x.const, x.name, Quantization((1.0,), (0,))))
+        steps = dequantized(m, Value.constant(x.const, x.name, Quantization(1.0, 0)))
     else:
         steps = b.cast(x, "float32")
-    return b.mul(b.sub(steps, zero_points) if zero_points.any() else steps, scales)
+    return (steps - zero_points if zero_points.any() else steps) * scales
 
 
 @fit_operators.rule(tfl["QUANTIZE"])
@@ -186,14 +186,15 @@ def slice_integers(m: Match) -> Replacement:
 @fit_operators.rule(tfl["MAXIMUM"], tfl["FLOOR_MOD"], tfl["SELECT_V2"])
 def integer_arithmetic(m: Match) -> Replacement:
     """Sums that overflow on the way wrap back."""
-    b, (*condition, x, y) = m.b, m.inputs
+    operands: tuple[Value, ...] = m.inputs
+    b, (*condition, x, y) = m.b, operands
     if condition and x.dtype in ("int32", "int64"):
-        return b.add(y, b.mul(b.cast(condition[0], x.dtype), b.sub(x, y)))
+        return y + b.cast(condition[0], x.dtype) * (x - y)
     if x.dtype != "int32":
         return None
     if m.node.op.name == "MAXIMUM":
-        return b.sub(b.add(x, y), b.minimum(x, y))
-    return b.sub(x, b.mul(b.floor_div(x, y), y))
+        return x + y - b.minimum(x, y)
+    return x - b.floor_div(x, y) * y
 
 
 @fit_operators.rule(

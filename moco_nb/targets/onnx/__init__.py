@@ -31,7 +31,7 @@ for _module in (
 
 
 class OnnxLegalizer(Legalizer):
-    """The graph that it gives has the opset in `metadata["opset"]`."""
+    """The graph that it gives has the opset that it chose."""
 
     def __init__(self, opset: int | None, is_dynamic: bool) -> None:
         super().__init__("legalize", "Turns Canonical ops into ONNX's.", "onnx")
@@ -54,8 +54,7 @@ class OnnxLegalizer(Legalizer):
             if (needed := _opset_for(neediest)) > DEFAULT_OPSET:
                 self._target = self._target._replace(opset=needed)
                 log.notes.append(f"The opset is {needed}, which {neediest.name!r} needs.")
-        metadata = {**graph.metadata, "opset": self._target.opset}
-        return super().run(graph, log).replace(metadata=metadata)
+        return super().run(graph, log).replace(opset=self._target.opset)
 
 
 _CONVERSIONS = ops.Quantize, ops.Dequantize

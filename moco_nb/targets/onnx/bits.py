@@ -52,7 +52,7 @@ def shift(t: Site, x: Value, count: Value) -> Replacement:
 
     if t.op is ops.ShiftLeft or x.dtype in UNSIGNED:
         return shifted(x)
-    return b.where(b.less(x, 0), b.sub(-1, shifted(b.sub(-1, x))), shifted(x))
+    return b.where(b.less(x, 0), -1 - shifted(-1 - x), shifted(x))
 
 
 @writes(ops.Bitcast)

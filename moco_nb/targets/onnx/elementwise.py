@@ -82,7 +82,7 @@ def floor_division(t: Site, x: Value, y: Value) -> Replacement:
         return None
     b = t.b
     is_above = b.not_equal(b.floor_mod(x, y), b.trunc_mod(x, y))
-    return b.sub(b.trunc_div(x, y), b.cast(is_above, x.dtype))
+    return b.trunc_div(x, y) - b.cast(is_above, x.dtype)
 
 
 @writes(ops.FloorMod)
@@ -94,7 +94,7 @@ def floor_remainder(t: Site, x: Value, y: Value) -> Replacement:
 def truncated_remainder(t: Site, x: Value, y: Value) -> Replacement:
     if x.dtype in FLOATS:
         return t.become("Mod", x, y, fmod=1)
-    return t.b.sub(x, t.b.mul(t.b.trunc_div(x, y), y))  # fmod=1 rounds int64 through a double
+    return x - t.b.trunc_div(x, y) * y  # fmod=1 rounds int64 through a double
 
 
 @writes(ops.IsNan, ops.IsInf)
@@ -138,10 +138,10 @@ def gelu(t: Site, x: Value, *, approximate: bool) -> Replacement:
     if t.opset >= 20:
         return t.become("Gelu", x, approximate="tanh" if approximate else "none")
     if approximate:
-        gate = b.tanh(b.mul(b.add(x, b.mul(b.pow(x, 3), GELU_CUBIC)), GELU_TANH_SCALE))
+        gate = b.tanh((x + b.pow(x, 3) * GELU_CUBIC) * GELU_TANH_SCALE)
     else:
-        gate = b.erf(b.div(x, math.sqrt(2)))
-    return b.mul(b.mul(x, 0.5), b.add(gate, 1))
+        gate = b.erf(x / math.sqrt(2))
+    return x * 0.5 * (gate + 1)
 
 
 @writes(ops.ReduceMean, ops.ReduceMax)

@@ -16,12 +16,12 @@ from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, Files, chunk_size
 from moco_nb.formats.onnx import DTYPE_CODES, PACKED_BITS, message
 from moco_nb.formats.wire import field_header
-from moco_nb.ir import Constant, Dim, Graph, Node, Value
+from moco_nb.ir import Constant, Dim, Graph, Model, Node, Value
 from moco_nb.ir.dims import plain_shape
-from moco_nb.ir.text import UniqueNames
+from moco_nb.ir.names import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
-from moco_nb.targets.onnx import OPSETS, OnnxLegalizer
+from moco_nb.targets.onnx import DEFAULT_OPSET, OPSETS, OnnxLegalizer
 from moco_nb.targets.onnx.unsigned import unsigned_activations, unsigned_weights
 from moco_nb.targets.state import state_records
 
@@ -71,13 +71,14 @@ def _name_outputs(graph: Graph, log: Log) -> Graph:
     return graph.replace(output_names=names) if renamed else graph
 
 
-def export(graph: Graph, file_name: str) -> Files:
+def export(model: Model, file_name: str) -> Files:
+    graph = model.graph
     writer, body = _Writer(graph), message("GraphProto")()
     writer.write(body, graph, graph.input_names, graph.output_names)
-    opset, properties = graph.metadata["opset"], graph.metadata.get("onnx_properties", {})
+    opset, properties = graph.opset or DEFAULT_OPSET, model.extras.onnx_properties
     if records := list(state_records(graph, partial(writer.write_first_value, body))):
         properties = {**properties, state.KEY: state.encode(records)}
-    model = message("ModelProto")(
+    header = message("ModelProto")(
         ir_version=max(version for first, version in _IR_VERSIONS.items() if first <= opset),
         producer_name="moco_nb",
         producer_version=__version__,
@@ -88,7 +89,7 @@ def export(graph: Graph, file_name: str) -> Files:
     def assemble(initializers: list[list[Chunk]]) -> list[Chunk]:
         fields = [chunk for tensor in initializers for chunk in _field(_GRAPH_INITIALIZER, tensor)]
         return [
-            model.SerializeToString(),
+            header.SerializeToString(),
             *_field(_MODEL_GRAPH, [body.SerializeToString(), *fields]),
         ]
 

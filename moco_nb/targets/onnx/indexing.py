@@ -53,7 +53,7 @@ def scatter_nd(t: Site, x: Value, indices: Value, updates: Value, *, combine: st
     def step(b: Builder, i: Value, x: Value) -> list[Value]:
         place = b.gather(places, i)
         combined = b.apply(op, b.gather_nd(x, place), b.gather(rows, i))
-        return [b.add(i, 1), b.scatter_nd(x, place, combined)]
+        return [i + 1, b.scatter_nd(x, place, combined)]
 
     return t.b.while_loop(lambda b, i, _: b.less(i, count), step, [t.b.const(0), x])[1]
 
@@ -71,7 +71,7 @@ def update_slice(t: Site, x: Value, update: Value, begin: Value) -> Replacement:
         for axis, size in enumerate(sizes)
     ]
     corner = t.int64(b.slice_axis(begin, 0, 0, depth))
-    return b.scatter_nd(x, b.add(t.int64(b.stack(grid, -1)), corner), update)
+    return b.scatter_nd(x, t.int64(b.stack(grid, -1)) + corner, update)
 
 
 @writes(ops.NonZero)

@@ -76,8 +76,8 @@ def log1p_in_float64(t: Site, x: Value) -> Replacement:
     if x.dtype != "float64":
         return None
     b = t.b
-    rounded = b.add(x, 1)
-    corrected = b.mul(b.log(rounded), b.div(x, b.sub(rounded, 1)))
+    rounded = x + 1
+    corrected = b.log(rounded) * (x / (rounded - 1))
     return b.where(b.logical_or(b.equal(rounded, 1), b.equal(x, math.inf)), x, corrected)
 
 

@@ -40,7 +40,7 @@ def _exact_weights(t: Site, x: Value, weights: Value) -> Value:
         b.along(b.cast(vector, "float32"), stored.attrs.get("axis", 0), steps.rank)
         for vector in (scales, zero_points)
     )
-    return b.mul(b.sub(steps, zero_points) if zero_points.array.any() else steps, scales)
+    return (steps - zero_points if zero_points.array.any() else steps) * scales
 
 
 @writes(ops.Dense)
@@ -49,7 +49,7 @@ def dense(t: Site, x: Value, weights: Value, bias: Value | None) -> Replacement:
         return t.become("Gemm", *filter(None, (x, weights, bias)), transB=1)
     weights = t.transpose(weights, (1, 0))
     y = t.become("MatMul", x, weights)[0] if x.type.shape is None else t.b.matmul(x, weights)
-    return t.b.add(y, bias) if bias else y
+    return y + bias if bias else y
 
 
 def _varies_only_on(value: Value | None, axes: Sequence[int], rank: int) -> bool:
@@ -92,8 +92,8 @@ def normalization(
     if t.opset < 17 or not (scale or offset):
         return None
     y = b.layer_norm(x, None, None, axes, epsilon)
-    y = b.mul(y, scale) if scale else y
-    return b.add(y, offset) if offset else y
+    y = y * scale if scale else y
+    return y + offset if offset else y
 
 
 def _recurrent(

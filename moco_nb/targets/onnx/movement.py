@@ -117,7 +117,7 @@ def slice_(t: Site, x: Value, begin: Value, end: Value, *, steps: tuple[int, ...
             return t.become("Slice", x, *map(t.int64, operands))
     b, begin, end = t.b, t.int64(begin), t.int64(end)
     if min(steps) < 0:
-        is_before = b.less(b.add(begin, b.shape(x, "int64")), 0)
+        is_before = b.less(begin + b.shape(x, "int64"), 0)
         is_empty = b.logical_and(is_before, np.less(steps, 0))
         end = b.where(is_empty, 0, b.minimum(end, END - 1))
     operands = [list(range(len(steps))), steps] if set(steps) != {1} else []
@@ -152,8 +152,8 @@ def range_(t: Site, start: Value, stop: Value, step: Value) -> Replacement:
         return t.become("Range", start, stop, step)
     # onnxruntime would count in float64 and add up the steps, so length and values could differ.
     b = t.b
-    count = b.cast(b.ceil(b.div(b.sub(stop, start), step)), "int64")
-    return b.add(start, b.mul(b.cast(b.range(0, count), start.dtype), step))
+    count = b.cast(b.ceil((stop - start) / step), "int64")
+    return start + b.cast(b.range(0, count), start.dtype) * step
 
 
 @writes(ops.DepthToSpace, ops.SpaceToDepth)

@@ -18,7 +18,7 @@ _SEEN_THROUGH = "Relu", "Clip", "Reshape", "Transpose", "Squeeze", "Unsqueeze", 
 
 
 def _linear(t: Site, x: Value, dtype: str, quantization: Quantization) -> Replacement:
-    scales, zero_points, axis = quantization
+    scales, zero_points, axis = quantization.scales, quantization.zero_points, quantization.axis
     if axis is None or len(scales) == 1:
         scale, zero, attrs = t.b.const(scales[0], "float32"), t.b.const(zero_points[0], dtype), {}
     else:
@@ -104,7 +104,7 @@ def quantize(t: Site, x: Value, *, dtype: str, quantization: Quantization) -> Re
 def dequantize(t: Site, x: Value, *, quantization: Quantization | None) -> Replacement:
     if quantization is None:
         return t.become("Cast", x, to=DTYPE_CODES["float32"])
-    is_bias = x.dtype == "int32" and not any(quantization.zero_points)
+    is_bias = x.dtype == "int32" and not quantization.zero_points.any()
     is_native = _is_native(t, "int8" if is_bias else x.dtype)
     if not is_native or (x.dtype in ("int8", "uint8") and _is_in_long_product(t)):
         return None

@@ -18,7 +18,7 @@ unsigned_activations = RulePass(
 
 
 def _raised(quantization: Quantization) -> Quantization:
-    return quantization._replace(zero_points=tuple(n + 128 for n in quantization.zero_points))
+    return quantization.replace(zero_points=quantization.zero_points + 128)
 
 
 def _raised_constant(signed: Value) -> Value:

@@ -14,7 +14,7 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Shape, Value
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.forms import with_unit_height
-from moco_nb.targets.tflite.kernels import again, legalize, on_middle_axis
+from moco_nb.targets.tflite.kernels import legalize, on_middle_axis
 
 _SMALLEST_SUBPIXEL_INPUT = 2**10
 """Elements. Below it, TRANSPOSE_CONV takes microseconds and is the plainer form."""
@@ -79,7 +79,7 @@ def each_group(m: Match) -> Value:
     b, (x, weights, bias), groups = m.b, m.inputs, m.attrs["groups"]
     biases = b.split(bias, 0, groups) if bias else [None] * groups
     parts = zip(b.split(x, -1, groups), b.split(weights, 0, groups), biases)
-    return b.concat([again(m, *part, groups=1) for part in parts], -1)
+    return b.concat([m.redo(*part, groups=1) for part in parts], -1)
 
 
 def as_matrix_product(m: Match, window: Window) -> Value:
@@ -111,7 +111,7 @@ def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
         def interleave(rows: Value, step: int = step) -> Value:
             before, size, after = b.dims(rows)
             padded = b.pad(b.unsqueeze(rows, [2]), [(0, 0), (0, 0), (0, step - 1), (0, 0)])
-            return b.reshape(padded, [before, b.mul(size, step), after])
+            return b.reshape(padded, [before, size * step, after])
 
         x = on_middle_axis(b, x, axis, interleave) if step > 1 else x
     return x
@@ -153,7 +153,7 @@ def transposed_convolution(m: Match) -> Replacement:
         return as_convolution(m, window)
     if padding := _transposed_padding(window, pads):
         sizes = [
-            b.add(b.mul(b.dim(x, axis), stride), extent - stride - sum(pair))
+            b.dim(x, axis) * stride + (extent - stride - sum(pair))
             for axis, (extent, stride, pair) in enumerate(
                 zip(window.kernel, window.strides, pads), 1
             )
@@ -164,9 +164,9 @@ def transposed_convolution(m: Match) -> Replacement:
         inputs = [shape, weights, x, *[bias] * bool(bias)]
         return m.become(tfl[name], *inputs, padding=padding, **stride_options(window.strides))
     grows = min(map(min, pads)) < 0
-    whole = again(m, x, weights, None if grows else bias, padding=((0, 0),) * len(pads))
+    whole = m.redo(x, weights, None if grows else bias, padding=((0, 0),) * len(pads))
     y = _pad_or_crop(b, whole, (-np.array(pads)).tolist())
-    return b.add(y, bias) if bias and grows else y
+    return y + bias if bias and grows else y
 
 
 def _transposed_padding(window: Window, pads: Pads) -> str | None:

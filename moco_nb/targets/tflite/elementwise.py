@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from functools import partial
 
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
@@ -24,7 +23,6 @@ from moco_nb.targets.tflite.kernels import (
     FLOAT,
     NUMBERS,
     NUMBERS_32,
-    again,
     kernel,
     legalize,
 )
@@ -93,7 +91,7 @@ def small_power(m: Match) -> Replacement:
     if power.item == 0.5:
         return m.b.sqrt(x)
     if power.item in (2, 3):
-        return m.b.square(x) if power.item == 2 else m.b.mul(m.b.square(x), x)
+        return m.b.square(x) if power.item == 2 else m.b.square(x) * x
     return None
 
 
@@ -103,7 +101,7 @@ legalize.rule(ops.Rsqrt)(extremes.reciprocal_root_of_zero)
 def built_in(m: Match) -> Replacement:
     name, _, rank = _KERNELS[m.node.op]
     if rank and broadcasts_past(m.inputs, m.output.type.shape, rank):
-        return at_lower_rank(m.b, partial(again, m), m.inputs, m.output.shape, rank)
+        return at_lower_rank(m.b, m.redo, m.inputs, m.output.shape, rank)
     return m.become(tfl[name], *m.inputs, **m.attrs)
 
 
@@ -160,11 +158,11 @@ def cast(m: Match) -> Replacement:
         if dtype not in FLOATS:
             return b.cast(signed, dtype)
         wrapped = b.cast(signed, "float32")
-        return b.cast(b.where(b.less(signed, 0), b.add(wrapped, 2.0**64), wrapped), dtype)
+        return b.cast(b.where(b.less(signed, 0), wrapped + 2.0**64, wrapped), dtype)
     if dtype == "uint64":
         if x.dtype in FLOATS:
             x = b.cast(x, "float32")
-            x = b.where(b.less(x, 2.0**63), x, b.sub(x, 2.0**64))
+            x = b.where(b.less(x, 2.0**63), x, x - 2.0**64)
         return b.bitcast(b.cast(x, "int64"), dtype)
     if not CASTABLE.issuperset((x.dtype, dtype)):
         raise Unsupported(f"TFLite cannot cast {x.dtype} to {dtype}")

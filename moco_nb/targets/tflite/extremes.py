@@ -13,7 +13,6 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.bounds import arithmetic_before, bounds, largest_constant
-from moco_nb.rewrite.forms import redo
 
 LIMIT_INFINITY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Rsqrt
 """Outside XNNPACK, and in onert, these can give the largest float32 for an infinity."""
@@ -65,7 +64,7 @@ def reciprocal_root_of_zero(m: Match) -> Replacement:
         return None
     if bounds(m.canonical_producer, x).low >= _FLOAT32.smallest_normal:
         return None
-    return b.neg(_with_negative_infinity(b, b.div(-1, b.sqrt(x))))
+    return -_with_negative_infinity(b, -1 / b.sqrt(x))
 
 
 def sigmoid_of_huge_number(m: Match) -> Replacement:
@@ -89,7 +88,7 @@ def softmax_of_masked_row(m: Match) -> Replacement:
     before = arithmetic_before(m.canonical_producer, [x])
     if largest_constant(before) < math.inf or not any(n.op in LIMIT_INFINITY for n in before):
         return None
-    return redo(m.b, m.node, _with_negative_infinity(m.b, x))
+    return m.redo(_with_negative_infinity(m.b, x))
 
 
 def infinity_for_test(m: Match) -> Replacement:
@@ -100,7 +99,7 @@ def infinity_for_test(m: Match) -> Replacement:
     before = arithmetic_before(m.canonical_producer, [m.output])
     if (-math.inf < low and high < math.inf) or largest_constant(before) == _FLOAT32.largest:
         return None  # The limit can only be reached as a number in its own right.
-    y = redo(b, m.node)
+    y = b.redo(m.node)
     if high == math.inf:
         y = b.where(b.equal(y, _FLOAT32.largest), math.inf, y)
     return b.where(b.equal(y, -_FLOAT32.largest), -math.inf, y) if low == -math.inf else y
@@ -111,7 +110,7 @@ def nan_for_test(m: Match) -> Replacement:
     if m.output not in _tested(m.graph).for_nan or m.output.dtype != "float32":
         return None
     b, computed = m.b, [x for x in m.inputs if not x.const]
-    return reduce(lambda y, x: b.where(b.is_nan(x), x, y), computed, redo(b, m.node))
+    return reduce(lambda y, x: b.where(b.is_nan(x), x, y), computed, b.redo(m.node))
 
 
 def _tested(graph: Graph) -> _Tested:

@@ -12,7 +12,6 @@ from moco_nb.targets.tflite.kernels import (
     MOVABLE,
     NUMBERS,
     NUMBERS_32,
-    again,
     emit,
     int32,
     kernel,
@@ -72,7 +71,7 @@ def scatter(m: Match) -> Replacement:
     if combine == "replace":
         count = b.dim(rows, 0)
         last = _last_update(b, places, count)
-        source = b.where(b.less(last, 0), b.range(0, count), b.add(last, count))
+        source = b.where(b.less(last, 0), b.range(0, count), last + count)
         result = b.gather(b.concat([rows, updates], 0), source)
     elif x.dtype in NUMBERS_32 or combine == "add":
         result = _combine_segments(b, rows, places, updates, combine)
@@ -102,7 +101,7 @@ def _combine_segments(b: Builder, rows: Value, places: Value, updates: Value, ho
     if how == "add":
         operands = b.unsqueeze(places, [1]), updates, b.shape(rows)
         sums = emit(b, "SCATTER_ND", *operands, dtype=rows.dtype, shape=rows.shape)
-        return sums if _is_zero(rows) else b.add(rows, sums)
+        return sums if _is_zero(rows) else rows + sums
     gathered = _segments(b, "PROD" if how == "mul" else how.upper(), updates, places, count)
     combined = b.apply(_COMBINERS[how], rows, gathered)
     if how == "mul" or rows.dtype not in FLOAT:
@@ -119,7 +118,7 @@ def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, 
     def step(b: Builder, i: Value, rows: Value) -> list[Value]:
         place = b.gather(places, i)
         row = b.apply(_COMBINERS[how], b.gather(rows, place), b.gather(updates, i))
-        return [b.add(i, 1), b.update_slice(rows, b.unsqueeze(row, [0]), [place, 0])]
+        return [i + 1, b.update_slice(rows, b.unsqueeze(row, [0]), [place, 0])]
 
     count = b.dim(places, 0)
     return b.while_loop(lambda b, i, _: b.less(i, count), step, [b.const(0), rows])[1]
@@ -129,7 +128,7 @@ def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, 
 def nonzero(m: Match) -> Replacement:
     b, (x,) = m.b, m.inputs
     if x.type.shape == ():
-        return b.slice_axis(again(m, b.reshape(x, [1])), 1, 0, 0)
+        return b.slice_axis(m.redo(b.reshape(x, [1])), 1, 0, 0)
     return m.become(tfl["WHERE"], x)
 
 
@@ -147,7 +146,7 @@ def non_max_suppression(m: Match) -> Replacement:
     ranks = b.where(b.greater(falling, least), b.cast(b.range(count, 0, -1), "float32"), 0)
     boxes = _with_area(b, b.gather(boxes, order), b.less(overlap, 1))
     # It also drops a box whose overlap equals the limit, so the limit becomes the next float.
-    overlap = b.minimum(b.add(overlap, b.maximum(b.mul(overlap, 1.001 * 2**-24), 1e-37)), 1)
+    overlap = b.minimum(overlap + b.maximum(b.mul(overlap, 1.001 * 2**-24), 1e-37), 1)
     most = b.clip(b.minimum(int32(m, most), count), 0, 2**31 - 1)
     room = most.item if most.const else dims.unknown()
     chosen, found = b.emit_typed(
@@ -165,8 +164,8 @@ def _with_area(b: Builder, boxes: Value, can_suppress: Value) -> Value:
     The kernel chooses a box again and again until its overlap with itself suppresses it.
     """
     top, left, bottom, right = b.split(boxes, 1, 4)
-    has_area = b.greater(b.abs(b.mul(b.sub(bottom, top), b.sub(right, left))), 1e-37)
-    beyond = b.add(b.mul(b.reduce_max(b.abs(boxes)), 2), 1)
+    has_area = b.greater(b.abs((bottom - top) * (right - left)), 1e-37)
+    beyond = b.reduce_max(b.abs(boxes)) * 2 + 1
     row = b.unsqueeze(b.cast(b.range(0, b.dim(boxes, 0)), "float32"), [1])
-    apart = b.add(b.mul(b.add(row, [0, 0, 1, 0]), [1, 0, 1, 0]), b.mul(beyond, [0, 1, 0, 2]))
+    apart = b.mul(b.add(row, [0, 0, 1, 0]), [1, 0, 1, 0]) + b.mul(beyond, [0, 1, 0, 2])
     return b.where(b.logical_and(has_area, can_suppress), boxes, apart)

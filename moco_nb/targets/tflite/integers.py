@@ -11,7 +11,6 @@ from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.tflite import elementwise  # noqa: F401  (its kernels are tried first)
 from moco_nb.targets.tflite.kernels import (
     ALL,
-    again,
     computed_in,
     holds_sizes,
     kernel,
@@ -31,15 +30,15 @@ def divide_int64(m: Match) -> Replacement:
     """Long division of an exact multiple, with float32 finding 22 bits of the quotient a step."""
     b, (x, y) = m.b, m.inputs
     left_over = b.trunc_mod(x, y)  # the floor's multiple could overflow
-    rest, divisor = b.sub(x, left_over), b.cast(y, "float32")
+    rest, divisor = x - left_over, b.cast(y, "float32")
     digits: list[Value] = []
     for _ in range(3):
-        digits.append(b.cast(b.round(b.div(b.cast(rest, "float32"), divisor)), "int64"))
-        rest = b.sub(rest, b.mul(digits[-1], y))
-    quotient = b.add(b.add(digits[0], digits[1]), digits[2])
+        digits.append(b.cast(b.round(b.cast(rest, "float32") / divisor), "int64"))
+        rest = rest - digits[-1] * y
+    quotient = digits[0] + digits[1] + digits[2]
     if m.node.op is ops.TruncDiv:
         return quotient
-    return b.sub(quotient, b.cast(b.not_equal(left_over, b.floor_mod(x, y)), "int64"))
+    return quotient - b.cast(b.not_equal(left_over, b.floor_mod(x, y)), "int64")
 
 
 @legalize.rule(ops.FloorDiv, ops.FloorMod)
@@ -49,11 +48,11 @@ def divide_uint64(m: Match) -> Replacement:
     if x.dtype != "uint64":
         return None
     half, divisor = b.bitcast(b.shift_right(x, 1), "int64"), b.bitcast(y, "int64")
-    twice = b.where(b.less(divisor, 0), 0, b.mul(b.floor_div(half, divisor), 2))
+    twice = b.where(b.less(divisor, 0), 0, b.floor_div(half, divisor) * 2)
     estimate = b.bitcast(twice, "uint64")
-    is_short = b.greater_equal(b.sub(x, b.mul(estimate, y)), y)
-    quotient = b.add(estimate, b.cast(is_short, "uint64"))
-    return quotient if m.node.op is ops.FloorDiv else b.sub(x, b.mul(quotient, y))
+    is_short = b.greater_equal(x - estimate * y, y)
+    quotient = estimate + b.cast(is_short, "uint64")
+    return quotient if m.node.op is ops.FloorDiv else x - quotient * y
 
 
 @legalize.rule(ops.TruncDiv, ops.TruncMod, ops.Abs)
@@ -71,7 +70,7 @@ def remainder(m: Match) -> Replacement:
     b, (x, y) = m.b, m.inputs
     rest = b.floor_mod(x, y)
     wrapped = b.logical_and(b.not_equal(rest, 0), b.not_equal(b.less(x, 0), b.less(y, 0)))
-    return b.where(wrapped, b.sub(rest, y), rest)
+    return b.where(wrapped, rest - y, rest)
 
 
 @legalize.rule(ops.Sign)
@@ -83,10 +82,10 @@ def sign(m: Match) -> Replacement:
 def power_int64(m: Match) -> Replacement:
     """By squaring. Past the 63rd, a power that does not overflow depends only on its parity."""
     b, (x, power) = m.b, m.inputs
-    bits = b.cast(b.minimum(power, b.add(b.floor_mod(power, 2), 62)), "int32")
+    bits = b.cast(b.minimum(power, b.floor_mod(power, 2) + 62), "int32")
     result = b.const(1, "int64")
     for _ in range(6):
-        result = b.mul(result, b.where(b.equal(b.floor_mod(bits, 2), 1), x, 1))
+        result = result * b.where(b.equal(b.floor_mod(bits, 2), 1), x, 1)
         x, bits = b.mul(x, x), b.floor_div(bits, 2)
     return result
 
@@ -98,10 +97,10 @@ def bitwise(m: Match) -> Replacement:
     if numpy_dtype(dtype).itemsize < 4:
         return computed_in(m, "int32", ALL)
     if dtype != "int32":
-        return b.bitcast(again(m, b.bitcast(x, "int32"), b.bitcast(y, "int32")), dtype)
+        return b.bitcast(m.redo(b.bitcast(x, "int32"), b.bitcast(y, "int32")), dtype)
     differing = b.bitwise_xor(x, y)
-    high = b.sub(b.add(b.shift_right(x, 1), b.shift_right(y, 1)), b.shift_right(differing, 1))
-    both = b.add(high, b.mul(b.floor_mod(x, 2), b.floor_mod(y, 2)))
+    high = b.shift_right(x, 1) + b.shift_right(y, 1) - b.shift_right(differing, 1)
+    both = high + b.floor_mod(x, 2) * b.floor_mod(y, 2)
     return both if m.node.op is ops.BitwiseAnd else b.bitwise_xor(both, differing)
 
 
@@ -124,7 +123,7 @@ def shift_right_wide(m: Match) -> Replacement:
     x, count = (b.bitcast(value, "int64") for value in m.inputs)
     is_negative = b.cast(b.less(x, 0), "int64")
     shifted = b.floor_div(x, _power_of_two(b, b.minimum(count, 62)))
-    shifted = b.where(b.greater(count, 62), b.neg(is_negative), shifted)
+    shifted = b.where(b.greater(count, 62), -is_negative, shifted)
     if dtype == "uint64":
-        shifted = b.add(shifted, b.mul(is_negative, _power_of_two(b, b.sub(64, count))))
+        shifted = shifted + is_negative * _power_of_two(b, 64 - count)
     return b.bitcast(shifted, dtype)

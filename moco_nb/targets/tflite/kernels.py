@@ -14,7 +14,6 @@ from moco_nb.errors import Unsupported
 from moco_nb.ir import Op, Shape, TensorType, Value, dims
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.rewrite import Legalizer, Match, Replacement, Rule
-from moco_nb.rewrite.forms import redo
 
 legalize = Legalizer("legalize", "Turns each op into TFLite's built-in operators.", "tfl")
 
@@ -83,7 +82,7 @@ def _as_signed(m: Match, data: slice) -> list[Value]:
     """uint64 wraps as int64 does, and is ordered like it once its top bit is flipped."""
 
     def flip(value: Value) -> Value:
-        return m.b.add(value, -(2**63)) if m.node.op in _ORDERING else value
+        return value + -(2**63) if m.node.op in _ORDERING else value
 
     results = _on_converted(m, data, lambda value: flip(m.b.bitcast(value, "int64")))
     return [
@@ -96,11 +95,6 @@ def _on_converted(m: Match, data: slice, convert: Callable[[Value], Value]) -> S
     inputs = list(m.inputs)
     inputs[data] = [value and convert(value) for value in inputs[data]]
     return m.b.emit(m.node.op, inputs, m.attrs)
-
-
-def again(m: Match, *inputs: Value | None, **changes: Any) -> Value:
-    """The matched op on other inputs, with some attributes changed."""
-    return redo(m.b, m.node, *inputs, **changes)
 
 
 def emit(

@@ -24,7 +24,7 @@ def _choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
         if (sizes := _resulting_sizes(graph, chosen)) is not None:
             if set(sizes.values()) == {1}:
                 break
-            return graph.replace(metadata={**graph.metadata, "placeholder_sizes": sizes})
+            return graph.replace(placeholder_sizes=sizes)
     return graph
 
 

@@ -16,7 +16,6 @@ from moco_nb.targets.tflite.convolution import (
 )
 from moco_nb.targets.tflite.kernels import (
     FLOAT,
-    again,
     computed_in,
     int32,
     kernel,
@@ -46,14 +45,14 @@ def pool(m: Match) -> Replacement:
         return m.become(tfl[name], x, padding=padding, **options)
 
     def padded_pool(value: Value, fill: float) -> Value:
-        return again(m, b.pad(value, [(0, 0), *pads, (0, 0)], fill), padding=((0, 0), (0, 0)))
+        return m.redo(b.pad(value, [(0, 0), *pads, (0, 0)], fill), padding=((0, 0), (0, 0)))
 
     if m.node.op is ops.MaxPool:
         is_rectified = m.producer(0, tfl["RELU"], tfl["RELU6"])  # XNNPACK pads only with zeros
         always_sees_data = all(max(pair) < size for pair, size in zip(pads, window.kernel))
         return padded_pool(x, 0 if is_rectified and always_sees_data else -math.inf)
     share = padded_pool(b.fill([1, b.dim(x, 1), b.dim(x, 2), 1], 1, x.dtype), 0)
-    return b.mul(padded_pool(x, 0), b.div(1, share))
+    return padded_pool(x, 0) * (1 / share)
 
 
 def _first_axis_apart(m: Match) -> Value:
@@ -62,7 +61,7 @@ def _first_axis_apart(m: Match) -> Value:
     batch, depth = b.dims(x)[:2]
 
     def along(value: Value, axes: slice) -> Value:
-        return again(m, value, **{k: v[axes] for k, v in m.attrs.items() if isinstance(v, tuple)})
+        return m.redo(value, **{k: v[axes] for k, v in m.attrs.items() if isinstance(v, tuple)})
 
     planes = along(merge_axes(b, x, [[0, 1], *[[i] for i in range(2, x.rank)]]), slice(1, None))
     rest = b.dims(planes)[1:]
@@ -74,7 +73,7 @@ def _first_axis_apart(m: Match) -> Value:
 def resize(m: Match) -> Replacement:
     b, (x, size), coordinates = m.b, m.inputs, m.attrs["coordinates"]
     if x.rank == 3:
-        return b.squeeze(again(m, b.unsqueeze(x, [1]), b.vector([1, *b.elements(size)])), [1])
+        return b.squeeze(m.redo(b.unsqueeze(x, [1]), b.vector([1, *b.elements(size)])), [1])
     if x.rank != 4:
         return None
     return m.become(
@@ -90,6 +89,6 @@ def resize(m: Match) -> Replacement:
 def local_response_norm(m: Match) -> Replacement:
     b, (x,) = m.b, m.inputs
     if x.rank != 4:
-        return b.reshape(again(m, b.reshape(x, [-1, 1, 1, b.dim(x, -1)])), b.shape(x))
+        return b.reshape(m.redo(b.reshape(x, [-1, 1, 1, b.dim(x, -1)])), b.shape(x))
     options = {key: m.attrs[key] for key in ("radius", "bias", "alpha", "beta")}
     return m.become(tfl["LOCAL_RESPONSE_NORMALIZATION"], x, **options)

@@ -17,7 +17,7 @@ def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
     if quantization is None:
         return dtype == "float16"
     if dtype == "int16":
-        return quantization.axis is None and not any(quantization.zero_points)
+        return quantization.axis is None and not quantization.zero_points.any()
     return dtype in ("int8", "uint8")
 
 

@@ -10,7 +10,6 @@ from moco_nb.targets.tflite.kernels import (
     NUMBERS,
     NUMBERS_32,
     XNNPACK_RANK,
-    again,
     ints,
     kernel,
     on_middle_axis,
@@ -55,7 +54,7 @@ def arg_extreme(m: Match) -> Replacement:
         extreme = (b.reduce_max if is_max else b.reduce_min)(x, [axis], True)
         return b.argmax(b.equal(x, extreme), axis, dtype)
     if dtype not in ("int32", "int64"):
-        return b.cast(again(m, x, dtype="int32"), dtype)
+        return b.cast(m.redo(x, dtype="int32"), dtype)
     return m.become(tfl["ARG_MAX" if is_max else "ARG_MIN"], x, ints(b, axis), output_type=dtype)
 
 
@@ -71,12 +70,12 @@ def softmax(m: Match) -> Replacement:
     b, (x,), axis = m.b, m.inputs, m.attrs["axis"]
     last = x.rank - 1
     if x.rank > XNNPACK_RANK:
-        return on_middle_axis(b, x, axis, lambda rows: again(m, rows, axis=1))
+        return on_middle_axis(b, x, axis, lambda rows: m.redo(rows, axis=1))
     if axis == last and m.node.op is ops.Softmax:
         return m.become(tfl["SOFTMAX"], x, beta=1.0)
     if axis == last:
         return m.become(tfl["LOG_SOFTMAX"], x)
     if all(size == 1 for size in x.shape[axis + 1 :]):
         after = range(axis + 1, x.rank)
-        return b.unsqueeze(again(m, b.squeeze(x, after)), after)
-    return b.move_axis(again(m, b.move_axis(x, axis, last), axis=last), last, axis)
+        return b.unsqueeze(m.redo(b.squeeze(x, after)), after)
+    return b.move_axis(m.redo(b.move_axis(x, axis, last), axis=last), last, axis)

@@ -9,8 +9,9 @@ from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.names import bare
 from moco_nb.ir.state import without_state
-from moco_nb.options import Options, Selection
+from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
 
 _MOST_PARTS = 4
@@ -61,15 +62,14 @@ def _is_writable(node: Node) -> bool:
 
 def _with_state_inside(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
     """Gives back to each kept op the state that is its alone, unless `inputs=` asked for it."""
-    if not (pairs := graph.metadata.get("state")):
+    if not (pairs := graph.state):
         return graph
-    asked = {name.removesuffix(":0") for name in graph.metadata.get("selection", Selection()).cuts}
+    asked = {bare(name) for name in graph.provenance.selection.cuts}
     outputs = dict(zip(graph.output_names, graph.outputs))
     owned = {
         state: outputs[pairs[state.name]]
         for state in graph.inputs
-        if state.name in graph.metadata.get("runtime_state", ())
-        and state.name.removesuffix(":0") not in asked
+        if state.name in graph.provenance.runtime_state and bare(state.name) not in asked
     }
 
     def is_private(state: Value, updated: Value) -> bool:
@@ -91,7 +91,7 @@ def _with_state_inside(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
 
 
 def _first_value(graph: Graph, state: Value) -> Value:
-    first = graph.metadata["first_state"][state.name]
+    first = graph.first_state[state.name]
     return Value.constant(first, state.name, state.type.quantization)
 
 

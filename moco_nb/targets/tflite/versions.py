@@ -91,7 +91,7 @@ def _has_any_int16_scale(node: Node) -> bool:
 
 def _scales_up(node: Node) -> bool:
     x, y, out = (value.type.quantization for value in (*node.inputs, node.output))
-    return bool(x and y and out and x.scales[0] * y.scales[0] >= out.scales[0])
+    return bool(x and y and out and x.scale * y.scale >= out.scale)
 
 
 def _conv(node: Node) -> dict[int, bool]:

@@ -14,8 +14,9 @@ from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, chunk_size
 from moco_nb.formats.flatbuffer_schema import Schema
 from moco_nb.formats.flatbuffer_writer import ALIGNMENT, Table, serialize
-from moco_nb.ir import Array, Constant, Dim, Graph, Node, Value
+from moco_nb.ir import Array, Constant, Dim, Graph, Model, Node, Value
 from moco_nb.ir.dims import is_static
+from moco_nb.ir.names import bare
 from moco_nb.targets.state import state_records
 from moco_nb.targets.tflite.versions import operator_version
 
@@ -32,32 +33,31 @@ _CIRCLE_SPELLINGS = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 _NOT_OPTIONS = {"version", "variable_inputs", "intermediates"}
 
 
-def write_model(graph: Graph, schema: Schema, open_outputs: bool = True) -> list[Chunk]:
+def write_model(model: Model, schema: Schema, open_outputs: bool = True) -> list[Chunk]:
     """Writes every node whose op is named in the schema, whatever its dialect.
 
     Without `open_outputs`, only inputs and inner tensors say which of their sizes are open.
     """
-    model = _Model(schema)
-    signed = [graph, *graph.metadata.get("other_signatures", ())]
-    signatures = [model.add_signature(each) for each in signed]
-    for subgraph in () if open_outputs else model.subgraphs:
+    file = _Model(schema)
+    signatures = [file.add_signature(*each) for each in model.signatures.items()]
+    for subgraph in () if open_outputs else file.subgraphs:
         for index in subgraph["outputs"]:
             subgraph["tensors"][index].pop("shape_signature", None)
-    for name, data in graph.metadata.get("tflite_metadata", {}).items():
-        model.add_metadata(name, memoryview(data))
-    if model.state:
-        model.add_metadata(state.KEY, state.encode(model.state).encode())
+    for name, data in model.extras.tflite_metadata.items():
+        file.add_metadata(name, memoryview(data))
+    if file.state:
+        file.add_metadata(state.KEY, state.encode(file.state).encode())
     root = {
         "version": 3 if schema.name == "tflite" else 0,
-        "operator_codes": [_operator_code(schema, *key) for key in model.codes],
-        "subgraphs": model.subgraphs,
+        "operator_codes": [_operator_code(schema, *key) for key in file.codes],
+        "subgraphs": file.subgraphs,
         "description": "moco_nb",
-        "metadata": model.metadata,
+        "metadata": file.metadata,
         "signature_defs": signatures,
     }
-    chunks = _with_buffers(schema, root, model.buffers)
-    if archive := graph.metadata.get("appended_files"):
-        chunks.append(_moved_archive(bytes(archive), sum(map(chunk_size, chunks))))
+    chunks = _with_buffers(schema, root, file.buffers)
+    if archive := model.extras.appended_files:
+        chunks.append(_moved_archive(archive, sum(map(chunk_size, chunks))))
     return chunks
 
 
@@ -130,9 +130,8 @@ class _Model:
             self._buffer_of[key] = self.add_buffer(key)
         return self._buffer_of[key]
 
-    def add_signature(self, graph: Graph) -> Table:
-        key = graph.metadata.get("signature") or "serving_default"
-        self.placeholder_sizes = graph.metadata.get("placeholder_sizes", {})
+    def add_signature(self, key: str, graph: Graph) -> Table:
+        self.placeholder_sizes = graph.placeholder_sizes
         names = dict(zip(graph.outputs, graph.output_names))
         index = self.add_subgraph(graph, key if self.subgraphs else "main", names)
         inputs, outputs = _keys(graph.input_names), _keys(graph.output_names)
@@ -199,7 +198,7 @@ class _Model:
 
 def _keys(names: tuple[str, ...]) -> dict[str, str]:
     """Each name as a signature has it: without ":0", so that it can be a keyword argument."""
-    keys = {name: name.removesuffix(":0") for name in names}
+    keys = {name: bare(name) for name in names}
     return keys if len(set(keys.values())) == len(keys) else dict(zip(names, names))
 
 
@@ -266,8 +265,8 @@ class _Tensors:
         table["shape"], table["has_rank"] = sizes, type_.shape is not None
         if quantization := type_.quantization:
             table["quantization"] = {
-                "scale": quantization.scales,
-                "zero_point": quantization.zero_points,
+                "scale": quantization.scales.tolist(),
+                "zero_point": quantization.zero_points.tolist(),
                 "quantized_dimension": quantization.axis or 0,
             }
         return table

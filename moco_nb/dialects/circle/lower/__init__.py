@@ -28,8 +28,8 @@ def instance_norm(
 def rms_norm(
     b: Builder, x: Value, scale: Value, offset: Value | None = None, *, epsilon: float = 0
 ) -> Value:
-    y = b.mul(b.mul(x, b.rsqrt(b.add(b.reduce_mean(b.square(x), [-1], True), epsilon))), scale)
-    return b.add(y, offset) if offset else y
+    y = x * b.rsqrt(b.reduce_mean(b.square(x), [-1], True) + epsilon) * scale
+    return y + offset if offset else y
 
 
 @circle.op("ROPE")
@@ -38,4 +38,4 @@ def rope(b: Builder, x: Value, sines: Value, cosines: Value, *, mode: str = "GPT
     if mode != "GPT_NEOX":
         raise Unsupported(f"no runtime defines the mode {mode}")
     first, second = b.split(x, -1, 2)
-    return b.add(b.mul(x, cosines), b.mul(b.concat([b.neg(second), first], -1), sines))
+    return x * cosines + b.concat([-second, first], -1) * sines

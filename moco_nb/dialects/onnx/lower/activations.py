@@ -54,14 +54,14 @@ def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
 
 @onnx.op("Selu")
 def selu(b: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
-    return b.mul(b.elu(x, alpha=alpha), gamma)
+    return b.elu(x, alpha=alpha) * gamma
 
 
 @onnx.op("Celu")
 def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     if alpha > 0:
-        return b.mul(b.elu(b.div(x, alpha)), alpha)
-    return b.add(b.relu(x), b.minimum(b.mul(b.expm1(b.div(x, alpha)), alpha), 0))
+        return b.elu(x / alpha) * alpha
+    return b.relu(x) + b.minimum(b.expm1(x / alpha) * alpha, 0)
 
 
 @onnx.op("ThresholdedRelu")
@@ -76,27 +76,27 @@ def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5)
 
 @onnx.op("Affine")
 def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return b.add(b.mul(x, alpha), beta)
+    return x * alpha + beta
 
 
 @onnx.op("ScaledTanh")
 def scaled_tanh(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return b.mul(b.tanh(b.mul(x, beta)), alpha)
+    return b.tanh(x * beta) * alpha
 
 
 @onnx.op("Softsign")
 def softsign(b: Builder, x: Value) -> Value:
-    return b.div(x, b.add(b.abs(x), 1))
+    return x / (b.abs(x) + 1)
 
 
 @onnx.op("Mish")
 def mish(b: Builder, x: Value) -> Value:
-    return b.mul(x, b.tanh(b.softplus(x)))
+    return x * b.tanh(b.softplus(x))
 
 
 @onnx.op("Swish")
 def swish(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return b.mul(x, b.sigmoid(x if alpha == 1 else b.mul(x, alpha)))
+    return x * b.sigmoid(x if alpha == 1 else x * alpha)
 
 
 @onnx.op("Gelu", "com.microsoft.Gelu")
@@ -108,8 +108,8 @@ def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
 @onnx.op("Shrink")
 def shrink(b: Builder, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     real = x if x.dtype in FLOATS else b.cast(x, "float64")
-    above = b.where(b.greater(real, lambd), b.sub(real, bias), 0)
-    return b.cast(b.where(b.less(real, -lambd), b.add(real, bias), above), x.dtype)
+    above = b.where(b.greater(real, lambd), real - bias, 0)
+    return b.cast(b.where(b.less(real, -lambd), real + bias, above), x.dtype)
 
 
 _BY_NAME: dict[str, tuple[Rule, tuple[str, ...]]] = {

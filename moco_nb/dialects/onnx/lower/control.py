@@ -56,7 +56,7 @@ def if_(
         tensors = iter(b.cond(condition, *[partial(branch, region=r) for r in regions]))
     except InvalidModel as error:
         if not results:
-            run_region(b.child(), regions[1], captured)  # invalid only if this fails too
+            b.child().build(run_region, regions[1], captured)  # invalid only if this fails too
         raise Unsupported(str(error)) from None
     outputs: list[Value] = []
     for x, other in zip(*results, strict=True):
@@ -140,7 +140,7 @@ def _iterate(
     trial = [x if isinstance(x, Held) else Value(x.type) for x in state[1:]]
     sample = state
     if collected or has_sequences:
-        sample = step(b.child(), Value(b.const(0).type), [state[0], *trial])
+        sample = b.child().build(step, Value(b.const(0).type), [state[0], *trial])
     # The trial speaks for every turn only if the condition cannot depend on a growing state.
     is_steady = not has_sequences and all(x.type == y.type for x, y in zip(trial, sample[1:]))
     runs_to_limit = is_steady and all(go.const and go.item for go in (state[0], sample[0]))
@@ -163,7 +163,7 @@ def _iterate(
         after = [stacked(b, x) if isinstance(x, Held) else x for x in results[:size]]
         for collector, x, share in zip(collectors, results[size:], shares(tensors)):
             after += collector.add(b, turn, x, share)
-        return [b.add(turn, 1), *after]
+        return [turn + 1, *after]
 
     start += [x for collector in collectors for x in collector.start]
     turns, *last = b.while_loop(goes_on, body, [b.const(0), *start])
@@ -179,7 +179,7 @@ def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]
         raise Unsupported("it carries an optional")
     if x.items:
         return stacked(b, x)
-    filled = stacked(b.child(), after_a_turn)
+    filled = b.child().build(stacked, after_a_turn)
     if (sizes := _sizes_outside(b, filled.shape[1:], outer)) is None:
         raise Unsupported("the shapes in its sequence are not known before it starts")
     return b.fill([0, *sizes], 0, filled.dtype)

@@ -99,26 +99,26 @@ def col2im(
     """Adds each element of each block to its place in the padded image."""
     image, block = b.elements(image_shape), b.elements(block_shape)
     ones, pairs = (1,) * len(image), paired(pads, len(image))
-    padded = [b.add(size, sum(pair)) for size, pair in zip(image, pairs)]
+    padded = [size + sum(pair) for size, pair in zip(image, pairs)]
     taps = starts = b.const([0])
     for size, kernel, stride, dilation in zip(
         padded, block, strides or ones, dilations or ones, strict=True
     ):
-        offsets = b.mul(b.range(0, kernel), dilation)
-        steps = b.range(0, b.sub(size, b.mul(b.sub(kernel, 1), dilation)), stride)
+        offsets = b.range(0, kernel) * dilation
+        steps = b.range(0, size - (kernel - 1) * dilation, stride)
         taps, starts = (
-            _outer_sum(b, b.mul(old, size), new) for old, new in ((taps, offsets), (starts, steps))
+            _outer_sum(b, old * size, new) for old, new in ((taps, offsets), (starts, steps))
         )
     batch, rows, blocks = b.dims(x)
     channels = b.floor_div(rows, b.product(block))
-    planes = b.mul(batch, channels)
-    updates = b.transpose(b.reshape(x, [planes, b.mul(b.product(block), blocks)]), (1, 0))
+    planes = batch * channels
+    updates = b.transpose(b.reshape(x, [planes, b.product(block) * blocks]), (1, 0))
     blank = b.fill([b.product(padded), planes], 0, x.dtype)
     y = b.scatter_nd(blank, b.unsqueeze(_outer_sum(b, taps, starts), [1]), updates, "add")
     y = b.reshape(b.transpose(y, (1, 0)), [batch, channels, *padded])
-    ends = [b.add(size, before) for size, (before, _) in zip(image, pairs)]
+    ends = [size + before for size, (before, _) in zip(image, pairs)]
     return b.slice(y, [0, 0, *(before for before, _ in pairs)], [END, END, *ends])
 
 
 def _outer_sum(b: Builder, slow: Value, fast: Value) -> Value:
-    return b.reshape(b.add(b.unsqueeze(slow, [1]), fast), [-1])
+    return b.reshape(b.unsqueeze(slow, [1]) + fast, [-1])

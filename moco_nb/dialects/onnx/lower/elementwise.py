@@ -87,7 +87,7 @@ def erf(b: Builder, x: Value) -> Value:
 
 @onnx.op("Reciprocal")
 def reciprocal(b: Builder, x: Value) -> Value:
-    return b.div(1, x)
+    return 1 / x
 
 
 @onnx.op("Sum", "Max", "Min")
@@ -97,7 +97,7 @@ def variadic(b: Builder, *operands: Value, op_name: str) -> Value:
 
 @onnx.op("Mean")
 def mean(b: Builder, *operands: Value) -> Value:
-    return b.div(reduce(b.add, operands), len(operands))
+    return reduce(b.add, operands) / len(operands)
 
 
 @onnx.op("Where")
@@ -116,7 +116,7 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: i
 
 def inverted(b: Builder, x: Value) -> Value:
     """Every bit flipped, which reverses the order of integers without overflow."""
-    return b.sub(-1 if x.dtype in SIGNED else value_range(x.dtype)[1], x)
+    return (-1 if x.dtype in SIGNED else value_range(x.dtype)[1]) - x
 
 
 onnx.op("BitwiseNot")(inverted)

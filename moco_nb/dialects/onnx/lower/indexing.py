@@ -95,7 +95,7 @@ def tensor_scatter(
     axis = normal_axis(axis, cache.rank)
     positions = b.range(0, b.dim(update, axis))
     if starts:
-        positions = b.add(positions, b.along(b.cast(starts, "int32"), 0, axis + 1))
+        positions = positions + b.along(b.cast(starts, "int32"), 0, axis + 1)
     if mode == "circular":
         positions = b.floor_mod(positions, b.dim(cache, axis))
     positions = b.broadcast_to(positions, b.dims(update)[: axis + 1])
@@ -176,7 +176,7 @@ def _sort_keys(b: Builder, x: Value) -> Value:
     rows = flat_around(b, x, 1)
     others = b.unsqueeze(rows, [1])
     precedes, follows = (b.cast(side(rows, others), "int32") for side in (b.less, b.greater))
-    deciding = b.unsqueeze(b.argmax(b.add(precedes, follows), 2), [2])
+    deciding = b.unsqueeze(b.argmax(precedes + follows, 2), [2])
     return b.reduce_sum(b.gather_elements(precedes, deciding, 2), [1, 2])
 
 
@@ -193,8 +193,8 @@ def non_max_suppression(
 ) -> Value:
     if center_point_box:
         centres, sizes = b.split(boxes, 2, [2, 2])
-        half = b.mul(sizes, 0.5)
-        boxes = b.concat([b.sub(centres, half), b.add(centres, half)], 2)
+        half = sizes * 0.5
+        boxes = b.concat([centres - half, centres + half], 2)
     batch, classes, count = b.dims(scores)
     (limit,) = sizes_of(b, unless_empty(most) or b.const(0))
     limit = b.minimum(b.maximum(limit, 0), count)

@@ -19,7 +19,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
 def scaled(b: Builder, x: Value, factor: float) -> Value:
     if x.dtype not in FLOATS and factor % 1:
         raise Unsupported(f"it scales integers by {factor}")
-    return x if factor == 1 else b.mul(x, factor)
+    return x if factor == 1 else x * factor
 
 
 @onnx.op("Gemm")
@@ -43,7 +43,7 @@ def gemm(
     if alpha == 1 and bias and bias.type.shape == weights.shape[:1]:
         return b.cast(b.dense(x, weights, bias), dtype)
     product = scaled(b, b.matmul(x, y, transpose_y=bool(transB)), alpha)
-    return b.cast(b.add(product, bias) if bias else product, dtype)
+    return b.cast(product + bias if bias else product, dtype)
 
 
 @onnx.op("Einsum")

@@ -42,7 +42,7 @@ def _refuse(**features: object) -> None:
 
 
 def _plus(b: Builder, x: Value, bias: Value | None) -> Value:
-    return b.add(x, bias) if bias else x
+    return x + bias if bias else x
 
 
 @_op("BiasGelu", "FastGelu")
@@ -106,7 +106,7 @@ def skip_layer_normalization(
 ) -> list[Value | None]:
     is_simplified = "Simplified" in op_name
     offset, bias = [*[None] * is_simplified, *rest, None, None][:2]
-    total = _plus(b, b.add(x, skip), bias)
+    total = _plus(b, x + skip, bias)
     if is_simplified:
         return [rms_normalization(b, total, scale, epsilon=epsilon)[0], None, None, total]
     return [layer_normalization(b, total, scale, offset, epsilon=epsilon)[0], None, None, total]
@@ -128,7 +128,7 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
 ) -> list[Value]:
     places = position_ids or b.range(0, b.dim(ids, 1))
-    total = b.add(b.gather(words, ids), b.gather(positions, places))
+    total = b.gather(words, ids) + b.gather(positions, places)
     total = _plus(b, total, segments and segment_ids and b.gather(segments, segment_ids))
     lengths = b.fill([b.dim(ids, 0)], 0)
     if mask:
@@ -149,7 +149,7 @@ def _attend(
 
     query, key, value = (split(x) if x.rank == 3 else x for x in parts)
     scale = attrs.get("scale") or 1 / math.sqrt(query.static_dim(3))
-    scores = _plus(b, b.mul(b.matmul(query, key, transpose_y=True), scale), bias)
+    scores = _plus(b, b.matmul(query, key, transpose_y=True) * scale, bias)
     places, hidden = b.range(0, b.dim(key, 2)), attrs.get("mask_filter_value", -10000.0)
     if mask:
         is_lengths = mask.rank == 1 and dims.look_alike(mask.shape[0], query.shape[0])
@@ -159,7 +159,7 @@ def _attend(
         else:
             seen = b.greater(mask, 0)
         penalty = b.cast(b.where(seen, 0.0, hidden), scores.dtype)
-        scores = b.add(scores, b.unsqueeze(penalty, range(1, 5 - penalty.rank)))
+        scores = scores + b.unsqueeze(penalty, range(1, 5 - penalty.rank))
     if attrs.get("unidirectional"):
         _refuse(causal_cross_attention=not dims.look_alike(key.shape[2], query.shape[2]))
         rows = b.reshape(places, [b.dim(query, 2), 1])
@@ -195,7 +195,7 @@ def rotary_embedding(
     _refuse(scale=attrs.get("scale", 1) != 1, packed_batching=attrs.get("is_packed_batching"))
     length = b.dim(x, -2)
     if positions.rank < 2:
-        positions = b.add(positions, b.cast(b.range(0, length), positions.dtype))
+        positions = positions + b.cast(b.range(0, length), positions.dtype)
     positions = b.broadcast_to(positions, [b.dim(x, 0), length])
     if x.rank == 3 and not attrs.get("num_heads"):
         attrs["num_heads"] = x.static_dim(2) // (2 * cos.static_dim(1))
@@ -259,7 +259,7 @@ def matmul_integer_to_float(
 ) -> Value:
     x_zero, y_zero, bias = [*rest, None, None, None][:3]
     product = b.cast(matmul_integer(b, x, y, x_zero, y_zero), x_scale.dtype)
-    return _plus(b, b.mul(product, b.mul(x_scale, y_scale)), bias)
+    return _plus(b, product * (x_scale * y_scale), bias)
 
 
 @_op("DynamicQuantizeMatMul")
@@ -286,5 +286,5 @@ def matmul_n_bits(
     if zeros:
         zeros = unpacked(zeros) if zeros.dtype == "uint8" else b.reshape(zeros, [units, -1])
         centre = b.unsqueeze(b.slice_axis(zeros, 1, 0, b.dim(scales, 1)), [2])
-    weights = b.mul(b.sub(b.reshape(unpacked(packed), [units, -1, block]), centre), scales)
+    weights = (b.reshape(unpacked(packed), [units, -1, block]) - centre) * scales
     return b.dense(x, b.slice_axis(b.reshape(weights, [units, -1]), 1, 0, attrs["K"]), bias)

@@ -33,7 +33,7 @@ def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
         size = b.reduce_sum(b.abs(x), [-1], True)
     else:
         size = b.sqrt(b.reduce_sum(b.square(x), [-1], True))
-    return b.div(x, b.where(b.equal(size, 0), 1, size))
+    return x / b.where(b.equal(size, 0), 1, size)
 
 
 @onnx.op("ai.onnx.ml.ArrayFeatureExtractor")

@@ -50,7 +50,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
 def _diagonal_numbers(b: Builder, x: Value) -> Value:
     """Column less row, for each element of the last two axes."""
     rows, columns = (b.range(0, b.dim(x, axis)) for axis in (-2, -1))
-    return b.sub(columns, b.unsqueeze(rows, [1]))
+    return columns - b.unsqueeze(rows, [1])
 
 
 @onnx.op("EyeLike")
@@ -113,7 +113,7 @@ def unsqueeze(b: Builder, x: Value, given: Value | None = None, *, axes: Ints = 
         return b.unsqueeze(x, new)
     is_old = b.where(axis_flags(b, new, rank), 0, 1)
     sizes = b.vector([1, *b.dims(x)])
-    return b.reshape(x, b.gather(sizes, b.mul(b.cumsum(is_old, 0), is_old)))
+    return b.reshape(x, b.gather(sizes, b.cumsum(is_old, 0) * is_old))
 
 
 @onnx.op("Transpose")
@@ -153,7 +153,7 @@ def tile(b: Builder, x: Value, repeats: Value) -> Value:
 
 def _swap_channel_factors(b: Builder, x: Value, first: Size, second: Size) -> Value:
     """The channels, read as a `first` by `second` matrix, transposed."""
-    order = b.transpose(b.reshape(b.range(0, b.mul(first, second)), [first, second]), (1, 0))
+    order = b.transpose(b.reshape(b.range(0, first * second), [first, second]), (1, 0))
     return b.gather(x, b.reshape(order, [-1]), 1)
 
 

@@ -66,9 +66,7 @@ def batch_normalization(
             )
         found = _moments(b, b.cast(x, dtype), (0, *range(1 + scale.rank, x.rank)), False)
         for old, new in zip(statistics, found):
-            running.append(
-                b.cast(b.add(b.mul(old, momentum), b.mul(new, 1 - momentum)), mean.dtype)
-            )
+            running.append(b.cast(old * momentum + new * (1 - momentum), mean.dtype))
         statistics = list(found)
     axis = 1 if scale.rank == 1 and x.rank > 1 else -1  # with spatial=0, one for each position
     scale, offset = b.cast(scale, dtype), b.cast(offset, dtype)
@@ -99,7 +97,7 @@ def group_normalization(
     groups = b.reshape(x, [batch, num_groups, b.floor_div(b.product(sizes), num_groups)])
     y = b.cast(b.layer_norm(widened(b, groups), None, None, [2], epsilon), x.dtype)
     y = y if scale.shape == (num_groups,) else b.reshape(y, b.shape(x))
-    y = b.add(b.mul(y, b.along(scale, 1, y.rank)), b.along(offset, 1, y.rank))
+    y = y * b.along(scale, 1, y.rank) + b.along(offset, 1, y.rank)
     return b.reshape(y, b.shape(x))
 
 
@@ -121,7 +119,7 @@ def layer_normalization(
     if len(output_types) < 2:
         return [y]
     mean, variance = _moments(b, b.cast(x, dtype_of(stash_type)), axes, True)
-    return [y, mean, b.rsqrt(b.add(variance, epsilon))]
+    return [y, mean, b.rsqrt(variance + epsilon)]
 
 
 @onnx.op("RMSNormalization", "SimplifiedLayerNormalization")
@@ -134,8 +132,8 @@ def rms_normalization(
     epsilon: float = 1e-5,
 ) -> list[Value]:
     axes, wide = range(normal_axis(axis, x.rank), x.rank), widened(b, x)
-    factor = b.rsqrt(b.add(b.reduce_mean(b.square(wide), axes, True), epsilon))
-    return [b.mul(b.cast(b.mul(wide, factor), scale.dtype), scale), factor]
+    factor = b.rsqrt(b.reduce_mean(b.square(wide), axes, True) + epsilon)
+    return [b.cast(wide * factor, scale.dtype) * scale, factor]
 
 
 @onnx.op("MeanVarianceNormalization")
@@ -146,9 +144,9 @@ def mean_variance_normalization(
     wide, axes = widened(b, x), axes or tuple(range(x.rank))
     if opset < 29:
         return b.cast(b.layer_norm(wide, None, None, axes, _LEAST_VARIANCE), x.dtype)
-    centred = b.sub(wide, b.reduce_mean(wide, axes, True))
+    centred = wide - b.reduce_mean(wide, axes, True)
     deviation = b.sqrt(b.reduce_mean(b.square(centred), axes, True))
-    return b.cast(b.div(centred, b.add(deviation, epsilon)), x.dtype)
+    return b.cast(centred / (deviation + epsilon), x.dtype)
 
 
 @onnx.op("LpNormalization")
@@ -157,12 +155,12 @@ def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Val
     wide = widened(b, x)
     total = b.reduce_sum(b.abs(wide) if p == 1 else b.square(wide), [axis], True)
     norm = b.where(b.equal(total, 0), 1, total if p == 1 else b.sqrt(total))
-    return b.cast(b.div(wide, norm), x.dtype)
+    return b.cast(wide / norm, x.dtype)
 
 
 @onnx.op("ImageScaler")
 def image_scaler(b: Builder, x: Value, *, bias: tuple[float, ...], scale: float = 1.0) -> Value:
-    return b.add(b.mul(x, scale), b.along(b.const(bias, x.dtype), 1, x.rank))
+    return x * scale + b.along(b.const(bias, x.dtype), 1, x.rank)
 
 
 @onnx.op("LRN")
@@ -173,5 +171,5 @@ def lrn(
     if size % 2:
         return b.local_response_norm(x, size // 2, bias, alpha / size, beta, channels_last=False)
     squares = b.pad(b.square(x), [(0, 0), (size // 2 - 1, size // 2), *[(0, 0)] * (x.rank - 2)])
-    shifted = (b.slice_axis(squares, 1, n, b.add(b.dim(x, 1), n)) for n in range(size))
-    return b.mul(x, b.pow(b.add(b.mul(reduce(b.add, shifted), alpha / size), bias), -beta))
+    shifted = (b.slice_axis(squares, 1, n, b.dim(x, 1) + n) for n in range(size))
+    return x * b.pow(reduce(b.add, shifted) * (alpha / size) + bias, -beta)

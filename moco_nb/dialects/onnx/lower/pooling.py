@@ -38,8 +38,8 @@ class _Pool:
         b, window = self.b, self.window
         for axis, (extent, stride) in enumerate(zip(window.extents, window.strides), 2):
             if self._auto_pad.startswith("SAME") and stride > extent + 1:
-                spare = b.sub(b.floor_mod(b.sub(b.dim(x, axis), 1), stride), extent - 1)
-                spare = b.maximum(b.sub(spare, int(self._auto_pad == "SAME_LOWER")), 0)
+                spare = b.floor_mod(b.dim(x, axis) - 1, stride) - (extent - 1)
+                spare = b.maximum(spare - int(self._auto_pad == "SAME_LOWER"), 0)
                 x = b.slice_axis(x, axis, b.floor_div(spare, 2))
         return x
 
@@ -128,7 +128,7 @@ def lp_pool(b: Builder, x: Value, **attrs: Any) -> Value:
     pool, p = _Pool(b, x, attrs), attrs.get("p", 2)
     powers = pool.padded(_power(b, b.abs(pool.x), p), pool.padding, 0)
     mean = pool.pooled(ops.AvgPool, powers, "valid")
-    return _power(b, b.mul(mean, math.prod(pool.window.kernel)), 1 / p)
+    return _power(b, mean * math.prod(pool.window.kernel), 1 / p)
 
 
 @onnx.op("GlobalAveragePool", "GlobalMaxPool")
@@ -158,7 +158,7 @@ def max_unpool(
     for axis, (kernel, stride, pair) in enumerate(
         zip(window.kernel, window.strides, paired(pads, x.rank - 2), strict=True), 2
     ):
-        sizes[axis] = b.add(b.mul(sizes[axis], stride), kernel - stride - sum(pair))
+        sizes[axis] = sizes[axis] * stride + (kernel - stride - sum(pair))
     sizes = b.elements(output_shape or sizes)
     blank = b.fill([b.product(sizes)], 0, x.dtype)
     return b.reshape(b.scatter_nd(blank, b.reshape(indices, [-1, 1]), b.reshape(x, [-1])), sizes)

@@ -34,10 +34,10 @@ def _parameters(x: Value, scale: Value, zero: Value | None, axis: int) -> Quanti
         return None
     zeros = np.broadcast_to(zero.ints if zero else 0, scales.shape)
     if scales.size == 1:
-        return Quantization((scales.item(),), (zeros.item(),))
+        return Quantization(scales.item(), zeros.item())
     axis = normal_axis(axis, x.rank)
     dims.unify(x.shape[axis], scales.size)
-    return Quantization(tuple(scales.tolist()), tuple(zeros.tolist()), axis)
+    return Quantization(scales, zeros, axis)
 
 
 def _spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -69,11 +69,11 @@ def quantize(
     is_plain = dtype in (*_STORAGE, *SUB_BYTE_RANGES) and real == "float32" and not block_size
     if is_plain and (parameters := _parameters(x, scale, zero, axis)):
         return b.quantize(x, dtype, parameters)
-    steps = b.cast(b.div(x, _spread(b, b.cast(scale, real), x, axis, block_size)), "float32")
+    steps = b.cast(x / _spread(b, b.cast(scale, real), x, axis, block_size), "float32")
     is_integer = "int" in dtype
     steps = b.round(steps) if is_integer else steps
     if zero:
-        steps = b.add(steps, _spread(b, b.cast(zero, "float32"), x, axis, block_size))
+        steps = steps + _spread(b, b.cast(zero, "float32"), x, axis, block_size)
     if not is_integer:
         return converted(b, steps, dtype, saturate)
     return b.cast(b.clip(steps, *integer_range(dtype)), dtype)
@@ -98,15 +98,15 @@ def dequantize(
         return b.cast(b.dequantize(x, parameters), dtype)
     real = b.cast(x, "float32")
     if zero:
-        real = b.sub(real, _spread(b, b.cast(zero, "float32"), x, axis, block_size))
-    return b.cast(b.mul(real, _spread(b, b.cast(scale, "float32"), x, axis, block_size)), dtype)
+        real = real - _spread(b, b.cast(zero, "float32"), x, axis, block_size)
+    return b.cast(real * _spread(b, b.cast(scale, "float32"), x, axis, block_size), dtype)
 
 
 @onnx.op("DynamicQuantizeLinear")
 def dynamic_quantize(b: Builder, x: Value) -> list[Value]:
     low, high = b.minimum(b.reduce_min(x), 0), b.maximum(b.reduce_max(x), 0)
-    scale = b.where(b.equal(low, high), 1, b.div(b.sub(high, low), 255))
-    zero = b.cast(b.round(b.clip(b.div(b.neg(low), scale), 0, 255)), "uint8")
+    scale = b.where(b.equal(low, high), 1, (high - low) / 255)
+    zero = b.cast(b.round(b.clip(-low / scale, 0, 255)), "uint8")
     return [quantize(b, x, scale, zero), scale, zero]
 
 
@@ -115,7 +115,7 @@ def qlinear_conv(b: Builder, *inputs: Value, **attrs: Any) -> Value:
     x, weights = dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6], axis=0)
     bias = None
     if len(inputs) > 8:
-        bias = dequantize(b, inputs[8], b.mul(inputs[1], inputs[4]), axis=0)
+        bias = dequantize(b, inputs[8], inputs[1] * inputs[4], axis=0)
     return quantize(b, conv(b, x, weights, bias, **attrs), *inputs[6:8])
 
 
@@ -131,7 +131,7 @@ def _centred(b: Builder, x: Value, zero: Value | None, axis: int) -> Value:
     if x.const and (zero is None or (zero.const and zero.rank < 2)):  # so that weights stay 8-bit
         return dequantize(b, x, b.fill_like(b.cast(zero or 0, "float32"), 1), zero, axis=axis)
     x = b.cast(x, "float32")
-    return b.sub(x, _spread(b, b.cast(zero, "float32"), x, axis)) if zero else x
+    return x - _spread(b, b.cast(zero, "float32"), x, axis) if zero else x
 
 
 def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, terms: int) -> Value:
@@ -145,8 +145,8 @@ def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, terms: int
     base = 1 << base.bit_length() - 1
     parts, unit = [], 1
     while unit * base < 256:
-        rest = b.floor(b.mul(x, 1 / base))
-        parts.append((b.sub(x, b.mul(rest, base)), unit))
+        rest = b.floor(x * (1 / base))
+        parts.append((x - rest * base, unit))
         x, unit = rest, unit * base
     sums = [scaled(b, b.cast(product(digit), "int32"), n) for digit, n in [*parts, (x, unit)]]
     return reduce(b.add, sums)

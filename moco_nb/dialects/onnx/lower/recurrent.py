@@ -41,9 +41,9 @@ class _Direction(NamedTuple):
 
 def _rnn(b: Builder, d: _Direction) -> Sequence[Value]:
     def step(b: Builder, projected: Value, h: Value) -> list[Value]:
-        return [d.gate(b, 0, b.add(projected, b.dense(h, d.r)))]
+        return [d.gate(b, 0, projected + b.dense(h, d.r))]
 
-    return d.loop(b, step, b.add(d.w_bias, d.r_bias))
+    return d.loop(b, step, d.w_bias + d.r_bias)
 
 
 def _gru(b: Builder, d: _Direction) -> Sequence[Value]:
@@ -55,17 +55,17 @@ def _gru(b: Builder, d: _Direction) -> Sequence[Value]:
 
     def step(b: Builder, projected: Value, h: Value) -> list[Value]:
         parts = b.split(projected, -1, 3)
-        keep, reset = (d.gate(b, 0, b.add(parts[i], b.dense(h, r[i], bias[i]))) for i in (0, 1))
-        recalled = b.dense(h if after else b.mul(reset, h), r[2], bias[2])
-        new = d.gate(b, 1, b.add(parts[2], b.mul(reset, recalled) if after else recalled))
-        return [b.add(new, b.mul(keep, b.sub(h, new)))]
+        keep, reset = (d.gate(b, 0, parts[i] + b.dense(h, r[i], bias[i])) for i in (0, 1))
+        recalled = b.dense(h if after else reset * h, r[2], bias[2])
+        new = d.gate(b, 1, parts[2] + (reset * recalled if after else recalled))
+        return [new + keep * (h - new)]
 
     return d.loop(b, step, d.w_bias)
 
 
 def _lstm(b: Builder, d: _Direction) -> Sequence[Value]:
     """ONNX orders the gates input, output, forget, cell."""
-    bias, units = b.add(d.w_bias, d.r_bias), d.r.static_dim(1)
+    bias, units = d.w_bias + d.r_bias, d.r.static_dim(1)
     if d.is_usual:
         spans = (0, units), (2 * units, 4 * units), (units, 2 * units)
         weights = [b.concat([b.slice_axis(v, 0, *s) for s in spans], 0) for v in (d.w, d.r, bias)]
@@ -73,14 +73,14 @@ def _lstm(b: Builder, d: _Direction) -> Sequence[Value]:
     peepholes = b.split(d.peepholes, 0, 3) if d.peepholes else None
 
     def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-        parts = b.split(b.add(projected, b.dense(h, d.r)), -1, 4)
+        parts = b.split(projected + b.dense(h, d.r), -1, 4)
 
         def gate(i: int, c: Value) -> Any:
-            return d.gate(b, 0, b.add(parts[i], b.mul(c, peepholes[i])) if peepholes else parts[i])
+            return d.gate(b, 0, parts[i] + c * peepholes[i] if peepholes else parts[i])
 
         admit = gate(0, c)
         keep = b.sub(1, admit) if d.attrs.get("input_forget") else gate(2, c)
-        c = b.add(b.mul(keep, c), b.mul(admit, d.gate(b, 1, parts[3])))
+        c = keep * c + b.mul(admit, d.gate(b, 1, parts[3]))
         return [b.mul(gate(1, c), d.activations[2](b, c)), c]
 
     return d.loop(b, step, bias)

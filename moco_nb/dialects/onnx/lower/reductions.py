@@ -31,8 +31,8 @@ def _in_floats(b: Builder, function: Callable[[Value], Value], x: Value) -> Valu
 def _log_sum_exp(b: Builder, x: Value, reduce: _Reduce, keep: _Reduce) -> Value:
     peak = keep(ops.ReduceMax, x)
     peak = b.where(b.is_inf(peak), 0, peak)
-    total = reduce(ops.ReduceSum, b.exp(b.sub(x, peak)))
-    return b.add(b.log(total), b.reshape(peak, b.shape(total)))
+    total = reduce(ops.ReduceSum, b.exp(x - peak))
+    return b.log(total) + b.reshape(peak, b.shape(total))
 
 
 _PLAIN = {op.name: op for op in (ops.ReduceSum, ops.ReduceProd, ops.ReduceMean)}
@@ -106,7 +106,7 @@ def arg_extreme(
     find = b.argmax if op_name == "ArgMax" else b.argmin
     if select_last_index:
         from_end = find(b.reverse(x, [axis]), axis, "int64")
-        found = b.sub(b.cast(b.sub(b.dim(x, axis), 1), "int64"), from_end)
+        found = b.cast(b.dim(x, axis) - 1, "int64") - from_end
     else:
         found = find(x, axis, "int64")
     return b.unsqueeze(found, [axis]) if keepdims else found

@@ -100,7 +100,7 @@ def _from_scales(b: Builder, x: Value, chosen: list[int], scales: Value) -> dict
         require(not scale.const or 0 < scale.item < 2**31, "a scale is out of range")
         old = b.dim(x, i)
         if scale.const and scale.item % 1 == 0:
-            axes[i] = _Axis(old, b.size(b.mul(old, int(scale.item))), scale, True)
+            axes[i] = _Axis(old, b.size(old * int(scale.item)), scale, True)
         else:
             exact = b.mul(*floats(b, old), scale)
             is_ratio = exact.const is not None and exact.item % 1 == 0
@@ -124,7 +124,7 @@ def _from_sizes(
     pick = b.minimum if policy == "not_larger" else b.maximum
     scale = reduce(pick, [axis.scale for axis in axes.values()])
     return {
-        i: _Axis(axis.old, b.size(b.add(b.mul(*floats(b, axis.old), scale), 0.5)), scale, False)
+        i: _Axis(axis.old, b.size(b.mul(*floats(b, axis.old), scale) + 0.5), scale, False)
         for i, axis in axes.items()
     }
 
@@ -154,7 +154,7 @@ def _equal_forms(b: Builder, axis: _Axis, how: _Filter) -> set[str]:
         return set()
     if how.mode == "nearest":
         if isinstance(axis.old, int) and isinstance(axis.new, int) and axis.scale.const:
-            return _forms_that_pick(b.child(), axis, how)
+            return b.child().build(_forms_that_pick, axis, how)
         rounds = how.nearest_mode.startswith("round")
         floors = how.nearest_mode in ("floor", "simple")
         repeats = rounds if coordinates in _HALF_PIXELS else floors and coordinates == "asymmetric"
@@ -186,31 +186,31 @@ def _positions(b: Builder, axis: _Axis, how: _Filter) -> Value:
     """Where each output falls in the input, in float32 and in onnxruntime's order of operations."""
     coordinates = how.coordinate_transformation_mode
     counts, old, new = floats(b, b.range(0, axis.new), axis.old, axis.new)
-    last, steps = b.sub(old, 1), b.maximum(b.sub(new, 1), 1)
+    last, steps = old - 1, b.maximum(new - 1, 1)
     if coordinates == "asymmetric":
-        return b.div(counts, axis.scale)
+        return counts / axis.scale
     if coordinates == "align_corners":
-        return b.div(b.mul(counts, last), steps)
+        return counts * last / steps
     if coordinates == _CROP:
         start, end = axis.roi or floats(b, 0, 1)
-        moved = b.div(b.mul(b.mul(counts, b.sub(end, start)), last), steps)
-        middle = b.mul(b.mul(b.add(start, end), 0.5), last)
-        return b.where(b.greater(new, 1), b.add(b.mul(start, last), moved), middle)
-    centres = b.div(b.add(counts, 0.5), axis.scale)
+        moved = counts * (end - start) * last / steps
+        middle = (start + end) * 0.5 * last
+        return b.where(b.greater(new, 1), start * last + moved, middle)
+    centres = (counts + 0.5) / axis.scale
     if coordinates == "tf_half_pixel_for_nn":
         return centres
     one_of("coordinate_transformation_mode", coordinates, *_HALF_PIXELS)
     if coordinates == "half_pixel_symmetric":
-        kept = b.div(new, b.mul(axis.scale, old))
-        offset = b.mul(b.mul(old, 0.5), b.sub(1, kept))
+        kept = new / (axis.scale * old)
+        offset = old * 0.5 * (1 - kept)
         if how.mode == "nearest":
             # The middle output falls on a border, and onnxruntime rounds this sum only once.
-            lost = _division_error(b, b.add(counts, 0.5), axis.scale, centres)
-            plain = b.sub(centres, 0.5)
-            rough = b.add(plain, offset)
-            return b.add(rough, b.add(b.sub(offset, b.sub(rough, plain)), lost))
-        centres = b.add(offset, centres)
-    at = b.sub(centres, 0.5)
+            lost = _division_error(b, counts + 0.5, axis.scale, centres)
+            plain = centres - 0.5
+            rough = plain + offset
+            return rough + (offset - (rough - plain) + lost)
+        centres = offset + centres
+    at = centres - 0.5
     return b.where(b.greater(new, 1), at, 0) if coordinates == "pytorch_half_pixel" else at
 
 
@@ -218,22 +218,22 @@ def _division_error(b: Builder, dividend: Value, divisor: Value, quotient: Value
     """What rounding took from a float32 quotient, found with Dekker's exact product."""
 
     def halves(x: Value) -> tuple[Value, Value]:
-        spread = b.mul(x, 2**12 + 1)
-        high = b.sub(spread, b.sub(spread, x))
-        return high, b.sub(x, high)
+        spread = x * (2**12 + 1)
+        high = spread - (spread - x)
+        return high, x - high
 
-    products = [b.mul(x, y) for x, y in product(halves(quotient), halves(divisor))]
-    return b.div(reduce(b.sub, products, dividend), divisor)
+    products = [x * y for x, y in product(halves(quotient), halves(divisor))]
+    return reduce(b.sub, products, dividend) / divisor
 
 
 def _inside(b: Builder, positions: Value, axis: _Axis) -> Value:
-    return b.minimum(b.maximum(b.cast(positions, "int32"), 0), b.sub(axis.old, 1))
+    return b.minimum(b.maximum(b.cast(positions, "int32"), 0), axis.old - 1)
 
 
 def _nearest(b: Builder, at: Value, axis: _Axis, how: _Filter) -> Value:
     def rounded(is_past: Callable[..., Value], middle: float) -> Value:
         below = b.floor(at)
-        return b.add(below, *floats(b, is_past(b.sub(at, below), middle)))
+        return b.add(below, *floats(b, is_past(at - below, middle)))
 
     roundings = {
         "round_prefer_floor": lambda: rounded(b.greater, 0.5 + _TIE),
@@ -256,20 +256,20 @@ def cubic_weights(b: Builder, distance: Value, a: float) -> Value:
 def _taps(b: Builder, at: Value, axis: _Axis, how: _Filter) -> tuple[Value, Value]:
     """For each output, a row of the inputs that it reads and a row of their weights."""
     squeeze = b.minimum(axis.scale, 1) if how.antialias else b.const(1.0)
-    radius = b.size(b.ceil(b.div(2 if how.mode == "cubic" else 1, squeeze)))
+    radius = b.size(b.ceil((2 if how.mode == "cubic" else 1) / squeeze))
     at = b.unsqueeze(at, [1])
-    taps = b.add(b.floor(at), *floats(b, b.range(b.sub(1, radius), b.add(radius, 1))))
-    distance = b.mul(b.abs(b.sub(taps, at)), squeeze)
+    taps = b.add(b.floor(at), *floats(b, b.range(1 - radius, radius + 1)))
+    distance = b.abs(taps - at) * squeeze
     if how.mode == "cubic":
         weights = cubic_weights(b, distance, how.cubic_coeff_a)
     else:
-        weights = b.relu(b.sub(1, distance))
+        weights = b.relu(1 - distance)
     indices = _inside(b, taps, axis)
     if how.exclude_outside:
         weights = b.where(b.equal(*floats(b, indices), taps), weights, 0)
     if how.exclude_outside or how.antialias:
         total = b.reduce_sum(weights, [1], True)
-        weights = b.div(weights, b.where(b.equal(total, 0), 1, total))
+        weights = weights / b.where(b.equal(total, 0), 1, total)
     return indices, weights
 
 
@@ -288,7 +288,7 @@ def _filtered(
         else:
             indices, weights = _taps(b, at, axes[i], how)
             weights = b.unsqueeze(b.cast(weights, x.dtype), range(2, x.rank - i + 1))
-            x = b.reduce_sum(b.mul(b.gather(x, indices, i), weights), [i + 1])
+            x = b.reduce_sum(b.gather(x, indices, i) * weights, [i + 1])
     for i, at in positions.items():
         if axes[i].roi:
             last = b.sub(*floats(b, axes[i].old), 1)

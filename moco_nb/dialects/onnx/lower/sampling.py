@@ -42,24 +42,24 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
         choices.append([])
         for at, weight in taps:
             inside = _clamped(b, at, size)
-            offset = b.mul(b.cast(inside, "int32"), b.product(sizes[i + 1 :]))
+            offset = b.cast(inside, "int32") * b.product(sizes[i + 1 :])
             choices[-1].append((offset, b.where(b.equal(at, inside), weight, 0)))
-    first, parts = b.mul(images, b.product(sizes)), []
+    first, parts = images * b.product(sizes), []
     for choice in itertools.product(*choices):
         offsets, weights = zip(*choice)
         weight = b.unsqueeze(b.cast(reduce(b.mul, weights), x.dtype), [-1])
-        parts.append(b.mul(b.gather(pixels, reduce(b.add, offsets, first)), weight))
+        parts.append(b.gather(pixels, reduce(b.add, offsets, first)) * weight)
     return parts
 
 
 def _clamped(b: Builder, at: Value, size: Size) -> Value:
-    return b.minimum(b.maximum(at, 0), *_like(b, at, b.sub(size, 1)))
+    return b.minimum(b.maximum(at, 0), *_like(b, at, size - 1))
 
 
 def _linear_taps(b: Builder, at: Value) -> list[_Tap]:
     below = b.floor(at)
-    share = b.sub(at, below)
-    return [(below, b.sub(1, share)), (b.add(below, 1), share)]
+    share = at - below
+    return [(below, 1 - share), (below + 1, share)]
 
 
 @onnx.op("GridSample", "com.microsoft.GridSample")
@@ -80,25 +80,25 @@ def grid_sample(
     def padded(at: Value, size: Size) -> Value:
         if padding_mode == "reflection":
             low = 0 if align_corners else -0.5
-            span = b.maximum(*_like(b, at, b.sub(size, 1 if align_corners else 0), 1))
-            turned = b.abs(b.sub(b.floor_mod(b.sub(at, low), b.mul(span, 2)), span))
-            at = b.add(b.sub(span, turned), low)
+            span = b.maximum(*_like(b, at, size - (1 if align_corners else 0), 1))
+            turned = b.abs(b.floor_mod(at - low, span * 2) - span)
+            at = span - turned + low
         return at if padding_mode == "zeros" else _clamped(b, at, size)
 
     axes = []
     coordinates = b.unstack(_positions(b, grid), -1, x.rank - 2)[::-1]
     for unit, size in zip(coordinates, b.dims(x)[2:]):
         if align_corners:
-            at = b.mul(b.mul(b.add(unit, 1), 0.5), *_like(b, unit, b.sub(size, 1)))
+            at = b.mul((unit + 1) * 0.5, *_like(b, unit, size - 1))
         else:
-            at = b.mul(b.sub(b.mul(b.add(unit, 1), *_like(b, unit, size)), 1), 0.5)
+            at = (b.mul(unit + 1, *_like(b, unit, size)) - 1) * 0.5
         if mode == "linear":
             axes.append(_linear_taps(b, padded(at, size)))
         elif mode == "nearest":
             axes.append([(padded(b.round(at), size), b.const(1, at.dtype))])
         else:
-            taps = [b.add(b.floor(at), n) for n in (-1, 0, 1, 2)]
-            weights = [cubic_weights(b, b.abs(b.sub(tap, at)), -0.75) for tap in taps]
+            taps = [b.floor(at) + n for n in (-1, 0, 1, 2)]
+            weights = [cubic_weights(b, b.abs(tap - at), -0.75) for tap in taps]
             axes.append([(padded(tap, size), weight) for tap, weight in zip(taps, weights)])
     images = b.along(b.range(0, b.dim(x, 0)), 0, x.rank - 1)
     return b.move_axis(reduce(b.add, _read(b, x, images, axes)), -1, 1)
@@ -138,27 +138,27 @@ def roi_align(
     """Every bin takes as many samples as the largest needs; the surplus has no effect."""
     one_of("mode", mode, "avg", "max")
     is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
-    corners = b.sub(b.mul(_positions(b, rois), spatial_scale), 0.5 * is_aligned)
+    corners = _positions(b, rois) * spatial_scale - 0.5 * is_aligned
     left, top, right, bottom = b.split(b.unsqueeze(corners, [1]), 2, [1] * 4)
     bins, axes, counts = (output_height, output_width), [], []
     for i, (start, end) in enumerate([(top, bottom), (left, right)]):
-        extent = b.sub(end, start) if is_aligned else b.maximum(b.sub(end, start), 1)
-        step, size = b.div(extent, bins[i]), b.dim(x, 2 + i)
+        extent = end - start if is_aligned else b.maximum(end - start, 1)
+        step, size = extent / bins[i], b.dim(x, 2 + i)
         count = b.const(sampling_ratio, step.dtype) if sampling_ratio > 0 else b.ceil(step)
         counts.append(_most(b, count))
         cells, samples = _like(
             b, step, b.unsqueeze(b.range(0, bins[i]), [1]), b.range(0, counts[i])
         )
         divisor = b.maximum(count, 1)
-        within = b.div(b.mul(b.add(b.minimum(samples, b.sub(divisor, 1)), 0.5), step), divisor)
-        at = b.add(b.add(start, b.mul(cells, step)), within)
+        within = (b.minimum(samples, divisor - 1) + 0.5) * step / divisor
+        at = start + cells * step + within
         is_near = b.logical_and(b.greater_equal(at, -1), b.less_equal(at, *_like(b, at, size)))
         is_used = b.logical_and(is_near, b.greater(count, samples if mode == "avg" else 0))
         share = _on_axis(
-            b, b.where(is_used, b.div(1, divisor if mode == "avg" else b.const(1, at.dtype)), 0), i
+            b, b.where(is_used, 1 / (divisor if mode == "avg" else b.const(1, at.dtype)), 0), i
         )
         taps = _linear_taps(b, _on_axis(b, _clamped(b, at, size), i))
-        axes.append([(_clamped(b, tap, size), b.mul(weight, share)) for tap, weight in taps])
+        axes.append([(_clamped(b, tap, size), weight * share) for tap, weight in taps])
     parts = _read(b, x, b.along(b.cast(images, "int32"), 0, 3), axes)
     combine, over = (b.add, b.reduce_sum) if mode == "avg" else (b.maximum, b.reduce_max)
     return b.move_axis(over(_per_bin(b, reduce(combine, parts), bins, counts), [2, 4]), -1, 1)
@@ -169,19 +169,19 @@ def max_roi_pool(
     b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> Value:
     images, corners = b.split(b.unsqueeze(_positions(b, rois), [1]), 2, [1, 4])
-    corners = b.mul(corners, spatial_scale)
-    corners = b.mul(b.sign(corners), b.floor(b.add(b.abs(corners), 0.5)))
+    corners = corners * spatial_scale
+    corners = b.sign(corners) * b.floor(b.abs(corners) + 0.5)
     left, top, right, bottom = b.split(corners, 2, [1] * 4)
     axes, counts = [], []
     for i, (start, end) in enumerate([(top, bottom), (left, right)]):
-        step = b.div(b.maximum(b.add(b.sub(end, start), 1), 1), pooled_shape[i])
+        step = b.maximum(end - start + 1, 1) / pooled_shape[i]
         cells, size = _like(b, step, b.unsqueeze(b.range(0, pooled_shape[i]), [1]), b.dim(x, 2 + i))
         low, high = (
-            b.minimum(b.maximum(b.add(edge, start), 0), size)
-            for edge in (b.floor(b.mul(cells, step)), b.ceil(b.mul(b.add(cells, 1), step)))
+            b.minimum(b.maximum(edge + start, 0), size)
+            for edge in (b.floor(cells * step), b.ceil((cells + 1) * step))
         )
-        counts.append(_most(b, b.sub(high, low)))
-        at = b.minimum(b.add(low, *_like(b, low, b.range(0, counts[i]))), b.sub(high, 1))
+        counts.append(_most(b, high - low))
+        at = b.minimum(b.add(low, *_like(b, low, b.range(0, counts[i]))), high - 1)
         at = b.where(b.less(low, high), at, -1)
         axes.append([(_on_axis(b, at, i), b.const(1, at.dtype))])
     (samples,) = _read(b, x, b.cast(images, "int32"), axes)
@@ -206,19 +206,19 @@ def deform_conv(
     """Samples what each kernel position sees, then mixes those as channels."""
     window, rank = Window.of(kernel_of(weights, False), strides, dilations), x.rank - 2
     (batch, channels, *sizes), outputs = b.dims(x), b.dims(offsets)[2:]
-    planes, taps = b.mul(batch, offset_group), math.prod(window.kernel)
+    planes, taps = batch * offset_group, math.prod(window.kernel)
     shifts = b.reshape(_positions(b, offsets), [planes, taps, rank, *outputs])
     axes = []
     for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), paired(pads, rank))):
         in_kernel = b.floor_div(b.range(0, taps), math.prod(window.kernel[i + 1 :]))
-        in_kernel = b.mul(b.floor_mod(in_kernel, window.kernel[i]), window.dilations[i])
-        starts = b.sub(b.mul(b.range(0, outputs[i]), window.strides[i]), before)
-        regular = b.add(b.along(in_kernel, 1, x.rank), b.along(starts, 2 + i, x.rank))
+        in_kernel = b.floor_mod(in_kernel, window.kernel[i]) * window.dilations[i]
+        starts = b.range(0, outputs[i]) * window.strides[i] - before
+        regular = b.along(in_kernel, 1, x.rank) + b.along(starts, 2 + i, x.rank)
         axes.append(_linear_taps(b, b.add(shift, *_like(b, shift, regular))))
     grouped = b.reshape(x, [planes, b.floor_div(channels, offset_group), *sizes])
     seen = reduce(b.add, _read(b, grouped, b.along(b.range(0, planes), 0, x.rank), axes))
     if mask:
-        seen = b.mul(seen, b.reshape(mask, [planes, taps, *outputs, 1]))
-    columns = b.reshape(b.move_axis(seen, -1, 1), [batch, b.mul(channels, taps), *outputs])
+        seen = seen * b.reshape(mask, [planes, taps, *outputs, 1])
+    columns = b.reshape(b.move_axis(seen, -1, 1), [batch, channels * taps, *outputs])
     pointwise = b.reshape(weights, [b.dim(weights, 0), -1, *[1] * rank])
     return b.conv(columns, pointwise, bias, groups=group, channels_last=False)

@@ -121,7 +121,7 @@ def erase(b: Builder, sequence: Value, position: Value | None = None) -> Value:
         del items[position.item]
         return hold(b, items)
     whole, cut = stacked(b, sequence), _position(b, position, sequence)
-    parts = b.slice_axis(whole, 0, 0, cut), b.slice_axis(whole, 0, b.add(cut, 1))
+    parts = b.slice_axis(whole, 0, 0, cut), b.slice_axis(whole, 0, cut + 1)
     return hold(b, b.concat(parts, 0))
 
 
@@ -151,7 +151,7 @@ def concat_from_sequence(b: Builder, sequence: Value, *, axis: int, new_axis: in
     if new_axis:
         return b.move_axis(items, 0, axis)
     count, *sizes = b.dims(items)
-    sizes[axis] = b.mul(count, sizes[axis])
+    sizes[axis] = count * sizes[axis]
     return b.reshape(b.move_axis(items, 0, axis % len(sizes)), sizes)
 
 

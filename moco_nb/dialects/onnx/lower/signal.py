@@ -57,7 +57,7 @@ def dft(
         real, imaginary = _parts(b, b.move_axis(x, axis, -2))
         length = b.dim(real, -1)
         if inverse and onesided:
-            length = b.size(given_length or b.maximum(b.mul(b.sub(length, 1), 2), 1))
+            length = b.size(given_length or b.maximum((length - 1) * 2, 1))
             parts = [fourier.inverse_real_dft(b, real, imaginary or b.fill_like(real, 0), length)]
         else:
             if given_length:
@@ -85,9 +85,9 @@ def stft(
     signal = signal if signal.rank == 3 else b.unsqueeze(signal, [2])
     total = b.dim(signal, 1)
     length = b.dim(window, 0) if window else b.size(frame_length or total)
-    starts = b.range(0, b.add(b.sub(total, length), 1), b.size(step))
-    frames = b.gather(signal, b.add(b.unsqueeze(starts, [1]), b.range(0, length)), 1)
-    frames = b.mul(frames, b.unsqueeze(window, [1])) if window else frames
+    starts = b.range(0, total - length + 1, b.size(step))
+    frames = b.gather(signal, b.unsqueeze(starts, [1]) + b.range(0, length), 1)
+    frames = frames * b.unsqueeze(window, [1]) if window else frames
     spectrum = fourier.dft(b, *_parts(b, frames), False, bool(onesided), _onnxruntime_residue)
     return b.stack(spectrum, -1)
 

@@ -50,7 +50,7 @@ def slice_(
             begin[axis], end[axis], step = 0, END, 1
         elif step < 0:
             if begin[axis] != -1:  # a start before the first element is that element
-                begin[axis] = b.maximum(begin[axis], b.neg(b.dim(x, axis)))
+                begin[axis] = b.maximum(begin[axis], -b.dim(x, axis))
             end[axis] = _backwards_end(b, end[axis])
         steps.append(step)
     return b.slice(x, begin, end, steps)
@@ -64,12 +64,12 @@ def _backwards_end(b: Builder, end: Size) -> Value:
 def _positions(b: Builder, length: Size, begin: Size, end: Size, step: Value) -> Value:
     back = b.cast(b.less(step, 0), "int32")
     end = b.where(b.less(step, 0), _backwards_end(b, end), end)
-    begin, end = (b.where(b.less(n, 0), b.add(b.minimum(n, 0), length), n) for n in (begin, end))
-    last = b.sub(length, back)
+    begin, end = (b.where(b.less(n, 0), b.minimum(n, 0) + length, n) for n in (begin, end))
+    last = length - back
     begin = b.minimum(b.maximum(begin, 0), last)
-    end = b.minimum(b.maximum(end, b.neg(back)), last)
-    count = b.maximum(b.neg(b.floor_div(b.sub(begin, end), step)), 0)
-    return b.add(b.mul(b.range(0, count), step), begin)
+    end = b.minimum(b.maximum(end, -back), last)
+    count = b.maximum(-b.floor_div(begin - end, step), 0)
+    return b.range(0, count) * step + begin
 
 
 def pieces(b: Builder, x: Value, axis: int, sizes: Sequence[Size]) -> Sequence[Value]:
@@ -98,9 +98,9 @@ def split_(
         return b.split(x, axis, len(output_types))
     require(num_outputs == len(output_types), "num_outputs is not its number of outputs")
     length = b.dim(x, axis)
-    chunk = b.floor_div(b.add(length, num_outputs - 1), num_outputs)
+    chunk = b.floor_div(length + (num_outputs - 1), num_outputs)
     if isinstance(length, Value):
-        bounds = [b.mul(chunk, i) for i in range(num_outputs + 1)]
+        bounds = [chunk * i for i in range(num_outputs + 1)]
         return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
     sizes = [max(min(chunk.item, length - i * chunk.item), 0) for i in range(num_outputs)]
     return b.split(x, axis, sizes)
@@ -150,16 +150,16 @@ def _outgrows(size: Size, pair: tuple[Size, Size]) -> bool:
 
 
 def _cropped(b: Builder, x: Value, before: list[Size], after: list[Size]) -> Value:
-    begin = [b.maximum(b.neg(n), 0) for n in before]
+    begin = [b.maximum(-n, 0) for n in before]
     end = [b.where(b.less(n, 0), n, END) for n in after]
     return b.slice(x, begin, end)
 
 
 def _padded_positions(b: Builder, length: Size, before: Size, after: Size, mode: str) -> Value:
-    positions = b.sub(b.range(0, b.add(b.add(length, before), after)), before)
-    last = b.sub(length, 1)
+    positions = b.range(0, length + before + after) - before
+    last = length - 1
     if mode == "edge":
         return b.minimum(b.maximum(positions, 0), last)
     if mode == "wrap":
         return b.floor_mod(positions, length)
-    return b.sub(last, b.abs(b.sub(b.floor_mod(positions, b.maximum(b.mul(last, 2), 1)), last)))
+    return last - b.abs(b.floor_mod(positions, b.maximum(last * 2, 1)) - last)

@@ -21,11 +21,11 @@ def _overlaps_with(b: Builder, boxes: Value, index: Value) -> Value:
     """The intersection over union of one box with each."""
     corners = b.split(boxes, 1, 2)
     low, high = b.minimum(*corners), b.maximum(*corners)
-    areas = b.reduce_prod(b.sub(high, low), [1])
-    sides = b.sub(b.minimum(high, b.gather(high, index)), b.maximum(low, b.gather(low, index)))
+    areas = b.reduce_prod(high - low, [1])
+    sides = b.minimum(high, b.gather(high, index)) - b.maximum(low, b.gather(low, index))
     shared = b.reduce_prod(b.relu(sides), [1])
-    union = b.sub(b.add(areas, b.gather(areas, index)), shared)
-    return b.where(b.greater(shared, 0), b.div(shared, union), 0)
+    union = areas + b.gather(areas, index) - shared
+    return b.where(b.greater(shared, 0), shared / union, 0)
 
 
 def _select(
@@ -56,7 +56,7 @@ def _select(
         new = rescore(b, best, old, b.greater_equal(turns, b.gather(seen, best)))
         is_chosen = b.equal(new, old)
         return [
-            b.add(count, b.cast(is_chosen, "int32")),
+            count + b.cast(is_chosen, "int32"),
             b.where(is_best, new, scores),
             b.where(b.logical_and(is_best, is_chosen), count, turns),
             b.where(is_best, count, seen),
@@ -64,7 +64,7 @@ def _select(
 
     start = [b.const(0), scores, b.fill([size], -1), b.fill([size], 0)]
     count, scores, turns, _ = b.while_loop(has_more, visit, start)
-    chosen = b.top_k(b.neg(b.where(b.less(turns, 0), size, turns)), count)[1]
+    chosen = b.top_k(-b.where(b.less(turns, 0), size, turns), count)[1]
     return [chosen, b.gather(scores, chosen)]
 
 
@@ -101,7 +101,7 @@ def padded_non_max_suppression(
 
     def decay(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
         squares = b.where(is_rival, b.square(_overlaps_with(b, boxes, index)), 0)
-        return b.mul(score, b.exp(b.mul(b.reduce_sum(squares), b.div(-0.5, sigma))))
+        return score * b.exp(b.reduce_sum(squares) * b.div(-0.5, sigma))
 
     def soft(b: Builder) -> list[Value]:
         return _select(b, scores, most, least, decay)
@@ -138,9 +138,9 @@ def combined_non_max_suppression(
     """Suppresses within each image and class, then keeps each image's best."""
     batch, count, classes = b.dims(scores)
     each, shapes = b.size(b.minimum(most_per_class, count)), b.dim(boxes, 2)
-    total = b.size(b.minimum(most, b.mul(most_per_class, classes)) if pad_per_class else most)
-    by_class = b.reshape(b.transpose(scores, (0, 2, 1)), [b.mul(batch, classes), count])
-    corners = b.reshape(b.transpose(boxes, (0, 2, 1, 3)), [b.mul(batch, shapes), count, 4])
+    total = b.size(b.minimum(most, most_per_class * classes) if pad_per_class else most)
+    by_class = b.reshape(b.transpose(scores, (0, 2, 1)), [batch * classes, count])
+    corners = b.reshape(b.transpose(boxes, (0, 2, 1, 3)), [batch * shapes, count, 4])
 
     def suppress(b: Builder, i: Value, rows: Value) -> list[Value]:
         own_boxes = b.gather(corners, b.floor_div(i, b.floor_div(classes, shapes)))
@@ -154,7 +154,7 @@ def combined_non_max_suppression(
 
     # A row is a box, its score, its class and a one; an unused row is all zeros.
     (rows,) = repeat(b, b.dim(by_class, 0), suppress, [b.fill([b.dim(by_class, 0), each, 7], 0.0)])
-    rows = b.reshape(rows, [batch, b.mul(classes, each), 7])
+    rows = b.reshape(rows, [batch, classes * each, 7])
     keys = b.where(b.greater(b.index(rows, 6, 2), 0), b.index(rows, 4, 2), -math.inf)
     best = b.top_k(keys, b.minimum(total, b.dim(rows, 1)))[1]
     found, *columns = b.split(fitted(b, b.gather(rows, best, 1, 1), total, 1), 2, [4, 1, 1, 1])
@@ -171,7 +171,7 @@ def draw_boxes(b: Builder, x: Value, boxes: Value, colours: Value | None = None)
         colours = b.const([[1.0]] if depth == 1 else _BOX_COLOURS, "float32")
     is_within, is_on_edge = [], []
     for axis, size in enumerate((height, width)):
-        ends = b.cast(b.mul(boxes, b.cast(b.sub(size, 1), "float32")), "int32")
+        ends = b.cast(boxes * b.cast(size - 1, "float32"), "int32")
         low, high = (b.unsqueeze(b.index(ends, i, 2), [1, 2]) for i in (axis, axis + 2))
         at = b.along(counting(b, size), axis + 1, 4)
         is_within.append(b.logical_and(b.less_equal(low, at), b.less_equal(at, high)))

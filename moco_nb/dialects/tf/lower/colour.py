@@ -12,58 +12,58 @@ def _hue_chroma_value(b: Builder, rgb: Value) -> tuple[Value, Value, Value]:
     """The hue is in sixths of a turn."""
     red, green, blue = b.split(rgb, -1, 3)
     value = b.reduce_max(rgb, [-1], True)
-    chroma = b.sub(value, b.reduce_min(rgb, [-1], True))
+    chroma = value - b.reduce_min(rgb, [-1], True)
     divisor = b.where(b.greater(chroma, 0), chroma, 1)
     near_red, near_green, near_blue = (
-        b.add(b.div(b.sub(after, before), divisor), centre)
+        (after - before) / divisor + centre
         for centre, after, before in ((0, green, blue), (2, blue, red), (4, red, green))
     )
     hue = b.where(
         b.equal(red, value), near_red, b.where(b.equal(green, value), near_green, near_blue)
     )
-    return b.where(b.less(hue, 0), b.add(hue, 6), hue), chroma, value
+    return b.where(b.less(hue, 0), hue + 6, hue), chroma, value
 
 
 def _rgb(b: Builder, hue: Value, chroma: Value, value: Value) -> Value:
     distances = b.abs(b.sub(hue, [3, 2, 4]))
     lack = b.clip(b.add(b.mul(distances, [-1, 1, 1]), [2, -1, -1]), 0, 1)
-    return b.sub(value, b.mul(lack, chroma))
+    return value - lack * chroma
 
 
 def _saturation(b: Builder, chroma: Value, value: Value) -> Value:
-    return b.where(b.greater(value, 0), b.div(chroma, value), 0)
+    return b.where(b.greater(value, 0), chroma / value, 0)
 
 
 @tf.op("RGBToHSV")
 def rgb_to_hsv(b: Builder, rgb: Value) -> Value:
     hue, chroma, value = _hue_chroma_value(b, rgb)
-    return b.concat([b.div(hue, 6), _saturation(b, chroma, value), value], -1)
+    return b.concat([hue / 6, _saturation(b, chroma, value), value], -1)
 
 
 @tf.op("HSVToRGB")
 def hsv_to_rgb(b: Builder, hsv: Value) -> Value:
     hue, saturation, value = b.split(hsv, -1, 3)
-    return _rgb(b, b.mul(hue, 6), b.mul(saturation, value), value)
+    return _rgb(b, hue * 6, saturation * value, value)
 
 
 @tf.op("AdjustHue")
 def adjust_hue(b: Builder, rgb: Value, delta: Value) -> Value:
     hue, chroma, value = _hue_chroma_value(b, widened(b, rgb))
-    hue = b.floor_mod(b.add(hue, b.mul(delta, 6)), 6)
+    hue = b.floor_mod(hue + delta * 6, 6)
     return b.cast(_rgb(b, hue, chroma, value), rgb.dtype)
 
 
 @tf.op("AdjustSaturation")
 def adjust_saturation(b: Builder, rgb: Value, factor: Value) -> Value:
     hue, chroma, value = _hue_chroma_value(b, widened(b, rgb))
-    saturation = b.clip(b.mul(_saturation(b, chroma, value), factor), 0, 1)
-    return b.cast(_rgb(b, hue, b.mul(saturation, value), value), rgb.dtype)
+    saturation = b.clip(_saturation(b, chroma, value) * factor, 0, 1)
+    return b.cast(_rgb(b, hue, saturation * value, value), rgb.dtype)
 
 
 def _contrasted(b: Builder, x: Value, factor: Value) -> Value:
     x = b.cast(x, "float32")
     mean = b.reduce_mean(x, [-3, -2], True)
-    return b.add(b.mul(b.sub(x, mean), factor), mean)
+    return (x - mean) * factor + mean
 
 
 @tf.op("AdjustContrastv2")

@@ -41,7 +41,7 @@ def parts(b: Builder, z: Value) -> Pair:
 @tf.op("Complex")
 def joined(b: Builder, real: Value, imag: Value) -> Value:
     if real.shape != imag.shape:
-        real, imag = (b.broadcast_to(x, b.shape(b.add(real, imag))) for x in (real, imag))
+        real, imag = (b.broadcast_to(x, b.shape(real + imag)) for x in (real, imag))
     return b.bitcast(b.stack([real, imag], -1), _WHOLE[real.dtype])
 
 
@@ -51,7 +51,7 @@ def part(b: Builder, z: Value, *, op_name: str) -> Value:
 
 
 def squared_magnitude(b: Builder, z: Pair) -> Value:
-    return b.add(b.square(z[0]), b.square(z[1]))
+    return b.square(z[0]) + b.square(z[1])
 
 
 @tf.op("ComplexAbs")
@@ -69,7 +69,7 @@ def conjugate(b: Builder, z: Value) -> Value:
     if z.dtype not in _PART:
         return z
     real, imag = parts(b, z)
-    return joined(b, real, b.neg(imag))
+    return joined(b, real, -imag)
 
 
 @tf.op("ConjugateTranspose")
@@ -123,16 +123,16 @@ def _product(_: Rule, b: Builder, *factors: Value) -> Value:
 def _quotient(_: Rule, b: Builder, x: Value, y: Value) -> Value:
     real, imag = parts(b, y)
     size = b.maximum(b.abs(real), b.abs(imag))  # Without it the squares could leave the range.
-    real, imag = b.div(real, size), b.div(imag, size)
-    scale = b.mul(squared_magnitude(b, (real, imag)), size)
-    return joined(b, *multiply(b, parts(b, x), (b.div(real, scale), b.neg(b.div(imag, scale)))))
+    real, imag = real / size, imag / size
+    scale = squared_magnitude(b, (real, imag)) * size
+    return joined(b, *multiply(b, parts(b, x), (real / scale, -(imag / scale))))
 
 
 @_extends("Exp")
 def _exp(_: Rule, b: Builder, z: Value) -> Value:
     real, imag = parts(b, z)
     size = b.exp(real)
-    return joined(b, b.mul(size, b.cos(imag)), b.mul(size, b.sin(imag)))
+    return joined(b, size * b.cos(imag), size * b.sin(imag))
 
 
 @_extends("Log")

@@ -92,11 +92,11 @@ def transposed_conv(
     for i, target in enumerate(b.elements(sizes)[first:][:count]):
         axis = i + 2 - last
         if geometry.padding == "same":
-            excess = b.sub(b.sub(shape[axis], window.strides[i] - 1), target)
+            excess = shape[axis] - (window.strides[i] - 1) - target
             begin[axis] = b.floor_div(b.maximum(excess, 0), 2)
         elif not isinstance(geometry.padding, str):
             begin[axis] = geometry.padding[i][0]
-        end[axis], shape[axis] = b.add(begin[axis], target), target
+        end[axis], shape[axis] = begin[axis] + target, target
     return b.reshape(b.slice(y, begin, end), shape)
 
 

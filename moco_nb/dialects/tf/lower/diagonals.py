@@ -15,7 +15,7 @@ def _grid(b: Builder, rows: Size, columns: Size) -> tuple[Value, Value]:
 
 def _last_two_merged(b: Builder, x: Value) -> Value:
     *batch, rows, columns = b.dims(x)
-    return b.reshape(x, [*batch, b.mul(rows, columns)])
+    return b.reshape(x, [*batch, rows * columns])
 
 
 def _band(k: Value | None) -> tuple[int, int]:
@@ -23,7 +23,7 @@ def _band(k: Value | None) -> tuple[int, int]:
 
 
 def _length(b: Builder, rows: Size, columns: Size, offset: Size) -> Value:
-    return b.minimum(b.add(rows, b.minimum(offset, 0)), b.sub(columns, b.maximum(offset, 0)))
+    return b.minimum(rows + b.minimum(offset, 0), columns - b.maximum(offset, 0))
 
 
 def _indent(
@@ -32,7 +32,7 @@ def _indent(
     """How far a short diagonal is from the start of its row in the packed form."""
     above, below = (int(side == "RIGHT") for side in align.split("_"))
     is_right = b.where(b.greater(offsets, 0), above, below)
-    return b.mul(b.sub(width, _length(b, rows, columns, offsets)), is_right)
+    return (width - _length(b, rows, columns, offsets)) * is_right
 
 
 @tf.op("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3", "BatchMatrixSetDiag")
@@ -43,10 +43,10 @@ def matrix_set_diag(
     if low == high == 0 and x.shape[-2] == x.shape[-1]:
         return b.where(b.equal(*_grid(b, rows, columns)), b.unsqueeze(packed, [-1]), x)
     row, column = _grid(b, rows, columns)
-    offsets = b.sub(column, row)
+    offsets = column - row
     is_set = b.logical_and(b.greater_equal(offsets, low), b.less_equal(offsets, high))
-    places = b.add(b.minimum(row, column), _indent(b, rows, columns, offsets, width, align))
-    places = b.where(is_set, b.add(b.mul(b.sub(high, offsets), width), places), 0)
+    places = b.minimum(row, column) + _indent(b, rows, columns, offsets, width, align)
+    places = b.where(is_set, (high - offsets) * width + places, 0)
     values = packed if low == high else _last_two_merged(b, packed)
     return b.where(is_set, b.gather(values, places, -1), x)
 
@@ -64,7 +64,7 @@ def matrix_diag(
 ) -> Value:
     (low, high), (*batch, width) = _band(k), b.dims(packed)
     rows, columns = b.size(rows), b.size(columns)
-    fewest_rows, fewest_columns = b.sub(width, min(high, 0)), b.add(width, max(low, 0))
+    fewest_rows, fewest_columns = width - min(high, 0), width + max(low, 0)
     if rows == columns == -1:
         rows = columns = b.maximum(fewest_rows, fewest_columns)
     else:
@@ -87,12 +87,12 @@ def matrix_diag_part(
         return diagonal(b, x)
     width = _length(b, rows, columns, min(max(low, 0), high))
     offsets = b.const(high) if low == high else b.unsqueeze(b.range(high, low - 1, -1), [1])
-    steps = b.sub(counting(b, width), _indent(b, rows, columns, offsets, width, align))
+    steps = counting(b, width) - _indent(b, rows, columns, offsets, width, align)
     is_real = b.logical_and(
         b.greater_equal(steps, 0), b.less(steps, _length(b, rows, columns, offsets))
     )
-    row = b.sub(steps, b.minimum(offsets, 0))
-    places = b.where(is_real, b.add(b.mul(row, b.add(columns, 1)), offsets), 0)
+    row = steps - b.minimum(offsets, 0)
+    places = b.where(is_real, row * (columns + 1) + offsets, 0)
     return b.where(is_real, b.gather(_last_two_merged(b, x), places, -1), fill or 0)
 
 
@@ -112,6 +112,6 @@ def matrix_band_part(b: Builder, x: Value, below: Value, above: Value) -> Value:
     depth = b.sub(*_grid(b, *b.dims(x)[-2:]))
     is_near = (
         b.logical_or(b.less(b.size(limit), 0), b.less_equal(distance, b.size(limit)))
-        for distance, limit in ((depth, below), (b.neg(depth), above))
+        for distance, limit in ((depth, below), (-depth, above))
     )
     return b.where(b.logical_and(*is_near), x, 0)

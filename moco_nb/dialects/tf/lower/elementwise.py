@@ -44,12 +44,12 @@ def add_n(b: Builder, *terms: Value) -> Value:
 
 @tf.op("BiasAdd", "BiasAddV1")
 def bias_add(b: Builder, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
-    return b.add(x, b.along(bias, 1, x.rank) if data_format == "NCHW" else bias)
+    return x + (b.along(bias, 1, x.rank) if data_format == "NCHW" else bias)
 
 
 @tf.op("Div", "RealDiv")
 def divide(b: Builder, x: Value, y: Value) -> Value:
-    return b.trunc_div(x, y) if x.dtype in INTEGERS else b.div(x, y)
+    return b.trunc_div(x, y) if x.dtype in INTEGERS else x / y
 
 
 @tf.op("Reciprocal", "Inv")
@@ -59,17 +59,17 @@ def reciprocal(b: Builder, x: Value) -> Value:
 
 @tf.op("DivNoNan")
 def div_no_nan(b: Builder, x: Value, y: Value) -> Value:
-    return b.where(b.equal(y, 0), 0, b.div(x, y))
+    return b.where(b.equal(y, 0), 0, x / y)
 
 
 @tf.op("MulNoNan")
 def mul_no_nan(b: Builder, x: Value, y: Value) -> Value:
-    return b.where(b.equal(y, 0), 0, b.mul(x, y))
+    return b.where(b.equal(y, 0), 0, x * y)
 
 
 @tf.op("Xdivy")
 def xdivy(b: Builder, x: Value, y: Value) -> Value:
-    return b.where(b.equal(x, 0), 0, b.div(x, y))
+    return b.where(b.equal(x, 0), 0, x / y)
 
 
 @tf.op("Xlogy")
@@ -111,7 +111,7 @@ def equal(
 
 @tf.op("ApproximateEqual")
 def approximate_equal(b: Builder, x: Value, y: Value, *, tolerance: float) -> Value:
-    return b.less(b.abs(b.sub(x, y)), tolerance)
+    return b.less(b.abs(x - y), tolerance)
 
 
 @tf.op("Select")
@@ -177,12 +177,12 @@ def elu(b: Builder, x: Value) -> Value:
 
 @tf.op("Selu")
 def selu(b: Builder, x: Value) -> Value:
-    return b.mul(b.elu(x, alpha=SELU_ALPHA), SELU_SCALE)
+    return b.elu(x, alpha=SELU_ALPHA) * SELU_SCALE
 
 
 @tf.op("Softsign")
 def softsign(b: Builder, x: Value) -> Value:
-    return b.div(x, b.add(b.abs(x), 1))
+    return x / (b.abs(x) + 1)
 
 
 @tf.op("NextAfter")
@@ -190,8 +190,8 @@ def next_after(b: Builder, x: Value, towards: Value) -> Value:
     integers = f"int{_bits(x)}"
     is_outwards = b.equal(b.greater(towards, x), b.greater(x, 0))
     step = b.cast(b.where(is_outwards, 1, -1), integers)
-    from_zero = b.add(b.bitcast(b.mul(b.sign(towards), 0), integers), 1)
-    bits = b.where(b.equal(x, 0), from_zero, b.add(b.bitcast(x, integers), step))
+    from_zero = b.bitcast(b.sign(towards) * 0, integers) + 1
+    bits = b.where(b.equal(x, 0), from_zero, b.bitcast(x, integers) + step)
     is_moved = b.logical_or(b.less(x, towards), b.greater(x, towards))
     return b.where(is_moved, b.bitcast(bits, x.dtype), b.where(b.is_nan(x), x, towards))
 
@@ -199,6 +199,6 @@ def next_after(b: Builder, x: Value, towards: Value) -> Value:
 @tf.op("Cross")
 def cross(b: Builder, x: Value, y: Value) -> Value:
     def term(first: list[int], second: list[int]) -> Value:
-        return b.mul(b.gather(x, first, -1), b.gather(y, second, -1))
+        return b.gather(x, first, -1) * b.gather(y, second, -1)
 
-    return b.sub(term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
+    return term([1, 2, 0], [2, 0, 1]) - term([2, 0, 1], [1, 2, 0])

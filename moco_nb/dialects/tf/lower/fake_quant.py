@@ -13,14 +13,14 @@ _HUGE = float(np.finfo(np.float32).max)
 
 
 def round_half_up(b: Builder, x: Value) -> Value:
-    return b.floor(b.add(x, 0.5))
+    return b.floor(x + 0.5)
 
 
 def round_half_away(b: Builder, x: Value) -> Value:
     """C's `round`. Adding a half first would be wrong just below a half and above 2 ** 23."""
     size = b.abs(x)
     whole = b.floor(size)
-    return b.mul(b.sign(x), b.where(b.less(b.sub(size, whole), 0.5), whole, b.add(whole, 1)))
+    return b.sign(x) * b.where(b.less(size - whole, 0.5), whole, whole + 1)
 
 
 def clamp(b: Builder, x: Value, low: Value, high: Value) -> Value:
@@ -35,20 +35,20 @@ def fake_quant(
     require(2 <= num_bits <= 16, "num_bits must be from 2 to 16")
     first, last = int(narrow_range), 2**num_bits - 1
     is_empty = b.logical_and(b.equal(low, 0), b.equal(high, 0))
-    span = b.where(is_empty, 1, b.sub(high, low))
-    scale = b.div(span, last - first)
-    zero = round_half_away(b, b.clip(b.sub(first, b.div(low, scale)), first, last))
+    span = b.where(is_empty, 1, high - low)
+    scale = span / (last - first)
+    zero = round_half_away(b, b.clip(first - low / scale, first, last))
     if scale.const and not is_empty.array.any():
         require((scale.array > 0).all(), "its minimum is not below its maximum")
         scales = tuple(scale.array.ravel().tolist())
         grid = Quantization(scales, tuple(zero.ints), x.rank - 1 if scale.rank else None)
         return b.fake_quant(x, grid, (first, last))
-    low, high = (b.mul(b.sub(level, zero), scale) for level in (first, last))
+    low, high = ((level - zero) * scale for level in (first, last))
     # Ties follow each kernel's own arithmetic: only that for a single range divides.
-    shifted = b.sub(clamp(b, x, low, high), low)
-    steps = b.mul(shifted, b.div(last - first, span)) if scale.rank else b.div(shifted, scale)
-    from_zero = round_half_up(b, b.sub(steps, b.sub(zero, first)))
-    return b.where(is_empty, 0, b.mul(from_zero, scale))
+    shifted = clamp(b, x, low, high) - low
+    steps = shifted * ((last - first) / span) if scale.rank else shifted / scale
+    from_zero = round_half_up(b, steps - (zero - first))
+    return b.where(is_empty, 0, from_zero * scale)
 
 
 @tf.op("FakeQuantWithMinMaxArgs")
@@ -62,7 +62,7 @@ def fake_quant_args(
 def symmetric_scale(b: Builder, low: Value, high: Value, first: Value, last: Value) -> Value:
     """The most levels per unit at which both ends of a range fit between `first` and `last`."""
     sides = (
-        b.where(b.greater(b.mul(level, end), 0), b.div(level, end), _HUGE)
+        b.where(b.greater(level * end, 0), level / end, _HUGE)
         for level, end in ((first, low), (last, high))
     )
     return b.minimum(*sides)
@@ -88,14 +88,14 @@ def quantize_and_dequantize(
         low, high = b.reduce_min(x, others), b.reduce_max(x, others)
     if axis != -1:
         low, high = b.along(low, axis, x.rank), b.along(high, axis, x.rank)
-    levels = b.round(b.pow(2, b.cast(b.sub(bits or num_bits, int(signed_input)), x.dtype)))
-    first = b.sub(int(narrow_range), levels) if signed_input else b.const(0, x.dtype)
-    last = b.sub(levels, 1)
+    levels = b.round(b.pow(2, b.cast((bits or num_bits) - int(signed_input), x.dtype)))
+    first = int(narrow_range) - levels if signed_input else b.const(0, x.dtype)
+    last = levels - 1
     scale = symmetric_scale(b, low, high, first, last)
     if range_given:
-        x = clamp(b, x, b.div(first, scale), b.div(last, scale))
-    steps = b.mul(x, scale)
-    return b.div(round_half_up(b, steps) if round_mode == "HALF_UP" else b.round(steps), scale)
+        x = clamp(b, x, first / scale, last / scale)
+    steps = x * scale
+    return (round_half_up(b, steps) if round_mode == "HALF_UP" else b.round(steps)) / scale
 
 
 @tf.op("QuantizeAndDequantize")

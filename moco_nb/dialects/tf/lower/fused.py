@@ -40,9 +40,9 @@ def _finish(
     axis, pending = -1 if is_channels_last(data_format) else 1, list(arguments)
     for name in fused_ops:
         if name == "BiasAdd":
-            y = b.add(y, b.along(pending.pop(0), axis, y.rank))
+            y = y + b.along(pending.pop(0), axis, y.rank)
         elif name == "Add":
-            y = b.add(y, pending.pop(0))
+            y = y + pending.pop(0)
         elif name == "Prelu":
             y = b.prelu(y, pending.pop(0))
         elif name == "FusedBatchNorm":

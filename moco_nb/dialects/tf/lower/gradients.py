@@ -18,36 +18,36 @@ from moco_nb.ir import Value
 Slope = Callable[[Builder, Value], Value]
 
 _SLOPE_FROM_OUTPUT: dict[str, Slope] = {
-    "SigmoidGrad": lambda b, y: b.mul(y, b.sub(1, y)),
-    "TanhGrad": lambda b, y: b.sub(1, b.square(y)),
-    "SqrtGrad": lambda b, y: b.div(0.5, y),
-    "RsqrtGrad": lambda b, y: b.mul(b.mul(b.square(y), y), -0.5),
-    "ReciprocalGrad": lambda b, y: b.neg(b.square(y)),
-    "InvGrad": lambda b, y: b.neg(b.square(y)),
+    "SigmoidGrad": lambda b, y: y * (1 - y),
+    "TanhGrad": lambda b, y: 1 - b.square(y),
+    "SqrtGrad": lambda b, y: 0.5 / y,
+    "RsqrtGrad": lambda b, y: b.square(y) * y * -0.5,
+    "ReciprocalGrad": lambda b, y: -b.square(y),
+    "InvGrad": lambda b, y: -b.square(y),
 }
 _ACTIVATION_SLOPES: dict[str, Slope] = {
     "ReluGrad": lambda b, x: b.cast(b.greater(x, 0), x.dtype),
     "Relu6Grad": lambda b, x: b.cast(b.logical_and(b.greater(x, 0), b.less(x, 6)), x.dtype),
-    "EluGrad": lambda b, y: b.add(b.minimum(y, 0), 1),
-    "SeluGrad": lambda b, y: b.where(b.less(y, 0), b.add(y, SELU_ALPHA * SELU_SCALE), SELU_SCALE),
+    "EluGrad": lambda b, y: b.minimum(y, 0) + 1,
+    "SeluGrad": lambda b, y: b.where(b.less(y, 0), y + SELU_ALPHA * SELU_SCALE, SELU_SCALE),
     "SoftplusGrad": lambda b, x: b.sigmoid(x),
-    "SoftsignGrad": lambda b, x: b.div(1, b.square(b.add(b.abs(x), 1))),
+    "SoftsignGrad": lambda b, x: 1 / b.square(b.abs(x) + 1),
 }
 
 
 @tf.op(*_SLOPE_FROM_OUTPUT)
 def function_grad(b: Builder, y: Value, gradient: Value, *, op_name: str) -> Value:
-    return b.mul(gradient, _SLOPE_FROM_OUTPUT[op_name](b, y))
+    return gradient * _SLOPE_FROM_OUTPUT[op_name](b, y)
 
 
 @tf.op(*_ACTIVATION_SLOPES)
 def activation_grad(b: Builder, gradient: Value, x: Value, *, op_name: str) -> Value:
-    return b.mul(gradient, _ACTIVATION_SLOPES[op_name](b, x))
+    return gradient * _ACTIVATION_SLOPES[op_name](b, x)
 
 
 @tf.op("LeakyReluGrad")
 def leaky_relu_grad(b: Builder, gradient: Value, x: Value, *, alpha: float) -> Value:
-    return b.where(b.greater(x, 0), gradient, b.mul(gradient, alpha))
+    return b.where(b.greater(x, 0), gradient, gradient * alpha)
 
 
 @tf.op("BiasAddGrad")
@@ -73,7 +73,7 @@ def unpool(
     places = b.cast(places, "int32")
     if not include_batch_in_index:
         batch, *image = b.dims(x)
-        places = b.add(places, b.along(b.mul(b.range(0, batch), b.product(image)), 0, 4))
+        places = places + b.along(b.range(0, batch) * b.product(image), 0, 4)
     zeros = b.fill([b.product(b.dims(x))], 0, x.dtype)
     totals = b.scatter_nd(zeros, b.reshape(places, [-1, 1]), flat(b, gradient), "add")
     return b.reshape(totals, b.shape(x))
@@ -100,4 +100,4 @@ def avg_pool_grad(b: Builder, shape: Value, gradient: Value, *, ksize: Ints, **a
     counts = conv(b, b.fill(sizes, 1, dtype), b.fill([*kernel, 1, 1], 1, dtype), **attrs)
     channels = gradient.static_dim(channel_axis)
     ones = b.fill([*kernel, 1, channels], 1, dtype)
-    return transposed_conv(b, b.div(gradient, counts), ones, shape, channels, geometry)
+    return transposed_conv(b, gradient / counts, ones, shape, channels, geometry)

@@ -75,7 +75,7 @@ def tensor_scatter(
             raise Unsupported("ignoring bad indices is supported only where updates are added")
         indices, is_inside = _pointing_inside(b, x, indices, updates.rank)
         updates = b.where(is_inside, updates, 0)
-    return b.scatter_nd(x, indices, b.neg(updates) if op_name.endswith("Sub") else updates, combine)
+    return b.scatter_nd(x, indices, -updates if op_name.endswith("Sub") else updates, combine)
 
 
 @tf.op("ScatterNd")
@@ -134,7 +134,7 @@ def dynamic_stitch(b: Builder, *operands: Value) -> Value:
     indices, data = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     rows = b.concat([merge_leading(b, x, at.rank) for x, at in zip(data, indices)], 0)
     places = b.concat([flat(b, at) for at in indices], 0)
-    count = b.add(b.reduce_max(b.pad(places, [(0, 1)], -1)), 1)
+    count = b.reduce_max(b.pad(places, [(0, 1)], -1)) + 1
     # Scattering row numbers leaves only a gather at run time where the indices are constant.
     numbers = counting(b, b.dim(places, 0))
     return b.gather(rows, b.scatter_nd(b.fill([count], 0), b.unsqueeze(places, [1]), numbers))

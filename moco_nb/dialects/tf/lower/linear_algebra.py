@@ -46,7 +46,7 @@ def determinant(b: Builder, x: Value) -> Value:
 def log_determinant(b: Builder, x: Value) -> list[Value]:
     factors, _, sign = elimination.lu(b, stacked(b, x))
     pivots = diagonal(b, factors)
-    sign = b.mul(sign, b.reduce_prod(b.sign(pivots), [1]))
+    sign = sign * b.reduce_prod(b.sign(pivots), [1])
     return [unstacked(b, y, x) for y in (sign, b.reduce_sum(b.log(b.abs(pivots)), [1]))]
 
 
@@ -94,12 +94,12 @@ def least_squares(b: Builder, x: Value, rhs: Value, ridge: Value, *, fast: bool)
     rows, columns = x.static_dim(-2), x.static_dim(-1)
     if not fast:
         s, u, v = _svd(b, matrices, False)
-        cutoff = b.mul(b.reduce_max(s, [1], True), np.finfo(s.dtype).eps * min(rows, columns))
-        scales = b.unsqueeze(b.where(b.greater(s, cutoff), b.div(1, s), 0), [2])
-        return unstacked(b, b.matmul(v, b.mul(b.matmul(u, targets, True), scales)), rhs)
+        cutoff = b.reduce_max(s, [1], True) * (np.finfo(s.dtype).eps * min(rows, columns))
+        scales = b.unsqueeze(b.where(b.greater(s, cutoff), 1 / s, 0), [2])
+        return unstacked(b, b.matmul(v, b.matmul(u, targets, True) * scales), rhs)
     is_tall = rows >= columns
     gram = b.matmul(matrices, matrices, is_tall, not is_tall)
-    gram = b.add(gram, b.mul(_identities(b, gram, 1), b.cast(ridge, gram.dtype)))
+    gram = gram + _identities(b, gram, 1) * b.cast(ridge, gram.dtype)
     if is_tall:
         return unstacked(b, elimination.solve(b, gram, b.matmul(matrices, targets, True)), rhs)
     return unstacked(b, b.matmul(matrices, elimination.solve(b, gram, targets), True), rhs)
@@ -108,7 +108,7 @@ def least_squares(b: Builder, x: Value, rhs: Value, ridge: Value, *, fast: bool)
 def _dense_tridiagonal(b: Builder, above: Value, middle: Value, below: Value) -> Value:
     """Each operand is [..., 1, n], with an entry for each row."""
     places = counting(b, b.dim(middle, -1))
-    offsets, y = b.sub(places, b.unsqueeze(places, [1])), b.const(0, middle.dtype)
+    offsets, y = places - b.unsqueeze(places, [1]), b.const(0, middle.dtype)
     for offset, entries in ((1, above), (0, middle), (-1, below)):
         y = b.where(b.equal(offsets, offset), _transposed(b, entries), y)
     return y
@@ -137,12 +137,12 @@ def _householder(b: Builder, x: Value, pivoting: bool) -> Sequence[Value]:
         column = line(b, r, k, 2)
         head, tail = line(b, column, k, 1), b.where(b.greater(rows, k), column, 0)
         rest = b.reduce_sum(b.square(tail), [1], True)
-        norm = b.sqrt(b.add(b.square(head), rest))
-        lead = b.add(head, b.where(b.less(head, 0), b.neg(norm), norm))
+        norm = b.sqrt(b.square(head) + rest)
+        lead = head + b.where(b.less(head, 0), -norm, norm)
         v = b.where(b.equal(rows, k), lead, tail)
-        w = b.where(b.greater(rest, 0), b.div(v, b.mul(b.abs(lead), norm)), 0)
-        q = b.sub(q, b.mul(b.matmul(q, v), _transposed(b, w)))
-        return [q, b.sub(r, b.mul(w, b.matmul(v, r, True))), p]
+        w = b.where(b.greater(rest, 0), v / (b.abs(lead) * norm), 0)
+        q = q - b.matmul(q, v) * _transposed(b, w)
+        return [q, r - w * b.matmul(v, r, True), p]
 
     start = [_identities(b, x, 1), x, _identities(b, x, 2)]
     last = repeat(b, b.minimum(height, width), reflect, start)
@@ -166,16 +166,16 @@ def _rotations(b: Builder, block: Value) -> Sequence[Value]:
         return b.split(b.reshape(block, [-1, 4]), 1, 4)
 
     def rotation(cotangent: Value, is_needed: Value) -> Value:
-        sin = b.where(is_needed, b.rsqrt(b.add(b.square(cotangent), 1)), 0)
-        cos = b.where(b.greater(sin, 0), b.mul(cotangent, sin), 1)
-        return b.reshape(b.concat([cos, sin, b.neg(sin), cos], 1), [-1, 2, 2])
+        sin = b.where(is_needed, b.rsqrt(b.square(cotangent) + 1), 0)
+        cos = b.where(b.greater(sin, 0), cotangent * sin, 1)
+        return b.reshape(b.concat([cos, sin, -sin, cos], 1), [-1, 2, 2])
 
     first, upper, lower, last = entries(block)
-    skew = b.sub(lower, upper)
-    symmetrising = rotation(b.div(b.add(first, last), skew), b.not_equal(skew, 0))
+    skew = lower - upper
+    symmetrising = rotation((first + last) / skew, b.not_equal(skew, 0))
     first, upper, _, last = entries(b.matmul(symmetrising, block))
-    tau = b.div(b.sub(first, last), b.mul(b.abs(upper), 2))
-    size = b.add(b.abs(tau), b.sqrt(b.add(b.square(tau), 1)))
+    tau = (first - last) / (b.abs(upper) * 2)
+    size = b.abs(tau) + b.sqrt(b.square(tau) + 1)
     turn = rotation(size, b.not_equal(upper, 0))
     is_backwards = b.unsqueeze(b.equal(b.greater(tau, 0), b.greater(upper, 0)), [2])
     right = b.where(is_backwards, _transposed(b, turn), turn)
@@ -192,8 +192,8 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
     scale = b.where(b.equal(scale, 0), 1, scale)
 
     def is_large(b: Builder, w: Value) -> Value:
-        limit = b.mul(b.reduce_max(b.abs(b.mul(w, unit)), [1, 2], True), precision)
-        return b.greater(b.abs(b.mul(w, b.sub(1, unit))), limit)
+        limit = b.reduce_max(b.abs(w * unit), [1, 2], True) * precision
+        return b.greater(b.abs(w * (1 - unit)), limit)
 
     def rotate(b: Builder, i: Value, w: Value, u: Value, v: Value) -> list[Value]:
         plane = b.gather(unit, b.gather(b.const(pairs, "int32"), i))
@@ -205,17 +205,17 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
             b.reduce_max(block_of(b.cast(is_large(b, w), w.dtype)), [1, 2], True), 0
         )
         left, right = (
-            b.matmul(b.where(is_needed, b.sub(turn, np.eye(2)), 0), plane)
+            b.matmul(b.where(is_needed, turn - np.eye(2), 0), plane)
             for turn in _rotations(b, block_of(w))
         )
 
         def turned(y: Value, change: Value) -> Value:
-            return b.add(y, b.matmul(b.matmul(y, plane, False, True), change))
+            return y + b.matmul(b.matmul(y, plane, False, True), change)
 
         w = _transposed(b, turned(_transposed(b, turned(w, right)), left))
         return [w, turned(u, left), turned(v, right)]
 
-    state = start = [b.div(x, scale), _identities(b, x, 1), _identities(b, x, 1)]
+    state = start = [x / scale, _identities(b, x, 1), _identities(b, x, 1)]
     if count:
         _, *state = b.while_loop(
             lambda b, n, w, *_: b.logical_and(
@@ -225,9 +225,9 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
             [b.const(0), *start],
         )
     w, u, v = (b.reshape(y, b.shape(x)) for y in state)
-    signed = diagonal(b, b.mul(w, scale))
+    signed = diagonal(b, w * scale)
     values, order = b.top_k(b.abs(signed), size)
-    u = b.where(b.unsqueeze(b.less(signed, 0), [1]), b.neg(u), u)
+    u = b.where(b.unsqueeze(b.less(signed, 0), [1]), -u, u)
     return values, b.gather(u, order, 2, 1), b.gather(v, order, 2, 1)
 
 
@@ -260,7 +260,7 @@ def eigenvalues(b: Builder, x: Value, *, compute_v: bool) -> list[Value]:
     is_upper = b.less(b.unsqueeze(places, [1]), places)
     matrices = b.where(is_upper, _transposed(b, matrices), matrices)
     shift = b.reduce_max(b.reduce_sum(b.abs(matrices), [2]), [1], True)
-    lift = b.mul(_identities(b, matrices, 1), b.unsqueeze(shift, [2]))
-    values = unstacked(b, b.sub(shift, _jacobi(b, b.sub(lift, matrices))[0]), x)
+    lift = _identities(b, matrices, 1) * b.unsqueeze(shift, [2])
+    values = unstacked(b, shift - _jacobi(b, lift - matrices)[0], x)
     reason = "eigenvectors would differ from TensorFlow's in their signs"
     return [values, b.refused(reason, x.type) if compute_v else b.const([], x.dtype)]

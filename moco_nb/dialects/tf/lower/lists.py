@@ -59,7 +59,7 @@ def _fitted(b: Builder, items: Value, block: Value) -> tuple[Value, Value]:
 
 
 def _grown(b: Builder, items: Value, length: Size) -> Value:
-    extra = b.size(b.maximum(b.sub(b.const(length), b.dim(items, 0)), 0))
+    extra = b.size(b.maximum(b.const(length) - b.dim(items, 0), 0))
     if extra == 0:
         return items
     return b.concat([items, _zeros(b, extra, b.dims(items)[1:], items.dtype)], 0)
@@ -69,7 +69,7 @@ def _write(b: Builder, items: Value, index: Value, item: Value, grows: bool) -> 
     items, block = _fitted(b, items, b.unsqueeze(item, [0]))
     index = b.scalar(index)
     if grows:
-        items = _grown(b, items, b.add(index, 1))
+        items = _grown(b, items, index + 1)
     return b.update_slice(items, block, [index, *[0] * item.rank])
 
 
@@ -85,7 +85,7 @@ def _scatter(
         return block
     items, block = _fitted(b, items, block)
     if grows:
-        length = b.dim(block, 0) if counts_up else b.add(b.reduce_max(indices, [0]), 1)
+        length = b.dim(block, 0) if counts_up else b.reduce_max(indices, [0]) + 1
         items = _grown(b, items, length)
     if counts_up:
         return b.update_slice(items, block, [0] * block.rank)

@@ -27,16 +27,16 @@ def log_softmax(b: Builder, x: Value) -> Value:
 def softmax_cross_entropy(b: Builder, logits: Value, labels: Value) -> list[Value]:
     """Gives the loss and its gradient."""
     if logits.shape != labels.shape:
-        logits = b.add(logits, b.fill_like(labels, 0))
-    loss = b.neg(b.reduce_sum(b.mul(labels, b.log_softmax(logits)), [-1]))
-    return [loss, b.sub(b.softmax(logits), labels)]
+        logits = logits + b.fill_like(labels, 0)
+    loss = -b.reduce_sum(labels * b.log_softmax(logits), [-1])
+    return [loss, b.softmax(logits) - labels]
 
 
 @tf.op("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_softmax_cross_entropy(b: Builder, logits: Value, labels: Value) -> list[Value]:
     is_label = b.one_hot(labels, b.dim(logits, -1))
-    loss = b.neg(b.reduce_sum(b.where(is_label, b.log_softmax(logits), 0), [-1]))
-    return [loss, b.sub(b.softmax(logits), b.cast(is_label, logits.dtype))]
+    loss = -b.reduce_sum(b.where(is_label, b.log_softmax(logits), 0), [-1])
+    return [loss, b.softmax(logits) - b.cast(is_label, logits.dtype)]
 
 
 def _is_far_from_zero(mean: Value, variance: Value, epsilon: float) -> bool:
@@ -68,18 +68,18 @@ def fused_batch_norm(
     if is_training:
         others = [i for i in range(x.rank) if i != axis]
         centre = b.reduce_mean(wide, others)
-        wide = b.sub(wide, b.along(centre, axis, x.rank))
+        wide = wide - b.along(centre, axis, x.rank)
         used = [centre, b.reduce_mean(b.square(wide), others)]
         count = b.cast(b.product(b.dim(x, i) for i in others), scale.dtype)
-        unbiased = [centre, b.mul(used[1], b.div(count, b.maximum(b.sub(count, 1), 1)))]
+        unbiased = [centre, used[1] * (count / b.maximum(count - 1, 1))]
         share = exponential_avg_factor
         running = [
-            new if share == 1 else b.add(b.mul(old, 1 - share), b.mul(new, share))
+            new if share == 1 else old * (1 - share) + new * share
             for old, new in zip(running, unbiased)
         ]
         mean, variance = b.const(0, scale.dtype), used[1]
     elif _is_far_from_zero(mean, variance, epsilon):
-        wide, mean = b.sub(wide, b.along(mean, axis, x.rank)), b.const(0, scale.dtype)
+        wide, mean = wide - b.along(mean, axis, x.rank), b.const(0, scale.dtype)
     y = b.batch_norm(wide, scale, offset, mean, variance, epsilon, axis)
     return [b.cast(y, x.dtype), *running, *used]
 

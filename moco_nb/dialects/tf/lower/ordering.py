@@ -20,8 +20,8 @@ def top_k(
 
 @tf.op("NthElement")
 def nth_element(b: Builder, x: Value, n: Value, *, reverse: bool) -> Value:
-    place = n if reverse else b.sub(b.sub(b.dim(x, -1), 1), n)
-    return b.gather(b.top_k(x, b.add(place, 1))[0], place, -1)
+    place = n if reverse else b.dim(x, -1) - 1 - n
+    return b.gather(b.top_k(x, place + 1)[0], place, -1)
 
 
 @tf.op("InTopK", "InTopKV2")
@@ -80,5 +80,5 @@ def ctc_greedy_decoder(
         b.stack([b.index(found, 0, 1), places], 1),
         b.cast(b.gather_nd(best, found), "int64"),
         b.cast(b.vector([batch, b.reduce_max(b.reduce_sum(ones, [1]))]), "int64"),
-        b.neg(b.reduce_sum(b.where(is_live, b.reduce_max(logits, [2]), 0), [1], True)),
+        -b.reduce_sum(b.where(is_live, b.reduce_max(logits, [2]), 0), [1], True),
     ]

@@ -58,7 +58,7 @@ def dilation_2d(b: Builder, x: Value, heights: Value, *, rates: Ints, **attrs: A
     lowest = value_range(wide.dtype)[0]
     sums = []
     for (row, column), seen in taps(b, wide, kernel, geometry, lowest):
-        total = b.add(seen, b.cast(b.index(b.index(heights, row), column), wide.dtype))
+        total = seen + b.cast(b.index(b.index(heights, row), column), wide.dtype)
         sums.append(
             b.where(b.equal(seen, lowest), seen, total) if isinstance(lowest, int) else total
         )

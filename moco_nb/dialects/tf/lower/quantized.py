@@ -41,18 +41,18 @@ def _stored(b: Builder, levels: Value, dtype: str) -> Value:
 
 def _levels(b: Builder, x: Value | float, low: Value, high: Value, dtype: str) -> Value:
     """The MIN_FIRST levels of real numbers, not yet clamped."""
-    scale = b.div(_steps(dtype), b.sub(high, low))
-    offset = b.sub(round_half_away(b, b.mul(low, scale)), value_range(dtype)[0])
-    levels = b.sub(round_half_away(b, b.mul(x, scale)), offset)
+    scale = _steps(dtype) / (high - low)
+    offset = round_half_away(b, low * scale) - value_range(dtype)[0]
+    levels = round_half_away(b, x * scale) - offset
     return b.where(b.equal(low, high), value_range(dtype)[0], levels)
 
 
 def _reals(b: Builder, x: Value, low: Value, high: Value) -> Value:
     """The real numbers of MIN_FIRST levels."""
-    scale = b.div(b.sub(high, low), _steps(x.dtype))
-    start = b.where(b.equal(low, high), low, b.mul(round_half_away(b, b.div(low, scale)), scale))
-    start = b.sub(start, b.mul(scale, value_range(x.dtype)[0]))
-    return b.add(start, b.mul(b.cast(x, "float32"), scale))
+    scale = (high - low) / _steps(x.dtype)
+    start = b.where(b.equal(low, high), low, round_half_away(b, low / scale) * scale)
+    start = start - scale * value_range(x.dtype)[0]
+    return start + b.cast(x, "float32") * scale
 
 
 def _spread(b: Builder, x: Value, axis: int, *limits: Value) -> list[Value]:
@@ -76,20 +76,20 @@ def quantize(
     dtype, shape = str(output_types[0].dtype), [] if axis == -1 else [-1]
     first, last = value_range(dtype)
     low, high = _spread(b, x, axis, low, high)
-    least_span = b.mul(b.maximum(b.maximum(b.abs(low), b.abs(high)), 1), ensure_minimum_range)
+    least_span = b.maximum(b.maximum(b.abs(low), b.abs(high)), 1) * ensure_minimum_range
     low = b.minimum(low, 0)
-    high = b.relu(b.maximum(high, b.add(low, least_span)))
+    high = b.relu(b.maximum(high, low + least_span))
     if mode == "MIN_FIRST":
         levels = _levels(b, x, low, high, dtype)
     elif mode == "SCALED":
         ends = b.const(first + narrow_range, "float32"), b.const(last, "float32")
         scale = symmetric_scale(b, low, high, *ends)
-        low, high = (b.div(end, scale) for end in ends)
-        exact = b.mul(clamp(b, x, low, high), scale)
+        low, high = (end / scale for end in ends)
+        exact = clamp(b, x, low, high) * scale
         levels = b.round(exact) if round_mode == "HALF_TO_EVEN" else round_half_away(b, exact)
     else:
-        exact = b.mul(b.sub(clamp(b, x, low, high), low), b.div(_steps(dtype), b.sub(high, low)))
-        levels = round_half_away(b, b.add(exact, first)) if first else round_half_up(b, exact)
+        exact = (clamp(b, x, low, high) - low) * (_steps(dtype) / (high - low))
+        levels = round_half_away(b, exact + first) if first else round_half_up(b, exact)
     return [_stored(b, levels, dtype), b.reshape(low, shape), b.reshape(high, shape)]
 
 
@@ -102,10 +102,10 @@ def dequantize(
     if mode == "MIN_FIRST":
         y = _reals(b, x, low, high)
     elif mode == "SCALED":
-        scale = b.div(high, last)
-        y = b.mul(levels, b.maximum(b.div(low, first + narrow_range), scale) if first else scale)
+        scale = high / last
+        y = levels * (b.maximum(low / (first + narrow_range), scale) if first else scale)
     else:
-        y = b.add(b.mul(b.sub(levels, first), b.div(b.sub(high, low), _steps(x.dtype))), low)
+        y = (levels - first) * ((high - low) / _steps(x.dtype)) + low
     return b.cast(y, dtype)
 
 
@@ -113,8 +113,8 @@ def dequantize(
 def requantization_range(b: Builder, x: Value, low: Value, high: Value) -> list[Value]:
     least, most = (_reals(b, end, low, high) for end in (b.reduce_min(x), b.reduce_max(x)))
     if x.dtype == "int32":  # Here the kernel's doubles tell 2 ** 32 - 1 steps from 2 ** 32.
-        half_step = b.mul(b.sub(high, low), 2.0**-33)
-        least, most = b.add(least, half_step), b.add(most, half_step)
+        half_step = (high - low) * 2.0**-33
+        least, most = least + half_step, most + half_step
     return [b.scalar(b.minimum(least, 0)), b.scalar(most)]
 
 
@@ -124,15 +124,15 @@ def requantize(b: Builder, x: Value, *limits: Value, output_types: Types) -> lis
     if (x.dtype, output_types[0].dtype) != ("int32", "uint8"):
         raise Unsupported("only qint32 can be requantised, and only to quint8")
     low, high, new_low, new_high = map(b.scalar, limits)
-    span = b.sub(new_high, new_low)
+    span = new_high - new_low
 
     def fixed(real: Value) -> Value:
-        scaled = b.div(b.mul(b.cast(real, "float64"), 255 * 2**16), b.cast(span, "float64"))
+        scaled = b.cast(real, "float64") * (255 * 2**16) / b.cast(span, "float64")
         return b.cast(b.where(b.equal(span, 0), 0, scaled), "int64")
 
-    product = b.floor_div(b.mul(b.cast(x, "int64"), fixed(b.sub(high, low))), 2**32)
-    offset = b.add(b.sub(fixed(b.mul(b.add(low, high), 0.5)), fixed(new_low)), 2**15)
-    levels = b.floor_div(b.add(product, offset), 2**16)
+    product = b.floor_div(b.cast(x, "int64") * fixed(high - low), 2**32)
+    offset = fixed((low + high) * 0.5) - fixed(new_low) + 2**15
+    levels = b.floor_div(product + offset, 2**16)
     return [b.cast(b.maximum(b.minimum(levels, 255), 0), "uint8"), new_low, new_high]
 
 
@@ -149,19 +149,18 @@ def _product(
     x, y, *limits = operands
     ranges = [(b.scalar(limits[i]), b.scalar(limits[i + 1])) for i in (0, 2)]
     x_levels, rest = (
-        b.sub(b.cast(z, "float32"), _levels(b, 0, *ends, z.dtype))
-        for z, ends in zip((x, y), ranges)
+        b.cast(z, "float32") - _levels(b, 0, *ends, z.dtype) for z, ends in zip((x, y), ranges)
     )
     # Each digit of y is small enough for its sums to stay below 2 ** 24, where float32 is exact.
     bits = max(16 - (terms - 1).bit_length(), 1)
     total = b.const(0)
     for shift in range(0, 8, bits):
-        higher = b.floor(b.mul(rest, 2**-bits))
-        digit = b.sub(rest, b.mul(higher, 2**bits)) if shift + bits < 8 else rest
+        higher = b.floor(rest * 2**-bits)
+        digit = rest - higher * 2**bits if shift + bits < 8 else rest
         sums = b.cast(b.round(multiply(x_levels, digit)), "int32")
-        total, rest = b.add(total, b.mul(sums, 2**shift)), higher
-    unit = b.mul(*(b.div(b.sub(high, low), _steps(x.dtype)) for low, high in ranges))
-    return [total, *(b.mul(unit, end) for end in value_range("int32"))]
+        total, rest = total + sums * 2**shift, higher
+    unit = b.mul(*((high - low) / _steps(x.dtype) for low, high in ranges))
+    return [total, *(unit * end for end in value_range("int32"))]
 
 
 @tf.op("QuantizedConv2D")
@@ -186,8 +185,8 @@ def quantized_mul(b: Builder, *operands: Value) -> list[Value]:
 @tf.op(*_ADDITION_HEADROOM)
 def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) -> list[Value]:
     limits = tuple(map(b.scalar, limits))
-    high = b.mul(b.reduce_max(b.abs(b.stack(limits, 0))), _ADDITION_HEADROOM[op_name])
-    low = b.neg(high)
+    high = b.reduce_max(b.abs(b.stack(limits, 0))) * _ADDITION_HEADROOM[op_name]
+    low = -high
 
     def widened(z: Value, *ends: Value) -> Value:
         return _stored(b, _levels(b, _reals(b, z, *ends), low, high, "int32"), "int32")
@@ -195,17 +194,15 @@ def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) 
     def extrapolated(z: Value, *ends: Value) -> Value:
         """QuantizedAdd converts the levels 0 and 1, and steps by their rounded difference."""
         first, second = (widened(b.const(level, z.dtype), *ends) for level in (0, 1))
-        return b.add(first, b.mul(b.cast(z, "int32"), b.sub(second, first)))
+        return first + b.cast(z, "int32") * (second - first)
 
     convert = extrapolated if op_name == "QuantizedAdd" and x.dtype == "uint8" else widened
-    total = b.add(convert(x, *limits[:2]), convert(y, *limits[2:]))
+    total = convert(x, *limits[:2]) + convert(y, *limits[2:])
     # Zero lies halfway between the levels 0 and -1; rounding in doubles picks one.
     reach = b.cast(high, "float64")
-    is_below = b.less(
-        b.mul(reach, b.div(2**32, b.mul(reach, 2 * 2**32 / (2**32 - 1)))), 2**31 - 0.5
-    )
-    zeros = b.mul(b.cast(is_below, "int32"), 2 if convert is extrapolated else 1)
-    return [b.sub(total, zeros), low, high]
+    is_below = b.less(reach * (2**32 / (reach * (2 * 2**32 / (2**32 - 1)))), 2**31 - 0.5)
+    zeros = b.cast(is_below, "int32") * (2 if convert is extrapolated else 1)
+    return [total - zeros, low, high]
 
 
 @tf.op("QuantizedRelu", "QuantizedRelu6")
@@ -222,7 +219,7 @@ def quantized_relu(b: Builder, x: Value, low: Value, high: Value, *, op_name: st
 def quantized_pool(b: Builder, x: Value, *limits: Value, op_name: str, **attrs: Any) -> list[Value]:
     y = (max_pool if "Max" in op_name else avg_pool)(b, b.cast(x, "float32"), **attrs)
     if "Avg" in op_name:  # The mean is truncated, so a whole one must not round down.
-        y = b.add(y, b.mul(b.sign(y), 0.5 / int(np.prod(attrs["ksize"]))))
+        y = y + b.sign(y) * (0.5 / int(np.prod(attrs["ksize"])))
     return [b.cast(y, x.dtype), *map(b.scalar, limits)]
 
 
@@ -238,7 +235,7 @@ def quantized_concat(b: Builder, axis: Value, *operands: Value, N: int) -> list[
     dtype = operands[0].dtype
     if value_range(dtype)[0]:
         high = b.maximum(b.abs(low), b.abs(high))
-        low = b.neg(high)
+        low = -high
     pieces = [
         _stored(b, _levels(b, _reals(b, *piece), low, high, dtype), dtype)
         for piece in zip(operands, lows, highs)
@@ -257,7 +254,7 @@ def uniform_quantize(
     output_types: Types,
 ) -> Value:
     scales, zeros = _spread(b, x, quantization_axis, *parameters)
-    levels = b.add(round_half_up(b, b.mul(x, b.div(1, scales))), b.cast(zeros, "float32"))
+    levels = round_half_up(b, x * (1 / scales)) + b.cast(zeros, "float32")
     levels = b.clip(levels, quantization_min_val, quantization_max_val)
     return _stored(b, levels, str(output_types[0].dtype))
 
@@ -265,4 +262,4 @@ def uniform_quantize(
 @tf.op("UniformDequantize")
 def uniform_dequantize(b: Builder, x: Value, *parameters: Value, quantization_axis: int) -> Value:
     scales, zeros = _spread(b, x, quantization_axis, *parameters)
-    return b.mul(b.cast(b.sub(b.cast(x, "int32"), zeros), "float32"), scales)
+    return b.cast(b.cast(x, "int32") - zeros, "float32") * scales

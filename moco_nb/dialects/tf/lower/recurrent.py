@@ -26,12 +26,12 @@ def _lstm_cell(
     """From gates in Canonical's order: i, cs, f, o, ci, co and h."""
     i, f, ci, o = b.split(gates, -1, 4)
     if peepholes:
-        i, f = b.add(i, b.mul(cs, peepholes[0])), b.add(f, b.mul(cs, peepholes[1]))
+        i, f = i + cs * peepholes[0], f + cs * peepholes[1]
     i, f, ci = b.sigmoid(i), b.sigmoid(f), b.tanh(ci)
-    cs = b.add(b.mul(ci, i), b.mul(cs, f))
+    cs = ci * i + cs * f
     cs = b.clip(cs, -clip, clip) if clip > 0 else cs
-    o, co = b.sigmoid(b.add(o, b.mul(cs, peepholes[2])) if peepholes else o), b.tanh(cs)
-    return [i, cs, f, o, ci, co, b.mul(co, o)]
+    o, co = b.sigmoid(o + cs * peepholes[2] if peepholes else o), b.tanh(cs)
+    return [i, cs, f, o, ci, co, co * o]
 
 
 def _lstm_weights(
@@ -42,7 +42,7 @@ def _lstm_weights(
     if forget_bias is None:
         return weights, bias
     i, cell, f, o = b.split(bias, 0, 4)
-    return _reordered(b, weights, 0, (0, 2, 1, 3)), b.concat([i, b.add(f, forget_bias), cell, o], 0)
+    return _reordered(b, weights, 0, (0, 2, 1, 3)), b.concat([i, f + forget_bias, cell, o], 0)
 
 
 @tf.op("LSTMBlockCell")
@@ -83,7 +83,7 @@ def block_lstm(
 
     def cell(b: Builder, projected: Value, state: Value) -> list[Value]:
         cs, h = b.split(state, -1, 2)
-        return _lstm_cell(b, b.add(projected, b.dense(h, r)), cs, peepholes, cell_clip)
+        return _lstm_cell(b, projected + b.dense(h, r), cs, peepholes, cell_clip)
 
     states, _ = b.recur(lambda b, *seen: [b.concat(cell(b, *seen)[1::5], 1)], projected, [start])
     # The gates follow from the states of the step before, for all steps at once.
@@ -102,10 +102,10 @@ def block_lstm(
 def gru_block_cell(
     b: Builder, x: Value, h: Value, w_gates: Value, w_new: Value, bias_gates: Value, bias_new: Value
 ) -> list[Value]:
-    gates = b.sigmoid(b.add(b.matmul(b.concat([x, h], 1), w_gates), bias_gates))
+    gates = b.sigmoid(b.matmul(b.concat([x, h], 1), w_gates) + bias_gates)
     reset, keep = b.split(gates, 1, 2)
-    new = b.tanh(b.add(b.matmul(b.concat([x, b.mul(reset, h)], 1), w_new), bias_new))
-    return [reset, keep, new, b.add(new, b.mul(keep, b.sub(h, new)))]
+    new = b.tanh(b.matmul(b.concat([x, reset * h], 1), w_new) + bias_new)
+    return [reset, keep, new, new + keep * (h - new)]
 
 
 @tf.op("CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2")
@@ -126,7 +126,7 @@ def _cudnn_layer(
     if mode == "gru":
         weights = [_reordered(b, part, 0, (1, 0, 2)) for part in weights]
     w, r, w_bias, r_bias = weights
-    bias = b.add(w_bias, r_bias)
+    bias = w_bias + r_bias
 
     def fused(b: Builder, x: Value, *states: Value, reverse: bool = False) -> Sequence[Value]:
         if mode == "lstm":
@@ -136,7 +136,7 @@ def _cudnn_layer(
     def step(b: Builder, x: Value, *states: Value) -> Sequence[Value]:
         if not mode.startswith("rnn"):
             return fused(b, b.unsqueeze(x, [0]), *states)[1:]
-        total = b.add(b.dense(x, w, bias), b.dense(states[0], r))
+        total = b.dense(x, w, bias) + b.dense(states[0], r)
         return [b.tanh(total) if mode == "rnn_tanh" else b.relu(total)]
 
     if lengths or mode.startswith("rnn"):

@@ -57,7 +57,7 @@ def euclidean_norm(b: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Val
 
 @tf.op("L2Loss")
 def l2_loss(b: Builder, x: Value) -> Value:
-    return b.mul(b.reduce_sum(b.square(x)), 0.5)
+    return b.reduce_sum(b.square(x)) * 0.5
 
 
 @tf.op("ArgMax", "ArgMin")
@@ -75,7 +75,7 @@ def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: bool, reverse: bool)
 
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
     low, high = b.minimum(x, y), b.maximum(x, y)
-    return b.where(b.is_inf(low), high, b.add(high, b.log1p(b.exp(b.sub(low, high)))))
+    return b.where(b.is_inf(low), high, high + b.log1p(b.exp(low - high)))
 
 
 @tf.op("Cumprod", "CumulativeLogsumexp")

@@ -24,18 +24,18 @@ def _real(b: Builder, x: Size) -> Value:
 
 def _inside(b: Builder, positions: Value, size: Size) -> Value:
     """The nearest valid indices."""
-    return b.cast(b.minimum(b.maximum(positions, 0), _real(b, b.sub(size, 1))), "int32")
+    return b.cast(b.minimum(b.maximum(positions, 0), _real(b, size - 1)), "int32")
 
 
 def _is_inside(b: Builder, positions: Value, size: Size) -> Value:
-    last = _real(b, b.sub(size, 1))
+    last = _real(b, size - 1)
     return b.logical_and(b.greater_equal(positions, 0), b.less_equal(positions, last))
 
 
 def _filtered(b: Builder, x: Value, axis: int, positions: Value, weights: Value) -> Value:
     """Output i is the sum over k of x[positions[i, k]] * weights[i, k]."""
     taps = b.gather(x, _inside(b, positions, b.dim(x, axis)), axis)
-    return b.reduce_sum(b.mul(taps, b.unsqueeze(weights, range(2, 5 - axis))), [axis + 1])
+    return b.reduce_sum(taps * b.unsqueeze(weights, range(2, 5 - axis)), [axis + 1])
 
 
 def _column(b: Builder, count: Size) -> Value:
@@ -44,12 +44,12 @@ def _column(b: Builder, count: Size) -> Value:
 
 def _step(b: Builder, old: Size, new: Size, align_corners: bool) -> Value:
     corners = b.cast(b.greater(b.minimum(old, new), 1), "int32") if align_corners else 0
-    return b.div(_real(b, b.sub(old, corners)), _real(b, b.sub(new, corners)))
+    return _real(b, old - corners) / _real(b, new - corners)
 
 
 def _normalised(b: Builder, weights: Value) -> Value:
     total = b.reduce_sum(weights, [1], True)
-    return b.where(b.less(b.abs(total), 1e-35), 0, b.div(weights, total))
+    return b.where(b.less(b.abs(total), 1e-35), 0, weights / total)
 
 
 @tf.op("ResizeBilinear", "ResizeNearestNeighbor")
@@ -84,15 +84,15 @@ def _mitchell(b: Builder, distance: Value) -> Value:
 
 
 def _lanczos(b: Builder, distance: Value, radius: int) -> Value:
-    angle = b.mul(distance, math.pi)
-    y = b.div(b.mul(b.mul(b.sin(angle), b.sin(b.div(angle, radius))), radius), b.square(angle))
+    angle = distance * math.pi
+    y = b.sin(angle) * b.sin(angle / radius) * radius / b.square(angle)
     return b.where(b.greater(distance, radius), 0, b.where(b.greater(distance, 1e-3), y, 1))
 
 
 _KERNELS: dict[str, tuple[float, Callable[[Builder, Value], Value]]] = {
-    "box": (1, lambda b, d: b.mul(b.add(b.sign(b.sub(0.5, d)), 1), 0.5)),
-    "triangle": (1, lambda b, d: b.relu(b.sub(1, d))),
-    "gaussian": (1.5, lambda b, d: b.where(b.less(d, 1.5), b.exp(b.mul(b.square(d), -2)), 0)),
+    "box": (1, lambda b, d: (b.sign(0.5 - d) + 1) * 0.5),
+    "triangle": (1, lambda b, d: b.relu(1 - d)),
+    "gaussian": (1.5, lambda b, d: b.where(b.less(d, 1.5), b.exp(b.square(d) * -2), 0)),
     "keyscubic": (2, _keys),
     "mitchellcubic": (2, _mitchell),
     **{f"lanczos{radius}": (radius, partial(_lanczos, radius=radius)) for radius in (1, 3, 5)},
@@ -108,9 +108,9 @@ def resize_bicubic(
     x, shift, offsets = _real(b, x), half_pixel_centers / 2, [-1, 0, 1, 2]
     for axis, new in enumerate(b.elements(size), 1):
         old = b.dim(x, axis)
-        at = b.sub(b.mul(b.add(_column(b, new), shift), _step(b, old, new, align_corners)), shift)
+        at = (_column(b, new) + shift) * _step(b, old, new, align_corners) - shift
         below = b.floor(at)
-        fraction = b.div(b.round(b.mul(b.sub(at, below), _CUBIC_TABLE_STEPS)), _CUBIC_TABLE_STEPS)
+        fraction = b.round((at - below) * _CUBIC_TABLE_STEPS) / _CUBIC_TABLE_STEPS
         positions = b.add(below, offsets)
         weights = _keys(b, b.abs(b.sub(fraction, offsets)), -0.5 if half_pixel_centers else -0.75)
         if half_pixel_centers:
@@ -121,7 +121,7 @@ def resize_bicubic(
 
 def _span(b: Builder, first: Value, width: Value) -> Value:
     """Enough whole positions, from each of `first`, to cover this width."""
-    return b.add(first, counting(b, b.size(b.add(b.cast(b.ceil(width), "int32"), 1)), "float32"))
+    return first + counting(b, b.size(b.cast(b.ceil(width), "int32") + 1), "float32")
 
 
 @tf.op("ResizeArea")
@@ -129,10 +129,10 @@ def resize_area(b: Builder, x: Value, size: Value, *, align_corners: bool) -> Va
     x = _real(b, x)
     for axis, new in enumerate(b.elements(size), 1):
         step = _step(b, b.dim(x, axis), new, align_corners)
-        start, stop = (b.mul(b.add(_column(b, new), i), step) for i in (0, 1))
+        start, stop = ((_column(b, new) + i) * step for i in (0, 1))
         positions = _span(b, b.floor(start), step)
-        overlap = b.relu(b.sub(b.minimum(b.add(positions, 1), stop), b.maximum(positions, start)))
-        x = _filtered(b, x, axis, positions, b.div(overlap, step))
+        overlap = b.relu(b.minimum(positions + 1, stop) - b.maximum(positions, start))
+        x = _filtered(b, x, axis, positions, overlap / step)
     return x
 
 
@@ -149,13 +149,13 @@ def scale_and_translate(
 ) -> Value:
     x, (radius, kernel) = _real(b, x), _KERNELS[kernel_type.lower()]
     for axis, new in enumerate(b.elements(size), 1):
-        old, step = b.dim(x, axis), b.div(1, b.index(scales, axis - 1))
-        at = b.sub(b.mul(b.add(_column(b, new), 0.5), step), b.mul(step, b.index(shifts, axis - 1)))
+        old, step = b.dim(x, axis), 1 / b.index(scales, axis - 1)
+        at = (_column(b, new) + 0.5) * step - step * b.index(shifts, axis - 1)
         stretch = b.maximum(step, 1) if antialias else b.const(1.0)
-        reach = b.mul(stretch, radius)
-        positions = _span(b, b.ceil(b.sub(b.sub(at, reach), 0.5)), b.mul(reach, 2))
-        weights = kernel(b, b.abs(b.mul(b.sub(b.add(positions, 0.5), at), b.div(1, stretch))))
-        counts = b.logical_and(_is_inside(b, positions, old), _is_inside(b, at, b.add(old, 1)))
+        reach = stretch * radius
+        positions = _span(b, b.ceil(at - reach - 0.5), reach * 2)
+        weights = kernel(b, b.abs((positions + 0.5 - at) * (1 / stretch)))
+        counts = b.logical_and(_is_inside(b, positions, old), _is_inside(b, at, old + 1))
         x = _filtered(b, x, axis, positions, _normalised(b, b.where(counts, weights, 0)))
     return x
 
@@ -171,17 +171,17 @@ def _sampled(
 ) -> Value:
     """`x[images, rows, columns]` at real positions. Outside is `fill`, or else the nearest edge."""
     _, height, width, channels = b.dims(x)
-    pixels, offsets = b.reshape(x, [-1, channels]), b.mul(b.along(images, 0, 3), height)
+    pixels, offsets = b.reshape(x, [-1, channels]), b.along(images, 0, 3) * height
 
     def read(rows: Value, columns: Value) -> Value:
-        starts = b.mul(b.add(offsets, _inside(b, rows, height)), width)
-        found = b.gather(pixels, b.add(starts, _inside(b, columns, width)))
+        starts = (offsets + _inside(b, rows, height)) * width
+        found = b.gather(pixels, starts + _inside(b, columns, width))
         return _within(b, x, rows, columns, found, fill) if fill else found
 
     def between(at: Value, read: Callable[[Value], Value]) -> Value:
         below = b.floor(at)
-        low, share = read(below), b.unsqueeze(b.cast(b.sub(at, below), x.dtype), [3])
-        return b.add(low, b.mul(b.sub(read(b.add(below, 1)), low), share))
+        low, share = read(below), b.unsqueeze(b.cast(at - below, x.dtype), [3])
+        return low + (read(below + 1) - low) * share
 
     if linear:
         return between(rows, lambda row: between(columns, partial(read, row)))
@@ -206,10 +206,10 @@ def crop_and_resize(
 ) -> Value:
     corners, grid = b.split(boxes, 1, 4), []
     for i, new in enumerate(b.elements(size)):
-        start, stop, last = corners[i], corners[i + 2], _real(b, b.sub(b.dim(x, i + 1), 1))
-        step = b.div(b.mul(b.sub(stop, start), last), _real(b, b.maximum(b.sub(new, 1), 1)))
-        spaced = b.add(b.mul(start, last), b.mul(counting(b, new, "float32"), step))
-        centre = b.mul(b.mul(b.add(start, stop), 0.5), last)
+        start, stop, last = corners[i], corners[i + 2], _real(b, b.dim(x, i + 1) - 1)
+        step = (stop - start) * last / _real(b, b.maximum(new - 1, 1))
+        spaced = start * last + counting(b, new, "float32") * step
+        centre = (start + stop) * 0.5 * last
         grid.append(b.unsqueeze(b.where(b.greater(new, 1), spaced, centre), [2 - i]))
     rows, columns = grid
     y = _sampled(b, _real(b, x), images, rows, columns, method == "bilinear", None)
@@ -220,16 +220,16 @@ def _folded(b: Builder, at: Value, size: Size, mode: str) -> Value:
     """A position outside the image, brought inside as a fill mode says."""
     if mode == "CONSTANT":
         return at
-    length, last = _real(b, size), _real(b, b.sub(size, 1))
+    length, last = _real(b, size), _real(b, size - 1)
     if mode == "WRAP":
         # TensorFlow counts the turns by the last index, but moves by the length.
-        turns = b.floor(b.div(b.abs(at), b.maximum(last, 1)))
-        turns = b.where(b.less(at, 0), b.sub(-1, turns), b.where(b.greater(at, last), turns, 0))
-        at = b.sub(at, b.mul(turns, length))
+        turns = b.floor(b.abs(at) / b.maximum(last, 1))
+        turns = b.where(b.less(at, 0), -1 - turns, b.where(b.greater(at, last), turns, 0))
+        at = at - turns * length
     elif mode == "REFLECT":
-        period = b.mul(length, 2)
-        at = b.floor_mod(b.where(b.less(at, 0), b.sub(-1, at), at), period)
-        at = b.where(b.less(at, length), at, b.sub(b.sub(period, at), 1))
+        period = length * 2
+        at = b.floor_mod(b.where(b.less(at, 0), -1 - at, at), period)
+        at = b.where(b.less(at, length), at, period - at - 1)
     return b.minimum(b.maximum(at, 0), last)
 
 
@@ -248,12 +248,11 @@ def projective_transform(
     down, across = _column(b, height), counting(b, width, "float32")
     terms = b.split(b.unsqueeze(transforms, [2]), 1, 8)
     columns, rows, depth = (
-        b.add(b.add(b.mul(terms[i], across), b.mul(terms[i + 1], down)), (*terms, 1)[i + 2])
-        for i in (0, 3, 6)
+        terms[i] * across + terms[i + 1] * down + (*terms, 1)[i + 2] for i in (0, 3, 6)
     )
     is_flat = b.equal(depth, 0)
     rows, columns = (
-        b.where(is_flat, -1, _folded(b, b.div(at, depth), b.dim(x, axis), fill_mode))
+        b.where(is_flat, -1, _folded(b, at / depth, b.dim(x, axis), fill_mode))
         for axis, at in ((1, rows), (2, columns))
     )
     linear = interpolation == "BILINEAR"
@@ -280,11 +279,11 @@ def extract_glimpse(
     grid = []
     for i, (at, new) in enumerate(zip(b.split(offsets, 1, 2), b.elements(size))):
         old = _real(b, b.dim(x, i + 1))
-        at = b.mul(at, old) if normalized else at
+        at = at * old if normalized else at
         if centered and normalized:
-            at = b.sub(b.add(b.div(at, 2), b.div(old, 2)), b.div(_real(b, new), 2))
+            at = at / 2 + old / 2 - _real(b, new) / 2
         elif centered:
-            at = b.add(at, b.div(old, 2))
+            at = at + old / 2
         first = _real(b, b.cast(at, "int32"))
-        grid.append(b.unsqueeze(b.add(first, counting(b, new, "float32")), [2 - i]))
+        grid.append(b.unsqueeze(first + counting(b, new, "float32"), [2 - i]))
     return _sampled(b, x, counting(b, b.dim(x, 0)), grid[0], grid[1], False, b.const(0.0))

@@ -31,9 +31,7 @@ def combine_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size
     is_kept = b.logical_and(b.greater_equal(labels, 0), b.less(labels, count))
     has_spare = not (is_kept.const and is_kept.array.all())
     places = b.unsqueeze(b.where(is_kept, labels, count), [1])
-    start = b.fill(
-        [b.add(count, int(has_spare)), *b.dims(rows)[1:]], _neutral(kind, x.dtype), x.dtype
-    )
+    start = b.fill([count + int(has_spare), *b.dims(rows)[1:]], _neutral(kind, x.dtype), x.dtype)
     combined = b.scatter_nd(start, places, rows, _COMBINE[kind])
     return b.slice_axis(combined, 0, 0, count) if has_spare else combined
 
@@ -50,7 +48,7 @@ def unsorted_segment(b: Builder, x: Value, labels: Value, count: Value, *, op_na
 def _sorted_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size | None) -> Value:
     """An empty segment is zero, except in a product."""
     if count is None:
-        count = b.add(b.reduce_max(b.pad(b.cast(labels, "int32"), [(1, 0)], -1)), 1)
+        count = b.reduce_max(b.pad(b.cast(labels, "int32"), [(1, 0)], -1)) + 1
     wide = widened(b, x)
     y = combine_segments(b, kind if kind in _COMBINE else "Sum", wide, labels, count)
     sizes = b.along(b.cast(_sizes(b, labels, count), y.dtype), 0, y.rank)
@@ -87,11 +85,11 @@ def bincount(
     if binary_output or given.shape == (0,):
         given = b.fill([b.product(b.dims(x))], 1, weights.dtype)
     elif not given.is_static:
-        given = b.pad(given, [(0, b.sub(b.product(b.dims(x)), b.dim(given, 0)))], 1)
+        given = b.pad(given, [(0, b.product(b.dims(x)) - b.dim(given, 0))], 1)
     shape = [b.dim(x, 0), bins] if op_name == "DenseBincount" and x.rank == 2 else [bins]
     if len(shape) == 2:
-        offsets = b.unsqueeze(b.mul(counting(b, shape[0]), bins), [1])
-        x = b.where(b.less(x, bins), b.add(x, offsets), -1)
+        offsets = b.unsqueeze(counting(b, shape[0]) * bins, [1])
+        x = b.where(b.less(x, bins), x + offsets, -1)
     totals = b.reshape(combine_segments(b, "Sum", given, flat(b, x), b.product(shape)), shape)
     return b.minimum(totals, 1) if binary_output else totals
 
@@ -100,5 +98,5 @@ def bincount(
 def histogram(b: Builder, x: Value, limits: Value, bins: Value, *, dtype: str) -> Value:
     low, high = b.unstack(b.cast(limits, "float64"), 0, 2)
     count = b.cast(bins, "float64")
-    steps = b.div(b.sub(b.maximum(b.cast(x, "float64"), low), low), b.div(b.sub(high, low), count))
-    return b.cast(_sizes(b, b.cast(b.minimum(steps, b.sub(count, 1)), "int32"), bins), dtype)
+    steps = (b.maximum(b.cast(x, "float64"), low) - low) / ((high - low) / count)
+    return b.cast(_sizes(b, b.cast(b.minimum(steps, count - 1), "int32"), bins), dtype)

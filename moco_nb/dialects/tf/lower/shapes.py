@@ -108,8 +108,8 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
 @tf.op("LinSpace")
 def lin_space(b: Builder, start: Value, stop: Value, num: Value) -> Value:
     counts = counting(b, b.size(num), start.dtype)
-    last = b.cast(b.maximum(b.sub(b.size(num), 1), 1), start.dtype)
-    spaced = b.add(start, b.mul(counts, b.div(b.sub(stop, start), last)))
+    last = b.cast(b.maximum(b.size(num) - 1, 1), start.dtype)
+    spaced = start + counts * ((stop - start) / last)
     return b.where(b.equal(counts, last), stop, spaced)
 
 
@@ -123,7 +123,7 @@ def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
     if axis.const:
         return b.unsqueeze(x, [axis.item])
     at, positions = b.floor_mod(b.size(axis), x.rank + 1), counting(b, x.rank + 1)
-    sources = b.sub(positions, b.cast(b.greater(positions, at), "int32"))
+    sources = positions - b.cast(b.greater(positions, at), "int32")
     sizes = b.gather(b.vector([*b.dims(x), 1]), sources)
     return b.reshape(x, b.where(b.equal(positions, at), 1, sizes))
 
@@ -153,7 +153,7 @@ def transpose(b: Builder, x: Value, perm: Value) -> Value:
     strides = b.gather(b.vector([b.product(sizes[i + 1 :]) for i in range(x.rank)]), perm)
     positions = b.const(0)
     for size, stride in zip(b.elements(b.gather(b.shape(x), perm)), b.elements(strides)):
-        positions = b.add(b.unsqueeze(positions, [-1]), b.mul(counting(b, size), stride))
+        positions = b.unsqueeze(positions, [-1]) + counting(b, size) * stride
     return b.gather(flat(b, x), positions)
 
 
@@ -197,14 +197,14 @@ def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Sequence[Valu
 def split_v(b: Builder, x: Value, sizes: Value, axis: Value) -> Sequence[Value]:
     at = normal_axis(axis.item, x.rank)
     sizes = b.cast(sizes, "int32")
-    rest = b.sub(b.dim(x, at), b.reduce_sum(b.maximum(sizes, 0)))
+    rest = b.dim(x, at) - b.reduce_sum(b.maximum(sizes, 0))
     sizes = b.where(b.less(sizes, 0), rest, sizes)
     if sizes.const:
         return b.split(x, at, sizes.ints)
     parts: list[Value] = []
     begin: Size = 0
     for size in b.elements(sizes):
-        end = b.size(b.add(begin, size))
+        end = b.size(begin + size)
         parts.append(b.slice_axis(x, at, begin, end))
         begin = end
     return parts
@@ -250,11 +250,11 @@ def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
         if total == 0:
             continue
         size = b.dim(x, axis)
-        cut = b.size(b.floor_mod(b.neg(total), b.maximum(size, 1)))
+        cut = b.size(b.floor_mod(-total, b.maximum(size, 1)))
         if isinstance(cut, int) and isinstance(size, int):
             x = b.concat([b.slice_axis(x, axis, cut, END), b.slice_axis(x, axis, 0, cut)], axis)
         else:
-            x = b.gather(x, b.floor_mod(b.add(counting(b, size), cut), size), axis)
+            x = b.gather(x, b.floor_mod(counting(b, size) + cut, size), axis)
     return x
 
 

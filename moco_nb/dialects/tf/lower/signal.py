@@ -53,11 +53,9 @@ def audio_spectrogram(
 ) -> Value:
     """From [samples, channels] to [channels, frames, bins], under a periodic Hann window."""
     require(1 < window_size <= 2**20 and stride > 0, "its window or its stride is out of range")
-    count = b.maximum(b.floor_div(b.add(b.dim(audio, 0), stride - window_size), stride), 0)
-    places = b.add(b.unsqueeze(b.mul(counting(b, count), stride), [1]), counting(b, window_size))
-    frames = b.mul(
-        b.gather(b.transpose(audio, (1, 0)), places, 1), np.hanning(window_size + 1)[:-1]
-    )
+    count = b.maximum(b.floor_div(b.dim(audio, 0) + (stride - window_size), stride), 0)
+    places = b.unsqueeze(counting(b, count) * stride, [1]) + counting(b, window_size)
+    frames = b.gather(b.transpose(audio, (1, 0)), places, 1) * np.hanning(window_size + 1)[:-1]
     padded = fitted(b, frames, 1 << (window_size - 1).bit_length())
     power = squared_magnitude(b, dft(b, padded, None, one_sided=True))
     return power if magnitude_squared else b.sqrt(power)
@@ -79,13 +77,11 @@ def mfcc(
     require(0 < dct_coefficient_count <= channels <= 2**12, "its channel counts are out of range")
     dtype = "float64" if sample_rate.const else "float32"
     low, high = np.log1p(np.array([lower_frequency_limit, upper_frequency_limit]) / 700)
-    bin_width = b.div(b.cast(sample_rate, dtype), 2 * (bins - 1))
+    bin_width = b.cast(sample_rate, dtype) / (2 * (bins - 1))
     numbers = b.unsqueeze(counting(b, bins, dtype), [1])
-    position = b.mul(
-        b.sub(b.log1p(b.mul(numbers, b.div(bin_width, 700))), low), (channels + 1) / (high - low)
-    )
-    filters = b.relu(b.sub(1, b.abs(b.sub(position, np.arange(1, channels + 1)))))
-    first = b.floor(b.add(b.div(lower_frequency_limit, bin_width), 1.5))
+    position = (b.log1p(numbers * (bin_width / 700)) - low) * ((channels + 1) / (high - low))
+    filters = b.relu(1 - b.abs(position - np.arange(1, channels + 1)))
+    first = b.floor(lower_frequency_limit / bin_width + 1.5)
     filters = b.cast(b.where(b.less(numbers, first), 0, filters), "float32")
     energies = b.log(b.maximum(b.matmul(b.sqrt(power), filters), _SMALLEST_ENERGY))
     angles = (

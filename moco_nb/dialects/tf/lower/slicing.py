@@ -23,7 +23,7 @@ def slice_(b: Builder, x: Value, begin: Value, size: Value) -> Value:
     if x.rank == 0:
         return x
     starts, sizes = b.elements(begin), b.elements(size)
-    ends = [b.where(b.less(n, 0), END, b.add(start, n)) for start, n in zip(starts, sizes)]
+    ends = [b.where(b.less(n, 0), END, start + n) for start, n in zip(starts, sizes)]
     y = b.slice(x, starts, ends)
     stated = [n if isinstance(n, int) and n >= 0 else dim for n, dim in zip(sizes, y.shape)]
     if tuple(stated) == y.shape:
@@ -36,8 +36,8 @@ def _stepped_positions(
 ) -> Value:
     """Python's `range(size)[begin:end:step]`, for a step that is chosen at run time."""
     is_back = b.less(step, 0)
-    low = b.neg(b.cast(is_back, "int32"))
-    high = b.add(size, low)
+    low = -b.cast(is_back, "int32")
+    high = size + low
 
     def clamped(bound: Size | None, forward: Value, backward: Value) -> Value:
         if bound is None:
@@ -45,8 +45,8 @@ def _stepped_positions(
         return b.minimum(b.maximum(b.wrap_indices(b.const(bound), size), low), high)
 
     start = clamped(begin, low, high)
-    count = b.neg(b.floor_div(b.sub(start, clamped(end, high, low)), step))
-    return b.add(start, b.mul(counting(b, b.maximum(count, 0)), step))
+    count = -b.floor_div(start - clamped(end, high, low), step)
+    return start + counting(b, b.maximum(count, 0)) * step
 
 
 @tf.op("StridedSlice")
@@ -129,4 +129,4 @@ def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> V
 
 def _inside(b: Builder, x: Value, begin: Value, size: Value) -> Value:
     """XLA moves a block that would stick out."""
-    return b.maximum(b.minimum(begin, b.sub(b.shape(x, begin.dtype), size)), 0)
+    return b.maximum(b.minimum(begin, b.shape(x, begin.dtype) - size), 0)

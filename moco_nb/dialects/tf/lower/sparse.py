@@ -41,7 +41,7 @@ def sparse_dense_matmul(
 ) -> Value:
     rows, columns = b.unstack(indices, 1, 2)[:: -1 if adjoint_a else 1]
     terms = b.gather(b.transpose(x, (1, 0)) if adjoint_b else x, columns)
-    terms = b.mul(terms, b.unsqueeze(values, [1]))
+    terms = terms * b.unsqueeze(values, [1])
     return combine_segments(b, "Sum", terms, rows, b.index(shape, int(adjoint_a)))
 
 
@@ -61,7 +61,7 @@ def sparse_fill_empty_rows(
     is_empty = b.equal(combine_segments(b, "Sum", b.fill_like(rows, 1), rows, count), 0)
     missing = true_positions(b, is_empty)
     added = b.pad(b.unsqueeze(missing, [1]), [(0, 0), (0, indices.static_dim(1) - 1)])
-    keys = b.neg(b.concat([rows, missing], 0))
+    keys = -b.concat([rows, missing], 0)
     order = b.top_k(keys, b.dim(keys, 0))[1]
     places = b.scatter_nd(order, b.unsqueeze(order, [1]), counting(b, b.dim(order, 0)))
     return [
@@ -75,7 +75,7 @@ def sparse_fill_empty_rows(
 @tf.op("SparseReorder")
 def sparse_reorder(b: Builder, indices: Value, values: Value, shape: Value) -> list[Value]:
     places = b.flat_indices(indices, b.elements(shape))
-    order = b.top_k(b.neg(places), b.dim(places, 0))[1]
+    order = b.top_k(-places, b.dim(places, 0))[1]
     return [b.gather(indices, order), b.gather(values, order)]
 
 
@@ -108,15 +108,15 @@ def _rows_of(b: Builder, splits: Value, count: Size) -> Value:
 @tf.op("RaggedRange")
 def ragged_range(b: Builder, *operands: Value, Tsplits: str) -> list[Value]:
     starts, limits, deltas = (flat(b, x) for x in operands)
-    span = b.sub(limits, starts)
+    span = limits - starts
     is_float = span.dtype in FLOATS
-    sizes = b.ceil(b.div(span, deltas)) if is_float else b.neg(b.floor_div(b.neg(span), deltas))
+    sizes = b.ceil(span / deltas) if is_float else -b.floor_div(-span, deltas)
     sizes = b.maximum(b.cast(sizes, "int32"), 0)
     splits, total = b.pad(b.cumsum(sizes, 0), [(1, 0)]), b.size(b.reduce_sum(sizes))
     rows = _rows_of(b, splits, total)
-    steps = b.cast(b.sub(counting(b, total), b.gather(splits, rows)), span.dtype)
+    steps = b.cast(counting(b, total) - b.gather(splits, rows), span.dtype)
     starts, deltas = (b.gather(b.broadcast_to(x, b.shape(sizes)), rows) for x in (starts, deltas))
-    return [b.cast(splits, Tsplits), b.add(starts, b.mul(steps, deltas))]
+    return [b.cast(splits, Tsplits), starts + steps * deltas]
 
 
 @tf.op("RaggedGather")
@@ -126,7 +126,7 @@ def ragged_gather(b: Builder, *operands: Value) -> list[Value]:
         raise Unsupported("its indices must be a vector")
     outputs = []
     for splits in levels:
-        starts, limits = (b.gather(splits, b.add(indices, i)) for i in (0, 1))
+        starts, limits = (b.gather(splits, indices + i) for i in (0, 1))
         one = b.const(1, splits.dtype)
         new_splits, indices = ragged_range(b, starts, limits, one, Tsplits=splits.dtype)
         outputs.append(new_splits)
@@ -150,18 +150,17 @@ def ragged_to_tensor(
         splits = b.pad(b.cumsum(sizes, 0), [(1, 0)])
     else:
         raise Unsupported("more than one ragged axis is not supported")
-    rows, (length, *inner) = b.sub(b.dim(splits, 0), 1), b.dims(values)
+    rows, (length, *inner) = b.dim(splits, 0) - 1, b.dims(values)
     ends = b.slice_axis(splits, 0, 1)
-    longest = b.reduce_max(b.pad(b.sub(ends, b.slice_axis(splits, 0, 0, rows)), [(0, 1)]))
+    longest = b.reduce_max(b.pad(ends - b.slice_axis(splits, 0, 0, rows), [(0, 1)]))
     wanted = b.elements(shape)[:2] if shape.rank else [-1, -1]
     height, width = (
         b.size(b.where(b.less(n, 0), found, n) if isinstance(n, Value) or n < 0 else n)
         for n, found in zip(wanted, (rows, longest))
     )
     starts, stops = (
-        b.unsqueeze(b.gather(splits, b.minimum(b.add(counting(b, height), i), rows)), [1])
-        for i in (0, 1)
+        b.unsqueeze(b.gather(splits, b.minimum(counting(b, height) + i, rows)), [1]) for i in (0, 1)
     )
-    places = b.add(starts, counting(b, width))
+    places = starts + counting(b, width)
     padded = b.concat([values, b.broadcast_to(default, [1, *inner])], 0)
     return b.gather(padded, b.where(b.less(places, stops), places, length))

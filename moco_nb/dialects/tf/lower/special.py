@@ -40,30 +40,30 @@ def _nan_unless(b: Builder, y: Value, *conditions: Value) -> Value:
 def _raised(b: Builder, x: Value) -> tuple[Value, Value, list[Value]]:
     """Whether `x` is too small for a series, a value that is not, and the steps between them."""
     is_small = b.less(x, _ASYMPTOTIC_FROM)
-    steps = [b.add(x, n) for n in range(_ASYMPTOTIC_FROM)]
-    return is_small, b.where(is_small, b.add(x, _ASYMPTOTIC_FROM), x), steps
+    steps = [x + n for n in range(_ASYMPTOTIC_FROM)]
+    return is_small, b.where(is_small, x + _ASYMPTOTIC_FROM, x), steps
 
 
 def _log_gamma_of_positive(b: Builder, x: Value) -> Value:
     is_small, z, steps = _raised(b, x)
     terms = [n / (2 * k * (2 * k - 1)) for k, n in enumerate(_BERNOULLI, 1)]
-    series = b.div(polynomial(b, b.div(1, b.square(z)), terms[::-1]), z)
+    series = polynomial(b, 1 / b.square(z), terms[::-1]) / z
     # Dividing by z ** 8 before the logarithm avoids a difference of large numbers.
-    ratio = b.div(reduce(b.mul, steps), b.square(b.square(b.square(z))))
-    y = b.sub(b.mul(b.sub(x, 0.5), b.log(z)), b.add(z, b.log(b.where(is_small, ratio, 1))))
-    return b.add(y, b.add(series, math.log(2 * math.pi) / 2))
+    ratio = reduce(b.mul, steps) / b.square(b.square(b.square(z)))
+    y = (x - 0.5) * b.log(z) - (z + b.log(b.where(is_small, ratio, 1)))
+    return y + (series + math.log(2 * math.pi) / 2)
 
 
 def _reflected(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     """Whether `x` is negative, the positive argument to use, and pi * x modulo pi."""
     is_negative = b.less(x, 0)
-    return is_negative, b.where(is_negative, b.sub(1, x), x), b.mul(b.sub(x, b.round(x)), math.pi)
+    return is_negative, b.where(is_negative, 1 - x, x), (x - b.round(x)) * math.pi
 
 
 def _log_gamma(b: Builder, x: Value) -> Value:
     is_negative, positive, angle = _reflected(b, x)
     y = _log_gamma_of_positive(b, positive)
-    y = b.where(is_negative, b.sub(b.sub(math.log(math.pi), b.log(b.abs(b.sin(angle)))), y), y)
+    y = b.where(is_negative, math.log(math.pi) - b.log(b.abs(b.sin(angle))) - y, y)
     return b.where(b.logical_or(_is_pole(b, x), b.is_inf(x)), math.inf, y)
 
 
@@ -71,9 +71,9 @@ def digamma(b: Builder, x: Value) -> Value:
     is_negative, positive, angle = _reflected(b, x)
     is_small, z, steps = _raised(b, positive)
     terms = [0, *(n / (2 * k) for k, n in enumerate(_BERNOULLI, 1))]
-    y = b.sub(b.sub(b.log(z), b.div(0.5, z)), polynomial(b, b.div(1, b.square(z)), terms[::-1]))
-    y = b.where(is_small, b.sub(y, reduce(b.add, [b.div(1, step) for step in steps])), y)
-    y = b.where(is_negative, b.sub(y, b.div(math.pi, b.tan(angle))), y)
+    y = b.log(z) - 0.5 / z - polynomial(b, 1 / b.square(z), terms[::-1])
+    y = b.where(is_small, y - reduce(b.add, [1 / step for step in steps]), y)
+    y = b.where(is_negative, y - math.pi / b.tan(angle), y)
     return b.where(b.equal(x, 0), -math.inf, b.where(_is_pole(b, x), math.nan, y))
 
 
@@ -84,7 +84,7 @@ def _until_settled(
 
     def advance(b: Builder, n: Value, _: Value, *old: Value) -> list[Value]:
         is_moving, *new = step(b, n, *old)
-        return [b.add(n, 1), b.reduce_any(is_moving), *new]
+        return [n + 1, b.reduce_any(is_moving), *new]
 
     start = [b.const(1, state[0].dtype), b.const(True), *state]
     last = b.while_loop(
@@ -103,24 +103,24 @@ def zeta(b: Builder, s: Value, q: Value) -> Value:
     s, q = _spread(b, s, q)
 
     def add_term(b: Builder, _: Value, w: Value, total: Value) -> list[Value]:
-        total, w = b.add(total, b.pow(w, b.neg(s))), b.add(w, 1)
-        return [b.less(b.sub(w, b.maximum(q, 0)), 9), w, total]
+        total, w = total + b.pow(w, -s), w + 1
+        return [b.less(w - b.maximum(q, 0), 9), w, total]
 
     w, total = _until_settled(b, add_term, [q, b.fill_like(q, 0)])
-    power = b.pow(w, b.neg(s))
-    total = b.add(total, b.mul(power, b.add(b.div(w, b.sub(s, 1)), 0.5)))
+    power = b.pow(w, -s)
+    total = total + power * (w / (s - 1) + 0.5)
     for k, number in enumerate(_BERNOULLI, 1):
-        power = b.mul(power, b.div(b.add(s, 2 * k - 2), w))
-        total = b.add(total, b.mul(power, number / math.factorial(2 * k)))
-        power = b.mul(power, b.div(b.add(s, 2 * k - 1), w))
+        power = power * ((s + (2 * k - 2)) / w)
+        total = total + power * (number / math.factorial(2 * k))
+        power = power * ((s + (2 * k - 1)) / w)
     at_pole = _nan_unless(b, b.const(math.inf, s.dtype), b.equal(b.floor_mod(s, 2), 0))
     total = _nan_unless(b, b.where(_is_pole(b, q), at_pole, total), b.greater(s, 1))
     return b.where(b.equal(s, 1), math.inf, total)
 
 
 def polygamma(b: Builder, n: Value, x: Value) -> Value:
-    sign, order = b.sub(b.mul(b.floor_mod(n, 2), 2), 1), b.add(n, 1)
-    y = b.mul(b.mul(sign, b.exp(_log_gamma_of_positive(b, order))), zeta(b, order, x))
+    sign, order = b.floor_mod(n, 2) * 2 - 1, n + 1
+    y = sign * b.exp(_log_gamma_of_positive(b, order)) * zeta(b, order, x)
     y = b.where(b.equal(n, 0), digamma(b, x), y)
     return _nan_unless(b, y, b.equal(n, b.floor(n)), b.greater_equal(n, 0))
 
@@ -136,16 +136,16 @@ def _continued_fraction(
 
     def step(b: Builder, n: Value, y: Value, c: Value, d: Value, moving: Value) -> list[Value]:
         for above, below in terms(b, n):
-            c = nonzero(b, b.add(below, b.div(above, c)))
-            d = b.div(1, nonzero(b, b.add(below, b.mul(above, d))))
-            change = b.mul(c, d)
-            y = b.where(moving, b.mul(y, change), y)
+            c = nonzero(b, below + above / c)
+            d = 1 / nonzero(b, below + above * d)
+            change = c * d
+            y = b.where(moving, y * change, y)
         # A target may narrow doubles, so that late changes are only noise.
         limit = b.where(b.less(n, _TERMS_AT_FULL_PRECISION), b.const(precision, n.dtype), 2.0**-22)
-        moving = b.logical_and(moving, b.greater(b.abs(b.sub(change, 1)), limit))
+        moving = b.logical_and(moving, b.greater(b.abs(change - 1), limit))
         return [moving, y, c, d, moving]
 
-    start = b.div(1, nonzero(b, first))
+    start = 1 / nonzero(b, first)
     state = [start, b.fill_like(first, 1 / _TINY), start, b.fill(b.shape(first), True)]
     return _until_settled(b, step, state)[0]
 
@@ -153,21 +153,19 @@ def _continued_fraction(
 def _incomplete_gamma(b: Builder, a: Value, x: Value, upper: bool) -> Value:
     """The series gives the lower part where x is small; the fraction gives the upper elsewhere."""
     a, x = _spread(b, a, x)
-    is_far = b.greater(x, b.add(a, 1))
-    near, far = b.where(is_far, 0, x), b.where(is_far, x, b.add(b.mul(a, 2), 20))
+    is_far = b.greater(x, a + 1)
+    near, far = b.where(is_far, 0, x), b.where(is_far, x, a * 2 + 20)
 
     def add_term(b: Builder, n: Value, total: Value, term: Value) -> list[Value]:
-        term = b.mul(term, b.div(near, b.add(a, n)))
-        return [b.greater(b.add(total, term), total), b.add(total, term), term]
+        term = term * (near / (a + n))
+        return [b.greater(total + term, total), total + term, term]
 
-    series = _until_settled(b, add_term, [b.div(1, a)] * 2)[0]
-    first = b.add(b.sub(far, a), 1)
-    fraction = _continued_fraction(
-        b, first, lambda b, n: [(b.mul(n, b.sub(a, n)), b.add(first, b.mul(n, 2)))]
-    )
-    factor = b.exp(b.sub(b.sub(b.mul(a, b.log(x)), x), _log_gamma_of_positive(b, a)))
-    part = b.where(b.is_inf(x), 0, b.mul(factor, b.where(is_far, fraction, series)))
-    y = b.where(is_far, *(part, b.sub(1, part))[:: 1 if upper else -1])
+    series = _until_settled(b, add_term, [1 / a] * 2)[0]
+    first = far - a + 1
+    fraction = _continued_fraction(b, first, lambda b, n: [(n * (a - n), first + n * 2)])
+    factor = b.exp(a * b.log(x) - x - _log_gamma_of_positive(b, a))
+    part = b.where(b.is_inf(x), 0, factor * b.where(is_far, fraction, series))
+    y = b.where(is_far, *(part, 1 - part)[:: 1 if upper else -1])
     y = _nan_unless(b, y, b.greater(a, 0), b.greater_equal(x, 0))
     return y if upper else b.where(b.equal(x, 0), 0, y)
 
@@ -175,61 +173,61 @@ def _incomplete_gamma(b: Builder, a: Value, x: Value, upper: bool) -> Value:
 def incomplete_beta(b: Builder, p: Value, q: Value, x: Value) -> Value:
     p, q, x = _spread(b, p, q, x)
     is_valid = [b.greater(p, 0), b.greater(q, 0), b.greater_equal(x, 0), b.less_equal(x, 1)]
-    total = b.add(p, q)
+    total = p + q
     log_p, log_q, log_total = (_log_gamma_of_positive(b, n) for n in (p, q, total))
-    logarithm = b.add(b.mul(p, b.log(x)), b.mul(q, b.log1p(b.neg(x))))
-    factor = b.exp(b.add(logarithm, b.sub(log_total, b.add(log_p, log_q))))
-    is_flipped = b.greater(x, b.div(b.add(p, 1), b.add(total, 2)))
-    p, q, x = (b.where(is_flipped, *pair) for pair in ((q, p), (p, q), (b.sub(1, x), x)))
+    logarithm = p * b.log(x) + q * b.log1p(-x)
+    factor = b.exp(logarithm + (log_total - (log_p + log_q)))
+    is_flipped = b.greater(x, (p + 1) / (total + 2))
+    p, q, x = (b.where(is_flipped, *pair) for pair in ((q, p), (p, q), (1 - x, x)))
 
     def terms(b: Builder, n: Value) -> list[tuple[Value, Value]]:
-        m, middle = b.sub(n, 1), b.add(p, b.mul(n, 2))
-        odd = b.div(b.mul(b.add(p, m), b.add(total, m)), b.mul(b.sub(middle, 2), b.sub(1, middle)))
-        even = b.div(b.mul(n, b.sub(q, n)), b.mul(middle, b.sub(middle, 1)))
-        return [(b.mul(factor, x), b.const(1, x.dtype)) for factor in (odd, even)]
+        m, middle = n - 1, p + n * 2
+        odd = (p + m) * (total + m) / ((middle - 2) * (1 - middle))
+        even = n * (q - n) / (middle * (middle - 1))
+        return [(factor * x, b.const(1, x.dtype)) for factor in (odd, even)]
 
     fraction = _continued_fraction(b, b.fill_like(x, 1), terms)
-    part = b.div(b.mul(factor, fraction), p)
-    return _nan_unless(b, b.where(is_flipped, b.sub(1, part), part), *is_valid)
+    part = factor * fraction / p
+    return _nan_unless(b, b.where(is_flipped, 1 - part, part), *is_valid)
 
 
 def _inverse_erfc(b: Builder, y: Value) -> Value:
     """For y up to 1: Abramowitz and Stegun 26.2.23, then two of Halley's steps."""
-    t = b.sqrt(b.mul(b.log(b.mul(y, 0.5)), -2))
+    t = b.sqrt(b.log(y * 0.5) * -2)
     above = polynomial(b, t, [0.010328, 0.802853, 2.515517])
-    x = b.sub(t, b.div(above, polynomial(b, t, [0.001308, 0.189269, 1.432788, 1])))
-    x = b.mul(x, math.sqrt(0.5))
+    x = t - above / polynomial(b, t, [0.001308, 0.189269, 1.432788, 1])
+    x = x * math.sqrt(0.5)
     for _ in range(2):
-        step = _over_erf_slope(b, b.sub(b.erfc(x), y), x)
-        x = b.add(x, b.div(step, b.sub(1, b.mul(x, step))))
+        step = _over_erf_slope(b, b.erfc(x) - y, x)
+        x = x + step / (1 - x * step)
     return b.where(b.equal(y, 0), math.inf, x)
 
 
 def _over_erf_slope(b: Builder, error: Value, x: Value) -> Value:
-    return b.mul(b.mul(error, b.exp(b.square(x))), math.sqrt(math.pi) / 2)
+    return error * b.exp(b.square(x)) * (math.sqrt(math.pi) / 2)
 
 
 def inverse_erf(b: Builder, y: Value) -> Value:
     size = b.abs(y)
-    x = _inverse_erfc(b, b.sub(1, size))
-    polished = b.sub(x, _over_erf_slope(b, b.sub(b.erf(x), size), x))
-    return b.mul(b.sign(y), b.where(b.less(size, 0.5), polished, x))
+    x = _inverse_erfc(b, 1 - size)
+    polished = x - _over_erf_slope(b, b.erf(x) - size, x)
+    return b.sign(y) * b.where(b.less(size, 0.5), polished, x)
 
 
 def normal_quantile(b: Builder, p: Value) -> Value:
-    tail = _inverse_erfc(b, b.mul(b.minimum(p, b.sub(1, p)), 2))
-    return b.mul(b.mul(b.sign(b.sub(p, 0.5)), tail), math.sqrt(2))
+    tail = _inverse_erfc(b, b.minimum(p, 1 - p) * 2)
+    return b.sign(p - 0.5) * tail * math.sqrt(2)
 
 
 def _scaled_bessel_i(b: Builder, x: Value, order: int) -> Value:
     """I(x) / exp(|x|): Poisson's integral by the midpoint rule, and far out Hankel's series."""
     size, angles = b.abs(x), (np.arange(32) + 0.5) * np.pi / 32
-    powers = b.exp(b.mul(b.unsqueeze(size, [-1]), np.cos(angles) - 1))
-    near = b.reduce_mean(b.mul(powers, np.sin(angles) ** (2 * order)), [-1])
+    powers = b.exp(b.unsqueeze(size, [-1]) * (np.cos(angles) - 1))
+    near = b.reduce_mean(powers * np.sin(angles) ** (2 * order), [-1])
     terms = np.cumprod([1, *(((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 12))])
-    far = b.div(polynomial(b, b.div(1, size), list(terms[::-1])), b.sqrt(b.mul(size, 2 * math.pi)))
+    far = polynomial(b, 1 / size, list(terms[::-1])) / b.sqrt(size * (2 * math.pi))
     if order:
-        near, far = b.mul(near, x), b.mul(far, b.sign(x))
+        near, far = near * x, far * b.sign(x)
     return b.where(b.less(size, 50), near, far)
 
 
@@ -237,7 +235,7 @@ def _scaled_bessel_i(b: Builder, x: Value, order: int) -> Value:
 def bessel_i(b: Builder, x: Value, *, op_name: str) -> Value:
     wide = widened(b, x)
     y = _scaled_bessel_i(b, wide, int("1" in op_name))
-    return b.cast(y if op_name.endswith("e") else b.mul(y, b.exp(b.abs(wide))), x.dtype)
+    return b.cast(y if op_name.endswith("e") else y * b.exp(b.abs(wide)), x.dtype)
 
 
 _in_full_precision(_log_gamma, "Lgamma")

@@ -66,12 +66,12 @@ def assign(b: Builder, x: Value, new: Value) -> Value:
 
 @tf.op("AssignAdd", "AssignAddVariableOp")
 def assign_add(b: Builder, x: Value, change: Value) -> Value:
-    return b.add(x, change)
+    return x + change
 
 
 @tf.op("AssignSub", "AssignSubVariableOp")
 def assign_sub(b: Builder, x: Value, change: Value) -> Value:
-    return b.sub(x, change)
+    return x - change
 
 
 @tf.op(*_SCATTERS)
@@ -80,7 +80,7 @@ def scatter(b: Builder, x: Value, indices: Value, updates: Value, *, op_name: st
         updates = b.broadcast_to(updates, [*b.dims(indices), *b.dims(x)[1:]])
         indices = b.unsqueeze(indices, [-1])
     how = _SCATTERS[op_name]
-    return b.scatter_nd(x, indices, b.neg(updates) if how == "Sub" else updates, _COMBINES[how])
+    return b.scatter_nd(x, indices, -updates if how == "Sub" else updates, _COMBINES[how])
 
 
 @tf.op("StridedSliceAssign", "ResourceStridedSliceAssign")

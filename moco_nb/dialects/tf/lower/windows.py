@@ -77,7 +77,7 @@ def taps(
 
     pads = b.window_pads(x, window, window.padding(spatial(x.shape, last), geometry.padding), last)
     x = b.pad(x, on_every_axis(pads, (0, 0)), fill)
-    spans = [b.sub(n, extent - 1) for n, extent in zip(spatial(b.dims(x), last), window.extents)]
+    spans = [n - (extent - 1) for n, extent in zip(spatial(b.dims(x), last), window.extents)]
     steps = on_every_axis(window.strides, 1)
     for position in np.ndindex(window.kernel):
         starts = [k * dilation for k, dilation in zip(position, window.dilations)]

@@ -89,7 +89,7 @@ def add_n(b: Builder, *terms: Value) -> Value:
 
 @computes("DIV")
 def div(b: Builder, x: Value, y: Value) -> Value:
-    return b.trunc_div(x, y) if x.type.dtype in INTEGERS else b.div(x, y)
+    return b.trunc_div(x, y) if x.type.dtype in INTEGERS else x / y
 
 
 @tfl.op("RIGHT_SHIFT")
@@ -176,7 +176,7 @@ def embedding_lookup(b: Builder, rows: Value, table: Value, *, output_types: Typ
     if quantization is None or output_types[0].dtype == table.dtype:
         return b.gather(table, rows)
     # The kernel reads a signed, symmetric table, whatever its type says.
-    quantization = quantization._replace(zero_points=(0,) * len(quantization.scales))
+    quantization = quantization.replace(zero_points=0)
     table = b.bitcast(table, "int8")
     if quantization.axis is None:
         return b.dequantize(b.gather(table, rows), quantization)

@@ -62,20 +62,18 @@ def _convolve_transposed(
     for size, given, extent, stride in zip(sizes, b.dims(x)[1:], window.extents, window.strides):
         before: Size = 0
         if attrs.get("padding", "SAME") == "SAME":
-            reach = b.add(
-                b.mul(b.floor_div(b.add(size, stride - 1), stride), stride), extent - stride
-            )
-            before = b.size(b.floor_div(b.maximum(b.sub(reach, size), 0), 2))
-        whole = b.add(b.mul(given, stride), extent - stride)
-        crops.append((before, b.size(b.sub(b.sub(whole, before), size))))
+            reach = b.floor_div(size + (stride - 1), stride) * stride + (extent - stride)
+            before = b.size(b.floor_div(b.maximum(reach - size, 0), 2))
+        whole = given * stride + (extent - stride)
+        crops.append((before, b.size(whole - before - size)))
     geometry: dict[str, Any] = {"strides": window.strides, "dilations": window.dilations}
     if all(isinstance(n, int) for pair in crops for n in pair):
         return b.conv(x, weights, bias, padding=crops, transposed=True, **geometry)
     y = b.conv(x, weights, transposed=True, **geometry)
     y = b.pad(y, [(0, 0), *[(0, b.maximum(b.neg(after), 0)) for _, after in crops], (0, 0)])
     for axis, ((before, _), size) in enumerate(zip(crops, sizes), 1):
-        y = b.slice_axis(y, axis, before, b.add(before, size))
-    return b.add(y, bias) if bias else y
+        y = b.slice_axis(y, axis, before, before + size)
+    return y + bias if bias else y
 
 
 @tfl.op("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
@@ -153,7 +151,7 @@ def resize(
 
 @computes("SOFTMAX")
 def softmax(b: Builder, x: Value, *, beta: float = 1.0) -> Value:
-    return b.softmax(x if beta == 1 else b.mul(x, beta))
+    return b.softmax(x if beta == 1 else x * beta)
 
 
 @computes("LOG_SOFTMAX")
@@ -163,7 +161,7 @@ def log_softmax(b: Builder, x: Value) -> Value:
 
 @computes("L2_NORMALIZATION")
 def l2_normalization(b: Builder, x: Value) -> Value:
-    return b.div(x, b.maximum(b.sqrt(b.reduce_sum(b.square(x), [-1], True)), _SMALLEST_NORM))
+    return x / b.maximum(b.sqrt(b.reduce_sum(b.square(x), [-1], True)), _SMALLEST_NORM)
 
 
 @computes("LOCAL_RESPONSE_NORMALIZATION")

@@ -96,7 +96,7 @@ def split(b: Builder, axis: Value, x: Value, *, output_types: Sequence[Any]) -> 
 @moves("PAD", "PADV2")
 def pad(b: Builder, x: Value, pads: Value, fill: Value | None = None) -> Value:
     if fill is None and (quantization := x.type.quantization) and is_quantized(x.type):
-        return b.pad(x, pads, quantization.zero_points[0])
+        return b.pad(x, pads, quantization.zero_point)
     return b.pad(x, pads, fill)
 
 
@@ -111,9 +111,9 @@ def dilate(b: Builder, x: Value, dilations: Value, fill: Value) -> Value:
         if step > 1:
             sizes = b.dims(x)
             gaps = [(0, (step - 1) * (i == axis + 1)) for i in range(x.rank + 1)]
-            sizes[axis] = b.mul(sizes[axis], step)
+            sizes[axis] = sizes[axis] * step
             x = b.reshape(b.pad(b.unsqueeze(x, [axis + 1]), gaps, fill), sizes)
-            x = b.slice_axis(x, axis, 0, b.sub(sizes[axis], step - 1))
+            x = b.slice_axis(x, axis, 0, sizes[axis] - (step - 1))
     return x
 
 
@@ -166,7 +166,7 @@ def scatter_nd(b: Builder, indices: Value, updates: Value, shape: Value) -> Valu
 @moves("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> Value:
     """A block that would stick out is moved back inside."""
-    last = b.cast(b.sub(b.shape(x), b.shape(update)), begin.dtype)
+    last = b.cast(b.shape(x) - b.shape(update), begin.dtype)
     return b.update_slice(x, update, b.minimum(b.maximum(begin, 0), last))
 
 
@@ -211,7 +211,7 @@ def non_max_suppression(
     chosen = b.non_max_suppression(boxes, scores, most, iou, least_score)
     count, length = b.const(b.dim(chosen, 0)), b.size(most)
     results = [chosen, b.gather(scores, chosen)] if sigma else [chosen]
-    padded = [b.pad(result, [(0, b.sub(length, count))]) for result in results]
+    padded = [b.pad(result, [(0, length - count)]) for result in results]
     return [*[b.reshape(result, [length]) for result in padded], count]
 
 

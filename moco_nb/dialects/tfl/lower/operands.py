@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-import numpy as np
-
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
@@ -41,9 +39,9 @@ def stored_as(b: Builder, x: Value, type_: TensorType) -> Value:
 
 def bias_quantization(x: Quantization, weights: Quantization) -> Quantization:
     """That of the accumulator, which the kernels add a bias to whatever its own scale says."""
-    scales = np.array(weights.scales, np.float32) * np.float32(x.scales[0])
+    scales = weights.scales * x.scale
     axis = None if weights.axis is None else 0
-    return Quantization(tuple(scales.tolist()), (0,) * len(scales), axis)
+    return Quantization(scales, 0, axis)
 
 
 def real_operands(b: Builder, *operands: Value | None) -> list[Any]:
@@ -57,7 +55,7 @@ def real_operands(b: Builder, *operands: Value | None) -> list[Any]:
             return b.fill(b.shape(x), 0.0)  # a tensor of zeros is given a scale of zero
         if is_float and x.type.dtype == "uint8" and (q := x.type.quantization) and x.const:
             # Early dynamic-range files hold signed weights under an unsigned type.
-            return b.dequantize(b.bitcast(x, "int8"), q._replace(zero_points=(0,) * len(q.scales)))
+            return b.dequantize(b.bitcast(x, "int8"), q.replace(zero_points=0))
         is_narrow = is_quantized(x.type) or (is_float and x.type.dtype == "float16")
         return b.dequantize(x) if is_narrow else x
 

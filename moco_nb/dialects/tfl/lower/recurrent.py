@@ -113,11 +113,11 @@ def _lstm(
 
     def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
         is_diagonal = all_r.rank == 1
-        recalled = b.mul(b.tile(h, [1, len(gates)]), all_r) if is_diagonal else b.dense(h, all_r)
-        sums = dict(zip(gates, b.split(b.add(projected, recalled), -1, len(gates))))
+        recalled = b.tile(h, [1, len(gates)]) * all_r if is_diagonal else b.dense(h, all_r)
+        sums = dict(zip(gates, b.split(projected + recalled, -1, len(gates))))
 
         def total(gate: int, c: Value) -> Value:
-            y = b.add(sums[gate], b.mul(c, peepholes[gate])) if peepholes[gate] else sums[gate]
+            y = sums[gate] + c * peepholes[gate] if peepholes[gate] else sums[gate]
             return (
                 b.layer_norm(y, norms[gate], biases[gate], [-1], _LAYER_NORM_EPSILON)
                 if norms
@@ -125,12 +125,10 @@ def _lstm(
             )
 
         forget = b.sigmoid(total(1, c))
-        admit = b.sigmoid(total(0, c)) if 0 in sums else b.sub(1, forget)
-        c = b.add(
-            b.mul(forget, c), b.mul(admit, activate(b, total(2, c), fused_activation_function))
-        )
+        admit = b.sigmoid(total(0, c)) if 0 in sums else 1 - forget
+        c = forget * c + admit * activate(b, total(2, c), fused_activation_function)
         c = _rounded(b, b.clip(c, -cell_clip, cell_clip) if cell_clip > 0 else c, state_types[1])
-        h = b.mul(b.sigmoid(total(3, c)), activate(b, c, fused_activation_function))
+        h = b.sigmoid(total(3, c)) * activate(b, c, fused_activation_function)
         if projection:
             h = b.dense(h, projection, projection_bias)
             h = b.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
@@ -207,7 +205,7 @@ def _rnn(
     **_: Any,
 ) -> list[Value]:
     def step(b: Builder, projected: Value, h: Value) -> list[Value]:
-        return [activate(b, b.add(projected, b.dense(h, r)), fused_activation_function)]
+        return [activate(b, projected + b.dense(h, r), fused_activation_function)]
 
     return _over_time(b, lambda x: b.recur(step, b.dense(x, w, bias), [h], reverse), x, time_axis)
 
@@ -247,8 +245,6 @@ def svdf(
     older = b.slice_axis(b.reshape(state, [-1, filters, memory]), 2, 1)
     newest = _rounded(b, b.dense(x, feature_weights), state_types[0])
     history = b.concat([older, b.unsqueeze(newest, [2])], 2)
-    y = b.reduce_sum(
-        b.reshape(b.mul(history, time_weights), [-1, filters // rank, rank * memory]), [2]
-    )
-    y = activate(b, b.add(y, bias) if bias else y, fused_activation_function)
+    y = b.reduce_sum(b.reshape(history * time_weights, [-1, filters // rank, rank * memory]), [2])
+    y = activate(b, y + bias if bias else y, fused_activation_function)
     return [y, b.reshape(history, [-1, filters * memory])]

@@ -44,6 +44,6 @@ def as_tensorflow(b: Builder, *inputs: Value, op_name: str, **attrs: Any) -> Any
         raise Unsupported("there is no lowering for this op")
     if attrs.get("offset"):
         x, begin, length, strides = inputs
-        inputs = x, begin, b.add(begin, length), strides
+        inputs = x, begin, begin + length, strides
     attrs = _DEFAULTS | {"out_idx": attrs.get("idx_out_type", "int32")} | attrs
     return lowering.function(b, *inputs, **lowering.arguments(attrs, op_name=name))

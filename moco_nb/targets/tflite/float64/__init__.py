@@ -51,7 +51,7 @@ class _InIntegers:
             b.name, b.origin = node.name, node.origin
             if node.op in (ops.If, ops.While):
                 b.nodes.append(self._with_regions_rewritten(node))
-            elif node.op.is_canonical and (results := self._rewrite(b, node)):
+            elif node.op.is_canonical and (results := b.build(self._rewrite, node)):
                 b.nodes += [
                     Node(ops.Identity, (new,), (old,), name=node.name, origin=node.origin)
                     for new, old in zip(results, node.outputs, strict=True)

@@ -24,19 +24,19 @@ class Parts(NamedTuple):
 def parts(b: Builder, x: Value) -> Parts:
     bits = b.bitcast(x, "int64")
     is_negative = b.less(bits, 0)
-    return Parts(is_negative, b.sub(bits, _sign_bit(b, is_negative)))
+    return Parts(is_negative, bits - _sign_bit(b, is_negative))
 
 
 def assembled(b: Builder, is_negative: Value, magnitude: Value) -> Value:
-    return b.bitcast(b.add(magnitude, _sign_bit(b, is_negative)), "float64")
+    return b.bitcast(magnitude + _sign_bit(b, is_negative), "float64")
 
 
 def _sign_bit(b: Builder, is_negative: Value) -> Value:
-    return b.mul(b.cast(is_negative, "int64"), SIGN)
+    return b.cast(is_negative, "int64") * SIGN
 
 
 def signed(b: Builder, is_negative: Value, integer: Value) -> Value:
-    return b.where(is_negative, b.neg(integer), integer)
+    return b.where(is_negative, -integer, integer)
 
 
 def truncated(b: Builder, magnitude: Value) -> Value:
@@ -51,7 +51,7 @@ def rounded(b: Builder, integer: Value) -> Value:
 
 def scaled(b: Builder, magnitude: Value, binades: Value | int) -> Value:
     """Times the power of two whose exponent is `binades / BINADE`. It must stay a normal number."""
-    return b.where(b.equal(magnitude, 0), magnitude, b.add(magnitude, binades))
+    return b.where(b.equal(magnitude, 0), magnitude, magnitude + binades)
 
 
 def scaled_integer(b: Builder, integer: Value, binades: Value | int) -> Value:

@@ -43,7 +43,7 @@ class Ratio(NamedTuple):
 
     def times(self, b: Builder, factor: int, unit: int) -> Ratio:
         low, high = sorted((self.low * factor, self.high * factor))
-        return Ratio(self.steps if factor == 1 else b.mul(self.steps, factor), unit, low, high)
+        return Ratio(self.steps if factor == 1 else self.steps * factor, unit, low, high)
 
 
 class FixedPoint:
@@ -75,7 +75,7 @@ class FixedPoint:
         op, x, y = node.op, operands[0], operands[-1]
         if op in (ops.Mul, ops.Square):
             ends = [m * n for m in (x.low, x.high) for n in (y.low, y.high)]
-            product = Ratio(b.mul(x.steps, y.steps), x.unit * y.unit, min(ends), max(ends))
+            product = Ratio(x.steps * y.steps, x.unit * y.unit, min(ends), max(ends))
             return self._result(b, node, _rounded(b, product))
         if op in (ops.Div, ops.FloorDiv):
             if not (quotient := _divided(b, x, y)):
@@ -184,35 +184,35 @@ def _rounded(b: Builder, x: Ratio) -> Ratio:
     def one_if(condition: Value) -> Value:
         return b.cast(condition, "int64")
 
-    size = b.mul(x.steps, b.sub(1, b.mul(one_if(b.less(x.steps, 0)), 2)))
+    size = x.steps * (1 - one_if(b.less(x.steps, 0)) * 2)
     spacing = b.const(1, "int64")
     for extra in range(x.most.bit_length() - 53):
-        spacing = b.add(spacing, b.mul(one_if(b.greater_equal(size, 2 ** (53 + extra))), spacing))
+        spacing = spacing + one_if(b.greater_equal(size, 2 ** (53 + extra))) * spacing
     rest = b.floor_mod(x.steps, spacing)
-    below = b.sub(x.steps, rest)
-    is_odd = b.not_equal(b.floor_mod(below, b.add(spacing, spacing)), 0)
-    rises = b.greater(b.add(b.add(rest, rest), one_if(is_odd)), spacing)
-    steps = b.add(below, b.mul(one_if(rises), spacing))
+    below = x.steps - rest
+    is_odd = b.not_equal(b.floor_mod(below, spacing + spacing), 0)
+    rises = b.greater(rest + rest + one_if(is_odd), spacing)
+    steps = below + one_if(rises) * spacing
     return Ratio(steps, x.unit, int(float(x.low)), int(float(x.high)))
 
 
 def _whole(b: Builder, x: Ratio, rounds_up: bool = False) -> Ratio:
     if x.unit == 1:
         return x
-    steps = b.add(x.steps, x.unit - 1) if rounds_up else x.steps
+    steps = x.steps + (x.unit - 1) if rounds_up else x.steps
     return Ratio(b.floor_div(steps, x.unit), 1, x.low // x.unit, -(-x.high // x.unit))
 
 
 def _as_float32(b: Builder, x: Ratio) -> Value:
     steps = b.cast(x.steps, "float32")
-    return steps if x.unit == 1 else b.div(steps, x.unit)
+    return steps if x.unit == 1 else steps / x.unit
 
 
 def _cast(b: Builder, x: Ratio, dtype: str) -> list[Value] | None:
     if dtype in INTEGERS:
         if x.low < 0 and x.unit > 1:  # A negative number rounds up. onert has no truncating DIV.
-            lift = b.mul(b.cast(b.less(x.steps, 0), "int64"), x.unit - 1)
-            x = x._replace(steps=b.add(x.steps, lift))
+            lift = b.cast(b.less(x.steps, 0), "int64") * (x.unit - 1)
+            x = x._replace(steps=x.steps + lift)
         return [b.cast(_whole(b, x).steps, dtype)]
     rounds_once = x.unit.bit_count() == 1 or max(x.most, x.unit) <= _MOST_FLOAT32_STEPS
     return [_as_float32(b, x)] if dtype == "float32" and rounds_once else None

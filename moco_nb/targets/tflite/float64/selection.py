@@ -106,12 +106,12 @@ def cast_with_uint64(m: Match) -> Replacement:
     b, (x,) = m.b, m.inputs
     if (x.dtype, m.output.dtype) == ("uint64", "float64"):
         whole, half = (b.bitcast(value, "int64") for value in (x, b.shift_right(x, 1)))
-        odd_half = b.add(half, b.mul(b.floor_mod(whole, 2), b.sub(1, b.floor_mod(half, 2))))
-        large = b.add(bits.rounded(b, odd_half), BINADE)
+        odd_half = half + b.floor_mod(whole, 2) * (1 - b.floor_mod(half, 2))
+        large = bits.rounded(b, odd_half) + BINADE
         return b.bitcast(b.where(b.less(whole, 0), large, bits.rounded(b, whole)), "float64")
     if (x.dtype, m.output.dtype) == ("float64", "uint64"):
         pattern = b.bitcast(x, "int64")
-        large = b.mul(bits.truncated(b, b.sub(pattern, BINADE)), 2)
+        large = bits.truncated(b, pattern - BINADE) * 2
         is_small = b.less(pattern, ONE + 63 * BINADE)
         return b.bitcast(b.where(is_small, b.cast(x, "int64"), large), "uint64")
     return None
@@ -196,12 +196,12 @@ def round_bits(m: Match) -> Replacement:
     may_have_fraction = b.less(magnitude, ONE + 52 * BINADE)
     whole = bits.truncated(b, b.where(may_have_fraction, magnitude, 0))
     if m.node.op is ops.Round:
-        halfway = b.sub(bits.rounded(b, b.add(b.add(whole, whole), 1)), BINADE)
-        grows = b.greater(b.add(magnitude, b.floor_mod(whole, 2)), halfway)  # Ties go to even.
+        halfway = bits.rounded(b, whole + whole + 1) - BINADE
+        grows = b.greater(magnitude + b.floor_mod(whole, 2), halfway)  # Ties go to even.
     else:
         is_outward = is_negative if m.node.op is ops.Floor else b.logical_not(is_negative)
         grows = b.logical_and(is_outward, b.greater(magnitude, bits.rounded(b, whole)))
-    result = bits.rounded(b, b.add(whole, b.cast(grows, "int64")))
+    result = bits.rounded(b, whole + b.cast(grows, "int64"))
     return bits.assembled(b, is_negative, b.where(may_have_fraction, result, magnitude))
 
 

@@ -73,18 +73,18 @@ class SoftFloat:
 
 
 def _exponent_bits(b: Builder, magnitude: Value) -> Value:
-    return b.sub(magnitude, b.floor_mod(magnitude, BINADE))
+    return magnitude - b.floor_mod(magnitude, BINADE)
 
 
 def _significand(b: Builder, magnitude: Value) -> Value:
     """An integer from 2**52 up to 2**53, even for a zero, an infinity or a NaN."""
-    return b.add(b.floor_mod(magnitude, BINADE), BINADE)
+    return b.floor_mod(magnitude, BINADE) + BINADE
 
 
 def _split(b: Builder, x: Value, count: int) -> tuple[Value, Value]:
     """The bits above the lowest `count`, of which there may be 53, and those lowest ones."""
     low = b.floor_mod(x, 2**count)
-    high = bits.scaled(b, bits.rounded(b, b.sub(x, low)), -count * BINADE)
+    high = bits.scaled(b, bits.rounded(b, x - low), -count * BINADE)
     return bits.truncated(b, high), low
 
 
@@ -96,17 +96,17 @@ def _finite(b: Builder, magnitude: Value) -> Value:
 def _add(b: Builder, x: Value, y: Value) -> Value:
     (x_negative, x_size), (y_negative, y_size) = bits.parts(b, x), bits.parts(b, y)
     sizes = _finite(b, x_size), _finite(b, y_size)
-    shift = b.sub(ONE + 60 * BINADE, _exponent_bits(b, b.maximum(b.maximum(*sizes), 61 * BINADE)))
+    shift = ONE + 60 * BINADE - _exponent_bits(b, b.maximum(b.maximum(*sizes), 61 * BINADE))
 
     def aligned(is_negative: Value, size: Value) -> Value:
         scaled = bits.scaled(b, size, shift)
         whole = bits.truncated(b, scaled)
         is_inexact = b.not_equal(bits.rounded(b, whole), scaled)
-        return bits.signed(b, is_negative, b.add(b.add(whole, whole), b.cast(is_inexact, "int64")))
+        return bits.signed(b, is_negative, whole + whole + b.cast(is_inexact, "int64"))
 
-    total = b.add(aligned(x_negative, sizes[0]), aligned(y_negative, sizes[1]))
+    total = aligned(x_negative, sizes[0]) + aligned(y_negative, sizes[1])
     is_negative = b.logical_or(b.less(total, 0), b.logical_and(x_negative, y_negative))
-    size = bits.scaled(b, bits.rounded(b, b.abs(total)), b.sub(-BINADE, shift))
+    size = bits.scaled(b, bits.rounded(b, b.abs(total)), -BINADE - shift)
     larger = b.maximum(x_size, y_size)
     cancels = b.logical_and(b.equal(x_size, y_size), b.not_equal(x_negative, y_negative))
     is_finite = b.less(larger, INFINITY)
@@ -119,21 +119,21 @@ def _add(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _subtract(b: Builder, x: Value, y: Value) -> Value:
-    return _add(b, x, b.neg(y))
+    return _add(b, x, -y)
 
 
 def _to_odd(b: Builder, whole: Value, rest: Value) -> Value:
     """Twice a result that is less than 1 from `whole`, on the side that the sign of `rest` says."""
-    return b.add(b.add(whole, whole), b.minimum(b.maximum(rest, -1), 1))
+    return whole + whole + b.minimum(b.maximum(rest, -1), 1)
 
 
 def _product_bits(b: Builder, x: Value, y: Value) -> Value:
     """Two significands' product over 2**47, rounded to odd."""
     (x_high, x_low), (y_high, y_low) = _split(b, x, 26), _split(b, y, 26)
-    carry, lowest = _split(b, b.mul(x_low, y_low), 26)
-    middle, lower = _split(b, b.add(b.add(b.mul(x_high, y_low), b.mul(x_low, y_high)), carry), 22)
-    top = b.add(b.mul(b.mul(x_high, y_high), 2**4), middle)
-    return _to_odd(b, top, b.add(lower, lowest))
+    carry, lowest = _split(b, x_low * y_low, 26)
+    middle, lower = _split(b, x_high * y_low + x_low * y_high + carry, 22)
+    top = x_high * y_high * 2**4 + middle
+    return _to_odd(b, top, lower + lowest)
 
 
 def _quotient_bits(b: Builder, x: Value, y: Value) -> Value:
@@ -141,32 +141,30 @@ def _quotient_bits(b: Builder, x: Value, y: Value) -> Value:
 
     The products wrap, but their difference is the remainder, which is smaller than the divisor.
     """
-    divisor, quotient = b.mul(b.cast(y, "float32"), 2.0**-_DIGIT_BITS), b.const(0, "int64")
+    divisor, quotient = b.cast(y, "float32") * 2.0**-_DIGIT_BITS, b.const(0, "int64")
     for _ in range(3):
-        digit = b.cast(b.round(b.div(b.cast(x, "float32"), divisor)), "int64")
-        x = b.sub(b.mul(x, 2**_DIGIT_BITS), b.mul(digit, y))
-        quotient = b.add(b.mul(quotient, 2**_DIGIT_BITS), digit)
+        digit = b.cast(b.round(b.cast(x, "float32") / divisor), "int64")
+        x = x * 2**_DIGIT_BITS - digit * y
+        quotient = quotient * 2**_DIGIT_BITS + digit
     return _to_odd(b, quotient, x)
 
 
 def _multiply(b: Builder, x: Value, y: Value, divides: bool = False) -> Value:
     (x_negative, x_size), (y_negative, y_size) = bits.parts(b, x), bits.parts(b, y)
-    x_exponent, y_exponent = (b.sub(_exponent_bits(b, size), ONE) for size in (x_size, y_size))
+    x_exponent, y_exponent = (_exponent_bits(b, size) - ONE for size in (x_size, y_size))
     significands = _significand(b, x_size), _significand(b, y_size)
     makes_zero, makes_infinite = b.equal(y_size, 0), b.equal(y_size, INFINITY)
     if divides:
         digits = _quotient_bits(b, *significands)
-        shift = b.sub(b.sub(x_exponent, y_exponent), 58 * BINADE)
+        shift = x_exponent - y_exponent - 58 * BINADE
         makes_zero, makes_infinite = makes_infinite, makes_zero
     else:
         digits = _product_bits(b, *significands)
-        shift = b.sub(b.add(x_exponent, y_exponent), 57 * BINADE)
+        shift = x_exponent + y_exponent - 57 * BINADE
     is_zero = b.logical_or(b.equal(x_size, 0), makes_zero)
     is_infinite = b.logical_or(b.equal(x_size, INFINITY), makes_infinite)
     has_nan = b.greater(b.maximum(x_size, y_size), INFINITY)
-    size = b.where(
-        is_zero, 0, b.where(is_infinite, INFINITY, b.add(bits.rounded(b, digits), shift))
-    )
+    size = b.where(is_zero, 0, b.where(is_infinite, INFINITY, bits.rounded(b, digits) + shift))
     size = b.where(b.logical_or(has_nan, b.logical_and(is_zero, is_infinite)), NAN, size)
     return bits.assembled(b, b.not_equal(x_negative, y_negative), size)
 
@@ -177,22 +175,22 @@ _divide = partial(_multiply, divides=True)
 def _root_bits(b: Builder, x: Value) -> Value:
     """The square root of an integer from 2**52 up to 2**54, times 2**30, rounded to odd."""
     root = b.cast(b.sqrt(b.cast(x, "float32")), "int64")
-    rest = b.sub(x, b.mul(root, root))
+    rest = x - root * root
     for count in (15, 14):  # Each of Newton's steps adds that many bits.
-        step = b.div(b.mul(b.cast(rest, "float32"), 2.0 ** (count - 1)), b.cast(root, "float32"))
-        digit, before = b.cast(b.round(step), "int64"), b.mul(root, 2**count)
-        root = b.add(before, digit)
-        rest = b.sub(b.mul(rest, 4**count), b.mul(digit, b.add(before, root)))
+        step = b.cast(rest, "float32") * 2.0 ** (count - 1) / b.cast(root, "float32")
+        digit, before = b.cast(b.round(step), "int64"), root * 2**count
+        root = before + digit
+        rest = rest * 4**count - digit * (before + root)
     return _to_odd(b, root, rest)
 
 
 def _square_root(b: Builder, x: Value) -> Value:
     is_negative, size = bits.parts(b, x)
     exponent, significand = _exponent_bits(b, size), _significand(b, size)
-    odd_part = b.floor_mod(b.sub(exponent, ONE), 2 * BINADE)
-    digits = _root_bits(b, b.where(b.equal(odd_part, 0), significand, b.mul(significand, 2)))
-    half_exponent, _ = _split(b, b.abs(b.sub(exponent, odd_part)), 1)
-    root = b.add(bits.rounded(b, digits), b.sub(half_exponent, ONE // 2 + 56 * BINADE))
+    odd_part = b.floor_mod(exponent - ONE, 2 * BINADE)
+    digits = _root_bits(b, b.where(b.equal(odd_part, 0), significand, significand * 2))
+    half_exponent, _ = _split(b, b.abs(exponent - odd_part), 1)
+    root = bits.rounded(b, digits) + (half_exponent - (ONE // 2 + 56 * BINADE))
     root = b.where(is_negative, NAN, b.where(b.less(size, INFINITY), root, size))
     return bits.assembled(b, is_negative, b.where(b.equal(size, 0), size, root))
 

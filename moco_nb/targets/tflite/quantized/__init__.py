@@ -24,6 +24,6 @@ def integer_kernels(kernels: Kernels, hybrid: bool) -> Pass:
             return graph
         from moco_nb.targets.tflite.quantized.fusion import fusion_rules  # float models need none
 
-        return fusion_rules(kernels, hybrid or "is_hybrid" in graph.metadata).run(graph, log)
+        return fusion_rules(kernels, hybrid or graph.provenance.is_hybrid).run(graph, log)
 
     return GraphPass("integer_kernels", "Turns quantised ops into integer kernels.", run)

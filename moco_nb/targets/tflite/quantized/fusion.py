@@ -168,7 +168,7 @@ class _Rules:
         bias = integer_bias(m, inputs[layer.bias], x, weights, layer)
         if not bias or not takes_weights(layer, weights, x.dtype):
             return None
-        if not takes_multipliers(grid(bias.type).scales, x.dtype, grid(type_)):
+        if not takes_multipliers(grid(bias.type).scales.tolist(), x.dtype, grid(type_)):
             return None
         inputs[layer.data], inputs[layer.weights], inputs[layer.bias] = x, weights, bias
         (y,) = emit_like(m, node, inputs, [type_])
@@ -180,7 +180,7 @@ class _Rules:
         if not node or node.output.dtype != "float32" or not is_activation(type_):
             return None
         (low, high), (least, most) = _BOUNDS[node.op.name], real_range(type_)
-        half_step = grid(type_).scales[0] / 2
+        half_step = grid(type_).scale / 2
         y = quantized(m, node.inputs[0], type_)
         if low - half_step < least and most < high + half_step:
             return y

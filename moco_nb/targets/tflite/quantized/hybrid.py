@@ -14,7 +14,7 @@ def hybrid_kernel(m: Match) -> Replacement:
     layer, weights, attrs = WEIGHTED.get(name, Weighted()), stored(m, given), dict(m.attrs)
     if not (weights and weights.const and takes_weights(layer, weights, "int8")):
         return None
-    scales, _, axis = grid(weights.type)
+    scale, axis = grid(weights.type).scale, grid(weights.type).axis
     if name == "BATCH_MATMUL" and axis is not None:
         return None
     if name == "CONV_2D" and x.shape[-1] != weights.shape[-1]:
@@ -22,6 +22,6 @@ def hybrid_kernel(m: Match) -> Replacement:
     if name in ("FULLY_CONNECTED", "BATCH_MATMUL"):
         attrs["asymmetric_quantize_inputs"] = True
     elif axis is None and (count := weights.static_dim(layer.axis)) > 1:
-        each = Quantization(scales * count, (0,) * count, layer.axis)
+        each = Quantization([scale] * count, 0, layer.axis)
         weights = Value.constant(weights.const, weights.name, each)
     return m.become(m.node.op, x, weights, *rest, **attrs)

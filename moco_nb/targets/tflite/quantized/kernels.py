@@ -140,24 +140,24 @@ _FINEST_TANH_INPUT = 2**-15
 def is_activation(type_: TensorType) -> bool:
     """Whether the kernels take this type for anything but weights."""
     quantization = type_.quantization
-    if quantization is None or quantization.axis is not None or quantization.scales[0] <= 0:
+    if quantization is None or quantization.axis is not None or quantization.scale <= 0:
         return False
-    return type_.dtype in BYTES or (type_.dtype == "int16" and not quantization.zero_points[0])
+    return type_.dtype in BYTES or (type_.dtype == "int16" and not quantization.zero_point)
 
 
 def takes_scales(
     op_name: str, dtype: str, inputs: Sequence[Quantization], output: Quantization
 ) -> bool:
-    scale, largest = output.scales[0], max(q.scales[0] for q in inputs)
+    scale, largest = output.scale, max(q.scale for q in inputs)
     if (op_name, dtype) == ("TANH", "int16") and largest < _FINEST_TANH_INPUT:
         return False
     if op_name in _FIXED_OUTPUTS:
         fixed_scale, zero_point = _FIXED_OUTPUTS[op_name][dtype]
-        return scale == fixed_scale and output.zero_points[0] == zero_point
+        return scale == fixed_scale and output.zero_point == zero_point
     if op_name in _NEVER_RESCALE:
         return inputs[0] == output
     if op_name == "BATCH_MATMUL":
-        return takes_multipliers([math.prod(q.scales[0] for q in inputs)], dtype, output)
+        return takes_multipliers([math.prod(q.scale for q in inputs)], dtype, output)
     if op_name == "HARD_SWISH":
         return largest < 128 * scale
     if op_name in ("ADD", "SUB", "MUL") and dtype in BYTES:
@@ -177,10 +177,10 @@ def takes_multipliers(
 
     An 8-bit kernel's sums have 32 bits, so a multiplier that is taken as zero loses under a step.
     """
-    finest, coarsest = (end(accumulator_scales) / output.scales[0] for end in (min, max))
+    finest, coarsest = (end(accumulator_scales) / output.scale for end in (min, max))
     return coarsest < _LARGEST_MULTIPLIER and (dtype in BYTES or finest >= _SMALLEST_MULTIPLIER)
 
 
 def _largest_magnitude(quantization: Quantization, dtype: str) -> float:
-    (scale,), (zero_point,), _ = quantization
+    scale, zero_point = quantization.scale, quantization.zero_point
     return max(abs(end - zero_point) for end in value_range(dtype)) * scale

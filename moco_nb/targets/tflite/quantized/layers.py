@@ -15,7 +15,7 @@ from moco_nb.targets.tflite.quantized.tensors import dequantized, grid, real_val
 
 def takes_weights(layer: Weighted, weights: Value, dtype: str) -> bool:
     """uint8 has one scale and any zero point. Every other type has symmetric int8 weights."""
-    _, zero_points, axis = grid(weights.type)
+    zero_points, axis = grid(weights.type).zero_points, grid(weights.type).axis
     if dtype == "uint8":
         return weights.dtype == "uint8" and axis is None
     return weights.dtype == "int8" and not any(zero_points) and axis in (None, layer.axis)
@@ -36,7 +36,7 @@ def integer_bias(
         steps = bias.array
     else:
         with np.errstate(all="ignore"):
-            steps = np.rint(real_values(bias) / np.array(wanted.scales))
+            steps = np.rint(real_values(bias) / wanted.scales.astype(np.float64))
     if not (np.abs(steps) < 2.0 ** (47 if dtype == "int64" else 31)).all():
         return None
     result = Value.constant(steps.astype(dtype), bias.name, wanted)
@@ -45,7 +45,7 @@ def integer_bias(
 
 
 def _is_on(given: Quantization | None, wanted: Quantization) -> bool:
-    if given is None or any(given.zero_points) or len(given.scales) != len(wanted.scales):
+    if given is None or given.zero_points.any() or len(given.scales) != len(wanted.scales):
         return False
     return np.allclose(given.scales, wanted.scales, rtol=1e-6, atol=0)
 
@@ -78,7 +78,8 @@ def _of_channels(quantization: Quantization, channels: Array) -> Quantization | 
         slices = np.moveaxis(channels, axis, 0).reshape(channels.shape[axis], -1)
         if (slices == slices[:, :1]).all():
             scales, zero_points = (
-                tuple(np.take(p, slices[:, 0]).tolist()) for p in quantization[:2]
+                quantization.scales[slices[:, 0]],
+                quantization.zero_points[slices[:, 0]],
             )
             return Quantization(scales, zero_points, axis if len(scales) > 1 else None)
     return None

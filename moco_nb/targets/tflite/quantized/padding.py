@@ -14,6 +14,6 @@ def real_fill(m: Match) -> Replacement:
     quantization = x.type.quantization
     if m.attrs["mode"] != "constant" or quantization is None or quantization.axis is not None:
         return None
-    (scale,), (zero_point,), _ = quantization
-    real = m.b.mul(m.b.sub(m.b.cast(fill or 0, "float32"), zero_point), scale)
+    scale, zero_point = quantization.scale, quantization.zero_point
+    real = (m.b.cast(fill or 0, "float32") - zero_point) * scale
     return m.b.quantize(m.b.pad(m.b.dequantize(x), pads, real), x.dtype, quantization)

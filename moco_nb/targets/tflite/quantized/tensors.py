@@ -39,8 +39,8 @@ def stored_like(value: Value, like: TensorType) -> TensorType:
 def with_other_sign(type_: TensorType) -> TensorType:
     """The same real numbers in uint8 instead of int8, or the reverse."""
     dtype, shift = ("uint8", 128) if type_.dtype == "int8" else ("int8", -128)
-    zero_points = tuple(zero + shift for zero in grid(type_).zero_points)
-    return TensorType.of(dtype, type_.shape, grid(type_)._replace(zero_points=zero_points))
+    zero_points = grid(type_).zero_points + shift
+    return TensorType.of(dtype, type_.shape, grid(type_).replace(zero_points=zero_points))
 
 
 def float_positions(node: Node) -> list[int]:
@@ -81,6 +81,6 @@ def real_values(constant: Value) -> Array:
 
 
 def real_range(type_: TensorType) -> tuple[float, float]:
-    (scale,), (zero_point,), _ = grid(type_)
+    scale, zero_point = grid(type_).scale, grid(type_).zero_point
     low, high = value_range(type_.dtype or "")
     return (low - zero_point) * scale, (high - zero_point) * scale

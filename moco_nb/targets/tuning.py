@@ -10,7 +10,7 @@ from moco_nb.passes.matching import at_hand, is_finite, is_float, with_constant
 from moco_nb.passes.movement import moves_only_units, reshape_to
 from moco_nb.passes.windows import absorbed_zeros
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.forms import redo, with_unit_height
+from moco_nb.rewrite.forms import with_unit_height
 
 tune_for_layout = RulePass("tune_for_layout", "Picks the forms that the target runs fastest.")
 _SAFE_SCALES = 1e-6, 1e6
@@ -43,7 +43,7 @@ def zeros_around_rectified_input(m: Match) -> Replacement:
         or max(map(max, padding)) >= min(m.attrs["kernel"])
     ):
         return None
-    return redo(m.b, m.node, pad.inputs[0], padding=tuple(padding))
+    return m.redo(pad.inputs[0], padding=tuple(padding))
 
 
 @tune_for_layout.rule(ops.Conv)
@@ -63,7 +63,7 @@ def scale_before_relu(m: Match) -> Replacement:
     array = at_hand(factor)
     if array is None or not np.array_equal(array, array.clip(*_SAFE_SCALES)):
         return None
-    offset = m.b.div(shift[1], factor)
+    offset = shift[1] / factor
     if not offset.const or not is_finite(offset):
         return None
-    return with_scaled_inputs(m, m.b.relu(m.b.add(x, offset)), factor)
+    return with_scaled_inputs(m, m.b.relu(x + offset), factor)

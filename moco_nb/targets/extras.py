@@ -1,0 +1,35 @@
+"""Leaves out the metadata of a TFLite or Circle source that is not true of the converted model."""
+
+from __future__ import annotations
+
+from moco_nb.ir import Model
+from moco_nb.ir.provenance import Extras
+
+_BY_NUMBER = (
+    "OfflineMemoryAllocation",
+    "model_control_dependencies",
+    "debug_metadata",
+    "ONE_op_table",
+    "ONE_source_table",
+    "ONE_execution_plan_table",
+    "ONE_map_tensors_indexes",
+)
+"""Entries that refer to tensors or operators by number. Every runtime can do without them."""
+_DESCRIPTION = "TFLITE_METADATA"
+"""It describes each input and output by position, down to how an image is to be normalised."""
+
+
+def current_extras(model: Model) -> tuple[Extras, list[str]]:
+    """The converted model's extras without the stale entries, and a note on each of those."""
+    extras, graph = model.extras, model.graph
+    stale = dict.fromkeys(_BY_NUMBER, "it refers to the source's tensors or operators by number")
+    if any(graph.io_perms or ()) or extras.described_interface != graph.interface:
+        stale[_DESCRIPTION] = "the inputs and outputs that it describes have changed"
+    entries = extras.tflite_metadata
+    notes = [
+        f"The metadata {name!r} is left out, since {stale[name]}."
+        for name in entries
+        if name in stale
+    ]
+    kept = {name: content for name, content in entries.items() if name not in stale}
+    return extras._replace(tflite_metadata=kept), notes
