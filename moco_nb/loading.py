@@ -31,8 +31,7 @@ def load(
 ) -> Model: ...
 @overload
 def load(source: Any, *, signature: str | None = None, **keywords: Any) -> Graph: ...
-@collector.seldom()  # type: ignore[misc]
-def load(
+def load(  # type: ignore[misc]
     source: Any,
     *,
     inputs: Mapping[str, Any] | Names = None,
@@ -81,19 +80,25 @@ def load(
         from moco_nb.importers.one import read_custom_ops
 
         selection = selection._replace(hints={**read_custom_ops(customop), **selection.hints})
+    keys = None if signature is None else names("signature", signature)
+    opened = _joined(source, selection) if isinstance(source, Mapping) else _open(source)
     is_one_key = isinstance(signature, str) and signature != "*"
-    if is_one_key or (signature is None and not isinstance(source, Mapping | Model)):
-        selection = selection._replace(signature=str(signature) if signature else None)
-        opened = _joined(source, selection) if isinstance(source, Mapping) else _open(source)
+    if is_one_key or (keys is None and not isinstance(opened, Model)):
+        selection = selection._replace(signature=keys[0] if keys else None)
         return finish(_listed_in(info, opened, selection) if info else _load(opened, selection))
     if info or outputs is not None:
         raise UsageError(
             f"{'info' if info else 'outputs'}= is for one signature. Load each by itself, and join "
             "them as in moco_nb.convert({'a': moco_nb.load(...), 'b': moco_nb.load(...)})."
         )
-    keys = ("*",) if signature is None else names("signature", signature)
-    opened = _joined(source, selection) if isinstance(source, Mapping) else _open(source)
-    graphs = _with_selection(_signatures(opened, keys, selection), selection)
+    graphs = _signatures(opened, ("*",) if keys is None else keys, selection)
+    parts = _parts_of(selection, graphs)
+    for key, part in parts.items():
+        if part.cuts or part.hints:
+            # An importer may need the shapes, so a source is read again rather than its graph cut.
+            again = part._replace(signature=graphs[key].provenance.signature)
+            is_source = isinstance(opened, Source)
+            graphs[key] = _load(opened, again) if is_source else _load(graphs[key], part)
     return Model({key: finish(graph) for key, graph in graphs.items()})
 
 
@@ -104,12 +109,17 @@ def _open(source: Any) -> _Opened:
     return open_source(bytes(source) if is_result else source)
 
 
+@collector.seldom()
 def _load(opened: _Opened, selection: Selection) -> Graph:
     """One signature, cut down to the selection."""
     if isinstance(opened, Source):
         return import_graph(opened, selection)
-    if selection.signature not in (None, "*") or isinstance(opened, Model):
-        opened = _pick(opened, selection.signature)
+    if isinstance(opened, Model) or selection.signature is not None:
+        model = _as_model(opened)
+        key = selection.signature or next(iter(model.signatures))
+        if key not in model.signatures:
+            raise no_such_signature(key, list(model.signatures))
+        opened = model.signatures[key]
     first = opened.provenance.selection
     combined = first._replace(
         inputs=first.inputs if selection.inputs is None else selection.inputs,
@@ -121,11 +131,8 @@ def _load(opened: _Opened, selection: Selection) -> Graph:
     return graph.replace(name=graph.name or "model")
 
 
-def _pick(loaded: Graph | Model, key: str | None) -> Graph:
-    model = Model.of(loaded) if isinstance(loaded, Graph) else loaded
-    if key is not None and key not in model.signatures:
-        raise no_such_signature(key, list(model.signatures))
-    return model.graph if key is None else model.signatures[key]
+def _as_model(loaded: Graph | Model) -> Model:
+    return Model.of(loaded) if isinstance(loaded, Graph) else loaded
 
 
 def _listed_in(info: str | os.PathLike[str], opened: _Opened, selection: Selection) -> Graph:
@@ -155,7 +162,7 @@ def _joined(sources: Mapping[Any, Any], selection: Selection) -> Model:
     graphs = {}
     for key, source in sources.items():
         if isinstance(opened := _open(source), Model) and len(opened.signatures) > 1:
-            raise UsageError(f"{key!r} is given several signatures. Give one of `signatures`.")
+            raise UsageError(f"{key!r} is given several signatures. Give one from its .signatures.")
         graphs[key] = _load(opened, _whole(selection))
     return Model(graphs)
 
@@ -168,25 +175,22 @@ def _signatures(opened: _Opened, keys: tuple[str, ...], selection: Selection) ->
     if keys != ("*",):
         return {key: _load(opened, _whole(selection, key)) for key in keys}
     if not isinstance(opened, Source):
-        return (Model.of(opened) if isinstance(opened, Graph) else opened).signatures
+        return dict(_as_model(opened).signatures)
     first = import_graph(opened, _whole(selection, "*"))
     graphs = {first.provenance.signature or DEFAULT_SIGNATURE: first}
     others = [key for key in first.provenance.signatures if key not in graphs]
     return graphs | {key: import_graph(opened, _whole(selection, key)) for key in others}
 
 
-def _with_selection(graphs: dict[str, Graph], selection: Selection) -> dict[str, Graph]:
-    """Gives each signature the shapes, constants and hints that name a tensor of its own."""
+def _parts_of(selection: Selection, graphs: dict[str, Graph]) -> dict[str, Selection]:
+    """For each signature, the shapes, constants and hints that name a tensor of its own."""
     parts = {key: _own_part(graph, selection) for key, graph in graphs.items()}
     used = {bare(name) for part in parts.values() for name in (*part.cuts, *part.hints)}
     for name in (*selection.cuts, *selection.hints):
         if bare(name) not in used:
             kind = "a tensor" if name in selection.hints else "an input"
             raise UsageError(f"None of the signatures {list(graphs)} has {kind} named {name!r}.")
-    return {
-        key: _load(graph, part) if (part := parts[key]).cuts or part.hints else graph
-        for key, graph in graphs.items()
-    }
+    return parts
 
 
 def _own_part(graph: Graph, selection: Selection) -> Selection:
@@ -197,4 +201,6 @@ def _own_part(graph: Graph, selection: Selection) -> Selection:
     types = {bare(name): type_ for name, type_ in (selection.inputs or {}).items()}
     fed = [name for name in graph.input_names if bare(name) not in map(bare, constants)]
     shapes = {name: types.get(bare(name), UNKNOWN) for name in fed}
-    return Selection(None if inputs.isdisjoint(types) else shapes, None, constants, hints)
+    return selection._replace(
+        inputs=None if inputs.isdisjoint(types) else shapes, constants=constants, hints=hints
+    )

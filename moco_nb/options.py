@@ -13,7 +13,7 @@ QUANTIZE_MODES = ("float32", "float16", "dynamic", "int8", "int16x8")
 
 
 class Options(NamedTuple):
-    """How to convert."""
+    """How to convert. The fields are the keywords of `convert`."""
 
     to: str
     quantize: str | None = None
@@ -43,6 +43,7 @@ def names(keyword: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 def input_types(inputs: Mapping[str, Any] | Iterable[str]) -> dict[str, TensorType]:
+    """`inputs=` in any of its forms, as what it says of each input's type."""
     if not isinstance(inputs, Mapping):
         inputs = dict.fromkeys(names("inputs", inputs))
     return {
@@ -52,6 +53,7 @@ def input_types(inputs: Mapping[str, Any] | Iterable[str]) -> dict[str, TensorTy
 
 
 def one_of(keyword: str, given: Any, choices: tuple[str, ...]) -> Any:
+    """The choice in lower case, or None if none is given."""
     chosen = given.lower() if isinstance(given, str) else given
     if chosen is not None and chosen not in choices:
         raise UsageError(f"{keyword}={given!r} is not one of {', '.join(map(repr, choices))}.")

@@ -1,8 +1,9 @@
 """From a file or a live object to a graph in its own framework's dialect.
 
-An importer is a module with `read(source, selection) -> Graph`. It runs no inference: values carry
-the types that the file declares. It must keep every tensor that the selection names, and may drop
-what they do not need. Cutting and inference are the same for every format, and happen here.
+An importer is a module with `read(source, selection) -> Graph`, which reads one signature and lists
+the others in the graph's provenance. Its values carry the types that the file declares. It must
+keep every tensor that the selection names, and may drop what they do not need. Cutting the graph
+and shape inference are the same for every format, and happen here.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ def import_graph(source: Source, selection: Selection) -> Graph:
 
 
 def typed_part(graph: Graph, selection: Selection) -> Graph:
+    """The selected part with its types inferred. A node that is not valid raises InvalidModel."""
     graph = infer(select(graph, selection))
     for node in graph.nodes:
         if isinstance(node.blocker, InvalidModel):

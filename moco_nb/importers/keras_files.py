@@ -32,6 +32,7 @@ _PURE_OP_MODULES = re.compile(
 
 
 def load_model(source: Source, trusted: bool) -> Any:
+    """The live model, loaded by Keras 3 or by tf_keras, whichever wrote the file."""
     try:
         version, config, suffix = _describe(source)
         keras = _imported("keras" if version.startswith("3") else "tf_keras")
@@ -42,13 +43,13 @@ def load_model(source: Source, trusted: bool) -> Any:
             )
         with tempfile.TemporaryDirectory() as folder:
             path = source.path
-            if source.data is not None:  # Keras goes by the name, and we by the content
+            if source.data is not None:  # Keras tells the format from the name.
                 path = Path(folder, f"model{suffix}")
                 path.write_bytes(source.data)
             return keras.models.load_model(str(path), compile=False, safe_mode=not trusted)
     except MocoError:
         raise
-    except Exception as error:  # Keras and h5py raise every kind for a file they cannot read
+    except Exception as error:  # Keras and h5py raise all kinds for a bad file.
         reason = " ".join(str(error).split())[:300]
         raise InvalidModel(
             f"Keras cannot load {source.label} ({reason}). If it has custom layers, load it "
@@ -112,6 +113,7 @@ def _code_in(config: Any) -> Iterator[str]:
 
 
 def _is_op(settings: dict[str, Any]) -> bool:
+    """Whether a TFOpLambda names a function of TensorFlow's that only computes on tensors."""
     symbol = _imported("tensorflow")
     for name in str(settings.get("function")).split("."):
         symbol = getattr(symbol, name, None)

@@ -17,10 +17,13 @@ _DTYPES = {"float": "float32", "double": "float64", "half": "float16"}
 
 
 class Info(NamedTuple):
+    """The inputs and outputs that a test.info lists."""
+
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
 
     def check_outputs(self, graph: Graph) -> None:
+        """Raises UsageError if the graph's outputs are not of the types listed."""
         for (name, stated), value in zip(self.outputs.items(), graph.outputs):
             try:
                 value.type.merge(stated)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,10 @@ from moco_nb.ir.types import UNKNOWN
 
 
 def select(graph: Graph, selection: Selection) -> Graph:
-    """State stays an input and an output, unless it is given a value or is cut off."""
+    """The part of the graph between the selection's inputs and outputs.
+
+    State stays an input and an output, unless it is given a value or is cut off.
+    """
     if selection.cuts or selection.outputs:
         graph = graph.with_provenance(companions=())
     pairs = graph.state
@@ -36,11 +39,11 @@ def select(graph: Graph, selection: Selection) -> Graph:
         outputs = (*outputs, *(states[state] for state in kept if states[state] not in outputs))
     constants = {name: _filled(graph, name, data) for name, data in selection.constants.items()}
     dropped = {state.name for state in states.keys() - kept}
-    ends = without_state(graph, dropped)
+    remaining = without_state(graph, dropped)
     if outputs is None:
-        graph = graph.replace(outputs=ends.outputs, output_names=ends.output_names)
+        graph = graph.replace(outputs=remaining.outputs, output_names=remaining.output_names)
     selection = selection._replace(inputs=inputs, outputs=outputs, constants=constants)
-    part = _cut(graph.replace(state=ends.state, first_state=ends.first_state), selection)
+    part = _cut(graph.replace(state=remaining.state, first_state=remaining.first_state), selection)
     part = part.replace(inputs=[value for value in part.inputs if value.name not in dropped])
     return part.replace(first_state=_fitted_first_values(part))
 
@@ -62,7 +65,7 @@ def _fitted_first_values(graph: Graph) -> dict[str, Array]:
 
 
 def _states_to_keep(graph: Graph, states: dict[Value, str], selection: Selection) -> list[Value]:
-    """Those that `constants=` does not fix and, of a part of the model, that this part reads."""
+    """The states that `constants=` does not fix and, if the graph is cut, that the part reads."""
     fixed = set(map(graph.value, selection.constants))
     free = [state for state in states if state not in fixed]
     cuts, exposed = set(map(graph.value, selection.cuts)), _outputs_by_name(graph)
@@ -100,7 +103,7 @@ def _cut(graph: Graph, selection: Selection) -> Graph:
         raise UsageError("A tensor is named more than once in inputs= and constants=.")
     known = _known_at_cuts(graph, [*inputs, *constants])
     for old, asked in inputs.items():
-        if asked.shape is not None and known[old] is not old:  # the cut-off part sets no size
+        if asked.shape is not None and known[old] is not old:  # The cut-off part sets no size.
             known[old].type = TensorType.of(known[old].type.dtype, None, old.type.quantization)
     new = {old: _input(known[old], type_) for old, type_ in inputs.items()}
     new |= {old: _constant(known[old], data) for old, data in constants.items()}
@@ -110,7 +113,7 @@ def _cut(graph: Graph, selection: Selection) -> Graph:
         exposed = _outputs_by_name(graph)
         outputs = tuple(exposed.get(name) or graph.value(name) for name in selection.outputs)
         output_names = tuple(
-            name if name in exposed or not value.name else _plainest(name, value)
+            name if name in exposed or not value.name else _own_spelling(name, value)
             for name, value in zip(selection.outputs, outputs)
         )
     if not outputs:
@@ -148,12 +151,17 @@ def _known_at_cuts(graph: Graph, cuts: list[Value]) -> dict[Value, Value]:
     """Each cut value, with the type that the nodes before it give it where the file states none."""
     known = {value: value for value in cuts}
     if inner := [value for value in cuts if value in graph.producers]:
-        before = Graph(graph.inputs, graph.nodes, inner).pruned()
-        known |= {old: Value(new.type, old.name) for old, new in zip(inner, infer(before).outputs)}
+        known |= {old: Value(t, old.name) for old, t in zip(inner, inferred_types(graph, inner))}
     return known
 
 
-def _plainest(name: str, value: Value) -> str:
+def inferred_types(graph: Graph, values: Sequence[Value]) -> list[TensorType]:
+    """The types of these values in a graph that is still untyped, from the nodes that they need."""
+    return [v.type for v in infer(Graph(graph.inputs, graph.nodes, values).pruned()).outputs]
+
+
+def _own_spelling(name: str, value: Value) -> str:
+    """The tensor's own name, where the user's differs from it only by ":0"."""
     return value.name if bare(value.name) == bare(name) else name
 
 
@@ -176,6 +184,7 @@ def _input(old: Value, asked: TensorType) -> Value:
 
 
 def _constant(old: Value, data: Any) -> Value:
+    """The user's data in the tensor's type. Integers must fit, and a flat list fills the shape."""
     try:
         given = np.array(data)
         array = given.astype(numpy_dtype(old.type.dtype)) if old.type.dtype else given

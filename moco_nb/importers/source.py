@@ -36,6 +36,7 @@ def read_file(source: Source, path: Path) -> memoryview:
 
 
 def open_source(given: Any) -> Source:
+    """Takes a private copy of a path's or a message's content, and recognises its format."""
     if isinstance(given, bytes | bytearray | memoryview):
         return _recognise(memoryview(bytes(given)))
     if isinstance(given, str | os.PathLike):
@@ -96,6 +97,6 @@ def _is_onnx(data: memoryview) -> bool:
             if number in (1, _ONNX_GRAPH_FIELD):
                 return number == _ONNX_GRAPH_FIELD
     except InvalidModel:
-        # Cut short. A SavedModel's version is always 1.
+        # The file is cut short, so go by field 1, which in a SavedModel is always 1.
         return data[0] == 0x08 and bytes(data[1:2]) > b"\x01"
     return False

@@ -21,17 +21,14 @@ class Model(Drawable):
 
     def __init__(self, signatures: Mapping[str, Graph], extras: Extras | None = None) -> None:
         """By default the extras are those of the first signature's source."""
-        self.signatures = {
-            key: graph.with_provenance(companions=()) if graph.provenance.companions else graph
-            for key, graph in signatures.items()
-        }
+        self.signatures = {key: _alone(graph, key) for key, graph in signatures.items()}
         self.extras = self.graph.provenance.extras if extras is None else extras
 
     @staticmethod
     def of(graph: Graph) -> Model:
         """The graph under its own key, followed by the signatures that were loaded with it."""
         graphs = graph, *graph.provenance.companions
-        return Model({each.provenance.signature or DEFAULT_SIGNATURE: each for each in graphs})
+        return Model({_key_of(each): each for each in graphs})
 
     @property
     def graph(self) -> Graph:
@@ -53,6 +50,16 @@ class Model(Drawable):
             if key != each.signature and not is_kept(each.source, key)
         ]
         return list(dict.fromkeys(missing))
+
+
+def _key_of(graph: Graph) -> str:
+    return graph.provenance.key or graph.provenance.signature or DEFAULT_SIGNATURE
+
+
+def _alone(graph: Graph, key: str) -> Graph:
+    """The graph as one that, converted by itself, gives a file with just this signature."""
+    is_alone = _key_of(graph) == key and not graph.provenance.companions
+    return graph if is_alone else graph.with_provenance(key=key, companions=())
 
 
 def no_such_signature(key: object, known: list[str]) -> UsageError:

@@ -102,6 +102,8 @@ class Provenance(NamedTuple):
     selection: Selection = Selection()
     signature: str | None = None
     """The key of this signature in the source."""
+    key: str | None = None
+    """The key that it is to have in a file, where that is not `signature`."""
     signatures: tuple[str, ...] = ()
     """The keys of all the source's signatures, so that those left out can be named."""
     companions: tuple[Graph, ...] = ()

@@ -30,7 +30,7 @@ def settle_branches(graph: Graph, selection: Selection) -> list[str]:
         if node is None:
             break
         tried.add(node.name)
-        attrs: Any = node.attrs  # inference shares it with the node that was read
+        attrs: Any = node.attrs  # Inference shares it with the node that was read.
         trials = {}
         for branch in (0, 1):
             attrs["only_branch"] = branch
@@ -54,12 +54,13 @@ def _ifs(graph: Graph) -> Iterator[tuple[Node, Graph]]:
 
 
 def _is_stuck(node: Node) -> bool:
+    """Whether the condition is computed at run time, and the branches disagree on a rank."""
     is_open = node.inputs and node.inputs[0] and not node.inputs[0].const
     return bool(is_open) and any(value.type.shape is None for value in node.outputs)
 
 
 def _fails_around(typed: Graph, name: str) -> bool:
-    """Only a broken rule of an op counts, not an exception that was taken for one."""
+    """Whether a node in the same graph as this If breaks a rule of its op."""
     return any(
         isinstance(other.blocker, InvalidModel) and other.blocker.__cause__ is None
         for node, graph in _ifs(typed)

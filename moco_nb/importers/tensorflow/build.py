@@ -34,9 +34,12 @@ _INDICES_AT = {
     "TensorListGather": 1,
     "TensorListScatterIntoExistingList": 2,
 }
+"""For each op that gathers from a list or scatters into one, which input holds the indices."""
 
 
 class GraphBuilder:
+    """Collects the nodes of one graph, giving each a name that is not among the `reserved`."""
+
     def __init__(self, reserved: Iterable[str], weights: Weights) -> None:
         self.nodes: list[Node] = []
         self.placeholders: list[Value] = []
@@ -46,7 +49,7 @@ class GraphBuilder:
         self._reserved = set(reserved)
         self._names = UniqueNames(self._reserved)
         self._flows: set[Value] = set()
-        """A TensorArray's flow is declared as a float, but here it holds the elements."""
+        """The flow tensors of TensorArrays. Each is declared a float, but here holds the list."""
         self._ranges: dict[Value, tuple[Value, ...]] = {}
         self._loop_of: dict[Value, Node] = {}
         self._depth = self._size = 0
@@ -105,7 +108,7 @@ class GraphBuilder:
         return outputs
 
     def _counts_up(self, indices: Value) -> bool:
-        """Indices 0, 1, 2... need no gather or scatter, even where their count is open."""
+        """Whether they are 0, 1, 2..., which need no gather or scatter even at a dynamic size."""
         start_and_step = self._ranges.get(indices, ())[::2]
         return [x.item for x in start_and_step if x.const and x.const.size == 1] == [0, 1]
 

@@ -35,15 +35,19 @@ def structure(definitions: Definitions) -> None:
 
 
 class _Frame(NamedTuple):
+    """The control nodes of one TF1 while loop, whose Enter nodes share a `frame_name`."""
+
     name: str
     enters: list[Definition]
     merges: list[Definition]
     switches: list[Definition]
     exits: list[tuple[Definition, Definition]]
-    """Each with the Merge whose last value it gives."""
+    """Each Exit, with the Merge whose last value it gives."""
 
 
 class _Loop(NamedTuple):
+    """A While whose bodies are filled in once the conds inside them have become If nodes."""
+
     node: Definition
     parameters: list[Tensor]
     condition: Tensor
@@ -177,6 +181,7 @@ class _Guards:
                 del self._unread[branch[:3]]
 
     def _merge(self, merge: Definition, guards: list[Guard]) -> Guard:
+        """Adds the Merge to the branch whose sides it joins, and gives the guard that remains."""
         shared, count = guards[0].intersection(*guards), len(guards)
         for predicate, _ in sorted(guards[0] - shared):
             sides = [dict(guard - shared).get(predicate, -1) for guard in guards]
@@ -192,6 +197,7 @@ class _Guards:
 
 
 def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
+    """Puts an If or a Case before each group of Merges, the innermost first."""
     guards = _Guards(definitions)
     for branch in sorted(guards.branches, key=lambda branch: -len(branch.guard)):
         merges = branch.merges
@@ -215,16 +221,8 @@ def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
             bodies.append(Body(list(captured), steps, results))
         scope = merges[0].name.rpartition("/")[0]
         types = [merge.types[0] for merge in merges]
-        inputs = [branch.predicate, *captured]
-        node = Definition(
-            names.claim(scope or "cond"),
-            "Case" if is_case else "If",
-            types,
-            inputs,
-            controls,
-            None,
-            bodies,
-        )
+        name, op = names.claim(scope or "cond"), "Case" if is_case else "If"
+        node = Definition(name, op, types, [branch.predicate, *captured], controls, None, bodies)
         definitions[node.name], guards.of_node[node.name] = node, branch.guard
         for index, merge in enumerate(merges):
             merge.inputs, merge.controls = [(node.name, index)], []

@@ -71,6 +71,7 @@ class Traced:
                 variable.assign(before[name])
 
     def program(self, format_name: str) -> Program:
+        """The function as a GraphDef, in which what it captured are nodes with saved values."""
         graph = self.function.graph
         graph_def, weights, renamed = graph.as_graph_def(), {}, {}
         by_handle = {id(variable.handle): name for name, variable in self.variables.items()}
@@ -93,7 +94,12 @@ class Traced:
         return Program(
             message,
             payload,
-            Provenance(format_name, signature=self.signature, signatures=self.signatures),
+            Provenance(
+                format_name,
+                signature=self.signature,
+                key=DEFAULT_SIGNATURE,
+                signatures=self.signatures,
+            ),
             {name: _described(graph.inputs[position]) for name, position in self.inputs.items()},
             {name: graph.outputs[position].name for name, position in self.outputs.items()},
             weights,
@@ -136,14 +142,14 @@ def concrete_function(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function.get_concrete_function(*args, **kwargs)
     except MocoError:
         raise
-    except Exception as error:  # the model's own code may raise anything
+    except Exception as error:  # The model's own code may raise anything.
         raise UsageError(
-            f"TensorFlow cannot trace the model ({summary(error)}). If it lacks input shapes, "
+            f"TensorFlow cannot trace the model ({_one_line(error)}). If it lacks input shapes, "
             "give them as in inputs={'x': [None, 224, 224, 3]}."
         ) from error
 
 
-def summary(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 

@@ -34,8 +34,11 @@ def stub_of(function: Any, body: Body, payload: Payload) -> tuple[str, dict[str,
 
 
 def _is_stub(body: Body, is_replaced_by_tflite: bool) -> bool:
-    """Any body is one if it ignores the values of all its arguments. One that TFLite would replace
-    is also a stub if it only passes them on, or has no use at all for one of them."""
+    """Whether the body only stands in for an op, and does not compute it.
+
+    Any body that ignores the values of all its arguments is a stub. One that TFLite would replace
+    is also a stub if it only passes them on, or has no use at all for one of them.
+    """
     arguments: set[Tensor] = set(body.parameters)
     used, is_computing = set(body.results), False
     for step in body.steps:

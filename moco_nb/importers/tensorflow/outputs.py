@@ -40,22 +40,27 @@ def default_outputs(protos: Mapping[str, Any], fed: Collection[str]) -> list[str
             else:
                 consumers.setdefault(parse_tensor(text)[0], []).append(name)
     ops = {name: proto.op for name, proto in protos.items()}
-    chores = {op for op in set(ops.values()) if _HOUSEKEEPING_OPS.fullmatch(op)}
+    housekeeping_ops = {op for op in set(ops.values()) if _HOUSEKEEPING_OPS.fullmatch(op)}
     scoped = [name for name in ops if _HOUSEKEEPING_SCOPES.search(name)]
-    housekeeping = _descendants(consumers, scoped) | {name for name in ops if ops[name] in chores}
+    housekeeping = _descendants(consumers, scoped) | {
+        name for name in ops if ops[name] in housekeeping_ops
+    }
 
-    def is_watching(name: str) -> bool:
+    def is_observer(name: str) -> bool:
         """A summary or a gradient reads the model's results without being part of it."""
-        return name in housekeeping and (ops[name] not in chores or "Summary" in ops[name])
+        return name in housekeeping and (
+            ops[name] not in housekeeping_ops or "Summary" in ops[name]
+        )
 
-    ends = [
+    sinks = [
         name
         for name in ops
         if name not in housekeeping
         and (name not in awaited or name in consumers)
-        and all(map(is_watching, consumers.get(name, ())))
+        and all(map(is_observer, consumers.get(name, ())))
     ]
     computed = _descendants(consumers, fed or [name for name in ops if ops[name] in _INPUT_OPS])
+    # TF1's cond leaves an unread Identity on each side of its Switch, which it calls a pivot.
     pivots = {
         name
         for switch in ops
@@ -63,10 +68,11 @@ def default_outputs(protos: Mapping[str, Any], fed: Collection[str]) -> list[str
         for name in consumers.get(switch, ())
         if ops[name] == "Identity"
     }
+    # Each kind of unlikely output is dropped, unless nothing else would be left.
     for unwanted in (
         lambda name: name in pivots or ops[name] in ("Switch", *_INPUT_OPS),
         lambda name: name not in computed,
         lambda name: ops[name] == "Exit",
     ):
-        ends = [name for name in ends if not unwanted(name)] or ends
-    return ends
+        sinks = [name for name in sinks if not unwanted(name)] or sinks
+    return sinks

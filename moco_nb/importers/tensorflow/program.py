@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moco_nb.canonical import infer
 from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import MocoError, UsageError, suggestion
 from moco_nb.formats.tensorflow.signatures import attr_value
 from moco_nb.formats.tensorflow.tensors import Payload
+from moco_nb.importers.selection import inferred_types
 from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weights
 from moco_nb.importers.tensorflow.definitions import Tensor, parse_tensor, tensor_name
 from moco_nb.importers.tensorflow.outputs import default_outputs
@@ -27,6 +27,8 @@ _ONE_USEFUL_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
 
 
 class Program(NamedTuple):
+    """A GraphDef with what its container adds: a signature, and the values of its variables."""
+
     graph_def: Any
     payload: Payload
     provenance: Provenance
@@ -42,6 +44,7 @@ class Program(NamedTuple):
 
 
 def to_graph(program: Program, selection: Selection) -> Graph:
+    """Builds only the nodes that the selection needs, so that the rest may be unreadable."""
     scope = Scope(program.graph_def.node, Library(program.graph_def, program.payload))
     inputs = _inputs(program, scope, selection)
     parameters = [scope.feed(tensor, value.type) for tensor, value in inputs.items()]
@@ -75,7 +78,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
     variables = {
         value: Variable(
             node,
-            scope.head(node).attrs.get("shape"),
+            scope.header(node).attrs.get("shape"),
             program.weights.get(node),
             node in program.assigned_elsewhere,
         )
@@ -85,7 +88,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
 
 
 def _find(program: Program, scope: Scope, name: str) -> Tensor | None:
-    """None for a name that may be inside a function, where it shows only after inlining."""
+    """The tensor that a user's name means, or None if it may show once functions are inlined."""
     public = {**(program.outputs or {}), **{key: t for key, (t, _) in program.inputs.items()}}
     tensor = public.get(name) or public.get(bare(name)) or name
     node, index = parse_tensor(tensor)
@@ -100,6 +103,7 @@ def _find(program: Program, scope: Scope, name: str) -> Tensor | None:
 
 
 def _inputs(program: Program, scope: Scope, selection: Selection) -> dict[Tensor, Value]:
+    """The tensors that are fed: the signature's inputs, and those at which the user cuts."""
     inputs = {}
     for key, (_, type_) in program.inputs.items():
         if (tensor := _find(program, scope, key)) is None:
@@ -114,14 +118,15 @@ def _inputs(program: Program, scope: Scope, selection: Selection) -> dict[Tensor
     for name, asked in (selection.inputs or {}).items():
         tensor = _find(program, scope, name)
         if tensor and asked.shape is None and scope.protos[tensor[0]].input:
-            with suppress(MocoError):  # what is cut off may be invalid
+            with suppress(MocoError):  # The part that is cut off may be invalid.
                 inputs[tensor].type = inputs[tensor].type.merge(_inferred_type(program, tensor))
     return inputs
 
 
 def _inferred_type(program: Program, tensor: Tensor) -> TensorType:
     """The type that the part of the graph before a cut gives, less the names of open sizes."""
-    type_ = infer(to_graph(program, Selection(outputs=(tensor_name(*tensor),)))).outputs[0].type
+    before = to_graph(program, Selection(outputs=(tensor_name(*tensor),)))
+    (type_,) = inferred_types(before, before.outputs[:1])
     return TensorType(
         type_.dtype, type_.shape and [d if isinstance(d, int) else None for d in type_.shape]
     )
@@ -129,16 +134,16 @@ def _inferred_type(program: Program, tensor: Tensor) -> TensorType:
 
 def _declared_type(program: Program, scope: Scope, tensor: Tensor) -> TensorType:
     """What the file says of a tensor that is to be fed."""
-    head, index = scope.head(tensor[0]), tensor[1]
-    if head.op == "Const":
-        return TensorType.of(head.attrs["value"].dtype, head.attrs["value"].shape)
-    if head.name in program.weights and head.op in PLACEHOLDERS:
-        saved = np.asarray(program.weights[head.name]())
-        return TensorType(saved.dtype, head.attrs["shape"] or [None] * saved.ndim)
-    declared = head.types[index]
-    if head.op in VARIABLES:
-        return TensorType(head.attrs["dtype"], head.attrs["shape"])
-    attrs = scope.protos[head.name].attr
+    header, index = scope.header(tensor[0]), tensor[1]
+    if header.op == "Const":
+        return TensorType.of(header.attrs["value"].dtype, header.attrs["value"].shape)
+    if header.name in program.weights and header.op in PLACEHOLDERS:
+        saved = np.asarray(program.weights[header.name]())
+        return TensorType(saved.dtype, header.attrs["shape"] or [None] * saved.ndim)
+    declared = header.types[index]
+    if header.op in VARIABLES:
+        return TensorType(header.attrs["dtype"], header.attrs["shape"])
+    attrs = scope.protos[header.name].attr
     for key in ("output_shapes", "_output_shapes"):
         if declared.shape is None and key in attrs and index < len(attrs[key].list.shape):
             return TensorType(declared.dtype, attr_value(attrs[key], bytes, "list(shape)")[index])
@@ -161,12 +166,12 @@ def _outputs(program: Program, scope: Scope, selection: Selection) -> dict[str, 
     if program.outputs is not None:
         return outputs | dict(public)
     fed = filter(None, [_find(program, scope, name) for name in selection.inputs or ()])
-    for node in (ends := default_outputs(scope.protos, [node for node, _ in fed])):
-        head = scope.head(node)
-        count = 1 if head.op.startswith(_ONE_USEFUL_OUTPUT) else len(head.types)
+    for node in (sinks := default_outputs(scope.protos, [node for node, _ in fed])):
+        header = scope.header(node)
+        count = 1 if header.op.startswith(_ONE_USEFUL_OUTPUT) else len(header.types)
         outputs |= {tensor_name(node, i): tensor_name(node, i) for i in range(count)}
-    if not ends:
-        scope.body([], [], list(scope.protos))  # names the cycle, if that is why nothing ends
+    if not sinks:
+        scope.body([], [], list(scope.protos))  # This raises if a cycle is the cause.
     return outputs
 
 
@@ -181,4 +186,4 @@ def _unused_placeholders(
     ]
     protos = scope.protos.values() if spare else ()
     read = {parse_tensor(text)[0] for proto in protos for text in proto.input}
-    return {name: Value(scope.head(name).types[0], name) for name in spare if name not in read}
+    return {name: Value(scope.header(name).types[0], name) for name in spare if name not in read}

@@ -22,6 +22,7 @@ from moco_nb.ir.provenance import Provenance, Selection
 def from_saved_model(
     saved_model: Any, payload: Payload, folder: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
+    """The selected signature, with the variables that are saved in `folder`."""
     meta_graph = _tagged(saved_model.meta_graphs, selection.tags)
     provenance = Provenance("saved_model", tags=tuple(meta_graph.meta_info_def.tags))
     prefix = folder and folder / "variables" / "variables"
@@ -31,6 +32,7 @@ def from_saved_model(
 def from_meta_graph(
     meta_graph: Any, payload: Payload, path: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
+    """The selected signature, with the variables of the checkpoint beside `path`."""
     prefix, notes = checkpoint_beside(path) if path else (None, [])
     provenance = Provenance("meta_graph", checkpoint=prefix)
     program = _program(meta_graph, payload, prefix, read, selection, provenance)

@@ -52,6 +52,7 @@ class Library:
         self._reading: list[str] = []
 
     def body(self, name: str) -> Body:
+        """The function of this name."""
         if name not in self._bodies:
             if name not in self.protos:
                 raise InvalidModel(f"The model calls the function {name!r}, which it lacks.")
@@ -84,7 +85,7 @@ class Scope:
         for proto in protos:
             if self.protos.setdefault(proto.name, proto) is not proto:
                 raise InvalidModel(f"Two nodes are named {proto.name!r}.")
-        self._heads: dict[str, Definition] = {}
+        self._headers: dict[str, Definition] = {}
         self._output_starts: dict[str, dict[str, int]] = {}
         self._fed: dict[Tensor, Definition] = {}
 
@@ -102,7 +103,7 @@ class Scope:
             name, _, argument = name.rpartition(":")
         if (name, index) not in self._fed or argument:
             self._require(name, user)
-            self.head(name)
+            self.header(name)
         if argument:
             starts = self._output_starts[name]
             if argument not in starts and signature_of(self.protos[name].op):
@@ -116,13 +117,13 @@ class Scope:
 
     def has_output(self, name: str, index: int) -> bool:
         """An unknown op has whichever outputs are asked of it."""
-        head = self.head(name)
-        if index >= len(head.types) and index < MOST_OUTPUTS and self._is_unknown(head):
-            head.types += [UNKNOWN] * (index + 1 - len(head.types))
-        return index < len(head.types)
+        header = self.header(name)
+        if index >= len(header.types) and index < MOST_OUTPUTS and self._is_unknown(header):
+            header.types += [UNKNOWN] * (index + 1 - len(header.types))
+        return index < len(header.types)
 
-    def _is_unknown(self, head: Definition) -> bool:
-        return signature_of(head.op) is None and head.op not in self.library.protos
+    def _is_unknown(self, header: Definition) -> bool:
+        return signature_of(header.op) is None and header.op not in self.library.protos
 
     def _require(self, name: str, user: str) -> None:
         if name not in self.protos:
@@ -131,17 +132,17 @@ class Scope:
                 + suggestion(name, list(self.protos))
             )
 
-    def head(self, name: str) -> Definition:
-        """A node's op, attributes and output types."""
-        if name not in self._heads:
+    def header(self, name: str) -> Definition:
+        """A node's op, attributes and output types, without its inputs."""
+        if name not in self._headers:
             proto = self.protos[name]
             try:
-                self._heads[name] = self._read_head(proto)
+                self._headers[name] = self._read_header(proto)
             except InvalidModel as error:
                 raise InvalidModel(f"Node {name!r} ({proto.op}) is not valid: {error}.") from None
-        return self._heads[name]
+        return self._headers[name]
 
-    def _read_head(self, proto: Any) -> Definition:
+    def _read_header(self, proto: Any) -> Definition:
         name, op, library = proto.name, proto.op, self.library
         function = library.protos.get(op)
         signature = signature_of(op) if function is None else Signature(function.signature)
@@ -178,9 +179,10 @@ class Scope:
         return attrs
 
     def _wire(self, name: str) -> Definition:
-        head = self.head(name)
-        definition = Definition(name, head.op, (), attrs=head.attrs)
-        definition.types = head.types  # shared, as an unknown op's grow
+        """The node's whole definition: its header, its inputs and the functions that it calls."""
+        header = self.header(name)
+        definition = Definition(name, header.op, (), attrs=header.attrs)
+        definition.types = header.types  # The list is shared, since an unknown op's grows.
         for text in self.protos[name].input:
             if text[:1] != "^":
                 definition.inputs.append(self.tensor(text, name))
@@ -189,7 +191,7 @@ class Scope:
             else:
                 self._require(text[1:], name)
                 definition.controls.append(text[1:])
-        if head.op in _BODY_ATTRS:
+        if header.op in _BODY_ATTRS:
             self._attach_bodies(definition)
         return definition
 

@@ -35,14 +35,15 @@ class Variable(NamedTuple):
     is_assigned_elsewhere: bool
 
 
-class _Threading:
-    """Walks nodes in their order, keeping the current value of each variable."""
+class _UpdatesToDataflow:
+    """Puts variables in SSA form: it walks the nodes, and gives each read the latest value."""
 
     def __init__(self, variable_of: dict[Value, Value], current: dict[Value, Value]) -> None:
         self.variable_of, self.current = variable_of, current
         self.updated: dict[Value, None] = {}
 
     def now(self, value: Value) -> Value:
+        """The latest value of the variable that this value refers to, if it refers to one."""
         return self.current[self.variable_of[value]] if value in self.variable_of else value
 
     def run(self, graph: Graph) -> Graph:
@@ -71,7 +72,7 @@ class _Threading:
     def _visit_regions(self, node: Node, arguments: tuple[Value, ...]) -> Node:
         passed = {i: self.variable_of[x] for i, x in enumerate(arguments) if x in self.variable_of}
         inners = [
-            _Threading(
+            _UpdatesToDataflow(
                 {region.inputs[i]: variable for i, variable in passed.items()},
                 {variable: region.inputs[i] for i, variable in passed.items()},
             )
@@ -93,7 +94,11 @@ class _Threading:
         return node.replace(regions=tuple(regions), outputs=(*node.outputs, *extra))
 
     def _finish_loop(
-        self, node: Node, passed: dict[int, Value], inners: list[_Threading], regions: list[Graph]
+        self,
+        node: Node,
+        passed: dict[int, Value],
+        inners: list[_UpdatesToDataflow],
+        regions: list[Graph],
     ) -> Node:
         if inners[0].updated:
             raise Unsupported(f"The condition of the loop {node.name!r} updates a variable.")
@@ -111,15 +116,17 @@ class _Threading:
         return node.replace(regions=(regions[0], regions[1].replace(outputs=results)))
 
 
-def _thread(graph: Graph, first_values: dict[Value, Value]) -> tuple[Graph, dict[Value, Value]]:
+def _as_dataflow(
+    graph: Graph, first_values: dict[Value, Value]
+) -> tuple[Graph, dict[Value, Value]]:
     """The graph with its updates as plain dataflow, and the last value of each updated variable."""
-    threading = _Threading({variable: variable for variable in first_values}, dict(first_values))
-    threaded = threading.run(graph)
-    return threaded, {variable: threading.current[variable] for variable in threading.updated}
+    walk = _UpdatesToDataflow({variable: variable for variable in first_values}, dict(first_values))
+    pure = walk.run(graph)
+    return pure, {variable: walk.current[variable] for variable in walk.updated}
 
 
 def update_targets(graph: Graph) -> set[Value]:
-    """What updates may act on, found by following each back as far as it is the same variable."""
+    """The variables that the graph updates, with each alias by which an update reaches one."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
         name = node.op.name
@@ -148,33 +155,33 @@ def with_explicit_state(
         for value in (*update_targets(graph), *shared)
         if value not in producers or producers[value].op.name in VARIABLES
     }
-    threaded, last = _thread(graph, roots)
+    pure, last = _as_dataflow(graph, roots)
     # Keras 3 advances its dropout seeds even for inference, where nothing reads them.
-    read = threaded.pruned().use_counts
+    read = pure.pruned().use_counts
     updated = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
-    if updated and _never_change(threaded, {v: last[v] for v in updated}, selection):
+    if updated and _never_change(pure, {v: last[v] for v in updated}, selection):
         updated = [value for value in updated if value in shared]
     lasting = dict.fromkeys([*updated, *(value for value in shared if value in read)])
     if not lasting:
-        return threaded
+        return pure
     unique = UniqueNames(graph.input_names)
     inputs = {
         v: Value(_changing_type(v, variables[v]), unique.claim(v.name)) if v.const else v
         for v in lasting
     }
-    threaded, last = _thread(graph, roots | inputs)
+    pure, last = _as_dataflow(graph, roots | inputs)
     states = []
     for value, start in inputs.items():
         saved = variables[value].read
         states.append(State(start, last.get(value, start), np.asarray(saved()) if saved else None))
     nodes = {start.name: variables[value].node for value, start in inputs.items()}
-    return with_state(threaded.with_provenance(variable_nodes=nodes), states)
+    return with_state(pure.with_provenance(variable_nodes=nodes), states)
 
 
 def _changing_type(first: Value, variable: Variable) -> TensorType:
     """The first value's type, with each size open that the variable does not declare."""
     declared = [None] * first.rank if variable.shape is None else variable.shape
-    if len(declared) != first.rank:  # the oldest graphs declare every variable a scalar
+    if len(declared) != first.rank:  # The oldest graphs declare every variable a scalar.
         return first.type
     return TensorType(first.dtype, [size if isinstance(size, int) else None for size in declared])
 

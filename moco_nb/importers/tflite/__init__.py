@@ -10,7 +10,7 @@ from moco_nb.formats.flatbuffer_reader import Table
 from moco_nb.importers.state import with_recorded_state
 from moco_nb.importers.tflite.archive import appended_zip
 from moco_nb.importers.tflite.batches import with_batches_of_state
-from moco_nb.importers.tflite.model import ModelFile
+from moco_nb.importers.tflite.model_file import ModelFile
 from moco_nb.importers.tflite.sub_byte import widening_notes
 from moco_nb.importers.tflite.subgraphs import Keys, SubgraphReader, Subgraphs
 from moco_nb.ir import Graph

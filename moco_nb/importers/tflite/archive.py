@@ -11,7 +11,7 @@ _LONGEST_END = 22 + 2**16
 
 
 def appended_zip(data: memoryview) -> memoryview | None:
-    """From its first member on, after checking that every member can be read."""
+    """The archive at the end of the file, if there is one, checked to be readable."""
     if _END_MARK not in bytes(data[-_LONGEST_END:]):
         return None
     import io
@@ -23,8 +23,8 @@ def appended_zip(data: memoryview) -> memoryview | None:
             size = sum(member.file_size for member in members)
             faulty = size > limits.SPLAT_BYTES or archive.testzip()
     except zipfile.BadZipFile:
-        return None  # weights that happen to spell the mark
-    except Exception as error:  # each compression method raises errors of its own
+        return None  # Some weights happen to spell the mark.
+    except Exception as error:  # Each compression method raises errors of its own.
         raise damaged(f"its appended files cannot be read ({error})") from None
     if size > limits.SPLAT_BYTES:
         raise LimitExceeded(f"The appended files unpack to over {limits.SPLAT_BYTES} bytes.")

@@ -11,7 +11,7 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import damaged
-from moco_nb.importers.tflite.model import ModelFile, Operator
+from moco_nb.importers.tflite.model_file import ModelFile, Operator
 from moco_nb.importers.tflite.sub_byte import saturating
 from moco_nb.importers.tflite.tensors import constant, entry, initial_state, tensor_type
 from moco_nb.importers.tflite.variables import Call, Variables
@@ -59,6 +59,8 @@ class Subgraphs:
 
 
 class SubgraphReader:
+    """Reads one subgraph, turning its reads and writes of variables into dataflow."""
+
     def __init__(
         self,
         subgraphs: Subgraphs,
@@ -125,7 +127,7 @@ class SubgraphReader:
                 self._values[operator.outputs[0]] = self._current(self._handles[inputs[0]])
             elif name == "ASSIGN_VARIABLE":
                 if not self._is_initialiser:
-                    self._current(self._handles[inputs[0]])  # it is state even if it is never read
+                    self._current(self._handles[inputs[0]])  # It is state even if never read.
                 self._variables[self._handles[inputs[0]]] = self._value(inputs[1])
             elif name not in ("VAR_HANDLE", "CALL_ONCE"):
                 self._add(operator)
@@ -198,7 +200,7 @@ class SubgraphReader:
         if initial and initial.const and variable not in self._subgraphs.variables.changing:
             value = Value.constant(initial.const, name, type_.quantization)
         else:
-            if initial and not type_.shape:  # converters often leave such a tensor's shape out
+            if initial and not type_.shape:  # Converters often leave this shape out.
                 type_ = TensorType.of(type_.dtype, initial.shape, type_.quantization)
             first = initial.array if initial else initial_state(type_, tensor["shape"]).numpy()
             value = Value(type_, name)
@@ -265,7 +267,7 @@ class SubgraphReader:
         return self._values[index]
 
     def _output(self, operator: Operator, index: int) -> Value:
-        """The runtimes work out inner shapes afresh, so files often hold stale ones."""
+        """A new value for the tensor. Its shape is left to inference, as files hold stale ones."""
         type_ = tensor_type(entry(self._tensors, index, "tensor"))
         shape = type_.shape
         is_inferred = operator.op.lowering and operator.op.name != "CUSTOM"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moco_nb import limits
 from moco_nb.formats.flatbuffer_reader import damaged
-from moco_nb.importers.tflite.model import ModelFile, Operator
+from moco_nb.importers.tflite.model_file import ModelFile, Operator
 
 Handles = Mapping[int, str]
 
@@ -52,6 +52,8 @@ def _handle_arguments(operator: Operator, handles: Handles) -> dict[int, str]:
 
 
 class Variables:
+    """Finds which variable each resource handle stands for, and which variables ever change."""
+
     def __init__(self, model: ModelFile) -> None:
         self._model = model
         self._found: dict[tuple[object, ...], Accesses] = {}

@@ -17,6 +17,8 @@ _CIRCLE_SPELLINGS = {"adjoint_lhs": "adj_x", "adjoint_rhs": "adj_y"}
 
 
 class Operator(NamedTuple):
+    """An operator as the file has it, with its options decoded."""
+
     op: Op
     inputs: tuple[int, ...]
     """Tensor indices, with -1 for an absent input."""
@@ -27,6 +29,8 @@ class Operator(NamedTuple):
 
 
 class ModelFile:
+    """The file's tables, with every index checked as it is followed."""
+
     def __init__(self, data: memoryview) -> None:
         self.format = "circle" if bytes(data[4:8]) == b"CIR0" else "tflite"
         self.file = Flatbuffer(data, schema(self.format))
@@ -49,11 +53,14 @@ class ModelFile:
 
     @cached_property
     def operators(self) -> list[list[Operator]]:
-        """Those of each subgraph."""
+        """The operators of each subgraph."""
         return [list(map(self._operator, subgraph["operators"])) for subgraph in self._subgraphs]
 
     def _code(self, code: Table) -> tuple[Op, dict[str, Any]]:
-        """The number is in either of two fields, and Circle's own ops have negative ones."""
+        """The op and its fixed attributes. Its number is in either of two fields.
+
+        Circle's own ops have negative numbers.
+        """
         numbers = self.file.schema.enums["BuiltinOperator"]
         name, old = code["builtin_code"], code["deprecated_builtin_code"]
         number = numbers.get(name, name)
