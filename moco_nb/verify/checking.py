@@ -13,6 +13,8 @@ from moco_nb.errors import UsageError, suggestion
 from moco_nb.importers import open_source
 from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.loading import load
+from moco_nb.options import Options
+from moco_nb.pipeline import KEYWORDS
 from moco_nb.result import Result
 from moco_nb.verify import quality
 from moco_nb.verify.advice import keep_float_advice
@@ -33,7 +35,16 @@ from moco_nb.verify.loaded import source_of
 from moco_nb.verify.models import INTERPRETER, Feed, Model, inner_values
 from moco_nb.verify.nodes import NodeComparison
 from moco_nb.verify.outputs import Comparison
-from moco_nb.verify.report import Fault, NodeRow, OutputRow, Quality, Report, listed, quoted
+from moco_nb.verify.report import (
+    Fault,
+    JoinedReport,
+    NodeRow,
+    OutputRow,
+    Quality,
+    Report,
+    listed,
+    quoted,
+)
 from moco_nb.verify.streams import given_stream, state_positions
 
 _MOST_NOISY_RUNS = 16
@@ -89,9 +100,13 @@ def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report
         max_drop: The share of the source's figure that the result may lose.
     """
     settings = _settings(keywords)
-    reference = source_of(result.stages["imported"], settings.timeout)
-    with closing(reference), closing(Converted(result, settings.timeout)) as candidate:
-        return _Check(reference, candidate, settings, result).report(inputs)
+    reports = []
+    for part in result.signatures.values():
+        reference = source_of(part.stages["imported"], settings.timeout)
+        with closing(reference), closing(Converted(part, settings.timeout)) as candidate:
+            reports.append(_Check(reference, candidate, settings, part).report(inputs))
+        inputs, settings = None, settings._replace(labels=None, metric=None)
+    return JoinedReport(reports) if reports[1:] else reports[0]
 
 
 def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
@@ -101,7 +116,7 @@ def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
     if that is of the same format. `inputs=` may hold samples, as in `verify`, or shapes, as in
     `load`. A Graph is run as it stands, by the interpreter.
     """
-    settings = _settings(keywords, load.__kwdefaults__)
+    settings = _settings(keywords, set(KEYWORDS) - set(Options._fields))
     if samples is None and not _selects(keywords.get("inputs")):
         samples = keywords.pop("inputs")
     with closing(_model(a, keywords, settings)) as reference:
@@ -217,6 +232,7 @@ class _Check:
             self._notes.append("Real samples may show more: pass them as inputs= (--samples).")
         edge_cases = f" and {outputs.probes} edge case{'s' * (outputs.probes != 1)}"
         return Report(
+            self._result.signature if self._result else "serving_default",
             reference.graph,
             reference=reference.runtime,
             runtime=self._candidate.runtime,

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from moco_nb import displays
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node
+from moco_nb.ir.empty import EMPTY
 from moco_nb.measures import Channel
 from moco_nb.verify.criteria import Criterion
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Verdict = Literal["match", "differs", "inconclusive", "failed"]
+Verdict = Literal["match", "inconclusive", "differs", "failed"]
+_BEST_FIRST = get_args(Verdict)
 ROUNDING = 1e-5
 """Below this an error depends on the processor, so notebook displays leave its digits out."""
 _MOST_LISTED = 8
 
 
 class OutputRow(NamedTuple):
+    """The verdict on one output, with the measures behind it."""
+
     output: str
     verdict: Verdict
     error: float = math.nan
@@ -36,6 +40,7 @@ class OutputRow(NamedTuple):
     """For class scores, the share of rows in which both models rank the same class first."""
     kl_divergence: float = math.nan
     """For class scores, the mean Kullback-Leibler divergence of a row, in nats."""
+    signature: str = ""
 
 
 class Estimate(NamedTuple):
@@ -62,6 +67,7 @@ class Quality(NamedTuple):
     """Its interval is paired: both models were scored on the same samples."""
     is_worse: bool
     """Whether all of that interval is a loss of more than `max_drop`."""
+    signature: str = ""
 
     @property
     def style(self) -> str:
@@ -101,6 +107,7 @@ class NodeRow(NamedTuple):
     paired_with: str
     covers: tuple[str, ...]
     """This node and those before it that have no counterpart, having been fused into it."""
+    signature: str = ""
 
 
 class Fault(NamedTuple):
@@ -112,6 +119,7 @@ class Fault(NamedTuple):
     pass_name: str = ""
     rule: str = ""
     explanation: str = ""
+    signature: str = ""
 
     def at(self, place: Fault) -> Fault:
         return self._replace(node=place.node, op=place.op, covers=place.covers)
@@ -142,10 +150,15 @@ def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:
 
 
 class Report:
-    """True if every output matches. An output that shows nothing either way does not."""
+    """What `verify` or `compare` found. It is true if every output of every signature matches.
+
+    An output that shows nothing either way does not match. Each row and each fault names its
+    signature, and `signatures` has a report for each key.
+    """
 
     def __init__(
         self,
+        signature: str,
         graph: Graph,
         *,
         reference: str,
@@ -153,28 +166,36 @@ class Report:
         criterion: Criterion,
         runs: str,
         outputs: Sequence[OutputRow],
-        nodes: dict[Node, NodeRow],
-        fault: Fault | None,
-        notes: Sequence[str],
+        nodes: Mapping[Node, NodeRow] = EMPTY,
+        fault: Fault | None = None,
+        notes: Sequence[str] = (),
         quality: Sequence[Quality] = (),
         is_import_checked: bool = True,
     ) -> None:
-        self.quality = quality
-        self.is_import_checked = is_import_checked
-        """False if the interpreter stood in for the runtime of a source that was imported."""
-        self.graph, self.criterion, self.runs = graph, criterion, runs
+        self.signature, self.graph, self.criterion, self.runs = signature, graph, criterion, runs
         self.reference, self.runtime = reference, runtime
         """What ran the source, and what ran the result."""
-        self.outputs, self.nodes, self.fault, self.notes = outputs, nodes, fault, notes
+        self.is_import_checked = is_import_checked
+        """False if the interpreter stood in for the runtime of a source that was imported."""
+        self.outputs = [row._replace(signature=signature) for row in outputs]
+        self.quality = [row._replace(signature=signature) for row in quality]
+        self.nodes = {node: row._replace(signature=signature) for node, row in nodes.items()}
+        self.fault = fault and fault._replace(signature=signature)
+        self.notes = list(notes)
+
+    @property
+    def signatures(self) -> dict[str, Report]:
+        """By key, the report on each signature."""
+        return {self.signature: self}
 
     @property
     def verdict(self) -> Verdict:
-        verdicts = {row.verdict for row in self.outputs}
-        worst_first: tuple[Verdict, ...] = "failed", "differs", "inconclusive"
-        return next((verdict for verdict in worst_first if verdict in verdicts), "match")
+        """The worst verdict on any output."""
+        return max((row.verdict for row in self.outputs), key=_BEST_FIRST.index, default="match")
 
     @property
     def ok(self) -> bool:
+        """Whether every output matches."""
         return self.verdict == "match"
 
     def __bool__(self) -> bool:
@@ -186,6 +207,7 @@ class Report:
 
     @property
     def headline(self) -> str:
+        """The verdict in words."""
         finding = {
             "match": "The outputs match",
             "differs": "The outputs differ",
@@ -199,7 +221,7 @@ class Report:
     def lines(self, is_exact: bool = False) -> list[tuple[str, str]]:
         """Each finding under a label. Unless `is_exact`, they read alike on every machine."""
         ran = f"the source in {self.reference}, the result in {self.runtime}, on {self.runs}"
-        lines = [("ran", ran), ("needs", str(self.criterion))]
+        lines = [("ran", ran), ("needs", str(self.criterion))] if self.runs else []
         rows = sorted(self.outputs, key=lambda row: row.verdict == "match")
         for row in rows[:_MOST_LISTED]:
             lines.append(("output", self._output_text(row, is_exact)))
@@ -249,3 +271,39 @@ class Report:
 
     def _repr_html_(self) -> str:
         return str(displays.views().report_html(self))
+
+
+class JoinedReport(Report):
+    """The report on several signatures. It holds the rows, the nodes and the notes of them all.
+
+    `signature`, `graph`, `criterion` and `runs` are those of the first with the worst verdict.
+    """
+
+    def __init__(self, reports: Sequence[Report]) -> None:
+        self._reports = reports
+        worst_first = sorted(reports, key=lambda report: -_BEST_FIRST.index(report.verdict))
+        vars(self).update(vars(worst_first[0]))
+        self.fault = next((report.fault for report in worst_first if report.fault), None)
+        self.reference = " and ".join(dict.fromkeys(r.reference for r in reports if r.runs))
+        self.runtime = " and ".join(dict.fromkeys(r.runtime for r in reports if r.runs))
+        self.is_import_checked = all(report.is_import_checked for report in reports)
+        self.outputs = [row for report in reports for row in report.outputs]
+        self.quality = [row for report in reports for row in report.quality]
+        self.nodes = {node: row for report in reports for node, row in report.nodes.items()}
+        self.notes = []
+        for note in dict.fromkeys(note for report in reports for note in report.notes):
+            keys = [quoted(report.signature) for report in reports if note in report.notes]
+            self.notes.append(note if len(keys) == len(reports) else f"In {listed(keys)}: {note}")
+
+    @property
+    def signatures(self) -> dict[str, Report]:
+        """By key, the report on each signature."""
+        return {report.signature: report for report in self._reports}
+
+    def lines(self, is_exact: bool = False) -> list[tuple[str, str]]:
+        """The findings on each signature, indented under its key and its verdict."""
+        lines = []
+        for report in self._reports:
+            lines.append(("signature", printable(f"{quoted(report.signature)}: {report.verdict}")))
+            lines += [(f"  {label}", text) for label, text in report.lines(is_exact)]
+        return lines
