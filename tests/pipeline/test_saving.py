@@ -11,7 +11,7 @@ import pytest
 import moco_nb as mn
 from moco_nb import cli, examples
 from moco_nb.formats import files
-from moco_nb.targets import onnx
+from moco_nb.targets.onnx import writer as onnx
 
 RESULT = mn.convert(examples.digits())
 MODEL = bytes(RESULT)
