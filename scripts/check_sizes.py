@@ -73,7 +73,8 @@ def main() -> int:
     for suite in arguments.suites:
         for case in json.loads((suite / "MANIFEST.json").read_text()):
             path = suite / case["path"]
-            case = {"inputs": {}, "format": "", **case}
+            if "outputs" not in case:  # With no inputs and outputs listed, take the defaults.
+                case |= {"inputs": {}, "format": ""}
             case |= {"quantize": arguments.quantize or case.get("quantize")}
             for to in arguments.to:
                 try:

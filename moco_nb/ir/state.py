@@ -13,6 +13,8 @@ _MOST_NAMED = 4
 
 
 class State(NamedTuple):
+    """One piece of state that an importer has found."""
+
     input: Value
     next: Value
     first: Array | None
@@ -54,6 +56,20 @@ def without_state(graph: Graph, names: Collection[str]) -> Graph:
         state={name: after for name, after in graph.state.items() if name not in names},
         first_state={name: x for name, x in graph.first_state.items() if name not in names},
     )
+
+
+def state_positions(graph: Graph) -> dict[int, int]:
+    """For the position of each state input, that of the output which holds its next value."""
+    inputs = {bare(name): i for i, name in enumerate(graph.input_names)}
+    outputs = {bare(name): i for i, name in enumerate(graph.output_names)}
+    pairs = ((bare(name), bare(after)) for name, after in graph.state.items())
+    return {inputs[a]: outputs[b] for a, b in pairs if a in inputs and b in outputs}
+
+
+def next_feed(graph: Graph, feed: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+    """The feed, with each state replaced by what the previous call gave for it."""
+    positions = state_positions(graph)
+    return [outputs[positions[i]] if i in positions else array for i, array in enumerate(feed)]
 
 
 def state_notes(graph: Graph) -> list[str]:
