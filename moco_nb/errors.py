@@ -21,6 +21,10 @@ class UsageError(MocoError):
     """An argument is wrong, or does not fit the model."""
 
 
+class InvalidCall(UsageError, TypeError):
+    """Code has asked a builder for a node whose operands or attributes the op does not have."""
+
+
 class InvalidModel(MocoError):
     """The file is damaged, or its graph contradicts itself."""
 

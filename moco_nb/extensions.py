@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -26,12 +26,16 @@ def dialect(name: str) -> Dialect:
     return found
 
 
-def lowering(dialect_name: str, *op_names: str) -> Callable[[_Function], _Function]:
+def lowering(
+    dialect_name: str, *op_names: str, harmless: Iterable[str] = ()
+) -> Callable[[_Function], _Function]:
     """Registers `function(builder, *inputs, **attrs)` as what these ops mean in Canonical.
 
     It replaces any earlier lowering. Attributes arrive as the keyword-only parameters it names.
+    A node with any other attribute is refused, unless that is listed in `harmless`, only repeats
+    the types, or is at the default that the framework gives it.
     """
-    return dialect(dialect_name).op(*op_names)
+    return dialect(dialect_name).op(*op_names, harmless=harmless)
 
 
 def rule(*roots: Op | str, name: str | None = None) -> Callable[[Rule], Rule]:

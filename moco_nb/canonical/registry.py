@@ -8,9 +8,10 @@ from typing import Any
 from moco_nb.errors import InvalidModel
 from moco_nb.ir import Array, Op, Quantization, Shape, Value
 from moco_nb.ir.emitter import Identity
-from moco_nb.ir.op import Family
+from moco_nb.ir.op import OPS, Family
 
-CANONICAL: dict[str, Op] = {"Identity": Identity}
+CANONICAL = OPS["canonical"]
+CANONICAL["Identity"] = Identity
 
 
 def define(name: str, family: Family, **rules: Any) -> Op:

@@ -132,12 +132,7 @@ class Emitter:
         node = Node(op, inputs, (), attrs, regions, self.name, self.origin, declared)
         inner = self.child()
         try:
-            if op.lowering is None:
-                raise Unsupported("there is no lowering for this op")
-            arguments = op.lowering.arguments(
-                attrs, regions=regions, output_types=declared, op_name=op.name
-            )
-            results = inner.build(op.lowering.function, *inputs, **arguments)
+            results = op.lower(inner, inputs, attrs, regions=regions, output_types=declared)
             node.outputs = inner._own(results, declared)
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from moco_nb import collector
+from moco_nb.errors import InvalidCall, InvalidModel, MocoError, Unsupported
+from moco_nb.ir.declaration import Declaration, Trait
+from moco_nb.ir.lowering import Lowering as Lowering
+from moco_nb.ir.lowering import Rule as Rule
+from moco_nb.ir.lowering import is_built_in
 
 Family: TypeAlias = Literal[
     "convolution",
@@ -24,8 +29,11 @@ Family: TypeAlias = Literal[
     "control",
     "other",
 ]
-Rule: TypeAlias = Callable[..., Any]
+Attrs: TypeAlias = Mapping[str, Any]
 _Function = TypeVar("_Function", bound=Rule)
+
+OPS: defaultdict[str, dict[str, Op]] = defaultdict(dict)
+"""Every op, by dialect and name. Rules compare ops by identity, so each exists once."""
 
 
 class AxisMap(NamedTuple):
@@ -43,10 +51,10 @@ class AxisMap(NamedTuple):
 class Op:
     """What a node computes.
 
-    A Canonical op has `shape` and `dtype`, called as `rule(*input_values, **attrs)`, and
-    `evaluate(*arrays, **attrs)`. Each gives a list where the op has several outputs. A composite
-    also has `decompose(builder, *input_values, **attrs)`, which stands in for a missing `evaluate`.
-    Any other op has only a `lowering` to Canonical, or is opaque.
+    A Canonical op has a `declaration`, the rules `shape` and `dtype`, which are called as
+    `rule(*input_values, **attrs)`, and `evaluate(*arrays, **attrs)`. Each gives a list where the op
+    has several outputs. A composite also has `decompose(builder, *input_values, **attrs)`. Any
+    other op has only a `lowering` to Canonical, or is opaque.
     """
 
     def __init__(
@@ -55,6 +63,9 @@ class Op:
         name: str,
         family: Family = "other",
         *,
+        declaration: Declaration | None = None,
+        description: str = "",
+        traits: Iterable[Trait] = (),
         shape: Rule | None = None,
         dtype: Rule | str | None = None,
         evaluate: Rule | None = None,
@@ -66,21 +77,64 @@ class Op:
         folds: bool = True,
     ) -> None:
         self.dialect, self.name, self.family = dialect, name, family
+        self.is_canonical = dialect == "canonical"
+        self.declaration, self.description, self.traits = declaration, description, set(traits)
         self.shape, self.evaluate, self.decompose = shape, evaluate, decompose
         self.dtype = dtype
         """A rule, a fixed dtype, or None for the first input's."""
         self.symbolic = symbolic
         """Called like `shape`; gives the elements of a small integer output, as far as known."""
         self.quantization = quantization
+        """Called like `shape`; gives the output's quantisation."""
         self.axis_map = axis_map
         self.is_view = is_view
-        """Evaluating it usually copies nothing."""
+        """Whether evaluating it usually copies nothing."""
         self.folds = folds
+        """Whether constant folding applies to it."""
         self.lowering: Lowering | None = None
+        self.home: Dialect | None = None
+        """The dialect that its lowering was registered in."""
+        self.harmless: set[str] = set()
+        """The attributes that do not affect its result, so that no lowering need name them."""
+        if declaration:
+            facts = f"dtypes: {declaration.dtypes}\ntraits: {self.trait_names or 'none'}"
+            self.__doc__ = f"{declaration.text}\n\n{description}\n\n{facts}"
 
     @property
-    def is_canonical(self) -> bool:
-        return self.dialect == "canonical"
+    def trait_names(self) -> str:
+        """Its traits, as words for a reader."""
+        return ", ".join(sorted(trait.name.lower().replace("_", " ") for trait in self.traits))
+
+    def lower(self, builder: Any, inputs: Sequence[Any], attrs: Attrs, **context: Any) -> Any:
+        """Runs the lowering, which emits into `builder`, and gives its results.
+
+        It raises InvalidModel only for a fault of the node. A bug in the lowering stays what it is.
+        """
+        if not (lowering := self.lowering) or not (dialect := self.home):
+            raise Unsupported("there is no lowering for this op")
+        if lowering.keywords is not None and dialect.is_harmless:
+            for name in attrs:
+                is_known = name in lowering.keywords or name in self.harmless
+                if not is_known and not dialect.is_harmless(self.name, name, attrs):
+                    raise Unsupported(
+                        f"its lowering does not read the attribute {name!r}, which may change the "
+                        f"result (if it does not, add it to moco_nb.dialect({self.dialect!r})"
+                        f"[{self.name!r}].harmless)"
+                    )
+        context.setdefault("op_name", self.name)
+        try:
+            return builder.build(lowering.function, *inputs, **lowering.arguments(attrs, **context))
+        except Exception as error:
+            if isinstance(error, MocoError) and not isinstance(error, InvalidCall):
+                raise
+            if dialect.find_fault and (fault := dialect.find_fault(self.name, inputs, attrs)):
+                raise InvalidModel(fault) from error
+            if not (mismatch := lowering.mismatch(inputs, {**context, **attrs})):
+                raise
+            if is_built_in(lowering.function):
+                raise InvalidModel(mismatch) from error
+            name = lowering.function.__name__
+            raise Unsupported(f"it does not fit the lowering {name}: {mismatch}") from error
 
     def __repr__(self) -> str:
         return self.name if self.is_canonical else f"{self.dialect}.{self.name}"
@@ -89,74 +143,62 @@ class Op:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Rules compare ops by identity, so an op is pickled by its name, as a function is."""
-        return _unpickled_op, (self.dialect, self.name, self.lowering and self.lowering.module)
+        """An op is pickled as a function is: by its name, and the module that defines it."""
+        rule = self.lowering.function if self.lowering else self.shape
+        return _unpickled_op, (self.dialect, self.name, rule and rule.__module__)
 
 
-def _unpickled_op(dialect: str, name: str, lowering_module: str | None) -> Op:
-    """Imports the module that registered the op's lowering, if this process has none for it."""
-    extensions = import_module("moco_nb.extensions")
-    if dialect == "canonical":
-        op: Op = extensions.CANONICAL[name]
-    elif dialect in extensions.DIALECTS:
-        op = extensions.dialect(dialect)[name]
-    else:
-        op = Op(dialect, name)
-    if lowering_module and not op.lowering:
+def _op_named(dialect: str, name: str) -> Op:
+    ops = OPS[dialect]
+    return ops.get(name) or ops.setdefault(name, Op(dialect, name))
+
+
+def _unpickled_op(dialect: str, name: str, module: str | None) -> Op:
+    known = OPS[dialect].get(name)
+    if module and not (known and known.lowering):
         with suppress(ImportError):  # The op is then opaque, and converting it says so.
-            import_module(lowering_module)
-    return op
-
-
-class Lowering:
-    """A function `(builder, *inputs, **attrs)` that says in Canonical what an op means.
-
-    It is given only the attributes that it names as keyword-only parameters, or all of them if it
-    takes `**attrs`. It may also name `regions`, `output_types` (as the file declares them) and
-    `op_name`.
-    """
-
-    __slots__ = ("function", "keywords", "module")
-
-    def __init__(self, function: Rule) -> None:
-        self.module = function.__module__ or ""
-        is_built_in = self.module.startswith("moco_nb.")
-        self.function = function if is_built_in else collector.as_usual()(function)
-        code = function.__code__
-        first = code.co_argcount
-        takes_any = code.co_flags & 0x08
-        self.keywords = None if takes_any else code.co_varnames[first:][: code.co_kwonlyargcount]
-
-    def arguments(self, attrs: Mapping[str, Any], **context: Any) -> dict[str, Any]:
-        context.update(attrs)
-        if self.keywords is None:
-            return context
-        return {key: context[key] for key in self.keywords if key in context}
+            import_module(module)
+    return _op_named(dialect, name)
 
 
 class Dialect:
-    """A framework's ops, by name. An op that has no lowering is opaque."""
+    """A framework's ops, by name. An op that has no lowering is opaque.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    A node is refused if it has an attribute that its lowering does not name, because ignoring one
+    could change the result silently. The exceptions are the op's own `harmless` attributes, and
+    those for which `is_harmless(op_name, attribute, attrs)` holds. After a lowering has failed,
+    `find_fault(op_name, inputs, attrs)` may say how the node breaks the format's own definition.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        is_harmless: Callable[[str, str, Attrs], bool] | None = None,
+        find_fault: Callable[[str, Sequence[Any], Attrs], str | None] | None = None,
+    ) -> None:
+        self.name, self.is_harmless, self.find_fault = name, is_harmless, find_fault
         self.typed_only: set[str] = set()
         """Ops whose lowering gives their types, and then refuses to compute them."""
-        self._ops: dict[str, Op] = {}
 
     def __getitem__(self, name: str) -> Op:
-        if name not in self._ops:
-            self._ops[name] = Op(self.name, name)
-        return self._ops[name]
+        return _op_named(self.name, name)
 
-    def op(self, *names: str) -> Callable[[_Function], _Function]:
-        """Registers the decorated function as the lowering of these ops, replacing any other."""
+    def op(self, *names: str, harmless: Iterable[str] = ()) -> Callable[[_Function], _Function]:
+        """Registers the decorated function as the lowering of these ops, replacing any other.
+
+        `harmless` lists the attributes that do not affect their results.
+        """
+        harmless = {harmless} if isinstance(harmless, str) else set(harmless)
 
         def register(function: _Function) -> _Function:
-            for name in names:
-                self[name].lowering = Lowering(function)
+            for op in map(self.__getitem__, names):
+                op.lowering, op.home = Lowering(function), self
+                op.harmless.update(harmless)
             return function
 
         return register
 
     def supported(self) -> list[str]:
-        return sorted(n for n, op in self._ops.items() if op.lowering and n not in self.typed_only)
+        """The names of the ops that can be converted."""
+        ops = OPS[self.name].items()
+        return sorted(name for name, op in ops if op.lowering and name not in self.typed_only)

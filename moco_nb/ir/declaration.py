@@ -1,0 +1,149 @@
+"""What a Canonical op declares: its operands, attributes, dtypes and traits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from moco_nb.errors import InvalidCall, InvalidModel, suggestion
+
+
+class Trait(Enum):
+    """A property of an op that passes rely on. The value says what it means."""
+
+    ELEMENTWISE = "Each result depends on one element of each operand, and operands broadcast."
+    COMMUTATIVE = "Its two operands can be swapped."
+    COMPARISON = "It compares two operands, and gives bool."
+    MONOTONIC = "It is monotonic in each operand, between the turning points -1 and 0."
+    CLAMP = "It limits its operand to a fixed range."
+    ROUNDING = "It rounds to a whole number."
+    WHOLE_DIVISION = "It gives a whole quotient or a remainder, so it has jumps."
+    ORDERING = "It depends on which of its elements are larger."
+    EXTREME = "Each result is the largest or the smallest of some elements."
+    RESHAPE = "It keeps its first operand's elements, in their order."
+    MOVES = "Each result is a copy of an element of its first operand, chosen by position."
+    MERGES = "Each result is a copy of an element of one of several operands."
+    REDUCTION = "It combines the elements along `axes`, which go away unless `keepdims` is set."
+    WEIGHTED = "It is a layer with the operands x, weights (output channels first) and bias."
+    SPATIAL = "It works on images, whose layout `channels_last` gives."
+    DATA_DEPENDENT_SHAPE = "The shape of a result depends on the values of its data."
+
+
+Kind: TypeAlias = Literal["any", "number", "float", "integer", "bits", "bool"]
+"""A set of dtypes. "bits" is the integers and bool, and "float" includes the complex dtypes."""
+_PREFIXES: dict[str, tuple[str, ...]] = {
+    "any": ("",),
+    "number": ("float", "bfloat", "complex", "int", "uint"),
+    "float": ("float", "bfloat", "complex"),
+    "integer": ("int", "uint"),
+    "bits": ("int", "uint", "bool"),
+    "bool": ("bool",),
+}
+
+
+class Parameter(NamedTuple):
+    """One operand of an op."""
+
+    name: str
+    kind: str
+    is_data: bool
+    """The data operands of a node all have one dtype."""
+    is_optional: bool
+
+
+class Declaration:
+    """An op's operands and attributes, from text such as this:
+
+        Pad(x, pads: integer, fill?, *, mode: constant|reflect|symmetric)
+
+    An operand with no kind of its own is data, of the op's `dtypes`. One with `?` may be None, and
+    a last one with `*` stands for one or more. The attributes follow it or a lone `*`. A node has
+    every attribute, and its `axis` is never negative.
+    """
+
+    def __init__(self, text: str, dtypes: Kind = "any") -> None:
+        self.text, self.dtypes = text, dtypes
+        self.name, _, listed = text.removesuffix(")").partition("(")
+        self.operands: list[Parameter] = []
+        self.attributes: dict[str, list[str]] = {}
+        """For each attribute, the strings that it may be; empty if it is not such a choice."""
+        self.is_variadic = False
+        parts = iter(listed.split(", "))
+        for part in parts:
+            name, _, kind = part.partition(": ")
+            if name != "*":
+                operand = Parameter(name.strip("*?"), kind or dtypes, not kind, "?" in name)
+                self.operands.append(operand)
+            if name.startswith("*"):
+                self.is_variadic = name != "*"
+                break
+        for part in parts:
+            name, _, choices = part.partition(": ")
+            self.attributes[name] = choices.split("|") if choices else []
+
+    def check(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
+        """Raises InvalidCall if a node has the wrong form, and InvalidModel for wrong types."""
+        operands = self.operands
+        if len(inputs) != len(operands):
+            operands = self._repeated_operands(len(inputs))
+        shared = None
+        for value, (name, kind, is_data, is_optional) in zip(inputs, operands):
+            if value is None and is_optional:
+                continue
+            if not hasattr(value, "const"):
+                given = "absent" if value is None else f"of type {type(value).__name__}"
+                raise InvalidCall(f"{self.name}'s operand {name} is {given}, but must be a value")
+            dtype = value.type.dtype
+            if dtype is None or (is_data and dtype == shared):
+                continue
+            if not _is_of_kind(dtype, kind):
+                raise InvalidModel(f"{self.name}'s {name} is {dtype}, but must be {_spelt(kind)}")
+            if is_data and shared:
+                raise InvalidModel(f"its operands are {shared} and {dtype}, but must be alike")
+            shared = dtype if is_data else shared
+        if attrs or self.attributes:
+            self._check_attributes(attrs, inputs[0].type.shape)
+
+    def _repeated_operands(self, count: int) -> list[Parameter]:
+        operands = self.operands
+        if self.is_variadic and count >= len(operands) - operands[-1].is_optional:
+            return operands + operands[-1:] * (count - len(operands))
+        wanted = (
+            f"{'at least ' * self.is_variadic}{len(operands)} operand{'s' * (len(operands) > 1)}"
+        )
+        names = ", ".join(p.name + " or None" * p.is_optional for p in operands)
+        raise InvalidCall(f"{self.name} takes {wanted} ({names}), but has {count}")
+
+    def _check_attributes(self, attrs: Mapping[str, Any], shape: Sequence[object] | None) -> None:
+        if attrs.keys() != self.attributes.keys():
+            for name in attrs.keys() - self.attributes.keys():
+                nearest = suggestion(name, list(self.attributes))
+                raise InvalidCall(f"{self.name} has no attribute {name!r}.{nearest}")
+            missing = ", ".join(name for name in self.attributes if name not in attrs)
+            raise InvalidCall(f"{self.name} needs a value for {missing}")
+        for name, choices in self.attributes.items():
+            if choices and attrs[name] not in choices:
+                listed = ", ".join(choices)
+                raise InvalidModel(f"its {name} is {attrs[name]!r}, not one of {listed}")
+        if "axis" in attrs and shape is not None and not 0 <= attrs["axis"] < len(shape):
+            raise InvalidModel(f"axis {attrs['axis']} does not exist at rank {len(shape)}")
+
+    def data_dtype(self, *inputs: Any, **_: Any) -> Any:
+        """The dtype of a node's data operands, or None if none of theirs is known."""
+        for value, operand in zip(inputs, self.operands):
+            if operand.is_data and value and value.type.dtype:
+                return value.type.dtype
+        return None
+
+
+@cache
+def _is_of_kind(dtype: str, kind: str) -> bool:
+    return dtype.startswith(_PREFIXES[kind])
+
+
+def _spelt(kind: str) -> str:
+    return {"integer": "an integer", "bits": "an integer or bool", "bool": "bool"}.get(
+        kind, f"a {kind}"
+    )
