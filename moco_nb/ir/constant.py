@@ -1,9 +1,10 @@
-"""Constant data: a read-only array, or a recipe that makes one when it is needed."""
+"""Constant data: a read-only array, or a lazy constant that computes one when it is read."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -15,16 +16,17 @@ Array: TypeAlias = NDArray[Any]
 
 
 class Lineage:
-    """The stored data behind a folded constant, against which its growth is measured."""
+    """The stored data that a constant was folded from, which limits how large it may grow."""
 
     __slots__ = ("at_least", "parents")
 
     def __init__(self, at_least: int, parents: tuple[Lineage, ...] = ()) -> None:
         self.at_least, self.parents = at_least, parents
-        """A count of stored elements that is exact where there are no parents."""
+        """A lower bound on the number of stored elements. Without parents, it is exact."""
 
     @staticmethod
     def joining(parents: Sequence[Lineage]) -> Lineage:
+        """The lineage of a constant that is folded from several others."""
         distinct = tuple(dict.fromkeys(parents))
         if len(distinct) == 1:
             return distinct[0]
@@ -46,8 +48,22 @@ class Lineage:
         return self.at_least >= count
 
 
+class Computation(NamedTuple):
+    """A call that is yet to be made. Each Constant among the arguments stands for its array."""
+
+    function: Callable[..., Array]
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> Array:
+        return self.function(*[a.numpy() if isinstance(a, Constant) else a for a in self.arguments])
+
+
 class Constant:
-    """Recipes are never cached, so a conversion's history holds no copies of the weights."""
+    """Stored data, or a lazy constant.
+
+    A lazy constant is computed each time it is read and never cached, so that a conversion's
+    history holds no copies of the weights.
+    """
 
     __slots__ = ("_source", "dtype", "lineage", "shape", "steps")
 
@@ -60,15 +76,76 @@ class Constant:
     ) -> None:
         self.dtype, self.shape, self._source = dtype, shape, source
         self.steps = steps
-        """How many recipes reading this runs; 0 for an array."""
+        """How many computations reading this runs; 0 for stored data."""
         self.lineage: Lineage | None = None
         """What it was folded from. It is None until folding reads or makes this constant."""
 
     @staticmethod
     def of(array: Array) -> Constant:
+        """A constant that is a read-only view of the array."""
         view = array.view()
         view.flags.writeable = False
         return Constant(dtype_name(array.dtype), array.shape, view, 0)
+
+    @staticmethod
+    def lazy(
+        dtype: str, shape: tuple[int, ...], function: Callable[..., Array], *arguments: Any
+    ) -> Constant:
+        """`function(*arguments)`, computed whenever it is read.
+
+        A Constant among the arguments is passed as its array. The others must be arrays or
+        hashable. The same function on equal arguments counts as one constant, which a file stores
+        once, so `function` must not be a lambda or a closure that is made anew for each call.
+        """
+        arguments = tuple([Constant.of(a) if isinstance(a, np.ndarray) else a for a in arguments])
+        steps = 1 + sum([a.steps for a in arguments if isinstance(a, Constant)])
+        return Constant(dtype, shape, Computation(function, arguments), steps)
+
+    @property
+    def computation(self) -> Computation | None:
+        """The call behind a constant that `lazy` made."""
+        return self._source if isinstance(self._source, Computation) else None
+
+    def reshaped(self, shape: tuple[int, ...]) -> Constant:
+        """The same elements in another shape, with nothing copied yet."""
+        source = self._undo(np.reshape)[0]
+        if shape == source.shape:
+            return source
+        if not source.steps:
+            with suppress(ValueError):
+                return Constant.of(source.numpy().reshape(shape, copy=False))
+        return source._moved(shape, np.reshape, shape)
+
+    def transposed(self, perm: Sequence[int]) -> Constant:
+        """The elements with their axes permuted. Transposing back gives the original."""
+        if not self.steps:
+            return Constant.of(self.numpy().transpose(perm))
+        # Only axes longer than 1 are transposed, so that each order of elements has one spelling.
+        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        source, earlier = self.reshaped(squeezed(self.shape))._undo(np.transpose)
+        order = tuple([(earlier or range(len(axes)))[axes.index(a)] for a in perm if a in axes])
+        if list(order) != sorted(order):
+            source = source._moved(tuple([source.shape[a] for a in order]), np.transpose, order)
+        return source.reshaped(tuple([self.shape[axis] for axis in perm]))
+
+    def untransposed(self) -> Constant:
+        """The elements in the order in which they are stored or computed, without axes of 1."""
+        if self.steps:
+            return self.reshaped(squeezed(self.shape))._undo(np.transpose)[0]
+        array = self.numpy().squeeze()
+        if array.flags.c_contiguous and array.ndim == len(self.shape):
+            return self
+        return Constant.of(array.transpose(_memory_order(array)))
+
+    def _moved(
+        self, shape: tuple[int, ...], move: Callable[..., Array], how: tuple[int, ...]
+    ) -> Constant:
+        return Constant(self.dtype, shape, Computation(move, (self, how)), max(self.steps, 1))
+
+    def _undo(self, move: Callable[..., Array]) -> tuple[Constant, tuple[int, ...]]:
+        """The operand and the argument, if this is a lazy reshape or transpose. Else itself."""
+        last = self.computation
+        return last.arguments if last and last.function is move else (self, ())
 
     def numpy(self) -> Array:
         """The data, which may be a strided or broadcast view. Never write to it."""
@@ -78,7 +155,7 @@ class Constant:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A recipe cannot be pickled, so its result is."""
+        """A lazy constant's function may not be picklable, so its result is pickled."""
         _, slots = cast("tuple[None, dict[str, Any]]", super().__getstate__())
         return cast("dict[str, Any]", with_bytes(slots)) | {"_source": _View.of(self.numpy())}
 
@@ -89,7 +166,7 @@ class Constant:
         self._source = view.array if self.steps else view.array()
 
     def traced(self) -> Lineage:
-        """Its lineage. One that was not folded stores its own elements, each broadcast one once."""
+        """The lineage. For a constant that was not folded, that is its own stored elements."""
         if self.lineage is None:
             stored = self if callable(self._source) else unbroadcast(self._source)
             self.lineage = Lineage(stored.size)
@@ -97,10 +174,12 @@ class Constant:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes, with each element as numpy holds it."""
         return self.size * numpy_dtype(self.dtype).itemsize
 
 
@@ -116,7 +195,7 @@ class _View(NamedTuple):
     def of(array: Array) -> _View:
         array = np.asarray(array)
         compact = unbroadcast(array)
-        order = np.argsort([-abs(stride) for stride in compact.strides], kind="stable").tolist()
+        order = _memory_order(compact)
         stored, base = compact.transpose(order), array.base
         elements = stored
         if isinstance(base, np.ndarray) and (base.dtype, base.size) == (stored.dtype, stored.size):
@@ -137,6 +216,16 @@ def with_bytes(content: Any) -> Any:
     if type(content) is list:
         return list(map(with_bytes, content))
     return bytes(content) if isinstance(content, memoryview) else content
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape without its axes of size 1."""
+    return tuple([size for size in shape if size != 1])
+
+
+def _memory_order(array: Array) -> list[int]:
+    """The axes, from the one with the longest stride to the one with the shortest."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
 
 
 def unbroadcast(array: Array) -> Array:

@@ -28,6 +28,13 @@ from moco_nb.ir.types import UNKNOWN, Quantization, TensorType
 Origin: TypeAlias = "str | tuple[Origin, ...]"
 """Source names, nested so that merging two origins takes constant time."""
 Basis: TypeAlias = Literal["declared", "inferred", "hint"]
+"""Where a value's type comes from."""
+Role: TypeAlias = Literal["noise floor", "decides size"]
+"""A purpose that a node's op does not show, and that later passes need to know.
+
+An Add with the first role keeps a spectrum from exact zeros, and is dropped where a zero would do
+no harm. A node with the second computes a size or an index in float64, and is never narrowed.
+"""
 
 
 def source_names(origin: Origin) -> list[str]:
@@ -134,6 +141,7 @@ class Node:
         "origin",
         "outputs",
         "regions",
+        "role",
     )
 
     def __init__(
@@ -160,14 +168,16 @@ class Node:
         self.blocker = blocker
         """Why the node cannot be converted."""
         self.note = ""
-        """Why the node is there, where users may wonder."""
+        """A text that tells users why the node is there. No pass reads it."""
+        self.role: Role | None = None
+        """Like the note, it is inherited by the nodes that replace this one."""
 
     def replace(self, **changes: Any) -> Node:
         node = Node(
             self.op, self.inputs, self.outputs, self.attrs, self.regions,
             self.name, self.origin, self.declared, self.lowered, self.blocker,
         )  # fmt: skip
-        node.note = self.note
+        node.note, node.role = self.note, self.role
         for field, value in changes.items():
             setattr(node, field, value)
         return node

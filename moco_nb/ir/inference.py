@@ -1,8 +1,8 @@
-"""The types, and where possible the values, of one Canonical node's outputs."""
+"""Type inference and constant folding for one Canonical node."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,15 @@ Inputs = Sequence[Value | None]
 Attrs = Mapping[str, Any]
 
 _EAGER_BYTES = 2**14
-_LONGEST_RECIPE = 24
+"""A folded constant of up to this size is computed at once. A larger one is lazy."""
+_MOST_LAZY_STEPS = 24
 MOST_SYMBOLIC_ELEMENTS = 64
 _SHAPE_DTYPES = ("int32", "int64", "bool")
+_RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def output_types(op: Op, inputs: Inputs, attrs: Attrs) -> list[TensorType]:
+    """The types that the op's rules give. A shape that depends on an unknown one is unknown."""
     assert op.shape, f"{op} has no shape rule"
     if op.dtype is None:
         dtypes: Any = inputs[0] and inputs[0].type.dtype
@@ -41,6 +44,7 @@ def output_types(op: Op, inputs: Inputs, attrs: Attrs) -> list[TensorType]:
 
 
 def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple[Value, ...]:
+    """New output values, which are constants if all inputs are and folding is worth the room."""
     types = output_types(op, inputs, attrs)
     outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
     if not op.folds:
@@ -57,6 +61,7 @@ def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple
 def evaluate(
     op: Op, arrays: Sequence[Array | None], attrs: Attrs, dtypes: Sequence[str]
 ) -> list[Array]:
+    """The op's results on arrays, in these dtypes."""
     assert op.evaluate, f"{op} has no evaluation"
     with np.errstate(all="ignore"):
         results = op.evaluate(*arrays, **attrs)
@@ -68,32 +73,43 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     consts = [value.const if value else None for value in inputs]
     present = [const for const in consts if const]
     origin = (*[value.origin for value in inputs if value], origin)
-    dtypes = [value.dtype for value in outputs]  # holding `outputs` would make a reference cycle
+    dtypes = [value.dtype for value in outputs]
     sizes = [value.type.size for value in outputs]
     nbytes = sum([(size or 0) * numpy_dtype(d).itemsize for size, d in zip(sizes, dtypes)])
     lineage = Lineage.joining([const.traced() for const in present])
     if _outgrows(present, lineage, sum(filter(None, sizes)), nbytes):
         return
-
-    def compute() -> list[Array]:
-        try:
-            return evaluate(op, [c.numpy() if c else None for c in consts], attrs, dtypes)
-        except (ValueError, IndexError) as error:
-            raise InvalidModel(f"{op} cannot be computed on its constants ({error})") from error
-
     steps = sum([const.steps for const in present])
     is_cheap = nbytes <= _EAGER_BYTES or (op.is_view and not steps)
-    if is_cheap or None in sizes or len(outputs) > 1 or steps > _LONGEST_RECIPE:
-        folded = list(map(Constant.of, compute()))
+    if is_cheap or None in sizes or len(outputs) > 1 or steps > _MOST_LAZY_STEPS:
+        arrays = [const and const.numpy() for const in consts]
+        folded = list(map(Constant.of, _computed(op, arrays, attrs, dtypes)))
+    elif op.name == "Transpose":
+        folded = [present[0].transposed(attrs["perm"])]
+    elif op.name in _RESHAPES:
+        folded = [present[0].reshaped(outputs[0].static_shape)]
     else:
-        folded = [Constant(dtypes[0], outputs[0].static_shape, lambda: compute()[0], steps + 1)]
+        call = op, tuple(attrs.items()), dtypes[0], *consts
+        folded = [Constant.lazy(dtypes[0], outputs[0].static_shape, folded_op, *call)]
     if None in sizes:  # Only now is it known how large the results are.
         size, nbytes = sum(const.size for const in folded), sum(const.nbytes for const in folded)
         if _outgrows(present, lineage, size, nbytes):
             return
     for value, const in zip(outputs, folded):
-        const.lineage = lineage
+        const.lineage = const.lineage or lineage
         _make_constant(value, const, origin)
+
+
+def folded_op(op: Op, attrs: Iterable[tuple[str, Any]], dtype: str, *arrays: Array | None) -> Array:
+    """The function of the lazy constants that folding makes."""
+    return _computed(op, arrays, dict(attrs), [dtype])[0]
+
+
+def _computed(op: Op, arrays: Sequence[Any], attrs: Attrs, dtypes: Sequence[str]) -> list[Array]:
+    try:
+        return evaluate(op, arrays, attrs, dtypes)
+    except (ValueError, IndexError) as error:
+        raise InvalidModel(f"{op} cannot be computed on its constants ({error})") from error
 
 
 def _outgrows(operands: Sequence[Constant], lineage: Lineage, size: int, nbytes: int) -> bool:
@@ -133,6 +149,7 @@ def elements_of(value: Value) -> Array:
 
 
 def set_elements(value: Value, elements: Array, origin: Origin) -> None:
+    """Records what is known of the value's elements. If all are numbers, it becomes a constant."""
     kinds = set(map(type, elements.flat))
     if not kinds & {Sym, type(None)}:
         array = elements.astype(np.int64).astype(numpy_dtype(value.dtype))
@@ -142,7 +159,7 @@ def set_elements(value: Value, elements: Array, origin: Origin) -> None:
 
 
 def _plain(elements: Array) -> Array:
-    """With Python's numbers in place of numpy's, which some of numpy's functions slip in."""
+    """The elements as Python's numbers. Some of numpy's functions put their own scalars in."""
     listed = [item.item() if isinstance(item, np.generic) else item for item in elements.flat]
     return np.array(listed, object).reshape(elements.shape)
 
@@ -150,6 +167,7 @@ def _plain(elements: Array) -> Array:
 def _track_elements(
     op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin: Origin
 ) -> None:
+    """Follows shape arithmetic element by element, which resolves it even for dynamic shapes."""
     assert op.symbolic
     if not all(map(_is_shape_sized, outputs)):
         return

@@ -24,20 +24,24 @@ from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
 from moco_nb.passes.windows import fold_padding, recognise_dilation
-from moco_nb.rewrite import History, Pass, RulePass
+from moco_nb.rewrite import History, Pass
+from moco_nb.rewrite.history import run_together, settle
+from moco_nb.rewrite.weights import Weights
 
 USER_PASSES: dict[str, Pass] = {}
 """What `moco_nb.rule` has registered, by name."""
 
 
 def optimise(
-    histories: Sequence[History], options: Options, channels_last: bool, tuning: Sequence[RulePass]
+    histories: Sequence[History], options: Options, channels_last: bool, tuning: Sequence[Pass]
 ) -> None:
     """Takes each signature through the stages "canonical", "simplified" and "laid out".
 
     `tuning` has the target's own passes, which pick the forms that its runtime runs fastest.
     """
-    stored_as = "float16" if options.quantize == "float16" else None
+    weights = Weights("float16" if options.quantize == "float16" else None)
+    for history in histories:
+        history.weights = weights
     simplifications: list[Pass] = [
         remove_identities,
         sink_broadcasts,
@@ -53,19 +57,15 @@ def optimise(
         recognise_norms,
         recognise_dilation,
         fold_padding,
-        fold_into_layers.for_weights_stored_as(stored_as),
+        fold_into_layers,
     ]
+    run_together(histories, "canonical", [canonicalize])
+    run_together(histories, "simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
+    settle(histories, "simplified", simplifications)
+    for passes in layout_passes(channels_last, options.io_layout), [*tuning, move_pointwise]:
+        run_together(histories, "laid out", passes)
+        settle(histories, "laid out", simplifications)
     for history in histories:
-        history.run("canonical", [canonicalize])
-        history.run("simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
-        history.settle("simplified", simplifications)
-        history.run("laid out", layout_passes(channels_last, options.io_layout))
-        history.settle("laid out", simplifications)
-        history.run(
-            "laid out",
-            [*(each.for_weights_stored_as(stored_as) for each in tuning), move_pointwise],
-        )
-        history.settle("laid out", simplifications)
         history.run("laid out", [explain_transposes])
         if has_float64(history.graph):
             narrowing = [narrow_float64] if options.quantize else []

@@ -60,7 +60,7 @@ def _scaled_weights(m: Match, layer: Node, op: Op, factor: Value, axis: int) -> 
         return None
     input_axis = 1 if layer.op is ops.Dense else channel_axis(layer)
     factors = 1 / numbers if op is ops.Div else numbers
-    if not weights_can_take(weights, factors, axis, input_axis, m.stored_as):
+    if not weights_can_take(weights, factors, axis, input_axis, m.weights.stored_as):
         return None
     scaled = m.b.apply(op, weights, m.b.along(factor, axis, weights.rank))
     scaled.name = weights.name

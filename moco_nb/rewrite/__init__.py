@@ -1,7 +1,8 @@
 """Rewrite rules, the driver that applies them, and the record of what they did."""
 
 from moco_nb.rewrite.driver import Match, Replacement, Rule
-from moco_nb.rewrite.history import Decision, History, Log, PassRecord, Rewrite
+from moco_nb.rewrite.history import History, PassRecord
+from moco_nb.rewrite.log import Decision, Log, Rewrite
 from moco_nb.rewrite.passes import GraphPass, Legalizer, Pass, RulePass
 
 __all__ = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from moco_nb.canonical import Builder
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
@@ -11,19 +11,24 @@ from moco_nb.ir import Graph, Node, Op, Value
 from moco_nb.ir.arithmetic import running_builder
 from moco_nb.ir.emitter import MALFORMED
 from moco_nb.ir.graph import needed
-from moco_nb.rewrite.history import Decision, Log, Rewrite
+from moco_nb.rewrite.log import Decision, Log, Rewrite
+from moco_nb.rewrite.weights import Weights
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
 Rule: TypeAlias = Callable[["Match"], Replacement]
 """Gives the values that replace the matched node's outputs, or None to leave it."""
 
+_Found = TypeVar("_Found")
 _MOST_GENERATIONS = 500
 
 
 class Match:
-    """A node offered to a rule. The nodes before it have been rewritten already."""
+    """A node offered to a rule. The nodes before it have been rewritten already.
 
-    __slots__ = ("_builder", "_rule", "_sweep", "attrs", "inputs", "node")
+    `node` is the matched node, and `inputs` and `attrs` are its own.
+    """
+
+    __slots__ = ("_builder", "_sweep", "attrs", "inputs", "node")
 
     def __init__(self, sweep: Sweep, node: Node) -> None:
         self._sweep, self.node, self.inputs, self.attrs = sweep, node, node.inputs, node.attrs
@@ -38,6 +43,7 @@ class Match:
 
     @property
     def output(self) -> Value:
+        """The matched node's first output."""
         return self.node.outputs[0]
 
     @property
@@ -46,9 +52,21 @@ class Match:
         return self._sweep.graph
 
     @property
-    def stored_as(self) -> str | None:
-        """The narrower float in which a later stage will store the weights, if there is one."""
-        return self._sweep.stored_as
+    def weights(self) -> Weights:
+        """How the file will store its weights, and which of them a rule may replace."""
+        return self._sweep.log.weights
+
+    def is_shared(self, weight: Value) -> bool:
+        """Whether a constant has several users, in any graph, region or signature of the file."""
+        return self._sweep.log.weight_uses.is_shared(weight)
+
+    def cached(self, analyse: Callable[..., _Found], *arguments: Any) -> _Found:
+        """`analyse(*arguments)`, computed once for all the matches of this sweep over `graph`."""
+        key, cache = (analyse, *arguments), self._sweep.analyses
+        if key not in cache:
+            cache[key] = analyse(*arguments)
+        found: _Found = cache[key]
+        return found
 
     def uses(self, value: Value) -> int:
         """How many operands and graph outputs are this value."""
@@ -60,7 +78,7 @@ class Match:
         return node if node and (not ops or node.op in ops) else None
 
     def sole_producer(self, value: Value | int, *ops: Op) -> Node | None:
-        """Like `producer`, where nothing else uses the value: the test before a fusion."""
+        """Like `producer`, but only if nothing else uses the value, as operator fusion requires."""
         value = self.inputs[value] if isinstance(value, int) else value
         assert not isinstance(value, int)
         return self.producer(value, *ops) if self.uses(value) == 1 else None
@@ -73,27 +91,20 @@ class Match:
         )
 
     def become(self, op: Op, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
-        """A node of another op with the same output types and regions."""
+        """Emits a node of another op, with the matched node's output types and regions."""
         types = [value.type for value in self.node.outputs]
         return self.b.emit_typed(op, inputs, attrs, types, self.node.regions)
 
     def redo(self, *first_inputs: Value | None, **changes: Any) -> Value:
-        """The matched node again, with its first inputs and some attributes changed."""
+        """Emits the matched node again, with its first inputs and some attributes changed."""
         return self.b.redo(self.node, *first_inputs, **changes)
 
-    def offer_to(self, rule: Rule) -> Replacement:
-        """Calls the rule. While it runs, the operators of values emit into `b`."""
-        self._rule = rule
-        outer = running_builder.set(lambda: self.b)
-        try:
-            return rule(self)
-        finally:
-            running_builder.reset(outer)
+    def fail(self, reason: str) -> Any:
+        """Declines with a reason that `Result.trace` shows, as in `return m.fail("...")`.
 
-    def fail(self, reason: str) -> Replacement:
-        """Declines, with a reason that `Result.trace` shows: `return m.fail("...")`."""
-        self._sweep.log.decisions.append(Decision(self._rule.__name__, self.node, reason, True))
-        return None
+        It returns None. The reason is dropped if a later rewrite fuses or removes the node.
+        """
+        self._sweep.log.decisions.append(Decision(self._sweep.rule_name, self.node, reason, True))
 
     def note(self, text: str) -> None:
         """Tells the user, in the result's summary, of a change that the target forces."""
@@ -101,15 +112,21 @@ class Match:
 
 
 class Sweep:
+    """One pass over one graph or region. It keeps producers and use counts up to date.
+
+    With `records_refusals`, a rule that raises Unsupported makes its node a blocker. Without it,
+    such a rule only declines.
+    """
+
     def __init__(
         self,
         graph: Graph,
         rules_for: Callable[[Op], Sequence[Rule]],
         log: Log,
         records_refusals: bool = False,
-        stored_as: str | None = None,
     ) -> None:
-        self.graph, self.log, self.stored_as = graph, log, stored_as
+        self.graph, self.log = graph, log
+        self.analyses: dict[tuple[Any, ...], Any] = {}
         self.producers: Mapping[Value, Node] = graph.producers
         self.uses: Mapping[Value, int] = graph.use_counts
         self.stands_for: dict[Value, Node] = {}
@@ -120,8 +137,24 @@ class Sweep:
         self._pending: list[Node] = []
         self._generations: dict[tuple[Value, ...], int] = {}
         self._changed = False
+        self._rule: Rule
+        self._match: Match
+
+    @property
+    def rule_name(self) -> str:
+        """The name of the rule that is being tried."""
+        return self._rule.__name__
 
     def run(self) -> Graph:
+        """The rewritten graph. Meanwhile, the operators of values emit into the current match."""
+        outer = running_builder.set(lambda: self._match.b)
+        try:
+            return self._rewritten()
+        finally:
+            running_builder.reset(outer)
+            vars(self).pop("_match", None)  # It refers to this sweep, which would make a cycle.
+
+    def _rewritten(self) -> Graph:
         graph, replaced, dead, rules_for = self.graph, self._replaced, self._dead, self._rules_for
         pending = self._pending = list(reversed(graph.nodes))
         done = []
@@ -169,7 +202,8 @@ class Sweep:
         return self._update(node, inputs=inputs, lowered=None), learnt
 
     def _reinfer(self, node: Node) -> bool:
-        match = Match(self, node)
+        """Replaces the node if its new inputs tell more about its outputs. Says whether it did."""
+        match = self._match = Match(self, node)
         try:
             outputs = match.b.copy(node, node.inputs)
         except InvalidModel as error:
@@ -180,17 +214,17 @@ class Sweep:
         return True
 
     def _sweep_regions(self, node: Node) -> Node:
-        regions = tuple(
-            Sweep(region, self._rules_for, self.log, self._records_refusals, self.stored_as).run()
-            for region in node.regions
+        swept = node.map_regions(
+            lambda region: Sweep(region, self._rules_for, self.log, self._records_refusals).run()
         )
-        return node if regions == node.regions else self._update(node, regions=regions)
+        return node if swept is node else self._update(node, regions=swept.regions)
 
     def _try(self, node: Node, rules: Sequence[Rule]) -> Node:
         for rule in rules:
-            match = Match(self, node)
+            match = self._match = Match(self, node)
+            self._rule = rule
             try:
-                result = match.offer_to(rule)
+                result = rule(match)
             except Unsupported as error:
                 if self._records_refusals:
                     return self._update(node, blocker=type(error)(*error.args))
@@ -210,6 +244,7 @@ class Sweep:
         return node
 
     def _count_generation(self, node: Node, added: Sequence[Node], rule: Rule) -> None:
+        """Stops rules that keep rewriting their own results."""
         generation = self._generations.pop(node.outputs, 0) + 1
         if generation > _MOST_GENERATIONS:
             raise LimitExceeded(
@@ -222,6 +257,7 @@ class Sweep:
     def _commit(
         self, match: Match, results: Sequence[Value]
     ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+        """Puts the results in place of the matched outputs. Gives the removed and added nodes."""
         root, (producers, uses) = match.node, self._indexes()
         if len(results) != len(root.outputs):
             raise InvalidModel(f"it gave {len(results)} values for {len(root.outputs)} outputs")
@@ -236,7 +272,7 @@ class Sweep:
                 uses[value] = uses.get(value, 0) + 1
         for old, new in zip(root.outputs, results):
             if new is old:
-                del producers[old]  # a constant, which needs no node
+                del producers[old]  # It is unused or a constant, so it needs no node.
                 continue
             merged = old.type if new.type is old.type else _merged(old, new)
             if new in fresh or (new.const and not new.name and new not in uses):
@@ -253,7 +289,7 @@ class Sweep:
         origin = tuple([node.origin for node in removed]) if len(removed) > 1 else root.origin
         for node in added:
             node.origin = origin if node.origin is root.origin else (node.origin, origin)
-            node.note = node.note or root.note
+            node.note, node.role = node.note or root.note, node.role or root.role
         self._pending.extend(reversed(added))
         return removed, tuple(added)
 
@@ -285,6 +321,7 @@ def _merged(old: Value, new: Value) -> Any:
 
 
 def _says_more(new: Value | None, old: Value | None) -> bool:
+    """Whether `new` is a constant where `old` was not, or has a better known shape."""
     if new is old or new is None or old is None:
         return False
     if new.const and not old.const:

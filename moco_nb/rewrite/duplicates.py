@@ -1,4 +1,4 @@
-"""Common subexpressions, in any dialect."""
+"""Common subexpression elimination, in any dialect."""
 
 from __future__ import annotations
 
@@ -6,14 +6,8 @@ from collections.abc import Callable, Hashable
 
 from moco_nb.ir import Graph, Op, Value
 from moco_nb.rewrite.driver import Match, Replacement, Sweep
-from moco_nb.rewrite.history import Log
+from moco_nb.rewrite.log import Log
 from moco_nb.rewrite.passes import GraphPass
-
-
-def _operand_key(value: Value | None) -> Hashable:
-    if value and value.const and value.const.size <= 64 and value.dtype != "string":
-        return value.type, value.array.tobytes()
-    return value
 
 
 def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
@@ -22,12 +16,17 @@ def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
     def run(graph: Graph, log: Log) -> Graph:
         seen: dict[Hashable, tuple[Value, ...]] = {}
 
+        def operand_key(value: Value | None) -> Hashable:
+            if value and value.const:
+                return log.weights.pool.key(value.const), value.type.quantization
+            return value
+
         def duplicate(m: Match) -> Replacement:
             node = m.node
             if node.regions:
                 return None
             stored = [(value.type.dtype, value.type.quantization) for value in node.outputs]
-            key = m.graph, node.op, *map(_operand_key, node.inputs), *node.attrs.items(), *stored
+            key = m.graph, node.op, *map(operand_key, node.inputs), *node.attrs.items(), *stored
             first = seen.setdefault(key, node.outputs)
             return None if first is node.outputs or not any(map(m.uses, first)) else first
 

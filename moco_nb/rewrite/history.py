@@ -1,123 +1,170 @@
-"""What each pass did, kept so that a conversion can be stepped through."""
+"""Runs passes, and keeps what each did so that a conversion can be stepped through."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from moco_nb.errors import InvalidModel, UsageError, suggestion
-from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir import Graph, Value
 from moco_nb.ir.verifier import verify_graph
+from moco_nb.rewrite.log import Decision, Log, Rewrite
+from moco_nb.rewrite.passes import Pass
+from moco_nb.rewrite.weights import Weights
 
-if TYPE_CHECKING:
-    from moco_nb.rewrite.passes import Pass
-
-_MOST_ROUNDS = 8
-
-
-class Rewrite(NamedTuple):
-    rule: str
-    removed: tuple[Node, ...]
-    added: tuple[Node, ...]
-    replaced: tuple[tuple[Value, Value], ...] = ()
-    """Each old value with the one that now stands for it."""
-
-
-class Decision(NamedTuple):
-    """What a step chose for a node without rewriting it, or why a rule left the node alone."""
-
-    rule: str
-    node: Node
-    text: str
-    is_declined: bool = False
-
-
-class Log:
-    """Collects one pass's rewrites, and its notes on changes that the target forced."""
-
-    def __init__(self, limit: int | None = None) -> None:
-        self.rewrites: list[Rewrite] = []
-        self.decisions: list[Decision] = []
-        self.notes: list[str] = []
-        self._limit = limit
-
-    @property
-    def is_full(self) -> bool:
-        """Whether a pass that is being replayed should stop here."""
-        return len(self.rewrites) == self._limit
+_MOST_ROUNDS = 16
 
 
 class PassRecord(NamedTuple):
+    """One run of a pass on one signature."""
+
     pass_: Pass
     stage: str
     before: Graph
     after: Graph
-    rewrites: Sequence[Rewrite]
+    log: Log
     seconds: float
-    decisions: Sequence[Decision] = ()
 
     @property
     def name(self) -> str:
+        """The pass's name."""
         return self.pass_.name
 
+    @property
+    def rewrites(self) -> Sequence[Rewrite]:
+        """The changes that the pass made, in order."""
+        return self.log.rewrites
+
+    @property
+    def decisions(self) -> Sequence[Decision]:
+        """All that this run decided. `History.decisions` leaves out what no longer holds."""
+        return self.log.decisions
+
     def graph_after(self, count: int) -> Graph:
-        """The graph once the first `count` rewrites are made."""
+        """The graph once the first `count` rewrites are made, found by replaying the pass."""
         if count >= len(self.rewrites):
             return self.after
-        return self.pass_.run(self.before, Log(count)) if count else self.before
+        replay = Log(count, self.log.weights, self.log.signatures)
+        return self.pass_.run(self.before, replay) if count else self.before
 
 
 class History:
-    """Runs passes on a graph and records them."""
+    """Runs passes on one signature and records them. `skip` names the passes to leave out."""
 
     def __init__(self, graph: Graph, skip: Collection[str] = ()) -> None:
         self.graph = graph
         self.stages = {"imported": graph}
         self.records: list[PassRecord] = []
+        """The first run of each pass, and each later run that changed the graph."""
         self.notes: list[str] = []
-        self._skip = skip
-        self._last_results: dict[str, Graph] = {}
+        self.weights = Weights()
+        self._skip, self._skipped = skip, set[str]()
+        self._latest: dict[Pass, tuple[PassRecord, int]] = {}
+        """The latest run of each pass, with the number of records before it."""
         self._checks = bool(os.environ.get("MOCO_NB_CHECK_PASSES"))
 
     def run(self, stage: str, passes: Iterable[Pass]) -> None:
-        for pass_ in passes:
-            self._run(stage, pass_)
-        self.stages[stage] = self.graph
+        """Runs each pass once, and keeps the result as the graph of `stage`."""
+        run_together([self], stage, passes)
 
-    def settle(self, stage: str, passes: Sequence[Pass]) -> None:
-        """Runs the passes in turn until none changes anything."""
-        for _ in range(_MOST_ROUNDS):
-            for pass_ in passes:
-                self._run(stage, pass_)
-        self.stages[stage] = self.graph
+    def rewind(self, count: int) -> None:
+        """Forgets all but the first `count` records, and goes back to the graph after those."""
+        self.graph, forgotten = self.records[count].before, self.records[count:]
+        del self.records[count:]
+        self._latest = {pass_: run for pass_, run in self._latest.items() if run[1] < count}
+        stale = {note for record in forgotten for note in record.log.notes}
+        self.notes = [note for note in self.notes if note not in stale]
+
+    def decisions(self) -> Iterator[tuple[PassRecord, Decision]]:
+        """What the passes chose, and the reasons for declining that still hold at the end."""
+        for record in self.records:
+            yield from ((record, each) for each in record.decisions if not each.is_declined)
+        for record, position in self._latest.values():
+            if declined := [each for each in record.decisions if each.is_declined]:
+                later = (rewrite for each in self.records[position:] for rewrite in each.rewrites)
+                yield from ((record, each) for each in _still_declined(declined, later))
 
     @staticmethod
     def check_skipped_names(histories: Sequence[History]) -> None:
         """Raises UsageError for a name to skip that no pass of any signature has."""
-        known = [name for history in histories for name in history._last_results]
         for name in histories[0]._skip:
-            if name not in known:
+            if not any(name in history._skipped for history in histories):
+                known = [pass_.name for history in histories for pass_ in history._latest]
                 raise UsageError(f"No pass is named {name!r}.{suggestion(name, known)}")
 
-    def _run(self, stage: str, pass_: Pass) -> None:
-        """A pass that has run before is recorded again only if it changes something."""
-        last_result = self._last_results.get(pass_.name)
-        if pass_.name in self._skip or last_result is self.graph:
-            self._last_results[pass_.name] = self.graph
-            return
-        before, log, start = self.graph, Log(), time.perf_counter()
+    def _run(self, stage: str, pass_: Pass, signatures: Sequence[Graph]) -> bool:
+        """Runs a pass unless the graph is its own last result. Says whether the graph changed."""
+        before, latest = self.graph, self._latest.get(pass_)
+        if pass_.name in self._skip:
+            self._skipped.add(pass_.name)
+            return False
+        if latest and latest[0].after is before:
+            return False
+        log, start = Log(None, self.weights, signatures), time.perf_counter()
         self.graph = pass_.run(before, log)
-        seconds = time.perf_counter() - start
+        record = PassRecord(pass_, stage, before, self.graph, log, time.perf_counter() - start)
+        self._latest[pass_] = record, len(self.records)
         self.notes += [note for note in dict.fromkeys(log.notes) if note not in self.notes]
-        self._last_results[pass_.name] = self.graph
-        if last_result is None or self.graph is not before:
-            self.records.append(
-                PassRecord(pass_, stage, before, self.graph, log.rewrites, seconds, log.decisions)
-            )
+        if not latest or self.graph is not before:
+            self.records.append(record)
         if self._checks and self.graph is not before:
             try:
                 verify_graph(self.graph)
             except InvalidModel as error:
                 raise AssertionError(f"{pass_.name} broke the graph: {error}") from error
+        return self.graph is not before
+
+
+def run_together(histories: Sequence[History], stage: str, passes: Iterable[Pass]) -> list[Pass]:
+    """Runs each pass on all signatures before the next, so that rules see what they share.
+
+    Gives the passes that changed a graph.
+    """
+    changing = []
+    for pass_ in passes:
+        signatures = [history.graph for history in histories]
+        if sum(history._run(stage, pass_, signatures) for history in histories):
+            changing.append(pass_)
+    for history in histories:
+        history.stages[stage] = history.graph
+    return changing
+
+
+def settle(histories: Sequence[History], stage: str, passes: Sequence[Pass]) -> None:
+    """Repeats the passes until none changes anything, or leaves a note that names those that do."""
+    for _ in range(_MOST_ROUNDS):
+        before = [history.graph for history in histories]
+        if not (changing := run_together(histories, stage, passes)):
+            return
+    names = ", ".join(pass_.name for pass_ in changing)
+    note = f"The passes did not settle in {_MOST_ROUNDS} rounds. Still changing the graph: {names}."
+    for history, graph in zip(histories, before):
+        if history.graph is not graph and note not in history.notes:
+            history.notes.append(note)
+
+
+def _still_declined(declined: Sequence[Decision], later: Iterable[Rewrite]) -> list[Decision]:
+    """Leaves out the reasons about nodes that were later dropped, or fused after all.
+
+    A rule fuses a node with the producers of its inputs. So both sides are followed through the
+    rewrites, and a reason is stale once a single rewrite has removed some of each.
+    """
+    own, earlier = defaultdict[Value, set[int]](set), defaultdict[Value, set[int]](set)
+    for index, decision in enumerate(declined):
+        for side, values in (own, decision.node.outputs), (earlier, decision.node.inputs):
+            for value in values:
+                side[value].add(index)
+    stale: set[int] = set()
+    for rewrite in later:
+        if not rewrite.replaced:
+            continue  # A pass on the whole graph does not say which node became which.
+        gone = [value for node in rewrite.removed for value in node.outputs]
+        nodes, producers = ({i for v in gone for i in side.get(v, ())} for side in (own, earlier))
+        stale |= nodes & producers if rewrite.added else nodes
+        for value in (value for node in rewrite.added for value in node.outputs):
+            own[value] |= nodes
+            earlier[value] |= producers - nodes
+    return [decision for index, decision in enumerate(declined) if index not in stale]

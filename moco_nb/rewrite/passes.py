@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Op
 from moco_nb.rewrite.driver import Match, Replacement, Rule, Sweep
-from moco_nb.rewrite.history import Log, Rewrite
+from moco_nb.rewrite.log import Log, Rewrite
 
 
 class Pass(Protocol):
+    """A step of a conversion. Its name is for users; several passes may have the same one."""
+
     name: str
     description: str
 
@@ -27,13 +28,6 @@ class RulePass:
         self.name, self.description = name, description
         self.rules: dict[Op, list[Rule]] = {}
         self._rules_for_any_op: list[Rule] = []
-        self._stored_as: str | None = None
-
-    def for_weights_stored_as(self, dtype: str | None) -> RulePass:
-        """The same pass, whose rules find this dtype in `Match.stored_as`."""
-        other = copy.copy(self)
-        other._stored_as = dtype
-        return other
 
     def rule(self, *roots: Op) -> Callable[[Rule], Rule]:
         """Adds the decorated rule, for these ops or for all. Earlier rules are tried first."""
@@ -49,12 +43,14 @@ class RulePass:
         return register
 
     def rules_for(self, op: Op) -> Sequence[Rule]:
+        """The rules to try at a node of this op, in order."""
         return self.rules.get(op, self._rules_for_any_op)
 
     def run(self, graph: Graph, log: Log) -> Graph:
+        """Makes one sweep over the graph."""
         if not self._rules_for_any_op and self.rules.keys().isdisjoint(graph.ops):
             return graph
-        return Sweep(graph, self.rules_for, log, stored_as=self._stored_as).run()
+        return Sweep(graph, self.rules_for, log).run()
 
 
 class Legalizer(RulePass):
@@ -70,14 +66,17 @@ class Legalizer(RulePass):
         self.dialect = dialect
 
     def rules_for(self, op: Op) -> Sequence[Rule]:
+        """The rules to try at a node of this op. For Canonical ops, `decompose` comes last."""
         return [*super().rules_for(op), decompose] if op.is_canonical else self.rules.get(op, ())
 
     def run(self, graph: Graph, log: Log) -> Graph:
+        """Makes one sweep, and gives a graph in the target's dialect."""
         legal = Sweep(graph, self.rules_for, log, records_refusals=True).run()
         return legal.replace(dialect=self.dialect)
 
 
 def decompose(m: Match) -> Replacement:
+    """The rule that replaces a composite op with its parts."""
     if m.node.op.decompose is None:
         raise Unsupported("the target has no kernel for it with these types and attributes")
     result: Replacement = m.node.op.decompose(m.b, *m.inputs, **m.attrs)
@@ -91,6 +90,7 @@ class GraphPass:
         self.name, self.description, self._run = name, description, run
 
     def run(self, graph: Graph, log: Log) -> Graph:
+        """Calls the function."""
         after = self._run(graph, log)
         if after is not graph and not log.rewrites:
             old, new = set(graph.nodes), set(after.nodes)
