@@ -15,7 +15,8 @@ from moco_nb.options import Options, checked_options
 from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
-from moco_nb.targets import exporter
+from moco_nb.targets import profile_for
+from moco_nb.targets.profile import Format
 from moco_nb.targets.tuning import tune_for_layout
 
 
@@ -91,20 +92,20 @@ def run_stages(source: Any, to: str, **keywords: Any) -> Outcome:
         raise UsageError(f"{name}= is not a keyword.{suggestion(name, list(KEYWORDS))}")
     given = {name: keywords.pop(name) for name in Options._fields if name in keywords}
     asked = checked_options(Options(to, **given))
-    model = _model_for(load(source, **keywords), asked.to)
+    model = _model_for(load(source, **keywords), profile_for(asked).format)
     histories = {key: History(graph, asked.skip_passes) for key, graph in model.signatures.items()}
     return Outcome(histories, asked, _compile(histories, asked))
 
 
-def _model_for(loaded: Graph | Model, to: str) -> Model:
+def _model_for(loaded: Graph | Model, file_format: Format) -> Model:
     """The signatures to convert. Those that merely came with a graph may be left out."""
-    has_signatures = exporter(to).KEEPS_SIGNATURES
+    has_signatures = file_format.has_signatures
     if isinstance(loaded, Graph):
         return Model.of(loaded if has_signatures else loaded.with_provenance(companions=()))
     if len(loaded.signatures) > 1 and not has_signatures:
         raise UsageError(
-            f"A file for to={to!r} holds one signature, not {list(loaded.signatures)}. Convert "
-            "each by itself, with signature= (--signature)."
+            f"A file for to={file_format.name!r} holds one signature, not "
+            f"{list(loaded.signatures)}. Convert each by itself, with signature= (--signature)."
         )
     return loaded
 
@@ -113,25 +114,26 @@ def _compile(histories: dict[str, History], asked: Options) -> list[Blocker]:
     """Takes all signatures through each stage together, since they may share weights."""
     # Only `optimise` is to know of "float32", so that it changes no model without float64.
     options = asked._replace(quantize=None) if asked.quantize == "float32" else asked
-    target = exporter(options.to)
+    profile = profile_for(options)
+    dialects = tuple([dialect.name for dialect in profile.format.dialects])
     for history in histories.values():
         history.notes += history.graph.provenance.notes
-        history.run("canonical", target.before_lowering(options))
-    optimise(list(histories.values()), asked, target.CHANNELS_LAST, [tune_for_layout])
+        history.run("canonical", profile.format.passes_before_lowering(profile, options))
+    optimise(list(histories.values()), asked, profile.channels_last, [tune_for_layout])
     if options.asks_for_quantization:
         from moco_nb.quantize import quantize
 
         # Only calibration has to run the ops; otherwise the target's own may stay.
-        runnable = ("canonical", *(target.DIALECTS if options.calibration is None else ()))
+        runnable = ("canonical", *(dialects if options.calibration is None else ()))
         if blockers := _blockers(histories, runnable):
             return blockers
         with collector.as_usual():  # The samples may come from the user's generator.
             quantize(histories, options)
     for history in histories.values():
-        history.run(options.to, target.passes(options))
+        history.run(options.to, profile.format.passes(profile, options))
         history.notes += state_notes(history.graph)
     History.check_skipped_names(list(histories.values()))
-    return _blockers(histories, target.DIALECTS)
+    return _blockers(histories, dialects)
 
 
 def _blockers(histories: dict[str, History], dialects: tuple[str, ...]) -> list[Blocker]:

@@ -6,6 +6,7 @@ import operator
 
 import numpy as np
 
+from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import UsageError
 from moco_nb.ir import Graph
 from moco_nb.ir.names import UniqueNames
@@ -14,19 +15,10 @@ from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.onnx import OPSETS, OnnxLegalizer
 from moco_nb.targets.onnx.unsigned import unsigned_activations, unsigned_weights
 from moco_nb.targets.onnx.writer import export
-
-__all__ = ["export"]
-
-CHANNELS_LAST = False
-DIALECTS = ("onnx",)
-KEEPS_SIGNATURES = False
+from moco_nb.targets.profile import Format, Profile
 
 
-def before_lowering(options: Options) -> list[Pass]:
-    return []
-
-
-def passes(options: Options) -> list[Pass]:
+def _passes(profile: Profile, options: Options) -> list[Pass]:
     opset = options.opset
     if opset is not None and (not isinstance(opset, int | np.integer) or opset not in OPSETS):
         raise UsageError(f"opset={opset!r} is not a number from {OPSETS[0]} to {OPSETS[-1]}.")
@@ -52,3 +44,8 @@ def _name_outputs(graph: Graph, log: Log) -> Graph:
             log.notes.append(f"The output {name!r} is {renamed[name]!r}, as an input has its name.")
     names = [renamed.get(name, name) for name in graph.output_names]
     return graph.replace(output_names=names) if renamed else graph
+
+
+ONNX = Format(
+    "onnx", (onnx,), has_signatures=False, has_quantized_tensors=False, passes=_passes, write=export
+)

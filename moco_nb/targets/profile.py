@@ -1,0 +1,134 @@
+"""A profile: all that the converter knows about one runtime, as data."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from moco_nb.formats.files import Files
+from moco_nb.ir import Dialect, Model
+from moco_nb.options import Options
+from moco_nb.rewrite import Match, Pass
+
+if TYPE_CHECKING:
+    from moco_nb.targets.tflite.quantized.kernels import Kernels as IntegerKernels
+
+ANY_RANK = sys.maxsize
+
+
+class Format(NamedTuple):
+    """A file format, with the code that takes a Canonical graph to it."""
+
+    name: str
+    dialects: tuple[Dialect, ...]
+    """The dialects whose ops the file can hold. Rules write the first, unless they name another."""
+    has_signatures: bool
+    """Whether one file can hold several signatures."""
+    has_quantized_tensors: bool
+    """Whether a tensor's type holds its scale, so that kernels read its integers as reals."""
+    passes: Callable[[Profile, Options], Sequence[Pass]]
+    """The passes from Canonical to the dialects. A node left outside them blocks the conversion."""
+    write: Callable[[Model, str], Files]
+    """Lays out a model under a file name. Weights are evaluated only as the chunks are written."""
+    passes_before_lowering: Callable[[Profile, Options], Sequence[Pass]] = lambda *_: ()
+    """Passes on the imported graph, which may keep nodes that are the format's own already."""
+
+
+class Constraint(NamedTuple):
+    """Something that a kernel demands of a Canonical node, other than a dtype or a rank."""
+
+    demand: str
+    """Completes the sentence "The kernel needs ..."."""
+    is_met: Callable[[Match], bool]
+
+
+class Kernel(NamedTuple):
+    """What a runtime's implementation of one operator takes."""
+
+    dtypes: frozenset[str]
+    """The dtypes of data that it computes exactly. Quantised data is in `Profile.integer`."""
+    max_rank: int = ANY_RANK
+    max_broadcast_rank: int = ANY_RANK
+    """The highest rank at which its operands may differ in shape."""
+    constraints: tuple[Constraint, ...] = ()
+    fallback_dtypes: frozenset[str] = frozenset()
+    """Dtypes that it lacks, but that are written all the same where no cast leads to `dtypes`."""
+
+
+NO_KERNEL = Kernel(frozenset())
+
+
+class Workaround(NamedTuple):
+    """A fault of a runtime that the converter steers around."""
+
+    seen_in: str
+    """The runtime and version that has the fault. Other versions have not been tried."""
+    fault: str
+
+
+class Profile(NamedTuple):
+    """What one runtime can run, what it runs fast, and what it gets wrong."""
+
+    runtime: str
+    version: str
+    """The version that the profile describes."""
+    format: Format
+    channels_last: bool
+    """The layout that its convolutions and pools take."""
+    kernels: Mapping[str, Kernel]
+    """By the format's name for each operator."""
+    integer: IntegerKernels
+    """Its kernels for quantised data and weights, with their constraints on scales."""
+    fast_forms: Mapping[str, str]
+    """The optional rewrites that pay in this runtime, by name, each with the reason."""
+    workarounds: Mapping[str, Workaround]
+    """The rewrites that this runtime needs to be right, by name."""
+    has_every_operator: bool = False
+    """Whether it is the format's reference runtime, which runs all that a source file can hold."""
+    has_fallback: bool = False
+    """Whether an operator that it cannot run is written with a note, rather than refused."""
+    opset: int | None = None
+    """The ONNX opset that the kernels belong to, once one has been chosen."""
+
+    def has_kernel(self, operator: str, dtype: str) -> bool:
+        """Whether the runtime runs this operator on plain data of this dtype."""
+        return dtype in self.kernels.get(operator, NO_KERNEL).dtypes
+
+    def wants(self, rewrite: str) -> bool:
+        """Whether the profile lists a fast form or a workaround of this name."""
+        return rewrite in self.fast_forms or rewrite in self.workarounds
+
+    def restricted(
+        self,
+        runtime: str,
+        version: str,
+        *,
+        without_operators: Collection[str] = (),
+        without_dtypes: Collection[str] = (),
+        max_rank: int = ANY_RANK,
+    ) -> Profile:
+        """The profile of a runtime that reads the same files, but has only some of the kernels."""
+        kernels = {
+            operator: kernel._replace(
+                dtypes=kernel.dtypes.difference(without_dtypes),
+                max_rank=min(kernel.max_rank, max_rank),
+            )
+            for operator, kernel in self.kernels.items()
+            if operator not in without_operators
+        }
+        return self._replace(
+            runtime=runtime, version=version, kernels=kernels, has_every_operator=False
+        )
+
+
+def kernel_table(rows: Mapping[str, Kernel]) -> dict[str, Kernel]:
+    """Expands rows whose keys each list several operators, apart by spaces."""
+    return {
+        operator: kernel for operators, kernel in rows.items() for operator in operators.split()
+    }
+
+
+def workarounds(seen_in: str, **faults: str) -> dict[str, Workaround]:
+    """Workarounds by name, for faults that were all seen in one version of one runtime."""
+    return {name: Workaround(seen_in, fault) for name, fault in faults.items()}

@@ -1,0 +1,82 @@
+"""The CPU execution provider of onnxruntime."""
+
+from __future__ import annotations
+
+from moco_nb.targets.onnx.format import ONNX
+from moco_nb.targets.profile import Kernel, Profile, kernel_table, workarounds
+from moco_nb.targets.tflite.quantized.kernels import Kernels
+
+_SINGLE = frozenset({"float16", "float32"})
+"""Where it has only a float32 kernel, onnxruntime widens float16 by itself."""
+_REAL = _SINGLE | {"float64"}
+_COMMON = _REAL | {"int32", "int64"}
+_BYTES = frozenset({"int8", "uint8"})
+_WIDE = _COMMON | {"uint32", "uint64"}
+_NUMBERS = _WIDE | _BYTES | {"int16", "uint16"}
+_ANY = _NUMBERS | {"bool", "string", "bfloat16"}
+
+_KERNELS = {
+    # Arithmetic and logic
+    "Add Sub Mul Div Mod Abs Sign Less LessOrEqual Greater GreaterOrEqual": Kernel(_NUMBERS),
+    "Equal": Kernel(_NUMBERS | {"bool", "string"}),
+    "Max Min Clip": Kernel(_WIDE | _BYTES),
+    "Neg": Kernel(_COMMON | {"int8", "int16"}),
+    "Pow": Kernel(_COMMON),
+    "Where": Kernel(_COMMON | {"uint8", "string"}),
+    "And Or Not Xor": Kernel(frozenset({"bool"})),
+    "BitwiseAnd BitwiseOr BitwiseXor": Kernel(_NUMBERS - _REAL),
+    "BitShift": Kernel(frozenset({"uint8", "uint32", "uint64"})),
+    "Exp Log Sqrt Sin Cos Floor Ceil Round Sum": Kernel(_REAL),
+    "Erf Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh": Kernel(_SINGLE),
+    "IsNaN IsInf": Kernel(_REAL - {"float16"}),
+    # Layers
+    "Relu Tanh Sigmoid Softmax LogSoftmax": Kernel(_REAL),
+    "LeakyRelu PRelu Elu Softplus HardSigmoid HardSwish Gelu": Kernel(_SINGLE),
+    "Conv ConvTranspose Gemm LSTM GRU NonMaxSuppression": Kernel(_SINGLE),
+    "BatchNormalization InstanceNormalization LayerNormalization LRN": Kernel(_SINGLE),
+    "MatMul": Kernel(_WIDE),
+    "MaxPool": Kernel(_REAL | _BYTES, max_rank=5),
+    "AveragePool Resize": Kernel(_SINGLE, max_rank=5),
+    "GlobalAveragePool GlobalMaxPool DepthToSpace SpaceToDepth": Kernel(_SINGLE),
+    # Reductions and searches
+    "ReduceSum ReduceProd ReduceMean CumSum": Kernel(_COMMON),
+    "ReduceMax ReduceMin ArgMax ArgMin TopK": Kernel(_COMMON | _BYTES),
+    # Data movement
+    "Reshape Squeeze Unsqueeze Transpose Concat Split Slice Expand Shape": Kernel(_ANY),
+    "Gather GatherND GatherElements NonZero Cast BitCast If Loop": Kernel(_ANY),
+    "Pad": Kernel(_WIDE | _BYTES | {"bool"}),
+    "Tile": Kernel(_ANY - {"bfloat16"}),
+    "ScatterND": Kernel(_ANY - {"bfloat16", "float16"}),
+    "Range": Kernel(_COMMON - {"float16"}),
+    # The float side of quantisation
+    "QuantizeLinear": Kernel(_SINGLE),
+    "DequantizeLinear": Kernel(_BYTES | {"int4", "uint4", "int16", "uint16", "int32"}),
+}
+
+PROFILE = Profile(
+    "onnxruntime",
+    "1.32.0",
+    ONNX,
+    channels_last=False,
+    has_every_operator=True,
+    kernels=kernel_table(_KERNELS),
+    integer=Kernels({}, (), ()),
+    fast_forms={
+        "explicit_padding": "Its convolutions pad by any amounts at no cost.",
+        "zeros_around_rectified_input": "Its pools pad by any amounts at no cost.",
+        "batch_normalization": "It stays in the blocked layout, which a Mul and an Add leave.",
+        "global_pool": "It stays in the blocked layout, which a reduction leaves.",
+        "hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
+        "scaled_hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
+        "pick_one": "A Gather is one kernel, where a Slice and a Squeeze are two.",
+    },
+    workarounds=workarounds(
+        "onnxruntime 1.32.0",
+        scale_kept_from_weights="It folds a Mul into a Conv even if the weights cannot hold it.",
+        softplus_of_float16="It expands float16 Softplus to log(exp(x) + 1), which overflows.",
+        empty_result_as_constant="It drops an Expand from a size of 1 to 0.",
+        count_float_range="Its Range counts in float64 and adds up the steps.",
+        remainder_by_division="Its Mod with fmod=1 rounds int64 through a double.",
+        resize_after_transpose="It moves a Transpose past a linear Resize, which then fails.",
+    ),
+)
