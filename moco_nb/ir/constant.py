@@ -109,7 +109,7 @@ class Constant:
     def reshaped(self, shape: tuple[int, ...]) -> Constant:
         """The same elements in another shape, with nothing copied yet."""
         source = self._undo(np.reshape)[0]
-        if shape == source.shape:
+        if shape == source.shape and type(source) is Constant:  # A subclass says how it is stored.
             return source
         if not source.steps:
             with suppress(ValueError):

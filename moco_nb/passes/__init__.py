@@ -62,7 +62,9 @@ def optimise(
     run_together(histories, "canonical", [canonicalize])
     run_together(histories, "simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
     settle(histories, "simplified", simplifications)
-    for passes in layout_passes(channels_last, options.io_layout), [*tuning, move_pointwise]:
+    if all(each.name != "move_pointwise" for each in tuning):
+        tuning = [*tuning, move_pointwise(not channels_last)]
+    for passes in layout_passes(channels_last, options.io_layout), tuning:
         run_together(histories, "laid out", passes)
         settle(histories, "laid out", simplifications)
     for history in histories:

@@ -14,10 +14,29 @@ from moco_nb.passes.layers import channel_axis
 from moco_nb.passes.matching import is_float
 from moco_nb.rewrite import Match, Replacement, RulePass
 
-move_pointwise = RulePass(
-    "move_pointwise", "Moves 1 x 1 convolutions to where there are fewer pixels or channels."
-)
 _DEEPEST = 6
+
+
+def move_pointwise(pads_explicitly: bool) -> RulePass:
+    """The pass for a target. `pads_explicitly` says that its convolutions take any padding."""
+    description = "Moves 1 x 1 convolutions to where there are fewer pixels or channels."
+    rules = RulePass("move_pointwise", description)
+    rules.rule(ops.AvgPool)(after_shrinking_average)
+    rules.rule(ops.Conv)(before_smoothing_average)
+    rules.rule(ops.Add)(sum_of_projections)
+
+    @rules.rule(ops.Conv)
+    def skip_unread_pixels(m: Match) -> Replacement:
+        """Where only strided 1 x 1 convolutions read a tensor, the layers before can stride."""
+        x, strides = m.inputs[0], m.attrs["strides"]
+        if math.prod(strides) == 1:
+            return None
+        if not 0 < m.graph.use_counts[x] == m.cached(_pointwise_readers, m.graph)[x, strides]:
+            return None
+        subsampled = _subsampled(m, m.producer(x), pads_explicitly)
+        return subsampled and m.redo(subsampled, strides=(1,) * len(strides))
+
+    return rules
 
 
 def _is_pointwise(node: Node | None, strides: Sequence[int] | None = None) -> bool:
@@ -29,7 +48,6 @@ def _is_pointwise(node: Node | None, strides: Sequence[int] | None = None) -> bo
     return is_plain and geometry == (ones, strides or ones)
 
 
-@move_pointwise.rule(ops.AvgPool)
 def after_shrinking_average(m: Match) -> Replacement:
     """Averaging over space commutes with mixing channels."""
     conv = m.sole_producer(0)
@@ -38,8 +56,8 @@ def after_shrinking_average(m: Match) -> Replacement:
     return m.b.redo(conv, m.redo(conv.inputs[0]))
 
 
-@move_pointwise.rule(ops.Conv)
 def before_smoothing_average(m: Match) -> Replacement:
+    """A convolution that at least halves the channels goes first, so there is less to average."""
     pool = m.sole_producer(0, ops.AvgPool)
     if not pool or not _is_pointwise(m.node) or math.prod(pool.attrs["strides"]) != 1:
         return None
@@ -51,64 +69,51 @@ def before_smoothing_average(m: Match) -> Replacement:
     return m.b.redo(pool, m.redo(pool.inputs[0]))
 
 
-@move_pointwise.rule(ops.Conv)
-def skip_unread_pixels(m: Match) -> Replacement:
-    """Where only strided 1 x 1 convolutions read a tensor, the layers before them can stride."""
-    x, strides = m.inputs[0], m.attrs["strides"]
-    if math.prod(strides) == 1 or not 0 < m.graph.use_counts[x] == _readers(m.graph)[x, strides]:
-        return None
-    thinned = _thinned(m, m.producer(x), 0)
-    return thinned and m.redo(thinned, strides=(1,) * len(strides))
+def _pointwise_readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:
+    """How many 1 x 1 convolutions read each tensor at each stride."""
+    convs = [node for node in graph.nodes if _is_pointwise(node, node.attrs.get("strides"))]
+    return Counter((conv.inputs[0], conv.attrs["strides"]) for conv in convs)
 
 
-def _readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:
-    """How many 1 x 1 convolutions read each tensor at each stride, counted once for a graph."""
-    if _readers not in graph.findings:
-        convs = [node for node in graph.nodes if _is_pointwise(node, node.attrs.get("strides"))]
-        graph.findings[_readers] = Counter((n.inputs[0], n.attrs["strides"]) for n in convs)
-    return graph.findings[_readers]  # type: ignore[no-any-return]
-
-
-def _thinned(m: Match, node: Node | None, depth: int) -> Value | None:
+def _subsampled(m: Match, node: Node | None, pads_explicitly: bool, depth: int = 0) -> Value | None:
     """The pixels of a node's output that the matched strides keep, if that saves a convolution."""
     strides, channels_last = m.attrs["strides"], m.attrs["channels_last"]
 
     def earlier(value: Value) -> Value | None:
         is_private = m.graph.use_counts[value] == 1 and depth < _DEEPEST
-        return _thinned(m, m.producer(value), depth + 1) if is_private else None
+        return _subsampled(m, m.producer(value), pads_explicitly, depth + 1) if is_private else None
 
     if node is None or not all(is_float(value) for value in node.inputs if value):
         return None
     if node.op is ops.Conv and math.prod(node.attrs["strides"]) == 1:
         if _is_pointwise(node) and (x := earlier(node.inputs[0])):
             return m.b.redo(node, x)
-        return _strided(m, node)
+        return _strided(m, node, pads_explicitly)
     if node.op.axis_map is not EACH_ELEMENT:
         return None
     images = [value for value in node.inputs if not value.const or value.const.size > 1]
     if any(value.const or value.shape != node.output.shape for value in images):
         return None
-    thinned = {value: earlier(value) for value in images}
-    if not any(thinned.values()):
+    subsampled = {value: earlier(value) for value in images}
+    if not any(subsampled.values()):
         return None
     picking = {"strides": strides, "channels_last": channels_last}
     parts = {
-        v: made or m.b.max_pool(v, (1,) * len(strides), **picking) for v, made in thinned.items()
+        v: made or m.b.max_pool(v, (1,) * len(strides), **picking) for v, made in subsampled.items()
     }
     return m.b.redo(node, *[parts.get(value, value) for value in node.inputs])
 
 
-def _strided(m: Match, conv: Node) -> Value | None:
-    """Not where a channels-last target would then need an op of its own for the padding."""
+def _strided(m: Match, conv: Node, pads_explicitly: bool) -> Value | None:
+    """The convolution with the matched strides, unless its padding would then need an op."""
     channels_last, strides = conv.attrs["channels_last"], m.attrs["strides"]
     window = Window(kernel_of(conv.inputs[1], channels_last), strides, conv.attrs["dilations"])
     same = window.same_pads(split_shape(conv.inputs[0].shape, channels_last)[1])
-    if max(window.dilations) > 1 or (channels_last and conv.attrs["padding"] != same):
+    if max(window.dilations) > 1 or (not pads_explicitly and conv.attrs["padding"] != same):
         return None
     return m.b.redo(conv, strides=strides)
 
 
-@move_pointwise.rule(ops.Add)
 def sum_of_projections(m: Match) -> Replacement:
     """One convolution of both inputs, where joining them moves less data than the sum does."""
     first, second = m.sole_producer(0), m.sole_producer(1)

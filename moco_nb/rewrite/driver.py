@@ -115,7 +115,7 @@ class Sweep:
     """One pass over one graph or region. It keeps producers and use counts up to date.
 
     With `records_refusals`, a rule that raises Unsupported makes its node a blocker. Without it,
-    such a rule only declines.
+    such a rule only declines. `new_match` may be a subclass of Match that tells rules more.
     """
 
     def __init__(
@@ -124,8 +124,9 @@ class Sweep:
         rules_for: Callable[[Op], Sequence[Rule]],
         log: Log,
         records_refusals: bool = False,
+        new_match: Callable[[Sweep, Node], Match] = Match,
     ) -> None:
-        self.graph, self.log = graph, log
+        self.graph, self.log, self._new_match = graph, log, new_match
         self.analyses: dict[tuple[Any, ...], Any] = {}
         self.producers: Mapping[Value, Node] = graph.producers
         self.uses: Mapping[Value, int] = graph.use_counts
@@ -214,14 +215,13 @@ class Sweep:
         return True
 
     def _sweep_regions(self, node: Node) -> Node:
-        swept = node.map_regions(
-            lambda region: Sweep(region, self._rules_for, self.log, self._records_refusals).run()
-        )
+        settings = self._rules_for, self.log, self._records_refusals, self._new_match
+        swept = node.map_regions(lambda region: Sweep(region, *settings).run())
         return node if swept is node else self._update(node, regions=swept.regions)
 
     def _try(self, node: Node, rules: Sequence[Rule]) -> Node:
         for rule in rules:
-            match = self._match = Match(self, node)
+            match = self._match = self._new_match(self, node)
             self._rule = rule
             try:
                 result = rule(match)
