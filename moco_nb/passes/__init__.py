@@ -9,7 +9,7 @@ from moco_nb.passes.broadcasts import sink_broadcasts
 from moco_nb.passes.cleanup import canonicalize, fold_constants, merge_duplicates, remove_dead_nodes
 from moco_nb.passes.formulas import recognise_functions
 from moco_nb.passes.identities import remove_identities
-from moco_nb.passes.layers import fold_into_layers
+from moco_nb.passes.layer_fusion import fold_into_layers
 from moco_nb.passes.layout import explain_transposes, layout_passes
 from moco_nb.passes.movement import (
     merge_concats,
@@ -61,12 +61,18 @@ def optimise(
     ]
     run_together(histories, "canonical", [canonicalize])
     run_together(histories, "simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
-    settle(histories, "simplified", simplifications)
     if all(each.name != "move_pointwise" for each in tuning):
         tuning = [*tuning, move_pointwise(not channels_last)]
-    for passes in layout_passes(channels_last, options.io_layout), tuning:
-        run_together(histories, "laid out", passes)
-        settle(histories, "laid out", simplifications)
+    starts = [len(history.records) for history in histories]
+    while True:
+        settle(histories, "simplified", simplifications)
+        for passes in layout_passes(channels_last, options.io_layout), tuning:
+            run_together(histories, "laid out", passes)
+            settle(histories, "laid out", simplifications)
+        if not weights.freeze_copied(history.graph for history in histories):
+            break
+        for history, start in zip(histories, starts):
+            history.rewind(start)
     for history in histories:
         history.run("laid out", [explain_transposes])
         if has_float64(history.graph):

@@ -61,6 +61,14 @@ def is_weight(m: Match, value: Value) -> bool:
     return bool((widening.inputs[0] if widening else value).const)
 
 
+def may_replace(m: Match, old: Value, new: Value) -> bool:
+    """Whether new weights can stand for old ones without the file having to store both."""
+    if not (is_free := m.weights.may_replace(old, new)):
+        weights = f"the weights {old.name!r}" if old.name else "the weights"
+        m.fail(f"{weights} are shared, and a changed copy for this use would grow the file")
+    return is_free
+
+
 def is_close(a: float, b: float) -> bool:
     """Equal to the digits that frameworks write constants with."""
     return abs(a - b) <= 2e-6 * abs(b)

@@ -10,8 +10,8 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.elementwise import EACH_ELEMENT
 from moco_nb.canonical.windows import Window, kernel_of, split_shape
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.passes.layers import channel_axis
-from moco_nb.passes.matching import is_float
+from moco_nb.passes.layer_fusion import channel_axis
+from moco_nb.passes.matching import is_float, may_replace
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 _DEEPEST = 6
@@ -127,4 +127,7 @@ def sum_of_projections(m: Match) -> Replacement:
         return None
     if x.static_dim(axis) + y.static_dim(axis) > m.output.static_dim(axis):
         return None
-    return m.b.redo(first, m.b.concat([x, y], axis), m.b.concat(weights, axis), m.b.add(*biases))
+    joined = m.b.concat(weights, axis)
+    if not all(may_replace(m, part, joined) for part in weights):
+        return None
+    return m.b.redo(first, m.b.concat([x, y], axis), joined, m.b.add(*biases))

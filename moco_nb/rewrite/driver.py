@@ -83,6 +83,13 @@ class Match:
         assert not isinstance(value, int)
         return self.producer(value, *ops) if self.uses(value) == 1 else None
 
+    def fusable_producer(self, value: Value | int, *ops: Op) -> Node | None:
+        """Like `sole_producer`, but if other users are what is in the way, it tells `fail` so."""
+        if (node := self.producer(value, *ops)) and not self.sole_producer(value):
+            self.fail(f"the output of {node.op.name} {node.name!r} has other users")
+            return None
+        return node
+
     def canonical_producer(self, value: Value) -> Node | None:
         """Like `producer`, but gives the Canonical node that a target's own op stands for."""
         node = self._sweep.producers.get(value)

@@ -1,0 +1,251 @@
+"""Operator fusion: folds batch norms, biases and scales into convolutions and dense layers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Node, Op, Value, dims
+from moco_nb.ir.dims import fixed_sizes
+from moco_nb.passes.clusters import is_clustered
+from moco_nb.passes.matching import (
+    LAYERS,
+    RESHAPES,
+    at_hand,
+    is_finite,
+    is_float,
+    is_weight,
+    may_replace,
+    scalar,
+    with_constant,
+)
+from moco_nb.passes.movement import reshape_to
+from moco_nb.passes.scaling import weights_can_take
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+fold_into_layers = RulePass(
+    "fold_into_layers", "Folds batch norms, biases and scales into convolutions and dense layers."
+)
+_ARITHMETIC = ops.Add, ops.Sub, ops.Mul, ops.Div
+_LONGEST_SCALED_CHAIN = 6
+_OVERFLOWS = "the folded bias would overflow"
+
+
+def channel_axis(layer: Node) -> int:
+    """The axis of a layer's output that has the channels, or the units."""
+    return layer.output.rank - 1 if layer.attrs.get("channels_last", True) else 1
+
+
+def per_channel(b: Builder, const: Value, like: Value, axis: int) -> Value | None:
+    """A finite constant as a vector, if it varies along only this axis of `like`."""
+    array, channels = at_hand(const), like.shape[axis]
+    if array is None or not isinstance(channels, int) or not np.isfinite(array).all():
+        return None
+    position = axis - like.rank + array.ndim
+    if array.size != 1 and (position < 0 or not array.size == array.shape[position] == channels):
+        return None
+    vector = b.const(
+        array.reshape(-1) if array.size == channels else np.full(channels, array.flat[0])
+    )
+    vector.origin = const.origin
+    return vector
+
+
+def _scaled_weights(m: Match, layer: Node, op: Op, factor: Value, axis: int) -> Value | None:
+    """The weights multiplied or divided along an axis, if they can hold the result."""
+    weights, numbers = layer.inputs[1], factor.array.astype(np.float64)
+    if not weights.const:
+        how = "stored quantised" if is_weight(m, weights) else "computed at run time"
+        return m.fail(f"the weights of {layer.name!r} are {how}, so they cannot take a scale")
+    if op is ops.Div and not numbers.all():
+        return m.fail("a divisor is zero")
+    input_axis = 1 if layer.op is ops.Dense else channel_axis(layer)
+    factors = 1 / numbers if op is ops.Div else numbers
+    if not weights_can_take(weights, factors, axis, input_axis, m.weights.stored_as):
+        return m.fail(f"the scaled weights of {layer.name!r} would overflow or lose digits")
+    scaled = m.b.apply(op, weights, m.b.along(factor, axis, weights.rank))
+    scaled.name = weights.name
+    return scaled if may_replace(m, weights, scaled) else None
+
+
+def _with_scaled_outputs(m: Match, layer: Node, factor: Value) -> Value | None:
+    """The layer, with parameters that stand for the matched Mul or Div after it."""
+    x, _, bias = layer.inputs
+    if not _has_constant_bias(m, layer):
+        return None
+    scaled = _scaled_weights(m, layer, m.node.op, factor, 0)
+    bias = bias and m.b.apply(m.node.op, bias, factor)
+    return scaled and (m.b.redo(layer, x, scaled, bias) if is_finite(bias) else m.fail(_OVERFLOWS))
+
+
+def _has_constant_bias(m: Match, layer: Node) -> bool:
+    """Whether the bias is constant or absent. If not, the match fails with that reason."""
+    if (bias := layer.inputs[2]) and not bias.const:
+        m.fail(f"the bias of {layer.name!r} is not a plain constant")
+    return not bias or bool(bias.const)
+
+
+@fold_into_layers.rule(ops.MatMul)
+def constant_matrix(m: Match) -> Replacement:
+    """A product with a constant matrix is a dense layer."""
+    x, matrix = m.inputs
+    if m.attrs["transpose_x"] or matrix.rank != 2 or not is_float(x) or not is_weight(m, matrix):
+        return None
+    weights = matrix if m.attrs["transpose_y"] else m.b.transpose(matrix, (1, 0))
+    weights.name = matrix.name
+    return m.b.dense(x, weights)
+
+
+@fold_into_layers.rule(ops.Reshape)
+def flattened_rows(m: Match) -> Replacement:
+    """Dense takes any leading axes, so they need not be flattened and restored around it."""
+    dense = m.sole_producer(0, ops.Dense)
+    if not dense or not (flatten := m.producer(dense.inputs[0], ops.Reshape)):
+        return None
+    x = flatten.inputs[0]
+    if x.shape[-1:] != flatten.output.shape[-1:] or m.output.rank < x.rank:
+        return None
+    return reshape_to(m.b, m.b.redo(dense, x), m.output.shape)
+
+
+@fold_into_layers.rule(*_ARITHMETIC)
+def bias_or_scale(m: Match) -> Replacement:
+    """Batch norm folding: a layer's weights and bias take a per-channel scale or shift after it."""
+    if not is_float(m.output) or not (operands := with_constant(m.node)):
+        return None
+    y, const = operands
+    if not m.producer(y, *LAYERS):
+        is_scale = m.node.op is ops.Mul and const.type.size != 1 and (maker := m.producer(y))
+        return m.fail(f"it follows {maker.op.name}, which has no weights") if is_scale else None
+    if not (layer := m.fusable_producer(y)):
+        return None
+    if not (vector := per_channel(m.b, const, y, channel_axis(layer))):
+        return m.fail(f"its constant is not one finite number for each channel of {layer.name!r}")
+    if m.node.op in (ops.Mul, ops.Div):
+        return _with_scaled_outputs(m, layer, vector)
+    if not _has_constant_bias(m, layer):
+        return None
+    x, weights, bias = layer.inputs
+    vector = -vector if m.node.op is ops.Sub else vector
+    total = bias + vector if bias else vector
+    return m.b.redo(layer, x, weights, total) if is_finite(total) else m.fail(_OVERFLOWS)
+
+
+@fold_into_layers.rule(*_ARITHMETIC, ops.Relu, ops.Clip)
+def across_reshape(m: Match) -> Replacement:
+    """Moves an op to before a reshape, where it can join the layer."""
+    operands = with_constant(m.node) if len(m.inputs) == 2 else (m.inputs[0], None)
+    if not operands or not (reshape := m.sole_producer(operands[0], *RESHAPES)):
+        return None
+    if not (layer := m.sole_producer(reshape.inputs[0], *LAYERS)):
+        return None
+    y, const = layer.output, operands[1]
+    if const is None:
+        return m.b.redo(reshape, m.redo(y))
+    axis, shape = channel_axis(layer), m.output.shape
+    outer, through = dims.product(y.shape[:axis]), dims.product(y.shape[: axis + 1])
+    products = [dims.product(shape[:i]) for i in range(len(shape) + 1)]
+    if outer not in products or through not in products:
+        return None
+    channel_axes = range(products.index(outer), len(products) - 1 - products[::-1].index(through))
+    spread = m.b.at_rank(const, len(shape))
+    sizes = fixed_sizes([size if i in channel_axes else 1 for i, size in enumerate(shape)])
+    if sizes is None or any(a not in (1, b) for a, b in zip(spread.shape, sizes)) or -1 in sizes:
+        return None
+    vector = m.b.along(m.b.reshape(m.b.broadcast_to(spread, sizes), [-1]), axis, y.rank)
+    return m.b.redo(reshape, m.redo(y, vector))
+
+
+@fold_into_layers.rule(*_ARITHMETIC)
+def across_depth_to_space(m: Match) -> Replacement:
+    """Moves a per-channel scale or shift to before a pixel shuffle, where it can join the layer."""
+    operands = with_constant(m.node)
+    shuffle = m.sole_producer(operands[0], ops.DepthToSpace) if operands else None
+    if not operands or not shuffle or not m.sole_producer(shuffle.inputs[0], *LAYERS):
+        return None
+    axis = channel_axis(shuffle)
+    if not (vector := per_channel(m.b, operands[1], shuffle.output, axis)):
+        return None
+    repeated = m.b.along(m.b.tile(vector, [shuffle.attrs["block"] ** 2]), axis, 4)
+    return m.b.redo(shuffle, m.redo(shuffle.inputs[0], repeated))
+
+
+@fold_into_layers.rule(ops.Mul, ops.Div)
+def distant_scale(m: Match) -> Replacement:
+    """A scalar passes through linear ops to the layer before them, as in scaled attention."""
+    if not is_float(m.output) or not (operands := with_constant(m.node)):
+        return None
+    value, factor = operands
+    if not (number := scalar(factor)) or not np.isfinite(number):
+        return None
+    chain: list[Node] = []
+    while len(chain) < _LONGEST_SCALED_CHAIN:
+        if chain and (layer := m.fusable_producer(value, *LAYERS)):
+            if not (scaled := _with_scaled_outputs(m, layer, m.b.scalar(factor))):
+                return None
+            for node in reversed(chain):
+                scaled = m.b.redo(node, scaled)
+            return scaled
+        if not (linear := m.sole_producer(value, ops.MatMul, ops.Transpose, *RESHAPES)):
+            return None
+        if linear.op is ops.MatMul and not _is_gentle(m, number):
+            return None
+        chain.append(linear)
+        value = linear.inputs[0]
+    return None
+
+
+def _is_gentle(m: Match, number: float) -> bool:
+    """Whether the scale is mild enough to be applied before a matrix product instead of after."""
+    size = abs(1 / number if m.node.op is ops.Div else number)
+    return 2**-4 <= size <= 1 if m.output.dtype == "float16" else 2**-24 <= size <= 2**24
+
+
+def with_scaled_inputs(m: Match, x: Value, factor: Value, op: Op = ops.Mul) -> Value | None:
+    """The matched layer on `x`, with weights that stand for scaling `x` by a constant first."""
+    layer = m.node
+    weights, axis = layer.inputs[1], channel_axis(layer)
+    if layer.attrs.get("groups", 1) != 1:
+        return m.fail("a grouped convolution does not take the scale before it")
+    if not (vector := per_channel(m.b, factor, x, axis)):
+        return m.fail("the scale before it is not one finite number for each channel")
+    if weights.const and np.ptp(vector.array) and is_clustered(weights.array):
+        return m.fail("the scale before it would scatter the few values of its clustered weights")
+    scaled = _scaled_weights(m, layer, op, vector, 1 if layer.op is ops.Dense else axis)
+    return scaled and m.b.redo(layer, x, scaled)
+
+
+@fold_into_layers.rule(*LAYERS)
+def scaled_input(m: Match) -> Replacement:
+    """A layer's weights take a per-channel scale before it."""
+    scaling = m.producer(0, *_ARITHMETIC)
+    if not scaling or not is_float(m.output) or not (operands := with_constant(scaling)):
+        return None
+    if scaling.op in (ops.Add, ops.Sub):
+        return m.fail("the shift before it stays, as folding it into the bias could cancel digits")
+    return m.fusable_producer(0) and with_scaled_inputs(m, *operands, scaling.op)
+
+
+@fold_into_layers.rule(ops.Dense)
+def permuted_features(m: Match) -> Replacement:
+    """Where an image is transposed and flattened, the weights are permuted instead."""
+    flatten = m.sole_producer(0, *RESHAPES)
+    if not flatten or not (transpose := m.sole_producer(flatten.inputs[0], ops.Transpose)):
+        return None
+    x, weights, perm = transpose.inputs[0], m.inputs[1], transpose.attrs["perm"]
+    shape, features = transpose.output.shape, m.inputs[0].shape[-1]
+    first = next((i for i in range(len(shape)) if dims.product(shape[i:]) == features), None)
+    if first is None or perm[:first] != tuple(range(first)) or not is_weight(m, weights):
+        return None
+    expansion = None if weights.const else m.producer(weights)
+    if expansion and (quantization := expansion.attrs["quantization"]) and quantization.axis:
+        return m.fail("its weights have scales along their inputs, so they cannot be permuted")
+    stored = expansion.inputs[0] if expansion else weights
+    axes = range(first, len(shape))
+    spread = m.b.reshape(stored, [stored.static_dim(0), *map(transpose.output.static_dim, axes)])
+    moved = m.b.transpose(spread, [0, *(perm.index(axis) - first + 1 for axis in axes)])
+    permuted = m.b.reshape(moved, stored.static_shape)
+    permuted.name, permuted.type = stored.name, stored.type
+    if not (rows := reshape_to(m.b, x, m.inputs[0].shape)) or not may_replace(m, stored, permuted):
+        return None
+    return m.redo(rows, m.b.redo(expansion, permuted) if expansion else permuted)
