@@ -42,8 +42,8 @@ def spans(grid: Quantization, values: Iterable[float], dtype: str) -> bool:
 
 def learned_grid(fake_quant: Node) -> Quantization:
     """The int8 grid whose lowest points are those that training rounded to."""
-    (scale,), (zero_point,), _ = fake_quant.attrs["quantization"]
-    return Quantization(scale, zero_point - fake_quant.attrs["levels"][0] - 128)
+    learned = fake_quant.attrs["quantization"]
+    return Quantization(learned.scale, learned.zero_point - fake_quant.attrs["levels"][0] - 128)
 
 
 def symmetric_grid(scales: Array, axis: int | None = 0) -> Quantization:

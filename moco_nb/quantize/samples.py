@@ -16,6 +16,7 @@ from moco_nb.formats.files import checked_path
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.ir.dims import shape_text
 from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.model import no_such_signature
 from moco_nb.ir.names import bare
 from moco_nb.progress import progress
 
@@ -45,7 +46,25 @@ def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Fee
         raise UsageError(f"The {purpose} data has no samples. A generator can be used only once.")
 
 
-def calibration_feeds(data: Any, graph: Graph) -> Iterator[dict[str, Array]]:
+def by_signature(given: Any, names: Mapping[str, Iterable[str]]) -> dict[str, Any] | None:
+    """What was given under the key of each signature, or None if it is not such a dict.
+
+    `names` has each signature's tensor names, which may be the keys of a dict too.
+    """
+    if not isinstance(given, Mapping):
+        return None
+    tensors = {bare(name) for each in names.values() for name in each}
+    has_every_key = len(names) > 1 and given.keys() == names.keys()
+    if not (has_every_key or given.keys() & (names.keys() - tensors)):
+        return None
+    if unknown := [key for key in given if key not in names]:
+        raise no_such_signature(unknown[0], list(names))
+    return dict(given)
+
+
+def calibration_feeds(
+    data: Any, graph: Graph, purpose: str = "calibration"
+) -> Iterator[dict[str, Array]]:
     """The arrays of each sample by input name. Samples may leave out all of a model's state."""
     if states := graph.first_state:
         data = read_arrays(data) if isinstance(data, str | os.PathLike) else data
@@ -57,7 +76,7 @@ def calibration_feeds(data: Any, graph: Graph) -> Iterator[dict[str, Array]]:
         others = [value for value in graph.inputs if value.name not in states]
         if not _has_state(first, states, len(graph.inputs)):
             graph = graph.replace(inputs=others, nodes=[], outputs=[], output_names=[])
-    return (dict(zip(graph.input_names, feed)) for feed in feeds(data, graph))
+    return (dict(zip(graph.input_names, feed)) for feed in feeds(data, graph, purpose))
 
 
 def _has_state(sample: Any, states: Iterable[str], input_count: int) -> bool:

@@ -76,13 +76,12 @@ def test_integer_inputs_and_outputs(dtype, to, float_scores):
         examples.digits(), to, quantize=mode, calibration=CALIBRATION, io_dtype=dtype
     )
     graph = result.stages["quantized"]
-    (scale,), (zero,), _ = graph.inputs[0].type.quantization
+    x, y = (value.type.quantization for value in (*graph.inputs, *graph.outputs))
     limits = np.iinfo(dtype)
-    given = np.clip(np.rint(IMAGES / scale) + zero, limits.min, limits.max).astype(dtype)
+    given = np.clip(np.rint(IMAGES / x.scale) + x.zero_point, limits.min, limits.max).astype(dtype)
     (scores,) = RUN[to](bytes(result), [given])
     assert scores.dtype == dtype
-    (scale,), (zero,), _ = graph.outputs[0].type.quantization
-    assert np.abs((scores.astype(float) - zero) * scale - float_scores).max() < 0.05
+    assert np.abs((scores.astype(float) - y.zero_point) * y.scale - float_scores).max() < 0.05
 
 
 def test_samples_may_have_the_source_layout_or_the_new_one():

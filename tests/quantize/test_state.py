@@ -78,9 +78,9 @@ def test_the_grid_holds_a_first_value_that_calibration_never_saw():
     graph = stateful(relu_cell, -4)
     samples = [[frame, frame] for frame in FRAMES]
     result = mn.convert(graph, quantize="int8", calibration=samples, io_dtype="int8")
-    (scale,), (zero,), _ = result.graph.inputs[1].type.quantization
+    h = result.graph.inputs[1].type.quantization
     first = mn.load(bytes(result)).first_state["h"]
-    np.testing.assert_allclose((first.astype(float) - zero) * scale, -4, atol=scale)
+    np.testing.assert_allclose((first.astype(float) - h.zero_point) * h.scale, -4, atol=h.scale)
 
 
 @pytest.mark.parametrize(

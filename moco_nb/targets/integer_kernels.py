@@ -1,0 +1,107 @@
+"""The part of a runtime's profile that lists its integer and hybrid kernels.
+
+The quantiser reads it to decide which tensors to round and at what scales. The integer fusion
+reads it to turn QDQ patterns, which are float ops between Dequantize and Quantize, into kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from moco_nb.ir import Node, Op, Quantization
+from moco_nb.ir.empty import EMPTY
+
+BYTES = ("int8", "uint8")
+EVERY_WIDTH = (*BYTES, "int16")
+
+SELECTS, COMPUTES, IGNORES_SCALE = "selects", "computes", "ignores scale"
+
+UNIT_INTERVAL = {
+    "int8": Quantization(2**-8, -128),
+    "uint8": Quantization(2**-8, 0),
+    "int16": Quantization(2**-15, 0),
+}
+"""By dtype, the scale and zero point that the TFLite specification fixes for results in [0, 1]."""
+SIGNED_UNIT_INTERVAL = {
+    "int8": Quantization(2**-7, 0),
+    "uint8": Quantization(2**-7, 128),
+    "int16": Quantization(2**-15, 0),
+}
+"""The same for results in [-1, 1]."""
+LOG_PROBABILITY = {"int8": Quantization(2**-4, 127), "uint8": Quantization(2**-4, 255)}
+"""The same for results in [-16, 0]."""
+
+
+class IntegerKernel(NamedTuple):
+    """What one of the target's operators does with quantised activations."""
+
+    dtypes: Collection[str]
+    """The dtypes of the activations that it takes."""
+    computes: tuple[Op, ...] = ()
+    """The Canonical ops that the quantiser prepares for this kernel."""
+    role: str = COMPUTES
+    """With `SELECTS`, each output element is an input element, so rounding before or after the
+    operator is the same. With `IGNORES_SCALE`, the integers give the same result as the reals."""
+    keeps_scale: bool = False
+    """Whether the output must have the input's scale and zero point."""
+    fixed_output: Mapping[str, Quantization] = EMPTY
+    """By dtype, the scale and zero point that the output must have."""
+    takes_scales: Callable[[str, Sequence[Quantization], Quantization], bool] | None = None
+    """Given the dtype, whether the kernel can bring these inputs to this output."""
+    is_accurate: Callable[[Node, str], bool] | None = None
+    """Whether at this node's sizes the kernel is about as good as rounding the float result."""
+
+    def accepts(self, dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
+        """Whether these scales and zero points meet all of the kernel's demands."""
+        demanded = inputs[0] if self.keeps_scale else self.fixed_output.get(dtype, output)
+        return output == demanded and (
+            self.takes_scales is None or self.takes_scales(dtype, inputs, output)
+        )
+
+
+class IntegerKernels(NamedTuple):
+    """All the integer and hybrid kernels of one runtime."""
+
+    operators: Mapping[str, IntegerKernel]
+    """By the name of the operator in the target's format."""
+    requantizes: Collection[tuple[str, str]] = ()
+    """The pairs of dtypes that one operator converts from and to."""
+    hybrid: Collection[str] = ()
+    """The operators that take int8 weights with float data, for dynamic-range quantisation."""
+    fused_clamps: Collection[tuple[float, float]] = ((0, math.inf), (0, 6), (-1, 1))
+    """The limits of the activation functions that a layer applies before it rounds."""
+    is_qdq: bool = False
+    """Whether the file keeps QDQ patterns, which the runtime fuses as it loads. Other runtimes
+    read such a file too, so the quantiser also prepares the listed ops that this one lacks."""
+    saturates_weight_pairs: bool = False
+    """Whether products of neighbouring int8 weights are added in 16 bits: see `saturation`."""
+
+    def has(self, operator: str, dtype: str) -> bool:
+        """Whether the operator of this name takes activations of this dtype."""
+        return operator in self.operators and dtype in self.operators[operator].dtypes
+
+    def with_role(self, role: str) -> list[str]:
+        """The names of the operators that have this role."""
+        return [name for name, kernel in self.operators.items() if kernel.role == role]
+
+    def by_canonical_op(self, dtype: str) -> dict[Op, IntegerKernel]:
+        """The Canonical ops to quantise to `dtype`, each with the kernel whose demands to meet.
+
+        An op that keeps its input's scale is always among them, since it costs no calibration.
+        """
+        return {
+            op: kernel
+            for kernel in self.operators.values()
+            if dtype in kernel.dtypes or self.is_qdq or kernel.keeps_scale
+            for op in kernel.computes
+        }
+
+    def restricted(self, has: Callable[[str, str], bool]) -> IntegerKernels:
+        """These kernels, with only the dtypes for which `has(operator, dtype)` is true."""
+        operators = {
+            name: kernel._replace(dtypes=[dtype for dtype in kernel.dtypes if has(name, dtype)])
+            for name, kernel in self.operators.items()
+        }
+        return self._replace(operators=operators)

@@ -1,0 +1,99 @@
+"""Tells the user what still computes in float in a model that has quantised activations.
+
+It reads the final graph, so it also finds the ops that legalizing or a kernel's limits left there.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.dtypes import FLOATS
+from moco_nb.rewrite import GraphPass, Log
+from moco_nb.rewrite.history import Decision
+from moco_nb.targets.integer_kernels import SELECTS, IntegerKernels
+
+_QUANTIZE, _DEQUANTIZE = ("QUANTIZE", "QuantizeLinear"), ("DEQUANTIZE", "DequantizeLinear")
+_COMPUTE_NOTHING = (*_QUANTIZE, *_DEQUANTIZE, "SHAPE", "Shape", "Identity")
+_NO_KERNEL = "the runtime has no exact integer kernel for that"
+_MOST_NAMED = 8
+
+
+def note_float_operators(kernels: IntegerKernels) -> GraphPass:
+    """The last pass of every target."""
+    description = "Lists the operators of an integer model that compute in float."
+    return GraphPass("note_float_operators", description, partial(_note, kernels))
+
+
+def _note(kernels: IntegerKernels, graph: Graph, log: Log) -> Graph:
+    reasons, otherwise = graph.calibration.float_reasons, _NO_KERNEL
+    if reasons is None:
+        rounds = any(op.name in _QUANTIZE for op in graph.ops)
+        if not rounds and not any(value.type.quantization for value in graph.inputs):
+            return graph
+        reasons, otherwise = {}, f"the source has it so or {_NO_KERNEL}"
+    by_reason: dict[str, list[Node]] = {}
+    for node in _float_nodes(graph, kernels):
+        reason = reasons.get(node.name, otherwise)
+        by_reason.setdefault(reason, []).append(node)
+        text = f"{node.op.name} runs in float, as {reason}."
+        log.decisions.append(Decision("note_float_operators", node, text))
+    for reason, nodes in by_reason.items():
+        counts = Counter(node.op.name for node in nodes)
+        listed = ", ".join(f"{count} {operator}" for operator, count in counts.items())
+        names = list(dict.fromkeys(repr(node.name) for node in nodes))
+        if len(names) > _MOST_NAMED:
+            names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
+        log.notes.append(f"Left in float, as {reason}: {listed}, at {', '.join(names)}.")
+    return graph
+
+
+def _floats(values: tuple[Value | None, ...]) -> list[Value]:
+    return [value for value in values if value and value.type.dtype in FLOATS]
+
+
+def _float_nodes(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
+    """Leaves out the nodes that only rearrange the float inputs or outputs."""
+    moves = kernels.with_role(SELECTS)
+    # A runtime that fuses QDQ patterns also takes the moves beside them into the integer part.
+    first = [n.output for n in graph.nodes if kernels.is_qdq and n.op.name in _DEQUANTIZE]
+    last = [n.inputs[0] for n in graph.nodes if kernels.is_qdq and n.op.name in _QUANTIZE]
+    moved_in, moved_out = {*graph.inputs, *first}, {*graph.outputs, *last}
+    exempt = set(_fused_at_load(graph, kernels)) if kernels.is_qdq else set()
+    for node in graph.nodes:
+        if node.op.name in moves and moved_in.issuperset(_floats(node.inputs)):
+            exempt.add(node)
+            moved_in.update(node.outputs)
+    for node in reversed(graph.nodes):
+        if node.op.name in moves and moved_out.issuperset(node.outputs):
+            exempt.add(node)
+            moved_out.update(node.inputs)
+    for node in graph.walk():
+        is_float = _floats(node.outputs) or any(not v.const for v in _floats(node.inputs))
+        if is_float and node not in exempt and node.op.name not in _COMPUTE_NOTHING:
+            yield node
+
+
+def _fused_at_load(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
+    """The nodes of each QDQ pattern that has a kernel, with its bias and activation function."""
+    moves = kernels.with_role(SELECTS)
+
+    def integers_behind(value: Value) -> Value | None:
+        while (node := graph.producers.get(value)) and node.op.name in moves:
+            value = node.inputs[0]
+        return node.inputs[0] if node and node.op.name in _DEQUANTIZE else None
+
+    for rounding in (node for node in graph.nodes if node.op.name in _QUANTIZE):
+        pattern, dtype = [rounding], rounding.output.dtype
+        while node := graph.producers.get(pattern[-1].inputs[0]):
+            pattern.append(node)
+            kernel = kernels.operators.get(node.op.name)
+            operands = _floats(node.inputs[:1] if kernel and kernel.keeps_scale else node.inputs)
+            if kernel and all(map(integers_behind, operands)) and node.op.name not in moves:
+                is_accurate = not kernel.is_accurate or kernel.is_accurate(node, dtype)
+                yield from pattern if dtype in kernel.dtypes and is_accurate else ()
+                break
+            if node.op.name not in ("Relu", "Clip", "Add", *moves):
+                break
