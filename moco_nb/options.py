@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from moco_nb.errors import UsageError
 from moco_nb.ir import TensorType
+from moco_nb.schemes import EXACT, SCHEMES, Scheme
 
 TARGETS = ("tflite", "circle", "onnx")
-QUANTIZE_MODES = ("float32", "float16", "dynamic", "int8", "int16x8")
+QUANTIZE_MODES = tuple(SCHEMES)
 
 
 class Options(NamedTuple):
@@ -25,6 +26,11 @@ class Options(NamedTuple):
     opset: int | None = None
     custom_ops: tuple[str, ...] = ()
     skip_passes: tuple[str, ...] = ()
+
+    @property
+    def scheme(self) -> Scheme:
+        """The scheme that `quantize` names."""
+        return SCHEMES[self.quantize] if self.quantize else EXACT
 
     @property
     def asks_for_quantization(self) -> bool:
