@@ -19,6 +19,8 @@ def damaged(complaint: str) -> InvalidModel:
 
 
 class Flatbuffer:
+    """A file's bytes, read lazily from its `root` table."""
+
     def __init__(self, data: memoryview, schema: Schema) -> None:
         self.data, self.schema = data, schema
         # Offsets may share their target, so a small file could describe an enormous tree.
@@ -37,6 +39,7 @@ class Flatbuffer:
         return layout.unpack(self.view(position, layout.size))[0]
 
     def follow(self, position: int) -> int:
+        """The position that the offset stored at `position` points to."""
         return position + int(self.scalar("uint32", position))
 
     def content(self, position: int, item_size: int) -> memoryview:
@@ -44,6 +47,7 @@ class Flatbuffer:
         return self.view(position + 4, self.scalar("uint32", position) * item_size)
 
     def spend(self, size: int) -> None:
+        """Counts bytes that were copied out, and refuses a file that makes us copy too many."""
         self._allowance -= size
         if self._allowance < 0:
             raise damaged("its tables refer to the same data over and over")
@@ -67,8 +71,11 @@ class Flatbuffer:
 
 
 class Table:
-    """`table[field]` is a number, an enum's name, a string, a memoryview of bytes, a tuple, a
-    Table, or None for an absent table. An absent vector or string is empty."""
+    """One table of a flatbuffer, whose fields are read by name.
+
+    `table[field]` is a number, an enum's name, a string, a memoryview of bytes, a tuple, a Table,
+    or None for an absent table. An absent vector or string is empty.
+    """
 
     __slots__ = ("_buffer", "_offsets", "_position", "fields")
 
@@ -93,15 +100,19 @@ class Table:
         return {"string": "", "[uint8]": b""}.get(kind, () if kind.startswith("[") else None)
 
     def get(self, name: str) -> Any:
-        """A field that only some schemas have."""
+        """Reads a field that only some schemas have, and gives None in the others."""
         return self[name] if name in self.fields else None
 
+    def position_of(self, name: str) -> int:
+        """Where in the file the vector, string or table of a field that is present starts."""
+        return self._buffer.follow(self._position + self._offsets[self.fields[name].slot])
+
     def as_dict(self) -> dict[str, Any]:
-        """With all that it refers to, as the writer takes it."""
+        """The table and all that it refers to, in the form that the writer takes."""
         return {name: _plain(value) for name in self.fields if (value := self[name]) is not None}
 
     def _named(self, field: Field, number: Any) -> Any:
-        """A number that the schema does not know stays a number."""
+        """The name of an enum's number. One that the schema does not know stays a number."""
         return self._buffer.schema.names(field.enum).get(number, number) if field.enum else number
 
 

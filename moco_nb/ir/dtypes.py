@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
-SIGNED = frozenset({"int4", "int8", "int16", "int32", "int64"})
-UNSIGNED = frozenset({"uint4", "uint8", "uint16", "uint32", "uint64"})
+SIGNED = frozenset({"int2", "int4", "int8", "int16", "int32", "int64"})
+UNSIGNED = frozenset({"uint2", "uint4", "uint8", "uint16", "uint32", "uint64"})
 INTEGERS = SIGNED | UNSIGNED
 OPAQUE = frozenset({"string", "resource", "variant"})
+SUB_BYTE = frozenset({"int2", "uint2", "int4", "uint4"})
+"""The integers that files pack several to a byte. In numpy, each element takes a whole byte."""
+_PACKED_FLOAT_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The numpy dtype of this name, which is `object` for those that have no size."""
     if name in OPAQUE:
         return np.dtype(object)
     if name not in np.sctypeDict:
@@ -25,10 +29,26 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The name of a numpy dtype. Objects, bytes and text are all "string"."""
     return "string" if dtype.kind in "OSU" else dtype.name
 
 
+@cache
+def bit_width(name: str) -> int:
+    """How many bits an element takes in a file."""
+    if name in INTEGERS:
+        return int(name.partition("int")[2])
+    return _PACKED_FLOAT_BITS.get(name) or 8 * numpy_dtype(name).itemsize
+
+
+def byte_count(name: str, elements: int) -> int:
+    """How many bytes this many elements take in a file."""
+    return -(-elements * bit_width(name) // 8)
+
+
 class FloatLimits(NamedTuple):
+    """The magnitudes that a float dtype holds at its full precision."""
+
     smallest_normal: float
     """Below it, numbers lose digits, and some runtimes read them as zero."""
     largest: float
@@ -48,10 +68,10 @@ def float_limits(name: str) -> FloatLimits:
 
 
 def value_range(name: str) -> tuple[float, float]:
-    """The identities of maximum and of minimum."""
+    """The lowest and the highest value of a dtype, which for floats are the infinities."""
     if name == "bool":
         return False, True
     if name not in INTEGERS:
         return -np.inf, np.inf
-    bits = int(name.removeprefix("u").removeprefix("int"))
+    bits = bit_width(name)
     return (0, 2**bits - 1) if name in UNSIGNED else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)

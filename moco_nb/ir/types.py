@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,19 @@ from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, UsageError
 from moco_nb.ir import dims
 from moco_nb.ir.dims import Dim, Shape, Sym
-from moco_nb.ir.dtypes import OPAQUE, dtype_name, numpy_dtype
+from moco_nb.ir.dtypes import OPAQUE, byte_count, dtype_name, numpy_dtype
 
 
 class Quantization:
-    """real = (stored - zero_point) * scale: per-tensor, per-channel or blockwise.
+    """Affine quantisation: real = (stored - zero_point) * scale.
 
-    Without `axis` there is one scale. With it there is one for each slice on that axis. With
-    `block_size` too, the arrays have the tensor's rank, and each run of that many elements along
-    `axis` has a scale of its own.
+    Args:
+        scales: One number for per-tensor quantisation. For per-channel quantisation, a vector with
+            one for each slice on `axis`. For blockwise quantisation, an array of the tensor's
+            shape, except that on `axis` it has one for each block.
+        zero_points: One integer, or one for each scale. Those of blocks may be fractional.
+        axis: The axis of the channels or the blocks, counted from the first.
+        block_size: How many neighbours on `axis` share a scale. The last block may be shorter.
     """
 
     __slots__ = ("axis", "block_size", "scales", "zero_points")
@@ -33,10 +37,27 @@ class Quantization:
         axis: int | None = None,
         block_size: int | None = None,
     ) -> None:
-        self.scales: NDArray[np.float32] = np.atleast_1d(np.asarray(scales, np.float32))
-        points = np.asarray(zero_points, np.int64)
-        self.zero_points: NDArray[np.int64] = np.broadcast_to(points, self.scales.shape)
         self.axis, self.block_size = axis, block_size
+        try:
+            self.scales: NDArray[np.float32] = np.atleast_1d(np.asarray(scales, np.float32))
+            given = np.asarray(zero_points)
+            points = given.astype(np.float32 if block_size else np.int64, copy=False)
+            self.zero_points: NDArray[Any] = np.broadcast_to(points, self.scales.shape)
+        except (TypeError, ValueError):
+            raise UsageError(
+                "Give numbers as scales, and one zero point or one for each."
+            ) from None
+        if axis is not None and not (isinstance(axis, int | np.integer) and axis >= 0):
+            raise UsageError(f"axis={axis!r} is not the number of an axis, counted from 0.")
+        if block_size is None:
+            if self.scales.ndim > 1 or (axis is None and self.scales.size != 1):
+                raise UsageError("Give one scale, a vector with its axis=, or else block_size=.")
+            if given.dtype.kind == "f" and (points != given).any():
+                raise UsageError("Only the zero points of blocks may be fractional.")
+        elif not (isinstance(block_size, int | np.integer) and block_size > 0):
+            raise UsageError(f"block_size={block_size!r} is not a positive integer.")
+        elif axis is None or axis >= self.scales.ndim:
+            raise UsageError("block_size= needs axis=, and scales that have the tensor's rank.")
 
     @property
     def scale(self) -> float:
@@ -51,6 +72,42 @@ class Quantization:
     def replace(self, **changes: Any) -> Quantization:
         """A quantisation that differs from this one in these arguments of the constructor."""
         return Quantization(**{name: getattr(self, name) for name in self.__slots__} | changes)
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether there is a scale for each channel or block of a tensor of this shape."""
+        if self.axis is None or self.axis >= len(shape):
+            return self.axis is None
+        size = shape[self.axis]
+        if not self.block_size:
+            return isinstance(size, Sym) or self.scales.size in (1, size)
+        return isinstance(size, int) and self.scales.shape == self._blocks_of(shape, self.axis)
+
+    def _blocks_of(self, shape: Sequence[Any], axis: int) -> tuple[int, ...]:
+        return (*shape[:axis], -(-shape[axis] // self.block_size), *shape[axis + 1 :])
+
+    def transposed(self, perm: Sequence[int]) -> Quantization:
+        """The quantisation of the tensor once it has been transposed by `perm`."""
+        if self.axis is None:
+            return self
+        return self._moved(perm.index(self.axis), lambda array: array.transpose(perm))
+
+    def reshaped(self, before: Shape, after: Shape) -> Quantization | None:
+        """The quantisation of a reshaped tensor, or None if that breaks up a channel or a block."""
+        if self.axis is None:
+            return self
+        length, inner = before[self.axis], dims.product(before[self.axis + 1 :])
+        for axis, size in enumerate(after):
+            is_whole = size == length or (
+                self.block_size and not (length % self.block_size or size % self.block_size)
+            )
+            if is_whole and dims.product(after[axis + 1 :]) == inner:
+                return self._moved(axis, lambda a: a.reshape(self._blocks_of(after, axis)))  # noqa: B023
+        return None
+
+    def _moved(self, axis: int, move: Callable[[NDArray[Any]], NDArray[Any]]) -> Quantization:
+        if not self.block_size:
+            return self.replace(axis=axis)
+        return Quantization(move(self.scales), move(self.zero_points), axis, self.block_size)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Quantization) and self._key() == other._key())
@@ -71,9 +128,9 @@ class Quantization:
 
 
 class TensorType:
-    """A dtype and a shape, either of which may be None for unknown.
+    """A dtype and a shape, either of which may be None for unknown, and any quantisation.
 
-    In a shape, a string names an open size, and None or -1 leaves one open without a name.
+    In a dynamic shape, a string names an open size, and None or -1 leaves one open without a name.
     """
 
     __slots__ = ("dtype", "quantization", "shape")
@@ -121,12 +178,13 @@ class TensorType:
 
     @property
     def nbytes(self) -> int | None:
+        """How many bytes the tensor takes in a file, if that is fixed."""
         if self.dtype is None or self.dtype in OPAQUE or (size := self.size) is None:
             return None
-        return size * numpy_dtype(self.dtype).itemsize
+        return byte_count(self.dtype, size)
 
     def merge(self, other: TensorType) -> TensorType:
-        """All that two descriptions of one tensor say. Raises InvalidModel if they conflict."""
+        """Combines two descriptions of one tensor. Raises InvalidModel if they conflict."""
         shape = other.shape if self.shape is None else self.shape
         try:
             if self.dtype and other.dtype and self.dtype != other.dtype:
@@ -139,7 +197,7 @@ class TensorType:
         return TensorType.of(self.dtype or other.dtype, shape, quantization)
 
     def widen(self, other: TensorType) -> TensorType:
-        """What is true of a tensor that has either type."""
+        """The type of a tensor that may have either type, such as the result of a branch."""
         if self.dtype and other.dtype and self.dtype != other.dtype:
             raise InvalidModel(f"one value is both {self} and {other}")
         shape = None
@@ -151,7 +209,7 @@ class TensorType:
 
     @property
     def knowledge(self) -> int:
-        """Grows as more of the type is known."""
+        """A score that grows as more of the type is known, to tell whether inference gained."""
         shape = 0 if self.shape is None else 1 + sum(map(dims.knowledge, self.shape))
         return shape + (self.dtype is not None)
 
