@@ -218,6 +218,8 @@ class Calibration(NamedTuple):
     """The ranges of the tensors that are clipped on purpose."""
     channel_gains: Mapping[str, Array] = EMPTY
     """The factors by which cross-layer equalization has scaled each tensor's channels."""
+    float_reasons: Mapping[str, str] | None = None
+    """By node name, why the quantiser left a node in float. None if it quantised no activations."""
 
 
 class Graph(Drawable):
