@@ -4,6 +4,7 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.arranging import END
 from moco_nb.canonical.builder import Builder, infer
 from moco_nb.canonical.movement import Size, Sizes
-from moco_nb.canonical.registry import CANONICAL
+from moco_nb.canonical.registry import CANONICAL, ops_with
+from moco_nb.ir.declaration import Trait
 
-__all__ = ["CANONICAL", "END", "Builder", "Size", "Sizes", "infer", "ops"]
+__all__ = ["CANONICAL", "END", "Builder", "Size", "Sizes", "Trait", "infer", "ops", "ops_with"]

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from moco_nb.canonical.elementwise import Elementwise, elementwise, method
-from moco_nb.ir import Value
+from moco_nb.ir import Array, Value
+from moco_nb.ir.declaration import Trait
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-_activation = partial(elementwise, family="activation")
+_activation = partial(elementwise, family="activation", dtypes="float")
+_monotonic = partial(_activation, traits={Trait.MONOTONIC})
+_clamp = partial(_activation, dtypes="number", traits={Trait.MONOTONIC, Trait.CLAMP})
 GELU_CUBIC = 0.044715
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 
@@ -28,6 +31,10 @@ def _decompose_gelu(b: Builder, x: Value, *, approximate: bool) -> Value:
     return x * 0.5 * (gate + 1)
 
 
+def _prelu(x: Array, alpha: Array | float) -> Array:
+    return np.where(x < 0, x * alpha, x)
+
+
 def _decompose_prelu(b: Builder, x: Value, alpha: Value | float) -> Value:
     return b.relu(x) + b.minimum(x, 0) * alpha
 
@@ -37,31 +44,42 @@ def _decompose_clip(b: Builder, x: Value, *, low: float, high: float) -> Value:
     return x if high == math.inf else b.minimum(x, high)
 
 
-Relu = _activation("Relu", lambda x: np.maximum(x, 0), lambda b, x: b.maximum(x, 0))
-Clip = _activation("Clip", lambda x, low, high: np.clip(x, low, high), _decompose_clip)
-"""Relu6 is Clip from 0 to 6."""
-Tanh = _activation("Tanh", np.tanh)
-Sigmoid = _activation("Sigmoid", lambda x: 1 / (1 + np.exp(-x)))
-LeakyRelu = _activation(
-    "LeakyRelu", lambda x, alpha: np.where(x < 0, x * alpha, x), _decompose_prelu
+Relu = _clamp("Relu(x)", "max(x, 0).", lambda x: np.maximum(x, 0), lambda b, x: b.maximum(x, 0))
+Clip = _clamp(
+    "Clip(x, *, low, high)",
+    "min(max(x, low), high). Relu6 is Clip from 0 to 6.",
+    lambda x, low, high: np.clip(x, low, high),
+    _decompose_clip,
 )
-PRelu = _activation("PRelu", lambda x, alpha: np.where(x < 0, x * alpha, x), _decompose_prelu)
+Tanh = _monotonic("Tanh(x)", "The hyperbolic tangent.", np.tanh)
+Sigmoid = _monotonic("Sigmoid(x)", "1 / (1 + exp(-x)).", lambda x: 1 / (1 + np.exp(-x)))
+_LEAKY = "x * alpha where x is negative, and x elsewhere.", _prelu, _decompose_prelu
+LeakyRelu = _monotonic("LeakyRelu(x, *, alpha)", *_LEAKY, dtypes="number")
+PRelu = _activation("PRelu(x, alpha)", *_LEAKY, dtypes="number")
 Elu = _activation(
-    "Elu",
+    "Elu(x, *, alpha)",
+    "(exp(x) - 1) * alpha where x is negative, and x elsewhere.",
     lambda x, alpha: np.where(x < 0, np.expm1(x) * alpha, x),
-    lambda b, x, alpha: b.add(b.relu(x), b.mul(b.expm1(b.minimum(x, 0)), alpha)),
+    lambda b, x, alpha: b.relu(x) + b.expm1(b.minimum(x, 0)) * alpha,
 )
-Softplus = _activation(
-    "Softplus",
+Softplus = _monotonic(
+    "Softplus(x)",
+    "log(1 + exp(x)).",
     lambda x: np.logaddexp(x, 0),
-    lambda b, x: b.add(b.relu(x), b.log1p(b.exp(b.neg(b.abs(x))))),
+    lambda b, x: b.relu(x) + b.log1p(b.exp(-abs(x))),
 )
 HardSwish = _activation(
-    "HardSwish",
+    "HardSwish(x)",
+    "x * clip(x + 3, 0, 6) / 6.",
     lambda x: x * np.clip(x + 3, 0, 6) / 6,
-    lambda b, x: b.mul(x, b.mul(b.clip(b.add(x, 3), 0, 6), 1 / 6)),
+    lambda b, x: x * (b.clip(x + 3, 0, 6) * (1 / 6)),
 )
-Gelu = _activation("Gelu", None, _decompose_gelu)
+Gelu = _activation(
+    "Gelu(x, *, approximate)",
+    "x * (1 + erf(x / sqrt(2))) / 2, or its approximation by tanh (Hendrycks and Gimpel 2016).",
+    None,
+    _decompose_gelu,
+)
 
 
 class Activations(Elementwise):
@@ -75,7 +93,9 @@ class Activations(Elementwise):
     gelu = method(Gelu, approximate=False)
 
     def clip(self, x: Value, low: float, high: float) -> Value:
+        """min(max(x, low), high), for two numbers."""
         return self.apply(Clip, x, low=low, high=high)
 
     def leaky_relu(self, x: Value, alpha: float) -> Value:
+        """x * alpha where x is negative, and x elsewhere."""
         return self.apply(LeakyRelu, x, alpha=float(alpha))

@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from moco_nb.canonical.registry import (
-    common_dtype,
-    require,
-    same_shape,
-)
-from moco_nb.canonical.reshaping import mover, sizes_in
+from moco_nb.canonical.registry import require, require_shape, same_shape
+from moco_nb.canonical.reshaping import data_movement, sizes_in
 from moco_nb.ir import Array, AxisMap, Dim, Quantization, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.inference import elements_of
 
 if TYPE_CHECKING:
@@ -35,7 +32,7 @@ def _transposed_quantization(x: Value, *, perm: tuple[int, ...]) -> Quantization
 def _transpose_shape(x: Value, *, perm: tuple[int, ...]) -> Shape:
     if x.type.shape is None:
         return tuple(dims.unknown() for _ in perm)
-    require(sorted(perm) == list(range(x.rank)), f"{list(perm)} does not permute {x.type}")
+    require(sorted(perm) == list(range(x.rank)), "{} does not permute {}", list(perm), x.type)
     return tuple([x.shape[axis] for axis in perm])
 
 
@@ -49,7 +46,7 @@ def _concat_shape(*parts: Value, axis: int) -> Shape:
 
 
 def _split_shape(x: Value, *, axis: int, sizes: tuple[int, ...]) -> list[Shape]:
-    require(min(sizes) >= 0, "a size is negative")
+    require(sizes and min(sizes) >= 0, "it cannot split into parts of the sizes {}", list(sizes))
     dims.unify(x.shape[axis], sum(sizes))
     return [_replace(x.shape, axis, size) for size in sizes]
 
@@ -75,10 +72,9 @@ def _slice_length(dim: Dim, begin: Dim | None, end: Dim | None, step: int) -> Di
 
 
 def _slice_shape(x: Value, begin: Value, end: Value, *, steps: tuple[int, ...]) -> Shape:
-    bounds = zip(
-        x.shape, elements_of(begin).tolist(), elements_of(end).tolist(), steps, strict=True
-    )
-    return tuple(_slice_length(*axis) for axis in bounds)
+    bounds = elements_of(begin).ravel().tolist(), elements_of(end).ravel().tolist(), steps
+    require({*map(len, bounds)} == {x.rank}, "{} needs bounds and a step for each axis", x.type)
+    return tuple(map(_slice_length, x.shape, *bounds))
 
 
 def _slice(x: Array, begin: Array, end: Array, *, steps: tuple[int, ...]) -> Any:
@@ -88,7 +84,7 @@ def _slice(x: Array, begin: Array, end: Array, *, steps: tuple[int, ...]) -> Any
 
 def _pad_shape(x: Value, pads: Value, fill: Value | None, *, mode: str) -> Shape:
     amounts = sizes_in(pads)
-    require(len(amounts) == 2 * x.rank, f"{x.type} needs {x.rank} pairs of pads")
+    require(len(amounts) == 2 * x.rank, "{} needs {} pairs of pads", x.type, x.rank)
     require(all(map(dims.is_nonnegative, amounts)), "a pad is negative")
     return tuple(d + amounts[2 * i] + amounts[2 * i + 1] for i, d in enumerate(x.shape))
 
@@ -117,6 +113,13 @@ def _decompose_pad(b: Builder, x: Value, pads: Value, fill: Value | None, *, mod
     return x
 
 
+def _tile_shape(x: Value, repeats: Value) -> Shape:
+    require_shape(repeats, (x.rank,), "repeats")
+    counts = sizes_in(repeats)
+    require(all(map(dims.is_nonnegative, counts)), "a count is negative")
+    return tuple(size * count for size, count in zip(x.shape, counts))
+
+
 def _decompose_tile(b: Builder, x: Value, repeats: Value) -> Value:
     for axis, count in enumerate(b.elements(repeats)):
         if count != 1:
@@ -132,42 +135,60 @@ def _decompose_reverse(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
     return b.slice(x, *zip(*bounds))
 
 
-Transpose = mover(
-    "Transpose",
+Transpose = data_movement(
+    "Transpose(x, *, perm)",
+    "Axis i of the result is axis perm[i] of x.",
     lambda x, perm: x.transpose(perm),
     shape=_transpose_shape,
     quantization=_transposed_quantization,
     is_view=True,
 )
-Concat = mover(
-    "Concat",
+Concat = data_movement(
+    "Concat(*parts, axis)",
+    "Joins the parts along an axis.",
     lambda *parts, axis: np.concatenate(parts, axis),
     data=None,
+    traits={Trait.MERGES},
     shape=_concat_shape,
-    dtype=common_dtype,
     axis_map=AxisMap(data=None),
 )
-Split = mover(
-    "Split",
+Split = data_movement(
+    "Split(x, *, axis, sizes)",
+    "Cuts an axis into parts of these sizes, with an output for each.",
     lambda x, axis, sizes: np.split(x, list(accumulate(sizes[:-1])), axis),
     shape=_split_shape,
     dtype=lambda x, axis, sizes: [x.type.dtype] * len(sizes),
     decompose=_decompose_split,
     axis_map=AxisMap(),
 )
-Slice = mover("Slice", _slice, shape=_slice_shape, axis_map=AxisMap(1, (1, 2)), is_view=True)
-"""(x, begin, end): Python's slicing, with an entry for every axis."""
-Pad = mover("Pad", _pad, shape=_pad_shape, decompose=_decompose_pad, axis_map=AxisMap(1, (1,)))
-"""(x, pads, fill): `pads` is [rank, 2] and not negative; an absent fill is zero."""
-Tile = mover(
-    "Tile",
+Slice = data_movement(
+    "Slice(x, begin: integer, end: integer, *, steps)",
+    "Python's slicing, with an entry for every axis.",
+    _slice,
+    shape=_slice_shape,
+    axis_map=AxisMap(1, (1, 2)),
+    is_view=True,
+)
+Pad = data_movement(
+    "Pad(x, pads: integer, fill?, *, mode: constant|reflect|symmetric)",
+    "Extends each axis at both ends. `pads` is [rank, 2] and not negative; no `fill` means zero.",
+    _pad,
+    traits={Trait.MERGES},
+    shape=_pad_shape,
+    decompose=_decompose_pad,
+    axis_map=AxisMap(1, (1,)),
+)
+Tile = data_movement(
+    "Tile(x, repeats: integer)",
+    "Repeats the whole of x along each axis.",
     np.tile,
-    shape=lambda x, repeats: tuple(d * n for d, n in zip(x.shape, sizes_in(repeats), strict=True)),
+    shape=_tile_shape,
     decompose=_decompose_tile,
     axis_map=AxisMap(1, (1,)),
 )
-Reverse = mover(
-    "Reverse",
+Reverse = data_movement(
+    "Reverse(x, *, axes)",
+    "Reverses the order along these axes.",
     lambda x, axes: np.flip(x, axes),
     shape=same_shape,
     decompose=_decompose_reverse,

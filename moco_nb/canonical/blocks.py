@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from moco_nb.canonical.arranging import END
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import define, require, same_quantization
+from moco_nb.canonical.registry import define, require, same_quantization, shape_at_rank
 from moco_nb.canonical.windows import join_shape, split_shape, to_channels_first, to_channels_last
 from moco_nb.ir import Dim, Shape, Value
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.emitter import Operand
-from moco_nb.ir.op import Rule
+from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -24,12 +26,12 @@ def _divide(dim: Dim, by: int) -> Dim:
 
 
 def _depth_to_space_shape(x: Value, *, block: int, channels_last: bool) -> Shape:
-    n, (h, w), c = split_shape(x.shape, channels_last)
+    n, (h, w), c = split_shape(shape_at_rank(x, 4), channels_last)
     return join_shape(n, (h * block, w * block), _divide(c, block * block), channels_last)
 
 
 def _space_to_depth_shape(x: Value, *, block: int, channels_last: bool) -> Shape:
-    n, (h, w), c = split_shape(x.shape, channels_last)
+    n, (h, w), c = split_shape(shape_at_rank(x, 4), channels_last)
     return join_shape(n, (_divide(h, block), _divide(w, block)), c * block * block, channels_last)
 
 
@@ -87,31 +89,52 @@ def _decompose_batch_to_space(b: Builder, x: Value, *, blocks: tuple[int, ...]) 
     return b.reshape(x, [batch, *map(b.mul, sizes, blocks), *sizes[count:]])
 
 
-DepthToSpace, SpaceToDepth, SpaceToBatch, BatchToSpace = (
-    define(name, "shape", shape=shape, decompose=decompose, quantization=same_quantization)
-    for name, shape, decompose in (
-        ("DepthToSpace", _depth_to_space_shape, _in_either_layout(_decompose_depth_to_space)),
-        ("SpaceToDepth", _space_to_depth_shape, _in_either_layout(_decompose_space_to_depth)),
-        ("SpaceToBatch", _space_to_batch_shape, _decompose_space_to_batch),
-        ("BatchToSpace", _batch_to_space_shape, _decompose_batch_to_space),
-    )
+_blocks = partial(define, family="shape", traits={Trait.MOVES}, quantization=same_quantization)
+
+DepthToSpace = _blocks(
+    "DepthToSpace(x, *, block, channels_last)",
+    "Spreads each pixel's channels, ordered by row, column and depth, over a square of pixels.",
+    traits={Trait.MOVES, Trait.SPATIAL},
+    shape=_depth_to_space_shape,
+    decompose=_in_either_layout(_decompose_depth_to_space),
+)
+SpaceToDepth = _blocks(
+    "SpaceToDepth(x, *, block, channels_last)",
+    "The inverse of DepthToSpace.",
+    traits={Trait.MOVES, Trait.SPATIAL},
+    shape=_space_to_depth_shape,
+    decompose=_in_either_layout(_decompose_space_to_depth),
+)
+SpaceToBatch = _blocks(
+    "SpaceToBatch(x, *, blocks)",
+    "Moves the position within a block, on each axis after the first, to the front of the batch.",
+    shape=_space_to_batch_shape,
+    decompose=_decompose_space_to_batch,
+)
+BatchToSpace = _blocks(
+    "BatchToSpace(x, *, blocks)",
+    "The inverse of SpaceToBatch.",
+    shape=_batch_to_space_shape,
+    decompose=_decompose_batch_to_space,
 )
 
 
 class Blocks(Movement):
     def depth_to_space(self, x: Value, block: int, channels_last: bool = True) -> Value:
-        """The channels are ordered block row, block column, depth."""
+        """Spreads each pixel's channels, ordered by row, column and depth, over a square."""
         return self.apply(DepthToSpace, x, block=block, channels_last=channels_last)
 
     def space_to_depth(self, x: Value, block: int, channels_last: bool = True) -> Value:
+        """The inverse of `depth_to_space`."""
         return self.apply(SpaceToDepth, x, block=block, channels_last=channels_last)
 
     def space_to_batch(self, x: Value, blocks: Sequence[int], pads: Operand) -> Value:
-        """`pads` has a pair for each blocked axis."""
+        """Pads each blocked axis by a pair of amounts, and moves its blocks into the batch."""
         pads = self.pad(self.const(pads), [(1, x.rank - 1 - len(blocks)), (0, 0)])
         return self.apply(SpaceToBatch, self.pad(x, pads), blocks=tuple(blocks))
 
     def batch_to_space(self, x: Value, blocks: Sequence[int], crops: Operand) -> Value:
+        """The inverse of `space_to_batch`, with a pair of `crops` for each blocked axis."""
         x = self.apply(BatchToSpace, x, blocks=tuple(blocks))
         amounts, rest = self.elements(self.const(crops)), x.rank - 1 - len(blocks)
         ends = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.canonical.activations import Activations
+from moco_nb.canonical.attention import Attending
 from moco_nb.canonical.blocks import Blocks
 from moco_nb.canonical.convolution import Convolution
 from moco_nb.canonical.einsum import Einsum
@@ -18,6 +19,7 @@ from moco_nb.ir.emitter import apply_hint
 class Builder(
     Recurrent,
     Einsum,
+    Attending,
     Resizing,
     Convolution,
     Pooling,
@@ -30,17 +32,14 @@ class Builder(
 
     >>> b = Builder()
     >>> x = b.input("x", "float32", ["batch", 3])
-    >>> graph = b.graph({"y": b.relu(b.add(x, 1))})
+    >>> graph = b.graph({"y": b.relu(x + 1)})
     """
 
 
 def infer(graph: Graph) -> Graph:
     """The graph with the shape and dtype of every value inferred, and its hints honoured."""
     inputs = [Value(value.type, value.name, basis=value.basis) for value in graph.inputs]
-    for value in inputs:
-        if value.name in graph.hints:
-            apply_hint(value, graph.hints[value.name])
-    for value in graph.constants if graph.hints else ():
+    for value in (*inputs, *graph.constants) if graph.hints else ():
         if value.name in graph.hints:
             apply_hint(value, graph.hints[value.name])
     return Builder().replay(graph, inputs)

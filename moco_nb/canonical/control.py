@@ -7,38 +7,44 @@ from typing import Any, Self
 
 from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import common_dtype, define, require
-from moco_nb.ir import Graph, Shape, TensorType, Value, dims
-from moco_nb.ir.emitter import flattened
+from moco_nb.ir import Graph, Op, Shape, TensorType, Value, dims
+from moco_nb.ir.declaration import Trait
+from moco_nb.ir.emitter import StateAxis, flattened
+from moco_nb.ir.lowering import Rule
 
-_Axis = tuple[int, int | None]
-"""A position in a loop's state, and an axis of that tensor, or None for its rank."""
 
-
-def _if_types(*_: Value, regions: tuple[Graph, ...]) -> list[TensorType]:
-    then, otherwise = regions
+def _if_types(then: Graph, otherwise: Graph) -> list[TensorType]:
     return [a.type.widen(b.type) for a, b in zip(then.outputs, otherwise.outputs, strict=True)]
 
 
-def _while_types(*_: Value, regions: tuple[Graph, ...]) -> list[TensorType]:
-    body = regions[1]
+def _while_types(condition: Graph, body: Graph) -> list[TensorType]:
     return [value.type for value in body.inputs[: len(body.outputs)]]
 
 
-If, While = (
-    define(
-        name,
+def _control(signature: str, description: str, types: Rule, *traits: Trait) -> Op:
+    return define(
+        signature,
+        description,
         "control",
-        shape=lambda *inputs, types=types, **attrs: [t.shape for t in types(*inputs, **attrs)],
-        dtype=lambda *inputs, types=types, **attrs: [t.dtype for t in types(*inputs, **attrs)],
+        traits=traits,
+        shape=lambda *inputs, regions: [type_.shape for type_ in types(*regions)],
+        dtype=lambda *inputs, regions: [type_.dtype for type_ in types(*regions)],
         folds=False,
     )
-    for name, types in (("If", _if_types), ("While", _while_types))
-)
-"""If: (a bool scalar, *arguments), with the regions then and else, which take the arguments.
 
-While: (*state, *invariants), with the regions condition and body, which take both. The condition
-gives a bool scalar; the body gives the next state, whose shapes may change. The outputs are the
-last state."""
+
+If = _control(
+    "If(condition: bool, *arguments?: any)",
+    "Runs one of the regions then and else on the arguments. The condition is a scalar.",
+    _if_types,
+)
+While = _control(
+    "While(*operands: any)",
+    "Runs the region body while the region condition gives true. Both take the operands: the "
+    "state, then the invariants. The body gives the next state, whose shapes may change.",
+    _while_types,
+    Trait.DATA_DEPENDENT_SHAPE,
+)
 
 
 class Control(Movement):
@@ -48,7 +54,7 @@ class Control(Movement):
         then: Callable[[Self], Sequence[Value]],
         otherwise: Callable[[Self], Sequence[Value]],
     ) -> Sequence[Value]:
-        """Each branch gets a builder of its own, and may use any value from outside."""
+        """Emits an If. Each branch is called with a builder, and may use any outer value."""
         if condition.const:
             return (then if condition.item else otherwise)(self)
         regions, captured = _close([self._trace(branch, []) for branch in (then, otherwise)])
@@ -62,17 +68,18 @@ class Control(Movement):
         state: Sequence[Value],
         region: Graph | None = None,
     ) -> Sequence[Value]:
-        """Both functions are called as `(builder, *state)`, and may use any value from outside.
+        """Emits a While. Both functions take `(builder, *state)`, and may use any outer value.
 
-        A size of the state is kept only if the body provably gives it back. Each other size is
-        opened, and the body traced again. An outer loop does the same to this one, so the sizes
+        A size of the state is kept only if the body provably gives it back. Any other is made
+        dynamic, and the body traced again. An outer loop does the same to this one, so the sizes
         found to change are remembered under the source's `region`, or nesting would cost 2**depth.
         """
-        changing: set[_Axis] = self.findings.setdefault((While, region), set()) if region else set()
+        changing = self.regions_seen.changing_axes.setdefault(region, set()) if region else set()
         while True:
-            types = [_opened(value.type, i, changing) for i, value in enumerate(state)]
+            types = [_in_every_turn(value.type, i, changing) for i, value in enumerate(state)]
             step = self._trace(body, types)
-            pairs = list(zip(step.inputs, step.outputs, strict=True))
+            require(len(step.outputs) == len(state), "its body does not give its state back")
+            pairs = list(zip(step.inputs, step.outputs))
             for pair in pairs:
                 common_dtype(*pair)
             found = {
@@ -104,7 +111,7 @@ def _changed_axes(before: Shape | None, after: Shape | None) -> list[int | None]
     return [axis for axis, (old, new) in enumerate(zip(before, after)) if old != new]
 
 
-def _opened(type_: TensorType, position: int, changing: set[_Axis]) -> TensorType:
+def _in_every_turn(type_: TensorType, position: int, changing: set[StateAxis]) -> TensorType:
     """The type that a piece of state has in every turn, given the one that it starts with."""
     if type_.shape is None or (position, None) in changing:
         return TensorType.of(type_.dtype, None, type_.quantization)

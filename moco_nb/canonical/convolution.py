@@ -1,18 +1,15 @@
-"""Convolution and its transpose.
-
-Weights are laid out like the data: [outputs, *kernel, inputs / groups] with channels last, else
-[outputs, inputs / groups, *kernel]. A depthwise convolution has a group for each input channel.
-"""
+"""Convolution and its transpose. A depthwise convolution has a group for each input channel."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import common_dtype, define, require
+from moco_nb.canonical.registry import define, require, require_shape
 from moco_nb.canonical.windows import (
     Padding,
     Pads,
@@ -23,20 +20,11 @@ from moco_nb.canonical.windows import (
     to_channels_first,
     to_channels_last,
 )
-from moco_nb.ir import Array, Dim, Shape, Value, dims
-from moco_nb.ir.op import Rule
+from moco_nb.ir import Array, Op, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
+from moco_nb.ir.lowering import Rule
 
 Ints = tuple[int, ...]
-
-
-def _output_channels(x: Value, weights: Value, groups: int, channels_last: bool) -> Dim:
-    require(x.rank == weights.rank, f"the weights {weights.type} do not fit the input {x.type}")
-    channels = split_shape(x.shape, channels_last)[2]
-    outputs, _, inputs = split_shape(weights.shape, channels_last)
-    if dims.is_static((channels, inputs)) and channels != inputs * groups:
-        require(False, f"the input has {channels} channels but the weights take {inputs * groups}")
-    require(not isinstance(outputs, int) or outputs % groups == 0, "the groups are uneven")
-    return outputs
 
 
 def _conv_shape(
@@ -44,40 +32,30 @@ def _conv_shape(
     weights: Value,
     bias: Value | None,
     *,
-    strides: Ints,
-    dilations: Ints,
+    spatial: Rule,
     padding: Padding,
     groups: int,
     channels_last: bool,
+    **steps: Ints,
 ) -> Shape:
-    channels = _output_channels(x, weights, groups, channels_last)
-    batch, sizes, _ = split_shape(x.shape, channels_last)
-    window = Window(kernel_of(weights, channels_last), strides, dilations)
-    return join_shape(batch, window.output_sizes(sizes, padding), channels, channels_last)
-
-
-def _transposed_conv_shape(
-    x: Value,
-    weights: Value,
-    bias: Value | None,
-    *,
-    strides: Ints,
-    dilations: Ints,
-    padding: Pads,
-    groups: int,
-    channels_last: bool,
-) -> Shape:
-    channels = _output_channels(x, weights, groups, channels_last)
-    batch, sizes, _ = split_shape(x.shape, channels_last)
-    extents = Window(kernel_of(weights, channels_last), strides, dilations).extents
-    axes = zip(sizes, strides, extents, padding, strict=True)
-    spatial = [(size - 1) * stride + extent - sum(pads) for size, stride, extent, pads in axes]
-    require(all(not isinstance(n, int) or n >= 0 for n in spatial), "the padding is too large")
-    return join_shape(batch, spatial, channels, channels_last)
+    require(x.rank == weights.rank, "the weights {} do not fit the input {}", weights.type, x.type)
+    batch, sizes, channels = split_shape(x.shape, channels_last)
+    outputs, _, inputs = split_shape(weights.shape, channels_last)
+    if dims.is_static((channels, inputs)):
+        taken = inputs * groups
+        require(
+            channels == taken, "the input has {} channels but the weights take {}", channels, taken
+        )
+    require(
+        groups > 0 and not (isinstance(outputs, int) and outputs % groups), "the groups are uneven"
+    )
+    require_shape(bias, (outputs,), "bias")
+    window = Window(kernel_of(weights, channels_last), **steps)
+    return join_shape(batch, spatial(window, sizes, padding), outputs, channels_last)
 
 
 def in_either_layout(evaluate: Rule, images: int = 1) -> Rule:
-    """An evaluation for both layouts, from one for channels last."""
+    """Makes an evaluation for both layouts from one for channels last."""
 
     def wrapped(*arrays: Any, channels_last: bool, **attrs: Any) -> Any:
         if channels_last:
@@ -100,7 +78,7 @@ def _mix_channels(x: Array, matrix: Array, groups: int) -> Any:
 
 
 def _depthwise(patches: Array, taps: Array) -> Any:
-    """A row's pixels and channels are one axis where they adjoin: numpy is slow on short loops."""
+    """Merges a row's pixels and channels into one axis, because numpy is slow on short ones."""
     count = taps.ndim - 1
     kernel, shape = "defghijklmnopqrstuvwxyz"[:count], patches.shape[:-count]
     patches = np.moveaxis(patches, (count, count + 1), (-2, -1))
@@ -122,10 +100,8 @@ def _conv(
 ) -> Any:
     window = Window(weights.shape[1:-1], strides, dilations)
     total: Any = 0 if bias is None else bias
-    if (
-        len(weights) == groups == x.shape[-1]
-        and (patches := window.patches(x, padding)) is not None
-    ):
+    is_depthwise = len(weights) == groups == x.shape[-1]
+    if is_depthwise and (patches := window.patches(x, padding)) is not None:
         y = _depthwise(patches, np.moveaxis(weights[..., 0], 0, -1))
         return np.add(y, total, out=y)
     for position, seen in window.taps(x, padding):
@@ -145,34 +121,42 @@ def _transposed_conv(
     groups: int,
 ) -> Any:
     window, sizes = Window(weights.shape[1:-1], strides, dilations), x.shape[1:-1]
-    whole = [(n - 1) * stride + extent for n, stride, extent in zip(sizes, strides, window.extents)]
+    whole: Any = window.transposed_sizes(sizes, ((0, 0),) * len(sizes))
     y = np.zeros((len(x), *whole, len(weights)), x.dtype)
     for position in np.ndindex(window.kernel):
         y[window.view(position, sizes)] += _mix_channels(x, weights[:, *position], groups)
     crops = np.array([(0, 0), *padding, (0, 0)])
     y = np.pad(y, np.maximum(-crops, 0))
-    y = y[
-        tuple(slice(before, n - after) for (before, after), n in zip(np.maximum(crops, 0), y.shape))
-    ]
+    y = y[tuple(slice(start, n - end) for (start, end), n in zip(np.maximum(crops, 0), y.shape))]
     return y if bias is None else y + bias
 
 
-Conv = define(
+def _convolution(name: str, description: str, spatial: Rule, evaluate: Rule) -> Op:
+    return define(
+        f"{name}(x, weights, bias?, *, strides, dilations, padding, groups, channels_last)",
+        description,
+        "convolution",
+        "number",
+        traits={Trait.WEIGHTED, Trait.SPATIAL},
+        shape=partial(_conv_shape, spatial=spatial),
+        evaluate=in_either_layout(evaluate, 2),
+    )
+
+
+Conv = _convolution(
     "Conv",
-    "convolution",
-    shape=_conv_shape,
-    dtype=common_dtype,
-    evaluate=in_either_layout(_conv, 2),
+    "Convolution over 1 to 3 spatial axes. The weights are [outputs, *kernel, inputs / groups] "
+    "with channels last, else [outputs, inputs / groups, *kernel]. The bias is [outputs].",
+    Window.output_sizes,
+    _conv,
 )
-TransposedConv = define(
+TransposedConv = _convolution(
     "TransposedConv",
-    "convolution",
-    shape=_transposed_conv_shape,
-    dtype=common_dtype,
-    evaluate=in_either_layout(_transposed_conv, 2),
+    "Each input element adds its kernel, unflipped, to the output. `padding` is then cropped from "
+    "each side; a negative amount adds zeros. The bias is added last. The weights are as Conv's.",
+    Window.transposed_sizes,
+    _transposed_conv,
 )
-"""Each input element adds its kernel, unflipped, to the output. `padding` is then cropped from
-each side; a negative amount adds zeros instead, and the bias is added last."""
 
 
 class Convolution(Movement):
@@ -189,17 +173,13 @@ class Convolution(Movement):
         channels_last: bool = True,
         transposed: bool = False,
     ) -> Value:
-        """`padding` is "valid", a pair for each spatial axis, or, unless transposed, "same"."""
+        """A convolution, or its transpose, with weights laid out as `ops.Conv` says.
+
+        `padding` is "valid", a pair for each spatial axis, or, unless transposed, "same".
+        """
         window = Window.of(kernel_of(weights, channels_last), strides, dilations)
         require(not (transposed and padding == "same"), "the padding must be explicit")
-        return self.apply(
-            TransposedConv if transposed else Conv,
-            x,
-            weights,
-            bias,
-            strides=window.strides,
-            dilations=window.dilations,
-            padding=window.padding(split_shape(x.shape, channels_last)[1], padding),
-            groups=groups,
-            channels_last=channels_last,
-        )
+        padding = window.padding(split_shape(x.shape, channels_last)[1], padding)
+        attrs = {"strides": window.strides, "dilations": window.dilations, "padding": padding}
+        op = TransposedConv if transposed else Conv
+        return self.apply(op, x, weights, bias, **attrs, groups=groups, channels_last=channels_last)

@@ -10,7 +10,7 @@ from moco_nb.ir import Dim, Node
 
 
 def multiply_adds(node: Node) -> int:
-    """Counts the products of a layer, taking each open size as 1. Other ops have none."""
+    """Counts the products of a layer, taking each dynamic size as 1. Other ops have none."""
     op, inputs = node.op, node.inputs
     if op is ops.Conv or op is ops.Dense:
         return _count(node.output.shape) * _count(inputs[1].shape[1:])
@@ -21,6 +21,10 @@ def multiply_adds(node: Node) -> int:
     if op is ops.MatMul:
         inner = inputs[0].shape[-2 if node.attrs["transpose_x"] else -1]
         return _count([*node.output.shape, inner])
+    if op is ops.Attention:
+        query, key, value, _ = inputs
+        widths = _count(query.shape[3:]) + _count(value.shape[3:])
+        return _count([*query.shape[:3], key.shape[2]]) * widths
     if op is ops.LSTM or op is ops.GRU:
         matrices = inputs[3:5] if op is ops.LSTM else inputs[2:4]
         return _count(inputs[0].shape[:2]) * sum(_count(matrix.shape) for matrix in matrices)

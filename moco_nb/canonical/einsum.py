@@ -24,11 +24,15 @@ def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     terms = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(terms, widths)]
     require(list(map(len, terms)) == ranks, f"{equation!r} does not fit ranks {ranks}")
-    return terms, result.replace("...", batch)
+    result = result.replace("...", batch)
+    is_sound = len(set(result)) == len(result) and set(result) <= set("".join(terms))
+    require(is_sound, f"each label in the result of {equation!r} must be an operand's, and differ")
+    return terms, result
 
 
 class Einsum(Linear, Indexing):
     def einsum(self, equation: str, operands: Sequence[Value]) -> Value:
+        """Einstein summation as in numpy, made of transposes, sums and matrix products."""
         terms, result = _parse(equation, [x.rank for x in operands])
         x, labels = self._diagonals(operands[0], terms[0])
         for i in range(1, len(terms)):

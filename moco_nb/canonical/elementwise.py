@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from moco_nb.canonical.registry import common_dtype, define, same_shape
+from moco_nb.canonical.registry import define, dtype_attribute, require, same_shape
 from moco_nb.ir import Array, AxisMap, Dim, Op, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, UNSIGNED, numpy_dtype
 from moco_nb.ir.emitter import Emitter, Operand
 from moco_nb.ir.inference import elements_of
-from moco_nb.ir.op import Family, Rule
+from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 EACH_ELEMENT = AxisMap(data=None)
+_MONOTONIC, _COMMUTATIVE = {Trait.MONOTONIC}, {Trait.COMMUTATIVE}
 
 
 def _broadcast_shape(*operands: Value, **_: Any) -> Shape:
@@ -26,18 +29,30 @@ def _broadcast_shape(*operands: Value, **_: Any) -> Shape:
 
 
 def elementwise(
-    name: str,
+    signature: str,
+    description: str,
     evaluate: Rule | None,
     decompose: Rule | None = None,
-    family: Family = "math",
+    *,
+    traits: Iterable[Trait] = (),
+    on_dims: Callable[..., Dim | None] | None = None,
     **rules: Any,
 ) -> Op:
-    rules = {"shape": _broadcast_shape, "dtype": common_dtype, "axis_map": EACH_ELEMENT} | rules
-    return define(name, family, evaluate=evaluate, decompose=decompose, **rules)
+    """Defines an elementwise op. `on_dims` computes it on sizes that may be dynamic."""
+    defaults = {"family": "math", "dtypes": "number", "shape": _broadcast_shape}
+    return define(
+        signature,
+        description,
+        evaluate=evaluate,
+        decompose=decompose,
+        traits={Trait.ELEMENTWISE, *traits},
+        axis_map=EACH_ELEMENT,
+        **defaults | {"symbolic": on_dims and _on_dims(on_dims)} | rules,
+    )
 
 
 def _on_dims(function: Callable[..., Dim | None]) -> Rule:
-    """A symbolic rule from a function of single dims."""
+    """Makes a `symbolic` rule from a function of single dims."""
 
     def apply(*operands: Dim | None) -> Dim | None:
         return None if None in operands else function(*operands)
@@ -78,12 +93,12 @@ def _smaller(a: Dim, b: Dim) -> Dim | None:
     return a if _is_at_most(a, b) else b if _is_at_most(b, a) else None
 
 
-def _comparison(name: str, evaluate: Rule, on_dims: Rule, decompose: Rule | None = None) -> Op:
-    def dtype(x: Value, y: Value) -> str:
-        common_dtype(x, y)
-        return "bool"
-
-    return elementwise(name, evaluate, decompose, dtype=dtype, symbolic=_on_dims(on_dims))
+def _comparison(
+    name: str, sign: str, evaluate: Rule, on_dims: Rule, decompose: Rule | None = None
+) -> Op:
+    traits = Trait.COMPARISON, Trait.COMMUTATIVE if sign in ("==", "!=") else Trait.ORDERING
+    rules: dict[str, Any] = {"traits": traits, "on_dims": on_dims, "dtypes": "any", "dtype": "bool"}
+    return elementwise(f"{name}(x, y)", f"x {sign} y.", evaluate, decompose, **rules)
 
 
 def _floor_div(x: Array, y: Array) -> Any:
@@ -118,6 +133,14 @@ def _decompose_floor_mod(b: Builder, x: Value, y: Value) -> Value:
     return b.where(wraps, rest + y, rest)
 
 
+def _decompose_xor(b: Builder, x: Value, y: Value) -> Value:
+    return b.logical_and(b.logical_or(x, y), b.logical_not(b.logical_and(x, y)))
+
+
+def _decompose_abs(b: Builder, x: Value) -> Value:
+    return x if x.dtype in UNSIGNED else b.maximum(x, -x)
+
+
 def _symbolic_where(condition: Value, x: Value, y: Value) -> Any:
     def choose(flag: Any, a: Any, b: Any) -> Any:
         return None if flag is None else a if flag else b
@@ -133,6 +156,9 @@ def _bitcast_shape(x: Value, *, dtype: str) -> Shape:
     before, after = numpy_dtype(x.dtype).itemsize, numpy_dtype(dtype).itemsize
     if before > after:
         return (*x.shape, before // after)
+    if before < after:
+        require(x.rank, "a scalar cannot become a wider dtype")
+        dims.unify(x.shape[-1], after // before)
     return x.shape if before == after else x.shape[:-1]
 
 
@@ -141,67 +167,91 @@ def _bitcast(x: Array, *, dtype: str) -> Array:
     return np.ascontiguousarray(x).view(numpy_dtype(dtype)).reshape(shape)  # type: ignore[arg-type]
 
 
-Add = elementwise("Add", np.add, symbolic=_on_dims(operator.add))
-Sub = elementwise("Sub", np.subtract, symbolic=_on_dims(operator.sub))
-Mul = elementwise("Mul", np.multiply, symbolic=_on_dims(operator.mul))
-Div = elementwise("Div", np.true_divide)
-"""For floats. Integers use FloorDiv or TruncDiv."""
-# The floor and truncating forms decompose into each other: a target has one form of each.
-FloorDiv = elementwise("FloorDiv", _floor_div, _decompose_floor_div, symbolic=_on_dims(_quotient))
-TruncDiv = elementwise("TruncDiv", _trunc_div, _decompose_trunc_div, symbolic=_on_dims(_quotient))
-FloorMod = elementwise("FloorMod", np.mod, _decompose_floor_mod)
-TruncMod = elementwise("TruncMod", np.fmod, _decompose_trunc_mod)
-Pow = elementwise("Pow", np.power)
-Maximum = elementwise("Maximum", np.maximum, symbolic=_on_dims(_larger))
-Minimum = elementwise("Minimum", np.minimum, symbolic=_on_dims(_smaller))
-SquaredDifference = elementwise(
-    "SquaredDifference", lambda x, y: np.square(x - y), lambda b, x, y: b.square(b.sub(x, y))
+_monotonic = partial(elementwise, traits=_MONOTONIC)
+_symmetric = partial(elementwise, traits=_MONOTONIC | _COMMUTATIVE)
+_division = partial(elementwise, traits={Trait.WHOLE_DIVISION})
+_rounding = partial(elementwise, traits={Trait.MONOTONIC, Trait.ROUNDING})
+_extreme = partial(
+    elementwise, dtypes="any", traits={Trait.EXTREME, Trait.ORDERING, *_MONOTONIC, *_COMMUTATIVE}
 )
-Square = elementwise("Square", np.square, lambda b, x: b.mul(x, x))
-Abs = elementwise("Abs", np.abs, lambda b, x: x if x.dtype in UNSIGNED else b.maximum(x, b.neg(x)))
-Neg = elementwise("Neg", np.negative, lambda b, x: b.sub(0, x), symbolic=_on_dims(operator.neg))
-Sign = elementwise("Sign", np.sign)
-Floor = elementwise("Floor", np.floor)
-Ceil = elementwise("Ceil", np.ceil, lambda b, x: b.neg(b.floor(b.neg(x))))
-Round = elementwise("Round", np.rint)
-"""Halves go to the even neighbour."""
+_logic = partial(elementwise, dtypes="bool", traits=_COMMUTATIVE)
+_bitwise = partial(elementwise, dtypes="bits", traits=_COMMUTATIVE)
 
-Equal = _comparison("Equal", np.equal, _is_equal)
+Add = _symmetric("Add(x, y)", "x + y.", np.add, on_dims=operator.add)
+Sub = _monotonic("Sub(x, y)", "x - y.", np.subtract, on_dims=operator.sub)
+Mul = _symmetric("Mul(x, y)", "x * y.", np.multiply, on_dims=operator.mul)
+Div = _monotonic(
+    "Div(x, y)", "x / y. Integers use FloorDiv or TruncDiv.", np.divide, dtypes="float"
+)
+# The floor and truncating forms decompose into each other: a target has one form of each.
+FloorDiv = _division(
+    "FloorDiv(x, y)", "x / y, rounded down.", _floor_div, _decompose_floor_div, on_dims=_quotient
+)
+TruncDiv = _division(
+    "TruncDiv(x, y)", "x / y, rounded to zero.", _trunc_div, _decompose_trunc_div, on_dims=_quotient
+)
+FloorMod = _division("FloorMod(x, y)", "x mod y, with y's sign.", np.mod, _decompose_floor_mod)
+TruncMod = _division("TruncMod(x, y)", "x mod y, with x's sign.", np.fmod, _decompose_trunc_mod)
+Pow = _monotonic("Pow(x, y)", "x ** y.", np.power)
+Maximum = _extreme("Maximum(x, y)", "The larger of the two.", np.maximum, on_dims=_larger)
+Minimum = _extreme("Minimum(x, y)", "The smaller of the two.", np.minimum, on_dims=_smaller)
+SquaredDifference = elementwise(
+    "SquaredDifference(x, y)",
+    "(x - y) ** 2.",
+    lambda x, y: np.square(x - y),
+    lambda b, x, y: b.square(x - y),
+    traits=_COMMUTATIVE,
+)
+Square = _monotonic("Square(x)", "x * x.", np.square, lambda b, x: x * x)
+Abs = _monotonic("Abs(x)", "The absolute value.", np.abs, _decompose_abs)
+Neg = _monotonic("Neg(x)", "-x.", np.negative, lambda b, x: 0 - x, on_dims=operator.neg)
+Sign = elementwise("Sign(x)", "-1, 0 or 1, as x is negative, zero or positive.", np.sign)
+Floor = _rounding("Floor(x)", "Rounds down.", np.floor)
+Ceil = _rounding("Ceil(x)", "Rounds up.", np.ceil, lambda b, x: -b.floor(-x))
+Round = _rounding("Round(x)", "Rounds to the nearest, and halves to the even neighbour.", np.rint)
+
+Equal = _comparison("Equal", "==", np.equal, _is_equal)
 NotEqual = _comparison(
-    "NotEqual", np.not_equal, _is_unequal, lambda b, x, y: b.logical_not(b.equal(x, y))
+    "NotEqual", "!=", np.not_equal, _is_unequal, lambda b, x, y: b.logical_not(b.equal(x, y))
 )
-Less = _comparison("Less", np.less, _is_less)
-LessEqual = _comparison("LessEqual", np.less_equal, _is_at_most)
-Greater = _comparison("Greater", np.greater, lambda a, b: _is_less(b, a))
-GreaterEqual = _comparison("GreaterEqual", np.greater_equal, lambda a, b: _is_at_most(b, a))
-And = elementwise("And", np.logical_and)
-Or = elementwise("Or", np.logical_or)
-Not = elementwise("Not", np.logical_not)
-Xor = elementwise(
-    "Xor",
-    np.logical_xor,
-    lambda b, x, y: b.logical_and(b.logical_or(x, y), b.logical_not(b.logical_and(x, y))),
-)
-BitwiseAnd = elementwise("BitwiseAnd", np.bitwise_and)
-BitwiseOr = elementwise("BitwiseOr", np.bitwise_or)
-BitwiseXor = elementwise("BitwiseXor", np.bitwise_xor)
-ShiftLeft = elementwise("ShiftLeft", np.left_shift)
-ShiftRight = elementwise("ShiftRight", np.right_shift)
+Less = _comparison("Less", "<", np.less, _is_less)
+LessEqual = _comparison("LessEqual", "<=", np.less_equal, _is_at_most)
+Greater = _comparison("Greater", ">", np.greater, lambda a, b: _is_less(b, a))
+GreaterEqual = _comparison("GreaterEqual", ">=", np.greater_equal, lambda a, b: _is_at_most(b, a))
+And = _logic("And(x, y)", "True where both are.", np.logical_and)
+Or = _logic("Or(x, y)", "True where either is.", np.logical_or)
+Xor = _logic("Xor(x, y)", "True where just one is.", np.logical_xor, _decompose_xor)
+Not = _logic("Not(x)", "True where x is false.", np.logical_not, traits=())
+BitwiseAnd = _bitwise("BitwiseAnd(x, y)", "The bits that both have.", np.bitwise_and)
+BitwiseOr = _bitwise("BitwiseOr(x, y)", "The bits that either has.", np.bitwise_or)
+BitwiseXor = _bitwise("BitwiseXor(x, y)", "The bits that just one has.", np.bitwise_xor)
+ShiftLeft = elementwise("ShiftLeft(x, y)", "x << y.", np.left_shift, dtypes="integer")
+ShiftRight = elementwise("ShiftRight(x, y)", "x >> y.", np.right_shift, dtypes="integer")
 Where = elementwise(
-    "Where", np.where, dtype=lambda _, x, y: common_dtype(x, y), symbolic=_symbolic_where
+    "Where(condition: bool, x, y)",
+    "x where the condition is true, and y elsewhere.",
+    np.where,
+    dtypes="any",
+    traits={Trait.MERGES},
+    symbolic=_symbolic_where,
 )
-Cast = elementwise(
-    "Cast",
+Cast = _monotonic(
+    "Cast(x, *, dtype)",
+    "The same numbers in another dtype. Floats go to integers by truncation.",
     lambda x, dtype: x.astype(numpy_dtype(dtype)),
+    dtypes="any",
     shape=same_shape,
-    dtype=lambda x, dtype: dtype,
+    dtype=dtype_attribute,
     symbolic=_symbolic_cast,
 )
-"""Floats go to integers by truncation."""
 Bitcast = define(
-    "Bitcast", "math", shape=_bitcast_shape, dtype=lambda x, dtype: dtype, evaluate=_bitcast
+    "Bitcast(x, *, dtype)",
+    "The same bytes as another dtype. A change of width adds or removes a last axis.",
+    "math",
+    shape=_bitcast_shape,
+    dtype=dtype_attribute,
+    evaluate=_bitcast,
 )
-"""A change of width adds or removes a last axis."""
 
 
 class _Method(Protocol):
@@ -214,6 +264,12 @@ def method(op: Op, **defaults: Any) -> _Method:
     def emit(b: Elementwise, *operands: Operand, **attrs: Any) -> Value:
         return b.emit(op, b.alike(*operands), defaults | attrs)[0]
 
+    assert op.declaration
+    names = [operand.name for operand in op.declaration.operands]
+    keywords = [f"{k}={defaults[k]!r}" if k in defaults else k for k in op.declaration.attributes]
+    listed = ", ".join(["self", *names, "/", *["*"] * bool(keywords), *keywords])
+    # `help` and completion show this signature, while a wrong call gets the op's own message.
+    vars(emit)["__text_signature__"], emit.__doc__ = f"({listed})", op.description
     return emit  # type: ignore[return-value,unused-ignore]
 
 
@@ -259,11 +315,14 @@ class Elementwise(Emitter):
     shift_right = method(ShiftRight)
 
     def where(self, condition: Operand, x: Operand, y: Operand) -> Value:
+        """`x` where the condition is true, and `y` elsewhere."""
         return self.apply(Where, self.const(condition, "bool"), *self.alike(x, y))
 
     def cast(self, x: Operand, dtype: str) -> Value:
+        """The same numbers in another dtype. Floats go to integers by truncation."""
         x = self.const(x, dtype)
         return x if x.type.dtype == dtype else self.apply(Cast, x, dtype=dtype)
 
     def bitcast(self, x: Value, dtype: str) -> Value:
+        """The same bytes as another dtype. A change of width adds or removes a last axis."""
         return x if x.dtype == dtype else self.apply(Bitcast, x, dtype=dtype)

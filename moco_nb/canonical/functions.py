@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from moco_nb.canonical.elementwise import Elementwise, elementwise, method
 from moco_nb.ir import Array, Value
+from moco_nb.ir.declaration import Trait
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -20,8 +22,8 @@ _ERFC_FIT += [-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223]
 """A Chebyshev fit whose relative error stays near 1.2e-7 in the tail, where 1 - erf is 0."""
 
 
-def _error_function(x: Array, complement: bool) -> Array:
-    """numpy has none. The fit is as fine as float32, and much faster than Python's on many."""
+def _error_function(x: Array, complement: bool = False) -> Array:
+    """numpy has no erf. Large float32 arrays use a fit, which is faster than `math.erf`."""
     if x.dtype == np.float64 or x.size <= 4096:
         exact = map(math.erfc if complement else math.erf, x.ravel().tolist())
         return np.fromiter(exact, float, x.size).reshape(x.shape)
@@ -35,7 +37,7 @@ def _error_function(x: Array, complement: bool) -> Array:
 
 
 def polynomial(b: Builder, x: Value, coefficients: list[float]) -> Value:
-    """Highest power first."""
+    """Evaluates a polynomial by Horner's method. The highest power comes first."""
     total = b.const(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
         total = total * x + coefficient
@@ -59,7 +61,7 @@ def _decompose_erfc(b: Builder, x: Value) -> Value:
 
 
 def _decompose_log1p(b: Builder, x: Value) -> Value:
-    """The series where 1 + x would round x away."""
+    """Uses the Taylor series near zero, where 1 + x would round x away."""
     series = x * polynomial(b, x, [1 / 5, -1 / 4, 1 / 3, -1 / 2, 1])
     return b.where(b.less(b.abs(x), 0.05), series, b.log(x + 1))
 
@@ -84,7 +86,12 @@ def _decompose_acosh(b: Builder, x: Value) -> Value:
 
 
 def _other_side(b: Builder, x: Value) -> Value:
+    """sqrt(1 - x * x), in a form that keeps its digits near 1."""
     return b.sqrt((1 - x) * (1 + x))
+
+
+def _decompose_atanh(b: Builder, x: Value) -> Value:
+    return (b.log1p(x) - b.log1p(-x)) * 0.5
 
 
 def _decompose_atan2(b: Builder, y: Value, x: Value) -> Value:
@@ -100,31 +107,35 @@ def _decompose_atan2(b: Builder, y: Value, x: Value) -> Value:
     return b.where(has_sign_bit(y), -angle, angle)
 
 
-Exp = elementwise("Exp", np.exp)
-Log = elementwise("Log", np.log)
-Sqrt = elementwise("Sqrt", np.sqrt)
-Rsqrt = elementwise("Rsqrt", lambda x: 1 / np.sqrt(x), lambda b, x: b.div(1, b.sqrt(x)))
-Log1p = elementwise("Log1p", np.log1p, _decompose_log1p)
-Expm1 = elementwise("Expm1", np.expm1, _decompose_expm1)
-Erf = elementwise("Erf", lambda x: _error_function(x, False), _decompose_erf)
-Erfc = elementwise("Erfc", lambda x: _error_function(x, True), _decompose_erfc)
-Sin = elementwise("Sin", np.sin)
-Cos = elementwise("Cos", np.cos)
-Tan = elementwise("Tan", np.tan, lambda b, x: b.div(b.sin(x), b.cos(x)))
+_function = partial(elementwise, dtypes="float")
+_monotonic = partial(_function, traits={Trait.MONOTONIC})
+_test = partial(elementwise, dtype="bool")
+
+Exp = _monotonic("Exp(x)", "e ** x.", np.exp)
+Log = _monotonic("Log(x)", "The natural logarithm.", np.log)
+Sqrt = _monotonic("Sqrt(x)", "The square root.", np.sqrt)
+Rsqrt = _monotonic("Rsqrt(x)", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), lambda b, x: 1 / b.sqrt(x))
+Log1p = _monotonic("Log1p(x)", "log(1 + x), accurate near zero.", np.log1p, _decompose_log1p)
+Expm1 = _function("Expm1(x)", "exp(x) - 1, accurate near zero.", np.expm1, _decompose_expm1)
+Erf = _function("Erf(x)", "The error function.", _error_function, _decompose_erf)
+Erfc = _function("Erfc(x)", "1 - erf(x).", lambda x: _error_function(x, True), _decompose_erfc)
+Sin = _function("Sin(x)", "The sine.", np.sin)
+Cos = _function("Cos(x)", "The cosine.", np.cos)
+Tan = _function("Tan(x)", "The tangent.", np.tan, lambda b, x: b.sin(x) / b.cos(x))
 # A target has Atan or Atan2; each decomposes into the other.
-Atan = elementwise("Atan", np.arctan, lambda b, x: b.atan2(x, 1))
-Atan2 = elementwise("Atan2", np.arctan2, _decompose_atan2)
-Asin = elementwise("Asin", np.arcsin, lambda b, x: b.atan2(x, _other_side(b, x)))
-Acos = elementwise("Acos", np.arccos, lambda b, x: b.atan2(_other_side(b, x), x))
-Sinh = elementwise("Sinh", np.sinh, lambda b, x: b.mul(b.tanh(x), b.cosh(x)))
-Cosh = elementwise("Cosh", np.cosh, _decompose_cosh)
-Asinh = elementwise("Asinh", np.arcsinh, _decompose_asinh)
-Acosh = elementwise("Acosh", np.arccosh, _decompose_acosh)
-Atanh = elementwise(
-    "Atanh", np.arctanh, lambda b, x: b.mul(b.sub(b.log1p(x), b.log1p(b.neg(x))), 0.5)
+Atan = _function("Atan(x)", "The arctangent.", np.arctan, lambda b, x: b.atan2(x, 1))
+Atan2 = _function("Atan2(y, x)", "The angle of the point (x, y).", np.arctan2, _decompose_atan2)
+Asin = _function("Asin(x)", "The arcsine.", np.arcsin, lambda b, x: b.atan2(x, _other_side(b, x)))
+Acos = _function("Acos(x)", "The arccosine.", np.arccos, lambda b, x: b.atan2(_other_side(b, x), x))
+Sinh = _function("Sinh(x)", "The hyperbolic sine.", np.sinh, lambda b, x: b.tanh(x) * b.cosh(x))
+Cosh = _function("Cosh(x)", "The hyperbolic cosine.", np.cosh, _decompose_cosh)
+Asinh = _function("Asinh(x)", "The inverse of sinh.", np.arcsinh, _decompose_asinh)
+Acosh = _function("Acosh(x)", "The inverse of cosh.", np.arccosh, _decompose_acosh)
+Atanh = _function("Atanh(x)", "The inverse of tanh.", np.arctanh, _decompose_atanh)
+IsNan = _test("IsNan(x)", "True for NaN.", np.isnan, lambda b, x: b.not_equal(x, x))
+IsInf = _test(
+    "IsInf(x)", "True for either infinity.", np.isinf, lambda b, x: b.equal(abs(x), np.inf)
 )
-IsNan = elementwise("IsNan", np.isnan, lambda b, x: b.not_equal(x, x), dtype="bool")
-IsInf = elementwise("IsInf", np.isinf, lambda b, x: b.equal(b.abs(x), np.inf), dtype="bool")
 
 
 class Functions(Elementwise):

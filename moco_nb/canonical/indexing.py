@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from moco_nb.canonical.movement import Size, Sizes
 from moco_nb.canonical.reductions import Reductions
-from moco_nb.canonical.registry import common_dtype, define, normal_axis, require, same_shape
-from moco_nb.canonical.reshaping import mover, sizes_in
+from moco_nb.canonical.registry import (
+    define,
+    normal_axis,
+    require,
+    require_shape,
+    same_shape,
+    shape_at_rank,
+)
+from moco_nb.canonical.reshaping import data_movement, sizes_in
 from moco_nb.ir import Array, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.emitter import Operand
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 Combine = Literal["replace", "add", "mul", "max", "min"]
-_COMBINERS: dict[str, np.ufunc] = {
+_COMBINERS: dict[str, Any] = {
     "add": np.add,
     "mul": np.multiply,
     "max": np.maximum,
@@ -27,6 +36,7 @@ _COMBINERS: dict[str, np.ufunc] = {
 
 
 def _gather_shape(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Shape:
+    require(0 <= batch_dims <= min(axis, indices.rank), "it cannot have {} batch axes", batch_dims)
     return (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
 
 
@@ -56,6 +66,12 @@ def _coordinates(indices: Array) -> tuple[Array, ...]:
     return tuple(np.moveaxis(indices, -1, 0))
 
 
+def _gather_nd_shape(x: Value, indices: Value) -> Shape:
+    fits = indices.rank and indices.static_dim(-1) <= x.rank
+    require(fits, "{} cannot hold coordinates in {}", indices.type, x.type)
+    return (*indices.shape[:-1], *x.shape[indices.static_dim(-1) :])
+
+
 def _decompose_gather_nd(b: Builder, x: Value, indices: Value) -> Value:
     depth, sizes = indices.static_dim(-1), b.dims(x)
     rows = b.reshape(x, [b.product(sizes[:depth]), *sizes[depth:]])
@@ -83,12 +99,19 @@ def _update_slice(x: Array, update: Array, begin: Array) -> Array:
     return result
 
 
+def _top_k_shape(x: Value, k: Value) -> list[Shape]:
+    require(x.rank, "a scalar has no largest elements")
+    require_shape(k, (), "k")
+    return [(*x.shape[:-1], *sizes_in(k))] * 2
+
+
 def _top_k(x: Array, k: Array) -> list[Array]:
     order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., : k.item()]
     return [np.take_along_axis(x, order, -1), order]
 
 
 def _overlap(a: Array, b: Array) -> float:
+    """The intersection over union of two boxes."""
     (a_low, a_high), (b_low, b_high) = (np.sort(box.reshape(2, 2), 0) for box in (a, b))
     shared = math.prod(np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0))
     return float(shared and shared / ((a_high - a_low).prod() + (b_high - b_low).prod() - shared))
@@ -104,62 +127,69 @@ def _non_max_suppression(boxes: Array, scores: Array, most: Array, iou: Array, l
     return np.array(chosen)
 
 
-Gather = mover("Gather", _gather, "indexing", shape=_gather_shape, decompose=_decompose_gather)
-GatherND = mover(
-    "GatherND",
+_gathering = partial(data_movement, family="indexing")
+_indexing = partial(define, family="indexing")
+
+Gather = _gathering(
+    "Gather(x, indices: integer, *, axis, batch_dims)",
+    "The slices at these indices along an axis. Both operands share their first `batch_dims` axes.",
+    _gather,
+    shape=_gather_shape,
+    decompose=_decompose_gather,
+)
+GatherND = _gathering(
+    "GatherND(x, indices: integer)",
+    "The slices whose leading coordinates are on the last axis of `indices`.",
     lambda x, indices: x[_coordinates(indices)],
-    "indexing",
-    shape=lambda x, indices: (*indices.shape[:-1], *x.shape[indices.static_dim(-1) :]),
+    shape=_gather_nd_shape,
     decompose=_decompose_gather_nd,
 )
-GatherElements = mover(
-    "GatherElements",
+GatherElements = _gathering(
+    "GatherElements(x, indices: integer, *, axis)",
+    "For each index, the element of x at the same position, but for that index on `axis`.",
     _gather_elements,
-    "indexing",
-    shape=lambda x, indices, axis: indices.shape,
+    shape=lambda x, indices, axis: shape_at_rank(indices, x.rank),
     decompose=lambda b, x, indices, axis: b.gather_nd(x, b.element_coordinates(indices, axis)),
 )
-ScatterND = define(
-    "ScatterND",
-    "indexing",
+ScatterND = _indexing(
+    "ScatterND(x, indices: integer, updates, *, combine: replace|add|mul|max|min)",
+    "x with updates combined into the slices that GatherND would read. The last replacement wins.",
     shape=same_shape,
-    dtype=lambda x, indices, updates, combine: common_dtype(x, updates),
     evaluate=_scatter_nd,
 )
-"""(x, indices, updates). Where `combine` is "replace", the last of equal indices wins."""
-UpdateSlice = define(
-    "UpdateSlice",
-    "indexing",
+UpdateSlice = _indexing(
+    "UpdateSlice(x, update, begin: integer)",
+    "x with a block of the same rank written over it, from the coordinates `begin`.",
+    traits={Trait.MERGES},
     shape=same_shape,
-    dtype=lambda x, update, begin: common_dtype(x, update),
     evaluate=_update_slice,
 )
-"""(x, update, begin): `x` with a block of the same rank written over it."""
-NonZero = define(
-    "NonZero",
-    "indexing",
+NonZero = _indexing(
+    "NonZero(x)",
+    "The int64 coordinates of the true elements, one in each row.",
+    traits={Trait.DATA_DEPENDENT_SHAPE},
     shape=lambda x: (dims.unknown(), x.rank),
     dtype="int64",
     evaluate=np.argwhere,
 )
-"""The coordinates of the true elements, one in each row."""
-TopK = define(
-    "TopK",
-    "indexing",
-    shape=lambda x, k: [(*x.shape[:-1], *sizes_in(k))] * 2,
+TopK = _indexing(
+    "TopK(x, k: integer)",
+    "The k largest on the last axis, largest and earliest first, and their int32 indices.",
+    traits={Trait.ORDERING},
+    shape=_top_k_shape,
     dtype=lambda x, k: [x.type.dtype, "int32"],
     evaluate=_top_k,
 )
-"""The largest on the last axis, and their indices, in falling order; the first of equals leads."""
-NonMaxSuppression = define(
-    "NonMaxSuppression",
-    "indexing",
+NonMaxSuppression = _indexing(
+    "NonMaxSuppression(boxes: float, scores, most: integer, iou, least_score)",
+    "The int32 indices of the boxes kept, best first. Boxes are [n, 4], as two opposite corners. "
+    "The scalars are the most to keep, the largest overlap allowed and the score to exceed.",
+    dtypes="float",
+    traits={Trait.DATA_DEPENDENT_SHAPE},
     shape=lambda *_: (dims.unknown(),),
     dtype="int32",
     evaluate=_non_max_suppression,
 )
-"""(boxes [n, 4] as two opposite corners, scores [n], then three scalars: the most to keep, the
-largest overlap allowed, and the score to exceed). Gives the indices kept, best first."""
 
 
 class Indexing(Reductions):
@@ -185,38 +215,45 @@ class Indexing(Reductions):
         return self.stack(grid, -1)
 
     def gather(self, x: Value, indices: Operand, axis: int = 0, batch_dims: int = 0) -> Value:
+        """The slices at these indices along an axis. No index may be negative."""
         axis = normal_axis(axis, x.rank)
         return self.apply(Gather, x, self.const(indices), axis=axis, batch_dims=batch_dims)
 
     def gather_nd(self, x: Value, indices: Value) -> Value:
+        """The slices whose leading coordinates are on the last axis of `indices`."""
         return self.apply(GatherND, x, indices)
 
     def gather_elements(self, x: Value, indices: Value, axis: int) -> Value:
+        """For each index, the element at the same position, but for that index on `axis`."""
         return self.apply(GatherElements, x, indices, axis=normal_axis(axis, x.rank))
 
     def scatter_nd(
         self, x: Value, indices: Value, updates: Value, combine: Combine = "replace"
     ) -> Value:
+        """`x` with updates combined into the slices that `gather_nd` would read."""
         return self.apply(ScatterND, x, indices, updates, combine=combine)
 
     def update_slice(self, x: Value, update: Value, begin: Sizes) -> Value:
+        """`x` with a block of the same rank written over it, from the coordinates `begin`."""
         return self.apply(UpdateSlice, x, update, self.vector(begin))
 
     def one_hot(self, indices: Value, depth: Size, axis: int = -1) -> Value:
-        """As bool. An index out of range selects nothing."""
+        """A one-hot encoding, as bool. An index out of range selects nothing."""
         classes = self.cast(self.range(0, self.size(depth)), indices.dtype)
-        return self.equal(
-            self.unsqueeze(indices, [axis]), self.along(classes, axis, indices.rank + 1)
-        )
+        column = self.unsqueeze(indices, [axis])
+        return self.equal(column, self.along(classes, axis, column.rank))
 
     def nonzero(self, x: Value) -> Value:
+        """The coordinates of the elements that are not zero, one in each row."""
         return self.apply(NonZero, x if x.dtype == "bool" else self.not_equal(x, 0))
 
     def top_k(self, x: Value, k: Size) -> tuple[Value, ...]:
+        """The `k` largest elements on the last axis, largest first, and their indices."""
         return self.emit(TopK, [x, self.const(self.size(k))])
 
     def non_max_suppression(
         self, boxes: Value, scores: Value, most: Size, iou: Operand, least_score: Operand
     ) -> Value:
+        """The indices of the boxes kept, best first, as `ops.NonMaxSuppression` says."""
         limits = (self.scalar(self.cast(x, scores.dtype)) for x in (iou, least_score))
         return self.apply(NonMaxSuppression, boxes, scores, self.const(self.size(most)), *limits)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import common_dtype, define, require
+from moco_nb.canonical.registry import define, require, require_shape, shape_at_rank
 from moco_nb.ir import Array, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -25,7 +26,9 @@ def _matmul(x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Any:
 
 
 def _dense_shape(x: Value, weights: Value, bias: Value | None) -> Shape:
-    units, inner = weights.shape
+    units, inner = shape_at_rank(weights, 2)
+    require_shape(bias, (units,), "bias")
+    require(x.rank, "a dense layer cannot take a scalar")
     dims.unify(x.shape[-1], inner)
     return (*x.shape[:-1], units)
 
@@ -39,32 +42,39 @@ def _decompose_dense(b: Builder, x: Value, weights: Value, bias: Value | None) -
     return y + bias if bias else y
 
 
-MatMul = define("MatMul", "linear", shape=_matmul_shape, dtype=common_dtype, evaluate=_matmul)
-"""The leading axes broadcast."""
-Dense = define(
-    "Dense",
+MatMul = define(
+    "MatMul(x, y, *, transpose_x, transpose_y)",
+    "The matrix product over the last two axes. The leading axes broadcast.",
     "linear",
+    "number",
+    shape=_matmul_shape,
+    evaluate=_matmul,
+)
+Dense = define(
+    "Dense(x, weights, bias?)",
+    "A fully connected layer, x @ weights.T + bias, with weights [units, inputs] and bias [units].",
+    "linear",
+    "number",
+    traits={Trait.WEIGHTED},
     shape=_dense_shape,
-    dtype=common_dtype,
     evaluate=_dense,
     decompose=_decompose_dense,
 )
-"""(x [..., inner], weights [units, inner], bias [units] or absent)."""
 
 
 class Linear(Movement):
     def matmul(
         self, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False
     ) -> Value:
-        """As numpy's, so either operand may be a vector."""
+        """The matrix product. As in numpy, either operand may be a vector."""
         if x.rank == 1:
             product = self.matmul(self.unsqueeze(x, [0]), y, False, transpose_y)
             return self.squeeze(product, [-1 if y.rank == 1 else -2])
         if y.rank == 1:
             return self.squeeze(self.matmul(x, self.unsqueeze(y, [1]), transpose_x), [-1])
-        return self.apply(
-            MatMul, x, y, transpose_x=bool(transpose_x), transpose_y=bool(transpose_y)
-        )
+        flags = {"transpose_x": bool(transpose_x), "transpose_y": bool(transpose_y)}
+        return self.apply(MatMul, x, y, **flags)
 
     def dense(self, x: Value, weights: Value, bias: Value | None = None) -> Value:
+        """A fully connected layer: x @ weights.T + bias."""
         return self.apply(Dense, x, weights, bias)

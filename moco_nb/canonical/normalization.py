@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial, reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from moco_nb.canonical.elementwise import Elementwise
 from moco_nb.canonical.functions import Functions
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import define, normal_axes, normal_axis, same_shape
-from moco_nb.ir import AxisMap, Value
+from moco_nb.canonical.registry import (
+    define,
+    normal_axes,
+    normal_axis,
+    require_broadcast,
+    same_shape,
+)
+from moco_nb.ir import AxisMap, Shape, Value
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import float_limits
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-_normalization = partial(define, family="normalization", shape=same_shape)
+_normalization = partial(define, family="normalization", dtypes="float", shape=same_shape)
 _FARTHEST_NARROW_MEAN = 8
-"""In standard deviations from zero: cancelling that costs three bits."""
+"""A batch norm's mean this many standard deviations from zero cancels three bits."""
 
 
 def _decompose_softmax(b: Builder, x: Value, *, axis: int) -> Value:
@@ -33,18 +39,23 @@ def _decompose_log_softmax(b: Builder, x: Value, *, axis: int) -> Value:
     return shifted - b.log(b.reduce_sum(b.exp(shifted), [axis], True))
 
 
-def _decompose_layer_norm(
-    b: Builder,
-    x: Value,
-    scale: Value | None,
-    offset: Value | None,
-    *,
-    axes: tuple[int, ...],
-    epsilon: float,
+def _norm_shape(x: Value, *factors: Value | None, **_: Any) -> Shape:
+    for factor in factors:
+        require_broadcast(factor, x.shape)
+    return x.shape
+
+
+def _decompose_rms_norm(
+    b: Builder, x: Value, scale: Value | None, *, axes: tuple[int, ...], epsilon: float
 ) -> Value:
-    centred = x - b.reduce_mean(x, axes, True)
-    y = centred * b.rsqrt(b.reduce_mean(b.square(centred), axes, True) + epsilon)
-    y = y * scale if scale else y
+    y = x * b.rsqrt(b.reduce_mean(b.square(x), axes, True) + epsilon)
+    return y * scale if scale else y
+
+
+def _decompose_layer_norm(
+    b: Builder, x: Value, scale: Value | None, offset: Value | None, **attrs: Any
+) -> Value:
+    y = _decompose_rms_norm(b, x - b.reduce_mean(x, attrs["axes"], True), scale, **attrs)
     return y + offset if offset else y
 
 
@@ -72,20 +83,42 @@ def _fits(dtype: str, factor: Value, standard_mean: Value) -> bool:
     return is_near_zero and float_limits(dtype).hold(factor.array)
 
 
-Softmax = _normalization("Softmax", decompose=_decompose_softmax)
-LogSoftmax = _normalization("LogSoftmax", decompose=_decompose_log_softmax)
-LayerNorm = _normalization("LayerNorm", decompose=_decompose_layer_norm, axis_map=AxisMap(None))
-"""(x, scale, offset): zero mean and unit variance over any axes. Scale and offset may be absent,
-and broadcast to x. Over the spatial axes this is instance normalisation."""
-LocalResponseNorm = _normalization("LocalResponseNorm", decompose=_decompose_lrn)
-"""x / (bias + alpha * sum of squares within `radius` channels) ** beta."""
+Softmax = _normalization(
+    "Softmax(x, *, axis)", "exp(x) over its sum along an axis.", decompose=_decompose_softmax
+)
+LogSoftmax = _normalization(
+    "LogSoftmax(x, *, axis)", "The logarithm of Softmax.", decompose=_decompose_log_softmax
+)
+LayerNorm = _normalization(
+    "LayerNorm(x, scale?, offset?, *, axes, epsilon)",
+    "(x - mean) / sqrt(variance + epsilon) * scale + offset (Ba et al. 2016). Scale and offset "
+    "broadcast to x. Over the spatial axes this is instance normalisation.",
+    shape=_norm_shape,
+    decompose=_decompose_layer_norm,
+    axis_map=AxisMap(None),
+)
+RMSNorm = _normalization(
+    "RMSNorm(x, scale?, *, axes, epsilon)",
+    "x / sqrt(mean(x * x) + epsilon) * scale (Zhang and Sennrich 2019). Scale broadcasts to x.",
+    shape=_norm_shape,
+    decompose=_decompose_rms_norm,
+    axis_map=AxisMap(None),
+)
+LocalResponseNorm = _normalization(
+    "LocalResponseNorm(x, *, radius, bias, alpha, beta, channels_last)",
+    "x / (bias + alpha * the sum of squares within `radius` channels) ** beta.",
+    traits={Trait.SPATIAL},
+    decompose=_decompose_lrn,
+)
 
 
-class Normalization(Movement, Functions, Elementwise):
+class Normalization(Movement, Functions):
     def softmax(self, x: Value, axis: int = -1) -> Value:
+        """exp(x) over its sum along an axis."""
         return self.apply(Softmax, x, axis=normal_axis(axis, x.rank))
 
     def log_softmax(self, x: Value, axis: int = -1) -> Value:
+        """The logarithm of `softmax`."""
         return self.apply(LogSoftmax, x, axis=normal_axis(axis, x.rank))
 
     def layer_norm(
@@ -96,8 +129,13 @@ class Normalization(Movement, Functions, Elementwise):
         axes: Iterable[int],
         epsilon: float,
     ) -> Value:
+        """Gives zero mean and unit variance over these axes, and then scales and shifts."""
         axes = normal_axes(axes, x.rank)
         return self.apply(LayerNorm, x, scale, offset, axes=axes, epsilon=float(epsilon))
+
+    def rms_norm(self, x: Value, scale: Value | None, axes: Iterable[int], epsilon: float) -> Value:
+        """Divides by the root mean square over these axes, and multiplies by `scale`."""
+        return self.apply(RMSNorm, x, scale, axes=normal_axes(axes, x.rank), epsilon=float(epsilon))
 
     def batch_norm(
         self,
@@ -109,9 +147,9 @@ class Normalization(Movement, Functions, Elementwise):
         epsilon: float,
         axis: int = -1,
     ) -> Value:
-        """With given statistics, each a vector along `axis`: one Mul and one Add.
+        """Batch normalisation with given statistics, each a vector along `axis`.
 
-        These are in the statistics' dtype if that of `x` is too narrow for them.
+        It is one Mul and one Add, in the statistics' dtype if that of `x` is too narrow for them.
         """
         spread = self.rsqrt(self.add(variance, epsilon))
         factor = self.mul(scale, spread)
@@ -131,5 +169,6 @@ class Normalization(Movement, Functions, Elementwise):
         beta: float,
         channels_last: bool = True,
     ) -> Value:
+        """x / (bias + alpha * the sum of squares within `radius` channels) ** beta."""
         attrs = {"radius": radius, "bias": bias, "alpha": alpha, "beta": beta}
         return self.apply(LocalResponseNorm, x, **attrs, channels_last=channels_last)

@@ -1,237 +1,28 @@
-"""Every Canonical op, for rules to match on."""
+"""Every Canonical op, for rules to match on. `help(ops.Conv)` describes one."""
 
-from moco_nb.canonical.activations import (
-    Clip,
-    Elu,
-    Gelu,
-    HardSwish,
-    LeakyRelu,
-    PRelu,
-    Relu,
-    Sigmoid,
-    Softplus,
-    Tanh,
-)
-from moco_nb.canonical.arranging import Concat, Pad, Reverse, Slice, Split, Tile, Transpose
-from moco_nb.canonical.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
-from moco_nb.canonical.control import If, While
-from moco_nb.canonical.convolution import Conv, TransposedConv
-from moco_nb.canonical.elementwise import (
-    Abs,
-    Add,
-    And,
-    Bitcast,
-    BitwiseAnd,
-    BitwiseOr,
-    BitwiseXor,
-    Cast,
-    Ceil,
-    Div,
-    Equal,
-    Floor,
-    FloorDiv,
-    FloorMod,
-    Greater,
-    GreaterEqual,
-    Less,
-    LessEqual,
-    Maximum,
-    Minimum,
-    Mul,
-    Neg,
-    Not,
-    NotEqual,
-    Or,
-    Pow,
-    Round,
-    ShiftLeft,
-    ShiftRight,
-    Sign,
-    Square,
-    SquaredDifference,
-    Sub,
-    TruncDiv,
-    TruncMod,
-    Where,
-    Xor,
-)
-from moco_nb.canonical.functions import (
-    Acos,
-    Acosh,
-    Asin,
-    Asinh,
-    Atan,
-    Atan2,
-    Atanh,
-    Cos,
-    Cosh,
-    Erf,
-    Erfc,
-    Exp,
-    Expm1,
-    IsInf,
-    IsNan,
-    Log,
-    Log1p,
-    Rsqrt,
-    Sin,
-    Sinh,
-    Sqrt,
-    Tan,
-)
-from moco_nb.canonical.indexing import (
-    Gather,
-    GatherElements,
-    GatherND,
-    NonMaxSuppression,
-    NonZero,
-    ScatterND,
-    TopK,
-    UpdateSlice,
-)
-from moco_nb.canonical.linear import Dense, MatMul
-from moco_nb.canonical.normalization import LayerNorm, LocalResponseNorm, LogSoftmax, Softmax
-from moco_nb.canonical.pooling import AvgPool, MaxPool
-from moco_nb.canonical.quantization import Dequantize, FakeQuant, Quantize
-from moco_nb.canonical.recurrent import GRU, LSTM
-from moco_nb.canonical.reductions import (
-    ArgMax,
-    ArgMin,
-    CumSum,
-    ReduceAll,
-    ReduceAny,
-    ReduceMax,
-    ReduceMean,
-    ReduceMin,
-    ReduceProd,
-    ReduceSum,
-)
-from moco_nb.canonical.reshaping import BroadcastTo, Range, Reshape, ShapeOf, Squeeze, Unsqueeze
-from moco_nb.canonical.resize import Resize
-from moco_nb.ir.emitter import Identity
+# ruff: noqa: F403
+from moco_nb.canonical.activations import *
+from moco_nb.canonical.arranging import *
+from moco_nb.canonical.attention import *
+from moco_nb.canonical.blocks import *
+from moco_nb.canonical.control import *
+from moco_nb.canonical.convolution import *
+from moco_nb.canonical.elementwise import *
+from moco_nb.canonical.functions import *
+from moco_nb.canonical.indexing import *
+from moco_nb.canonical.linear import *
+from moco_nb.canonical.normalization import *
+from moco_nb.canonical.pooling import *
+from moco_nb.canonical.quantization import *
+from moco_nb.canonical.recurrent import *
+from moco_nb.canonical.reductions import *
+from moco_nb.canonical.reshaping import *
+from moco_nb.canonical.resize import *
+from moco_nb.ir import Op
+from moco_nb.ir.emitter import Identity as Identity
 
-__all__ = [
-    "GRU",
-    "LSTM",
-    "Abs",
-    "Acos",
-    "Acosh",
-    "Add",
-    "And",
-    "ArgMax",
-    "ArgMin",
-    "Asin",
-    "Asinh",
-    "Atan",
-    "Atan2",
-    "Atanh",
-    "AvgPool",
-    "BatchToSpace",
-    "Bitcast",
-    "BitwiseAnd",
-    "BitwiseOr",
-    "BitwiseXor",
-    "BroadcastTo",
-    "Cast",
-    "Ceil",
-    "Clip",
-    "Concat",
-    "Conv",
-    "Cos",
-    "Cosh",
-    "CumSum",
-    "Dense",
-    "DepthToSpace",
-    "Dequantize",
-    "Div",
-    "Elu",
-    "Equal",
-    "Erf",
-    "Erfc",
-    "Exp",
-    "Expm1",
-    "FakeQuant",
-    "Floor",
-    "FloorDiv",
-    "FloorMod",
-    "Gather",
-    "GatherElements",
-    "GatherND",
-    "Gelu",
-    "Greater",
-    "GreaterEqual",
-    "HardSwish",
-    "Identity",
-    "If",
-    "IsInf",
-    "IsNan",
-    "LayerNorm",
-    "LeakyRelu",
-    "Less",
-    "LessEqual",
-    "LocalResponseNorm",
-    "Log",
-    "Log1p",
-    "LogSoftmax",
-    "MatMul",
-    "MaxPool",
-    "Maximum",
-    "Minimum",
-    "Mul",
-    "Neg",
-    "NonMaxSuppression",
-    "NonZero",
-    "Not",
-    "NotEqual",
-    "Or",
-    "PRelu",
-    "Pad",
-    "Pow",
-    "Quantize",
-    "Range",
-    "ReduceAll",
-    "ReduceAny",
-    "ReduceMax",
-    "ReduceMean",
-    "ReduceMin",
-    "ReduceProd",
-    "ReduceSum",
-    "Relu",
-    "Reshape",
-    "Resize",
-    "Reverse",
-    "Round",
-    "Rsqrt",
-    "ScatterND",
-    "ShapeOf",
-    "ShiftLeft",
-    "ShiftRight",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Sinh",
-    "Slice",
-    "Softmax",
-    "Softplus",
-    "SpaceToBatch",
-    "SpaceToDepth",
-    "Split",
-    "Sqrt",
-    "Square",
-    "SquaredDifference",
-    "Squeeze",
-    "Sub",
-    "Tan",
-    "Tanh",
-    "Tile",
-    "TopK",
-    "Transpose",
-    "TransposedConv",
-    "TruncDiv",
-    "TruncMod",
-    "Unsqueeze",
-    "UpdateSlice",
-    "Where",
-    "While",
-    "Xor",
-]
+__all__ = [name for name, value in list(globals().items()) if isinstance(value, Op)]
+
+
+def __dir__() -> list[str]:
+    return __all__

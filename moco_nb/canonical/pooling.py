@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from moco_nb.canonical.movement import Movement, Size
 from moco_nb.canonical.registry import define
 from moco_nb.canonical.windows import Padding, Window, join_shape, split_shape
 from moco_nb.ir import Array, Op, Shape, Value
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import dtype_name, value_range
 
 if TYPE_CHECKING:
@@ -65,14 +66,22 @@ def _decompose_avg_pool(
     return b.div(*(_combine_taps(b, value, b.add, window, pads, 0, first) for value in (x, ones)))
 
 
-MaxPool, AvgPool = (
-    define(name, "pooling", shape=_pool_shape, evaluate=in_either_layout(evaluate), decompose=parts)
-    for name, evaluate, parts in (
-        ("MaxPool", _max_pool, _decompose_max_pool),
-        ("AvgPool", _avg_pool, _decompose_avg_pool),
-    )
+_pool = partial(define, family="pooling", dtypes="number", shape=_pool_shape)
+
+MaxPool = _pool(
+    "MaxPool(x, *, kernel, strides, dilations, padding, channels_last)",
+    "The largest element in each window. Padding takes no part.",
+    traits={Trait.SPATIAL, Trait.EXTREME, Trait.ORDERING},
+    evaluate=in_either_layout(_max_pool),
+    decompose=_decompose_max_pool,
 )
-"""Padding takes no part in a maximum or an average. To count it as zeros, use Pad first."""
+AvgPool = _pool(
+    "AvgPool(x, *, kernel, strides, dilations, padding, channels_last)",
+    "The mean of each window. Padding takes no part; to count it as zeros, use Pad first.",
+    traits={Trait.SPATIAL},
+    evaluate=in_either_layout(_avg_pool),
+    decompose=_decompose_avg_pool,
+)
 
 
 class Pooling(Movement):
@@ -87,26 +96,27 @@ class Pooling(Movement):
         padding: str | Sequence[Sequence[int]] = "valid",
         channels_last: bool = True,
     ) -> Value:
+        """Emits MaxPool or AvgPool. `padding` is "valid", "same" or a pair for each axis."""
         window = Window.of(kernel, strides, dilations)
         padding = window.padding(split_shape(x.shape, channels_last)[1], padding)
         return self.apply(op, x, **window._asdict(), padding=padding, channels_last=channels_last)
 
     def max_pool(self, x: Value, kernel: Sequence[int], **geometry: Any) -> Value:
+        """The largest element in each window. `geometry` holds the keywords of `pool`."""
         return self.pool(MaxPool, x, kernel, **geometry)
 
     def avg_pool(self, x: Value, kernel: Sequence[int], **geometry: Any) -> Value:
+        """The mean of each window, without its padding. `geometry` holds the keywords of `pool`."""
         return self.pool(AvgPool, x, kernel, **geometry)
 
     def window_pads(
         self, x: Value, window: Window, padding: Padding, channels_last: bool
     ) -> list[tuple[Size, Size]]:
-        """The amounts on each spatial axis, computed at run time for "same"."""
+        """The padding of each spatial axis, which for "same" is computed at run time."""
         if padding != "same":
             return list(padding)
-        pads = []
-        for axis, (extent, stride) in enumerate(
-            zip(window.extents, window.strides), 2 - channels_last
-        ):
+        pads, first = [], 2 - channels_last
+        for axis, (extent, stride) in enumerate(zip(window.extents, window.strides), first):
             last = self.floor_mod(self.sub(self.dim(x, axis), 1), stride)
             total = self.maximum(self.sub(extent - 1, last), 0)
             before = self.floor_div(total, 2)

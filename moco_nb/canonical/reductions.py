@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import define, normal_axes, normal_axis, same_shape
+from moco_nb.canonical.registry import define, dtype_attribute, normal_axes, normal_axis, same_shape
 from moco_nb.ir import Array, AxisMap, Op, Shape, Value
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import FLOATS, dtype_name, value_range
-from moco_nb.ir.op import Rule
+from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -23,15 +24,16 @@ def _reduced_shape(x: Value, *, axes: Axes, keepdims: bool) -> Shape:
     return tuple(1 if i in axes else d for i, d in enumerate(x.shape) if keepdims or i not in axes)
 
 
-def _reduction(name: str, function: Rule, decompose: Rule | None = None, **rules: Any) -> Op:
+def _reduction(name: str, description: str, function: Rule, *traits: Trait, **rules: Any) -> Op:
     return define(
-        name,
+        f"{name}(x, *, axes, keepdims)",
+        description,
         "reduction",
+        traits={Trait.REDUCTION, *traits},
         shape=_reduced_shape,
         evaluate=lambda x, axes, keepdims: function(x, axis=axes, keepdims=keepdims),
-        decompose=decompose,
         axis_map=AxisMap(),
-        **rules,
+        **{"dtypes": "number"} | rules,
     )
 
 
@@ -44,8 +46,13 @@ def _on_dims(function: Rule) -> Rule:
     return symbolic
 
 
-def _extreme(function: Rule, end: int) -> Rule:
-    return lambda x, **how: function(x, initial=value_range(dtype_name(x.dtype))[end], **how)
+def _extreme(name: str, description: str, function: Rule, end: int) -> Op:
+    """Defines a maximum or a minimum. Of no elements, it gives that `end` of the dtype's range."""
+
+    def evaluate(x: Array, **how: Any) -> Any:
+        return function(x, initial=value_range(dtype_name(x.dtype))[end], **how)
+
+    return _reduction(name, description, evaluate, Trait.EXTREME, Trait.ORDERING, dtypes="any")
 
 
 def _mean(x: Array, **how: Any) -> Any:
@@ -57,19 +64,21 @@ def _decompose_mean(b: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Valu
     return (b.div if x.dtype in FLOATS else b.trunc_div)(b.reduce_sum(x, axes, keepdims), count)
 
 
-def _through_integers(op: Op) -> Rule:
+def _logical(name: str, description: str, function: Rule, on_integers: Op) -> Op:
     def decompose(b: Builder, x: Value, **how: Any) -> Value:
-        return b.greater(b.apply(op, b.cast(x, "int32"), **how), 0)
+        return b.greater(b.apply(on_integers, b.cast(x, "int32"), **how), 0)
 
-    return decompose
+    return _reduction(name, description, function, dtypes="bool", decompose=decompose)
 
 
-def _arg_extreme(name: str, function: Callable[..., Any]) -> Op:
+def _arg_extreme(name: str, which: str, function: Rule) -> Op:
     return define(
-        name,
+        f"{name}(x, *, axis, dtype)",
+        f"The index of the first {which} element along an axis, which goes away.",
         "reduction",
+        traits={Trait.ORDERING},
         shape=lambda x, axis, dtype: _reduced_shape(x, axes=(axis,), keepdims=False),
-        dtype=lambda x, axis, dtype: dtype,
+        dtype=dtype_attribute,
         evaluate=lambda x, axis, dtype: function(x, axis),
         axis_map=AxisMap(),
     )
@@ -81,30 +90,42 @@ def _cumsum(x: Array, *, axis: int, exclusive: bool, reverse: bool) -> Array:
     return np.moveaxis(sums[:: -1 if reverse else 1], 0, axis)
 
 
-ReduceSum = _reduction("ReduceSum", np.sum, symbolic=_on_dims(np.sum))
-ReduceProd = _reduction("ReduceProd", np.prod, symbolic=_on_dims(np.prod))
-ReduceMean = _reduction("ReduceMean", _mean, _decompose_mean)
-"""An integer mean is truncated."""
-ReduceMax = _reduction("ReduceMax", _extreme(np.max, 0))
-ReduceMin = _reduction("ReduceMin", _extreme(np.min, 1))
-ReduceAny = _reduction("ReduceAny", np.any, _through_integers(ReduceMax))
-ReduceAll = _reduction("ReduceAll", np.all, _through_integers(ReduceMin))
-ArgMax = _arg_extreme("ArgMax", np.argmax)
-"""The first of equal elements wins. The axis goes away."""
-ArgMin = _arg_extreme("ArgMin", np.argmin)
-CumSum = define("CumSum", "reduction", shape=same_shape, evaluate=_cumsum, axis_map=AxisMap())
+ReduceSum = _reduction("ReduceSum", "The sum.", np.sum, symbolic=_on_dims(np.sum))
+ReduceProd = _reduction("ReduceProd", "The product.", np.prod, symbolic=_on_dims(np.prod))
+ReduceMean = _reduction(
+    "ReduceMean", "The mean, which is truncated for integers.", _mean, decompose=_decompose_mean
+)
+ReduceMax = _extreme("ReduceMax", "The largest element.", np.max, 0)
+ReduceMin = _extreme("ReduceMin", "The smallest element.", np.min, 1)
+ReduceAny = _logical("ReduceAny", "Whether any element is true.", np.any, ReduceMax)
+ReduceAll = _logical("ReduceAll", "Whether every element is true.", np.all, ReduceMin)
+ArgMax = _arg_extreme("ArgMax", "largest", np.argmax)
+ArgMin = _arg_extreme("ArgMin", "smallest", np.argmin)
+CumSum = define(
+    "CumSum(x, *, axis, exclusive, reverse)",
+    "The running sums along an axis. An `exclusive` sum leaves its own element out.",
+    "reduction",
+    "number",
+    shape=same_shape,
+    evaluate=_cumsum,
+    axis_map=AxisMap(),
+)
 REDUCTIONS = ReduceSum, ReduceProd, ReduceMean, ReduceMax, ReduceMin, ReduceAny, ReduceAll
 
 
 def _method(op: Op) -> Callable[..., Value]:
-    return lambda b, x, axes=None, keepdims=False: b.reduce(op, x, axes, keepdims)  # type: ignore[no-any-return,unused-ignore]
+    def reduce(b: Builder, x: Value, axes: Any = None, keepdims: bool = False) -> Value:
+        return b.reduce(op, x, axes, keepdims)
+
+    reduce.__doc__ = f"{op.description} It is taken over `axes`, by default all of them."
+    return reduce
 
 
 class Reductions(Movement):
     def reduce(
         self, op: Op, x: Value, axes: Iterable[int] | None = None, keepdims: bool = False
     ) -> Value:
-        """None is every axis; no axes leaves `x` as it is."""
+        """Emits a reduction. None stands for every axis, and no axes leaves `x` as it is."""
         axes = normal_axes(range(x.rank) if axes is None else axes, x.rank)
         return self.apply(op, x, axes=axes, keepdims=bool(keepdims)) if axes else x
 
@@ -117,11 +138,14 @@ class Reductions(Movement):
     reduce_all = _method(ReduceAll)
 
     def argmax(self, x: Value, axis: int, dtype: str = "int32") -> Value:
+        """The index of the first largest element along an axis, which goes away."""
         return self.apply(ArgMax, x, axis=normal_axis(axis, x.rank), dtype=dtype)
 
     def argmin(self, x: Value, axis: int, dtype: str = "int32") -> Value:
+        """The index of the first smallest element along an axis, which goes away."""
         return self.apply(ArgMin, x, axis=normal_axis(axis, x.rank), dtype=dtype)
 
     def cumsum(self, x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
+        """The running sums along an axis. An `exclusive` sum leaves its own element out."""
         axis = normal_axis(axis, x.rank)
         return self.apply(CumSum, x, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))

@@ -5,31 +5,31 @@ Shape and index operands may be int32 or int64; each target casts them to what i
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moco_nb import limits
-from moco_nb.canonical.registry import (
-    common_dtype,
-    define,
-    require,
-    same_quantization,
-)
+from moco_nb.canonical.registry import define, dtype_attribute, require, same_quantization
 from moco_nb.errors import LimitExceeded
 from moco_nb.ir import Array, Dim, Op, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.ir.inference import elements_of
-from moco_nb.ir.op import Family, Rule
+from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 
-def mover(
-    name: str, evaluate: Rule, family: Family = "shape", data: int | None = 1, **rules: Any
+def data_movement(
+    signature: str, description: str, evaluate: Rule, data: int | None = 1, **rules: Any
 ) -> Op:
-    """An op that only moves the elements of its first `data` inputs, so it can move dims too."""
+    """Defines an op that only moves the elements of its first `data` inputs.
+
+    Its evaluation then also works on the symbolic elements of a dynamic shape.
+    """
 
     def symbolic(*values: Value | None, **attrs: Any) -> Any:
         moved = [value for value in values[:data] if value]
@@ -40,11 +40,12 @@ def mover(
             return None
         return evaluate(*map(elements_of, moved), *others, **attrs)
 
-    rules = {"symbolic": symbolic, "quantization": same_quantization} | rules
-    return define(name, family, evaluate=evaluate, **rules)
+    defaults = {"family": "shape", "traits": {Trait.MOVES}, "quantization": same_quantization}
+    return define(signature, description, evaluate=evaluate, symbolic=symbolic, **defaults | rules)
 
 
 def check_parts(count: int) -> None:
+    """Raises LimitExceeded if so many parts of one tensor would each need a node."""
     if count > limits.PARTS:
         raise LimitExceeded(
             f"A tensor would be taken in {count} parts; the limit is {limits.PARTS}."
@@ -65,15 +66,12 @@ def sizes_in(vector: Value) -> list[Dim]:
 def _reshape_shape(x: Value, shape: Value) -> Shape:
     target = sizes_in(shape)
     total = dims.unknown() if x.type.shape is None else dims.product(x.shape)
-
-    def complaint() -> str:
-        return f"{dims.shape_text(x.type.shape)} cannot be reshaped to {dims.shape_text(target)}"
-
+    complaint = "{} cannot be reshaped to {}"
     open_axes = [i for i, d in enumerate(target) if d == -1 or not dims.knowledge(d)]
     if len(open_axes) > 1 and -1 in target:
         open_axes = [target.index(-1)]
-    if target.count(-1) > 1 or any(isinstance(d, int) and d < -1 for d in target):
-        require(False, complaint())
+    is_valid = target.count(-1) < 2 and not any(isinstance(d, int) and d < -1 for d in target)
+    require(is_valid, complaint, x.type, target)
     if len(open_axes) == 1:
         (axis,) = open_axes
         rest = dims.product(target[:axis] + target[axis + 1 :])
@@ -81,8 +79,8 @@ def _reshape_shape(x: Value, shape: Value) -> Shape:
             target[axis] = quotient
         elif target[axis] == -1:
             target[axis] = total // rest if rest else dims.unknown()
-    if dims.is_static([total, *target]) and dims.product(target) != total:
-        require(False, complaint())
+    if dims.is_static([total, *target]):
+        require(dims.product(target) == total, complaint, x.type, target)
     return tuple(target)
 
 
@@ -110,7 +108,7 @@ def _broadcast_to_shape(x: Value, shape: Value) -> Shape:
     target = sizes_in(shape)
     require(all(map(dims.is_nonnegative, target)), "a size is negative")
     if x.type.shape is not None:
-        require(x.rank <= len(target), f"{x.type} does not broadcast to rank {len(target)}")
+        require(x.rank <= len(target), "{} does not broadcast to rank {}", x.type, len(target))
         for axis, dim in enumerate(x.shape, len(target) - x.rank):
             if isinstance(dim, int) and dim != 1:
                 target[axis] = dims.unify(dim, target[axis])
@@ -135,34 +133,51 @@ def _range(start: Array, stop: Array, step: Array) -> Any:
     return start + np.arange(length, dtype=start.dtype) * step
 
 
+_reshaping = partial(data_movement, traits={Trait.MOVES, Trait.RESHAPE})
+
 ShapeOf = define(
-    "Shape",
+    "Shape(x, *, dtype)",
+    "The sizes of x, as a vector.",
     "shape",
     shape=lambda x, dtype: (dims.unknown() if x.type.shape is None else x.rank,),
-    dtype=lambda x, dtype: dtype,
+    dtype=dtype_attribute,
     evaluate=lambda x, dtype: x.shape,
     symbolic=lambda x, dtype: x.shape,
 )
-Reshape = mover("Reshape", lambda x, shape: x.reshape(shape), shape=_reshape_shape)
-"""One size may be -1. A zero means zero."""
-Squeeze = mover(
-    "Squeeze",
+Reshape = _reshaping(
+    "Reshape(x, shape: integer)",
+    "The same elements in another shape. One size may be -1, and a zero means zero.",
+    lambda x, shape: x.reshape(shape),
+    shape=_reshape_shape,
+)
+Squeeze = _reshaping(
+    "Squeeze(x, *, axes)",
+    "Removes these axes, which have size 1.",
     lambda x, axes: x.squeeze(axes),
     shape=_squeeze_shape,
     decompose=_decompose_squeeze,
     is_view=True,
 )
-Unsqueeze = mover(
-    "Unsqueeze",
+Unsqueeze = _reshaping(
+    "Unsqueeze(x, *, axes)",
+    "Adds axes of size 1, at these positions in the result.",
     lambda x, axes: np.expand_dims(x, axes),
     shape=_unsqueeze_shape,
     decompose=_decompose_unsqueeze,
     is_view=True,
 )
-BroadcastTo = mover(
-    "BroadcastTo",
+BroadcastTo = data_movement(
+    "BroadcastTo(x, shape: integer)",
+    "Repeats x along its axes of size 1, and along new leading axes.",
     lambda x, shape: np.broadcast_to(x, shape.tolist()),
     shape=_broadcast_to_shape,
     is_view=True,
 )
-Range = define("Range", "shape", shape=_range_shape, dtype=common_dtype, evaluate=_range)
+Range = define(
+    "Range(start, stop, step)",
+    "start, start + step, ... short of stop, from three scalars.",
+    "shape",
+    "number",
+    shape=_range_shape,
+    evaluate=_range,
+)

@@ -12,7 +12,7 @@ from moco_nb.ir import Array, Dim, Shape, Value
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 Padding: TypeAlias = Pads | Literal["same"]
-"""Before and after each spatial axis. "same" survives only where open sizes decide the amounts."""
+"""Before and after each spatial axis. "same" remains only where dynamic sizes decide it."""
 
 
 def to_channels_last(rank: int) -> tuple[int, ...]:
@@ -25,7 +25,7 @@ def to_channels_first(rank: int) -> tuple[int, ...]:
 
 def split_shape(shape: Shape, channels_last: bool) -> tuple[Dim, Shape, Dim]:
     """Batch, spatial sizes and channels; for weights: outputs, kernel and inputs per group."""
-    require(len(shape) >= 3, f"a window needs rank 3 or more, not {len(shape)}")
+    require(len(shape) >= 3, "a window needs rank 3 or more, not {}", len(shape))
     return (shape[0], shape[1:-1], shape[-1]) if channels_last else (shape[0], shape[2:], shape[1])
 
 
@@ -34,12 +34,13 @@ def join_shape(batch: Dim, spatial: Sequence[Dim], channels: Dim, channels_last:
 
 
 def kernel_of(weights: Value, channels_last: bool) -> tuple[int, ...]:
-    return tuple(
-        weights.static_dim(i + (1 if channels_last else 2)) for i in range(weights.rank - 2)
-    )
+    first = 1 if channels_last else 2
+    return tuple([weights.static_dim(first + i) for i in range(weights.rank - 2)])
 
 
 class Window(NamedTuple):
+    """Each field has an entry for each spatial axis."""
+
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -48,20 +49,20 @@ class Window(NamedTuple):
     def of(
         kernel: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None
     ) -> Window:
+        """A checked window, whose strides and dilations are 1 by default."""
         ones = (1,) * len(kernel)
         window = Window(tuple(kernel), tuple(strides or ones), tuple(dilations or ones))
-        require(
-            all(len(part) == len(ones) and min(part) > 0 for part in window),
-            f"{window} needs a positive entry for each spatial axis",
-        )
+        is_valid = all(len(part) == len(ones) and min(part, default=0) > 0 for part in window)
+        require(is_valid, "{} needs a positive entry for each spatial axis", window)
         return window
 
     @property
     def extents(self) -> tuple[int, ...]:
+        """How many input elements the dilated kernel spans on each axis."""
         return tuple([(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations)])
 
     def same_pads(self, sizes: Shape) -> Pads | None:
-        """TensorFlow's SAME: the odd element goes after. None if an open size decides it."""
+        """TensorFlow's SAME: the odd element goes after. None if a dynamic size decides it."""
         pads = []
         for size, extent, stride in zip(sizes, self.extents, self.strides, strict=True):
             if isinstance(size, int):
@@ -75,22 +76,32 @@ class Window(NamedTuple):
 
     def padding(self, sizes: Shape, padding: str | Sequence[Sequence[int]]) -> Padding:
         """The normal form of "same", "valid" or explicit pairs."""
+        require(len(sizes) == len(self.kernel), "the window and the input differ in rank")
         if padding == "same":
             return self.same_pads(sizes) or "same"
         if padding == "valid":
             return ((0, 0),) * len(self.kernel)
-        require(not isinstance(padding, str), f"{padding!r} is not a kind of padding")
+        require(not isinstance(padding, str), "{!r} is not a kind of padding", padding)
+        require(len(padding) == len(self.kernel), "it needs a pair of pads for each spatial axis")
         return tuple([(int(before), int(after)) for before, after in padding])  # type: ignore[str-unpack]
 
     def output_sizes(self, sizes: Shape, padding: Padding) -> Shape:
+        """The spatial sizes of a convolution's or a pool's result."""
         require(len(sizes) == len(self.kernel), "the window and the input differ in rank")
         if padding == "same":
             return tuple((size + step - 1) // step for size, step in zip(sizes, self.strides))
         outputs = []
         for size, extent, stride, pads in zip(sizes, self.extents, self.strides, padding):
             outputs.append((size + sum(pads) - extent) // stride + 1)
-            if isinstance(outputs[-1], int) and outputs[-1] < 0:
-                require(False, f"a window of {extent} does not fit an input of {size}")
+            fits = not isinstance(outputs[-1], int) or outputs[-1] >= 0
+            require(fits, "a window of {} does not fit an input of {}", extent, size)
+        return tuple(outputs)
+
+    def transposed_sizes(self, sizes: Shape, padding: Pads) -> Shape:
+        """The spatial sizes of a transposed convolution's result."""
+        axes = zip(sizes, self.strides, self.extents, padding, strict=True)
+        outputs = [(size - 1) * stride + extent - sum(pads) for size, stride, extent, pads in axes]
+        require(all(not isinstance(n, int) or n >= 0 for n in outputs), "the padding is too large")
         return tuple(outputs)
 
     def _padded(self, x: Array, padding: Padding, fill: Any) -> Array:
@@ -115,5 +126,6 @@ class Window(NamedTuple):
         return windows[tuple(slice(None, None, n) for n in (1, *self.strides, 1, *self.dilations))]
 
     def view(self, position: Sequence[int], counts: Sequence[int]) -> tuple[slice, ...]:
+        """The index of what one kernel position sees in `counts` steps, with channels last."""
         axes = zip(position, self.dilations, self.strides, counts)
         return (slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in axes))

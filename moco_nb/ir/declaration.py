@@ -7,7 +7,8 @@ from enum import Enum
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from moco_nb.errors import InvalidCall, InvalidModel, suggestion
+from moco_nb.errors import InvalidCall, InvalidModel, Unsupported, suggestion
+from moco_nb.ir.dtypes import OPAQUE
 
 
 class Trait(Enum):
@@ -99,7 +100,9 @@ class Declaration:
             if dtype is None or (is_data and dtype == shared):
                 continue
             if not _is_of_kind(dtype, kind):
-                raise InvalidModel(f"{self.name}'s {name} is {dtype}, but must be {_spelt(kind)}")
+                # Frameworks do add strings and lists, so such a model is not invalid.
+                error = Unsupported if dtype in OPAQUE else InvalidModel
+                raise error(f"{self.name}'s {name} is {dtype}, but must be of the kind {kind!r}")
             if is_data and shared:
                 raise InvalidModel(f"its operands are {shared} and {dtype}, but must be alike")
             shared = dtype if is_data else shared
@@ -141,9 +144,3 @@ class Declaration:
 @cache
 def _is_of_kind(dtype: str, kind: str) -> bool:
     return dtype.startswith(_PREFIXES[kind])
-
-
-def _spelt(kind: str) -> str:
-    return {"integer": "an integer", "bits": "an integer or bool", "bool": "bool"}.get(
-        kind, f"a {kind}"
-    )

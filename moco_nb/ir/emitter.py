@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
+from moco_nb.errors import (
+    InvalidCall,
+    InvalidModel,
+    LimitExceeded,
+    MocoError,
+    Unsupported,
+    UsageError,
+)
 from moco_nb.ir.arithmetic import hand_builders, running_builder
 from moco_nb.ir.constant import Array
+from moco_nb.ir.declaration import Declaration, Trait
+from moco_nb.ir.dims import Dim
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import Graph, Node, Origin, Value
 from moco_nb.ir.inference import elements_of, infer_outputs
 from moco_nb.ir.names import UniqueNames
-from moco_nb.ir.op import AxisMap, Op
+from moco_nb.ir.op import OPS, AxisMap, Op
 from moco_nb.ir.types import UNKNOWN, TensorType
 
 Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
 """A value, or data for a constant."""
 
-Identity = Op(
+StateAxis: TypeAlias = tuple[int, int | None]
+"""A position in a loop's state, and an axis of that tensor, or None for its rank."""
+
+Identity = OPS["canonical"]["Identity"] = Op(
     "canonical",
     "Identity",
     "shape",
+    declaration=Declaration("Identity(x)"),
+    description="x itself, as a value with a name of its own.",
+    traits={Trait.MOVES, Trait.RESHAPE},
     shape=lambda x: x.shape,
     evaluate=lambda x: x,
     symbolic=elements_of,
@@ -39,6 +54,15 @@ _Built = TypeVar("_Built")
 _PYTHON_DTYPES = {"f": "float32", "i": "int32"}
 
 
+class RegionsSeen(NamedTuple):
+    """What tracing the source's regions has shown. Without it, nesting would cost 2**depth."""
+
+    changing_axes: dict[Graph, set[StateAxis]]
+    """For each loop body, the sizes of its state that it does not give back."""
+    trials: dict[Hashable, tuple[list[Dim], list[TensorType]]]
+    """For a region and its arguments' types: their anonymous sizes, and the results' types."""
+
+
 class Emitter:
     """The part of a builder that is the same for every op."""
 
@@ -49,11 +73,12 @@ class Emitter:
         """Given to the nodes emitted next."""
         self._typed_regions: dict[Graph, Graph] = {}
         self.findings: dict[Any, Any] = {}
-        """What tracing a region has shown. Children share it, so that they need not trace again."""
+        self.regions_seen = RegionsSeen({}, {})
 
     def child(self) -> Self:
+        """An empty builder for a lowering or a region, which shares `regions_seen`."""
         child = type(self)(self.name, self.origin)
-        child.findings = self.findings
+        child.findings, child.regions_seen = self.findings, self.regions_seen
         return child
 
     def build(self, function: Callable[..., _Built], /, *args: Any, **keywords: Any) -> _Built:
@@ -79,6 +104,8 @@ class Emitter:
         """A value as it is, or data as a constant. Python numbers are float32 or int32."""
         if isinstance(data, Value):
             return data
+        if data is None:  # numpy would take it for NaN.
+            raise InvalidCall("None cannot be an operand here")
         if dtype is None and not isinstance(data, np.ndarray | np.generic):
             dtype = _PYTHON_DTYPES.get(np.asarray(data).dtype.kind)
         return Value.constant(np.asarray(data, numpy_dtype(dtype) if dtype else None))
@@ -88,6 +115,7 @@ class Emitter:
         return self.emit(op, inputs, attrs)[0]
 
     def identity(self, x: Value) -> Value:
+        """`x` itself, as a value that can have a name of its own."""
         return self.apply(Identity, x)
 
     def emit(
@@ -103,6 +131,8 @@ class Emitter:
         if not op.is_canonical:
             self.nodes.append(self._lower(op, inputs, attrs, regions, declared))
             return self.nodes[-1].outputs
+        if op.declaration:
+            op.declaration.check(inputs, attrs)
         rule_attrs = {**attrs, "regions": regions} if regions else attrs
         outputs = infer_outputs(op, inputs, rule_attrs, self.origin)
         self.nodes.append(Node(op, inputs, outputs, attrs, regions, self.name, self.origin))
@@ -175,17 +205,24 @@ class Emitter:
 
     def replay(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
         """`graph` with these inputs in place of its own, and every type inferred afresh."""
-        inner, hints = self.child(), graph.hints
+        inner = self.child()
         new: dict[Value | None, Value] = dict(zip(graph.inputs, inputs, strict=True))
+        for _ in inner.replay_nodes(graph, new):
+            pass
+        results = [new.get(value, value) for value in graph.outputs]
+        return graph.replace(inputs=inputs, nodes=inner.nodes, outputs=results)
+
+    def replay_nodes(self, graph: Graph, new: dict[Value | None, Value]) -> Iterator[Node]:
+        """Emits the nodes of `graph` one at a time. `new` maps its inputs, and gains the rest."""
+        name, origin, hints = self.name, self.origin, graph.hints
         for node in graph.nodes:
-            inner.name, inner.origin = node.name or self.name, node.origin or self.origin
-            outputs = inner.copy(node, [new.get(value, value) for value in node.inputs])
+            self.name, self.origin = node.name or name, node.origin or origin
+            outputs = self.copy(node, [new.get(value, value) for value in node.inputs])
             for old, value in zip(node.outputs, outputs, strict=True):
                 value.name, new[old] = old.name, value
                 if hints and old.name in hints:
                     apply_hint(value, hints[old.name])
-        results = [new.get(value, value) for value in graph.outputs]
-        return graph.replace(inputs=inputs, nodes=inner.nodes, outputs=results)
+            yield self.nodes[-1]
 
     def copy(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
         """Emits the op of `node` on other inputs."""

@@ -145,6 +145,7 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         """An op is pickled as a function is: by its name, and the module that defines it."""
         rule = self.lowering.function if self.lowering else self.shape
+        rule = getattr(rule, "func", rule)  # A partial does not know its function's module.
         return _unpickled_op, (self.dialect, self.name, rule and rule.__module__)
 
 
@@ -179,6 +180,8 @@ class Dialect:
         self.name, self.is_harmless, self.find_fault = name, is_harmless, find_fault
         self.typed_only: set[str] = set()
         """Ops whose lowering gives their types, and then refuses to compute them."""
+        self.framework_types: Callable[[Any], Mapping[Any, Any]] = lambda graph: {}
+        """For a graph, gives the framework's own type of each value inferred as its content."""
 
     def __getitem__(self, name: str) -> Op:
         return _op_named(self.name, name)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from moco_nb.errors import InvalidModel
+from moco_nb.errors import InvalidCall, InvalidModel
 from moco_nb.ir.graph import Graph, Node, Value
 from moco_nb.ir.inference import output_types
 
 
 def verify_graph(graph: Graph) -> None:
-    """Raises InvalidModel unless each value is defined once, before use, with a type that fits."""
+    """Raises InvalidModel unless the graph is well formed.
+
+    Each value is defined once and before use, and each Canonical node fits its op's declaration.
+    """
     defined: set[Value] = set()
 
     def define(value: Value, where: object) -> None:
@@ -30,19 +33,22 @@ def verify_graph(graph: Graph) -> None:
         for region in node.regions:
             verify_graph(region)
         if node.op.is_canonical:
-            _check_types(node)
+            _check_canonical(node)
     for value in graph.outputs:
         use(value, "an output")
     if len(graph.outputs) != len(graph.output_names):
         raise InvalidModel("the outputs and their names differ in number")
 
 
-def _check_types(node: Node) -> None:
+def _check_canonical(node: Node) -> None:
     attrs = {**node.attrs, "regions": node.regions} if node.regions else node.attrs
     try:
-        for value, type_ in zip(
-            node.outputs, output_types(node.op, node.inputs, attrs), strict=True
-        ):
+        if node.op.declaration:
+            node.op.declaration.check(node.inputs, node.attrs)
+        types = output_types(node.op, node.inputs, attrs)
+        if len(types) != len(node.outputs):
+            raise InvalidModel(f"it has {len(node.outputs)} outputs, but gives {len(types)}")
+        for value, type_ in zip(node.outputs, types):
             type_.merge(value.type)
-    except (InvalidModel, ValueError) as error:
+    except (InvalidCall, InvalidModel) as error:
         raise InvalidModel(f"{node}: {error}") from error
