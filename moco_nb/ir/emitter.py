@@ -228,7 +228,7 @@ class Emitter:
         """Emits the op of `node` on other inputs."""
         declared = node.declared or tuple([value.type for value in node.outputs])
         outputs = self.emit(node.op, inputs, node.attrs, node.regions, declared)
-        self.nodes[-1].note = node.note
+        self.nodes[-1].note, self.nodes[-1].role = node.note, node.role
         if node.op.dialect == "moco":
             self.nodes[-1].blocker = node.blocker
         return outputs

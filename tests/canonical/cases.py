@@ -576,6 +576,46 @@ case(
     drawn(2, 3, 4),
     *[drawn(3, low=0.5, seed=i) for i in range(4)],
 )
+for name, shape, axes, scale in (
+    ("last", ("n", "t", 6), [-1], (6,)),
+    ("plain", (2, 3, 6), [-1], None),
+    ("two-axes", (2, 3, 6), [1, 2], (3, 6)),
+    ("middle", (2, 3, 4, 5), [1], (3, 1, 1)),
+):
+    case(
+        f"rms_norm-{name}",
+        lambda b, x, axes=axes, s=scale: b.rms_norm(x, s and weights(b, *s), axes, 1e-3),
+        drawn(*shape),
+    )
+case("rms_norm-run-time", calling("rms_norm", [-1], 1e-5), drawn(3, 6), drawn(6, seed=1))
+case("rms_norm-zeros", calling("rms_norm", None, [-1], 1e-5), given([[0, 0, 0]], "float32"))
+
+# Attention
+SEEN = given([[1, 0, 1, 1, 0], [1, 1, 1, 0, 1], [1, 0, 0, 0, 0]], "bool")
+for name, heads, mask, keywords in (
+    ("plain", 4, [], {}),
+    ("scaled", 4, [], {"scale": 0.3}),
+    ("grouped", 2, [], {}),
+    ("one-group", 1, [], {}),
+    ("additive-mask", 4, [drawn(2, 1, 1, 5, seed=3)], {}),
+    ("bool-mask", 2, [SEEN], {}),
+    ("top-left", 4, [], {"causal": "top_left"}),
+    ("bottom-right", 2, [SEEN], {"causal": "bottom_right"}),
+    ("soft-cap", 2, [drawn(4, 3, 5, seed=3)], {"soft_cap": 1.5}),
+):
+    operands = drawn(2, 4, 3, 6), drawn(2, heads, 5, 6, seed=1), drawn(2, heads, 5, 7, seed=2)
+    case(f"attention-{name}", calling("attention", **keywords), *operands, *mask)
+case(
+    "attention-open",
+    calling("attention", causal="bottom_right"),
+    drawn("n", 4, "t", 3),
+    *[drawn("n", 2, "h", 3, seed=seed) for seed in (1, 2)],
+)
+case(
+    "attention-float16",
+    calling("attention", causal="top_left"),
+    *[drawn(1, 2, 3, 4, dtype="float16", low=-1, high=1, seed=seed) for seed in range(3)],
+)
 
 # Quantisation
 WHOLE = mn.Quantization((0.02,), (3,))
