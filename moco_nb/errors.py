@@ -1,6 +1,12 @@
-"""Every error that a user can cause."""
+"""Every error that a model, a file or an argument can cause."""
 
 from __future__ import annotations
+
+MALFORMED = ValueError, IndexError, ArithmeticError
+"""What Python and numpy raise for a wrong rank, size or index, which a model's data can cause.
+
+Any other error, such as a TypeError, AttributeError or KeyError, is a bug in the code.
+"""
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from moco_nb.errors import MALFORMED as MALFORMED
 from moco_nb.errors import (
     InvalidCall,
     InvalidModel,
@@ -48,8 +49,6 @@ Identity = OPS["canonical"]["Identity"] = Op(
     is_view=True,
 )
 
-# What operands and attributes that no framework would accept make a rule raise.
-MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 _Built = TypeVar("_Built")
 _PYTHON_DTYPES = {"f": "float32", "i": "int32"}
 
@@ -166,14 +165,13 @@ class Emitter:
             node.outputs = inner._own(results, declared)
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
-            node.blocker = type(error)(*error.args)  # without the frames, which hold the model
+            node.blocker = type(error)(*error.args)  # A traceback would keep the model alive.
+            if not isinstance(error.__cause__, MocoError):
+                node.blocker.__cause__ = error.__cause__
         except MemoryError:
             raise LimitExceeded(
                 f"Node {self.name!r} ({op.name}) is too large for memory."
             ) from None
-        except MALFORMED as error:
-            node.blocker = InvalidModel(f"its inputs or attributes are not valid ({error})")
-            node.blocker.__cause__ = error
         if node.blocker:
             node.outputs = tuple([Value(type_) for type_ in declared])
         if regions:
@@ -182,6 +180,8 @@ class Emitter:
 
     def _own(self, results: Any, declared: tuple[TensorType, ...]) -> tuple[Value, ...]:
         """A lowering's results as distinct new values, which can take the source's names."""
+        if results is None:
+            raise InvalidCall(f"The lowering of node {self.name!r} returned nothing.")
         results = [results] if isinstance(results, Value) else list(results)
         fresh = {value for node in self.nodes for value in node.outputs}
         outputs = []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from moco_nb import collector
+from moco_nb.errors import MALFORMED, InvalidModel, MocoError, Unsupported
 
 Rule: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Rule)
@@ -70,11 +71,23 @@ class Lowering:
             return context
         return {key: context[key] for key in self.keywords if key in context}
 
-    def mismatch(self, inputs: Sequence[object], attrs: Mapping[str, Any]) -> str | None:
-        """How a node contradicts the function's signature, if it does.
+    def refusal(
+        self, error: Exception, inputs: Sequence[object], arguments: Mapping[str, Any]
+    ) -> MocoError | None:
+        """Why the node is at fault for an error in the function, or None if the code is.
 
-        This is asked only after the function has failed, so valid models never pay for it.
+        Only a failure pays for this search. A user's function may just not cover a valid node.
         """
+        mismatch = self._mismatch(inputs, arguments)
+        if not is_built_in(self.function):
+            name = self.function.__name__
+            return Unsupported(f"for the lowering {name}, {mismatch}") if mismatch else None
+        if not mismatch and isinstance(error, MALFORMED):
+            mismatch = f"its inputs or attributes are not valid ({error})"
+        return InvalidModel(mismatch) if mismatch else None
+
+    def _mismatch(self, inputs: Sequence[object], attrs: Mapping[str, Any]) -> str | None:
+        """How a node contradicts the function's signature, if it does."""
         from inspect import signature
 
         _, *parameters = signature(self.function).parameters.values()

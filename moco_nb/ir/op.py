@@ -12,7 +12,6 @@ from moco_nb.errors import InvalidCall, InvalidModel, MocoError, Unsupported
 from moco_nb.ir.declaration import Declaration, Trait
 from moco_nb.ir.lowering import Lowering as Lowering
 from moco_nb.ir.lowering import Rule as Rule
-from moco_nb.ir.lowering import is_built_in
 
 Family: TypeAlias = Literal[
     "convolution",
@@ -121,20 +120,24 @@ class Op:
                         f"result (if it does not, add it to moco_nb.dialect({self.dialect!r})"
                         f"[{self.name!r}].harmless)"
                     )
-        context.setdefault("op_name", self.name)
+        arguments = lowering.arguments(attrs, **{"op_name": self.name} | context)
         try:
-            return builder.build(lowering.function, *inputs, **lowering.arguments(attrs, **context))
+            return builder.build(lowering.function, *inputs, **arguments)
         except Exception as error:
-            if isinstance(error, MocoError) and not isinstance(error, InvalidCall):
+            is_bug = isinstance(error, InvalidCall) or not isinstance(
+                error, MocoError | MemoryError
+            )
+            if not is_bug or hasattr(error, "__notes__"):  # An inner node's bug has its note.
                 raise
-            if dialect.find_fault and (fault := dialect.find_fault(self.name, inputs, attrs)):
-                raise InvalidModel(fault) from error
-            if not (mismatch := lowering.mismatch(inputs, {**context, **attrs})):
-                raise
-            if is_built_in(lowering.function):
-                raise InvalidModel(mismatch) from error
-            name = lowering.function.__name__
-            raise Unsupported(f"it does not fit the lowering {name}: {mismatch}") from error
+            fault = dialect.find_fault and dialect.find_fault(self.name, inputs, attrs)
+            if (
+                refusal := InvalidModel(fault)
+                if fault
+                else lowering.refusal(error, inputs, arguments)
+            ):
+                raise refusal from error
+            error.add_note(f"This bug arose in the lowering of node {builder.name!r} ({self}).")
+            raise
 
     def __repr__(self) -> str:
         return self.name if self.is_canonical else f"{self.dialect}.{self.name}"

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import moco_nb as mn
+from moco_nb.errors import InvalidCall
 from tests.generated.onnx_graphs import OnnxGrower
 from tests.generated.tensorflow_graphs import TensorFlowGrower
 from tests.pipeline.models import CONF, CUSTOM, INFO
@@ -75,6 +76,8 @@ def _convert_damaged(kind, rng):
 def check_mutation(kind, seed):
     try:
         _convert_damaged(kind, random.Random(seed))
+    except InvalidCall:  # This one is a bug in a lowering or a rule.
+        raise
     except mn.MocoError:
         return ["refused"]
     return ["converted"]
