@@ -26,7 +26,7 @@ def _replace(shape: Shape, axis: int, dim: Dim) -> Shape:
 
 def _transposed_quantization(x: Value, *, perm: tuple[int, ...]) -> Quantization | None:
     q = x.type.quantization
-    return q if q is None or q.axis is None else q.replace(axis=perm.index(q.axis))
+    return q and q.transposed(perm)
 
 
 def _transpose_shape(x: Value, *, perm: tuple[int, ...]) -> Shape:
