@@ -82,7 +82,7 @@ class Lowering:
         if not is_built_in(self.function):
             name = self.function.__name__
             return Unsupported(f"for the lowering {name}, {mismatch}") if mismatch else None
-        if not mismatch and isinstance(error, MALFORMED):
+        if not mismatch and isinstance(error, (*MALFORMED, KeyError)):
             mismatch = f"its inputs or attributes are not valid ({error})"
         return InvalidModel(mismatch) if mismatch else None
 
