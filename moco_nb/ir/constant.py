@@ -18,11 +18,12 @@ Array: TypeAlias = NDArray[Any]
 class Lineage:
     """The stored data that a constant was folded from, which limits how large it may grow."""
 
-    __slots__ = ("at_least", "parents")
+    __slots__ = ("at_least", "may_grow", "parents")
 
     def __init__(self, at_least: int, parents: tuple[Lineage, ...] = ()) -> None:
         self.at_least, self.parents = at_least, parents
         """A lower bound on the number of stored elements. Without parents, it is exact."""
+        self.may_grow: bool = all(parent.may_grow for parent in parents)
 
     @staticmethod
     def joining(parents: Sequence[Lineage]) -> Lineage:
@@ -136,6 +137,12 @@ class Constant:
         if array.flags.c_contiguous and array.ndim == len(self.shape):
             return self
         return Constant.of(array.transpose(_memory_order(array)))
+
+    def without_growth(self) -> Constant:
+        """The same constant, on which no op is folded that would give a much larger result."""
+        pinned = Constant(self.dtype, self.shape, self._source, self.steps)
+        pinned.traced().may_grow = False
+        return pinned
 
     def _moved(
         self, shape: tuple[int, ...], move: Callable[..., Array], how: tuple[int, ...]

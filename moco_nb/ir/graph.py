@@ -15,7 +15,7 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from moco_nb.displays import Drawable
-from moco_nb.errors import MocoError, NotConstant, UnknownType, UsageError, suggestion
+from moco_nb.errors import InvalidModel, MocoError, NotConstant, UnknownType, UsageError, suggestion
 from moco_nb.ir.arithmetic import Arithmetic
 from moco_nb.ir.constant import Array, Constant
 from moco_nb.ir.dims import Dim, Shape, is_static
@@ -38,6 +38,7 @@ no harm. A node with the second computes a size or an index in float64, and is n
 
 
 def source_names(origin: Origin) -> list[str]:
+    """The distinct names in an origin, in order."""
     names: dict[str, None] = {}
     seen, pending = set(), [origin]
     while pending:
@@ -73,6 +74,7 @@ class Value(Arithmetic):
     def constant(
         data: Array | Constant, name: str = "", quantization: Quantization | None = None
     ) -> Value:
+        """A constant value that holds the data without copying it."""
         const = data if isinstance(data, Constant) else Constant.of(data)
         return Value(TensorType.of(const.dtype, const.shape, quantization), name, const)
 
@@ -84,46 +86,62 @@ class Value(Arithmetic):
 
     @property
     def dtype(self) -> str:
+        """The element type's name, such as "float32"."""
         if self.type.dtype is None:
             raise self._unknown("dtype")
         return self.type.dtype
 
     @property
     def shape(self) -> Shape:
+        """The sizes, each a number or, in a dynamic shape, a symbol."""
         if self.type.shape is None:
             raise self._unknown("shape")
         return self.type.shape
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def is_static(self) -> bool:
+        """Whether every size is a number. It never raises."""
         return self.type.shape is not None and is_static(self.type.shape)
 
     @property
     def static_shape(self) -> tuple[int, ...]:
+        """The sizes, which must all be numbers."""
         return tuple(self.static_dim(axis) for axis in range(self.rank))
 
     def static_dim(self, axis: int) -> int:
+        """The size on one axis, which must be a number."""
         if not isinstance(dim := self.shape[axis], int):
             raise self._unknown(f"size on axis {axis}")
         return dim
 
     @property
     def array(self) -> Array:
+        """A constant's data, read-only. A lazy constant is computed anew on each access."""
         if self.const is None:
             raise NotConstant(f"{self.name or 'an operand'!r} must be a constant")
         return self.const.numpy()
 
     @property
     def ints(self) -> list[int]:
-        return [int(element) for element in self.array.ravel().tolist()]
+        """A constant's elements as a flat list of integers."""
+        return [int(element) for element in self._numbers().ravel().tolist()]
 
     @property
     def item(self) -> Any:
-        return self.array.item()
+        """The only element of a constant, as a Python number."""
+        if (array := self._numbers()).size != 1:
+            raise InvalidModel(f"{self.name or 'an operand'!r} is {self.type}, not a single number")
+        return array.item()
+
+    def _numbers(self) -> Array:
+        if self.type.dtype == "string":
+            raise InvalidModel(f"{self.name or 'an operand'!r} holds text, not numbers")
+        return self.array
 
 
 class Node:
@@ -173,6 +191,7 @@ class Node:
         """Like the note, it is inherited by the nodes that replace this one."""
 
     def replace(self, **changes: Any) -> Node:
+        """A node that differs from this one in these fields. It shares the output values."""
         node = Node(
             self.op, self.inputs, self.outputs, self.attrs, self.regions,
             self.name, self.origin, self.declared, self.lowered, self.blocker,
@@ -190,10 +209,12 @@ class Node:
 
     @property
     def output(self) -> Value:
+        """The first output."""
         return self.outputs[0]
 
     @property
     def sources(self) -> list[str]:
+        """The names of the source nodes that this node was made from."""
         return source_names(self.origin)
 
     def __repr__(self) -> str:
@@ -252,7 +273,7 @@ class Graph(Drawable):
         self.first_state = first_state
         """For each input that is state, the array to feed on the first call."""
         self.placeholder_sizes = placeholder_sizes
-        """What a TFLite file states for each open size, so that the model can be allocated."""
+        """What a TFLite file states for each dynamic size, so that the model can be allocated."""
         self.opset = opset
         """The ONNX opset that the graph was legalized for."""
 
@@ -267,6 +288,11 @@ class Graph(Drawable):
     def map_nodes(self, change: Callable[[Node], Node]) -> Graph:
         """Applies `change` to every node, regions first. Gives this graph if nothing changes."""
         nodes = tuple([change(n.map_regions(lambda r: r.map_nodes(change))) for n in self.nodes])
+        return self if nodes == self.nodes else self.replace(nodes=nodes)
+
+    def map_regions(self, change: Callable[[Graph], Graph]) -> Graph:
+        """Applies `change` to the regions of this graph's nodes. Gives it back if none changes."""
+        nodes = tuple([node.map_regions(change) if node.regions else node for node in self.nodes])
         return self if nodes == self.nodes else self.replace(nodes=nodes)
 
     def _fields(self) -> dict[str, Any]:
@@ -292,7 +318,7 @@ class Graph(Drawable):
         return Graph(**deepcopy(self._fields(), memo))
 
     def __getstate__(self) -> tuple[list[Origin], dict[str, Any]]:
-        """Origins nest as deep as a chain is long. Listed first, they need no recursion later."""
+        """Lists the origins first, innermost first, so that pickle need not recurse into them."""
         return _origins_inside_out(self), self._fields()
 
     def __setstate__(self, state: tuple[list[Origin], dict[str, Any]]) -> None:
@@ -300,6 +326,7 @@ class Graph(Drawable):
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
         return tuple(value.name for value in self.inputs)
 
     @cached_property
@@ -310,6 +337,7 @@ class Graph(Drawable):
 
     @cached_property
     def producers(self) -> dict[Value, Node]:
+        """For each value that a node outside the regions gives, that node."""
         return {value: node for node in self.nodes for value in node.outputs}
 
     @cached_property
@@ -323,7 +351,7 @@ class Graph(Drawable):
 
     @cached_property
     def use_counts(self) -> Counter[Value]:
-        """Being a graph output counts as a use."""
+        """For each value, how many operands and graph outputs it is."""
         return Counter(chain(self.outputs, *[node.inputs for node in self.nodes]))
 
     @cached_property
@@ -355,19 +383,19 @@ class Graph(Drawable):
         raise UsageError(f"There is no tensor named {name!r}.{suggestion(name, list(self.values))}")
 
     def walk(self) -> Iterator[Node]:
-        """Every node, those in regions too."""
+        """Yields every node, each followed by the nodes in its regions."""
         for node in self.nodes:
             yield node
             for region in node.regions:
                 yield from region.walk()
 
     def pruned(self) -> Graph:
-        """Without the nodes that no output depends on."""
+        """The graph without the nodes that no output depends on. Regions are left as they are."""
         nodes = needed(self.nodes, self.outputs)
         return self if len(nodes) == len(self.nodes) else self.replace(nodes=nodes)
 
     def annotate(self, hints: Mapping[str, TensorType]) -> Graph:
-        """With type annotations on the named values, which `moco_nb.infer` then honours."""
+        """The graph with type annotations on the named values, which `moco_nb.infer` honours."""
         for name, hint in hints.items():
             if not isinstance(hint, TensorType):
                 raise UsageError(f"The hint for {name!r} must be a moco_nb.TensorType.")

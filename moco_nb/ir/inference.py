@@ -19,7 +19,7 @@ from moco_nb.ir.types import TensorType
 Inputs = Sequence[Value | None]
 Attrs = Mapping[str, Any]
 
-_EAGER_BYTES = 2**14
+EAGER_BYTES = 2**14
 """A folded constant of up to this size is computed at once. A larger one is lazy."""
 _MOST_LAZY_STEPS = 24
 MOST_SYMBOLIC_ELEMENTS = 64
@@ -80,7 +80,7 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     if _outgrows(present, lineage, sum(filter(None, sizes)), nbytes):
         return
     steps = sum([const.steps for const in present])
-    is_cheap = nbytes <= _EAGER_BYTES or (op.is_view and not steps)
+    is_cheap = nbytes <= EAGER_BYTES or (op.is_view and not steps)
     if is_cheap or None in sizes or len(outputs) > 1 or steps > _MOST_LAZY_STEPS:
         arrays = [const and const.numpy() for const in consts]
         folded = list(map(Constant.of, _computed(op, arrays, attrs, dtypes)))
@@ -117,8 +117,8 @@ def _outgrows(operands: Sequence[Constant], lineage: Lineage, size: int, nbytes:
 
     The second is counted in elements, so that weights which were widened can still be joined.
     """
-    growth = limits.FOLD_GROWTH_BYTES
-    if nbytes <= growth or any(nbytes <= const.nbytes for const in operands):
+    growth = limits.FOLD_GROWTH_BYTES if lineage.may_grow else 0
+    if nbytes <= max(growth, EAGER_BYTES) or any(nbytes <= const.nbytes for const in operands):
         return False
     if nbytes - sum(const.nbytes for const in set(operands)) > growth:
         return True

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from moco_nb.canonical import ops
+from moco_nb.ir import Op
 from moco_nb.options import Options
 from moco_nb.passes.broadcasts import sink_broadcasts
 from moco_nb.passes.cleanup import canonicalize, fold_constants, merge_duplicates, remove_dead_nodes
@@ -18,14 +20,17 @@ from moco_nb.passes.movement import (
     move_stored_weights,
 )
 from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
-from moco_nb.passes.norms import recognise_norms
+from moco_nb.passes.norms import recognise_norms, recognise_rms_norm
 from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
+from moco_nb.passes.tied_weights import tie_weights
+from moco_nb.passes.unfolding import keep_weights_narrow, unfold_constants
 from moco_nb.passes.windows import fold_padding, recognise_dilation
-from moco_nb.rewrite import History, Pass
+from moco_nb.rewrite import History, Pass, RulePass
 from moco_nb.rewrite.history import run_together, settle
+from moco_nb.rewrite.passes import decompose
 from moco_nb.rewrite.weights import Weights
 
 USER_PASSES: dict[str, Pass] = {}
@@ -33,16 +38,53 @@ USER_PASSES: dict[str, Pass] = {}
 
 
 def optimise(
-    histories: Sequence[History], options: Options, channels_last: bool, tuning: Sequence[Pass]
+    histories: Sequence[History],
+    options: Options,
+    channels_last: bool,
+    tuning: Sequence[Pass],
+    kept_whole: Collection[Op] = (),
 ) -> None:
-    """Takes each signature through the stages "canonical", "simplified" and "laid out".
+    """Takes all signatures through the stages "canonical", "simplified" and "laid out".
 
     `tuning` has the target's own passes, which pick the forms that its runtime runs fastest.
+    Attention and RMSNorm are decomposed first, so that their parts are optimised, unless they are
+    in `kept_whole`.
     """
-    weights = Weights("float16" if options.quantize == "float16" else None)
+    weights = Weights("float16" if options.scheme.weights == "float16" else None)
     for history in histories:
         history.weights = weights
-    simplifications: list[Pass] = [
+    decomposing = RulePass("decompose_composites", "Takes apart the ops that the target lacks.")
+    for op in {ops.Attention, ops.RMSNorm}.difference(kept_whole):
+        decomposing.rule(op)(decompose)
+    folding: list[Pass] = [keep_weights_narrow, fold_constants, decomposing, fold_shapes]
+    run_together(histories, "canonical", [canonicalize])
+    run_together(histories, "simplified", [*folding, widen_sub_byte_integers])
+
+    if all(each.name != "move_pointwise" for each in tuning):
+        tuning = [*tuning, move_pointwise(not channels_last)]
+    simplifications = _simplifications(kept_whole)
+    starts = [len(history.records) for history in histories]
+    while True:
+        settle(histories, "simplified", simplifications)
+        for passes in layout_passes(channels_last, options.io_layout), [*tuning, unfold_constants]:
+            run_together(histories, "laid out", passes)
+            settle(histories, "laid out", simplifications)
+        if not weights.freeze_copied([history.graph for history in histories]):
+            break
+        # Some folds have made copies of a shared weight, so start again without those.
+        for history, start in zip(histories, starts):
+            history.rewind(start)
+
+    run_together(histories, "laid out", [tie_weights, explain_transposes])
+    for history in histories:
+        if has_float64(history.graph):
+            narrowing = [narrow_float64] if options.scheme.narrows_float64 else []
+            history.run("laid out", [note_float64_sizes, *narrowing])
+
+
+def _simplifications(kept_whole: Collection[Op]) -> list[Pass]:
+    """The passes that are repeated until none changes anything."""
+    return [
         remove_identities,
         sink_broadcasts,
         merge_reshapes,
@@ -55,26 +97,8 @@ def optimise(
         move_stored_weights,
         recognise_functions,
         recognise_norms,
+        *([recognise_rms_norm] if ops.RMSNorm in kept_whole else []),
         recognise_dilation,
         fold_padding,
         fold_into_layers,
     ]
-    run_together(histories, "canonical", [canonicalize])
-    run_together(histories, "simplified", [fold_constants, fold_shapes, widen_sub_byte_integers])
-    if all(each.name != "move_pointwise" for each in tuning):
-        tuning = [*tuning, move_pointwise(not channels_last)]
-    starts = [len(history.records) for history in histories]
-    while True:
-        settle(histories, "simplified", simplifications)
-        for passes in layout_passes(channels_last, options.io_layout), tuning:
-            run_together(histories, "laid out", passes)
-            settle(histories, "laid out", simplifications)
-        if not weights.freeze_copied(history.graph for history in histories):
-            break
-        for history, start in zip(histories, starts):
-            history.rewind(start)
-    for history in histories:
-        history.run("laid out", [explain_transposes])
-        if has_float64(history.graph):
-            narrowing = [narrow_float64] if options.quantize else []
-            history.run("laid out", [note_float64_sizes, *narrowing])

@@ -1,4 +1,4 @@
-"""Lowering to Canonical, and removing what need not run."""
+"""Lowering to Canonical, and the classic passes that remove what need not run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def _canonicalize(graph: Graph, log: Log) -> Graph:
             nodes.append(node)
         else:
             lowered = node.lowered
-            if len(lowered) > 1:  # an op's spare outputs, such as batch statistics, need no nodes
+            if len(lowered) > 1:  # Unused outputs, such as batch statistics, need no nodes.
                 wanted = [value for value in node.outputs if value in graph.use_counts]
                 lowered = tuple(needed(lowered, wanted or node.outputs))
             nodes += lowered
@@ -36,20 +36,16 @@ def _fold_constants(graph: Graph, log: Log) -> Graph:
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:
-    graph = graph.pruned()
-    replaced = {}
-    for node in graph.nodes:
-        if (
-            node.regions
-            and (regions := tuple(map(_without_dead_nodes, node.regions))) != node.regions
-        ):
-            replaced[node] = node.replace(regions=regions)
-    return graph.replace(nodes=[replaced.get(n, n) for n in graph.nodes]) if replaced else graph
+    return graph.pruned().map_regions(_without_dead_nodes)
 
 
 canonicalize = GraphPass("canonicalize", "Lowers each source op to Canonical.", _canonicalize)
-fold_constants = GraphPass("fold_constants", "Computes what no input affects.", _fold_constants)
+fold_constants = GraphPass(
+    "fold_constants", "Constant folding: computes what no input affects.", _fold_constants
+)
 remove_dead_nodes = GraphPass(
-    "remove_dead_nodes", "Drops what no output needs.", lambda graph, _: _without_dead_nodes(graph)
+    "remove_dead_nodes",
+    "Dead code elimination: drops what no output needs.",
+    lambda graph, _: _without_dead_nodes(graph),
 )
 merge_duplicates = merging_duplicates("merge_duplicates", lambda op: op.is_canonical)

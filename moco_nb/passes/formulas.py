@@ -12,7 +12,7 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
 from moco_nb.ir import Node, Op, Value
 from moco_nb.ir.dtypes import float_limits
-from moco_nb.passes.matching import at_hand, either_order, is_close, is_float, scalar, with_constant
+from moco_nb.passes.matching import at_hand, either_order, is_float, scalar, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.bounds import bounds
 
@@ -20,7 +20,14 @@ recognise_functions = RulePass(
     "recognise_functions", "Finds Rsqrt, SquaredDifference, GELU and other activations."
 )
 Polynomial = dict[int, float]
+"""The coefficient of each power."""
 _DEEPEST = 6
+_GELU_FORMS: dict[Op, tuple[Polynomial, Polynomial]] = {
+    ops.Erf: ({1: math.sqrt(0.5)}, {0: 0.5, 1: 0.5}),
+    ops.Erfc: ({1: -math.sqrt(0.5)}, {1: 0.5}),
+    ops.Tanh: ({1: GELU_TANH_SCALE, 3: GELU_TANH_SCALE * GELU_CUBIC}, {0: 0.5, 1: 0.5}),
+}
+"""For each op, `inner` and `outer` such that GELU is x * outer(op(inner(x)))."""
 _THROUGH_ZERO: dict[Op, Callable[[Any], Any]] = {
     ops.Neg: np.negative,
     ops.Abs: np.abs,
@@ -29,6 +36,7 @@ _THROUGH_ZERO: dict[Op, Callable[[Any], Any]] = {
 
 
 def with_scalar(node: Node | None) -> tuple[Value, float] | None:
+    """The run-time operand and the number of a float `x op number`."""
     operands = with_constant(node) if node and is_float(node.output) else None
     number = scalar(operands[1]) if operands else None
     return None if not operands or number is None else (operands[0], number)
@@ -40,7 +48,7 @@ def known_power(m: Match) -> Replacement:
         return None
     x, power = found
     if power == -0.5 and not m.producer(x, ops.Add) and not bounds(m.producer, x).low > 0:
-        return None  # A negative zero, which a sum hardly gives, would change sign in Rsqrt.
+        return None  # Rsqrt would give -inf for a negative zero, which a sum hardly ever is.
     op = {2: ops.Square, 0.5: ops.Sqrt, -0.5: ops.Rsqrt}.get(power)
     return m.b.apply(op, x) if op else None
 
@@ -78,6 +86,7 @@ def idle_limit(m: Match) -> Replacement:
 
 
 def _limits(node: Node | None) -> tuple[Value, float, float] | None:
+    """The operand and the range of a node that clamps."""
     if node is None or not is_float(node.output):
         return None
     if node.op in (ops.Relu, ops.Clip):
@@ -90,6 +99,7 @@ def _limits(node: Node | None) -> tuple[Value, float, float] | None:
 
 @recognise_functions.rule(ops.Maximum, ops.Minimum, ops.Relu, ops.Clip)
 def clamp(m: Match) -> Replacement:
+    """Makes one Clip or Relu of two clamps in a row, and a Relu of max(x, 0)."""
     if not (outer := _limits(m.node)):
         return None
     x, low, high = outer
@@ -104,6 +114,7 @@ def clamp(m: Match) -> Replacement:
 
 @recognise_functions.rule(ops.Maximum)
 def leaky_relu(m: Match) -> Replacement:
+    """Matches max(x, alpha * x)."""
     for x, other in either_order(m.node):
         scaled = with_scalar(m.sole_producer(other, ops.Mul))
         if scaled and scaled[0] is x and 0 < scaled[1] < 1:
@@ -120,6 +131,8 @@ class _Slopes(NamedTuple):
 
 
 def _slopes(m: Match, node: Node | None, depth: int = 0) -> _Slopes | None:
+    """The slopes of a node's output, if it is built from sums, constant factors, Relu and Abs."""
+
     def of(value: Value) -> _Slopes:
         inner = _slopes(m, m.sole_producer(value), depth + 1) if depth < _DEEPEST else None
         return inner or _Slopes(value, 1.0, 1.0)
@@ -147,14 +160,14 @@ def _slopes(m: Match, node: Node | None, depth: int = 0) -> _Slopes | None:
 
 @recognise_functions.rule(ops.Add, ops.Sub)
 def parametric_relu(m: Match) -> Replacement:
-    """In any spelling, such as relu(x) + alpha * (x - abs(x)) / 2."""
+    """Matches a PRelu in any spelling, such as relu(x) + alpha * (x - abs(x)) / 2."""
     if not is_float(m.output) or not any(m.sole_producer(v, ops.Relu) for v in m.inputs):
         return None
     slopes = _slopes(m, m.node)
     if not slopes or slopes.x.shape != m.output.shape or np.any(slopes.above != 1):
         return None
     if not float_limits(m.output.dtype).hold(slopes.below):
-        return None
+        return m.fail(f"as a PRelu, its slopes would not fit in {m.output.dtype}")
     if np.size(slopes.below) == 1:
         return m.b.leaky_relu(slopes.x, np.asarray(slopes.below).item())
     return m.b.prelu(slopes.x, slopes.below)
@@ -208,17 +221,18 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
     return product
 
 
-def _equals(found: Polynomial | None, wanted: Polynomial) -> bool:
-    if found is None or found.keys() != wanted.keys():
-        return False
-    return all(is_close(found[power], wanted[power]) for power in wanted)
+def _equals(found: Polynomial, wanted: Polynomial) -> bool:
+    """Whether they agree in as many digits as frameworks write their constants with."""
+    return found.keys() == wanted.keys() and all(
+        abs(found[power] - number) <= 2e-6 * abs(number) for power, number in wanted.items()
+    )
 
 
 def _curve_in(m: Match, gate: Value) -> Node | None:
-    """The function that a gate shifts and scales."""
+    """The Erf, Erfc, Tanh or Clip of which the gate is a shifted and scaled form."""
     for _ in range(3):
         node = m.producer(gate)
-        if node is None or node.op in (ops.Erf, ops.Erfc, ops.Tanh, ops.Clip):
+        if node is None or node.op in (*_GELU_FORMS, ops.Clip):
             return node
         if node.op not in (ops.Add, ops.Mul) or not (found := with_scalar(node)):
             return None
@@ -228,28 +242,23 @@ def _curve_in(m: Match, gate: Value) -> Node | None:
 
 @recognise_functions.rule(ops.Mul, ops.Div)
 def gated_activation(m: Match) -> Replacement:
-    """x * gate(x): GELU in its three spellings, and hard swish."""
-    if not is_float(m.output) or m.output.dtype == "float64":
-        return None  # The constants are matched to float32's digits, which float64 would show.
-    coefficient, values = _factors(m, m.node)
+    """Matches x * gate(x): GELU (Hendrycks and Gimpel 2016) in three spellings, or hard swish."""
+    coefficient, values = _factors(m, m.node) if is_float(m.output) else (1, [])
     for x, gate in (values, values[::-1]) if len(values) == 2 else ():
-        if x.shape != m.output.shape or not (curve := _curve_in(m, gate)):
+        curve = _curve_in(m, gate) if x.shape == m.output.shape else None
+        if not curve or not (inside := _polynomial(m, curve.inputs[0], x)):
             continue
-        inside = _polynomial(m, curve.inputs[0], x)
+        if m.output.dtype == "float64":
+            return m.fail("an activation's constants are matched only to the digits of float32")
         outside = _times(_polynomial(m, gate, curve.output) or {}, {0: coefficient})
-        is_half_sum = _equals(outside, {0: 0.5, 1: 0.5})
-        if curve.op is ops.Erf and is_half_sum and _equals(inside, {1: math.sqrt(0.5)}):
-            return m.b.gelu(x)
-        if (
-            curve.op is ops.Erfc
-            and _equals(outside, {1: 0.5})
-            and _equals(inside, {1: -math.sqrt(0.5)})
-        ):
-            return m.b.gelu(x)
-        cubic = {1: GELU_TANH_SCALE, 3: GELU_TANH_SCALE * GELU_CUBIC}
-        if curve.op is ops.Tanh and is_half_sum and _equals(inside, cubic):
-            return m.b.gelu(x, approximate=True)
-        top = curve.attrs["high"] if curve.op is ops.Clip and curve.attrs["low"] == 0 else 0
-        if top > 0 and _equals(inside, {0: top / 2, 1: top / 6}) and _equals(outside, {1: 1 / top}):
-            return m.b.hard_swish(x)
+        if curve.op is ops.Clip:
+            top = curve.attrs["high"] if curve.attrs["low"] == 0 else 0
+            wanted = ({0: top / 2, 1: top / 6}, {1: 1 / top}) if top > 0 else ({}, {})
+        else:
+            wanted = _GELU_FORMS[curve.op]
+        if _equals(inside, wanted[0]) and _equals(outside, wanted[1]):
+            is_tanh = curve.op is ops.Tanh
+            return m.b.hard_swish(x) if curve.op is ops.Clip else m.b.gelu(x, approximate=is_tanh)
+        name = "hard swish" if curve.op is ops.Clip else "GELU"
+        m.fail(f"the constants around {curve.op.name} {curve.name!r} are not those of {name}")
     return None

@@ -5,11 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.canonical.lowerings.fourier import NOISE_FLOOR
-from moco_nb.canonical.reductions import REDUCTIONS
 from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
-from moco_nb.passes.matching import RESHAPES, is_all, scalar, with_constant
+from moco_nb.passes.matching import REDUCTIONS, RESHAPES, is_all, scalar, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
@@ -30,8 +28,14 @@ def neutral_operand(m: Match) -> Replacement:
 
 @remove_identities.rule(ops.Add)
 def idle_noise_floor(m: Match) -> Replacement:
-    """Most spectra never meet a division or a logarithm before an epsilon is added to them."""
-    if m.node.note != NOISE_FLOOR or m.output not in m.graph.producers:
+    """Drops the Add that keeps a Fourier transform from exact zeros, where they do no harm.
+
+    That is the usual case: an epsilon is added before any division or logarithm.
+    """
+    if (
+        not (m.node.role == "noise floor" or "spectrum" in m.node.note)
+        or m.output not in m.graph.producers
+    ):
         return None
     pending, seen = [m.output], {m.output}
     for value in pending:
@@ -95,6 +99,7 @@ def double_negation(m: Match) -> Replacement:
 
 @remove_identities.rule(ops.Cast)
 def cast_through_wider_type(m: Match) -> Replacement:
+    """Drops a cast to the same dtype, or an earlier cast that lost nothing."""
     if m.inputs[0].dtype == m.output.dtype:
         return m.inputs
     if not (inner := m.producer(0, ops.Cast)):
@@ -108,7 +113,10 @@ def cast_through_wider_type(m: Match) -> Replacement:
 
 @remove_identities.rule(ops.If)
 def decided_branch(m: Match) -> Replacement:
+    """An If with a constant condition is one of its branches."""
     condition, *arguments = m.inputs
+    if not condition.const:
+        return None
     return m.b.inline(m.node.regions[0 if condition.item else 1], arguments)
 
 

@@ -238,7 +238,8 @@ def permuted_features(m: Match) -> Replacement:
     if first is None or perm[:first] != tuple(range(first)) or not is_weight(m, weights):
         return None
     expansion = None if weights.const else m.producer(weights)
-    if expansion and (quantization := expansion.attrs["quantization"]) and quantization.axis:
+    quantization = expansion and expansion.attrs["quantization"]
+    if quantization and (quantization.axis or quantization.block_size):
         return m.fail("its weights have scales along their inputs, so they cannot be permuted")
     stored = expansion.inputs[0] if expansion else weights
     axes = range(first, len(shape))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Array, Node, Value
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Match
 
-RESHAPES = ops.Reshape, ops.Squeeze, ops.Unsqueeze
-LAYERS = ops.Conv, ops.TransposedConv, ops.Dense
+ELEMENTWISE = ops_with(Trait.ELEMENTWISE)
+LAYERS = ops_with(Trait.WEIGHTED)
+REDUCTIONS = ops_with(Trait.REDUCTION)
+RESHAPES = ops_with(Trait.RESHAPE) - {ops.Identity}
 
 
 def at_hand(value: Value) -> Array | None:
@@ -22,6 +22,7 @@ def at_hand(value: Value) -> Array | None:
 
 
 def is_all(value: Value, number: float) -> bool:
+    """Whether the value is a constant whose elements all equal the number."""
     array = at_hand(value)
     if array is None or not array.size or array.flat[0] != number:
         return False
@@ -29,7 +30,8 @@ def is_all(value: Value, number: float) -> bool:
 
 
 def scalar(value: Value) -> float | None:
-    return value.item if value.const and value.const.size == 1 else None
+    """The number in a constant that has one element."""
+    return value.item if value.const and value.const.size == 1 and value.dtype != "string" else None
 
 
 def is_finite(const: Value | None) -> bool:
@@ -38,25 +40,25 @@ def is_finite(const: Value | None) -> bool:
 
 
 def is_float(value: Value) -> bool:
+    """Whether the value is known to have a floating-point dtype."""
     return value.type.dtype in FLOATS
 
 
-def either_order(node: Node) -> Iterator[tuple[Value, Value]]:
-    first, second = node.inputs
-    yield first, second
-    yield second, first
+def either_order(node: Node) -> list[tuple[Value, ...]]:
+    """The two operands of a commutative op, in both orders."""
+    return [node.inputs, node.inputs[::-1]]
 
 
 def with_constant(node: Node) -> tuple[Value, Value] | None:
     """The run-time and the constant operand of `x op c`, where `c` does not widen `x`."""
     x, const = node.inputs
-    if x.const and node.op not in (ops.Sub, ops.Div, ops.Pow):
+    if x.const and Trait.COMMUTATIVE in node.op.traits:
         x, const = const, x
     return (x, const) if const.const and not x.const and x.shape == node.output.shape else None
 
 
 def is_weight(m: Match, value: Value) -> bool:
-    """A constant, perhaps stored quantised."""
+    """Whether the value is a constant, or the dequantised form of one."""
     widening = m.producer(value, ops.Dequantize, ops.FakeQuant)
     return bool((widening.inputs[0] if widening else value).const)
 
@@ -67,8 +69,3 @@ def may_replace(m: Match, old: Value, new: Value) -> bool:
         weights = f"the weights {old.name!r}" if old.name else "the weights"
         m.fail(f"{weights} are shared, and a changed copy for this use would grow the file")
     return is_free
-
-
-def is_close(a: float, b: float) -> bool:
-    """Equal to the digits that frameworks write constants with."""
-    return abs(a - b) <= 2e-6 * abs(b)

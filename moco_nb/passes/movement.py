@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
+import numpy as np
+
 from moco_nb.canonical import Builder, ops
-from moco_nb.canonical.reductions import REDUCTIONS
-from moco_nb.ir import Dim, Quantization, Shape, Value, dims
+from moco_nb.ir import Dim, Node, Quantization, Shape, Value, dims
 from moco_nb.ir.dims import fixed_sizes
-from moco_nb.passes.matching import RESHAPES
+from moco_nb.ir.sharing import SMALL
+from moco_nb.passes.matching import REDUCTIONS, RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 Perm = tuple[int, ...]
 
 merge_reshapes = RulePass("merge_reshapes", "Makes one reshape of several, with a fixed shape.")
 merge_transposes = RulePass("merge_transposes", "Makes one transpose of several.")
-merge_concats = RulePass("merge_concats", "Makes one concat of nested ones.")
+merge_concats = RulePass("merge_concats", "Merges concats with each other, and with slices.")
 move_stored_weights = RulePass(
     "move_stored_weights", "Reshapes and transposes quantised weights where they are stored."
 )
@@ -24,19 +26,23 @@ _MOST_MERGED_PARTS = 64
 
 
 def compose(first: Sequence[int], then: Sequence[int]) -> Perm:
+    """The permutation of one transpose that does the work of these two."""
     return tuple([first[axis] for axis in then])
 
 
 def inverse(perm: Sequence[int]) -> Perm:
+    """The permutation that undoes this one."""
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
 def moves_only_units(shape: Shape, perm: Sequence[int]) -> bool:
+    """Whether a transpose moves only axes of size 1, so that a reshape could do it."""
     order = [axis for axis in perm if shape[axis] != 1]
     return order == sorted(order)
 
 
 def reshape_to(b: Builder, x: Value, shape: Sequence[Dim]) -> Value | None:
+    """`x` in this shape, or None if the shape is too dynamic to be written as a constant."""
     if x.type.shape == tuple(shape):
         return x
     sizes = fixed_sizes(shape)
@@ -53,6 +59,7 @@ def reshape_of_reshape(m: Match) -> Replacement:
 
 @merge_reshapes.rule(*RESHAPES)
 def reshaped_reduction(m: Match) -> Replacement:
+    """A reduction can keep or drop its axes itself."""
     if not (reduction := m.sole_producer(0, *REDUCTIONS)):
         return None
     other_form = m.b.redo(reduction, keepdims=not reduction.attrs["keepdims"])
@@ -61,6 +68,7 @@ def reshaped_reduction(m: Match) -> Replacement:
 
 @merge_reshapes.rule(ops.Reshape)
 def known_shape(m: Match) -> Replacement:
+    """A shape with at most one dynamic size need not be computed at run time."""
     return None if m.inputs[1].const else reshape_to(m.b, m.inputs[0], m.output.shape)
 
 
@@ -73,9 +81,12 @@ def transpose_of_transpose(m: Match) -> Replacement:
 
 @merge_transposes.rule(ops.Transpose)
 def transposes_around_reshape(m: Match) -> Replacement:
-    """Where the reshape only splits or joins axes that stay together, as in a channel shuffle."""
+    """Merges two transposes if the reshape between them only splits or joins adjacent axes.
+
+    A channel shuffle is an example.
+    """
     reshape = m.sole_producer(0, *RESHAPES)
-    if not reshape or not (inner := m.sole_producer(reshape.inputs[0], ops.Transpose)):
+    if not reshape or not (inner := m.fusable_producer(reshape.inputs[0], ops.Transpose)):
         return None
     x, first, last = inner.inputs[0], inner.attrs["perm"], m.attrs["perm"]
     if swapped := _reshape_first(x.shape, first, reshape.output.shape):
@@ -84,13 +95,13 @@ def transposes_around_reshape(m: Match) -> Replacement:
     if swapped := _reshape_first(m.output.shape, inverse(last), inner.output.shape):
         moved = m.b.transpose(x, compose(first, inverse(swapped[1])))
         return reshape_to(m.b, moved, m.output.shape)
-    return None
+    return m.fail(f"the reshape after Transpose {inner.name!r} mixes the axes that both move")
 
 
 def _reshape_first(shape: Shape, perm: Perm, target: Shape) -> tuple[Shape, Perm] | None:
     """A reshape and then a transpose that do what transposing and then reshaping does."""
     sources = [axis for axis in perm if shape[axis] != 1]
-    blocks: list[tuple[int, list[int]]] = []  # where each run of target axes starts in `shape`
+    blocks: list[tuple[int, list[int]]] = []  # Runs of target axes, by their place in `shape`.
     given: Dim = 1
     taken: Dim = 1
     previous = -1
@@ -117,11 +128,12 @@ def _adjoin(shape: Shape, first: int, second: int) -> bool:
 
 @merge_transposes.rule(ops.MatMul)
 def transposed_operand(m: Match) -> Replacement:
-    if not (inner := m.sole_producer(1, ops.Transpose)):
+    """A matrix product can transpose its second operand itself."""
+    if not (inner := m.fusable_producer(1, ops.Transpose)):
         return None
     rank = inner.output.rank
     if inner.attrs["perm"] != (*range(rank - 2), rank - 1, rank - 2):
-        return None
+        return m.fail(f"Transpose {inner.name!r} does more than swap the last two axes")
     return m.redo(m.inputs[0], inner.inputs[0], transpose_y=not m.attrs["transpose_y"])
 
 
@@ -151,38 +163,47 @@ def slice_of_concat(m: Match) -> Replacement:
         return None
     axis = inner.attrs["axis"]
     begin = range(inner.output.static_dim(axis))[m.inputs[1].ints[axis] :].start
-    if (key := (slice_of_concat, inner)) not in m.graph.findings:
-        starts = accumulate((part.static_dim(axis) for part in inner.inputs), initial=0)
-        m.graph.findings[key] = dict(zip(starts, inner.inputs))
-    part = m.graph.findings[key].get(begin)
+    part = m.cached(_parts_by_start, inner).get(begin)
     return (part,) if part and part.shape == m.output.shape else None
+
+
+def _parts_by_start(concat: Node) -> dict[int, Value]:
+    sizes = (part.static_dim(concat.attrs["axis"]) for part in concat.inputs)
+    return dict(zip(accumulate(sizes, initial=0), concat.inputs))
+
+
+@merge_concats.rule(ops.ScatterND)
+def slice_assignment(m: Match) -> Replacement:
+    """PyTorch exports `x[:, a:b] = y` as a scatter with a table of every element's coordinates."""
+    x, indices, updates = m.inputs
+    if m.attrs["combine"] != "replace" or not indices.const or indices.const.size <= SMALL:
+        return None
+    *block, depth = indices.static_shape
+    axes = [axis for axis, (size, whole) in enumerate(zip(block, x.shape)) if size != whole]
+    if len(block) != depth or len(axes) > 1:
+        return None
+    table, axis = indices.array, min(axes, default=0)
+    start, grid = int(table.flat[axis]), np.stack(np.indices(block), -1)
+    grid[..., axis] += start
+    if not 0 <= start <= x.static_dim(axis) - block[axis] or not np.array_equal(table, grid):
+        return None
+    before, after = m.b.slice_axis(x, axis, 0, start), m.b.slice_axis(x, axis, start + block[axis])
+    return m.b.concat([before, updates, after], axis)
 
 
 @move_stored_weights.rule(ops.Transpose, *RESHAPES)
 def move_before_widening(m: Match) -> Replacement:
+    """Moves the stored weights instead of their dequantised form, which needs no op."""
     widening = m.producer(0, ops.Dequantize, ops.FakeQuant)
     if not widening or not widening.inputs[0].const:
         return None
     stored: Quantization | None = widening.attrs["quantization"]
-    if stored and stored.axis is not None:
-        axis = (
-            m.attrs["perm"].index(stored.axis) if "perm" in m.attrs else _axis_after(m, stored.axis)
-        )
-        if axis is None:
-            return None
-        stored = stored.replace(axis=axis)
+    if stored:
+        perm, shapes = m.attrs.get("perm"), (m.inputs[0].shape, m.output.shape)
+        if not (stored := stored.transposed(perm) if perm else stored.reshaped(*shapes)):
+            return m.fail("it would break up the channels or blocks that share a scale")
     moved = m.redo(widening.inputs[0])
     moved.name = widening.inputs[0].name
     if widening.inputs[0].type.quantization:
         moved.type.quantization = stored
     return m.b.redo(widening, moved, quantization=stored)
-
-
-def _axis_after(m: Match, axis: int) -> int | None:
-    """Where a reshape leaves an axis, if it leaves it whole."""
-    before, after = m.inputs[0].shape, m.output.shape
-    outer = dims.product(before[:axis])
-    found = (
-        i for i, n in enumerate(after) if n == before[axis] and dims.product(after[:i]) == outer
-    )
-    return next(found, None)

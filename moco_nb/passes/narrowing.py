@@ -1,4 +1,4 @@
-"""Computing floats in float32, and finding the float64 that must be spared that."""
+"""Narrows float64 to float32, except where a rounding error would change a size or an index."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.ir.dtypes import FLOATS, float_limits
-from moco_nb.rewrite import GraphPass, Match, Replacement, RulePass
+from moco_nb.ir.dtypes import float_limits
+from moco_nb.passes.matching import is_float
+from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 
 DECIDES_SIZE = "stays float64, as it decides a size or an index"
-"""The note of a node that is never narrowed. Nodes that replace it inherit the note."""
 TAKE_ANY_FLOAT = {ops.Bitcast, ops.Dequantize, ops.If, ops.While}
-_STEP_FUNCTIONS = {
-    *(ops.Floor, ops.Ceil, ops.Round, ops.Sign, ops.Range),
-    *(ops.FloorDiv, ops.TruncDiv, ops.FloorMod, ops.TruncMod),
-}
-"""With the ops that give an integer or a bool, these can turn a rounding error into a whole 1."""
+_STEP_FUNCTIONS = {*ops_with(Trait.ROUNDING), *ops_with(Trait.WHOLE_DIVISION), ops.Sign, ops.Range}
+"""These, and all ops that give an integer or a bool, can turn a rounding error into a whole 1."""
 
 
 def is_float64(value: Value | None) -> bool:
+    """Whether the operand is present and float64."""
     return value is not None and value.type.dtype == "float64"
 
 
@@ -45,6 +43,8 @@ def computed_in_float32(
 
 
 class Dependence(NamedTuple):
+    """Which of a graph's values depend on data, and which decide sizes."""
+
     on_data: set[Value]
     """The values that depend on an input's elements, and not just on its sizes."""
     deciding: set[Value]
@@ -52,6 +52,7 @@ class Dependence(NamedTuple):
 
 
 def dependence(graph: Graph) -> Dependence:
+    """Follows the flow of data and of sizes through the graph and its regions."""
     nodes, sizes = list(graph.walk()), set[Value]()
     readers, arithmetic, float_sources = (defaultdict[Value, list[Value]](list) for _ in range(3))
     for node in nodes:
@@ -60,12 +61,10 @@ def dependence(graph: Graph) -> Dependence:
             continue
         for source, result in _flows(node):
             readers[source].append(result)
-            if _is_float(source):
+            if is_float(source):
                 float_sources[result].append(source)
-            is_only_shaped = (
-                node.op.family == "shape" and _is_float(result) and not _is_float(source)
-            )
-            if not is_only_shaped:
+            # A size that only shapes a float tensor does not flow into its elements.
+            if node.op.family != "shape" or is_float(source) or not is_float(result):
                 arithmetic[source].append(result)
     on_data = _reached(graph.inputs, readers)
     from_sizes = _reached(sizes, arithmetic) - on_data
@@ -73,13 +72,9 @@ def dependence(graph: Graph) -> Dependence:
         value
         for node in nodes
         for value in node.outputs
-        if value in from_sizes and (node.op in _STEP_FUNCTIONS or not _is_float(value))
+        if value in from_sizes and (node.op in _STEP_FUNCTIONS or not is_float(value))
     ]
     return Dependence(on_data, _reached(decisions, float_sources))
-
-
-def _is_float(value: Value) -> bool:
-    return value.type.dtype in FLOATS
 
 
 def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
@@ -111,20 +106,19 @@ def _reached(start: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Val
     return reached
 
 
-def _noted(graph: Graph, deciding: set[Value]) -> Graph:
-    def noted(node: Node) -> Node:
-        if node.regions:
-            return node.replace(regions=tuple([_noted(r, deciding) for r in node.regions]))
-        decides = any(map(is_float64, node.inputs)) and not deciding.isdisjoint(node.outputs)
-        return node.replace(note=DECIDES_SIZE) if decides else node
+def _note_float64_sizes(graph: Graph, log: Log) -> Graph:
+    deciding = dependence(graph).deciding
 
-    return graph.replace(nodes=map(noted, graph.nodes))
+    def noted(node: Node) -> Node:
+        decides = any(map(is_float64, node.inputs)) and not deciding.isdisjoint(node.outputs)
+        is_marked = decides and not node.regions
+        return node.replace(note=DECIDES_SIZE, role="decides size") if is_marked else node
+
+    return graph.map_nodes(noted)
 
 
 note_float64_sizes = GraphPass(
-    "note_float64_sizes",
-    "Marks the float64 that decides a size or an index.",
-    lambda graph, _: _noted(graph, dependence(graph).deciding),
+    "note_float64_sizes", "Marks the float64 that decides a size or an index.", _note_float64_sizes
 )
 narrow_float64 = RulePass(
     "narrow_float64", "Computes float64 in float32, unless it decides a size."
@@ -133,8 +127,9 @@ narrow_float64 = RulePass(
 
 @narrow_float64.rule()
 def float64_in_float32(m: Match) -> Replacement:
+    """Puts a float64 op between casts, and drops the casts that meet."""
     node = m.node
-    if not node.op.is_canonical or node.op in TAKE_ANY_FLOAT or node.note == DECIDES_SIZE:
+    if not node.op.is_canonical or node.op in TAKE_ANY_FLOAT or node.role == "decides size":
         return None
     if not any(map(is_float64, node.inputs)):
         return None

@@ -1,4 +1,4 @@
-"""Recognises layer normalisation and softmax that were written out as arithmetic."""
+"""Recognises LayerNorm, RMSNorm and softmax that were written out as arithmetic."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from moco_nb.passes.matching import either_order, is_float, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
+recognise_rms_norm = RulePass("recognise_rms_norm", "Finds RMSNorm, for a target that has it.")
 
 
 class _Statistic(NamedTuple):
+    """The tensor that a mean or a variance is taken of, and the axes that it is taken over."""
+
     x: Value
     axes: tuple[int, ...]
 
 
 class _Spread(NamedTuple):
-    """scale / sqrt(variance + epsilon)."""
+    """The factor scale / sqrt(variance + epsilon)."""
 
     of: _Statistic
     epsilon: float
@@ -36,7 +39,7 @@ def _reduced(m: Match, value: Value, op: Op = ops.ReduceMean) -> _Statistic | No
 def _centred(
     m: Match, value: Value, op: Op = ops.Sub, by: Op = ops.ReduceMean
 ) -> _Statistic | None:
-    """x - mean(x)."""
+    """Matches x - mean(x), or the same with another op or reduction."""
     node = m.producer(value, op)
     mean = _reduced(m, node.inputs[1], by) if node else None
     return mean if node and mean and mean.x is node.inputs[0] else None
@@ -55,7 +58,7 @@ def _variance(m: Match, value: Value) -> _Statistic | None:
 
 
 def _difference_of_moments(m: Match, second: Value, first_squared: Value) -> _Statistic | None:
-    """mean(y * y) - mean(y) ** 2, where y is x or is x less its mean."""
+    """Matches mean(y * y) - mean(y) ** 2, where y is x or is x less its mean."""
     moment, outer = _reduced(m, second), m.producer(first_squared, ops.Square)
     inner = m.producer(moment.x, ops.Square) if moment else None
     if not moment or not inner or not outer:
@@ -80,28 +83,31 @@ def _spread(m: Match, value: Value, root_op: Op = ops.Rsqrt) -> _Spread | None:
 
 def _layer_norm(m: Match, spread: _Spread, offset: Value | None = None) -> Value | None:
     x, axes = spread.of
-    if (
-        not is_float(x)
-        or dims.broadcast(x.shape, *(v.shape for v in (spread.scale, offset) if v)) != x.shape
-    ):
-        return None
+    shapes = [value.shape for value in (x, spread.scale, offset) if value]
+    if not is_float(x) or dims.broadcast(*shapes) != x.shape:
+        return m.fail("a LayerNorm needs floats, and a scale and an offset no larger than its data")
     return m.b.layer_norm(x, spread.scale, offset, axes, spread.epsilon)
 
 
 @recognise_norms.rule(ops.Mul, ops.Div)
 def centred_and_scaled(m: Match) -> Replacement:
+    """Matches (x - mean) * rsqrt(variance + epsilon), or the same with a division."""
     is_product = m.node.op is ops.Mul
     for centred, other in either_order(m.node) if is_product else [m.inputs]:
         if statistic := _centred(m, centred):
             spread = _spread(m, other, ops.Rsqrt if is_product else ops.Sqrt)
             if spread and spread.of == statistic:
                 return _layer_norm(m, spread)
+            if spread:
+                m.fail("the mean and the variance are of different tensors or axes")
+            elif m.producer(other, ops.Rsqrt, ops.Sqrt, ops.Add):
+                m.fail("a LayerNorm divides by sqrt(variance + a constant), and this does not")
     return None
 
 
 @recognise_norms.rule(ops.Add)
 def batch_normalization_form(m: Match) -> Replacement:
-    """x * spread + (offset - mean * spread), as tf.nn.batch_normalization writes it."""
+    """Matches x * spread + (offset - mean * spread), as tf.nn.batch_normalization writes it."""
     for left, right in either_order(m.node):
         scaled, shift = m.producer(left, ops.Mul), m.producer(right, ops.Sub)
         if not scaled or not shift or not shift.inputs[0].const:
@@ -118,22 +124,42 @@ def batch_normalization_form(m: Match) -> Replacement:
 
 @recognise_norms.rule(ops.Mul, ops.Add)
 def scale_or_offset(m: Match) -> Replacement:
+    """A LayerNorm takes a constant scale after it, and then a constant offset."""
     if not (operands := with_constant(m.node)):
         return None
-    if not (norm := m.sole_producer(operands[0], ops.LayerNorm)):
+    if not (norm := m.fusable_producer(operands[0], ops.LayerNorm)):
         return None
     (x, scale, offset), const = norm.inputs, operands[1]
-    if offset:
-        return None
-    if m.node.op is ops.Add:
-        return m.b.redo(norm, x, scale, const)
-    return None if scale else m.b.redo(norm, x, const)
+    if offset or (scale and m.node.op is ops.Mul):
+        return m.fail(f"LayerNorm {norm.name!r} has {'an offset' if offset else 'a scale'} already")
+    return m.b.redo(norm, x, scale, const) if m.node.op is ops.Add else m.b.redo(norm, x, const)
+
+
+@recognise_rms_norm.rule(ops.Mul, ops.Div)
+def rms_norm(m: Match) -> Replacement:
+    """Matches x * rsqrt(mean(x * x) + epsilon) (Zhang and Sennrich 2019), and then its scale."""
+    is_product, root_op = m.node.op is ops.Mul, ops.Rsqrt if m.node.op is ops.Mul else ops.Sqrt
+    for x, other in either_order(m.node) if is_product else [m.inputs]:
+        norm = is_product and other.const and m.fusable_producer(x, ops.RMSNorm)
+        if norm and not norm.inputs[1] and x.shape == m.output.shape:
+            return m.b.redo(norm, norm.inputs[0], other)
+        root = m.producer(other, root_op)
+        shifted = root and with_scalar(m.producer(root.inputs[0], ops.Add))
+        mean = shifted and _reduced(m, shifted[0])
+        square = mean and m.producer(mean.x, ops.Square)
+        # With a centred x, this is a LayerNorm.
+        if shifted and mean and square and square.inputs[0] is x and not _centred(m, x):
+            return m.b.rms_norm(x, None, mean.axes, shifted[1])
+    return None
 
 
 @recognise_norms.rule(ops.Div)
 def softmax(m: Match) -> Replacement:
+    """Matches exp(x - max(x)) divided by its sum."""
     powers, total = m.producer(0, ops.Exp), _reduced(m, m.inputs[1], ops.ReduceSum)
-    if not powers or not total or total.x is not powers.output or len(total.axes) != 1:
+    if not powers or not total or total.x is not powers.output:
         return None
     shifted = _centred(m, powers.inputs[0], by=ops.ReduceMax)
-    return m.b.softmax(shifted.x, total.axes[0]) if shifted and shifted.axes == total.axes else None
+    if not shifted or shifted.axes != total.axes or len(total.axes) != 1:
+        return m.fail("a Softmax subtracts the maximum, and takes it and the sum over one axis")
+    return m.b.softmax(shifted.x, total.axes[0])

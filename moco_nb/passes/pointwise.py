@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from moco_nb.canonical import ops
-from moco_nb.canonical.elementwise import EACH_ELEMENT
 from moco_nb.canonical.windows import Window, kernel_of, split_shape
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.passes.layer_fusion import channel_axis
-from moco_nb.passes.matching import is_float, may_replace
+from moco_nb.passes.matching import ELEMENTWISE, is_float, may_replace
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 _DEEPEST = 6
@@ -40,6 +39,7 @@ def move_pointwise(pads_explicitly: bool) -> RulePass:
 
 
 def _is_pointwise(node: Node | None, strides: Sequence[int] | None = None) -> bool:
+    """Whether it is a float 1 x 1 convolution with these strides, and no groups or padding."""
     if node is None or node.op is not ops.Conv or not is_float(node.output):
         return False
     ones = (1,) * len(node.attrs["strides"])
@@ -89,7 +89,7 @@ def _subsampled(m: Match, node: Node | None, pads_explicitly: bool, depth: int =
         if _is_pointwise(node) and (x := earlier(node.inputs[0])):
             return m.b.redo(node, x)
         return _strided(m, node, pads_explicitly)
-    if node.op.axis_map is not EACH_ELEMENT:
+    if node.op not in ELEMENTWISE:
         return None
     images = [value for value in node.inputs if not value.const or value.const.size > 1]
     if any(value.const or value.shape != node.output.shape for value in images):
@@ -121,9 +121,8 @@ def sum_of_projections(m: Match) -> Replacement:
         return None
     (x, y), weights, biases = zip(first.inputs, second.inputs)
     axis = channel_axis(first)
-    if first.output.shape != second.output.shape or not all(
-        v and v.const for v in (*weights, *biases)
-    ):
+    is_constant = all(value and value.const for value in (*weights, *biases))
+    if first.output.shape != second.output.shape or not is_constant:
         return None
     if x.static_dim(axis) + y.static_dim(axis) > m.output.static_dim(axis):
         return None

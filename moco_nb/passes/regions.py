@@ -37,14 +37,15 @@ def _part(
     return build
 
 
-def _is_settled(node: Node) -> bool:
-    """Inlining would lower the nodes that a target has asked to keep in its own dialect."""
+def _has_kept_nodes(node: Node) -> bool:
+    """Whether a region has nodes that a target keeps as they are, which inlining would lower."""
     inside = (inner for region in node.regions for inner in region.walk())
     return any(not inner.op.is_canonical and not inner.blocker for inner in inside)
 
 
 @trim_regions.rule(ops.If)
 def unused_by_branches(m: Match) -> Replacement:
+    """Rebuilds an If without its unused results and arguments, and with its constants inside."""
     condition, *arguments = m.inputs
     used = [i for i, value in enumerate(m.node.outputs) if m.uses(value)]
     read = {
@@ -53,7 +54,7 @@ def unused_by_branches(m: Match) -> Replacement:
         for position in _inputs_behind(branch, [branch.outputs[i] for i in used], set())
     }
     is_trim = len(used) == len(m.node.outputs) and len(read) == len(arguments)
-    if (is_trim and not any(value.const for value in arguments)) or _is_settled(m.node):
+    if (is_trim and not any(value.const for value in arguments)) or _has_kept_nodes(m.node):
         return None
     then, otherwise = (_part(branch, used, arguments) for branch in m.node.regions)
     results = dict(zip(used, m.b.cond(condition, then, otherwise)))
@@ -62,6 +63,7 @@ def unused_by_branches(m: Match) -> Replacement:
 
 @trim_regions.rule(ops.While)
 def unused_by_loop(m: Match) -> Replacement:
+    """Rebuilds a While with only the state that changes and is needed, and its constants inside."""
     (condition, body), outputs = m.node.regions, m.node.outputs
     changing = {i for i, value in enumerate(body.outputs) if value is not body.inputs[i]}
     read = {*_inputs_behind(condition, condition.outputs, set())}
@@ -74,7 +76,7 @@ def unused_by_loop(m: Match) -> Replacement:
     is_trim = len(state) == len(outputs) and len(read) == len(m.inputs)
     if is_trim and not any(value.const for value in m.inputs[len(outputs) :]):
         return None
-    if _is_settled(m.node):
+    if _has_kept_nodes(m.node):
         return None
     test = _part(condition, [0], m.inputs, state)
     last = m.b.while_loop(

@@ -1,4 +1,7 @@
-"""Shape arithmetic that stays open, computed straight from the inputs' shapes."""
+"""Computes dynamic shapes straight from the shapes of the graph's inputs.
+
+Then no inner tensor is read for its shape alone, which would keep it from being fused.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,20 @@ from itertools import groupby
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Dim, Graph, Sym, Value, dims
-from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+fold_shapes = RulePass("fold_shapes", "Reads dynamic sizes from the inputs' shapes.", ops.ShapeOf)
 
 
 class _InputSizes:
-    """Reads open sizes from the shapes of one graph's inputs."""
+    """Reads dynamic sizes from the shapes of one graph's inputs."""
 
     def __init__(self, graph: Graph) -> None:
         self._places: dict[Dim, tuple[Value, int]] = {}
-        """For each open size of an input, the first input and axis that have it."""
+        """For each dynamic size of an input, the first input and axis that have it."""
+        self.results: dict[tuple[object, ...], Value] = {}
+        """The sizes that have been read, by their dtype, rank and elements."""
+        self.emitted: set[Value] = set()
         for value in graph.inputs:
             for axis, dim in enumerate(value.type.shape or ()):
                 if isinstance(dim, Sym):
@@ -52,34 +60,19 @@ class _InputSizes:
         return reduce(lambda one, other: b.where(b.equal(one, 1), other, one), values)
 
 
-def _fold_shapes(graph: Graph, log: Log) -> Graph:
-    """Then no inner tensor is read for its shape alone, which would keep it from being fused."""
-    if ops.ShapeOf not in graph.ops:
-        return graph
-    made: set[Value] = set()
-    readers: dict[Graph, _InputSizes] = {}
-    results: dict[tuple[object, ...], Value] = {}
-    sweep = RulePass("fold_shapes", "")
-
-    @sweep.rule()
-    def read_from_inputs(m: Match) -> Replacement:
-        if len(m.node.outputs) != 1 or m.output.elements is None or m.output in made:
-            return None
-        if m.output.rank > 1 or (m.node.op is ops.ShapeOf and m.inputs[0] in m.graph.inputs):
-            return None
-        if m.graph not in readers:
-            readers[m.graph] = _InputSizes(m.graph)
-        reader, sizes = readers[m.graph], m.output.elements.ravel().tolist()
-        if not all(map(reader.can_read, sizes)):
-            return None
-        # Every layer of a transformer asks for the same sizes. A result that nothing uses is gone.
-        key = m.graph, m.output.dtype, m.output.rank, *sizes
-        if key not in results or not m.uses(results[key]):
-            results[key] = reader.read(m.b, sizes, m.output)
-            made.update(node.output for node in m.b.nodes)
-        return results[key]
-
-    return sweep.run(graph, log)
-
-
-fold_shapes = GraphPass("fold_shapes", "Reads open sizes from the inputs' shapes.", _fold_shapes)
+@fold_shapes.rule()
+def read_from_inputs(m: Match) -> Replacement:
+    """Replaces shape arithmetic whose every element inference has traced to an input's size."""
+    if len(m.node.outputs) != 1 or m.output.elements is None or m.output.rank > 1:
+        return None
+    if m.node.op is ops.ShapeOf and m.inputs[0] in m.graph.inputs:
+        return None
+    reader, sizes = m.cached(_InputSizes, m.graph), m.output.elements.ravel().tolist()
+    if m.output in reader.emitted or not all(map(reader.can_read, sizes)):
+        return None
+    # Every layer of a transformer asks for the same sizes. A result that nothing uses is gone.
+    key = m.output.dtype, m.output.rank, *sizes
+    if key not in reader.results or not m.uses(reader.results[key]):
+        reader.results[key] = reader.read(m.b, sizes, m.output)
+        reader.emitted.update(node.output for node in m.b.nodes)
+    return reader.results[key]

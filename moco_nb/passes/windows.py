@@ -13,31 +13,40 @@ recognise_dilation = RulePass("recognise_dilation", "Turns space-to-batch back i
 Pairs = list[tuple[int, int]]
 
 
-def _spatial(node: Node, pairs: Pairs) -> Pairs | None:
-    """The pairs for the spatial axes, if the batch and the channels have none."""
+def _spatial(m: Match, window: Node, pairs: Pairs) -> Pairs | None:
+    """The amounts to pad or crop on the spatial axes, if the window can take over all of them."""
     batch, *spatial = pairs
-    channels = spatial.pop(-1 if node.attrs["channels_last"] else 0)
-    return spatial if batch == channels == (0, 0) and node.attrs["padding"] != "same" else None
+    channels = spatial.pop(-1 if window.attrs["channels_last"] else 0)
+    if window.attrs["padding"] == "same":
+        return m.fail(f"the padding of {window.name!r} depends on a dynamic shape")
+    is_spatial = batch == channels == (0, 0)
+    return spatial if is_spatial else m.fail("the batch or the channels are padded or cropped")
 
 
 def absorbed_zeros(m: Match, pad: Node | None) -> Pairs | None:
     """The matched window's padding once it takes over from a Pad with zeros."""
-    if not pad or pad.attrs["mode"] != "constant" or pad.inputs[2]:
+    if not pad:
         return None
-    if not (extra := _spatial(m.node, list(map(tuple, pad.inputs[1].array.tolist())))):
+    if pad.attrs["mode"] != "constant" or pad.inputs[2]:
+        return m.fail(f"Pad {pad.name!r} does not pad with zeros")
+    if not pad.inputs[1].const:
+        return m.fail(f"the amounts of Pad {pad.name!r} are computed at run time")
+    if not (extra := _spatial(m, m.node, list(map(tuple, pad.inputs[1].array.tolist())))):
         return None
     return [(a + c, b + d) for (a, b), (c, d) in zip(m.attrs["padding"], extra)]
 
 
 @fold_padding.rule(ops.Conv)
 def padded_input(m: Match) -> Replacement:
-    pad = m.sole_producer(0, ops.Pad)
+    """A convolution pads its input with zeros itself."""
+    pad = m.fusable_producer(0, ops.Pad)
     padding = absorbed_zeros(m, pad)
     return m.redo(pad.inputs[0], padding=tuple(padding)) if pad and padding else None
 
 
 @fold_padding.rule(ops.Slice)
 def cropped_output(m: Match) -> Replacement:
+    """A convolution that pads less, or a transposed one that crops more, needs no slice."""
     conv = m.sole_producer(0, ops.Conv, ops.TransposedConv)
     if not conv or set(m.attrs["steps"]) != {1}:
         return None
@@ -46,13 +55,13 @@ def cropped_output(m: Match) -> Replacement:
         if begin < 0 or new == 0 or not isinstance(after := old - new - begin, int) or after < 0:
             return None
         pairs.append((begin, after))
-    if not (crops := _spatial(conv, pairs)):
+    if not (crops := _spatial(m, conv, pairs)):
         return None
     rates = conv.attrs["strides"] if conv.op is ops.Conv else (-1,) * len(crops)
     axes = zip(conv.attrs["padding"], crops, rates)
     padding = tuple((a - c * rate, b - d * rate) for (a, b), (c, d), rate in axes)
     if conv.op is ops.Conv and min(map(min, padding)) < 0:
-        return None
+        return m.fail(f"it crops more than {conv.name!r} pads")
     return m.b.redo(conv, padding=padding)
 
 
@@ -62,11 +71,7 @@ def one_dimensional(m: Match) -> Replacement:
     if m.output.rank != 3 or not (conv := m.sole_producer(0, ops.Conv)) or conv.output.rank != 4:
         return None
     lift = m.sole_producer(conv.inputs[0], *RESHAPES)
-    if (
-        not lift
-        or not m.producer(lift.inputs[0], ops.SpaceToBatch)
-        or conv.attrs["padding"] == "same"
-    ):
+    if not lift or not m.producer(lift.inputs[0], ops.SpaceToBatch):
         return None
     x, weights = lift.inputs[0], conv.inputs[1]
     shapes = lift.output.shape, conv.output.shape, weights.shape
@@ -74,7 +79,7 @@ def one_dimensional(m: Match) -> Replacement:
         return None
     if [(n, w, c) for n, _, w, c in shapes[:2]] != [x.shape, m.output.shape]:
         return None
-    if conv.attrs["padding"][0] != (0, 0):
+    if conv.attrs["padding"] == "same" or conv.attrs["padding"][0] != (0, 0):
         return None
     geometry = {key: conv.attrs[key][1:] for key in ("strides", "dilations", "padding")}
     return m.b.redo(conv, x, m.b.squeeze(weights, [1]), **geometry)
@@ -82,16 +87,13 @@ def one_dimensional(m: Match) -> Replacement:
 
 @recognise_dilation.rule(ops.BatchToSpace)
 def convolution_in_blocks(m: Match) -> Value | None:
-    conv, blocks = m.sole_producer(0, ops.Conv), m.attrs["blocks"]
+    """TensorFlow writes a dilated convolution as SpaceToBatch, Conv and BatchToSpace."""
+    conv, blocks = m.fusable_producer(0, ops.Conv), m.attrs["blocks"]
     if not conv or not (split := m.producer(conv.inputs[0], ops.SpaceToBatch)):
         return None
-    ones, attrs = (1,) * len(blocks), conv.attrs
+    ones, no_padding, attrs = (1,) * len(blocks), ((0, 0),) * len(blocks), conv.attrs
     if split.attrs["blocks"] != blocks or not attrs["channels_last"]:
         return None
-    if (attrs["strides"], attrs["dilations"], attrs["padding"]) != (
-        ones,
-        ones,
-        ((0, 0),) * len(ones),
-    ):
-        return None
+    if {attrs["strides"], attrs["dilations"]} != {ones} or attrs["padding"] != no_padding:
+        return m.fail(f"{conv.name!r} has strides, dilation or padding of its own")
     return m.b.redo(conv, split.inputs[0], dilations=blocks)

@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from moco_nb.canonical import ops
-from moco_nb.canonical.elementwise import EACH_ELEMENT
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import FLOATS, float_limits, numpy_dtype, value_range
 from moco_nb.ir.inference import evaluate
@@ -21,34 +20,33 @@ Producer: TypeAlias = Callable[[Value], Node | None]
 _DEEPEST = 7
 _MOST_FOLLOWED = 32
 _LARGEST_CONSTANT = 2**22
-_MOVES = {
-    *(ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.BroadcastTo),
-    *(ops.Slice, ops.Split, ops.Tile, ops.Gather, ops.GatherND, ops.GatherElements),
-}
-_JOINS = ops.Concat, ops.Pad
+_MOVES = ops_with(Trait.MOVES)
 _WITHIN_FIRST_OPERAND = {*_MOVES, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.MaxPool}
-_PIECEWISE_MONOTONIC = {
-    *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Neg, ops.Abs, ops.Square),
-    *(ops.Sqrt, ops.Rsqrt, ops.Exp, ops.Log, ops.Log1p, ops.Relu, ops.Clip, ops.LeakyRelu),
-    *(ops.Sigmoid, ops.Tanh, ops.Softplus, ops.Floor, ops.Ceil, ops.Round, ops.Cast, ops.Pow),
-}
+_ONE_AT_A_TIME = {*_MOVES, *ops_with(Trait.ELEMENTWISE), ops.Concat, ops.Pad}
 _TURNING_POINTS = -1.0, -0.0, 0.0
-"""Those ops take their extremes where their operands are at their own bounds, or at these."""
+"""A monotonic op takes its extremes where its operands are at their own bounds, or at these."""
 
 
 class Bounds(NamedTuple):
-    """NaN is ignored. Sums and products of finite numbers are assumed not to overflow."""
+    """The range of a tensor's elements.
+
+    NaN is ignored. Sums and products of finite numbers are assumed not to overflow.
+    """
 
     low: float
     high: float
 
     @property
     def is_finite(self) -> bool:
+        """Whether no element can be infinite."""
         return -math.inf < self.low and self.high < math.inf
 
 
 def bounds(producer: Producer, value: Value) -> Bounds:
-    """A graph's inputs may be infinite. What a layer computes is assumed to be finite."""
+    """The range of a value, as far as the few nodes before it show.
+
+    A graph's inputs may be infinite. What a layer computes is assumed to be finite.
+    """
     known: dict[Value, Bounds] = {}
 
     def of(value: Value, depth: int) -> Bounds:
@@ -75,7 +73,7 @@ def arithmetic_before(producer: Producer, values: Iterable[Value]) -> list[Node]
         node = producer(value) if value.type.dtype in FLOATS else None
         if not node or node in found or len(found) == _MOST_FOLLOWED:
             continue
-        if node.op.axis_map is EACH_ELEMENT or node.op in _MOVES or node.op in _JOINS:
+        if node.op in _ONE_AT_A_TIME:
             found[node] = None
             pending += filter(None, node.inputs)
     return list(found)
@@ -119,7 +117,7 @@ def _of_node(node: Node, of: Callable[[Value], Bounds]) -> Bounds | None:
     if node.op is ops.SquaredDifference:
         is_finite = all(of(operand).is_finite for operand in node.inputs)
         return Bounds(0, _any_finite(node.output).high if is_finite else math.inf)
-    if node.op in _PIECEWISE_MONOTONIC:
+    if Trait.MONOTONIC in node.op.traits:
         return _at_corners(node, [of(operand) for operand in node.inputs])
     return None
 
@@ -129,7 +127,7 @@ def _at_corners(node: Node, operands: list[Bounds]) -> Bounds | None:
     if node.op is ops.Pow and operands[0].low < 0 and operands[1].low != operands[1].high:
         return None
     points = [
-        [*ends, *(p for p in _TURNING_POINTS if ends[0] <= p <= ends[1])] for ends in operands
+        [*each, *(p for p in _TURNING_POINTS if each.low <= p <= each.high)] for each in operands
     ]
     dtypes = [v.dtype if v.dtype in FLOATS else "float64" for v in node.inputs]
     corners = zip(*itertools.product(*points))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from moco_nb.canonical import Builder
-from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.errors import MALFORMED, InvalidModel, LimitExceeded, Unsupported
 from moco_nb.ir import Graph, Node, Op, Value
 from moco_nb.ir.arithmetic import running_builder
-from moco_nb.ir.emitter import MALFORMED
 from moco_nb.ir.graph import needed
+from moco_nb.ir.lowering import is_built_in
+from moco_nb.ir.sharing import WeightUses
 from moco_nb.rewrite.log import Decision, Log, Rewrite
 from moco_nb.rewrite.weights import Weights
 
@@ -52,17 +53,22 @@ class Match:
         return self._sweep.graph
 
     @property
+    def signatures(self) -> Sequence[Graph]:
+        """The graphs of all the signatures in the file, as they were before this pass."""
+        return self._sweep.log.signatures
+
+    @property
     def weights(self) -> Weights:
         """How the file will store its weights, and which of them a rule may replace."""
         return self._sweep.log.weights
 
     def is_shared(self, weight: Value) -> bool:
         """Whether a constant has several users, in any graph, region or signature of the file."""
-        return self._sweep.log.weight_uses.is_shared(weight)
+        return self.cached(WeightUses, self.signatures, self.weights.pool).is_shared(weight)
 
     def cached(self, analyse: Callable[..., _Found], *arguments: Any) -> _Found:
-        """`analyse(*arguments)`, computed once for all the matches of this sweep over `graph`."""
-        key, cache = (analyse, *arguments), self._sweep.analyses
+        """`analyse(*arguments)`, computed once for all the matches in this run of the pass."""
+        key, cache = (analyse, *arguments), self._sweep.log.analyses
         if key not in cache:
             cache[key] = analyse(*arguments)
         found: _Found = cache[key]
@@ -122,7 +128,7 @@ class Sweep:
     """One pass over one graph or region. It keeps producers and use counts up to date.
 
     With `records_refusals`, a rule that raises Unsupported makes its node a blocker. Without it,
-    such a rule only declines. `new_match` may be a subclass of Match that tells rules more.
+    such a rule declines for that reason. `new_match` may be a subclass of Match.
     """
 
     def __init__(
@@ -134,7 +140,6 @@ class Sweep:
         new_match: Callable[[Sweep, Node], Match] = Match,
     ) -> None:
         self.graph, self.log, self._new_match = graph, log, new_match
-        self.analyses: dict[tuple[Any, ...], Any] = {}
         self.producers: Mapping[Value, Node] = graph.producers
         self.uses: Mapping[Value, int] = graph.use_counts
         self.stands_for: dict[Value, Node] = {}
@@ -235,9 +240,16 @@ class Sweep:
             except Unsupported as error:
                 if self._records_refusals:
                     return self._update(node, blocker=type(error)(*error.args))
+                match.fail(str(error))
                 continue
-            except (InvalidModel, *MALFORMED) as error:
-                raise _invalid(node, f"{rule.__name__} failed on it", error) from error
+            except Exception as error:
+                # A damaged model can cause the MALFORMED errors. Any other is a bug in the rule.
+                if isinstance(
+                    error, (InvalidModel, *MALFORMED) if is_built_in(rule) else InvalidModel
+                ):
+                    raise _invalid(node, f"{rule.__name__} failed on it", error) from error
+                error.add_note(f"This arose in the rule {rule.__name__}, at {node}.")
+                raise
             if result is not None:
                 results = (result,) if isinstance(result, Value) else tuple(result)
                 try:

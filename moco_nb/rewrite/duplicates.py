@@ -32,4 +32,4 @@ def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
 
         return Sweep(graph, lambda op: [duplicate] if is_pure(op) else (), log).run()
 
-    return GraphPass(name, "Computes each common subexpression once.", run)
+    return GraphPass(name, "Common subexpression elimination: merges equal nodes.", run)

@@ -106,6 +106,7 @@ class History:
         log, start = Log(None, self.weights, signatures), time.perf_counter()
         self.graph = pass_.run(before, log)
         record = PassRecord(pass_, stage, before, self.graph, log, time.perf_counter() - start)
+        log.analyses.clear()
         self._latest[pass_] = record, len(self.records)
         self.notes += [note for note in dict.fromkeys(log.notes) if note not in self.notes]
         if not latest or self.graph is not before:

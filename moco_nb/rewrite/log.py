@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.ir.sharing import WeightUses
 from moco_nb.rewrite.weights import Weights
 
 
@@ -46,14 +44,11 @@ class Log:
         self.rewrites: list[Rewrite] = []
         self.decisions: list[Decision] = []
         self.notes: list[str] = []
-        self._limit, self.weights, self.signatures = limit, weights or Weights(), signatures
+        self.analyses: dict[tuple[Any, ...], Any] = {}
+        """What `Match.cached` has computed in this run."""
+        self._limit, self.weights, self.signatures = limit, weights or Weights(), tuple(signatures)
 
     @property
     def is_full(self) -> bool:
         """Whether a pass that is being replayed should stop here."""
         return len(self.rewrites) == self._limit
-
-    @cached_property
-    def weight_uses(self) -> WeightUses:
-        """The users of each weight in all signatures, counted when a rule first asks."""
-        return WeightUses(self.signatures, self.weights.pool)

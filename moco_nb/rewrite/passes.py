@@ -22,10 +22,13 @@ class Pass(Protocol):
 
 
 class RulePass:
-    """Rules, indexed by the op at which each starts to match. Regions are rewritten too."""
+    """Rules, indexed by the op at which each starts to match. Regions are rewritten too.
 
-    def __init__(self, name: str, description: str) -> None:
-        self.name, self.description = name, description
+    With `needs`, the pass leaves alone any graph that does not have that op.
+    """
+
+    def __init__(self, name: str, description: str, needs: Op | None = None) -> None:
+        self.name, self.description, self._needs = name, description, needs
         self.rules: dict[Op, list[Rule]] = {}
         self._rules_for_any_op: list[Rule] = []
 
@@ -48,6 +51,8 @@ class RulePass:
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep over the graph."""
+        if self._needs and self._needs not in graph.ops:
+            return graph
         if not self._rules_for_any_op and self.rules.keys().isdisjoint(graph.ops):
             return graph
         return Sweep(graph, self.rules_for, log).run()

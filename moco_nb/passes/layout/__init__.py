@@ -17,8 +17,9 @@ __all__ = ["explain_transposes", "layout_passes"]
 
 
 def layout_passes(channels_last: bool, io_layout: str | None) -> list[Pass]:
+    """The passes for a target with this layout, and for the user's `io_layout=`."""
     passes: list[Pass] = [adopt_layout(channels_last), merge_transposes, assign_layout]
     if io_layout:
         change = partial(change_io_layout, channels_last=io_layout == "nhwc")
-        passes.insert(0, GraphPass("io_layout", "Changes the images' layout at the ends.", change))
+        passes.insert(0, GraphPass("io_layout", "Lays out image inputs and outputs.", change))
     return [*passes, merge_transposes]

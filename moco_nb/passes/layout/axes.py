@@ -28,11 +28,8 @@ def axis_map(node: Node) -> AxisMap | None:
 
 
 def data_inputs(node: Node, mapping: AxisMap) -> list[Value]:
+    """The operands that are transposed when the node takes another axis order."""
     return [value for value in node.inputs[: mapping.data] if value]
-
-
-def data_rank(node: Node, mapping: AxisMap) -> int:
-    return max(value.rank for value in data_inputs(node, mapping))
 
 
 def kept_axes(node: Node, rank: int) -> list[int]:

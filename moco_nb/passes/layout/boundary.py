@@ -10,7 +10,9 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.graph import IoPerms
 from moco_nb.passes.layout.axes import SPATIAL, axis_map, data_inputs
 from moco_nb.passes.movement import Perm, inverse
-from moco_nb.rewrite import GraphPass, Log
+from moco_nb.rewrite import Decision, GraphPass, Log
+
+_MOST_FOLLOWED = 32
 
 
 def _channel_axes(graph: Graph) -> dict[Value, int]:
@@ -31,18 +33,17 @@ def _channel_axes(graph: Graph) -> dict[Value, int]:
 
 
 def _joined(node: Node, value: Value, axis: int) -> Iterator[tuple[Value, int]]:
+    """The node's other images, each with its channel axis, given that of `value`."""
     if node.op is ops.Transpose:
         perm = node.attrs["perm"]
-        yield (
-            (node.inputs[0], perm[axis])
-            if value is node.output
-            else (node.output, perm.index(axis))
-        )
+        is_output = value is node.output
+        yield (node.inputs[0], perm[axis]) if is_output else (node.output, perm.index(axis))
     elif node.op.is_canonical and (mapping := axis_map(node)):
         yield from ((other, axis) for other in (*data_inputs(node, mapping), *node.outputs))
 
 
 def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
+    """Transposes the inputs and outputs that are images in the other layout."""
     axes, b = _channel_axes(graph), Builder("io_layout")
     input_axes = {value.name: axes.get(value) for value in graph.inputs}
     output_axes = {name: axes.get(value) for name, value in zip(graph.output_names, graph.outputs)}
@@ -84,47 +85,44 @@ def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
     )
 
 
-def _reason(graph: Graph, node: Node, ends: set[Value]) -> str:
-    def past_free_ops(value: Value, forwards: bool) -> Value | Node:
-        """The end of the graph, or the op with a fixed axis order, that is nearest on one side."""
-        for _ in range(32):
-            if value in ends and (forwards or value not in graph.producers):
-                return value
-            nearest = (
-                graph.consumers.get(value, [node])[0]
-                if forwards
-                else graph.producers.get(value, node)
-            )
-            if not nearest.op.is_canonical or not (mapping := axis_map(nearest)):
-                return nearest
-            data = [v for v in data_inputs(nearest, mapping) if not v.const] or [value]
-            value = nearest.output if forwards else data[0]
-        return nearest
+def _fixed_neighbour(graph: Graph, transpose: Node, forwards: bool) -> Value | Node:
+    """The nearest graph input or output, or op with a fixed axis order, on one side."""
+    value = transpose.output if forwards else transpose.inputs[0]
+    for _ in range(_MOST_FOLLOWED):
+        consumers = graph.consumers.get(value, ())
+        if forwards and graph.use_counts[value] > len(consumers):
+            return value
+        if not (node := next(iter(consumers), None) if forwards else graph.producers.get(value)):
+            return value
+        if not node.op.is_canonical or not (mapping := axis_map(node)):
+            return node
+        data = [v for v in data_inputs(node, mapping) if not v.const] or [value]
+        value = node.output if forwards else data[0]
+    return node or value
 
-    sides = past_free_ops(node.inputs[0], False), past_free_ops(node.output, True)
+
+def _reason(graph: Graph, transpose: Node) -> str:
+    sides = [_fixed_neighbour(graph, transpose, forwards) for forwards in (False, True)]
     before, after = (
-        f"{word} {side.name!r}" if isinstance(side, Value) else f"{side.op.name} {side.name!r}"
+        f"{word if isinstance(side, Value) else side.op.name} {side.name!r}"
         for word, side in zip(("input", "output"), sides)
     )
     is_at_end = any(isinstance(side, Value) for side in sides)
     is_spatial = any(isinstance(side, Node) and side.op in SPATIAL for side in sides)
-    advice = (
-        "; io_layout= can change that" if is_at_end and is_spatial and node.output.rank == 4 else ""
-    )
-    return f"{before} and {after} order their axes differently{advice}"
+    reason = f"{before} and {after} order their axes differently"
+    is_avoidable = is_at_end and is_spatial and transpose.output.rank == 4
+    return f"{reason}; io_layout= can change that" if is_avoidable else reason
 
 
 def _explain_transposes(graph: Graph, log: Log) -> Graph:
-    if ops.Transpose not in graph.ops:
-        return graph
-    ends = {*graph.inputs, *graph.outputs}
-
     def explained(node: Node) -> Node:
-        if node.regions:
-            return node.replace(regions=tuple(_explain_transposes(r, log) for r in node.regions))
-        return node.replace(note=_reason(graph, node, ends)) if node.op is ops.Transpose else node
+        if node.op is not ops.Transpose:
+            return node.map_regions(lambda region: _explain_transposes(region, log))
+        node = node.replace(note=_reason(graph, node))
+        log.decisions.append(Decision("explain_transposes", node, node.note, is_declined=True))
+        return node
 
-    return graph.replace(nodes=map(explained, graph.nodes))
+    return graph.replace(nodes=map(explained, graph.nodes)) if ops.Transpose in graph.ops else graph
 
 
 explain_transposes = GraphPass(

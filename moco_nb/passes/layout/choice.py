@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.passes.layout.axes import SOFTMAXES, axis_map, data_inputs, data_rank, kept_axes
+from moco_nb.passes.layout.axes import SOFTMAXES, axis_map, data_inputs, kept_axes
 from moco_nb.passes.matching import LAYERS
 from moco_nb.passes.movement import Perm, compose, inverse, moves_only_units
 
 _RESHAPE_COST = 0.3
-_OPEN_SIZE = 16
+"""The cost of a transpose that only moves axes of size 1, where any other costs about 1."""
+_INNER_SOFTMAX_COST = 2.5
+"""Runtimes take a softmax over the last axis, so any other axis costs two transposes."""
+_ASSUMED_DYNAMIC_SIZE = 16
 _SWEEPS = 3
 
 
@@ -35,7 +38,7 @@ class _Tensor:
     def cost(self) -> float:
         """About the number of transposes; of equally many, smaller ones are cheaper."""
         shape = tuple(self.value.shape[axis] for axis in self.made_in)
-        size = math.prod(dim if isinstance(dim, int) else _OPEN_SIZE for dim in shape)
+        size = math.prod(dim if isinstance(dim, int) else _ASSUMED_DYNAMIC_SIZE for dim in shape)
         each, undo = self.price + math.log2(size + 1) / 100, inverse(self.made_in)
         return sum(
             each * (_RESHAPE_COST if moves_only_units(shape, compose(undo, order)) else 1)
@@ -45,11 +48,15 @@ class _Tensor:
 
 
 class _View(NamedTuple):
+    """A value, as a tensor in some axis order."""
+
     tensor: _Tensor
     order: Perm
 
 
 class _Group:
+    """Connected nodes that work in any axis order, and all take the same one."""
+
     def __init__(self, rank: int) -> None:
         self.perm: Perm = tuple(range(rank))
         self.nodes: list[Node] = []
@@ -63,6 +70,7 @@ class _Group:
         return compose(view.order, [axis - missing for axis in self.perm if axis >= missing])
 
     def count(self, change: int) -> None:
+        """Adds the group's reads to the orders that their tensors are wanted in, or takes them."""
         for view in self.reads:
             view.tensor.wanted_in[self._wanted(view)] += change
 
@@ -74,6 +82,7 @@ class _Group:
             tensor.made_in = output_perm(perm, kept)
 
     def improve(self) -> bool:
+        """Takes the cheapest order among those of its neighbours. Says whether that is new."""
         tensors = list(dict.fromkeys(pair[0] for pair in (*self.reads, *self.makes)))
         start, rank = self.perm, len(self.perm)
         candidates = [start]
@@ -88,14 +97,16 @@ class _Group:
         def cost(perm: Perm) -> float:
             self.take(perm)
             inner_softmaxes = sum(perm[-1] != axis for axis in self.softmax_axes)
-            return round(2.5 * inner_softmaxes + sum(tensor.cost() for tensor in tensors), 6)
+            transposes = sum(tensor.cost() for tensor in tensors)
+            return round(_INNER_SOFTMAX_COST * inner_softmaxes + transposes, 6)
 
         self.take(min(dict.fromkeys(candidates), key=cost))
         return self.perm != start
 
 
 def _groups(graph: Graph) -> dict[Node, _Group]:
-    ranks = {n: data_rank(n, m) for n in graph.nodes if n.op.is_canonical and (m := axis_map(n))}
+    """The group of each node, found by union-find over producers and consumers of equal rank."""
+    ranks = {node: max(v.rank for v in data) for node in graph.nodes if (data := _data(node))}
     leaders = {node: node for node, rank in ranks.items() if rank > 1}
 
     def leader(node: Node) -> Node:
@@ -107,16 +118,15 @@ def _groups(graph: Graph) -> dict[Node, _Group]:
     for node in leaders:
         for value in _data(node):
             producer = graph.producers.get(value)
-            if producer in leaders and ranks[producer] == ranks[node] == len(
-                kept_axes(producer, ranks[producer])
-            ):
+            rank = ranks[producer] if producer in leaders else 0
+            if producer and rank == ranks[node] == len(kept_axes(producer, rank)):
                 leaders[leader(node)] = leader(producer)
     groups = {node: _Group(ranks[node]) for node in leaders if leader(node) is node}
     return {node: groups[leader(node)] for node in leaders}
 
 
 def _data(node: Node) -> list[Value]:
-    mapping = axis_map(node)
+    mapping = node.op.is_canonical and axis_map(node)
     return data_inputs(node, mapping) if mapping else []
 
 
@@ -129,9 +139,8 @@ def choose_orders(graph: Graph) -> dict[Value, Perm]:
 
     def view(value: Value) -> _View:
         if value not in views:
-            views[value] = _View(
-                _Tensor(value, graph.producers.get(value)), tuple(range(value.rank))
-            )
+            tensor = _Tensor(value, graph.producers.get(value))
+            views[value] = _View(tensor, tensor.made_in)
         return views[value]
 
     def is_tracked(value: Value | None) -> bool:

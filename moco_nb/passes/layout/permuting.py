@@ -6,14 +6,19 @@ from typing import Any
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.windows import to_channels_first, to_channels_last
-from moco_nb.ir import Graph, Value
+from moco_nb.ir import Value
 from moco_nb.passes.layout.axes import SPATIAL, axis_map, kept_axes
 from moco_nb.passes.layout.choice import choose_orders, output_perm
 from moco_nb.passes.movement import Perm, compose, inverse
-from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.rewrite import Match, Replacement, RulePass
+
+assign_layout = RulePass(
+    "assign_layout", "Gives each group of other ops the axis order that is cheapest.", ops.Transpose
+)
 
 
 def _moved(m: Match, value: Value, perm: Perm) -> Value:
+    """An operand, transposed. A scalar broadcasts in any order, so it stays as it is."""
     if value.const and value.const.size == 1 and value.rank < len(perm):
         return value
     moved = m.b.transpose(m.b.at_rank(value, len(perm)), perm)
@@ -23,13 +28,14 @@ def _moved(m: Match, value: Value, perm: Perm) -> Value:
 
 
 def _moved_back(m: Match, results: tuple[Value, ...], perm: Perm) -> list[Value]:
-    """The permuted results keep their names, which pair them with the source's tensors."""
+    """The results in their old order. They keep their names, by which `verify` finds them."""
     for result, old in zip(results, m.node.outputs):
         result.name = old.name
     return [m.b.transpose(result, inverse(perm)) for result in results]
 
 
 def adopt_layout(channels_last: bool) -> RulePass:
+    """The pass that gives every spatial op this layout."""
     adopt = RulePass("adopt_layout", "Gives spatial ops the target's layout, between transposes.")
 
     @adopt.rule(*SPATIAL)
@@ -52,14 +58,17 @@ def _permuted_attrs(m: Match, perm: Perm) -> dict[str, Any]:
         attrs["axes"] = tuple(sorted(map(perm.index, attrs["axes"])))
     if "steps" in attrs:
         attrs["steps"] = compose(attrs["steps"], perm)
-    if (quantization := attrs.get("quantization")) and quantization.axis is not None:
-        attrs["quantization"] = quantization.replace(axis=perm.index(quantization.axis))
+    if quantization := attrs.get("quantization"):
+        attrs["quantization"] = quantization.transposed(perm)
     return attrs
 
 
-def _permuted(m: Match, perm: Perm) -> Replacement:
-    mapping = axis_map(m.node)
-    assert mapping
+@assign_layout.rule()
+def reorder_axes(m: Match) -> Replacement:
+    """Puts a node between transposes, in the order that was chosen for its group."""
+    perm = m.cached(choose_orders, m.graph).get(m.output) if m.node.outputs else None
+    if not perm or not (mapping := axis_map(m.node)):
+        return None
     inputs = list(m.inputs)
     for i, value in enumerate(inputs[: mapping.data]):
         inputs[i] = value and _moved(m, value, perm)
@@ -69,26 +78,3 @@ def _permuted(m: Match, perm: Perm) -> Replacement:
     if m.node.op is ops.ShapeOf:
         return m.b.gather(results[0], inverse(perm))
     return _moved_back(m, results, output_perm(perm, kept_axes(m.node, len(perm))))
-
-
-def _assign_layout(graph: Graph, log: Log) -> Graph:
-    if ops.Transpose not in graph.ops:
-        return graph
-    orders: dict[Graph, dict[Value, Perm]] = {}
-    sweep = RulePass("assign_layout", "")
-
-    @sweep.rule()
-    def reorder_axes(m: Match) -> Replacement:
-        if m.graph not in orders:
-            orders[m.graph] = choose_orders(m.graph)
-        perm = orders[m.graph].get(m.output) if m.node.outputs else None
-        return _permuted(m, perm) if perm else None
-
-    return sweep.run(graph, log)
-
-
-assign_layout = GraphPass(
-    "assign_layout",
-    "Gives each group of other ops the axis order that is cheapest.",
-    _assign_layout,
-)
