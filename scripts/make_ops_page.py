@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moco_nb.canonical import CANONICAL
+from moco_nb.canonical import CANONICAL, Trait
 from moco_nb.extensions import dialect
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
@@ -20,13 +20,38 @@ INTRODUCTION = """\
 
 Every op below is lowered to Canonical, and from there reaches every target. A form that cannot be
 converted exactly, such as a random draw, is refused; `mn.check(source, to=...)` says which and why.
+So is a node with an attribute that its lowering does not read, unless that is known to be harmless.
 `scripts/make_ops_page.py` writes this page from the registries."""
+CANONICAL_INTRODUCTION = """\
+Each op is declared once, and the builder and the verifier check every node against that. The same
+text is in `help(mn.ops.Conv)`. An operand with `?` may be `None`, one with `*` may repeat, and the
+attributes follow a `*`. The operands with no kind of their own share one dtype, of the kind in the
+table; `bits` is the integers and bool. A composite is decomposed where a target has no kernel."""
 
 
 def section(title: str, families: dict[str, list[str]]) -> str:
-    rows = [f"| {family} | {', '.join(names)} |" for family, names in sorted(families.items())]
-    count = sum(map(len, families.values()))
-    return "\n".join([f"## {title} ({count})", "", "| Family | Ops |", "|---|---|", *rows])
+    rows = [[family, ", ".join(names)] for family, names in sorted(families.items())]
+    return f"## {title} ({sum(map(len, families.values()))})\n\n{table('Family | Ops', rows)}"
+
+
+def table(header: str, rows: list[list[str]]) -> str:
+    lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in rows]
+    rule = "|---" * (header.count("|") + 1) + "|"
+    return "\n".join([f"| {header} |", rule, *[f"| {line} |" for line in lines]])
+
+
+def canonical_sections() -> list[str]:
+    families = {}
+    for _, op in sorted(CANONICAL.items()):
+        traits = ", ".join(filter(None, [op.trait_names, op.decompose and "composite"]))
+        declared = op.declaration
+        row = [f"`{declared.text}`", declared.dtypes, traits, op.description]
+        families.setdefault(op.family, []).append(row)
+    sections = [f"## Canonical ({len(CANONICAL)})", CANONICAL_INTRODUCTION]
+    for family, rows in sorted(families.items()):
+        sections += [f"### {family.capitalize()}", table("Op | Dtypes | Traits | Meaning", rows)]
+    traits = [[trait.name.lower().replace("_", " "), trait.value] for trait in Trait]
+    return [*sections, "### Traits", table("Trait | Meaning", traits)]
 
 
 def page() -> str:
@@ -39,10 +64,7 @@ def page() -> str:
                 family = module.rpartition(".")[2].replace("_", " ")
                 families.setdefault(family, []).append(op)
         sections.append(section(title, families))
-    families = {}
-    for name, op in sorted(CANONICAL.items()):
-        families.setdefault(op.family, []).append(name)
-    return "\n\n".join([*sections, section("Canonical", families)]) + "\n"
+    return "\n\n".join([*sections, *canonical_sections()]) + "\n"
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from moco_nb.errors import InvalidCall, InvalidModel, Unsupported, suggestion
@@ -34,14 +33,16 @@ class Trait(Enum):
 
 Kind: TypeAlias = Literal["any", "number", "float", "integer", "bits", "bool"]
 """A set of dtypes. "bits" is the integers and bool, and "float" includes the complex dtypes."""
-_PREFIXES: dict[str, tuple[str, ...]] = {
-    "any": ("",),
-    "number": ("float", "bfloat", "complex", "int", "uint"),
-    "float": ("float", "bfloat", "complex"),
-    "integer": ("int", "uint"),
-    "bits": ("int", "uint", "bool"),
-    "bool": ("bool",),
+_FLOATS, _INTEGERS = ("float", "bfloat", "complex"), ("int", "uint")
+_KINDS: dict[str, tuple[tuple[str, ...], str]] = {
+    "any": (("",), "anything"),
+    "number": (_FLOATS + _INTEGERS, "a number"),
+    "float": (_FLOATS, "a float"),
+    "integer": (_INTEGERS, "an integer"),
+    "bits": ((*_INTEGERS, "bool"), "an integer or bool"),
+    "bool": (("bool",), "bool"),
 }
+"""For each kind, how the names of its dtypes begin, and what a message calls it."""
 
 
 class Parameter(NamedTuple):
@@ -99,10 +100,10 @@ class Declaration:
             dtype = value.type.dtype
             if dtype is None or (is_data and dtype == shared):
                 continue
-            if not _is_of_kind(dtype, kind):
+            if not dtype.startswith(_KINDS[kind][0]):
                 # Frameworks do add strings and lists, so such a model is not invalid.
                 error = Unsupported if dtype in OPAQUE else InvalidModel
-                raise error(f"{self.name}'s {name} is {dtype}, but must be of the kind {kind!r}")
+                raise error(f"{self.name}'s {name} is {dtype}, but must be {_KINDS[kind][1]}")
             if is_data and shared:
                 raise InvalidModel(f"its operands are {shared} and {dtype}, but must be alike")
             shared = dtype if is_data else shared
@@ -139,8 +140,3 @@ class Declaration:
             if operand.is_data and value and value.type.dtype:
                 return value.type.dtype
         return None
-
-
-@cache
-def _is_of_kind(dtype: str, kind: str) -> bool:
-    return dtype.startswith(_PREFIXES[kind])

@@ -1,6 +1,6 @@
-"""Sizes that may stay open until run time.
+"""Dynamic shapes: sizes that are known only at run time.
 
-An open size is an integer polynomial over symbols. A size that nothing is known about gets a
+A dynamic size is an integer polynomial over symbols. A size that nothing is known about gets a
 symbol of its own, so `==` between two dims always means that they are provably equal. A symbol's
 label is only for show: two symbols may have one label and still stand for different sizes.
 """
@@ -8,9 +8,10 @@ label is only for show: two symbols may have one label and still stand for diffe
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 from moco_nb.errors import InvalidModel
 
@@ -20,7 +21,7 @@ _LONGEST_FORMULA = 2000
 
 
 class _Symbol(str):
-    """Its text identifies it, and is never shown."""
+    """A variable of the polynomials. Its text identifies it, and only its label is shown."""
 
     label: str | None = None
     is_only_of_label: bool = False
@@ -34,7 +35,7 @@ _Terms: TypeAlias = dict[tuple[_Symbol, ...], int]
 
 
 class Sym:
-    """An open size. Arithmetic with ints and other Syms gives an int when the symbols cancel."""
+    """A dynamic size. Arithmetic with ints and Syms gives an int when the symbols cancel."""
 
     __slots__ = ("terms",)
 
@@ -102,8 +103,8 @@ def _text(dim: Dim, spell: Callable[[_Symbol], str] = str) -> str:
     return "".join(parts).removeprefix("+")
 
 
-def _new(text: str | None, label: str | None, is_only_of_label: bool = False) -> _Symbol:
-    """A random text makes a symbol that equals no other, even one from another process."""
+def _new_symbol(text: str | None, label: str | None, is_only_of_label: bool = False) -> _Symbol:
+    """Makes a symbol. Without a text it gets a random one, so that it equals no other anywhere."""
     is_usable = text is not None and len(text) <= _LONGEST_FORMULA
     symbol = _Symbol(text if is_usable else f"#{os.urandom(8).hex()}")
     symbol.label, symbol.is_only_of_label = label, is_only_of_label and is_usable
@@ -116,12 +117,12 @@ def _dim_of(symbol: _Symbol) -> Sym:
 
 def named(name: str) -> Sym:
     """A size that equals every other that is made from this name."""
-    return _dim_of(_new(repr(name), name, True))
+    return _dim_of(_new_symbol(repr(name), name, True))
 
 
 def unknown(label: str | None = None) -> Sym:
     """A size that equals no other, even one that has the same label."""
-    return _dim_of(_new(None, label))
+    return _dim_of(_new_symbol(None, label))
 
 
 def _derived(formula: str, *operands: Dim) -> _Symbol:
@@ -129,7 +130,7 @@ def _derived(formula: str, *operands: Dim) -> _Symbol:
     label = formula.format(*operands)
     has_label = all(map(knowledge, operands)) and len(label) <= _LONGEST_LABEL
     text = f"[{formula.format(*map(_text, operands))}]"
-    return _new(text, label if has_label else None, all(map(_is_told_by_label, operands)))
+    return _new_symbol(text, label if has_label else None, all(map(_is_told_by_label, operands)))
 
 
 def _is_told_by_label(dim: Dim) -> bool:
@@ -192,6 +193,7 @@ def substituted(dim: Dim, sizes: Mapping[Sym, Dim]) -> Dim:
 
 
 def is_nonnegative(dim: Dim) -> bool:
+    """Whether the size is provably zero or more."""
     return all(n >= 0 for n in _terms(dim).values())
 
 
@@ -208,7 +210,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
 
 
 def _uncapped(dim: Sym) -> Sym | None:
-    """The `whole` of min(n, whole) for an n above 1, as that is 1 only if `whole` is."""
+    """If the size is min(n, whole) with n above 1, gives `whole`: either is 1 only if both are."""
     symbol = _as_symbol(dim)
     cap, whole = symbol.minimum_of if symbol and symbol.minimum_of else (0, 0)
     return whole if isinstance(cap, int) and cap > 1 and isinstance(whole, Sym) else None
@@ -225,18 +227,17 @@ def largest_magnitude(dim: Dim) -> int:
 
 
 def fits_int32(dim: Dim) -> bool:
-    """A product of two open sizes may not fit, nor may a size times a sampling rate."""
+    """Whether it surely fits. A product of two dynamic sizes, for example, may not."""
     return largest_magnitude(dim) < 2**31
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    """The product of the sizes, which is a number if they all are."""
+    return cast("Dim", math.prod(cast("Any", dims)))
 
 
 def is_static(dims: Iterable[Dim]) -> bool:
+    """Whether every size is a number."""
     return Sym not in map(type, dims)
 
 
@@ -275,12 +276,12 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if isinstance(a, Sym) and isinstance(b, Sym):
-        return _either(a, b)
+        return _broadcast_dynamic(a, b)
     return unify(a, b)
 
 
-def _either(a: Sym, b: Sym) -> Sym:
-    """The broadcast of two open sizes, of which either may turn out to be 1.
+def _broadcast_dynamic(a: Sym, b: Sym) -> Sym:
+    """The broadcast of two dynamic sizes, of which either may turn out to be 1.
 
     It remembers its parts, so that adding one mask in layer after layer gives one size.
     """
@@ -290,25 +291,26 @@ def _either(a: Sym, b: Sym) -> Sym:
         return parts[0]
     is_labelled = knowledge(parts[0]) and all(look_alike(dim, parts[0]) for dim in parts)
     text = f"[either({','.join(sorted(map(_text, parts)))})]"
-    symbol = _new(text, str(parts[0]) if is_labelled else None)
+    symbol = _new_symbol(text, str(parts[0]) if is_labelled else None)
     if symbol == text:  # A symbol of too many parts has a random text, and forgets them.
         symbol.broadcast_of = frozenset(parts)
     return _dim_of(symbol)
 
 
 def broadcast_parts(dim: Sym) -> frozenset[Sym]:
-    """The open sizes whose broadcast this one is; for most sizes, just itself."""
+    """The dynamic sizes whose broadcast this one is; for most sizes, just itself."""
     symbol = _as_symbol(dim)
     return symbol.broadcast_of if symbol and symbol.broadcast_of else frozenset([dim])
 
 
 def fixed_sizes(shape: Sequence[Dim] | None) -> list[int] | None:
-    """A constant operand for a reshape, if a single -1 can stand for all that is open."""
+    """A constant operand for a reshape, if a single -1 can stand for all that is dynamic."""
     sizes = [dim if isinstance(dim, int) else -1 for dim in shape or ()]
     return None if shape is None or sizes.count(-1) > (0 not in sizes) else sizes
 
 
 def shape_text(shape: Sequence[Dim] | None) -> str:
+    """A shape for display; "[...]" if its rank is unknown."""
     return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
 
 

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from moco_nb.errors import MALFORMED as MALFORMED
-from moco_nb.errors import (
-    InvalidCall,
-    InvalidModel,
-    LimitExceeded,
-    MocoError,
-    Unsupported,
-    UsageError,
-)
+from moco_nb.errors import InvalidCall, InvalidModel, LimitExceeded, Unsupported, UsageError
 from moco_nb.ir.arithmetic import hand_builders, running_builder
 from moco_nb.ir.constant import Array
 from moco_nb.ir.declaration import Declaration, Trait
@@ -69,10 +63,16 @@ class Emitter:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.name, self.origin = name, origin or name
-        """Given to the nodes emitted next."""
+        """The name and the origin that the nodes emitted next are given."""
         self._typed_regions: dict[Graph, Graph] = {}
         self.findings: dict[Any, Any] = {}
         self.regions_seen = RegionsSeen({}, {})
+
+    def __init_subclass__(cls) -> None:
+        """Names the methods that a factory has made, for `help` and for tracebacks."""
+        for name, member in vars(cls).items():
+            if "<locals>" in getattr(member, "__qualname__", ""):
+                member.__name__, member.__qualname__ = name, f"Builder.{name}"
 
     def child(self) -> Self:
         """An empty builder for a lowering or a region, which shares `regions_seen`."""
@@ -158,6 +158,7 @@ class Emitter:
         regions: tuple[Graph, ...],
         declared: tuple[TensorType, ...],
     ) -> Node:
+        """A framework's node, with its Canonical nodes or else the reason that it has none."""
         node = Node(op, inputs, (), attrs, regions, self.name, self.origin, declared)
         inner = self.child()
         try:
@@ -166,12 +167,10 @@ class Emitter:
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
             node.blocker = type(error)(*error.args)  # A traceback would keep the model alive.
-            if not isinstance(error.__cause__, MocoError):
-                node.blocker.__cause__ = error.__cause__
+            node.blocker.__cause__ = error.__cause__
         except MemoryError:
-            raise LimitExceeded(
-                f"Node {self.name!r} ({op.name}) is too large for memory."
-            ) from None
+            complaint = f"Node {self.name!r} ({op.name}) is too large for memory."
+            raise LimitExceeded(complaint) from None
         if node.blocker:
             node.outputs = tuple([Value(type_) for type_ in declared])
         if regions:
@@ -242,7 +241,7 @@ class Emitter:
         """Emits the nodes of `graph`, of any dialect, on these arguments."""
         inputs = list(arguments)
         for i, parameter in enumerate(graph.inputs):
-            if inputs[i].type.dtype != "variant":  # lists remember their items in a subclass
+            if inputs[i].type.dtype != "variant":  # A new value would forget a list's items.
                 inputs[i] = self.identity(inputs[i])
                 inputs[i].name = parameter.name
         typed = self._typed_regions[graph] = self.replay(graph, inputs)
@@ -258,20 +257,16 @@ class Emitter:
         if isinstance(outputs, Mapping):
             for output_name, value in outputs.items():
                 value.name = value.name or output_name
-        unique = UniqueNames(v.name for v in (*self.inputs, *_outputs_of(self.nodes)))
+        unique = UniqueNames(v.name for v in chain(self.inputs, *[n.outputs for n in self.nodes]))
         for node in self.nodes:
             for value in node.outputs:
                 value.name = value.name or unique.claim(node.op.name.lower())
             if not node.name and node.outputs:
                 node.name = node.origin = node.output.name
         if not isinstance(outputs, Mapping):
-            outputs = {unique.claim("output") if not v.name else v.name: v for v in outputs}
+            outputs = {v.name or unique.claim("output"): v for v in outputs}
         dialect = next((n.op.dialect for n in self.nodes if not n.op.is_canonical), "canonical")
         return Graph(self.inputs, self.nodes, outputs.values(), outputs, name=name, dialect=dialect)
-
-
-def _outputs_of(nodes: Iterable[Node]) -> Iterator[Value]:
-    return (value for node in nodes for value in node.outputs)
 
 
 def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -284,9 +279,10 @@ def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def apply_hint(value: Value, hint: TensorType) -> None:
+    """Adds what a user's annotation says to the type of a value."""
     try:
         merged = value.type.merge(hint)
-    except MocoError as error:
+    except InvalidModel as error:
         raise UsageError(f"The hint for {value.name!r} is wrong: {error}.") from None
     if merged.knowledge > value.type.knowledge:
         value.type, value.basis = merged, "hint"

@@ -111,32 +111,21 @@ class Op:
         """
         if not (lowering := self.lowering) or not (dialect := self.home):
             raise Unsupported("there is no lowering for this op")
-        if lowering.keywords is not None and dialect.is_harmless:
-            for name in attrs:
-                is_known = name in lowering.keywords or name in self.harmless
-                if not is_known and not dialect.is_harmless(self.name, name, attrs):
-                    raise Unsupported(
-                        f"its lowering does not read the attribute {name!r}, which may change the "
-                        f"result (if it does not, add it to moco_nb.dialect({self.dialect!r})"
-                        f"[{self.name!r}].harmless)"
-                    )
+        if lowering.keywords is not None:
+            dialect.check_unread(self, attrs.keys() - lowering.keywords - self.harmless, attrs)
         arguments = lowering.arguments(attrs, **{"op_name": self.name} | context)
         try:
             return builder.build(lowering.function, *inputs, **arguments)
         except Exception as error:
-            is_bug = isinstance(error, InvalidCall) or not isinstance(
-                error, MocoError | MemoryError
-            )
-            if not is_bug or hasattr(error, "__notes__"):  # An inner node's bug has its note.
+            is_bug = type(error) is InvalidCall or not isinstance(error, MocoError | MemoryError)
+            # An error that has a note is an inner node's bug, on its way out.
+            if not is_bug or hasattr(error, "__notes__"):
                 raise
-            fault = dialect.find_fault and dialect.find_fault(self.name, inputs, attrs)
-            if (
-                refusal := InvalidModel(fault)
-                if fault
-                else lowering.refusal(error, inputs, arguments)
-            ):
+            if fault := dialect.find_fault(self.name, inputs, attrs):
+                raise InvalidModel(fault) from error
+            if refusal := lowering.refusal(error, inputs, arguments):
                 raise refusal from error
-            error.add_note(f"This bug arose in the lowering of node {builder.name!r} ({self}).")
+            error.add_note(f"This arose in the lowering of node {builder.name!r} ({self}).")
             raise
 
     def __repr__(self) -> str:
@@ -177,8 +166,8 @@ class Dialect:
     def __init__(
         self,
         name: str,
-        is_harmless: Callable[[str, str, Attrs], bool] | None = None,
-        find_fault: Callable[[str, Sequence[Any], Attrs], str | None] | None = None,
+        is_harmless: Callable[[str, str, Attrs], bool] = lambda *_: True,
+        find_fault: Callable[[str, Sequence[Any], Attrs], str | None] = lambda *_: None,
     ) -> None:
         self.name, self.is_harmless, self.find_fault = name, is_harmless, find_fault
         self.typed_only: set[str] = set()
@@ -203,6 +192,14 @@ class Dialect:
             return function
 
         return register
+
+    def check_unread(self, op: Op, unread: Iterable[str], attrs: Attrs) -> None:
+        """Raises Unsupported unless it is safe to ignore these attributes of a node."""
+        if ignored := [name for name in unread if not self.is_harmless(op.name, name, attrs)]:
+            raise Unsupported(
+                f"its lowering does not read the attribute {min(ignored)!r}; if that cannot change "
+                f"the result, add it to moco_nb.dialect({self.name!r})[{op.name!r}].harmless"
+            )
 
     def supported(self) -> list[str]:
         """The names of the ops that can be converted."""

@@ -1,4 +1,4 @@
-"""Puts nodes in an order in which they can run."""
+"""A topological sort, which puts nodes in an order in which they can run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MOST_NAMED = 8
 
 
 def in_order(nodes: Sequence[Node]) -> list[Node]:
-    """Each node after those it reads, and otherwise as given. Raises InvalidModel on a cycle."""
+    """Puts each node after those that it reads, and otherwise as given. A cycle is invalid."""
     waiting = {value: node for node in nodes for value in node.outputs}
     ordered = []
     for start in nodes:
@@ -29,8 +29,7 @@ def in_order(nodes: Sequence[Node]) -> list[Node]:
             path[node] = inputs
             if first in path:
                 cycle = list(path)[list(path).index(first) :][:_MOST_NAMED]
-                raise InvalidModel(
-                    f"it has a cycle through {', '.join(repr(n.name) for n in cycle)}"
-                )
+                names = ", ".join(repr(member.name) for member in cycle)
+                raise InvalidModel(f"it has a cycle through {names}")
             path[first] = iter(first.inputs)
     return ordered

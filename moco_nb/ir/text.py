@@ -11,11 +11,13 @@ from moco_nb.ir.names import UniqueNames
 
 
 def attr_text(value: Any) -> str:
+    """An attribute's value on one short line."""
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def graph_text(graph: Graph) -> str:
+    """What `str(graph)` gives."""
     return "\n".join(map(printable, _lines(graph, UniqueNames(), "")))
 
 
@@ -37,10 +39,8 @@ def _lines(graph: Graph, unique: UniqueNames, indent: str) -> Iterator[str]:
 
     yield f"{indent}graph {graph.name}({define(graph.inputs)}):"
     for node in graph.nodes:
-        arguments = [
-            *map(use, node.inputs),
-            *(f"{k}={attr_text(v)}" for k, v in node.attrs.items()),
-        ]
+        attrs = [f"{name}={attr_text(value)}" for name, value in node.attrs.items()]
+        arguments = [*map(use, node.inputs), *attrs]
         yield f"{indent}  {define(node.outputs)} = {node.op}({', '.join(arguments)})"
         for region in node.regions:
             yield from _lines(region, unique, indent + "    ")

@@ -105,3 +105,11 @@ def test_a_result_says_what_to_pickle_instead():
         pickle.dumps(result)
     assert bytes(copy.deepcopy(result)) == bytes(result)
     assert through_pickle(result.stages).keys() == result.stages.keys()
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx", "circle"])
+def test_a_legalized_graph_converts_in_a_process_that_has_loaded_no_dialect(to):
+    b = mn.Builder()
+    graph = mn.convert(b.graph({"y": b.softmax(b.input("x", "float32", [2, 3]))}), to).graph
+    use = "import pickle, sys, moco_nb as mn; mn.convert(pickle.load(sys.stdin.buffer), 'onnx')"
+    subprocess.run([sys.executable, "-c", use], input=pickle.dumps(graph), check=True)
