@@ -39,16 +39,10 @@ def elementwise(
     **rules: Any,
 ) -> Op:
     """Defines an elementwise op. `on_dims` computes it on sizes that may be dynamic."""
-    defaults = {"family": "math", "dtypes": "number", "shape": _broadcast_shape}
-    return define(
-        signature,
-        description,
-        evaluate=evaluate,
-        decompose=decompose,
-        traits={Trait.ELEMENTWISE, *traits},
-        axis_map=EACH_ELEMENT,
-        **defaults | {"symbolic": on_dims and _on_dims(on_dims)} | rules,
-    )
+    rules = {"family": "math", "dtypes": "number", "shape": _broadcast_shape} | rules
+    rules |= {"traits": {Trait.ELEMENTWISE, *traits}, "axis_map": EACH_ELEMENT}
+    rules.setdefault("symbolic", on_dims and _on_dims(on_dims))
+    return define(signature, description, evaluate=evaluate, decompose=decompose, **rules)
 
 
 def _on_dims(function: Callable[..., Dim | None]) -> Rule:
@@ -276,8 +270,10 @@ def method(op: Op, **defaults: Any) -> _Method:
 class Elementwise(Emitter):
     def alike(self, *operands: Operand) -> list[Value]:
         """The operands as values; data takes the dtype of the first that is a value already."""
-        dtype = next((x.type.dtype for x in operands if isinstance(x, Value)), None)
-        return [self.const(x, dtype) for x in operands]
+        values = [x for x in operands if isinstance(x, Value)]
+        if len(values) == len(operands):
+            return values
+        return [self.const(x, values[0].type.dtype if values else None) for x in operands]
 
     add = method(Add)
     sub = method(Sub)

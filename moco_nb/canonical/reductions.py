@@ -33,7 +33,8 @@ def _reduction(name: str, description: str, function: Rule, *traits: Trait, **ru
         shape=_reduced_shape,
         evaluate=lambda x, axes, keepdims: function(x, axis=axes, keepdims=keepdims),
         axis_map=AxisMap(),
-        **{"dtypes": "number"} | rules,
+        dtypes=rules.pop("dtypes", "number"),
+        **rules,
     )
 
 

@@ -26,7 +26,8 @@ def define(
     if "(" not in signature:
         op = Op("canonical", signature, description, **rules)  # type: ignore[arg-type]
     else:
-        rules.setdefault("dtype", declared.data_dtype)
+        if not declared.operands[0].is_data or sum(p.is_data for p in declared.operands) > 1:
+            rules.setdefault("dtype", declared.data_dtype)
         op = Op(
             "canonical",
             declared.name,

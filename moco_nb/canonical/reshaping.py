@@ -40,8 +40,8 @@ def data_movement(
             return None
         return evaluate(*map(elements_of, moved), *others, **attrs)
 
-    defaults = {"family": "shape", "traits": {Trait.MOVES}, "quantization": same_quantization}
-    return define(signature, description, evaluate=evaluate, symbolic=symbolic, **defaults | rules)
+    rules = {"family": "shape", "traits": {Trait.MOVES}, "quantization": same_quantization} | rules
+    return define(signature, description, evaluate=evaluate, symbolic=symbolic, **rules)
 
 
 def check_parts(count: int) -> None:

@@ -69,8 +69,6 @@ class Declaration:
         self.text, self.dtypes = text, dtypes
         self.name, _, listed = text.removesuffix(")").partition("(")
         self.operands: list[Parameter] = []
-        self.attributes: dict[str, list[str]] = {}
-        """For each attribute, the strings that it may be; empty if it is not such a choice."""
         self.is_variadic = False
         parts = iter(listed.split(", "))
         for part in parts:
@@ -81,9 +79,9 @@ class Declaration:
             if name.startswith("*"):
                 self.is_variadic = name != "*"
                 break
-        for part in parts:
-            name, _, choices = part.partition(": ")
-            self.attributes[name] = choices.split("|") if choices else []
+        attributes = [part.partition(": ") for part in parts]
+        self.attributes = dict.fromkeys([name for name, _, _ in attributes]).keys()
+        self._choices = [(name, choices.split("|")) for name, _, choices in attributes if choices]
 
     def check(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
         """Raises InvalidCall if a node has the wrong form, and InvalidModel for wrong types."""
@@ -94,10 +92,11 @@ class Declaration:
         for value, (name, kind, is_data, is_optional) in zip(inputs, operands):
             if value is None and is_optional:
                 continue
-            if not hasattr(value, "const"):
+            try:
+                dtype = value.type.dtype
+            except AttributeError:
                 given = "absent" if value is None else f"of type {type(value).__name__}"
-                raise InvalidCall(f"{self.name}'s operand {name} is {given}, but must be a value")
-            dtype = value.type.dtype
+                raise InvalidCall(f"{self.name}'s {name} is {given}, but must be a value") from None
             if dtype is None or (is_data and dtype == shared):
                 continue
             if not dtype.startswith(_KINDS[kind][0]):
@@ -121,22 +120,22 @@ class Declaration:
         raise InvalidCall(f"{self.name} takes {wanted} ({names}), but has {count}")
 
     def _check_attributes(self, attrs: Mapping[str, Any], shape: Sequence[object] | None) -> None:
-        if attrs.keys() != self.attributes.keys():
-            for name in attrs.keys() - self.attributes.keys():
+        if attrs.keys() != self.attributes:
+            for name in attrs.keys() - self.attributes:
                 nearest = suggestion(name, list(self.attributes))
                 raise InvalidCall(f"{self.name} has no attribute {name!r}.{nearest}")
             missing = ", ".join(name for name in self.attributes if name not in attrs)
             raise InvalidCall(f"{self.name} needs a value for {missing}")
-        for name, choices in self.attributes.items():
-            if choices and attrs[name] not in choices:
+        for name, choices in self._choices:
+            if attrs[name] not in choices:
                 listed = ", ".join(choices)
                 raise InvalidModel(f"its {name} is {attrs[name]!r}, not one of {listed}")
         if "axis" in attrs and shape is not None and not 0 <= attrs["axis"] < len(shape):
             raise InvalidModel(f"axis {attrs['axis']} does not exist at rank {len(shape)}")
 
-    def data_dtype(self, *inputs: Any, **_: Any) -> Any:
+    def data_dtype(self, *inputs: Any, **attrs: Any) -> Any:
         """The dtype of a node's data operands, or None if none of theirs is known."""
-        for value, operand in zip(inputs, self.operands):
-            if operand.is_data and value and value.type.dtype:
-                return value.type.dtype
+        for value, (_, _, is_data, _) in zip(inputs, self.operands):
+            if is_data and value and (dtype := value.type.dtype):
+                return dtype
         return None
