@@ -233,9 +233,16 @@ class Emitter:
         return outputs
 
     def redo(self, node: Node, *first_inputs: Value | None, **changes: Any) -> Value:
-        """Emits a Canonical node again, with its first inputs and some attributes changed."""
+        """Emits a node again, with its first inputs and some attributes changed.
+
+        A target's op has no shape rule, so it keeps its output types.
+        """
         inputs = (*first_inputs, *node.inputs[len(first_inputs) :])
-        return self.emit(node.op, inputs, {**node.attrs, **changes} if changes else node.attrs)[0]
+        attrs = {**node.attrs, **changes} if changes else node.attrs
+        if node.op.is_canonical:
+            return self.emit(node.op, inputs, attrs)[0]
+        types = [value.type for value in node.outputs]
+        return self.emit_typed(node.op, inputs, attrs, types, node.regions)[0]
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         """Emits the nodes of `graph`, of any dialect, on these arguments."""
