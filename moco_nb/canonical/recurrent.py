@@ -1,84 +1,224 @@
-"""Recurrent layers. Sequences are [time, batch, features] and states are [batch, units]."""
+"""Recurrent layers, and the cells from which every dialect builds its own variants of them.
+
+Sequences are [time, batch, features] and states are [batch, units].
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
+from moco_nb.canonical.activations import Activations
 from moco_nb.canonical.control import Control
 from moco_nb.canonical.indexing import Indexing
-from moco_nb.canonical.registry import common_dtype, define
+from moco_nb.canonical.registry import common_dtype, define, require_shape, shape_at_rank
 from moco_nb.ir import Op, Shape, Value, dims
-from moco_nb.ir.op import Rule
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
+Activation: TypeAlias = "Callable[[Builder, Value], Value]"
+Values: TypeAlias = Sequence[Value]
+_sigmoid, _tanh = Activations.sigmoid, Activations.tanh
 
-def _layer(name: str, states: int, decompose: Rule) -> Op:
-    def shape(x: Value, h: Value, *_: Any, **__: Any) -> list[Shape]:
-        state = dims.unify(x.shape[1], h.shape[0]), h.shape[1]
-        return [(x.shape[0], *state), *[state] * states]
+
+def _define_layer(signature: str, description: str, gates: int, states: int, decompose: Rule) -> Op:
+    def shape(x: Value, h: Value, *operands: Value, **_: Any) -> list[Shape]:
+        (steps, batch, features), (rows, units) = shape_at_rank(x, 3), shape_at_rank(h, 2)
+        (w, r, *biases), state = operands[states - 1 :], (dims.unify(batch, rows), units)
+        require_shape(w, (gates * units, features), "input weight")
+        require_shape(r, (gates * units, units), "recurrent weight")
+        for bias in biases:
+            require_shape(bias, (gates * units,), "bias")
+        return [(steps, *state), *[state] * states]
 
     def dtype(*inputs: Value | None, **_: Any) -> list[str | None]:
         return [common_dtype(*inputs)] * (1 + states)
 
-    return define(name, "recurrent", shape=shape, dtype=dtype, decompose=decompose)
+    rules = {"shape": shape, "dtype": dtype, "decompose": decompose}
+    return define(signature, description, "recurrent", "float", **rules)
 
 
-def _decompose_lstm(
-    b: Builder, x: Value, h: Value, c: Value, w: Value, r: Value, bias: Value, *, reverse: bool
-) -> Sequence[Value]:
-    def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-        i, f, g, o = b.split(projected + b.dense(h, r), -1, 4)
-        c = b.sigmoid(f) * c + b.sigmoid(i) * b.tanh(g)
-        return [b.sigmoid(o) * b.tanh(c), c]
+class RnnCell(NamedTuple):
+    """The plain (Elman) cell: h = activation(x @ w.T + h @ r.T + bias)."""
 
-    return b.recur(step, b.dense(x, w, bias), [h, c], reverse)
+    activation: Activation
+
+    def layer(self, b: Builder, x: Value, states: Values, weights: Values, **how: Any) -> Values:
+        """Runs over time. `weights` are w, r and any biases, and `how` is passed to `recur`."""
+        w, r, bias = _with_one_bias(*weights)
+
+        def step(b: Builder, projected: Value, h: Value) -> list[Value]:
+            return [self.activation(b, projected + b.dense(h, r))]
+
+        return b.recur(step, b.dense(x, w, bias), states, **how)
+
+
+class LstmCell(NamedTuple):
+    """The LSTM cell (Hochreiter and Schmidhuber 1997). Each default gives the usual form."""
+
+    gates: str = "ifgo"
+    """The order in which the input, forget, candidate (g) and output gates are packed.
+
+    Without "i" or "f", that gate is one minus the other (CIFG). A "-" marks rows that are unused.
+    """
+    activations: Sequence[Activation] = ()
+    """The functions of the gates, the candidate and the cell state: sigmoid, tanh and tanh."""
+    peepholes: Mapping[str, Value] = EMPTY
+    """For each gate that looks at the cell state, the weights with which it does."""
+    normalize: Callable[[Builder, str, Value], Value] | None = None
+    """Applies a gate's layer normalisation, just before its activation."""
+    cell_clip: float = 0
+    projection: Activation | None = None
+    """Applied to h."""
+    roundings: Sequence[Activation] = ()
+    """Round h and c to the integer types in which a kernel stores them."""
+
+    def step(self, b: Builder, sums: Value, c: Value) -> dict[str, Value]:
+        """One step from the gates' packed sums. Gives h, c, each gate, and "tanh_c"."""
+        on_gates, on_candidate, on_cell = self.activations or (_sigmoid, _tanh, _tanh)
+        parts = dict(zip(self.gates, b.split(sums, -1, len(self.gates))))
+
+        def gate(name: str, c: Value) -> Value:
+            if name not in parts:
+                return 1 - found["f" if name == "i" else "i"]
+            total = (
+                parts[name] + c * self.peepholes[name] if name in self.peepholes else parts[name]
+            )
+            total = self.normalize(b, name, total) if self.normalize else total
+            return (on_candidate if name == "g" else on_gates)(b, total)
+
+        found: dict[str, Value] = {}
+        for name in "fig" if "f" in parts else "ifg":
+            found[name] = gate(name, c)
+        c = found["f"] * c + found["i"] * found["g"]
+        c = b.clip(c, -self.cell_clip, self.cell_clip) if self.cell_clip else c
+        c = self.roundings[1](b, c) if self.roundings else c
+        found |= {"c": c, "o": gate("o", c), "tanh_c": on_cell(b, c)}
+        h = found["o"] * found["tanh_c"]
+        h = self.projection(b, h) if self.projection else h
+        return found | {"h": self.roundings[0](b, h) if self.roundings else h}
+
+    def loop(self, b: Builder, x: Value, states: Values, weights: Values, **how: Any) -> Values:
+        """Runs over time as a While. Recurrent weights of rank 1 are the diagonals of matrices."""
+        w, r, bias = _with_one_bias(*weights)
+
+        def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
+            recalled = b.tile(h, [1, len(self.gates)]) * r if r.rank == 1 else b.dense(h, r)
+            found = self.step(b, projected + recalled, c)
+            return [found["h"], found["c"]]
+
+        return b.recur(step, b.dense(x, w, bias), states, **how)
+
+    def layer(self, b: Builder, x: Value, states: Values, weights: Values, **how: Any) -> Values:
+        """As `RnnCell.layer`. The usual form becomes an LSTM node, as targets have kernels."""
+        is_usual = not any(self[1:]) and set(self.gates) == set("ifgo") and weights[1].rank == 2
+        if how.get("lengths") or not is_usual:
+            return self.loop(b, x, states, weights, **how)
+        packed = [repacked(b, part, self.gates, "ifgo") for part in _with_one_bias(*weights)]
+        return b.lstm(x, *states, *packed, reverse=how.get("reverse", False))
+
+
+class GruCell(NamedTuple):
+    """The GRU cell (Cho et al. 2014)."""
+
+    gates: str = "zrn"
+    """The order in which the update (z), reset and new gates are packed. The new one is last."""
+    reset_after: bool = False
+    """Whether the reset gate scales the recurrent product, as in cuDNN, instead of h."""
+    activations: Sequence[Activation] = ()
+    """The functions of the first two gates and of the new one: sigmoid and tanh."""
+
+    def step(
+        self, b: Builder, sums: Value, new_sum: Callable[[Value], Value], h: Value
+    ) -> dict[str, Value]:
+        """One step from the first two gates' sums, and the new gate's as a function of the reset.
+
+        Gives h and each gate.
+        """
+        on_gates, on_new = self.activations or (_sigmoid, _tanh)
+        found = dict(zip(self.gates, b.split(on_gates(b, sums), -1, 2)))
+        new = on_new(b, new_sum(found["r"]))
+        return found | {"n": new, "h": new + found["z"] * (h - new)}
+
+    def loop(self, b: Builder, x: Value, states: Values, weights: Values, **how: Any) -> Values:
+        """Runs over time as a While. `weights` are w, r and a bias for each of the two."""
+        w, r, w_bias, r_bias = weights
+        sizes = [2 * r.static_dim(1), r.static_dim(1)]
+        of_gates, of_new = zip(b.split(r, 0, sizes), b.split(r_bias, 0, sizes))
+
+        def step(b: Builder, projected: Value, h: Value) -> list[Value]:
+            x_gates, x_new = b.split(projected, -1, sizes)
+
+            def new_sum(reset: Value) -> Value:
+                if self.reset_after:
+                    return x_new + reset * b.dense(h, *of_new)
+                return x_new + b.dense(reset * h, *of_new)
+
+            return [self.step(b, x_gates + b.dense(h, *of_gates), new_sum, h)["h"]]
+
+        return b.recur(step, b.dense(x, w, w_bias), states, **how)
+
+    def layer(self, b: Builder, x: Value, states: Values, weights: Values, **how: Any) -> Values:
+        """As `loop`, but the usual form becomes a GRU node, for which targets have kernels."""
+        if how.get("lengths") or self.activations:
+            return self.loop(b, x, states, weights, **how)
+        packed = [repacked(b, part, self.gates, "zrn") for part in weights]
+        reverse = how.get("reverse", False)
+        return b.gru(x, *states, *packed, reset_after=self.reset_after, reverse=reverse)
+
+
+def repacked(b: Builder, weights: Value, old: str, new: str) -> Value:
+    """Reorders the gates that are packed along the first axis."""
+    if old == new:
+        return weights
+    units = b.dim(weights, 0) // len(old)
+    starts = [units * old.index(gate) for gate in new]
+    return b.concat([b.slice_axis(weights, 0, start, start + units) for start in starts], 0)
+
+
+def _with_one_bias(w: Value, r: Value, *biases: Value) -> tuple[Value, Value, Any]:
+    return w, r, sum(biases[1:], biases[0]) if biases else None
+
+
+def _decompose_lstm(b: Builder, x: Value, *operands: Value, reverse: bool) -> Values:
+    return LstmCell().loop(b, x, operands[:2], operands[2:], reverse=reverse)
 
 
 def _decompose_gru(
-    b: Builder,
-    x: Value,
-    h: Value,
-    w: Value,
-    r: Value,
-    w_bias: Value,
-    r_bias: Value,
-    *,
-    reset_after: bool,
-    reverse: bool,
-) -> Sequence[Value]:
-    units = r.static_dim(1)
-    sizes = [2 * units, units]
-    (r_gates, r_new), (bias_gates, bias_new) = b.split(r, 0, sizes), b.split(r_bias, 0, sizes)
-
-    def step(b: Builder, projected: Value, h: Value) -> list[Value]:
-        x_gates, x_new = b.split(projected, -1, sizes)
-        keep, reset = b.split(b.sigmoid(x_gates + b.dense(h, r_gates, bias_gates)), -1, 2)
-        if reset_after:
-            recalled = reset * b.dense(h, r_new, bias_new)
-        else:
-            recalled = b.dense(reset * h, r_new, bias_new)
-        new = b.tanh(x_new + recalled)
-        return [new + keep * (h - new)]
-
-    return b.recur(step, b.dense(x, w, w_bias), [h], reverse)
+    b: Builder, x: Value, h: Value, *weights: Value, reset_after: bool, reverse: bool
+) -> Values:
+    return GruCell(reset_after=reset_after).loop(b, x, [h], weights, reverse=reverse)
 
 
-LSTM = _layer("LSTM", 2, _decompose_lstm)
-"""(x, h, c, w [4 * units, features], r [4 * units, units], bias [4 * units]), with the gates in
-the order input, forget, cell, output. Gives every h, the last h and the last c."""
-GRU = _layer("GRU", 1, _decompose_gru)
-"""(x, h, w, r, w_bias, r_bias), with the gates in the order update, reset, new. Gives every h and
-the last h."""
+LSTM = _define_layer(
+    "LSTM(x, h, c, w, r, bias, *, reverse)",
+    "An LSTM layer. w is [4 * units, features] and r is [4 * units, units], with the gates in the "
+    "order input, forget, cell, output. Gives every h, the last h and the last c.",
+    gates=4,
+    states=2,
+    decompose=_decompose_lstm,
+)
+GRU = _define_layer(
+    "GRU(x, h, w, r, w_bias, r_bias, *, reset_after, reverse)",
+    "A GRU layer, with the gates in the order update, reset, new. Gives every h and the last h.",
+    gates=3,
+    states=1,
+    decompose=_decompose_gru,
+)
 
 
 class Recurrent(Control, Indexing):
+    """The builder's methods for recurrent layers."""
+
     def lstm(self, *operands: Value, reverse: bool = False) -> tuple[Value, ...]:
+        """An LSTM layer on `x, h, c, w, r, bias`. Gives every h, the last h and the last c."""
         return self.emit(LSTM, operands, {"reverse": reverse})
 
     def gru(self, *operands: Value, reset_after: bool, reverse: bool = False) -> tuple[Value, ...]:
+        """A GRU layer on `x, h, w, r, w_bias, r_bias`. Gives every h and the last h."""
         return self.emit(GRU, operands, {"reset_after": reset_after, "reverse": reverse})
 
     def recur(
@@ -106,13 +246,9 @@ class Recurrent(Control, Indexing):
             return output, [b.where(is_live, *pair) for pair in zip(new, old)]
 
         def body(b: Self, i: Value, outputs: Value, *old: Value) -> list[Value]:
-            t = b.sub(b.sub(count, 1), i) if reverse else i
+            t = count - 1 - i if reverse else i
             output, new = advance(b, t, old)
-            return [
-                b.add(i, 1),
-                b.update_slice(outputs, output, [t, *[0] * (output.rank - 1)]),
-                *new,
-            ]
+            return [i + 1, b.update_slice(outputs, output, [t, *[0] * (output.rank - 1)]), *new]
 
         if x.shape[0] == 1:
             output, last = advance(self, self.const(0), states)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-
 from moco_nb.canonical.indexing import Indexing
 from moco_nb.canonical.movement import Size, Sizes
 from moco_nb.canonical.registry import define, require, same_quantization
 from moco_nb.canonical.reshaping import sizes_in
 from moco_nb.canonical.windows import join_shape, split_shape
-from moco_nb.ir import Array, Shape, Value
+from moco_nb.ir import Shape, Value
+from moco_nb.ir.declaration import Trait
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -55,16 +54,20 @@ def _decompose_resize(
 
 
 Resize = define(
-    "Resize",
+    "Resize(x, size: integer, *, channels_last, mode: nearest|linear, "
+    "coordinates: asymmetric|half_pixel|align_corners)",
+    "Gives the spatial axes new sizes, as TensorFlow's ResizeNearestNeighbor and ResizeBilinear.",
     "pooling",
     shape=_resize_shape,
     decompose=_decompose_resize,
     quantization=same_quantization,
+    traits={Trait.SPATIAL},
 )
-"""(x, the new spatial sizes), as TensorFlow's ResizeNearestNeighbor and ResizeBilinear."""
 
 
 class Resizing(Indexing):
+    """The builder's method for resizing."""
+
     def resize(
         self,
         x: Value,
@@ -73,12 +76,6 @@ class Resizing(Indexing):
         coordinates: Coordinates,
         channels_last: bool = True,
     ) -> Value:
+        """Resizes the spatial axes to `size`. `coordinates` says how outputs map to inputs."""
         attrs = {"mode": mode, "coordinates": coordinates, "channels_last": channels_last}
         return self.apply(Resize, x, self.vector(size), **attrs)
-
-    def resample(self, x: Value, axis: int, indices: Array, weights: Array) -> Value:
-        """Any other filter on one axis: output i is the sum of x[indices[i, k]] * weights[i, k]."""
-        axis %= x.rank
-        taps = self.gather(x, indices.astype(np.int32), axis)
-        spread = weights.reshape(*weights.shape, *[1] * (x.rank - axis - 1))
-        return self.reduce_sum(self.mul(taps, spread), [axis + 1])

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.lowerings.operands import counting, merge_leading, repeat, widened
+from moco_nb.canonical.lowerings.control import repeat
+from moco_nb.canonical.lowerings.operands import arange, merge_leading, widened
 from moco_nb.ir import Value
 
 
@@ -21,12 +22,12 @@ def unstacked(b: Builder, y: Value, like: Value) -> Value:
 
 
 def identity_matrix(b: Builder, rows: Size, columns: Size, dtype: str) -> Value:
-    return b.cast(b.one_hot(counting(b, rows), columns), dtype)
+    return b.cast(b.one_hot(arange(b, rows), columns), dtype)
 
 
 def diagonal(b: Builder, x: Value) -> Value:
     *batch, rows, columns = b.dims(x)
-    places = counting(b, b.minimum(rows, columns)) * (columns + 1)
+    places = arange(b, b.minimum(rows, columns)) * (columns + 1)
     return b.gather(b.reshape(x, [*batch, rows * columns]), places, -1)
 
 
@@ -37,14 +38,14 @@ def line(b: Builder, x: Value, position: Value, axis: int) -> Value:
 
 def swap_order(b: Builder, count: Size, first: Value, others: Value) -> Value:
     """For each matrix, the permutation that swaps `first` with its entry in `others`."""
-    places, others = counting(b, count), b.unsqueeze(others, [1])
+    places, others = arange(b, count), b.unsqueeze(others, [1])
     return b.where(b.equal(places, first), others, b.where(b.equal(places, others), first, places))
 
 
 def lu(b: Builder, x: Value) -> Sequence[Value]:
     """With partial pivoting: both factors in one matrix, the order of rows, and its sign."""
     batch, size, _ = b.dims(x)
-    columns = counting(b, size)
+    columns = arange(b, size)
     rows = b.unsqueeze(columns, [1])
 
     def eliminate(b: Builder, k: Value, x: Value, order: Value, sign: Value) -> list[Value]:
@@ -74,7 +75,7 @@ def solve_triangular(
 ) -> Value:
     """Reads only the named triangle."""
     size = b.dim(matrix, 1)
-    rows = b.unsqueeze(counting(b, size), [1])
+    rows = b.unsqueeze(arange(b, size), [1])
 
     def substitute(b: Builder, i: Value, y: Value) -> list[Value]:
         k = i if lower else size - 1 - i
@@ -95,7 +96,7 @@ def solve(b: Builder, matrix: Value, rhs: Value) -> Value:
 
 def cholesky(b: Builder, x: Value) -> Value:
     """Reads only the lower triangle."""
-    columns = counting(b, b.dim(x, 1))
+    columns = arange(b, b.dim(x, 1))
     rows = b.unsqueeze(columns, [1])
 
     def eliminate(b: Builder, k: Value, x: Value) -> list[Value]:

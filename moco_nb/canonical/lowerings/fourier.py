@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.lowerings.operands import counting
+from moco_nb.canonical.lowerings.operands import arange, cut_or_padded
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Value
 
@@ -24,21 +24,9 @@ _LONGEST_DIRECT = 512
 _MOST_ROOTS = 2**22
 
 
-def multiply(b: Builder, x: Pair, y: Pair) -> Pair:
-    return (
-        x[0] * y[0] - x[1] * y[1],
-        x[0] * y[1] + x[1] * y[0],
-    )
-
-
-def fitted(b: Builder, x: Value, length: Size, axis: int = -1) -> Value:
-    """Cut, or padded with zeros, to this length."""
-    if x.shape[axis] == length:
-        return x
-    sizes, pads = b.dims(x), list[tuple[Size, Size]]([(0, 0)] * x.rank)
-    pads[axis] = 0, b.maximum(length - sizes[axis], 0)
-    sizes[axis] = length
-    return b.reshape(b.slice_axis(b.pad(x, pads), axis, 0, length), sizes)
+def multiply(x: Pair, y: Pair) -> Pair:
+    """The product of two complex tensors."""
+    return x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]
 
 
 def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype: str) -> Pair:
@@ -49,7 +37,7 @@ def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype
         turns = np.outer(np.arange(rows), np.arange(columns)) % length * (sign / length)
         cos, sin = (f(2 * np.pi * turns).round(15) for f in (np.cos, np.sin))
         return b.const(cos, dtype), b.const(sin, dtype)
-    steps = b.floor_mod(b.unsqueeze(counting(b, rows), [1]) * counting(b, columns), length)
+    steps = b.floor_mod(b.unsqueeze(arange(b, rows), [1]) * arange(b, columns), length)
     angles = b.cast(steps, dtype) * (sign * 2 * math.pi / b.cast(length, dtype))
     return b.cos(angles), b.sin(angles)
 
@@ -75,9 +63,9 @@ def _transform(
                 return swapped(b.reshape(x, [-1, rows, columns]))
 
             inner = _transform(b, grid(real), imag and grid(imag), sign, rows)
-            real, imag = multiply(b, inner, _roots(b, columns, rows, length, sign, real.dtype))
+            real, imag = multiply(inner, _roots(b, columns, rows, length, sign, real.dtype))
             real, imag = (
-                fitted(b, b.reshape(swapped(part), [*batch, length]), bins)
+                cut_or_padded(b, b.reshape(swapped(part), [*batch, length]), bins)
                 for part in _transform(b, swapped(real), swapped(imag), sign, columns)
             )
             return real, imag
@@ -99,7 +87,7 @@ def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) 
     sizes = b.abs(real) + b.abs(imag) if imag else b.abs(real)
     share = 2.0**-61 if bins.dtype == "float64" else 2.0**-32
     floored = bins + b.reduce_sum(sizes, [-1], True) * share
-    b.nodes[-1].note = NOISE_FLOOR
+    b.nodes[-1].note, b.nodes[-1].role = NOISE_FLOOR, "noise floor"
     return floored
 
 
@@ -123,8 +111,8 @@ def dft(
 
 def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Value:
     """As numpy's irfft."""
-    twice = counting(b, length) * 2
+    twice = arange(b, length) * 2
     is_alone = b.logical_or(b.equal(twice, 0), b.equal(twice, length))
     weights = b.where(is_alone, 1, b.where(b.less(twice, length), 2, 0))
-    real, imag = (fitted(b, x, length) * b.cast(weights, x.dtype) for x in (real, imag))
+    real, imag = (cut_or_padded(b, x, length) * b.cast(weights, x.dtype) for x in (real, imag))
     return dft(b, real, imag, inverse=True)[0]

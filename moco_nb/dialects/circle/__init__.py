@@ -1,5 +1,3 @@
-"""The Circle dialect: `lower` takes it to Canonical, and `legalize` makes it from Canonical."""
+"""The Circle dialect: `dialect` holds its ops, and `lower` takes them to Canonical."""
 
-from moco_nb.dialects.circle.dialect import circle
-
-__all__ = ["circle"]
+from moco_nb.dialects.circle.dialect import circle as circle

@@ -1,1 +1,3 @@
-"""ONNX's ops: `lower` takes them to Canonical and `legalize` makes them from it."""
+"""The ONNX dialect: `dialect` holds its ops, and `lower` takes them to Canonical."""
+
+from moco_nb.dialects.onnx.dialect import onnx as onnx

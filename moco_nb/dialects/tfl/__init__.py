@@ -1,5 +1,3 @@
-"""The TFL dialect: `lower` takes it to Canonical, and `legalize` makes it from Canonical."""
+"""The TFLite dialect: `dialect` holds its ops, and `lower` takes them to Canonical."""
 
-from moco_nb.dialects.tfl.dialect import tfl
-
-__all__ = ["tfl"]
+from moco_nb.dialects.tfl.dialect import tfl as tfl

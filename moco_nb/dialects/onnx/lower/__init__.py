@@ -2,6 +2,7 @@
 
 from moco_nb.dialects.onnx.lower import (  # noqa: F401
     activations,
+    boxes,
     control,
     convolution,
     elementwise,

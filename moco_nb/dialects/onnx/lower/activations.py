@@ -6,11 +6,14 @@ import math
 from functools import partial
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.elementwise import softsign
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import FLOATS, float_limits
-from moco_nb.ir.op import Rule
+from moco_nb.ir.lowering import Rule, keywords_of
+
+onnx.op("Softsign")(softsign)
 
 
 @onnx.op("Clip")
@@ -84,11 +87,6 @@ def scaled_tanh(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 1.0) 
     return b.tanh(x * beta) * alpha
 
 
-@onnx.op("Softsign")
-def softsign(b: Builder, x: Value) -> Value:
-    return x / (b.abs(x) + 1)
-
-
 @onnx.op("Mish")
 def mish(b: Builder, x: Value) -> Value:
     return x * b.tanh(b.softplus(x))
@@ -112,25 +110,25 @@ def shrink(b: Builder, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Va
     return b.cast(b.where(b.less(real, -lambd), real + bias, above), x.dtype)
 
 
-_BY_NAME: dict[str, tuple[Rule, tuple[str, ...]]] = {
-    "leakyrelu": (leaky_relu, ("alpha",)),
-    "elu": (elu, ("alpha",)),
-    "thresholdedrelu": (thresholded_relu, ("alpha",)),
-    "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
-    "affine": (affine, ("alpha", "beta")),
-    "scaledtanh": (scaled_tanh, ("alpha", "beta")),
-    "softsign": (softsign, ()),
-    "relu": (Builder.relu, ()),
-    "tanh": (Builder.tanh, ()),
-    "sigmoid": (Builder.sigmoid, ()),
-    "softplus": (Builder.softplus, ()),
-    "hardswish": (Builder.hard_swish, ()),
+_BY_NAME: dict[str, Rule] = {
+    "leakyrelu": leaky_relu,
+    "elu": elu,
+    "thresholdedrelu": thresholded_relu,
+    "hardsigmoid": hard_sigmoid,
+    "affine": affine,
+    "scaledtanh": scaled_tanh,
+    "softsign": softsign,
+    "relu": lambda b, x: b.relu(x),
+    "tanh": lambda b, x: b.tanh(x),
+    "sigmoid": lambda b, x: b.sigmoid(x),
+    "softplus": lambda b, x: b.softplus(x),
+    "hardswish": lambda b, x: b.hard_swish(x),
 }
 
 
 def named_activation(name: str, alphas: list[float], betas: list[float]) -> Rule:
-    """A function of `(builder, x)`. It takes the parameters that it uses out of the lists."""
+    """An activation as a function of `(builder, x)`. It pops the parameters that it needs."""
     one_of("activation", name.lower(), *_BY_NAME)
-    function, keys = _BY_NAME[name.lower()]
-    supplies = {"alpha": alphas, "beta": betas}
+    function, supplies = _BY_NAME[name.lower()], {"alpha": alphas, "beta": betas}
+    keys = keywords_of(function) or ()
     return partial(function, **{key: supplies[key].pop(0) for key in keys if supplies[key]})

@@ -7,12 +7,13 @@ from functools import partial
 from itertools import islice
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.control import sizes_outside
+from moco_nb.canonical.lowerings.operands import Ints, sizes_of
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import Ints, sizes_of
-from moco_nb.dialects.onnx.lower.sequences import Held, hold, identity, listed, stacked
+from moco_nb.dialects.onnx.lower.sequences import TensorSequence, hold, identity, listed, stacked
 from moco_nb.errors import InvalidModel, Unsupported
-from moco_nb.ir import Graph, Shape, Value
+from moco_nb.ir import Graph, Value
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.graph import needed
 
@@ -28,10 +29,9 @@ def run_region(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Va
     start = len(b.nodes)
     outputs = b.inline(region, arguments)
     for node in needed(list(flattened(b.nodes[start:])), outputs):
-        if node.blocker and not isinstance(node.output, Held):
-            raise type(node.blocker)(
-                f"in {node.name!r} ({node.op.name}), {node.blocker}"
-            ) from node.blocker.__cause__
+        if node.blocker and not isinstance(node.output, TensorSequence):
+            reason = f"in {node.name!r} ({node.op.name}), {node.blocker}"
+            raise type(node.blocker)(reason) from node.blocker.__cause__
     return outputs
 
 
@@ -48,9 +48,8 @@ def if_(
 
     def branch(b: Builder, region: Graph) -> list[Value]:
         results.append(run_region(b, region, captured))
-        return [
-            item for x in results[-1] for item in (listed(b, x) if isinstance(x, Held) else [x])
-        ]
+        groups = [listed(b, x) if isinstance(x, TensorSequence) else [x] for x in results[-1]]
+        return [tensor for group in groups for tensor in group]
 
     try:
         tensors = iter(b.cond(condition, *[partial(branch, region=r) for r in regions]))
@@ -62,14 +61,15 @@ def if_(
     for x, other in zip(*results, strict=True):
         if (count := _item_count(x)) != _item_count(other):
             raise Unsupported("its branches give sequences or optionals of different lengths")
-        outputs.append(
-            hold(b, islice(tensors, count), x.is_optional) if isinstance(x, Held) else next(tensors)
-        )
+        if isinstance(x, TensorSequence):
+            outputs.append(hold(b, islice(tensors, count), x.is_optional))
+        else:
+            outputs.append(next(tensors))
     return outputs
 
 
 def _item_count(x: Value) -> int | None:
-    if not isinstance(x, Held):
+    if not isinstance(x, TensorSequence):
         return None
     return len(x.items) if isinstance(x.items, list) else x.items.static_dim(0)
 
@@ -80,6 +80,7 @@ def _loop_depth(graph: Graph) -> int:
 
 
 def _only_body(regions: Regions) -> Graph:
+    require(len(regions) == 1, "it needs one body")
     (body,) = regions
     if _loop_depth(body) >= _DEEPEST_LOOPS:  # each level is traced several times
         raise Unsupported(f"its loops are nested more than {_DEEPEST_LOOPS} deep")
@@ -90,7 +91,7 @@ class _Collector:
     """Stacks the value that each turn of a loop gives, in a few tensors of loop state."""
 
     def __init__(self, b: Builder, sample: Value, count: Size | None, outer: Sequence[Value]):
-        self._shape, sizes = sample.shape, _sizes_outside(b, sample.shape, outer)
+        self._shape, sizes = sample.shape, sizes_outside(b, sample.shape, outer)
         self._allocated: list[Size] = []
         if count is not None and sizes is not None:
             self._allocated = [count, *sizes]
@@ -113,14 +114,6 @@ class _Collector:
         return b.reshape(state[0], [turns, *sizes])
 
 
-def _sizes_outside(b: Builder, shape: Shape, outer: Sequence[Value]) -> list[Size] | None:
-    """A shape found inside a loop, as sizes that can be computed before it starts."""
-    sources = {dim: (x, axis) for x in outer for axis, dim in enumerate(x.type.shape or ())}
-    if all(isinstance(dim, int) or dim in sources for dim in shape):
-        return [dim if isinstance(dim, int) else b.dim(*sources[dim]) for dim in shape]
-    return None
-
-
 def _iterate(
     b: Builder,
     step: _Step,
@@ -133,11 +126,12 @@ def _iterate(
 
     The state starts with whether to go on. The result is the rest of it, then the stacks.
     """
-    has_sequences = any(isinstance(x, Held) for x in state)
+    are_sequences = [isinstance(x, TensorSequence) for x in state]
+    has_sequences = any(are_sequences)
     if has_sequences and (unrolled := _unrolled(b, step, limit, state)):
         return unrolled
     size, outer = len(state), [*state, *captured]
-    trial = [x if isinstance(x, Held) else Value(x.type) for x in state[1:]]
+    trial = [x if isinstance(x, TensorSequence) else Value(x.type) for x in state[1:]]
     sample = state
     if collected or has_sequences:
         sample = b.child().build(step, Value(b.const(0).type), [state[0], *trial])
@@ -149,7 +143,7 @@ def _iterate(
     start = [_as_tensor(b, x, after, outer) for x, after in zip(state, sample)]
 
     def held(b: Builder, tensors: Sequence[Value]) -> list[Value]:
-        return [hold(b, x) if isinstance(old, Held) else x for x, old in zip(tensors, state)]
+        return [hold(b, x) if is_sequence else x for x, is_sequence in zip(tensors, are_sequences)]
 
     def shares(tensors: Sequence[Value]) -> list[list[Value]]:
         rest = iter(tensors[size:])
@@ -160,7 +154,7 @@ def _iterate(
 
     def body(b: Builder, turn: Value, *tensors: Value) -> list[Value]:
         results = step(b, turn, held(b, tensors))
-        after = [stacked(b, x) if isinstance(x, Held) else x for x in results[:size]]
+        after = [stacked(b, x) if isinstance(x, TensorSequence) else x for x in results[:size]]
         for collector, x, share in zip(collectors, results[size:], shares(tensors)):
             after += collector.add(b, turn, x, share)
         return [turn + 1, *after]
@@ -173,14 +167,14 @@ def _iterate(
 
 def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]) -> Value:
     """Loop state as a tensor. An empty sequence takes the shape of what the loop puts in."""
-    if not isinstance(x, Held):
+    if not isinstance(x, TensorSequence):
         return x
     if x.is_optional:
         raise Unsupported("it carries an optional")
     if x.items:
         return stacked(b, x)
     filled = b.child().build(stacked, after_a_turn)
-    if (sizes := _sizes_outside(b, filled.shape[1:], outer)) is None:
+    if (sizes := sizes_outside(b, filled.shape[1:], outer)) is None:
         raise Unsupported("the shapes in its sequence are not known before it starts")
     return b.fill([0, *sizes], 0, filled.dtype)
 
@@ -249,12 +243,13 @@ def scan(
     require(0 <= size < len(own), "num_scan_inputs does not fit its inputs")
     collected = len(body.outputs) - size
 
-    def one(b: Builder, own: Sequence[Value]) -> list[Value]:
-        scanned = [
-            b.reverse(b.move_axis(x, _entry(scan_input_axes, i), 0), [0] * backwards)
-            for i, x in enumerate(own[size:])
-            for backwards in [bool(_entry(scan_input_directions or directions, i))]
-        ]
+    def scan_example(b: Builder, own: Sequence[Value]) -> list[Value]:
+        scanned = []
+        for i, x in enumerate(own[size:]):
+            x = b.move_axis(x, _entry(scan_input_axes, i), 0)
+            scanned.append(
+                b.reverse(x, [0]) if _entry(scan_input_directions or directions, i) else x
+            )
 
         def step(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
             slices = [b.gather(x, turn) for x in scanned]
@@ -268,12 +263,12 @@ def scan(
         return results
 
     if opset >= 9:
-        return one(b, own)
+        return scan_example(b, own)
     if inputs[0] is not None:
         raise Unsupported("opset 8's sequence_lens leaves the rest of each output undefined")
 
     def each_example(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
-        return [state[0], *one(b, [b.gather(x, turn) for x in own])]
+        return [state[0], *scan_example(b, [b.gather(x, turn) for x in own])]
 
     return _iterate(b, each_example, b.dim(own[0], 0), [b.const(True, "bool")], inputs[1:], 1)
 

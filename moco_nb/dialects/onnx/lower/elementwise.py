@@ -3,37 +3,39 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from moco_nb.canonical import CANONICAL, Builder, ops
+from moco_nb.canonical.lowerings.elementwise import (
+    add_n,
+    bit_width,
+    bitwise_not,
+    divide,
+    shift_amount,
+)
 from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, one_of
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
-from moco_nb.ir.dtypes import FLOATS, INTEGERS, SIGNED, numpy_dtype, value_range
+from moco_nb.ir.dtypes import FLOATS, SIGNED
 
-_UNARY = {
-    name: CANONICAL[name]
-    for name in (
-        "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp",
-        "Expm1", "Floor", "Log", "Log1p", "Neg", "Not", "Relu", "Round", "Sigmoid", "Sign", "Sin",
-        "Sinh", "Softplus", "Sqrt", "Tan", "Tanh", "HardSwish",
-    )
-} | {"IsNaN": ops.IsNan}  # fmt: skip
-_BINARY = {
-    name: CANONICAL[name]
-    for name in (
-        "Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Greater", "Less", "Mul",
-        "Or", "Sub", "Xor",
-    )
-} | {"GreaterOrEqual": ops.GreaterEqual, "LessOrEqual": ops.LessEqual}  # fmt: skip
+_SAME_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish
+    Log Log1p Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+_UNARY = {name: CANONICAL[name] for name in _SAME_UNARY.split()} | {"IsNaN": ops.IsNan}
+_SAME_BINARY = "Add And BitwiseAnd BitwiseOr BitwiseXor Equal Greater Less Mul Or Sub Xor"
+_BINARY = {name: CANONICAL[name] for name in _SAME_BINARY.split()}
+_BINARY |= {"GreaterOrEqual": ops.GreaterEqual, "LessOrEqual": ops.LessEqual}
 _LARGEST = {
     "float8_e4m3fn": 448, "float8_e4m3fnuz": 240, "float8_e5m2": 57344, "float8_e5m2fnuz": 57344,
     "float6_e2m3fn": 7.5, "float6_e3m2fn": 28, "float4_e2m1fn": 6,
 }  # fmt: skip
+"""The largest finite value of each narrow float type."""
+
+
+onnx.op("BitwiseNot")(bitwise_not)
+onnx.op("Sum")(add_n)
 
 
 @onnx.op(*_UNARY)
@@ -55,7 +57,7 @@ def binary(b: Builder, x: Value, y: Value, *, op_name: str, axis: int | None = N
 
 @onnx.op("Div")
 def div(b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
-    return (b.trunc_div if x.dtype in INTEGERS else b.div)(x, _aligned(b, x, y, axis))
+    return divide(b, x, _aligned(b, x, y, axis))
 
 
 @onnx.op("Mod")
@@ -90,14 +92,14 @@ def reciprocal(b: Builder, x: Value) -> Value:
     return 1 / x
 
 
-@onnx.op("Sum", "Max", "Min")
-def variadic(b: Builder, *operands: Value, op_name: str) -> Value:
-    return reduce({"Sum": b.add, "Max": b.maximum, "Min": b.minimum}[op_name], operands)
+@onnx.op("Max", "Min")
+def extreme(b: Builder, *operands: Value, op_name: str) -> Value:
+    return reduce(b.maximum if op_name == "Max" else b.minimum, operands)
 
 
 @onnx.op("Mean")
 def mean(b: Builder, *operands: Value) -> Value:
-    return reduce(b.add, operands) / len(operands)
+    return add_n(b, *operands) / len(operands)
 
 
 @onnx.op("Where")
@@ -114,20 +116,12 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: i
     return b.fill(b.shape(x), False, "bool")
 
 
-def inverted(b: Builder, x: Value) -> Value:
-    """Every bit flipped, which reverses the order of integers without overflow."""
-    return (-1 if x.dtype in SIGNED else value_range(x.dtype)[1]) - x
-
-
-onnx.op("BitwiseNot")(inverted)
-
-
 @onnx.op("BitShift")
 def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
     one_of("direction", direction, "LEFT", "RIGHT")
     shift = b.shift_left if direction == "LEFT" else b.shift_right
-    last = 8 * numpy_dtype(x.dtype).itemsize - 1
-    fits = b.equal(y, b.maximum(b.minimum(y, last), 0))
+    last = bit_width(x) - 1
+    fits = b.equal(y, shift_amount(b, y))
     if fits.const and fits.array.all():
         return shift(x, y)
     shifted = shift(x, b.where(fits, y, last))
@@ -135,6 +129,7 @@ def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
 
 
 def converted(b: Builder, x: Value, dtype: str, saturate: int = 1) -> Value:
+    """Casts as ONNX does, which saturates on the way to a float of 8 bits or fewer."""
     if x.type.dtype == dtype:
         return x
     if "string" in (x.dtype, dtype):
@@ -164,9 +159,17 @@ def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
 
 @onnx.op("Dropout")
 def dropout(
-    b: Builder, x: Value, ratio: Value | None = None, training_mode: Value | None = None
-) -> Any:
-    drops_none = ratio and ratio.const and not ratio.item
-    if training_mode and not drops_none and training_mode.item:
+    b: Builder,
+    x: Value,
+    given_ratio: Value | None = None,
+    training_mode: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    is_test: int = 1,
+) -> list[Value]:
+    """Before opset 7, a node that says `is_test=0` is in training mode."""
+    share = given_ratio or b.const(ratio)
+    drops_none = share.const and not share.item
+    if not drops_none and (training_mode.item if training_mode else not is_test):
         raise Unsupported("in training mode it drops elements at random")
-    return x, b.fill(b.shape(x), True, "bool")
+    return [x, b.fill(b.shape(x), True, "bool")]

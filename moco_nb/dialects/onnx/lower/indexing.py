@@ -5,23 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.lowerings import sequences
-from moco_nb.canonical.lowerings.operands import repeat
+from moco_nb.canonical.lowerings.elementwise import bitwise_not
+from moco_nb.canonical.lowerings.indexing import reverse_sequence, unique
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.elementwise import inverted
-from moco_nb.dialects.onnx.lower.operands import flat_around, one_of, sizes_of, unless_empty
+from moco_nb.dialects.onnx.lower.operands import flat_around, one_of
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import INTEGERS
 
-_MOST_UNROLLED_SUPPRESSIONS = 8
 
-
-def _plain(b: Builder, indices: Value, length: Size | Value) -> Value:
-    """Indices from the start. Constant ones are checked, as no runtime of a target need do."""
+def _checked_indices(b: Builder, indices: Value, length: Size | Value) -> Value:
+    """Makes indices count from the start. Constant ones are checked, as a target may not check."""
     indices, limit = b.wrap_indices(indices, length), b.const(length)
     if indices.const and limit.const:
         is_inside = (indices.array >= 0) & (indices.array < limit.array)
@@ -31,31 +26,30 @@ def _plain(b: Builder, indices: Value, length: Size | Value) -> Value:
 
 @onnx.op("Gather")
 def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return b.gather(x, _plain(b, indices, b.dim(x, normal_axis(axis, x.rank))), axis)
+    return b.gather(x, _checked_indices(b, indices, b.dim(x, normal_axis(axis, x.rank))), axis)
 
 
 @onnx.op("GatherElements")
 def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     require(x.rank == indices.rank, "its data and indices differ in rank")
-    return b.gather_elements(x, _plain(b, indices, b.dim(x, axis)), axis)
+    return b.gather_elements(x, _checked_indices(b, indices, b.dim(x, axis)), axis)
 
 
 @onnx.op("GatherND")
 def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     sizes, end = b.dims(x), batch_dims + indices.static_dim(-1)
-    indices = _plain(b, indices, b.vector(sizes[batch_dims:end]))
+    indices = _checked_indices(b, indices, b.vector(sizes[batch_dims:end]))
     if not batch_dims:
         return b.gather_nd(x, indices)
     rows = b.reshape(x, [*sizes[:batch_dims], b.product(sizes[batch_dims:end]), *sizes[end:]])
     return b.gather(rows, b.flat_indices(indices, sizes[batch_dims:end]), batch_dims, batch_dims)
 
 
-def _scatter(b: Builder, x: Value, coordinates: Value, updates: Value, reduction: Any) -> Value:
+def _scatter(b: Builder, x: Value, coordinates: Value, updates: Value, reduction: str) -> Value:
     one_of("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
     if reduction != "mean":
-        return b.scatter_nd(
-            x, coordinates, updates, "replace" if reduction == "none" else reduction
-        )
+        combine: Any = "replace" if reduction == "none" else reduction
+        return b.scatter_nd(x, coordinates, updates, combine)
     count = b.scatter_nd(b.fill_like(x, 1), coordinates, b.fill_like(updates, 1), "add")
     divide = b.floor_div if x.dtype in INTEGERS else b.div
     return divide(b.scatter_nd(x, coordinates, updates, "add"), count)
@@ -66,7 +60,7 @@ def scatter_nd(
     b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
     if depth := indices.static_dim(-1):
-        indices = _plain(b, indices, b.vector(b.dims(x)[:depth]))
+        indices = _checked_indices(b, indices, b.vector(b.dims(x)[:depth]))
         return _scatter(b, x, indices, updates, reduction)
     whole = b.fill([*b.dims(indices)[:-1], 1], 0)
     return b.squeeze(_scatter(b, b.unsqueeze(x, [0]), whole, updates, reduction), [0])
@@ -77,7 +71,7 @@ def scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     require(x.rank == indices.rank == updates.rank, "its operands differ in rank")
-    coordinates = b.element_coordinates(_plain(b, indices, b.dim(x, axis)), axis)
+    coordinates = b.element_coordinates(_checked_indices(b, indices, b.dim(x, axis)), axis)
     return _scatter(b, x, coordinates, updates, reduction)
 
 
@@ -122,11 +116,11 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None)
     return b.gather(x, b.squeeze(chosen, [1]), axis)
 
 
-def ordered(b: Builder, x: Value, count: Size, largest: bool) -> Sequence[Value]:
+def _ordered(b: Builder, x: Value, count: Size, largest: bool) -> Sequence[Value]:
     """The largest or smallest on the last axis, in order, with their int32 indices."""
     if largest:
         return b.top_k(x, count)
-    flip = inverted if x.dtype in INTEGERS else Builder.neg
+    flip = bitwise_not if x.dtype in INTEGERS else Builder.neg
     values, indices = b.top_k(flip(b, x), count)
     return flip(b, values), indices
 
@@ -144,27 +138,27 @@ def top_k(
     size, length = b.size(count or k), x.shape[axis]
     if isinstance(size, int) and isinstance(length, int):
         require(0 <= size <= length, f"it takes {size} of {length} elements")
-    values, indices = ordered(b, b.move_axis(x, axis, -1), size, bool(largest))
+    values, indices = _ordered(b, b.move_axis(x, axis, -1), size, bool(largest))
     return [b.move_axis(values, -1, axis), b.cast(b.move_axis(indices, -1, axis), "int64")]
 
 
 @onnx.op("ReverseSequence")
-def reverse_sequence(
+def reverse_sequence_(
     b: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
-    return sequences.reverse_sequence(b, x, lengths, time_axis, batch_axis)
+    return reverse_sequence(b, x, lengths, time_axis, batch_axis)
 
 
 @onnx.op("Unique")
-def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+def unique_(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     x, axis = (b.reshape(x, [-1]), 0) if axis is None else (x, axis)
-    values, firsts, inverse, counts = sequences.unique(b, x, axis)
+    values, firsts, inverse, counts = unique(b, x, axis)
     if sorted:
         count = b.dim(firsts, 0)
-        _, order = ordered(b, _sort_keys(b, b.move_axis(values, axis, 0)), count, largest=False)
+        _, order = _ordered(b, _sort_keys(b, b.move_axis(values, axis, 0)), count, largest=False)
         values = b.gather(values, order, axis)
         firsts, counts = b.gather(firsts, order), b.gather(counts, order)
-        inverse = b.gather(ordered(b, order, count, largest=False)[1], inverse)
+        inverse = b.gather(_ordered(b, order, count, largest=False)[1], inverse)
     return [values, *(b.cast(indices, "int64") for indices in (firsts, inverse, counts))]
 
 
@@ -178,38 +172,3 @@ def _sort_keys(b: Builder, x: Value) -> Value:
     precedes, follows = (b.cast(side(rows, others), "int32") for side in (b.less, b.greater))
     deciding = b.unsqueeze(b.argmax(precedes + follows, 2), [2])
     return b.reduce_sum(b.gather_elements(precedes, deciding, 2), [1, 2])
-
-
-@onnx.op("NonMaxSuppression")
-def non_max_suppression(
-    b: Builder,
-    boxes: Value,
-    scores: Value,
-    most: Value | None = None,
-    iou: Value | None = None,
-    least_score: Value | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Value:
-    if center_point_box:
-        centres, sizes = b.split(boxes, 2, [2, 2])
-        half = sizes * 0.5
-        boxes = b.concat([centres - half, centres + half], 2)
-    batch, classes, count = b.dims(scores)
-    (limit,) = sizes_of(b, unless_empty(most) or b.const(0))
-    limit = b.minimum(b.maximum(limit, 0), count)
-    thresholds = unless_empty(iou) or 0.0, unless_empty(least_score) or -np.inf
-
-    def rows(b: Builder, i: Value) -> Value:
-        image, label = b.floor_div(i, classes), b.floor_mod(i, classes)
-        own = b.gather(boxes, image), b.gather(b.gather(scores, image), label)
-        kept = b.non_max_suppression(*own, limit, *thresholds)
-        return b.stack([b.fill(b.shape(kept), image), b.fill(b.shape(kept), label), kept], 1)
-
-    def step(b: Builder, i: Value, found: Value) -> list[Value]:
-        return [b.concat([found, rows(b, i)], 0)]
-
-    total = b.product([batch, classes])
-    if isinstance(total, int) and 0 < total <= _MOST_UNROLLED_SUPPRESSIONS:
-        return b.cast(b.concat([rows(b, b.const(i)) for i in range(total)], 0), "int64")
-    return b.cast(repeat(b, total, step, [b.fill([0, 3], 0)])[0], "int64")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from moco_nb.canonical import Builder
-from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.canonical.registry import require
+from moco_nb.dialects.onnx.dialect import onnx, schema_of
 from moco_nb.dialects.onnx.lower.control import run_region
 from moco_nb.dialects.onnx.reader import Reader
 from moco_nb.errors import InvalidModel, Unsupported
@@ -21,13 +22,12 @@ from moco_nb.ir import Value, dims
     "Unpack",
 )  # fmt: skip
 def expand(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
-    from onnx import FunctionProto, defs, helper
+    """Inlines the op's function body, which is given every attribute that its schema has."""
+    from onnx import FunctionProto, helper
 
     name, count = attrs["op_name"], len(attrs["output_types"])
     opset, reader = attrs.get("opset", NEWEST_OPSET), Reader(Tensors())
-    if not defs.has(name, opset, ""):
-        raise InvalidModel(f"opset {opset} has no {name}")
-    schema: Any = defs.get_schema(name, opset, "")
+    require(schema := schema_of(name, attrs), f"opset {opset} has no {name}")
     given = {key: attrs[key] for key in schema.attributes if key in attrs}
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((n for n in versions if n <= opset), default=min(versions))

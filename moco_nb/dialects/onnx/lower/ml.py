@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.operands import Ints
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import Ints, one_of
+from moco_nb.dialects.onnx.lower.normalization import lp_normalization
+from moco_nb.dialects.onnx.lower.operands import one_of
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
@@ -15,7 +17,7 @@ Floats = tuple[float, ...]
 
 @onnx.op("ai.onnx.ml.Scaler")
 def scaler(b: Builder, x: Value, *, offset: Floats, scale: Floats) -> Value:
-    return b.mul(b.sub(b.cast(x, "float32"), offset), scale)
+    return (b.cast(x, "float32") - offset) * scale
 
 
 @onnx.op("ai.onnx.ml.Binarizer")
@@ -27,12 +29,9 @@ def binarizer(b: Builder, x: Value, *, threshold: float = 0.0) -> Value:
 def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
     one_of("norm", norm, "MAX", "L1", "L2")
     x = b.cast(x, "float32")
-    if norm == "MAX":
-        size = b.reduce_max(x, [-1], True)
-    elif norm == "L1":
-        size = b.reduce_sum(b.abs(x), [-1], True)
-    else:
-        size = b.sqrt(b.reduce_sum(b.square(x), [-1], True))
+    if norm != "MAX":
+        return lp_normalization(b, x, p=int(norm[1]))
+    size = b.reduce_max(x, [-1], True)
     return x / b.where(b.equal(size, 0), 1, size)
 
 

@@ -5,21 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.lowerings.operands import widened
-from moco_nb.canonical.registry import normal_axes, require
-from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import (
+from moco_nb.canonical.lowerings.operands import (
     Ints,
     axes_of,
-    axis_flags,
-    dtype_of,
-    flat_around,
+    diagonal_offsets,
     known_elements,
-    one_of,
-    operand,
-    without_axes,
+    squeeze,
+    unsqueeze,
+    widened,
 )
-from moco_nb.errors import UnknownType
+from moco_nb.canonical.registry import normal_axes, require
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around, one_of
 from moco_nb.ir import Array, Value, dims
 
 
@@ -47,32 +44,21 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
     return b.cast(b.range(*[widened(b, x) for x in (start, limit, delta)]), start.dtype)
 
 
-def _diagonal_numbers(b: Builder, x: Value) -> Value:
-    """Column less row, for each element of the last two axes."""
-    rows, columns = (b.range(0, b.dim(x, axis)) for axis in (-2, -1))
-    return columns - b.unsqueeze(rows, [1])
-
-
 @onnx.op("EyeLike")
 def eye_like(b: Builder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    is_one = b.equal(_diagonal_numbers(b, x), b.size(k))
+    is_one = b.equal(diagonal_offsets(b, b.dim(x, -2), b.dim(x, -1)), b.size(k))
     return b.cast(is_one, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @onnx.op("Trilu", "com.microsoft.Trilu")
 def trilu(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     compare = b.greater_equal if upper else b.less_equal
-    return b.where(compare(_diagonal_numbers(b, x), b.size(k or 0)), x, 0)
+    return b.where(compare(diagonal_offsets(b, b.dim(x, -2), b.dim(x, -1)), b.size(k or 0)), x, 0)
 
 
 @onnx.op("Reshape")
 def reshape(
-    b: Builder,
-    x: Value,
-    target: Value | None = None,
-    *,
-    shape: Ints = (),
-    allowzero: int = 0,
+    b: Builder, x: Value, target: Value | None = None, *, shape: Ints = (), allowzero: int = 0
 ) -> Value:
     target = target or b.const(shape, "int64")
     known = known_elements(target)
@@ -94,26 +80,13 @@ def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
 
 
 @onnx.op("Squeeze")
-def squeeze(b: Builder, x: Value, given: Value | None = None, *, axes: Ints | None = None) -> Value:
-    given = operand(b, given, axes)
-    if given and given.type.size != 0:
-        return without_axes(b, x, axes_of(b, given, x.rank))
-    if not x.is_static:
-        raise UnknownType("without axes, the open sizes decide its rank")
-    return b.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+def squeeze_(b: Builder, x: Value, given: Value | None = None, *, axes: Ints = ()) -> Value:
+    return squeeze(b, x, axes_of(b, given or b.const(axes, "int64"), x.rank))
 
 
 @onnx.op("Unsqueeze", "com.microsoft.ExpandDims")
-def unsqueeze(b: Builder, x: Value, given: Value | None = None, *, axes: Ints = ()) -> Value:
-    given = given or b.const(axes, "int64")
-    rank = x.rank + len(known_elements(given))
-    new = axes_of(b, given, rank)
-    if not isinstance(new, Value):
-        require(len(new) + x.rank == rank, "an axis is repeated")
-        return b.unsqueeze(x, new)
-    is_old = b.where(axis_flags(b, new, rank), 0, 1)
-    sizes = b.vector([1, *b.dims(x)])
-    return b.reshape(x, b.gather(sizes, b.cumsum(is_old, 0) * is_old))
+def unsqueeze_(b: Builder, x: Value, given: Value | None = None, *, axes: Ints = ()) -> Value:
+    return unsqueeze(b, x, given or b.const(axes, "int64"))
 
 
 @onnx.op("Transpose")
@@ -152,7 +125,7 @@ def tile(b: Builder, x: Value, repeats: Value) -> Value:
 
 
 def _swap_channel_factors(b: Builder, x: Value, first: Size, second: Size) -> Value:
-    """The channels, read as a `first` by `second` matrix, transposed."""
+    """Reorders the channels by reading them as a `first` by `second` matrix and transposing it."""
     order = b.transpose(b.reshape(b.range(0, first * second), [first, second]), (1, 0))
     return b.gather(x, b.reshape(order, [-1]), 1)
 
@@ -162,7 +135,7 @@ def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
     one_of("mode", mode, "DCR", "CRD")
     area = blocksize**2
     if mode == "CRD" and x.shape[1] != area:
-        x = _swap_channel_factors(b, x, b.floor_div(b.dim(x, 1), area), area)
+        x = _swap_channel_factors(b, x, b.dim(x, 1) // area, area)
     return b.depth_to_space(x, blocksize, channels_last=False)
 
 

@@ -5,29 +5,35 @@ from __future__ import annotations
 from functools import reduce
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.operands import widened
+from moco_nb.canonical.lowerings.operands import Ints, Types, widened
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import Ints, Types, dtype_of, flat_around
+from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
+from moco_nb.ir.lowering import Rule
 
 _LEAST_VARIANCE = 1e-36
-"""Too small to count, except that equal numbers normalise to zeros instead of NaN."""
+"""An epsilon whose only effect is that equal numbers normalise to zeros instead of NaN."""
 
 
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:
     return b.cast(b.one_hot(b.argmax(x, axis), b.dim(x, axis), axis), x.dtype)
 
 
-@onnx.op("Softmax", "LogSoftmax", "Hardmax")
+_SOFTMAXES: dict[str, Rule] = {
+    "Softmax": Builder.softmax,
+    "LogSoftmax": Builder.log_softmax,
+    "Hardmax": _hardmax,
+}
+
+
+@onnx.op(*_SOFTMAXES)
 def softmax(
     b: Builder, x: Value, *, op_name: str, opset: int = 13, axis: int | None = None
 ) -> Value:
     """Before opset 13 these work on all the axes from `axis` on."""
-    function = {"Softmax": Builder.softmax, "LogSoftmax": Builder.log_softmax}.get(
-        op_name, _hardmax
-    )
+    function = _SOFTMAXES[op_name]
     if opset >= 13:
         return function(b, x, -1 if axis is None else axis)
     axis = normal_axis(1 if axis is None else axis, x.rank)
@@ -55,10 +61,12 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    is_test: int | None = None,
 ) -> list[Value]:
+    """`is_test` states the mode until opset 6, the outputs until 13, and then `training_mode`."""
     dtype = "float64" if x.dtype == "float64" else "float32"
     statistics, running = [b.cast(mean, dtype), b.cast(variance, dtype)], []
-    if training_mode or len(output_types) > 1:
+    if training_mode or (len(output_types) > 1 if is_test is None else not is_test):
         if {mean, variance} & {scale, offset}:
             raise Unsupported(
                 "in training mode onnxruntime overwrites the running statistics, and here they "
@@ -84,17 +92,11 @@ def instance_normalization(
 
 @onnx.op("GroupNormalization")
 def group_normalization(
-    b: Builder,
-    x: Value,
-    scale: Value,
-    offset: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
+    b: Builder, x: Value, scale: Value, offset: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
     """Opset 18 has a scale and an offset for each group, and later opsets for each channel."""
     batch, *sizes = b.dims(x)
-    groups = b.reshape(x, [batch, num_groups, b.floor_div(b.product(sizes), num_groups)])
+    groups = b.reshape(x, [batch, num_groups, b.product(sizes) // num_groups])
     y = b.cast(b.layer_norm(widened(b, groups), None, None, [2], epsilon), x.dtype)
     y = y if scale.shape == (num_groups,) else b.reshape(y, b.shape(x))
     y = y * b.along(scale, 1, y.rank) + b.along(offset, 1, y.rank)
@@ -124,12 +126,7 @@ def layer_normalization(
 
 @onnx.op("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(
-    b: Builder,
-    x: Value,
-    scale: Value,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
+    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Value]:
     axes, wide = range(normal_axis(axis, x.rank), x.rank), widened(b, x)
     factor = b.rsqrt(b.reduce_mean(b.square(wide), axes, True) + epsilon)
@@ -138,13 +135,25 @@ def rms_normalization(
 
 @onnx.op("MeanVarianceNormalization")
 def mean_variance_normalization(
-    b: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9, opset: int = 13
+    b: Builder,
+    x: Value,
+    *,
+    axes: Ints = (0, 2, 3),
+    epsilon: float = 1e-9,
+    opset: int = 13,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
 ) -> Value:
-    """Before opset 29 this follows onnxruntime, which adds no epsilon to the deviation."""
-    wide, axes = widened(b, x), axes or tuple(range(x.rank))
-    if opset < 29:
+    """Before opset 29 this follows onnxruntime, which adds no epsilon to the deviation.
+
+    The last two attributes are those of the experimental op that came before opset 9.
+    """
+    wide, axes = widened(b, x), axes if axes and not across_channels else tuple(range(x.rank))
+    if opset < 29 and normalize_variance:
         return b.cast(b.layer_norm(wide, None, None, axes, _LEAST_VARIANCE), x.dtype)
     centred = wide - b.reduce_mean(wide, axes, True)
+    if not normalize_variance:
+        return b.cast(centred, x.dtype)
     deviation = b.sqrt(b.reduce_mean(b.square(centred), axes, True))
     return b.cast(centred / (deviation + epsilon), x.dtype)
 

@@ -5,33 +5,42 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
-from moco_nb.canonical import END, Builder, Size, ops
+from moco_nb.canonical import Builder, Size, ops
+from moco_nb.canonical.lowerings.operands import Ints, Types
+from moco_nb.canonical.lowerings.windows import MOST_TAPS, Geometry, argmax_pool
 from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Padding, Pads, Window
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import padding_of, paired
-from moco_nb.dialects.onnx.lower.operands import Ints
 from moco_nb.ir import Op, Value
 from moco_nb.ir.dtypes import value_range
-
-_MOST_TAPS = 1024
+from moco_nb.ir.lowering import forwards
 
 
 class _Pool:
     """A pooling's geometry. `padding` includes what ceil_mode adds to the `stated` padding."""
 
-    def __init__(self, b: Builder, x: Value, attrs: dict[str, Any]) -> None:
-        self.b, auto_pad = b, attrs.get("auto_pad", "")
-        self._auto_pad = auto_pad
-        self.window = Window.of(attrs["kernel_shape"], attrs.get("strides"), attrs.get("dilations"))
-        require(len(self.window.kernel) == x.rank - 2, "the window and the input differ in rank")
+    def __init__(
+        self,
+        b: Builder,
+        x: Value,
+        *,
+        kernel_shape: Ints = (),
+        auto_pad: str = "",
+        ceil_mode: int = 0,
+        dilations: Ints = (),
+        pads: Ints = (),
+        strides: Ints = (),
+        **_: Any,
+    ) -> None:
+        require(0 < len(kernel_shape) == x.rank - 2, "the window and the input differ in rank")
+        self.b, self._auto_pad = b, auto_pad
+        self.window = Window.of(kernel_shape, strides, dilations)
         self.x = self.centred(x)
-        self.stated = self.padding = padding_of(self.x, self.window, auto_pad, attrs.get("pads"))
+        self.stated = self.padding = padding_of(self.x, self.window, auto_pad, pads)
         self.is_swapped = self.stated == "same" and auto_pad == "SAME_LOWER"
         if self.stated != "same":
-            self.padding = self._with_partial_window(self.stated, attrs.get("ceil_mode", 0))
+            self.padding = self._with_partial_window(self.stated, ceil_mode)
 
     def centred(self, x: Value) -> Value:
         """Where strides outrun the window, SAME pads by a negative amount, which skips a start."""
@@ -49,9 +58,8 @@ class _Pool:
         Without ceil_mode there is one only if no other fits, as ONNX rounds the count toward zero.
         """
         result = []
-        for size, extent, stride, (before, after) in zip(
-            self.x.shape[2:], self.window.extents, self.window.strides, pads
-        ):
+        axes = zip(self.x.shape[2:], self.window.extents, self.window.strides, pads)
+        for size, extent, stride, (before, after) in axes:
             most = max(min(after + stride - 1, extent - 1), after)
             if not isinstance(size, int):
                 after = most if ceil_mode else after
@@ -61,6 +69,7 @@ class _Pool:
         return tuple(result)
 
     def pooled(self, op: Op, x: Value, padding: Padding | str) -> Value:
+        """Applies MaxPool or AvgPool, in which this padding takes no part."""
         b = self.b
         if not (self.is_swapped and padding == "same"):
             return b.pool(op, x, **self.window._asdict(), padding=padding, channels_last=False)
@@ -70,6 +79,7 @@ class _Pool:
         return b.div(*(self.pooled(op, self.padded(v, "same", 0), "valid") for v in (x, ones)))
 
     def padded(self, x: Value, padding: Padding, fill: float) -> Value:
+        """Applies the padding as a Pad of its own."""
         pairs = self.b.window_pads(x, self.window, padding, False)
         pairs = [pair[::-1] if self.is_swapped else pair for pair in pairs]
         if all(pair == (0, 0) for pair in pairs):
@@ -78,38 +88,29 @@ class _Pool:
 
 
 @onnx.op("MaxPool")
-def max_pool(b: Builder, x: Value, **attrs: Any) -> list[Value]:
-    pool = _Pool(b, x, attrs)
+@forwards(_Pool.__init__)
+def max_pool(
+    b: Builder, x: Value, *, output_types: Types, storage_order: int = 0, **attrs: Any
+) -> list[Value]:
+    """The second output has the flat index of the first maximum in each window."""
+    pool = _Pool(b, x, **attrs)
     y = pool.pooled(ops.MaxPool, pool.x, pool.padding)
-    if len(attrs["output_types"]) < 2 or math.prod(pool.window.kernel) > _MOST_TAPS:
+    kernel, strides, dilations = pool.window
+    if len(output_types) < 2 or math.prod(kernel) > MOST_TAPS:
         return [y]
-    return [y, _winners(b, pool, x, y, attrs.get("storage_order", 0))]
-
-
-def _winners(b: Builder, pool: _Pool, x: Value, y: Value, column_major: int) -> Value:
-    """The flat position of the first maximum in each window."""
-    window = pool.window
-    order = [0, 1, *range(x.rank - 1, 1, -1)] if column_major else range(x.rank)
+    order = [0, 1, *range(x.rank - 1, 1, -1)] if storage_order else range(x.rank)
     stored = [b.dim(x, axis) for axis in order]
     positions = b.transpose(b.reshape(b.range(0, b.product(stored)), stored), order)
-    x = pool.padded(pool.x, pool.padding, value_range(x.dtype)[0])
     positions = pool.padded(pool.centred(positions), pool.padding, -1)
-    found = b.const(-1)
-    for tap in reversed(list(np.ndindex(window.kernel))):
-        begin = [k * dilation for k, dilation in zip(tap, window.dilations)]
-        end = [n + 1 - extent or END for n, extent in zip(begin, window.extents)]
-        seen, at = (
-            b.slice(v, [0, 0, *begin], [END, END, *end], (1, 1, *window.strides))
-            for v in (x, positions)
-        )
-        found = b.where(b.logical_and(b.equal(seen, y), b.greater_equal(at, 0)), at, found)
-    return b.cast(found, "int64")
+    x, geometry = pool.padded(pool.x, pool.padding, 0), Geometry(strides, dilations, "valid", False)
+    return [y, b.cast(argmax_pool(b, x, positions, y, kernel, geometry), "int64")]
 
 
 @onnx.op("AveragePool")
-def average_pool(b: Builder, x: Value, **attrs: Any) -> Value:
-    pool = _Pool(b, x, attrs)
-    if not attrs.get("count_include_pad"):
+@forwards(_Pool.__init__)
+def average_pool(b: Builder, x: Value, *, count_include_pad: int = 0, **attrs: Any) -> Value:
+    pool = _Pool(b, x, **attrs)
+    if not count_include_pad:
         return pool.pooled(ops.AvgPool, pool.x, pool.padding)
     uncounted: Padding | str = "valid"
     if pool.padding != "same" and pool.stated != "same":
@@ -124,8 +125,9 @@ def _power(b: Builder, x: Value, p: float) -> Value:
 
 
 @onnx.op("LpPool")
-def lp_pool(b: Builder, x: Value, **attrs: Any) -> Value:
-    pool, p = _Pool(b, x, attrs), attrs.get("p", 2)
+@forwards(_Pool.__init__)
+def lp_pool(b: Builder, x: Value, *, p: float = 2, **attrs: Any) -> Value:
+    pool = _Pool(b, x, **attrs)
     powers = pool.padded(_power(b, b.abs(pool.x), p), pool.padding, 0)
     mean = pool.pooled(ops.AvgPool, powers, "valid")
     return _power(b, mean * math.prod(pool.window.kernel), 1 / p)
@@ -155,9 +157,8 @@ def max_unpool(
 ) -> Value:
     window = Window.of(kernel_shape, strides, None)
     sizes: list[Size] = b.dims(x)
-    for axis, (kernel, stride, pair) in enumerate(
-        zip(window.kernel, window.strides, paired(pads, x.rank - 2), strict=True), 2
-    ):
+    axes = zip(window.kernel, window.strides, paired(pads, x.rank - 2), strict=True)
+    for axis, (kernel, stride, pair) in enumerate(axes, 2):
         sizes[axis] = sizes[axis] * stride + (kernel - stride - sum(pair))
     sizes = b.elements(output_shape or sizes)
     blank = b.fill([b.product(sizes)], 0, x.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.functions import polynomial
+from moco_nb.canonical.lowerings.operands import Ints, arange, known_elements
+from moco_nb.canonical.lowerings.resize import clamped, cubic_weights, is_inside, resample
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import floats, known_elements, one_of, unless_empty
+from moco_nb.dialects.onnx.lower.operands import one_of, unless_empty
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Value, dims
 from moco_nb.ir.dtypes import FLOATS
+from moco_nb.ir.lowering import forwards
 
 _CROP = "tf_crop_and_resize"
 _TIE = 1e-6
@@ -25,7 +27,9 @@ _CANONICAL_COORDINATES = ("asymmetric", "half_pixel", "align_corners")
 _HALF_PIXELS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 
 
-class _Filter(NamedTuple):
+class _Method(NamedTuple):
+    """The attributes that say how to compute an output, whatever its size."""
+
     mode: str = "nearest"
     coordinate_transformation_mode: str = "half_pixel"
     nearest_mode: str = "round_prefer_floor"
@@ -36,6 +40,8 @@ class _Filter(NamedTuple):
 
 
 class _Axis(NamedTuple):
+    """How one axis is resized."""
+
     old: Size
     new: Size
     scale: Value
@@ -50,36 +56,50 @@ class _Axis(NamedTuple):
 
 
 @onnx.op("Resize", "Upsample")
-def resize(b: Builder, x: Value, *operands: Value | None, **attrs: Any) -> Value:
-    how = _Filter(**{key: attrs[key] for key in _Filter._fields if key in attrs})
+@forwards(_Method)
+def resize(
+    b: Builder,
+    x: Value,
+    *operands: Value | None,
+    op_name: str,
+    opset: int = 11,
+    axes: Ints = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    scales: Sequence[float] = (),
+    height_scale: float = 0.0,
+    width_scale: float = 0.0,
+    **attrs: Any,
+) -> Value:
+    """The scales are two attributes at opset 1, one at opset 7, and an operand from opset 9."""
+    how = _Method(**attrs)
     how = how._replace(mode=how.mode.replace("bilinear", "linear"))
-    if attrs["op_name"] == "Upsample" or attrs.get("opset", 11) < 11:
+    if op_name == "Upsample" or opset < 11:
         how = how._replace(coordinate_transformation_mode="asymmetric", nearest_mode="simple")
-        operands = None, operands[0] if operands else b.const(attrs["scales"], "float32")
+        stated = scales or (1, 1, height_scale, width_scale)
+        operands = None, operands[0] if operands else b.const(stated, "float32")
     one_of("mode", how.mode, "nearest", "linear", "cubic")
     if how.mode != "nearest" and x.dtype not in FLOATS:
         raise Unsupported(f"runtimes round interpolated {x.dtype} in different ways")
-    roi, scales, sizes = map(unless_empty, [*operands, None, None][:3])
-    chosen = [normal_axis(i, x.rank) for i in attrs.get("axes") or range(x.rank)]
+    roi, factors, sizes = map(unless_empty, [*operands, None, None, None][:3])
+    chosen = [normal_axis(i, x.rank) for i in axes or range(x.rank)]
     if sizes:
-        policy = attrs.get("keep_aspect_ratio_policy", "stretch")
-        axes = _from_sizes(b, x, chosen, sizes, policy)
-    elif scales:
-        axes = _from_scales(b, x, chosen, scales)
+        plan = _from_sizes(b, x, chosen, sizes, keep_aspect_ratio_policy)
+    elif factors:
+        plan = _from_scales(b, x, chosen, factors)
     else:
         raise InvalidModel("it has neither scales nor sizes")
     if how.coordinate_transformation_mode == _CROP and roi:
         ends = b.unstack(b.cast(roi, "float32"), 0, 2 * len(chosen))
         for i, start, end in zip(chosen, ends, ends[len(chosen) :]):
             if not (start.const and end.const and (start.item, end.item) == (0, 1)):
-                axes[i] = axes[i]._replace(roi=(start, end))
-    changed = [i for i, axis in axes.items() if axis.whole_scale != 1 or axis.roi]
-    if all(axes[i].new == axes[i].old and not axes[i].roi for i in changed):
+                plan[i] = plan[i]._replace(roi=(start, end))
+    changed = {i: axis for i, axis in plan.items() if axis.whole_scale != 1 or axis.roi}
+    if all(axis.new == axis.old and not axis.roi for axis in changed.values()):
         return x
-    return _as_canonical(b, x, axes, changed, how) or _filtered(b, x, axes, changed, how)
+    return _as_canonical(b, x, changed, how) or _filtered(b, x, changed, how)
 
 
-def _keeps_every_size(b: Builder, axes: list[_Axis], how: _Filter) -> Value | None:
+def _keeps_every_size(b: Builder, axes: list[_Axis], how: _Method) -> Value | None:
     """Whether none of these sizes changes; None if one must, or if the filter would copy anyway.
 
     onnxruntime copies an input whose sizes all stay, even if the scale is 1.1. With antialiasing
@@ -102,7 +122,7 @@ def _from_scales(b: Builder, x: Value, chosen: list[int], scales: Value) -> dict
         if scale.const and scale.item % 1 == 0:
             axes[i] = _Axis(old, b.size(old * int(scale.item)), scale, True)
         else:
-            exact = b.mul(*floats(b, old), scale)
+            exact = b.cast(old, "float32") * scale
             is_ratio = exact.const is not None and exact.item % 1 == 0
             axes[i] = _Axis(old, b.size(exact), scale, is_ratio)
     return axes
@@ -118,36 +138,33 @@ def _from_sizes(
         times = None if known is None else dims.divide_exactly(known, x.shape[i])
         times = 1 if known == x.shape[i] else times
         scale = b.const(times, "float32") if isinstance(times, int) else None
-        axes[i] = _Axis(b.dim(x, i), new, scale or b.div(*floats(b, new, b.dim(x, i))), True)
+        axes[i] = _Axis(b.dim(x, i), new, scale or b.div(*_floats(b, new, b.dim(x, i))), True)
     if policy == "stretch":
         return axes
     pick = b.minimum if policy == "not_larger" else b.maximum
     scale = reduce(pick, [axis.scale for axis in axes.values()])
     return {
-        i: _Axis(axis.old, b.size(b.mul(*floats(b, axis.old), scale) + 0.5), scale, False)
+        i: _Axis(axis.old, b.size(b.cast(axis.old, "float32") * scale + 0.5), scale, False)
         for i, axis in axes.items()
     }
 
 
-def _as_canonical(
-    b: Builder, x: Value, axes: dict[int, _Axis], changed: list[int], how: _Filter
-) -> Value | None:
-    channels_last = 1 in changed
+def _as_canonical(b: Builder, x: Value, axes: dict[int, _Axis], how: _Method) -> Value | None:
+    """Canonical's Resize of the axes that change, or None if it would give another result."""
+    channels_last = 1 in axes
     spatial = range(2 - channels_last, x.rank - channels_last)
-    if x.rank not in (3, 4) or not set(changed) <= set(spatial):
+    if x.rank not in (3, 4) or not set(axes) <= set(spatial):
         return None
-    forms = set(_CANONICAL_COORDINATES)
-    for i in changed:
-        forms &= _equal_forms(b, axes[i], how)
+    equal = [_equal_forms(b, axis, how) for axis in axes.values()]
+    forms: Any = [form for form in _CANONICAL_COORDINATES if all(form in own for own in equal)]
     if not forms:
         return None
-    sizes = [axes[i].new if i in changed else b.dim(x, i) for i in spatial]
+    sizes = [axes[i].new if i in axes else b.dim(x, i) for i in spatial]
     mode: Any = how.mode
-    coordinates: Any = min(forms, key=_CANONICAL_COORDINATES.index)
-    return b.resize(x, sizes, mode, coordinates, channels_last)
+    return b.resize(x, sizes, mode, forms[0], channels_last)
 
 
-def _equal_forms(b: Builder, axis: _Axis, how: _Filter) -> set[str]:
+def _equal_forms(b: Builder, axis: _Axis, how: _Method) -> set[str]:
     """The coordinates with which Canonical's Resize gives the same result on one axis."""
     coordinates = how.coordinate_transformation_mode
     if how.mode == "cubic" or coordinates == _CROP:
@@ -169,7 +186,7 @@ def _equal_forms(b: Builder, axis: _Axis, how: _Filter) -> set[str]:
     return {coordinates} if axis.is_ratio else set()
 
 
-def _forms_that_pick(b: Builder, axis: _Axis, how: _Filter) -> set[str]:
+def _forms_that_pick(b: Builder, axis: _Axis, how: _Method) -> set[str]:
     """Rounding decides which element is nearest, so this compares the elements themselves."""
     wanted = _nearest(b, _positions(b, axis, how), axis, how)
     counts = b.reshape(b.range(0, axis.old), [1, -1, 1])
@@ -182,17 +199,17 @@ def _forms_that_pick(b: Builder, axis: _Axis, how: _Filter) -> set[str]:
     }
 
 
-def _positions(b: Builder, axis: _Axis, how: _Filter) -> Value:
+def _positions(b: Builder, axis: _Axis, how: _Method) -> Value:
     """Where each output falls in the input, in float32 and in onnxruntime's order of operations."""
     coordinates = how.coordinate_transformation_mode
-    counts, old, new = floats(b, b.range(0, axis.new), axis.old, axis.new)
+    counts, old, new = _floats(b, b.range(0, axis.new), axis.old, axis.new)
     last, steps = old - 1, b.maximum(new - 1, 1)
     if coordinates == "asymmetric":
         return counts / axis.scale
     if coordinates == "align_corners":
         return counts * last / steps
     if coordinates == _CROP:
-        start, end = axis.roi or floats(b, 0, 1)
+        start, end = axis.roi or _floats(b, 0, 1)
         moved = counts * (end - start) * last / steps
         middle = (start + end) * 0.5 * last
         return b.where(b.greater(new, 1), start * last + moved, middle)
@@ -226,14 +243,12 @@ def _division_error(b: Builder, dividend: Value, divisor: Value, quotient: Value
     return reduce(b.sub, products, dividend) / divisor
 
 
-def _inside(b: Builder, positions: Value, axis: _Axis) -> Value:
-    return b.minimum(b.maximum(b.cast(positions, "int32"), 0), axis.old - 1)
+def _nearest(b: Builder, at: Value, axis: _Axis, how: _Method) -> Value:
+    """The index of the element that each position picks."""
 
-
-def _nearest(b: Builder, at: Value, axis: _Axis, how: _Filter) -> Value:
     def rounded(is_past: Callable[..., Value], middle: float) -> Value:
         below = b.floor(at)
-        return b.add(below, *floats(b, is_past(at - below, middle)))
+        return below + b.cast(is_past(at - below, middle), "float32")
 
     roundings = {
         "round_prefer_floor": lambda: rounded(b.greater, 0.5 + _TIE),
@@ -243,55 +258,39 @@ def _nearest(b: Builder, at: Value, axis: _Axis, how: _Filter) -> Value:
         "simple": lambda: b.where(b.less(axis.scale, 1), b.ceil(at), b.floor(at)),
     }
     one_of("nearest_mode", how.nearest_mode, *roundings)
-    return _inside(b, roundings[how.nearest_mode](), axis)
+    return clamped(b, b.cast(roundings[how.nearest_mode](), "int32"), axis.old)
 
 
-def cubic_weights(b: Builder, distance: Value, a: float) -> Value:
-    """Keys' cubic convolution kernel."""
-    near = polynomial(b, distance, [a + 2, -a - 3, 0, 1])
-    far = polynomial(b, b.minimum(distance, 2), [a, -5 * a, 8 * a, -4 * a])
-    return b.where(b.less_equal(distance, 1), near, far)
-
-
-def _taps(b: Builder, at: Value, axis: _Axis, how: _Filter) -> tuple[Value, Value]:
-    """For each output, a row of the inputs that it reads and a row of their weights."""
-    squeeze = b.minimum(axis.scale, 1) if how.antialias else b.const(1.0)
-    radius = b.size(b.ceil((2 if how.mode == "cubic" else 1) / squeeze))
+def _interpolated(b: Builder, x: Value, i: int, at: Value, axis: _Axis, how: _Method) -> Value:
+    """Reads axis `i` at these positions. Antialiasing widens the filter when the axis shrinks."""
+    narrowing = b.minimum(axis.scale, 1) if how.antialias else b.const(1.0)
+    radius = b.size(b.ceil((2 if how.mode == "cubic" else 1) / narrowing))
     at = b.unsqueeze(at, [1])
-    taps = b.add(b.floor(at), *floats(b, b.range(1 - radius, radius + 1)))
-    distance = b.abs(taps - at) * squeeze
-    if how.mode == "cubic":
-        weights = cubic_weights(b, distance, how.cubic_coeff_a)
-    else:
-        weights = b.relu(1 - distance)
-    indices = _inside(b, taps, axis)
-    if how.exclude_outside:
-        weights = b.where(b.equal(*floats(b, indices), taps), weights, 0)
-    if how.exclude_outside or how.antialias:
-        total = b.reduce_sum(weights, [1], True)
-        weights = weights / b.where(b.equal(total, 0), 1, total)
-    return indices, weights
+    taps = b.floor(at) + b.cast(b.range(1 - radius, radius + 1), "float32")
+    distance = abs(taps - at) * narrowing
+    is_cubic = how.mode == "cubic"
+    weights = cubic_weights(b, distance, how.cubic_coeff_a) if is_cubic else b.relu(1 - distance)
+    return resample(b, x, i, taps, weights, bool(how.exclude_outside), bool(how.antialias))
 
 
-def _filtered(
-    b: Builder, x: Value, axes: dict[int, _Axis], changed: list[int], how: _Filter
-) -> Value:
-    positions = {i: _positions(b, axes[i], how) for i in changed}
-    for group in [[i] for i in changed] if how.antialias else [changed]:
+def _filtered(b: Builder, x: Value, axes: dict[int, _Axis], how: _Method) -> Value:
+    """Resizes one axis after another, with gathers."""
+    positions = {i: _positions(b, axis, how) for i, axis in axes.items()}
+    for group in [[i] for i in axes] if how.antialias else [list(axes)]:
         if is_copy := _keeps_every_size(b, [axes[i] for i in group], how):
             for i in group:
-                counts = b.cast(b.range(0, axes[i].new), "float32")
-                positions[i] = b.where(is_copy, counts, positions[i])
+                positions[i] = b.where(is_copy, arange(b, axes[i].new, "float32"), positions[i])
     for i, at in positions.items():
         if how.mode == "nearest":
             x = b.gather(x, _nearest(b, at, axes[i], how), i)
         else:
-            indices, weights = _taps(b, at, axes[i], how)
-            weights = b.unsqueeze(b.cast(weights, x.dtype), range(2, x.rank - i + 1))
-            x = b.reduce_sum(b.gather(x, indices, i) * weights, [i + 1])
+            x = _interpolated(b, x, i, at, axes[i], how)
     for i, at in positions.items():
         if axes[i].roi:
-            last = b.sub(*floats(b, axes[i].old), 1)
-            is_outside = b.logical_or(b.less(at, 0), b.greater(at, last))
-            x = b.where(b.along(is_outside, i, x.rank), how.extrapolation_value, x)
+            is_kept = b.along(is_inside(b, at, axes[i].old), i, x.rank)
+            x = b.where(is_kept, x, how.extrapolation_value)
     return x
+
+
+def _floats(b: Builder, *operands: Value | Size | float) -> list[Value]:
+    return [b.cast(x, "float32") for x in operands]

@@ -9,25 +9,23 @@ from functools import reduce
 from typing import TypeAlias
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
+from moco_nb.canonical.lowerings.operands import Ints, arange
+from moco_nb.canonical.lowerings.resize import clamped, cubic_weights
 from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Window, kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import paired
-from moco_nb.dialects.onnx.lower.operands import Ints, one_of
-from moco_nb.dialects.onnx.lower.resize import cubic_weights
+from moco_nb.dialects.onnx.lower.operands import one_of
 from moco_nb.ir import Value
 
 _Tap: TypeAlias = tuple[Value, Value]
 """Whole positions on one axis, as floats, and their weights."""
 
 
-def _positions(b: Builder, x: Value) -> Value:
+def _as_positions(b: Builder, x: Value) -> Value:
     """Positions are computed in float32, unless the model gives them as float64."""
     return x if x.dtype == "float64" else b.cast(x, "float32")
-
-
-def _like(b: Builder, position: Value, *numbers: Value | Size) -> list[Value]:
-    return [b.cast(number, position.dtype) for number in numbers]
 
 
 def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -> list[Value]:
@@ -41,7 +39,7 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
     for i, (taps, size) in enumerate(zip(axes, sizes, strict=True)):
         choices.append([])
         for at, weight in taps:
-            inside = _clamped(b, at, size)
+            inside = clamped(b, at, size)
             offset = b.cast(inside, "int32") * b.product(sizes[i + 1 :])
             choices[-1].append((offset, b.where(b.equal(at, inside), weight, 0)))
     first, parts = images * b.product(sizes), []
@@ -50,10 +48,6 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
         weight = b.unsqueeze(b.cast(reduce(b.mul, weights), x.dtype), [-1])
         parts.append(b.gather(pixels, reduce(b.add, offsets, first)) * weight)
     return parts
-
-
-def _clamped(b: Builder, at: Value, size: Size) -> Value:
-    return b.minimum(b.maximum(at, 0), *_like(b, at, size - 1))
 
 
 def _linear_taps(b: Builder, at: Value) -> list[_Tap]:
@@ -80,18 +74,18 @@ def grid_sample(
     def padded(at: Value, size: Size) -> Value:
         if padding_mode == "reflection":
             low = 0 if align_corners else -0.5
-            span = b.maximum(*_like(b, at, size - (1 if align_corners else 0), 1))
+            span = b.maximum(b.cast(size - (1 if align_corners else 0), at.dtype), 1)
             turned = b.abs(b.floor_mod(at - low, span * 2) - span)
             at = span - turned + low
-        return at if padding_mode == "zeros" else _clamped(b, at, size)
+        return at if padding_mode == "zeros" else clamped(b, at, size)
 
     axes = []
-    coordinates = b.unstack(_positions(b, grid), -1, x.rank - 2)[::-1]
+    coordinates = b.unstack(_as_positions(b, grid), -1, x.rank - 2)[::-1]
     for unit, size in zip(coordinates, b.dims(x)[2:]):
         if align_corners:
-            at = b.mul((unit + 1) * 0.5, *_like(b, unit, size - 1))
+            at = (unit + 1) * 0.5 * b.cast(size - 1, unit.dtype)
         else:
-            at = (b.mul(unit + 1, *_like(b, unit, size)) - 1) * 0.5
+            at = ((unit + 1) * b.cast(size, unit.dtype) - 1) * 0.5
         if mode == "linear":
             axes.append(_linear_taps(b, padded(at, size)))
         elif mode == "nearest":
@@ -105,18 +99,19 @@ def grid_sample(
 
 
 def _per_bin(b: Builder, samples: Value, bins: Sequence[int], counts: Sequence[Size]) -> Value:
-    """[rois, rows, columns, channels], with the samples of a bin on axes 2 and 4."""
+    """Reshapes [rois, rows, columns, channels] so that a bin's samples are on axes 2 and 4."""
     rois, *_, channels = b.dims(samples)
     return b.reshape(samples, [rois, bins[0], counts[0], bins[1], counts[1], channels])
 
 
 def _on_axis(b: Builder, samples: Value, axis: int) -> Value:
-    """[rois, bins, samples] as the rows or the columns of [rois, rows, columns]."""
+    """Reshapes [rois, bins, samples] to be the rows or the columns of [rois, rows, columns]."""
     rois, *rest = b.dims(samples)
     return b.unsqueeze(b.reshape(samples, [rois, b.product(rest)]), [2 - axis])
 
 
 def _most(b: Builder, counts: Value) -> Size:
+    """The largest count, but at least 1."""
     return b.size(b.reduce_max(b.concat([b.reshape(counts, [-1]), b.const([1], counts.dtype)], 0)))
 
 
@@ -137,8 +132,9 @@ def roi_align(
 ) -> Value:
     """Every bin takes as many samples as the largest needs; the surplus has no effect."""
     one_of("mode", mode, "avg", "max")
+    one_of("transformation", coordinate_transformation_mode, "half_pixel", "output_half_pixel")
     is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
-    corners = _positions(b, rois) * spatial_scale - 0.5 * is_aligned
+    corners = _as_positions(b, rois) * spatial_scale - 0.5 * is_aligned
     left, top, right, bottom = b.split(b.unsqueeze(corners, [1]), 2, [1] * 4)
     bins, axes, counts = (output_height, output_width), [], []
     for i, (start, end) in enumerate([(top, bottom), (left, right)]):
@@ -146,19 +142,17 @@ def roi_align(
         step, size = extent / bins[i], b.dim(x, 2 + i)
         count = b.const(sampling_ratio, step.dtype) if sampling_ratio > 0 else b.ceil(step)
         counts.append(_most(b, count))
-        cells, samples = _like(
-            b, step, b.unsqueeze(b.range(0, bins[i]), [1]), b.range(0, counts[i])
-        )
+        cells = b.unsqueeze(arange(b, bins[i], step.dtype), [1])
+        samples = arange(b, counts[i], step.dtype)
         divisor = b.maximum(count, 1)
         within = (b.minimum(samples, divisor - 1) + 0.5) * step / divisor
         at = start + cells * step + within
-        is_near = b.logical_and(b.greater_equal(at, -1), b.less_equal(at, *_like(b, at, size)))
+        is_near = is_between(b, at, -1, b.cast(size, at.dtype))
         is_used = b.logical_and(is_near, b.greater(count, samples if mode == "avg" else 0))
-        share = _on_axis(
-            b, b.where(is_used, 1 / (divisor if mode == "avg" else b.const(1, at.dtype)), 0), i
-        )
-        taps = _linear_taps(b, _on_axis(b, _clamped(b, at, size), i))
-        axes.append([(_clamped(b, tap, size), weight * share) for tap, weight in taps])
+        weight = 1 / divisor if mode == "avg" else b.const(1, at.dtype)
+        share = _on_axis(b, b.where(is_used, weight, 0), i)
+        taps = _linear_taps(b, _on_axis(b, clamped(b, at, size), i))
+        axes.append([(clamped(b, tap, size), weight * share) for tap, weight in taps])
     parts = _read(b, x, b.along(b.cast(images, "int32"), 0, 3), axes)
     combine, over = (b.add, b.reduce_sum) if mode == "avg" else (b.maximum, b.reduce_max)
     return b.move_axis(over(_per_bin(b, reduce(combine, parts), bins, counts), [2, 4]), -1, 1)
@@ -168,20 +162,16 @@ def roi_align(
 def max_roi_pool(
     b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> Value:
-    images, corners = b.split(b.unsqueeze(_positions(b, rois), [1]), 2, [1, 4])
-    corners = corners * spatial_scale
-    corners = b.sign(corners) * b.floor(b.abs(corners) + 0.5)
-    left, top, right, bottom = b.split(corners, 2, [1] * 4)
+    images, corners = b.split(b.unsqueeze(_as_positions(b, rois), [1]), 2, [1, 4])
+    left, top, right, bottom = b.split(round_half_away(b, corners * spatial_scale), 2, [1] * 4)
     axes, counts = [], []
     for i, (start, end) in enumerate([(top, bottom), (left, right)]):
         step = b.maximum(end - start + 1, 1) / pooled_shape[i]
-        cells, size = _like(b, step, b.unsqueeze(b.range(0, pooled_shape[i]), [1]), b.dim(x, 2 + i))
-        low, high = (
-            b.minimum(b.maximum(edge + start, 0), size)
-            for edge in (b.floor(cells * step), b.ceil((cells + 1) * step))
-        )
+        cells = b.unsqueeze(arange(b, pooled_shape[i], step.dtype), [1])
+        edges = b.floor(cells * step), b.ceil((cells + 1) * step)
+        low, high = (clamp(b, n + start, 0, b.cast(b.dim(x, 2 + i), step.dtype)) for n in edges)
         counts.append(_most(b, high - low))
-        at = b.minimum(b.add(low, *_like(b, low, b.range(0, counts[i]))), high - 1)
+        at = b.minimum(low + arange(b, counts[i], low.dtype), high - 1)
         at = b.where(b.less(low, high), at, -1)
         axes.append([(_on_axis(b, at, i), b.const(1, at.dtype))])
     (samples,) = _read(b, x, b.cast(images, "int32"), axes)
@@ -207,15 +197,16 @@ def deform_conv(
     window, rank = Window.of(kernel_of(weights, False), strides, dilations), x.rank - 2
     (batch, channels, *sizes), outputs = b.dims(x), b.dims(offsets)[2:]
     planes, taps = batch * offset_group, math.prod(window.kernel)
-    shifts = b.reshape(_positions(b, offsets), [planes, taps, rank, *outputs])
+    shifts = b.reshape(_as_positions(b, offsets), [planes, taps, rank, *outputs])
     axes = []
     for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), paired(pads, rank))):
-        in_kernel = b.floor_div(b.range(0, taps), math.prod(window.kernel[i + 1 :]))
-        in_kernel = b.floor_mod(in_kernel, window.kernel[i]) * window.dilations[i]
+        in_kernel = b.range(0, taps) // math.prod(window.kernel[i + 1 :]) % window.kernel[i]
         starts = b.range(0, outputs[i]) * window.strides[i] - before
-        regular = b.along(in_kernel, 1, x.rank) + b.along(starts, 2 + i, x.rank)
-        axes.append(_linear_taps(b, b.add(shift, *_like(b, shift, regular))))
-    grouped = b.reshape(x, [planes, b.floor_div(channels, offset_group), *sizes])
+        regular = b.along(in_kernel * window.dilations[i], 1, x.rank) + b.along(
+            starts, 2 + i, x.rank
+        )
+        axes.append(_linear_taps(b, shift + b.cast(regular, shift.dtype)))
+    grouped = b.reshape(x, [planes, channels // offset_group, *sizes])
     seen = reduce(b.add, _read(b, grouped, b.along(b.range(0, planes), 0, x.rank), axes))
     if mask:
         seen = seen * b.reshape(mask, [planes, taps, *outputs, 1])

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.indexing import split_by_sizes
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.slicing import pieces
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Node, Op, Shape, TensorType, Value, dims
 
@@ -16,21 +16,23 @@ _Holding = Op("moco", "Sequence")
 _MOST_ITEMS = 4096
 
 
-class Held(Value):
+class TensorSequence(Value):
     """A sequence or an optional. Ops take its tensors directly, so no output should need it.
 
     `items` is a list, or, where the length is open, one tensor that has them on its first axis.
     """
 
     __slots__ = ("is_optional", "items")
-    items: list[Value] | Value
-    is_optional: bool
+
+    def __init__(self, items: Iterable[Value] | Value, is_optional: bool) -> None:
+        super().__init__(TensorType.of("variant", None), basis="inferred")
+        self.items = items if isinstance(items, Value) else list(items)
+        self.is_optional = is_optional
 
 
-def hold(b: Builder, items: Iterable[Value] | Value, is_optional: bool = False) -> Held:
-    held = Held(TensorType.of("variant", None), basis="inferred")
-    held.items = items if isinstance(items, Value) else list(items)
-    held.is_optional = is_optional
+def hold(b: Builder, items: Iterable[Value] | Value, is_optional: bool = False) -> Value:
+    """Emits a sequence or an optional, as a node that blocks only an output that needs it."""
+    held = TensorSequence(items, is_optional)
     inputs = (held.items,) if isinstance(held.items, Value) else tuple(held.items)
     blocker = Unsupported("a sequence or an optional cannot be an output")
     b.nodes.append(Node(_Holding, inputs, (held,), {}, (), b.name, b.origin, blocker=blocker))
@@ -38,17 +40,20 @@ def hold(b: Builder, items: Iterable[Value] | Value, is_optional: bool = False) 
 
 
 def items_of(sequence: Value) -> list[Value] | Value:
-    if not isinstance(sequence, Held):
+    """The `items` of a value that must be a TensorSequence."""
+    if not isinstance(sequence, TensorSequence):
         raise Unsupported("its sequence or optional is not made in the graph from known tensors")
     return sequence.items
 
 
 def listed(b: Builder, sequence: Value) -> list[Value]:
+    """The items as separate tensors, which needs a fixed length."""
     items = items_of(sequence)
     return b.unstack(items, 0) if isinstance(items, Value) else list(items)
 
 
 def stacked(b: Builder, sequence: Value) -> Value:
+    """The items as one tensor, which needs them to have one shape."""
     items = items_of(sequence)
     if isinstance(items, Value):
         return items
@@ -78,7 +83,7 @@ def _position(b: Builder, position: Value, sequence: Value) -> Value:
 def identity(b: Builder, x: Value) -> Value:
     if x.type.dtype != "variant":
         return x
-    return hold(b, items_of(x), isinstance(x, Held) and x.is_optional)
+    return hold(b, items_of(x), isinstance(x, TensorSequence) and x.is_optional)
 
 
 @onnx.op("SequenceConstruct", "SequenceEmpty", "Optional")
@@ -95,7 +100,7 @@ def length(b: Builder, sequence: Value) -> Value:
 def at(b: Builder, sequence: Value, position: Value) -> Value:
     items = items_of(sequence)
     if isinstance(items, list) and position.const:
-        return items[int(position.item)]
+        return items[position.ints[0]]
     return b.gather(stacked(b, sequence), _position(b, position, sequence))
 
 
@@ -103,7 +108,7 @@ def at(b: Builder, sequence: Value, position: Value) -> Value:
 def insert(b: Builder, sequence: Value, item: Value, position: Value | None = None) -> Value:
     items = items_of(sequence)
     if isinstance(items, list) and (position is None or position.const):
-        index = position.item if position else len(items)
+        index = position.ints[0] if position else len(items)
         return hold(b, [*items[:index], item, *items[index:]])
     whole, new = stacked(b, sequence), b.unsqueeze(item, [0])
     _require_alike([whole.shape[1:], item.shape])
@@ -118,7 +123,7 @@ def erase(b: Builder, sequence: Value, position: Value | None = None) -> Value:
     items, position = items_of(sequence), position or b.const(-1)
     if isinstance(items, list) and position.const:
         items = list(items)
-        del items[position.item]
+        del items[position.ints[0]]
         return hold(b, items)
     whole, cut = stacked(b, sequence), _position(b, position, sequence)
     parts = b.slice_axis(whole, 0, 0, cut), b.slice_axis(whole, 0, cut + 1)
@@ -130,7 +135,7 @@ def split_to_sequence(
     b: Builder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Value:
     if split and split.rank:
-        return hold(b, pieces(b, x, axis, b.elements(split)))
+        return hold(b, split_by_sizes(b, x, axis, split))
     size, total = split.item if split else 1, x.shape[axis]
     keeps_axis = split or keepdims
     if size == 1 and (not isinstance(total, int) or total > _MOST_ITEMS):
@@ -157,7 +162,7 @@ def concat_from_sequence(b: Builder, sequence: Value, *, axis: int, new_axis: in
 
 def _is_bare(x: Value) -> bool:
     """A tensor or a sequence may stand for an optional that holds it."""
-    return not x.is_optional if isinstance(x, Held) else x.dtype != "variant"
+    return not x.is_optional if isinstance(x, TensorSequence) else x.dtype != "variant"
 
 
 @onnx.op("OptionalHasElement")

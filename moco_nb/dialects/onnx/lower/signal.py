@@ -7,7 +7,8 @@ import numpy as np
 from moco_nb import limits
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings import fourier
-from moco_nb.canonical.lowerings.operands import on_axis
+from moco_nb.canonical.lowerings.control import on_axis
+from moco_nb.canonical.lowerings.operands import cut_or_padded
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of
@@ -61,8 +62,8 @@ def dft(
             parts = [fourier.inverse_real_dft(b, real, imaginary or b.fill_like(real, 0), length)]
         else:
             if given_length:
-                real = fourier.fitted(b, real, b.size(given_length))
-                imaginary = imaginary and fourier.fitted(b, imaginary, b.size(given_length))
+                real = cut_or_padded(b, real, b.size(given_length))
+                imaginary = imaginary and cut_or_padded(b, imaginary, b.size(given_length))
             parts = list(
                 fourier.dft(b, real, imaginary, bool(inverse), bool(onesided), _onnxruntime_residue)
             )

@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from moco_nb.canonical import END, Builder, Size
+from moco_nb.canonical.lowerings.elementwise import clamp
+from moco_nb.canonical.lowerings.indexing import split_by_sizes, stepped_positions
+from moco_nb.canonical.lowerings.operands import Ints, Types, known_elements, sizes_of
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import (
-    Ints,
-    Types,
-    known_elements,
-    one_of,
-    operand,
-    per_axis,
-    sizes_of,
-    unless_empty,
-)
+from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
 from moco_nb.ir import Value, dims
 
 
@@ -39,46 +33,23 @@ def slice_(
     def spread(vector: Value | None, default: int) -> list[Size]:
         if vector is None:
             return [default] * x.rank
-        return per_axis(b, chosen, sizes_of(b, vector), x.rank, default)
+        return _per_axis(b, chosen, sizes_of(b, vector), x.rank, default)
 
     begin = spread(given_starts or b.const(starts, "int64"), 0)
     end = spread(given_ends or b.const(ends, "int64"), END)
     steps = []
     for axis, step in enumerate(spread(unless_empty(given_steps), 1)):
-        if isinstance(step, Value):
-            x = b.gather(x, _positions(b, b.dim(x, axis), begin[axis], end[axis], step), axis)
-            begin[axis], end[axis], step = 0, END, 1
-        elif step < 0:
-            if begin[axis] != -1:  # a start before the first element is that element
+        if isinstance(step, Value) or step < 0:
+            if begin[axis] != -1:  # Even backwards, a start before the first element is that one.
                 begin[axis] = b.maximum(begin[axis], -b.dim(x, axis))
-            end[axis] = _backwards_end(b, end[axis])
+            # onnxruntime reads the largest integer as "all the way" in either direction.
+            is_whole = b.logical_and(b.equal(end[axis], END), b.less(step, 0))
+            end[axis] = b.where(is_whole, -END, end[axis])
+        if isinstance(step, Value):
+            positions = stepped_positions(b, b.dim(x, axis), begin[axis], end[axis], step)
+            x, begin[axis], end[axis], step = b.gather(x, positions, axis), 0, END, 1
         steps.append(step)
     return b.slice(x, begin, end, steps)
-
-
-def _backwards_end(b: Builder, end: Size) -> Value:
-    """onnxruntime reads the largest integer as "all the way" in either direction."""
-    return b.where(b.equal(end, END), -END, end)
-
-
-def _positions(b: Builder, length: Size, begin: Size, end: Size, step: Value) -> Value:
-    back = b.cast(b.less(step, 0), "int32")
-    end = b.where(b.less(step, 0), _backwards_end(b, end), end)
-    begin, end = (b.where(b.less(n, 0), b.minimum(n, 0) + length, n) for n in (begin, end))
-    last = length - back
-    begin = b.minimum(b.maximum(begin, 0), last)
-    end = b.minimum(b.maximum(end, -back), last)
-    count = b.maximum(-b.floor_div(begin - end, step), 0)
-    return b.range(0, count) * step + begin
-
-
-def pieces(b: Builder, x: Value, axis: int, sizes: Sequence[Size]) -> Sequence[Value]:
-    sizes = b.elements(sizes)
-    fixed = [size for size in sizes if isinstance(size, int)]
-    if len(fixed) == len(sizes):
-        return b.split(x, axis, fixed)
-    bounds: list[Size] = [0, *accumulate(sizes, b.add)]
-    return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
 
 
 @onnx.op("Split")
@@ -93,17 +64,18 @@ def split_(
     num_outputs: int = 0,
 ) -> Sequence[Value]:
     if given := unless_empty(operand(b, given, split)):
-        return pieces(b, x, axis, b.elements(given))
+        return split_by_sizes(b, x, axis, given)
     if not num_outputs:
         return b.split(x, axis, len(output_types))
     require(num_outputs == len(output_types), "num_outputs is not its number of outputs")
     length = b.dim(x, axis)
-    chunk = b.floor_div(length + (num_outputs - 1), num_outputs)
-    if isinstance(length, Value):
-        bounds = [chunk * i for i in range(num_outputs + 1)]
-        return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
-    sizes = [max(min(chunk.item, length - i * chunk.item), 0) for i in range(num_outputs)]
-    return b.split(x, axis, sizes)
+    chunk = (length + (num_outputs - 1)) // num_outputs
+    if isinstance(length, int) and isinstance(chunk, int):
+        return b.split(
+            x, axis, [max(min(chunk, length - i * chunk), 0) for i in range(num_outputs)]
+        )
+    bounds = [chunk * i for i in range(num_outputs + 1)]
+    return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
 
 
 @onnx.op("Pad")
@@ -116,14 +88,15 @@ def pad(
     *,
     mode: str = "constant",
     pads: Ints = (),
+    paddings: Ints = (),
     value: float | None = None,
 ) -> Value:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
-    given = given or b.const(pads, "int64")
+    given = given or b.const(pads or paddings, "int64")  # `paddings` is opset 1's name.
     amounts = b.elements(given)
     half = len(amounts) // 2
     require(axes or half == x.rank, f"it has {len(amounts)} pads for {x.rank} axes")
-    before, after = (per_axis(b, axes, n, x.rank, 0) for n in (amounts[:half], amounts[half:]))
+    before, after = (_per_axis(b, axes, n, x.rank, 0) for n in (amounts[:half], amounts[half:]))
     may_crop = any(n is None or not dims.is_nonnegative(n) for n in known_elements(given))
     if may_crop and mode != "constant":
         x = _cropped(b, x, before, after)
@@ -146,10 +119,12 @@ def pad(
 
 
 def _outgrows(size: Size, pair: tuple[Size, Size]) -> bool:
+    """Whether a pad is too long for Canonical's reflection, which mirrors only once."""
     return isinstance(size, int) and any(isinstance(n, int) and n and n >= size for n in pair)
 
 
 def _cropped(b: Builder, x: Value, before: list[Size], after: list[Size]) -> Value:
+    """Applies the negative pads, which cut."""
     begin = [b.maximum(-n, 0) for n in before]
     end = [b.where(b.less(n, 0), n, END) for n in after]
     return b.slice(x, begin, end)
@@ -159,7 +134,22 @@ def _padded_positions(b: Builder, length: Size, before: Size, after: Size, mode:
     positions = b.range(0, length + before + after) - before
     last = length - 1
     if mode == "edge":
-        return b.minimum(b.maximum(positions, 0), last)
+        return clamp(b, positions, 0, last)
     if mode == "wrap":
         return b.floor_mod(positions, length)
     return last - b.abs(b.floor_mod(positions, b.maximum(last * 2, 1)) - last)
+
+
+def _per_axis(
+    b: Builder, axes: Value | None, given: Sequence[Size], rank: int, default: int
+) -> list[Size]:
+    """An entry for every axis, from those for `axes`, which by default are the leading ones."""
+    entries: list[Size] = [default] * rank
+    listed = range(len(given)) if axes is None else b.elements(axes)
+    for axis, size in zip(listed, given, strict=True):
+        if isinstance(axis, int):
+            entries[axis] = size
+        else:
+            position = b.wrap_indices(axis, rank)
+            entries = [b.where(b.equal(position, i), size, old) for i, old in enumerate(entries)]
+    return entries

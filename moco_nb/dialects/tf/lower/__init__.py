@@ -1,7 +1,8 @@
-"""The TensorFlow dialect. Importing it registers each op's lowering to Canonical."""
+"""What each TensorFlow op means in Canonical. Importing this package registers the lowerings."""
 
-from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.dialect import tf as tf
 from moco_nb.dialects.tf.lower import (  # noqa: F401
+    activations,
     boxes,
     colour,
     complex,
@@ -9,22 +10,20 @@ from moco_nb.dialects.tf.lower import (  # noqa: F401
     convolution,
     diagonals,
     elementwise,
-    fake_quant,
     fused,
     gradients,
     indexing,
-    linear_algebra,
-    lists,
+    linear,
+    movement,
     normalization,
-    ordering,
     pooling,
-    quantized,
-    random,
+    quantization,
     recurrent,
     reductions,
     resize,
+    sampling,
     segments,
-    shapes,
+    sequences,
     signal,
     slicing,
     sparse,
@@ -32,5 +31,3 @@ from moco_nb.dialects.tf.lower import (  # noqa: F401
     state,
     stubs,
 )
-
-__all__ = ["tf"]

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.lowerings.fourier import fitted
-from moco_nb.canonical.lowerings.operands import counting, repeat
+from moco_nb.canonical.lowerings.control import repeat
+from moco_nb.canonical.lowerings.elementwise import is_between
+from moco_nb.canonical.lowerings.operands import arange, cut_or_padded
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value
 
@@ -39,9 +40,11 @@ def _select(
 
     `rescore(builder, index, score, is_rival)` is the best candidate's score given the boxes chosen
     since it was last looked at. It is chosen if that changes nothing, and else queued again.
+    For each box, `turns` holds its place among the chosen, or -1, and `seen` holds how many had
+    been chosen when it was last looked at.
     """
     size = b.dim(scores, 0)
-    places = counting(b, size)
+    places = arange(b, size)
 
     def queue(b: Builder, scores: Value, turns: Value) -> Value:
         return b.where(b.logical_and(b.less(turns, 0), b.greater(scores, least)), scores, -math.inf)
@@ -55,12 +58,9 @@ def _select(
         old, is_best = b.gather(scores, best), b.equal(places, best)
         new = rescore(b, best, old, b.greater_equal(turns, b.gather(seen, best)))
         is_chosen = b.equal(new, old)
-        return [
-            count + b.cast(is_chosen, "int32"),
-            b.where(is_best, new, scores),
-            b.where(b.logical_and(is_best, is_chosen), count, turns),
-            b.where(is_best, count, seen),
-        ]
+        turns = b.where(b.logical_and(is_best, is_chosen), count, turns)
+        scores, seen = b.where(is_best, new, scores), b.where(is_best, count, seen)
+        return [count + b.cast(is_chosen, "int32"), scores, turns, seen]
 
     start = [b.const(0), scores, b.fill([size], -1), b.fill([size], 0)]
     count, scores, turns, _ = b.while_loop(has_more, visit, start)
@@ -95,6 +95,8 @@ def padded_non_max_suppression(
     *,
     pad_to_max_output_size: bool,
 ) -> list[Value]:
+    """A positive `sigma` asks for Soft-NMS (Bodla et al. 2017), with Gaussian decay."""
+
     def hard(b: Builder) -> list[Value]:
         chosen = non_max_suppression(b, boxes, scores, most, iou, least)
         return [chosen, b.gather(scores, chosen)] if sigma else [chosen]
@@ -108,7 +110,10 @@ def padded_non_max_suppression(
 
     found = b.cond(b.greater(sigma, 0), soft, hard) if sigma else hard(b)
     count = b.const(b.dim(found[0], 0))
-    return [*(fitted(b, x, b.size(most)) if pad_to_max_output_size else x for x in found), count]
+    return [
+        *(cut_or_padded(b, x, b.size(most)) if pad_to_max_output_size else x for x in found),
+        count,
+    ]
 
 
 @tf.op("NonMaxSuppressionWithOverlaps")
@@ -149,7 +154,7 @@ def combined_non_max_suppression(
         label = b.cast(b.floor_mod(i, classes), "float32")
         tags = b.broadcast_to(b.stack([label, b.const(1.0)], 0), [count, 2])
         table = b.concat([own_boxes, b.unsqueeze(own_scores, [1]), tags], 1)
-        found = b.unsqueeze(fitted(b, b.gather(table, chosen), each, 0), [0])
+        found = b.unsqueeze(cut_or_padded(b, b.gather(table, chosen), each, 0), [0])
         return [b.update_slice(rows, found, [i, 0, 0])]
 
     # A row is a box, its score, its class and a one; an unused row is all zeros.
@@ -157,7 +162,9 @@ def combined_non_max_suppression(
     rows = b.reshape(rows, [batch, classes * each, 7])
     keys = b.where(b.greater(b.index(rows, 6, 2), 0), b.index(rows, 4, 2), -math.inf)
     best = b.top_k(keys, b.minimum(total, b.dim(rows, 1)))[1]
-    found, *columns = b.split(fitted(b, b.gather(rows, best, 1, 1), total, 1), 2, [4, 1, 1, 1])
+    found, *columns = b.split(
+        cut_or_padded(b, b.gather(rows, best, 1, 1), total, 1), 2, [4, 1, 1, 1]
+    )
     best_scores, labels, ones = (b.squeeze(column, [2]) for column in columns)
     found = b.clip(found, 0, 1) if clip_boxes else found
     return [found, best_scores, labels, b.cast(b.reduce_sum(ones, [1]), "int32")]
@@ -173,11 +180,11 @@ def draw_boxes(b: Builder, x: Value, boxes: Value, colours: Value | None = None)
     for axis, size in enumerate((height, width)):
         ends = b.cast(boxes * b.cast(size - 1, "float32"), "int32")
         low, high = (b.unsqueeze(b.index(ends, i, 2), [1, 2]) for i in (axis, axis + 2))
-        at = b.along(counting(b, size), axis + 1, 4)
-        is_within.append(b.logical_and(b.less_equal(low, at), b.less_equal(at, high)))
+        at = b.along(arange(b, size), axis + 1, 4)
+        is_within.append(is_between(b, at, low, high))
         is_on_edge.append(b.logical_or(b.equal(low, at), b.equal(at, high)))
     is_drawn = b.logical_and(b.logical_and(*is_within), b.logical_or(*is_on_edge))
-    last = b.reduce_max(b.where(is_drawn, counting(b, b.dim(boxes, 1)), -1), [3])
+    last = b.reduce_max(b.where(is_drawn, arange(b, b.dim(boxes, 1)), -1), [3])
     palette = b.cast(b.slice_axis(colours, 1, 0, depth), x.dtype)
     painted = b.gather(palette, b.floor_mod(last, b.dim(colours, 0)))
     return b.where(b.unsqueeze(b.less(last, 0), [3]), x, painted)

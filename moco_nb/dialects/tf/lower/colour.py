@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.tf.dialect import tf
@@ -9,7 +11,7 @@ from moco_nb.ir import Value
 
 
 def _hue_chroma_value(b: Builder, rgb: Value) -> tuple[Value, Value, Value]:
-    """The hue is in sixths of a turn."""
+    """Gives the hue, in sixths of a turn, then the chroma and the value."""
     red, green, blue = b.split(rgb, -1, 3)
     value = b.reduce_max(rgb, [-1], True)
     chroma = value - b.reduce_min(rgb, [-1], True)
@@ -18,15 +20,14 @@ def _hue_chroma_value(b: Builder, rgb: Value) -> tuple[Value, Value, Value]:
         (after - before) / divisor + centre
         for centre, after, before in ((0, green, blue), (2, blue, red), (4, red, green))
     )
-    hue = b.where(
-        b.equal(red, value), near_red, b.where(b.equal(green, value), near_green, near_blue)
-    )
+    hue = b.where(b.equal(green, value), near_green, near_blue)
+    hue = b.where(b.equal(red, value), near_red, hue)
     return b.where(b.less(hue, 0), hue + 6, hue), chroma, value
 
 
 def _rgb(b: Builder, hue: Value, chroma: Value, value: Value) -> Value:
-    distances = b.abs(b.sub(hue, [3, 2, 4]))
-    lack = b.clip(b.add(b.mul(distances, [-1, 1, 1]), [2, -1, -1]), 0, 1)
+    distances = abs(hue - [3, 2, 4])
+    lack = b.clip(distances * [-1, 1, 1] + np.array([2, -1, -1]), 0, 1)
     return value - lack * chroma
 
 

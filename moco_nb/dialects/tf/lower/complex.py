@@ -8,21 +8,19 @@ cancel, so only real arithmetic reaches the target.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.fourier import Pair, multiply
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower import (  # noqa: F401  (the real forms, which are extended below)
-    convolution,
-    elementwise,
-    indexing,
-    reductions,
-    shapes,
-    slicing,
-)
+
+# These register the real forms, which are extended below.
+from moco_nb.dialects.tf.lower import elementwise, indexing, linear, movement, reductions, slicing  # noqa: F401
+from moco_nb.errors import Unsupported
 from moco_nb.ir import TensorType, Value
-from moco_nb.ir.op import Rule
+from moco_nb.ir.dtypes import FLOATS
+from moco_nb.ir.lowering import Rule
 
 _PART = {"complex64": "float32", "complex128": "float64"}
 _WHOLE = {part: whole for whole, part in _PART.items()}
@@ -32,6 +30,7 @@ _LINEAR = """Add AddN AddV2 BroadcastTo Concat ConcatV2 Cumsum ExpandDims Fill G
 
 
 def parts(b: Builder, z: Value) -> Pair:
+    """The real and imaginary parts of a complex or real tensor."""
     if z.dtype not in _PART:
         return z, b.fill_like(z, 0)
     real, imag = b.unstack(b.bitcast(z, _PART[z.dtype]), -1, 2)
@@ -78,13 +77,14 @@ def conjugate_transpose(b: Builder, z: Value, perm: Value) -> Value:
 
 
 def _extends(*names: str) -> Callable[[Rule], Rule]:
-    """`function(real_form, builder, *inputs, **attrs)` lowers these ops on complex inputs."""
+    """Makes `function(real_form, builder, *inputs, **attrs)` lower these ops on complex inputs."""
 
     def extend(name: str, function: Rule) -> None:
         lowering = tf[name].lowering
         assert lowering
         real_form = lowering.function
 
+        @wraps(real_form)
         def either(b: Builder, *inputs: Value, **attrs: Any) -> Any:
             for value in inputs:
                 if value.type.dtype in _PART:
@@ -115,8 +115,8 @@ def _of_real_part(real_form: Rule, b: Builder, *inputs: Value, **attrs: Any) -> 
 
 
 @_extends("Mul", "Square")
-def _product(_: Rule, b: Builder, *factors: Value) -> Value:
-    return joined(b, *multiply(b, parts(b, factors[0]), parts(b, factors[-1])))
+def _product(_: Rule, b: Builder, *factors: Value, op_name: str) -> Value:
+    return joined(b, *multiply(parts(b, factors[0]), parts(b, factors[-1])))
 
 
 @_extends("Div", "RealDiv")
@@ -125,18 +125,18 @@ def _quotient(_: Rule, b: Builder, x: Value, y: Value) -> Value:
     size = b.maximum(b.abs(real), b.abs(imag))  # Without it the squares could leave the range.
     real, imag = real / size, imag / size
     scale = squared_magnitude(b, (real, imag)) * size
-    return joined(b, *multiply(b, parts(b, x), (real / scale, -(imag / scale))))
+    return joined(b, *multiply(parts(b, x), (real / scale, -(imag / scale))))
 
 
 @_extends("Exp")
-def _exp(_: Rule, b: Builder, z: Value) -> Value:
+def _exp(_: Rule, b: Builder, z: Value, *, op_name: str) -> Value:
     real, imag = parts(b, z)
     size = b.exp(real)
     return joined(b, size * b.cos(imag), size * b.sin(imag))
 
 
 @_extends("Log")
-def _log(_: Rule, b: Builder, z: Value) -> Value:
+def _log(_: Rule, b: Builder, z: Value, *, op_name: str) -> Value:
     return joined(b, b.log(magnitude(b, z)), angle(b, z))
 
 
@@ -147,7 +147,7 @@ def _matrix_product(real_form: Rule, b: Builder, x: Value, y: Value, **attrs: An
     left = parts(b, conjugate(b, x) if attrs.get("adj_x") else x)
     right = parts(b, conjugate(b, y) if attrs.get("adj_y") else y)
     products = [real_form(b, first, second, **attrs) for first in left for second in right]
-    return joined(b, b.sub(products[0], products[3]), b.add(products[1], products[2]))
+    return joined(b, products[0] - products[3], products[1] + products[2])
 
 
 @tf.op("Cast")
@@ -156,4 +156,6 @@ def cast(b: Builder, x: Value, *, DstT: str, Truncate: bool = False) -> Value:
         return joined(b, *(b.cast(half, _PART[DstT]) for half in parts(b, x)))
     if x.type.dtype in _PART:
         x = parts(b, x)[0]
-    return elementwise.cast(b, x, DstT, Truncate)
+    if Truncate and {x.dtype, DstT} <= FLOATS and DstT not in (x.dtype, "float64"):
+        raise Unsupported("a cast that truncates the mantissa is not supported")
+    return b.cast(x, DstT)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.control import replaced, sizes_outside, while_regions
+from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower import lists
-from moco_nb.dialects.tf.lower.control_recurrent import as_recurrent_layer
-from moco_nb.dialects.tf.lower.trials import trial_results
+from moco_nb.dialects.tf.lower.recurrent_loops import as_recurrent_layer
+from moco_nb.dialects.tf.lower.sequences import is_blank, is_filled, sized
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Graph, Node, TensorType, Value, dims
+from moco_nb.ir import Dim, Graph, Node, TensorType, Value, dims
+from moco_nb.ir.inference import MOST_SYMBOLIC_ELEMENTS
 
 Regions = tuple[Graph, ...]
 LOOPS = ("While", "StatelessWhile")
@@ -30,21 +32,19 @@ def forwarded(node: Node) -> list[tuple[Value, Value]]:
 
 
 @tf.op(*SWITCHES)
-def switch(
-    b: Builder, x: Value, choice: Value, *, output_types: Sequence[TensorType]
-) -> list[Value]:
-    """The choice is made by the If or Case that this is part of."""
+def switch(b: Builder, x: Value, choice: Value, *, output_types: Types) -> list[Value]:
+    """Passes its input on, as the importer has made an If or a Case that does the choosing."""
     return [x] * len(output_types)
 
 
-@tf.op(*_DATAFLOW, "PlaceholderWithDefault")
+@tf.op(*_DATAFLOW)
 def forward(b: Builder, x: Value) -> Value:
     return x
 
 
 @tf.op("Merge")
 def merge(b: Builder, x: Value, *others: Value) -> Value:
-    """It reads the If or Case that the importer made of its inputs."""
+    """Passes on the result of the If or Case that the importer has made of its inputs."""
     if others:
         raise Unsupported("its inputs are not the sides of one Switch")
     return x
@@ -55,6 +55,7 @@ def refused(b: Builder, *inputs: Value, reason: str) -> Value:
     raise Unsupported(reason)
 
 
+@tf.op("ToBool")
 def _truth(b: Builder, x: Value) -> Value:
     """A scalar is true unless it is zero; any other tensor, unless it is empty."""
     if x.type.shape not in (None, ()):
@@ -62,32 +63,22 @@ def _truth(b: Builder, x: Value) -> Value:
     return x if x.dtype == "bool" else b.not_equal(x, 0)
 
 
-def _sizes_of_items(b: Builder, filled: Value, known: Sequence[Value]) -> list[Size] | None:
-    """The item shape of a list from a trial run, as sizes of `known` values where it is open."""
-    places = {
-        dim: (value, axis) for value in known for axis, dim in enumerate(value.type.shape or ())
-    }
-    if not all(isinstance(dim, int) or dim in places for dim in filled.shape[1:]):
-        return None
-    return [dim if isinstance(dim, int) else b.dim(*places[dim]) for dim in filled.shape[1:]]
-
-
 def _branches(
     b: Builder, regions: Regions, arguments: Sequence[Value]
 ) -> list[Callable[[Builder], list[Value]]]:
     """Where one branch writes the first item of a list, the others give it the same shape."""
     filled: dict[int, Value] = {}
-    for region in regions if any(map(lists.is_blank, arguments)) else ():
-        results = enumerate(trial_results(b, region, arguments))
-        filled |= {i: value for i, value in results if lists.is_filled(value)}
+    for region in regions if any(map(is_blank, arguments)) else ():
+        results = enumerate(_trial_results(b, region, arguments))
+        filled |= {i: value for i, value in results if is_filled(value)}
 
     def run(region: Graph, b: Builder) -> list[Value]:
         results = b.inline(region, arguments)
         for i, example in filled.items():
-            if lists.is_blank(results[i]):
-                if (sizes := _sizes_of_items(b, example, arguments)) is None:
+            if is_blank(results[i]):
+                if (sizes := sizes_outside(b, example.shape[1:], arguments)) is None:
                     raise Unsupported("one branch starts a list whose item shape is not known")
-                results[i] = lists.sized(b, results[i], sizes)
+                results[i] = sized(b, results[i], sizes)
         return results
 
     return [partial(run, region) for region in regions]
@@ -108,16 +99,14 @@ def case(b: Builder, index: Value, *arguments: Value, regions: Regions) -> Seque
         if low == high:
             return branches[low](b)
         middle = (low + high) // 2
-        return b.cond(
-            b.less_equal(index, middle),
-            lambda b: choose(b, low, middle),
-            lambda b: choose(b, middle + 1, high),
-        )
+        halves = partial(choose, low=low, high=middle), partial(choose, low=middle + 1, high=high)
+        return b.cond(b.less_equal(index, middle), *halves)
 
     return choose(b, 0, last)
 
 
 def _passes_through(body: Graph, position: int) -> bool:
+    """Whether a loop's body gives back this input unchanged, which makes it a loop invariant."""
     value = body.outputs[position]
     while node := body.producers.get(value):
         index = node.outputs.index(value)
@@ -134,42 +123,66 @@ def _with_lists_sized(
     b: Builder, body: Graph, inputs: Sequence[Value], may_differ: bool
 ) -> list[Value]:
     """A list whose item shape is not known starts with the shape that the body writes."""
-    sized = list(inputs)
-    if not any(map(lists.is_blank, inputs)):
-        return sized
+    start = list(inputs)
+    if not any(map(is_blank, inputs)):
+        return start
     unknown = [Value(x.type) if not _passes_through(body, i) else x for i, x in enumerate(inputs)]
-    for i, result in enumerate(trial_results(b, body, unknown)):
-        if lists.is_blank(inputs[i]) and lists.is_filled(result):
-            sizes = _sizes_of_items(b, result, inputs)
+    for i, result in enumerate(_trial_results(b, body, unknown)):
+        if is_blank(inputs[i]) and is_filled(result):
+            sizes = sizes_outside(b, result.shape[1:], inputs)
             if sizes is None and may_differ and not all(map(dims.knowledge, result.shape[1:])):
                 raise Unsupported("the items of its list may differ in shape")
             if sizes is None:  # only running the first step tells
                 sizes = b.dims(b.inline(body, inputs)[i])[1:]
-            sized[i] = lists.sized(b, inputs[i], sizes)
-    return sized
+            start[i] = sized(b, inputs[i], sizes)
+    return start
 
 
 @tf.op(*LOOPS)
 def while_(
     b: Builder, *inputs: Value, regions: Regions, is_concatenated: bool = False
 ) -> list[Value]:
-    """Stacking a list needs items of one shape. Concatenating it promises no such thing."""
-    test, body = regions
-    start = _with_lists_sized(b, body, inputs, is_concatenated)
-    changing = [i for i in range(len(start)) if not _passes_through(body, i)]
-
-    def with_invariants(state: Sequence[Value]) -> list[Value]:
-        changed = dict(zip(changing, state))
-        return [changed.get(i, value) for i, value in enumerate(start)]
-
-    def condition(b: Builder, *state: Value) -> Value:
-        return _truth(b, b.inline(test, with_invariants(state))[0])
-
-    def step(b: Builder, *state: Value) -> list[Value]:
-        results = b.inline(body, with_invariants(state))
-        return [results[i] for i in changing]
-
+    """The importer sets `is_concatenated` if a list that this fills may hold uneven items."""
+    start = _with_lists_sized(b, regions[1], inputs, is_concatenated)
+    changing = [i for i in range(len(start)) if not _passes_through(regions[1], i)]
     if not changing:
         return start
-    last = b.while_loop(condition, step, [start[i] for i in changing], body)
-    return with_invariants(as_recurrent_layer(b, b.nodes[-1]) or last)
+    last = while_regions(b, regions, start, changing, _truth)
+    return replaced(start, changing, as_recurrent_layer(b, b.nodes[-1]) or last)
+
+
+def _trial_results(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """Runs a region without emitting it, and gives values that have its results' types.
+
+    Every enclosing region is run once as a trial and once for real, so without remembering the
+    answer, a region inside `depth` others would be run 2**depth times.
+    """
+    anonymous: dict[Dim, int] = {}
+    key = region, *[_description(value, anonymous) for value in arguments]
+    trials = b.regions_seen.trials
+    if key not in trials:
+        trials[key] = list(anonymous), [y.type for y in b.child().inline(region, arguments)]
+    earlier, types = trials[key]
+    renamed: dict[Dim, Dim] = dict(zip(earlier, anonymous))
+
+    def now(dim: Dim) -> Dim:
+        return dim if dims.knowledge(dim) else renamed.setdefault(dim, dims.unknown())
+
+    return [Value(TensorType.of(t.dtype, t.shape and tuple(map(now, t.shape)))) for t in types]
+
+
+def _description(value: Value, anonymous: dict[Dim, int]) -> Hashable:
+    """All of a value that can decide a type. Anonymous sizes, new in each run, are numbered."""
+
+    def describe(dim: Dim | None) -> Hashable:
+        if dim is None or dims.knowledge(dim):
+            return dim
+        return "anonymous", anonymous.setdefault(dim, len(anonymous))
+
+    content: Hashable = None
+    if value.const and value.const.size <= MOST_SYMBOLIC_ELEMENTS:
+        content = value.array.tobytes()
+    elif value.elements is not None:
+        content = tuple(map(describe, value.elements.flat))
+    shape = None if value.type.shape is None else tuple(map(describe, value.shape))
+    return value.type.dtype, shape, content

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.elementwise import is_between
 from moco_nb.canonical.lowerings.elimination import diagonal
-from moco_nb.canonical.lowerings.operands import counting, flat
+from moco_nb.canonical.lowerings.operands import arange, diagonal_offsets, flat
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value
-
-
-def _grid(b: Builder, rows: Size, columns: Size) -> tuple[Value, Value]:
-    return b.unsqueeze(counting(b, rows), [1]), counting(b, columns)
 
 
 def _last_two_merged(b: Builder, x: Value) -> Value:
@@ -19,10 +16,12 @@ def _last_two_merged(b: Builder, x: Value) -> Value:
 
 
 def _band(k: Value | None) -> tuple[int, int]:
+    """The offsets of the lowest and the highest diagonal."""
     return (k.ints[0], k.ints[-1]) if k else (0, 0)
 
 
 def _length(b: Builder, rows: Size, columns: Size, offset: Size) -> Value:
+    """The number of elements on the diagonal at this offset."""
     return b.minimum(rows + b.minimum(offset, 0), columns - b.maximum(offset, 0))
 
 
@@ -40,11 +39,11 @@ def matrix_set_diag(
     b: Builder, x: Value, packed: Value, k: Value | None = None, *, align: str = "LEFT_LEFT"
 ) -> Value:
     (low, high), (*_, rows, columns), width = _band(k), b.dims(x), b.dim(packed, -1)
+    row, column = b.unsqueeze(arange(b, rows), [1]), arange(b, columns)
     if low == high == 0 and x.shape[-2] == x.shape[-1]:
-        return b.where(b.equal(*_grid(b, rows, columns)), b.unsqueeze(packed, [-1]), x)
-    row, column = _grid(b, rows, columns)
+        return b.where(b.equal(row, column), b.unsqueeze(packed, [-1]), x)
     offsets = column - row
-    is_set = b.logical_and(b.greater_equal(offsets, low), b.less_equal(offsets, high))
+    is_set = is_between(b, offsets, low, high)
     places = b.minimum(row, column) + _indent(b, rows, columns, offsets, width, align)
     places = b.where(is_set, (high - offsets) * width + places, 0)
     values = packed if low == high else _last_two_merged(b, packed)
@@ -87,10 +86,8 @@ def matrix_diag_part(
         return diagonal(b, x)
     width = _length(b, rows, columns, min(max(low, 0), high))
     offsets = b.const(high) if low == high else b.unsqueeze(b.range(high, low - 1, -1), [1])
-    steps = counting(b, width) - _indent(b, rows, columns, offsets, width, align)
-    is_real = b.logical_and(
-        b.greater_equal(steps, 0), b.less(steps, _length(b, rows, columns, offsets))
-    )
+    steps = arange(b, width) - _indent(b, rows, columns, offsets, width, align)
+    is_real = is_between(b, steps, 0, _length(b, rows, columns, offsets) - 1)
     row = steps - b.minimum(offsets, 0)
     places = b.where(is_real, row * (columns + 1) + offsets, 0)
     return b.where(is_real, b.gather(_last_two_merged(b, x), places, -1), fill or 0)
@@ -109,9 +106,9 @@ def diag_part(b: Builder, x: Value) -> Value:
 
 @tf.op("MatrixBandPart", "BatchMatrixBandPart")
 def matrix_band_part(b: Builder, x: Value, below: Value, above: Value) -> Value:
-    depth = b.sub(*_grid(b, *b.dims(x)[-2:]))
+    offsets = diagonal_offsets(b, b.dim(x, -2), b.dim(x, -1))
     is_near = (
         b.logical_or(b.less(b.size(limit), 0), b.less_equal(distance, b.size(limit)))
-        for distance, limit in ((depth, below), (-depth, above))
+        for distance, limit in ((-offsets, below), (offsets, above))
     )
     return b.where(b.logical_and(*is_near), x, 0)

@@ -1,22 +1,27 @@
-"""Arithmetic, comparison, logic and activations."""
+"""Arithmetic, comparison and logic."""
 
 from __future__ import annotations
 
-from functools import reduce
-
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import CANONICAL, Builder, ops
+from moco_nb.canonical.lowerings.elementwise import (
+    add_n,
+    bit_width,
+    bitwise_not,
+    divide,
+    select_rows,
+    shift_amount,
+)
+from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.errors import InvalidModel, Unsupported
-from moco_nb.ir import Op, TensorType, Value, dims
-from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
-
-SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+from moco_nb.errors import InvalidModel
+from moco_nb.ir import Value, dims
+from moco_nb.ir.dtypes import INTEGERS
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil
     Cos Cosh Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsInf IsNan Less
     LessEqual Log Log1p Maximum Minimum Mul Neg Pow Relu Rsqrt Sigmoid Sign Sin Sinh Softplus Sqrt
     Square SquaredDifference Sub Tan Tanh"""
-_OTHER_NAME = {
+_CANONICAL_OPS = {name: CANONICAL[name] for name in _SAME_NAME.split()} | {
     "AddV2": ops.Add,
     "LogicalAnd": ops.And,
     "LogicalNot": ops.Not,
@@ -28,28 +33,20 @@ _OTHER_NAME = {
     "TruncateMod": ops.TruncMod,
 }
 
-
-def _register_as(name: str, op: Op) -> None:
-    tf.op(name)(lambda b, *operands: b.emit(op, operands))
-
-
-for _name, _op in ({n: getattr(ops, n) for n in _SAME_NAME.split()} | _OTHER_NAME).items():
-    _register_as(_name, _op)
+tf.op("AddN", "AccumulateNV2")(add_n)
+tf.op("Div", "RealDiv")(divide)
+tf.op("Invert")(bitwise_not)
+tf.op("Select")(select_rows)
 
 
-@tf.op("AddN", "AccumulateNV2")
-def add_n(b: Builder, *terms: Value) -> Value:
-    return reduce(b.add, terms)
+@tf.op(*_CANONICAL_OPS)
+def as_canonical(b: Builder, *operands: Value, op_name: str) -> Value:
+    return b.apply(_CANONICAL_OPS[op_name], *operands)
 
 
 @tf.op("BiasAdd", "BiasAddV1")
 def bias_add(b: Builder, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
     return x + (b.along(bias, 1, x.rank) if data_format == "NCHW" else bias)
-
-
-@tf.op("Div", "RealDiv")
-def divide(b: Builder, x: Value, y: Value) -> Value:
-    return b.trunc_div(x, y) if x.dtype in INTEGERS else x / y
 
 
 @tf.op("Reciprocal", "Inv")
@@ -114,80 +111,26 @@ def approximate_equal(b: Builder, x: Value, y: Value, *, tolerance: float) -> Va
     return b.less(b.abs(x - y), tolerance)
 
 
-@tf.op("Select")
-def select(b: Builder, condition: Value, x: Value, y: Value) -> Value:
-    """A vector of conditions chooses whole rows."""
-    if condition.rank == 1:
-        condition = b.along(condition, 0, (y if x.type.shape is None else x).rank)
-    return b.where(condition, x, y)
-
-
-def _bits(x: Value) -> int:
-    return 8 * numpy_dtype(x.dtype).itemsize
-
-
 @tf.op("LeftShift", "RightShift")
 def shift(b: Builder, x: Value, amount: Value, *, op_name: str) -> Value:
-    amount = b.minimum(b.maximum(amount, 0), _bits(x) - 1)
-    return b.shift_left(x, amount) if op_name == "LeftShift" else b.shift_right(x, amount)
-
-
-@tf.op("Invert")
-def invert(b: Builder, x: Value) -> Value:
-    return b.bitwise_xor(x, ~numpy_dtype(x.dtype).type(0))
+    return (b.shift_left if op_name == "LeftShift" else b.shift_right)(x, shift_amount(b, amount))
 
 
 @tf.op("PopulationCount")
 def population_count(b: Builder, x: Value) -> Value:
-    positions = b.const(range(_bits(x)), x.dtype)
+    positions = b.const(range(bit_width(x)), x.dtype)
     bits = b.bitwise_and(b.shift_right(b.unsqueeze(x, [-1]), positions), 1)
     return b.cast(b.reduce_sum(b.cast(bits, "int32"), [-1]), "uint8")
 
 
-def cast(b: Builder, x: Value, dtype: str, truncates: bool) -> Value:
-    if truncates and {x.dtype, dtype} <= FLOATS and dtype not in (x.dtype, "float64"):
-        raise Unsupported("a cast that truncates the mantissa is not supported")
-    return b.cast(x, dtype)
-
-
-@tf.op("ToBool")
-def to_bool(b: Builder, x: Value) -> Value:
-    return b.cast(x, "bool") if x.rank == 0 else b.greater(b.product(b.dims(x)), 0)
-
-
 @tf.op("Bitcast")
-def bitcast(b: Builder, x: Value, *, output_types: tuple[TensorType, ...]) -> Value:
+def bitcast(b: Builder, x: Value, *, output_types: Types) -> Value:
     return b.bitcast(x, str(output_types[0].dtype))
-
-
-@tf.op("Relu6")
-def relu6(b: Builder, x: Value) -> Value:
-    return b.clip(x, 0, 6)
-
-
-@tf.op("LeakyRelu")
-def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
-    return b.leaky_relu(x, alpha)
-
-
-@tf.op("Elu")
-def elu(b: Builder, x: Value) -> Value:
-    return b.elu(x)
-
-
-@tf.op("Selu")
-def selu(b: Builder, x: Value) -> Value:
-    return b.elu(x, alpha=SELU_ALPHA) * SELU_SCALE
-
-
-@tf.op("Softsign")
-def softsign(b: Builder, x: Value) -> Value:
-    return x / (b.abs(x) + 1)
 
 
 @tf.op("NextAfter")
 def next_after(b: Builder, x: Value, towards: Value) -> Value:
-    integers = f"int{_bits(x)}"
+    integers = f"int{bit_width(x)}"
     is_outwards = b.equal(b.greater(towards, x), b.greater(x, 0))
     step = b.cast(b.where(is_outwards, 1, -1), integers)
     from_zero = b.bitcast(b.sign(towards) * 0, integers) + 1

@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.resize import coordinates_of
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.convolution import conv, depthwise_conv
 from moco_nb.dialects.tf.lower.normalization import fused_batch_norm
-from moco_nb.dialects.tf.lower.shapes import mirror_pad
-from moco_nb.dialects.tf.lower.windows import is_channels_last
+from moco_nb.dialects.tf.lower.operands import geometry_of
+from moco_nb.dialects.tf.lower.slicing import mirror_pad
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
+from moco_nb.ir.lowering import Lowering, forwards
 
+_ARGUMENT_COUNTS = {"BiasAdd": 1, "Add": 1, "Prelu": 1, "FusedBatchNorm": 4}
 _ACTIVATIONS: dict[str, Callable[[Builder, Value], Value]] = {
     "Identity": lambda b, x: x,
     "Relu": lambda b, x: b.relu(x),
@@ -30,14 +33,16 @@ def _finish(
     b: Builder,
     y: Value,
     arguments: Sequence[Value],
+    axis: int,
     *,
     fused_ops: Sequence[str],
-    epsilon: float,
+    epsilon: float = 1e-4,
     leakyrelu_alpha: float = 0.2,
-    data_format: str = "NHWC",
-    **_: Any,
 ) -> Value:
-    axis, pending = -1 if is_channels_last(data_format) else 1, list(arguments)
+    """Applies the fused ops, each of which takes its further operands from `arguments`."""
+    if (wanted := sum(_ARGUMENT_COUNTS.get(name, 0) for name in fused_ops)) != len(arguments):
+        raise Unsupported(f"{list(fused_ops)} takes {wanted} more inputs, not {len(arguments)}")
+    pending = list(arguments)
     for name in fused_ops:
         if name == "BiasAdd":
             y = y + b.along(pending.pop(0), axis, y.rank)
@@ -58,27 +63,33 @@ def _finish(
 
 
 @tf.op("_FusedConv2D", "_FusedConv3D", "_FusedDepthwiseConv2dNative")
-def fused_conv(b: Builder, x: Value, weights: Value, *arguments: Value, **attrs: Any) -> Value:
-    if attrs.get("filter_format", "HWIO") != "HWIO":
-        raise Unsupported(f"the filter layout {attrs['filter_format']} is not supported")
-    convolve = depthwise_conv if "Depthwise" in attrs["op_name"] else conv
-    return _finish(b, convolve(b, x, weights, **attrs), arguments, **attrs)
+@forwards(geometry_of, _finish)
+def fused_conv(
+    b: Builder, x: Value, weights: Value, *rest: Value, op_name: str, **attrs: Any
+) -> Any:
+    window, fusion = (Lowering(reader).arguments(attrs) for reader in (geometry_of, _finish))
+    y = (depthwise_conv if "Depthwise" in op_name else conv)(b, x, weights, **window)
+    return _finish(b, y, rest, -1 if geometry_of(**window).channels_last else 1, **fusion)
 
 
 @tf.op("_FusedMatMul")
-def fused_matmul(b: Builder, x: Value, y: Value, *arguments: Value, **attrs: Any) -> Value:
-    product = b.matmul(x, y, attrs["transpose_a"], attrs["transpose_b"])
-    return _finish(b, product, arguments, **attrs)
+@forwards(_finish)
+def fused_matmul(
+    b: Builder, x: Value, y: Value, *rest: Value, transpose_a: bool, transpose_b: bool, **attrs: Any
+) -> Value:
+    return _finish(b, b.matmul(x, y, transpose_a, transpose_b), rest, -1, **attrs)
 
 
 @tf.op("_FusedBatchNormEx")
+@forwards(fused_batch_norm)
 def fused_batch_norm_ex(b: Builder, *inputs: Value, activation_mode: str, **attrs: Any) -> Any:
     y, *statistics = fused_batch_norm(b, *inputs[:5], **attrs)
     steps = ["Add"] * len(inputs[5:]) + [activation_mode]
-    return [_finish(b, y, inputs[5:], fused_ops=steps, **attrs), *statistics]
+    return [_finish(b, y, inputs[5:], -1, fused_ops=steps), *statistics]
 
 
 @tf.op("FusedPadConv2D")
+@forwards(geometry_of)
 def pad_conv(
     b: Builder, x: Value, pads: Value, weights: Value, *, mode: str, **attrs: Any
 ) -> Value:
@@ -86,8 +97,9 @@ def pad_conv(
 
 
 @tf.op("FusedResizeAndPadConv2D")
+@forwards(pad_conv)
 def resize_pad_conv(
     b: Builder, x: Value, size: Value, *rest: Value, resize_align_corners: bool, **attrs: Any
 ) -> Value:
-    x = b.resize(x, size, "linear", "align_corners" if resize_align_corners else "asymmetric")
+    x = b.resize(x, size, "linear", coordinates_of(resize_align_corners, False))
     return pad_conv(b, x, *rest, **attrs)

@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.indexing import scatter_add, true_positions
 from moco_nb.canonical.lowerings.operands import Ints, flat
-from moco_nb.canonical.lowerings.sequences import true_positions
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.convolution import conv, transposed_conv
-from moco_nb.dialects.tf.lower.elementwise import SELU_ALPHA, SELU_SCALE
-from moco_nb.dialects.tf.lower.pooling import max_pool_with_argmax
-from moco_nb.dialects.tf.lower.windows import Geometry, is_channels_last, spatial_steps
+from moco_nb.dialects.tf.lower.activations import SELU_ALPHA, SELU_SCALE
+from moco_nb.dialects.tf.lower.convolution import conv, conv_gradient
+from moco_nb.dialects.tf.lower.movement import at_one_rank
+from moco_nb.dialects.tf.lower.operands import geometry_of, is_channels_last, spatial_steps
+from moco_nb.dialects.tf.lower.pooling import max_pool, max_pool_with_argmax
 from moco_nb.ir import Value
+from moco_nb.ir.lowering import forwards
 
 Slope = Callable[[Builder, Value], Value]
 
@@ -59,8 +61,7 @@ def bias_add_grad(b: Builder, gradient: Value, *, data_format: str) -> Value:
 @tf.op("BroadcastGradientArgs")
 def broadcast_gradient_args(b: Builder, *shapes: Value) -> list[Value]:
     """For each shape, the axes on which it has size one; none at all if the shapes are equal."""
-    rank = max(shape.static_dim(0) for shape in shapes)
-    padded = [b.pad(shape, [(rank - shape.static_dim(0), 0)], 1) for shape in shapes]
+    padded = at_one_rank(b, shapes)
     differ = b.reduce_any(b.not_equal(*padded))
     masks = (b.logical_and(differ, b.equal(shape, 1)) for shape in padded)
     return [b.cast(true_positions(b, mask), shapes[0].dtype) for mask in masks]
@@ -74,30 +75,32 @@ def unpool(
     if not include_batch_in_index:
         batch, *image = b.dims(x)
         places = places + b.along(b.range(0, batch) * b.product(image), 0, 4)
-    zeros = b.fill([b.product(b.dims(x))], 0, x.dtype)
-    totals = b.scatter_nd(zeros, b.reshape(places, [-1, 1]), flat(b, gradient), "add")
+    totals = scatter_add(b, b.reshape(places, [-1, 1]), flat(b, gradient), [b.product(b.dims(x))])
     return b.reshape(totals, b.shape(x))
 
 
 @tf.op("MaxPoolGrad")
+@forwards(max_pool)
 def max_pool_grad(b: Builder, x: Value, _: Value, gradient: Value, **attrs: Any) -> Value:
     places = max_pool_with_argmax(b, x, Targmax="int32", include_batch_in_index=True, **attrs)[1]
     return unpool(b, x, gradient, places, include_batch_in_index=True)
 
 
 @tf.op("MaxPoolGradV2")
+@forwards(geometry_of)
 def max_pool_grad_v2(b: Builder, *operands: Value, **attrs: Any) -> Value:
     *tensors, ksize, strides = operands
     return max_pool_grad(b, *tensors, ksize=tuple(ksize.ints), strides=strides.ints, **attrs)
 
 
 @tf.op("AvgPoolGrad", "AvgPool3DGrad")
+@forwards(geometry_of)
 def avg_pool_grad(b: Builder, shape: Value, gradient: Value, *, ksize: Ints, **attrs: Any) -> Value:
-    geometry, dtype = Geometry.of(**attrs), gradient.dtype
+    geometry, dtype = geometry_of(**attrs), gradient.dtype
     kernel, sizes = spatial_steps(ksize, geometry.channels_last), b.elements(shape)
     channel_axis = -1 if geometry.channels_last else 1
     sizes[0] = sizes[channel_axis] = 1
     counts = conv(b, b.fill(sizes, 1, dtype), b.fill([*kernel, 1, 1], 1, dtype), **attrs)
     channels = gradient.static_dim(channel_axis)
     ones = b.fill([*kernel, 1, channels], 1, dtype)
-    return transposed_conv(b, gradient / counts, ones, shape, channels, geometry)
+    return conv_gradient(b, gradient / counts, ones, shape, channels, geometry)

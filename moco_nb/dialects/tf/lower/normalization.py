@@ -1,16 +1,15 @@
-"""Softmax, the losses that use it, and batch normalisation."""
+"""Softmax, the losses that use it, and the normalising layers."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.windows import is_channels_last
+from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import Value
 
 _FARTHEST_MEAN = 2**9
-"""In standard deviations."""
+"""How many standard deviations from zero a mean may be and still be folded into the offset."""
 
 
 @tf.op("Softmax")
@@ -59,7 +58,6 @@ def fused_batch_norm(
     data_format: str,
     is_training: bool,
     exponential_avg_factor: float = 1.0,
-    **_: Any,
 ) -> list[Value]:
     """Gives y, the running mean and variance, and the mean and variance that were used."""
     axis = x.rank - 1 if is_channels_last(data_format) else 1
@@ -98,3 +96,10 @@ def global_batch_norm(
 ) -> Value:
     scale = scale if scale_after_normalization else b.const(1, x.dtype)
     return b.batch_norm(x, scale, offset, mean, variance, variance_epsilon)
+
+
+@tf.op("LRN")
+def local_response_norm(
+    b: Builder, x: Value, *, depth_radius: int, bias: float, alpha: float, beta: float
+) -> Value:
+    return b.cast(b.local_response_norm(widened(b, x), depth_radius, bias, alpha, beta), x.dtype)

@@ -6,7 +6,8 @@ import numpy as np
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.indexing import Combine
-from moco_nb.canonical.lowerings.operands import counting, flat, merge_leading, widened
+from moco_nb.canonical.lowerings.elementwise import divide
+from moco_nb.canonical.lowerings.operands import arange, flat, merge_leading, widened
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import FLOATS, value_range
@@ -56,8 +57,7 @@ def _sorted_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size
         y = b.where(b.equal(sizes, 0), 0, y)
     elif kind in ("Mean", "SqrtN"):
         sizes = b.maximum(sizes, 1)
-        divide = b.div if y.dtype in FLOATS else b.trunc_div
-        y = divide(y, b.sqrt(sizes) if kind == "SqrtN" else sizes)
+        y = divide(b, y, b.sqrt(sizes) if kind == "SqrtN" else sizes)
     return b.cast(y, x.dtype)
 
 
@@ -88,7 +88,7 @@ def bincount(
         given = b.pad(given, [(0, b.product(b.dims(x)) - b.dim(given, 0))], 1)
     shape = [b.dim(x, 0), bins] if op_name == "DenseBincount" and x.rank == 2 else [bins]
     if len(shape) == 2:
-        offsets = b.unsqueeze(counting(b, shape[0]) * bins, [1])
+        offsets = b.unsqueeze(arange(b, shape[0]) * bins, [1])
         x = b.where(b.less(x, bins), x + offsets, -1)
     totals = b.reshape(combine_segments(b, "Sum", given, flat(b, x), b.product(shape)), shape)
     return b.minimum(totals, 1) if binary_output else totals

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.fourier import Pair, dft, fitted, inverse_real_dft
-from moco_nb.canonical.lowerings.operands import counting
+from moco_nb.canonical.lowerings.fourier import Pair, dft, inverse_real_dft
+from moco_nb.canonical.lowerings.operands import arange, cut_or_padded
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.complex import joined, parts, squared_magnitude
@@ -33,7 +33,7 @@ def fft(b: Builder, z: Value, *, op_name: str) -> Value:
 def real_fft(b: Builder, x: Value, lengths: Value) -> Value:
     sizes = b.elements(lengths)
     for axis, size in enumerate(sizes, -len(sizes)):
-        x = fitted(b, x, size, axis)
+        x = cut_or_padded(b, x, size, axis)
     return joined(b, *_along(b, dft(b, x, None, one_sided=True), range(-len(sizes), -1), False))
 
 
@@ -43,7 +43,7 @@ def inverse_real_fft(b: Builder, z: Value, lengths: Value) -> Value:
     real, imag = parts(b, z)
     axes = range(-1 - len(outer), -1)
     for axis, size in zip(axes, outer):
-        real, imag = fitted(b, real, size, axis), fitted(b, imag, size, axis)
+        real, imag = cut_or_padded(b, real, size, axis), cut_or_padded(b, imag, size, axis)
     return inverse_real_dft(b, *_along(b, (real, imag), axes, True), length)
 
 
@@ -54,9 +54,9 @@ def audio_spectrogram(
     """From [samples, channels] to [channels, frames, bins], under a periodic Hann window."""
     require(1 < window_size <= 2**20 and stride > 0, "its window or its stride is out of range")
     count = b.maximum(b.floor_div(b.dim(audio, 0) + (stride - window_size), stride), 0)
-    places = b.unsqueeze(counting(b, count) * stride, [1]) + counting(b, window_size)
+    places = b.unsqueeze(arange(b, count) * stride, [1]) + arange(b, window_size)
     frames = b.gather(b.transpose(audio, (1, 0)), places, 1) * np.hanning(window_size + 1)[:-1]
-    padded = fitted(b, frames, 1 << (window_size - 1).bit_length())
+    padded = cut_or_padded(b, frames, 1 << (window_size - 1).bit_length())
     power = squared_magnitude(b, dft(b, padded, None, one_sided=True))
     return power if magnitude_squared else b.sqrt(power)
 
@@ -78,13 +78,13 @@ def mfcc(
     dtype = "float64" if sample_rate.const else "float32"
     low, high = np.log1p(np.array([lower_frequency_limit, upper_frequency_limit]) / 700)
     bin_width = b.cast(sample_rate, dtype) / (2 * (bins - 1))
-    numbers = b.unsqueeze(counting(b, bins, dtype), [1])
+    numbers = b.unsqueeze(arange(b, bins, dtype), [1])
     position = (b.log1p(numbers * (bin_width / 700)) - low) * ((channels + 1) / (high - low))
     filters = b.relu(1 - b.abs(position - np.arange(1, channels + 1)))
     first = b.floor(lower_frequency_limit / bin_width + 1.5)
     filters = b.cast(b.where(b.less(numbers, first), 0, filters), "float32")
     energies = b.log(b.maximum(b.matmul(b.sqrt(power), filters), _SMALLEST_ENERGY))
-    angles = (
-        np.outer(np.arange(channels) + 0.5, np.arange(dct_coefficient_count)) * np.pi / channels
+    turns = np.outer(np.arange(channels) + 0.5, np.arange(dct_coefficient_count))
+    return b.matmul(
+        energies, b.const(np.sqrt(2 / channels) * np.cos(turns * np.pi / channels), "float32")
     )
-    return b.matmul(energies, b.const(np.sqrt(2 / channels) * np.cos(angles), "float32"))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.lowerings.operands import counting, flat
-from moco_nb.canonical.lowerings.sequences import true_positions
+from moco_nb.canonical.lowerings.indexing import scatter_add, true_positions
+from moco_nb.canonical.lowerings.operands import arange, flat
 from moco_nb.canonical.registry import normal_axes
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.indexing import unravel_index
@@ -63,12 +63,12 @@ def sparse_fill_empty_rows(
     added = b.pad(b.unsqueeze(missing, [1]), [(0, 0), (0, indices.static_dim(1) - 1)])
     keys = -b.concat([rows, missing], 0)
     order = b.top_k(keys, b.dim(keys, 0))[1]
-    places = b.scatter_nd(order, b.unsqueeze(order, [1]), counting(b, b.dim(order, 0)))
+    places = b.scatter_nd(order, b.unsqueeze(order, [1]), arange(b, b.dim(order, 0)))
     return [
         b.gather(b.concat([indices, b.cast(added, "int64")], 0), order),
         b.gather(b.concat([values, b.fill(b.shape(missing), default)], 0), order),
         is_empty,
-        b.cast(b.gather(places, counting(b, b.dim(rows, 0))), "int64"),
+        b.cast(b.gather(places, arange(b, b.dim(rows, 0))), "int64"),
     ]
 
 
@@ -94,8 +94,7 @@ def sparse_reduce_sum(
     rank = shape.static_dim(0)
     reduced = normal_axes(axes.ints, rank)
     sizes = [1 if axis in reduced else size for axis, size in enumerate(b.elements(shape))]
-    places = b.mul(indices, [axis not in reduced for axis in range(rank)])
-    totals = b.scatter_nd(b.fill(sizes, 0, values.dtype), places, values, "add")
+    totals = scatter_add(b, indices * [axis not in reduced for axis in range(rank)], values, sizes)
     return totals if keep_dims else b.squeeze(totals, reduced)
 
 
@@ -114,7 +113,7 @@ def ragged_range(b: Builder, *operands: Value, Tsplits: str) -> list[Value]:
     sizes = b.maximum(b.cast(sizes, "int32"), 0)
     splits, total = b.pad(b.cumsum(sizes, 0), [(1, 0)]), b.size(b.reduce_sum(sizes))
     rows = _rows_of(b, splits, total)
-    steps = b.cast(counting(b, total) - b.gather(splits, rows), span.dtype)
+    steps = b.cast(arange(b, total) - b.gather(splits, rows), span.dtype)
     starts, deltas = (b.gather(b.broadcast_to(x, b.shape(sizes)), rows) for x in (starts, deltas))
     return [b.cast(splits, Tsplits), starts + steps * deltas]
 
@@ -159,8 +158,8 @@ def ragged_to_tensor(
         for n, found in zip(wanted, (rows, longest))
     )
     starts, stops = (
-        b.unsqueeze(b.gather(splits, b.minimum(counting(b, height) + i, rows)), [1]) for i in (0, 1)
+        b.unsqueeze(b.gather(splits, b.minimum(arange(b, height) + i, rows)), [1]) for i in (0, 1)
     )
-    places = starts + counting(b, width)
+    places = starts + arange(b, width)
     padded = b.concat([values, b.broadcast_to(default, [1, *inner])], 0)
     return b.gather(padded, b.where(b.less(places, stops), places, length))

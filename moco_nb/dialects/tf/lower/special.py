@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -20,13 +20,6 @@ _ASYMPTOTIC_FROM = 8
 _MOST_TERMS = 2000
 _TERMS_AT_FULL_PRECISION = 100
 _TINY = 1e-30
-
-
-def _in_full_precision(function: Callable[..., Value], *names: str) -> None:
-    def lowering(b: Builder, *operands: Value) -> Value:
-        return b.cast(function(b, *[widened(b, x) for x in operands]), operands[0].dtype)
-
-    tf.op(*names)(lowering)
 
 
 def _is_pole(b: Builder, x: Value) -> Value:
@@ -45,6 +38,7 @@ def _raised(b: Builder, x: Value) -> tuple[Value, Value, list[Value]]:
 
 
 def _log_gamma_of_positive(b: Builder, x: Value) -> Value:
+    """Stirling's series, after the recurrence has raised a small argument."""
     is_small, z, steps = _raised(b, x)
     terms = [n / (2 * k * (2 * k - 1)) for k, n in enumerate(_BERNOULLI, 1)]
     series = polynomial(b, 1 / b.square(z), terms[::-1]) / z
@@ -80,27 +74,30 @@ def digamma(b: Builder, x: Value) -> Value:
 def _until_settled(
     b: Builder, step: Callable[..., Sequence[Value]], state: Sequence[Value]
 ) -> Sequence[Value]:
-    """`step(builder, n, *state)`, for n from 1, gives which elements still move and a new state."""
+    """Iterates until every element has converged.
+
+    `step(builder, n, *state)`, for n from 1, gives which elements still move, and the next state.
+    """
 
     def advance(b: Builder, n: Value, _: Value, *old: Value) -> list[Value]:
         is_moving, *new = step(b, n, *old)
         return [n + 1, b.reduce_any(is_moving), *new]
 
-    start = [b.const(1, state[0].dtype), b.const(True), *state]
-    last = b.while_loop(
-        lambda b, n, go, *_: b.logical_and(go, b.less(n, _MOST_TERMS)), advance, start
-    )
+    def goes_on(b: Builder, n: Value, is_moving: Value, *_: Value) -> Value:
+        return b.logical_and(is_moving, b.less(n, _MOST_TERMS))
+
+    last = b.while_loop(goes_on, advance, [b.const(1, state[0].dtype), b.const(True), *state])
     return [b.reshape(new, b.shape(old)) for new, old in zip(last[2:], state)]
 
 
-def _spread(b: Builder, *operands: Value) -> list[Value]:
+def _broadcast(b: Builder, *operands: Value) -> list[Value]:
     shape = b.shape(reduce(b.add, operands))
     return [b.broadcast_to(x, shape) for x in operands]
 
 
 def zeta(b: Builder, s: Value, q: Value) -> Value:
     """The first terms, then the Euler-Maclaurin formula for the rest."""
-    s, q = _spread(b, s, q)
+    s, q = _broadcast(b, s, q)
 
     def add_term(b: Builder, _: Value, w: Value, total: Value) -> list[Value]:
         total, w = total + b.pow(w, -s), w + 1
@@ -152,7 +149,7 @@ def _continued_fraction(
 
 def _incomplete_gamma(b: Builder, a: Value, x: Value, upper: bool) -> Value:
     """The series gives the lower part where x is small; the fraction gives the upper elsewhere."""
-    a, x = _spread(b, a, x)
+    a, x = _broadcast(b, a, x)
     is_far = b.greater(x, a + 1)
     near, far = b.where(is_far, 0, x), b.where(is_far, x, a * 2 + 20)
 
@@ -171,7 +168,7 @@ def _incomplete_gamma(b: Builder, a: Value, x: Value, upper: bool) -> Value:
 
 
 def incomplete_beta(b: Builder, p: Value, q: Value, x: Value) -> Value:
-    p, q, x = _spread(b, p, q, x)
+    p, q, x = _broadcast(b, p, q, x)
     is_valid = [b.greater(p, 0), b.greater(q, 0), b.greater_equal(x, 0), b.less_equal(x, 1)]
     total = p + q
     log_p, log_q, log_total = (_log_gamma_of_positive(b, n) for n in (p, q, total))
@@ -238,12 +235,19 @@ def bessel_i(b: Builder, x: Value, *, op_name: str) -> Value:
     return b.cast(y if op_name.endswith("e") else y * b.exp(b.abs(wide)), x.dtype)
 
 
-_in_full_precision(_log_gamma, "Lgamma")
-_in_full_precision(digamma, "Digamma")
-_in_full_precision(zeta, "Zeta")
-_in_full_precision(polygamma, "Polygamma")
-_in_full_precision(lambda b, a, x: _incomplete_gamma(b, a, x, upper=False), "Igamma")
-_in_full_precision(lambda b, a, x: _incomplete_gamma(b, a, x, upper=True), "Igammac")
-_in_full_precision(incomplete_beta, "Betainc")
-_in_full_precision(inverse_erf, "Erfinv")
-_in_full_precision(normal_quantile, "Ndtri")
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "Betainc": incomplete_beta,
+    "Digamma": digamma,
+    "Erfinv": inverse_erf,
+    "Igamma": partial(_incomplete_gamma, upper=False),
+    "Igammac": partial(_incomplete_gamma, upper=True),
+    "Lgamma": _log_gamma,
+    "Ndtri": normal_quantile,
+    "Polygamma": polygamma,
+    "Zeta": zeta,
+}
+
+
+@tf.op(*_FUNCTIONS)
+def special_function(b: Builder, *operands: Value, op_name: str) -> Value:
+    return b.cast(_FUNCTIONS[op_name](b, *[widened(b, x) for x in operands]), operands[0].dtype)

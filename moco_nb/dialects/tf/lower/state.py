@@ -1,33 +1,21 @@
-"""Variables. The importer puts a variable's current value in place of its handle or reference,
-and takes the output of an op that updates it as the next value.
+"""Variables, and the types that TensorFlow passes in place of their contents.
+
+The importer puts a variable's current value in place of its handle or reference, and takes the
+output of an op that updates it as the next value. So most ops on variables are lowered with the
+plain ops that do the same, in `movement`, `indexing` and `slicing`.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 from moco_nb.canonical import Builder
-from moco_nb.canonical.indexing import Combine
+from moco_nb.canonical.lowerings.indexing import gather
 from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
+from moco_nb.formats.tensorflow.signatures import signature_of
+from moco_nb.ir import Graph, TensorType, Value
 
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
-_COMBINES: dict[str, Combine] = {
-    "Update": "replace",
-    "Add": "add",
-    "Sub": "add",
-    "Mul": "mul",
-    "Max": "max",
-    "Min": "min",
-}
-_SCATTERS = {
-    f"{kind}Scatter{nd}{how}": how
-    for kind in ("", "Resource")
-    for nd in ("", "Nd")
-    for how in _COMBINES
-    if (nd, how) != ("Nd", "Mul")
-}
 
 
 @tf.op(*VARIABLES)
@@ -38,25 +26,10 @@ def variable(b: Builder) -> Value:
     )
 
 
-@tf.op("ReadVariableOp")
-def read(b: Builder, x: Value) -> Value:
-    return x
-
-
-@tf.op("VariableShape")
-def shape(b: Builder, x: Value, *, out_type: str) -> Value:
-    return b.shape(x, out_type)
-
-
 @tf.op("ResourceGather")
-def gather(b: Builder, x: Value, indices: Value, *, batch_dims: int) -> Value:
-    batch_dims += indices.rank if batch_dims < 0 else 0
-    return b.gather(x, indices, batch_dims, batch_dims)
-
-
-@tf.op("ResourceGatherNd")
-def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
-    return b.gather_nd(x, indices)
+def resource_gather(b: Builder, x: Value, indices: Value, *, batch_dims: int) -> Value:
+    axis = batch_dims + indices.rank if batch_dims < 0 else batch_dims
+    return gather(b, x, indices, axis=axis, batch_dims=axis)
 
 
 @tf.op("Assign", "AssignVariableOp")
@@ -74,15 +47,30 @@ def assign_sub(b: Builder, x: Value, change: Value) -> Value:
     return x - change
 
 
-@tf.op(*_SCATTERS)
-def scatter(b: Builder, x: Value, indices: Value, updates: Value, *, op_name: str) -> Value:
-    if "Nd" not in op_name:
-        updates = b.broadcast_to(updates, [*b.dims(indices), *b.dims(x)[1:]])
-        indices = b.unsqueeze(indices, [-1])
-    how = _SCATTERS[op_name]
-    return b.scatter_nd(x, indices, -updates if how == "Sub" else updates, _COMBINES[how])
+def is_handle(dtype: str | None, argument: str) -> bool:
+    """Whether an op's output stands for a variable, a list or a TensorArray.
+
+    Such a value is inferred as the tensor that it holds, so its declared type must be left out.
+    """
+    return dtype in ("resource", "variant") or argument in ("flow", "flow_out")
 
 
-@tf.op("StridedSliceAssign", "ResourceStridedSliceAssign")
-def assign_slice(b: Builder, *inputs: Value, **attrs: Any) -> Value:
-    return b.emit(tf["TensorStridedSliceUpdate"], inputs, attrs)[0]
+def handle_types(graph: Graph) -> dict[Value, TensorType]:
+    """TensorFlow's own type for each value that is inferred as its content, for tables to show."""
+    own: dict[Value, TensorType] = {}
+    for node in graph.walk():
+        signature = signature_of(node.op.name)
+        outputs = signature.outputs if signature else ()
+        declared = [(dtype, y.name) for y in outputs for dtype in y.dtypes(node.attrs)]
+        for value, (dtype, name) in zip(node.outputs, declared):
+            if is_handle(dtype, name):
+                own[value] = TensorType.of(dtype, (2,) if name == "handle" else ())
+        passed = forwarded(node)
+        if node.op.name in LOOPS:
+            for values in (node.outputs, *(region.inputs for region in node.regions)):
+                passed += zip(values, node.inputs)
+        own |= {value: own[source] for value, source in passed if source in own}
+    return own
+
+
+tf.framework_types = handle_types

@@ -1,12 +1,20 @@
-"""Importing this registers the lowering of each TFL op to Canonical."""
+"""What each TFLite op means in Canonical. Importing this package registers the lowerings."""
 
-from moco_nb.dialects.tfl.lower import (
-    arithmetic,
+from moco_nb.dialects.tfl.lower import (  # noqa: F401
+    activations,
+    boxes,
     control,
-    layers,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
     movement,
+    normalization,
+    pooling,
+    quantization,
     recurrent,
+    reductions,
+    resize,
+    slicing,
     tensorflow,
 )
-
-__all__ = ["arithmetic", "control", "layers", "movement", "recurrent", "tensorflow"]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.control import replaced, while_regions
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_schema import schema
@@ -22,22 +23,9 @@ def if_(b: Builder, test: Value, *arguments: Value, regions: Sequence[Graph]) ->
 
 @tfl.op("WHILE")
 def while_(b: Builder, *state: Value, regions: Sequence[Graph]) -> Sequence[Value]:
-    """State that the body passes on untouched is left outside the loop, so constants stay so."""
-    condition, body = regions
-    pairs = enumerate(zip(body.inputs, body.outputs, strict=True))
+    pairs = enumerate(zip(regions[1].inputs, regions[1].outputs, strict=True))
     changing = [i for i, (before, after) in pairs if before is not after] or range(len(state))
-
-    def whole(part: Sequence[Value]) -> list[Value]:
-        new = dict(zip(changing, part))
-        return [new.get(i, value) for i, value in enumerate(state)]
-
-    def step(b: Builder, *part: Value) -> list[Value]:
-        results = b.inline(body, whole(part))
-        return [results[i] for i in changing]
-
-    start = [state[i] for i in changing]
-    last = b.while_loop(lambda b, *part: b.inline(condition, whole(part))[0], step, start, body)
-    return whole(last)
+    return replaced(state, changing, while_regions(b, regions, state, changing, Builder.scalar))
 
 
 @tfl.op("STABLEHLO_COMPOSITE", "CALL")
@@ -48,12 +36,10 @@ def call(b: Builder, *arguments: Value, regions: Sequence[Graph]) -> Sequence[Va
 @tfl.op("CUSTOM")
 def custom(b: Builder, *inputs: Value | None, custom_code: str = "", **attrs: Any) -> Any:
     """A custom op is opaque, unless a lowering is registered under its own name."""
-    if (
-        custom_code in schema("tflite").enums["BuiltinOperator"]
-        or (lowering := tfl[custom_code].lowering) is None
-    ):
+    if custom_code in schema("tflite").enums["BuiltinOperator"] or not tfl[custom_code].lowering:
         raise Unsupported(f"there is no lowering for the custom op {custom_code!r}")
-    return lowering.function(b, *inputs, **lowering.arguments(attrs))
+    context = {key: attrs.pop(key) for key in ("op_name", "regions", "output_types")}
+    return tfl[custom_code].lower(b, inputs, attrs, **context)
 
 
 @tfl.op("READ_VARIABLE")

@@ -1,4 +1,4 @@
-"""Ops that rearrange, select or make up elements."""
+"""Ops that describe, make or rearrange tensors."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.registry import require
+from moco_nb.canonical.lowerings.operands import Types, squeeze, unsqueeze
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import is_quantized, moves, on_reals
-from moco_nb.errors import Unsupported
-from moco_nb.ir import TensorType, Value
+from moco_nb.dialects.tfl.lower.slicing import pad
+from moco_nb.ir import Value
+from moco_nb.ir.lowering import forwards
+
+moves("EXPAND_DIMS")(unsqueeze)
 
 
 @moves("RESHAPE")
@@ -24,13 +27,8 @@ def reshape(
 
 
 @moves("SQUEEZE")
-def squeeze(b: Builder, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
-    return b.squeeze(x, squeeze_dims or [i for i, n in enumerate(x.static_shape) if n == 1])
-
-
-@moves("EXPAND_DIMS")
-def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
-    return b.unsqueeze(x, [axis.item])
+def squeeze_(b: Builder, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
+    return squeeze(b, x, tuple(squeeze_dims))
 
 
 @moves("TRANSPOSE")
@@ -69,12 +67,18 @@ def reverse(b: Builder, x: Value, axes: Value) -> Value:
     return b.reverse(x, axes.ints)
 
 
+@on_reals
+def _rescaled_concatenation(b: Builder, *parts: Value, axis: int = 0) -> Value:
+    return b.concat(parts, axis)
+
+
 @tfl.op("CONCATENATION")
+@forwards(_rescaled_concatenation)
 def concatenation(b: Builder, *parts: Value, axis: int = 0, **attrs: Any) -> Any:
     type_ = attrs["output_types"][0]
     rescales = is_quantized(type_) and {p.type.quantization for p in parts} != {type_.quantization}
     if rescales or attrs.get("fused_activation_function", "NONE") != "NONE":
-        return on_reals(lambda b, *reals: b.concat(reals, axis))(b, *parts, **attrs)
+        return _rescaled_concatenation(b, *parts, axis=axis, **attrs)
     return b.concat(parts, axis)
 
 
@@ -84,25 +88,8 @@ def pack(b: Builder, *parts: Value, axis: int = 0) -> Value:
 
 
 @moves("UNPACK")
-def unpack(b: Builder, x: Value, *, axis: int = 0, output_types: Sequence[Any]) -> Sequence[Value]:
+def unpack(b: Builder, x: Value, *, axis: int = 0, output_types: Types) -> Sequence[Value]:
     return b.unstack(x, axis, len(output_types))
-
-
-@moves("SPLIT")
-def split(b: Builder, axis: Value, x: Value, *, output_types: Sequence[Any]) -> Sequence[Value]:
-    return b.split(x, axis.item, len(output_types))
-
-
-@moves("PAD", "PADV2")
-def pad(b: Builder, x: Value, pads: Value, fill: Value | None = None) -> Value:
-    if fill is None and (quantization := x.type.quantization) and is_quantized(x.type):
-        return b.pad(x, pads, quantization.zero_point)
-    return b.pad(x, pads, fill)
-
-
-@moves("MIRROR_PAD")
-def mirror_pad(b: Builder, x: Value, pads: Value, *, mode: str = "REFLECT") -> Value:
-    return b.pad(x, pads, mode="reflect" if mode == "REFLECT" else "symmetric")
 
 
 @moves("DILATE")
@@ -140,83 +127,8 @@ def batch_to_space(b: Builder, x: Value, blocks: Value, crops: Value) -> Value:
     return b.batch_to_space(x, blocks.ints, crops)
 
 
-def _indices(b: Builder, indices: Value) -> Value:
-    return indices if indices.dtype == "int64" else b.cast(indices, "int32")
-
-
-@moves("GATHER")
-def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
-    batch_dims += indices.rank if batch_dims < 0 else 0
-    require(0 <= batch_dims <= axis % x.rank, f"it cannot have {batch_dims} batch axes")
-    return b.gather(x, _indices(b, indices), axis, batch_dims)
-
-
-@moves("GATHER_ND")
-def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
-    return b.gather_nd(x, _indices(b, indices))
-
-
-@moves("SCATTER_ND")
-def scatter_nd(b: Builder, indices: Value, updates: Value, shape: Value) -> Value:
-    dtype = "int32" if updates.dtype == "bool" else updates.dtype
-    sums = b.scatter_nd(b.fill(shape, 0, dtype), indices, b.cast(updates, dtype), "add")
-    return b.cast(sums, updates.dtype)
-
-
-@moves("DYNAMIC_UPDATE_SLICE")
-def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> Value:
-    """A block that would stick out is moved back inside."""
-    last = b.cast(b.shape(x) - b.shape(update), begin.dtype)
-    return b.update_slice(x, update, b.minimum(b.maximum(begin, 0), last))
-
-
-@moves("SELECT", "SELECT_V2")
-def select(b: Builder, condition: Value, x: Value, y: Value, *, op_name: str) -> Value:
-    if op_name == "SELECT" and condition.rank == 1:
-        condition = b.along(condition, 0, max(x.rank, 1))
-    return b.where(condition, x, y)
-
-
-@tfl.op("WHERE")
-def where(b: Builder, x: Value) -> Value:
-    return b.nonzero(x)
-
-
-@moves("ONE_HOT")
-def one_hot(
-    b: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0
-) -> Value:
-    return b.where(b.one_hot(indices, depth, axis), b.scalar(on), b.scalar(off))
-
-
-@moves("TOPK_V2")
-def top_k(b: Builder, x: Value, k: Value, *, output_types: Sequence[TensorType]) -> list[Value]:
-    values, indices = b.top_k(x, k)
-    return [values, b.cast(indices, output_types[1].dtype or "int32")]
-
-
-@tfl.op("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-def non_max_suppression(
-    b: Builder,
-    boxes: Value,
-    scores: Value,
-    most: Value,
-    iou: Value,
-    least_score: Value,
-    sigma: Value | None = None,
-) -> list[Value]:
-    """The results are filled up with zeros."""
-    if sigma and sigma.item:
-        raise Unsupported("soft suppression is not supported")
-    chosen = b.non_max_suppression(boxes, scores, most, iou, least_score)
-    count, length = b.const(b.dim(chosen, 0)), b.size(most)
-    results = [chosen, b.gather(scores, chosen)] if sigma else [chosen]
-    padded = [b.pad(result, [(0, length - count)]) for result in results]
-    return [*[b.reshape(result, [length]) for result in padded], count]
-
-
 @tfl.op("SHAPE")
-def shape(b: Builder, x: Value, *, out_type: str = "", output_types: Sequence[TensorType]) -> Value:
+def shape(b: Builder, x: Value, *, out_type: str = "", output_types: Types) -> Value:
     return b.shape(x, output_types[0].dtype or out_type or "int32")
 
 

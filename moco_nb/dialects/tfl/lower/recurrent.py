@@ -9,15 +9,18 @@ Integer kernels are computed in float, with the states rounded to their types at
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.operands import Ints, Types
+from moco_nb.canonical.recurrent import LstmCell, RnnCell
+from moco_nb.canonical.registry import require
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import activate, real_operands, stored_as
 from moco_nb.errors import Unsupported
 from moco_nb.ir import TensorType, Value
-from moco_nb.ir.op import Rule
+from moco_nb.ir.lowering import Lowering, Rule, forwards
 
 Operands = Sequence[Any]
 _LAYER_NORM_EPSILON = 1e-8
@@ -32,26 +35,39 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
     STATEFUL.extend(names)
 
     def register(function: Rule) -> Rule:
+        inner = Lowering(function)
+
+        @forwards(function)
         @wraps(function)
-        def lower(b: Builder, *inputs: Any, state_inputs: Any = (), **attrs: Any) -> Any:
-            if attrs.get("kernel_type", "FULL") != "FULL":
+        def lower(
+            b: Builder,
+            *inputs: Any,
+            op_name: str,
+            output_types: Types,
+            state_inputs: Ints = (),
+            kernel_type: str = "FULL",
+            time_major: bool = names == ("BIDIRECTIONAL_SEQUENCE_LSTM",),
+            **attrs: Any,
+        ) -> list[Value]:
+            if kernel_type != "FULL":
                 raise Unsupported("the BASIC kernel is not supported")
+            is_whole = len(inputs) > states[-1] and all(inputs[i] for i in (0, *states))
+            require(is_whole, "it lacks its input or a state")
             operands = real_operands(b, *inputs)
             operands = [x and (b.dequantize(x) if x.dtype == "int32" else x) for x in operands]
-            x, is_sequence = operands[0], "SEQUENCE" in attrs["op_name"]
-            usual = attrs["op_name"] == "BIDIRECTIONAL_SEQUENCE_LSTM"
-            time_axis = 0 if attrs.get("time_major", usual) else 1
-            batch = b.dim(x, 1 - time_axis if is_sequence else 0)
+            time_axis = 0 if time_major else 1
+            batch = b.dim(operands[0], 1 - time_axis if "SEQUENCE" in op_name else 0)
             for i in states:
                 operands[i] = _row_for_each(b, operands[i], batch)
             types = [inputs[i].type for i in states]
-            results = function(b, *operands, time_axis=time_axis, state_types=types, **attrs)
+            keywords = inner.arguments(attrs, time_axis=time_axis, state_types=types)
+            results = function(b, *operands, **keywords)
             updated = dict(zip(states, results[-len(states) :]))
-            results = [
-                *results[: -len(states)],
-                *(_shaped_like(b, updated.get(i, operands[i]), inputs[i]) for i in state_inputs),
+            results = results[: -len(states)]
+            results += [
+                _shaped_like(b, updated.get(i, operands[i]), inputs[i]) for i in state_inputs
             ]
-            return [stored_as(b, *pair) for pair in zip(results, attrs["output_types"])]
+            return [stored_as(b, *pair) for pair in zip(results, output_types)]
 
         return tfl.op(*names)(lower)
 
@@ -70,6 +86,7 @@ def _shaped_like(b: Builder, updated: Value, state: Value) -> Value:
 
 
 def _rounded(b: Builder, state: Value, type_: TensorType) -> Value:
+    """Rounds a state to the values that its integer type can hold."""
     stored = stored_as(b, state, type_)
     return state if stored is state else b.dequantize(stored)
 
@@ -89,70 +106,56 @@ def _lstm(
     weights: Operands,
     states: Operands,
     norms: Operands = (),
-    *,
-    state_types: Sequence[TensorType],
-    time_axis: int,
     reverse: bool = False,
+    *,
+    state_types: Types,
+    time_axis: int,
     fused_activation_function: str = "NONE",
     cell_clip: float = 0,
     proj_clip: float = 0,
-    **_: Any,
 ) -> list[Value]:
-    """The gates are input, forget, cell and output. An absent input gate is 1 - forget."""
-    w, r, biases, (projection, projection_bias) = (
-        weights[start:end] for start, end in ((0, 4), (4, 8), (11, 15), (15, 17))
-    )
-    peepholes = [*weights[8:10], None, weights[10]]
-    gates = [gate for gate in range(4) if w[gate]]
-    norms = norms if any(norms) else ()
+    """One direction of an LSTM, whose input gate's tensors are absent under CIFG."""
+    w, r, biases = (dict(zip("ifgo", weights[start:])) for start in (0, 4, 11))
+    gates, scales = "ifgo" if w["i"] else "fgo", dict(zip("ifgo", norms))
+    require(all(part[gate] for part in (w, r, biases) for gate in gates), "it lacks some weights")
+    packed = [b.concat([part[gate] for gate in gates], 0) for part in (w, r, biases)]
+    activation = partial(activate, activation=fused_activation_function)
+    is_tanh = fused_activation_function == "TANH"
 
-    def joined(parts: Operands) -> Value:
-        return b.concat([parts[gate] for gate in gates], 0)
+    def normalize(b: Builder, gate: str, total: Value) -> Value:
+        return b.layer_norm(total, scales[gate], biases[gate], [-1], _LAYER_NORM_EPSILON)
 
-    all_w, all_r, all_biases = map(joined, (w, r, biases))
-
-    def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-        is_diagonal = all_r.rank == 1
-        recalled = b.tile(h, [1, len(gates)]) * all_r if is_diagonal else b.dense(h, all_r)
-        sums = dict(zip(gates, b.split(projected + recalled, -1, len(gates))))
-
-        def total(gate: int, c: Value) -> Value:
-            y = sums[gate] + c * peepholes[gate] if peepholes[gate] else sums[gate]
-            return (
-                b.layer_norm(y, norms[gate], biases[gate], [-1], _LAYER_NORM_EPSILON)
-                if norms
-                else y
-            )
-
-        forget = b.sigmoid(total(1, c))
-        admit = b.sigmoid(total(0, c)) if 0 in sums else 1 - forget
-        c = forget * c + admit * activate(b, total(2, c), fused_activation_function)
-        c = _rounded(b, b.clip(c, -cell_clip, cell_clip) if cell_clip > 0 else c, state_types[1])
-        h = b.sigmoid(total(3, c)) * activate(b, c, fused_activation_function)
-        if projection:
-            h = b.dense(h, projection, projection_bias)
-            h = b.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
-        return [_rounded(b, h, state_types[0]), c]
+    def project(b: Builder, h: Value) -> Value:
+        h = b.dense(h, *weights[15:17])
+        return b.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
 
     def layer(x: Value) -> Sequence[Value]:
-        is_plain = len(gates) == 4 and fused_activation_function == "TANH" and all_r.rank == 2
-        extras = projection, *peepholes, *norms, *(type_.quantization for type_ in state_types)
-        if is_plain and not any(extras) and not _may_clip(x, states[1], cell_clip):
-            return b.lstm(x, *states, all_w, all_r, all_biases, reverse=reverse)
-        return b.recur(step, b.dense(x, all_w, None if norms else all_biases), states, reverse)
+        is_rounded = any(type_.quantization for type_ in state_types)
+        cell = LstmCell(
+            gates,
+            activations=() if is_tanh else (Builder.sigmoid, activation, activation),
+            peepholes={gate: vector for gate, vector in zip("ifo", weights[8:11]) if vector},
+            normalize=normalize if any(norms) else None,
+            cell_clip=0
+            if is_tanh and _stays_within(x, states[1], cell_clip)
+            else max(cell_clip, 0),
+            projection=project if weights[15] else None,
+            roundings=[partial(_rounded, type_=type_) for type_ in state_types if is_rounded],
+        )
+        # Layer normalisation adds the biases itself.
+        return cell.layer(b, x, states, packed[:2] if any(norms) else packed, reverse=reverse)
 
     return _over_time(b, layer, x, time_axis)
 
 
-def _may_clip(x: Value, cell: Value, limit: float) -> bool:
-    """A cell grows by less than 1 in each step."""
-    if limit <= 0:
-        return False
+def _stays_within(x: Value, cell: Value, limit: float) -> bool:
+    """Whether a cell state cannot reach the limit, as tanh lets it grow by less than 1 a step."""
     steps = x.shape[0]
-    return not (isinstance(steps, int) and steps <= limit and cell.const and not cell.array.any())
+    return bool(isinstance(steps, int) and steps <= limit and cell.const and not cell.array.any())
 
 
 @_stateful("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", states=(18, 19))
+@forwards(_lstm)
 def lstm(b: Builder, x: Value, *operands: Any, **attrs: Any) -> list[Value]:
     weights, rest = operands[:_LSTM_WEIGHTS], operands[_LSTM_WEIGHTS:]
     return _lstm(b, x, weights, rest[:2], rest[2:], **attrs)
@@ -168,7 +171,7 @@ def _with_auxiliary(
     return x, auxiliary or x
 
 
-def _widened(b: Builder, weights: Value | None, extra: Value | None) -> Any:
+def _with_extra_columns(b: Builder, weights: Value | None, extra: Value | None) -> Any:
     return b.concat([weights, extra], -1) if weights and extra else weights
 
 
@@ -178,6 +181,7 @@ def _merged(b: Builder, forward: Operands, backward: Operands, merge: bool) -> l
 
 
 @_stateful("BIDIRECTIONAL_SEQUENCE_LSTM", states=(35, 36, 37, 38))
+@forwards(_lstm)
 def bidirectional_lstm(
     b: Builder, x: Value, *operands: Any, merge_outputs: bool = False, **attrs: Any
 ) -> list[Value]:
@@ -185,7 +189,7 @@ def bidirectional_lstm(
     directions = []
     for side, sequence in enumerate(_with_auxiliary(b, x, auxiliary, extra)):
         weights = list(operands[side * _LSTM_WEIGHTS :][:_LSTM_WEIGHTS])
-        weights[:4] = map(_widened, [b] * 4, weights, extra[4 * side :])
+        weights[:4] = map(_with_extra_columns, [b] * 4, weights, extra[4 * side :])
         own_states = states[2 * side :][:2]
         directions.append(_lstm(b, sequence, weights, own_states, reverse=bool(side), **attrs))
     return _merged(b, directions[0], directions[1], merge_outputs)
@@ -194,35 +198,34 @@ def bidirectional_lstm(
 def _rnn(
     b: Builder,
     x: Value,
-    w: Value,
-    r: Value,
-    bias: Value,
+    weights: Operands,
     h: Value,
+    reverse: bool = False,
     *,
     time_axis: int,
-    reverse: bool = False,
     fused_activation_function: str = "NONE",
-    **_: Any,
 ) -> list[Value]:
-    def step(b: Builder, projected: Value, h: Value) -> list[Value]:
-        return [activate(b, projected + b.dense(h, r), fused_activation_function)]
-
-    return _over_time(b, lambda x: b.recur(step, b.dense(x, w, bias), [h], reverse), x, time_axis)
+    cell = RnnCell(partial(activate, activation=fused_activation_function))
+    return _over_time(b, lambda x: cell.layer(b, x, [h], weights, reverse=reverse), x, time_axis)
 
 
-_stateful("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", states=(4,))(_rnn)
+@_stateful("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", states=(4,))
+@forwards(_rnn)
+def rnn(b: Builder, x: Value, w: Value, r: Value, bias: Value, h: Value, **attrs: Any) -> Any:
+    return _rnn(b, x, (w, r, bias), h, **attrs)
 
 
 @_stateful("BIDIRECTIONAL_SEQUENCE_RNN", states=(4, 8))
+@forwards(_rnn)
 def bidirectional_rnn(
     b: Builder, x: Value, *operands: Any, merge_outputs: bool = False, **attrs: Any
 ) -> list[Value]:
     auxiliary, *extra = operands[8:] or [None] * 3
     directions = []
     for side, sequence in enumerate(_with_auxiliary(b, x, auxiliary, extra)):
-        w, *others = operands[4 * side :][:4]
-        w = _widened(b, w, extra[side])
-        directions.append(_rnn(b, sequence, w, *others, reverse=bool(side), **attrs))
+        w, r, bias, h = operands[4 * side :][:4]
+        weights = _with_extra_columns(b, w, extra[side]), r, bias
+        directions.append(_rnn(b, sequence, weights, h, reverse=bool(side), **attrs))
     return _merged(b, directions[0], directions[1], merge_outputs)
 
 
@@ -236,9 +239,8 @@ def svdf(
     state: Value,
     *,
     rank: int,
-    state_types: Sequence[TensorType],
+    state_types: Types,
     fused_activation_function: str = "NONE",
-    **_: Any,
 ) -> list[Value]:
     """Each filter remembers its last responses, and weighs them over time."""
     filters, memory = time_weights.static_shape

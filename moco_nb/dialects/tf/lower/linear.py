@@ -1,4 +1,7 @@
-"""Solvers and factorisations. Where a factor's sign is free, it is the one TensorFlow gives."""
+"""Matrix products, solvers and factorisations.
+
+Where a factor's sign is free, it is the one that TensorFlow gives.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings import elimination
+from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elimination import (
     diagonal,
     identity_matrix,
@@ -16,7 +20,8 @@ from moco_nb.canonical.lowerings.elimination import (
     swap_order,
     unstacked,
 )
-from moco_nb.canonical.lowerings.operands import counting, repeat
+from moco_nb.canonical.lowerings.operands import Types, arange, diagonal_offsets
+from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
@@ -27,19 +32,45 @@ _SMALLEST_DIVIDED_SVD = 16
 """From this many columns TensorFlow divides and conquers, which gives vectors of other signs."""
 
 
+tf.op("MatrixDeterminant", "BatchMatrixDeterminant")(elimination.determinant)
+
+
+@tf.op("MatMul")
+def matmul(b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
+    require(x.rank == y.rank == 2, "its operands must be matrices")
+    return b.matmul(x, y, transpose_a, transpose_b)
+
+
+@tf.op("SparseMatMul")
+def sparse_matmul(b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
+    return b.matmul(b.cast(x, "float32"), b.cast(y, "float32"), transpose_a, transpose_b)
+
+
+@tf.op("Einsum", "XlaEinsum")
+def einsum(b: Builder, *operands: Value, equation: str) -> Value:
+    return b.einsum(equation, operands)
+
+
+@tf.op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(
+    b: Builder, x: Value, y: Value, *, adj_x: bool, adj_y: bool, output_types: Types
+) -> Value:
+    dtype = output_types[0].dtype or x.dtype
+    return b.matmul(b.cast(x, dtype), b.cast(y, dtype), adj_x, adj_y)
+
+
 def _transposed(b: Builder, x: Value, wanted: bool = True) -> Value:
     return b.move_axis(x, -1, -2) if wanted else x
+
+
+def _is_upper(b: Builder, x: Value) -> Value:
+    return b.greater(diagonal_offsets(b, *b.dims(x)[-2:]), 0)
 
 
 def _identities(b: Builder, x: Value, axis: int) -> Value:
     """An identity for each of the stacked matrices, as wide as they are on this axis."""
     size = b.dim(x, axis)
     return b.broadcast_to(identity_matrix(b, size, size, x.dtype), [b.dim(x, 0), size, size])
-
-
-@tf.op("MatrixDeterminant", "BatchMatrixDeterminant")
-def determinant(b: Builder, x: Value) -> Value:
-    return elimination.determinant(b, x)
 
 
 @tf.op("LogMatrixDeterminant")
@@ -60,10 +91,8 @@ def lu(b: Builder, x: Value, *, output_idx_type: str) -> list[Value]:
 def cholesky(b: Builder, x: Value) -> Value:
     y = b.reshape(elimination.cholesky(b, stacked(b, x)), b.shape(stacked(b, x)))
     is_definite = b.reduce_all(b.greater(diagonal(b, y), 0), [1], True)
-    is_upper = b.less(b.unsqueeze(counting(b, b.dim(y, 1)), [1]), counting(b, b.dim(y, 1)))
-    return unstacked(
-        b, b.where(b.logical_or(b.unsqueeze(is_definite, [2]), is_upper), y, np.nan), x
-    )
+    is_kept = b.logical_or(b.unsqueeze(is_definite, [2]), _is_upper(b, y))
+    return unstacked(b, b.where(is_kept, y, np.nan), x)
 
 
 @tf.op("MatrixInverse", "BatchMatrixInverse")
@@ -107,8 +136,8 @@ def least_squares(b: Builder, x: Value, rhs: Value, ridge: Value, *, fast: bool)
 
 def _dense_tridiagonal(b: Builder, above: Value, middle: Value, below: Value) -> Value:
     """Each operand is [..., 1, n], with an entry for each row."""
-    places = counting(b, b.dim(middle, -1))
-    offsets, y = places - b.unsqueeze(places, [1]), b.const(0, middle.dtype)
+    size = b.dim(middle, -1)
+    offsets, y = diagonal_offsets(b, size, size), b.const(0, middle.dtype)
     for offset, entries in ((1, above), (0, middle), (-1, below)):
         y = b.where(b.equal(offsets, offset), _transposed(b, entries), y)
     return y
@@ -125,14 +154,14 @@ def tridiagonal_matmul(b: Builder, above: Value, middle: Value, below: Value, rh
 
 
 def _householder(b: Builder, x: Value, pivoting: bool) -> Sequence[Value]:
-    """Q, R and the permutation P of X P = Q R, for stacked matrices."""
+    """QR decomposition by Householder reflections: Q, R and the permutation P of X P = Q R."""
     _, height, width = b.dims(x)
-    rows = b.unsqueeze(counting(b, height), [1])
+    rows = b.unsqueeze(arange(b, height), [1])
 
     def reflect(b: Builder, k: Value, q: Value, r: Value, p: Value) -> list[Value]:
         if pivoting:
             norms = b.reduce_sum(b.square(b.where(b.less(rows, k), 0, r)), [1])
-            best = b.argmax(b.where(b.less(counting(b, width), k), -1, norms), 1)
+            best = b.argmax(b.where(b.less(arange(b, width), k), -1, norms), 1)
             r, p = (b.gather(y, swap_order(b, width, k, best), 2, 1) for y in (r, p))
         column = line(b, r, k, 2)
         head, tail = line(b, column, k, 1), b.where(b.greater(rows, k), column, 0)
@@ -147,7 +176,7 @@ def _householder(b: Builder, x: Value, pivoting: bool) -> Sequence[Value]:
     start = [_identities(b, x, 1), x, _identities(b, x, 2)]
     last = repeat(b, b.minimum(height, width), reflect, start)
     q, r, p = (b.reshape(new, b.shape(old)) for new, old in zip(last, start))
-    return q, b.where(b.greater(rows, counting(b, width)), 0, r), p
+    return q, b.where(b.greater(rows, arange(b, width)), 0, r), p
 
 
 @tf.op("Qr")
@@ -183,7 +212,7 @@ def _rotations(b: Builder, block: Value) -> Sequence[Value]:
 
 
 def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
-    """The singular values and vectors of stacked square matrices, by two-sided rotations."""
+    """The SVD of stacked square matrices, by two-sided Jacobi rotations."""
     if (size := x.static_dim(1)) > _LARGEST_JACOBI:
         raise Unsupported(f"matrices of more than {_LARGEST_JACOBI} rows and columns are too large")
     count, precision = size * (size - 1) // 2, 2 * float(np.finfo(x.dtype).eps)
@@ -201,9 +230,8 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
         def block_of(w: Value) -> Value:
             return b.matmul(b.matmul(plane, w), plane, False, True)
 
-        is_needed = b.greater(
-            b.reduce_max(block_of(b.cast(is_large(b, w), w.dtype)), [1, 2], True), 0
-        )
+        flags = block_of(b.cast(is_large(b, w), w.dtype))
+        is_needed = b.greater(b.reduce_max(flags, [1, 2], True), 0)
         left, right = (
             b.matmul(b.where(is_needed, turn - np.eye(2), 0), plane)
             for turn in _rotations(b, block_of(w))
@@ -215,15 +243,14 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
         w = _transposed(b, turned(_transposed(b, turned(w, right)), left))
         return [w, turned(u, left), turned(v, right)]
 
-    state = start = [x / scale, _identities(b, x, 1), _identities(b, x, 1)]
-    if count:
-        _, *state = b.while_loop(
-            lambda b, n, w, *_: b.logical_and(
-                b.less(n, _MOST_SWEEPS), b.reduce_any(is_large(b, w))
-            ),
-            lambda b, n, *rest: [b.add(n, 1), *repeat(b, count, rotate, rest)],
-            [b.const(0), *start],
-        )
+    def goes_on(b: Builder, sweeps: Value, w: Value, *_: Value) -> Value:
+        return b.logical_and(b.less(sweeps, _MOST_SWEEPS), b.reduce_any(is_large(b, w)))
+
+    def sweep(b: Builder, sweeps: Value, *state: Value) -> list[Value]:
+        return [sweeps + 1, *repeat(b, count, rotate, state)]
+
+    start = [x / scale, _identities(b, x, 1), _identities(b, x, 1)]
+    state = b.while_loop(goes_on, sweep, [b.const(0), *start])[1:] if count else start
     w, u, v = (b.reshape(y, b.shape(x)) for y in state)
     signed = diagonal(b, w * scale)
     values, order = b.top_k(b.abs(signed), size)
@@ -256,9 +283,8 @@ def svd(b: Builder, x: Value, *, compute_uv: bool, full_matrices: bool) -> list[
 @tf.op("SelfAdjointEigV2", "BatchSelfAdjointEigV2")
 def eigenvalues(b: Builder, x: Value, *, compute_v: bool) -> list[Value]:
     """Shifted to be positive, the eigenvalues are singular values. Reads the lower triangle."""
-    matrices, places = stacked(b, x), counting(b, x.static_dim(-1))
-    is_upper = b.less(b.unsqueeze(places, [1]), places)
-    matrices = b.where(is_upper, _transposed(b, matrices), matrices)
+    matrices = stacked(b, x)
+    matrices = b.where(_is_upper(b, x), _transposed(b, matrices), matrices)
     shift = b.reduce_max(b.reduce_sum(b.abs(matrices), [2]), [1], True)
     lift = _identities(b, matrices, 1) * b.unsqueeze(shift, [2])
     values = unstacked(b, shift - _jacobi(b, lift - matrices)[0], x)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moco_nb.canonical import END, Builder, Size
-from moco_nb.canonical.lowerings.operands import Ints, counting, flat, on_axis
-from moco_nb.canonical.lowerings.sequences import reverse_sequence
-from moco_nb.canonical.registry import normal_axis, require
+from moco_nb.canonical import END, Builder
+from moco_nb.canonical.lowerings.control import on_axis
+from moco_nb.canonical.lowerings.operands import Ints, arange, axis_flags, flat, squeeze, unsqueeze
+from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.windows import is_channels_last
-from moco_nb.errors import UnknownType
+from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import TensorType, Value
+
+tf.op("ExpandDims")(unsqueeze)
 
 
 @tf.op("Identity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst")
 @tf.op("CheckNumerics", "CheckNumericsV2", "Print", "PlaceholderWithDefault", "RefIdentity")
 @tf.op("DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity")
-@tf.op("Copy", "CopyHost", "XlaSharding", "XlaClusterOutput")
+@tf.op("Copy", "CopyHost", "XlaSharding", "XlaClusterOutput", "ReadVariableOp")
 def identity(b: Builder, x: Value, *_: Value) -> Value:
     return x
 
@@ -38,12 +39,11 @@ def ensure_shape(b: Builder, x: Value, *, shape: tuple[int | None, ...] | None) 
     if known.shape is None or known.knowledge == x.type.knowledge:
         return x
     sizes = b.shape(x)
-    return b.reshape(
-        x, [n if isinstance(n, int) else b.gather(sizes, i) for i, n in enumerate(known.shape)]
-    )
+    stated = [n if isinstance(n, int) else b.gather(sizes, i) for i, n in enumerate(known.shape)]
+    return b.reshape(x, stated)
 
 
-@tf.op("Shape", "ShapeN")
+@tf.op("Shape", "ShapeN", "VariableShape")
 def shape_of(b: Builder, *values: Value, out_type: str) -> list[Value]:
     return [b.shape(x, out_type) for x in values]
 
@@ -58,10 +58,15 @@ def rank_of(b: Builder, x: Value) -> Value:
     return b.const(b.dim(b.shape(x), 0))
 
 
+def at_one_rank(b: Builder, shapes: Sequence[Value]) -> list[Value]:
+    """Pads shape vectors with the leading ones that broadcasting would add."""
+    rank = max(shape.static_dim(0) for shape in shapes)
+    return [b.pad(shape, [(rank - shape.static_dim(0), 0)], 1) for shape in shapes]
+
+
 @tf.op("BroadcastArgs")
 def broadcast_args(b: Builder, *shapes: Value) -> Value:
-    rank = max(shape.static_dim(0) for shape in shapes)
-    first, second = (b.pad(shape, [(rank - shape.static_dim(0), 0)], 1) for shape in shapes)
+    first, second = at_one_rank(b, shapes)
     return b.where(b.equal(first, 1), second, first)
 
 
@@ -107,7 +112,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
 
 @tf.op("LinSpace")
 def lin_space(b: Builder, start: Value, stop: Value, num: Value) -> Value:
-    counts = counting(b, b.size(num), start.dtype)
+    counts = arange(b, b.size(num), start.dtype)
     last = b.cast(b.maximum(b.size(num) - 1, 1), start.dtype)
     spaced = start + counts * ((stop - start) / last)
     return b.where(b.equal(counts, last), stop, spaced)
@@ -118,21 +123,9 @@ def reshape(b: Builder, x: Value, shape: Value) -> Value:
     return b.reshape(x, b.unsqueeze(shape, [0]) if shape.type.shape == () else shape)
 
 
-@tf.op("ExpandDims")
-def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
-    if axis.const:
-        return b.unsqueeze(x, [axis.item])
-    at, positions = b.floor_mod(b.size(axis), x.rank + 1), counting(b, x.rank + 1)
-    sources = positions - b.cast(b.greater(positions, at), "int32")
-    sizes = b.gather(b.vector([*b.dims(x), 1]), sources)
-    return b.reshape(x, b.where(b.equal(positions, at), 1, sizes))
-
-
 @tf.op("Squeeze")
-def squeeze(b: Builder, x: Value, *, squeeze_dims: Ints) -> Value:
-    if not squeeze_dims and not x.is_static:
-        raise UnknownType("without axes, the result's rank depends on sizes that are open")
-    return b.squeeze(x, squeeze_dims or [axis for axis, n in enumerate(x.shape) if n == 1])
+def squeeze_(b: Builder, x: Value, *, squeeze_dims: Ints) -> Value:
+    return squeeze(b, x, tuple(squeeze_dims))
 
 
 @tf.op("BroadcastTo")
@@ -153,7 +146,7 @@ def transpose(b: Builder, x: Value, perm: Value) -> Value:
     strides = b.gather(b.vector([b.product(sizes[i + 1 :]) for i in range(x.rank)]), perm)
     positions = b.const(0)
     for size, stride in zip(b.elements(b.gather(b.shape(x), perm)), b.elements(strides)):
-        positions = b.unsqueeze(positions, [-1]) + counting(b, size) * stride
+        positions = b.unsqueeze(positions, [-1]) + arange(b, size) * stride
     return b.gather(flat(b, x), positions)
 
 
@@ -183,43 +176,6 @@ def unpack(b: Builder, x: Value, *, num: int, axis: int) -> list[Value]:
     return b.unstack(x, axis, num) if num else []
 
 
-@tf.op("Split")
-def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Sequence[Value]:
-    if axis.const:
-        return b.split(x, axis.item, num_split)
-    return [
-        on_axis(b, axis, x.rank, lambda b, axis, i=i: b.split(x, axis, num_split)[i])  # type: ignore[misc]
-        for i in range(num_split)
-    ]
-
-
-@tf.op("SplitV")
-def split_v(b: Builder, x: Value, sizes: Value, axis: Value) -> Sequence[Value]:
-    at = normal_axis(axis.item, x.rank)
-    sizes = b.cast(sizes, "int32")
-    rest = b.dim(x, at) - b.reduce_sum(b.maximum(sizes, 0))
-    sizes = b.where(b.less(sizes, 0), rest, sizes)
-    if sizes.const:
-        return b.split(x, at, sizes.ints)
-    parts: list[Value] = []
-    begin: Size = 0
-    for size in b.elements(sizes):
-        end = b.size(begin + size)
-        parts.append(b.slice_axis(x, at, begin, end))
-        begin = end
-    return parts
-
-
-@tf.op("Pad", "PadV2")
-def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Value:
-    return x if x.type.shape == () else b.pad(x, paddings, fill)
-
-
-@tf.op("MirrorPad")
-def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: str) -> Value:
-    return b.pad(x, paddings, mode="reflect" if mode == "REFLECT" else "symmetric")
-
-
 @tf.op("Reverse")
 def reverse(b: Builder, x: Value, flags: Value) -> Value:
     for axis, flag in enumerate(b.unstack(flags, 0, x.rank) if x.rank else ()):
@@ -232,14 +188,7 @@ def reverse(b: Builder, x: Value, flags: Value) -> Value:
 def reverse_v2(b: Builder, x: Value, axes: Value) -> Value:
     if axes.const:
         return b.reverse(x, axes.ints)
-    return reverse(b, x, b.reduce_any(b.one_hot(b.floor_mod(axes, x.rank), x.rank), [0]))
-
-
-@tf.op("ReverseSequence")
-def reverse_sequence_(
-    b: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int
-) -> Value:
-    return reverse_sequence(b, x, lengths, seq_dim, batch_dim)
+    return reverse(b, x, axis_flags(b, axes % x.rank, x.rank))
 
 
 @tf.op("Roll")
@@ -254,7 +203,7 @@ def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
         if isinstance(cut, int) and isinstance(size, int):
             x = b.concat([b.slice_axis(x, axis, cut, END), b.slice_axis(x, axis, 0, cut)], axis)
         else:
-            x = b.gather(x, b.floor_mod(counting(b, size) + cut, size), axis)
+            x = b.gather(x, b.floor_mod(arange(b, size) + cut, size), axis)
     return x
 
 

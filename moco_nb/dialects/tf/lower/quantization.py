@@ -1,32 +1,110 @@
-"""TensorFlow 1's quantised ops: integer tensors that travel with their real minimum and maximum.
+"""Fake quantisation, and TensorFlow 1's quantised ops.
 
-The ranges are often found at run time, so these are plain arithmetic, rounded as the kernels round.
+The latter pass integer tensors together with their real minimum and maximum. These ranges are
+often found at run time, so the ops become plain arithmetic, rounded as the kernels round.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.lowerings.elementwise import clamp, round_half_away, round_half_up
+from moco_nb.canonical.lowerings.operands import Types
+from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.convolution import conv
-from moco_nb.dialects.tf.lower.fake_quant import (
-    clamp,
-    round_half_away,
-    round_half_up,
-    symmetric_scale,
-)
+from moco_nb.dialects.tf.lower.movement import reshape
+from moco_nb.dialects.tf.lower.operands import geometry_of
 from moco_nb.dialects.tf.lower.pooling import avg_pool, max_pool
-from moco_nb.dialects.tf.lower.shapes import reshape
 from moco_nb.errors import Unsupported
-from moco_nb.ir import TensorType, Value
+from moco_nb.ir import Quantization, Value
 from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.lowering import forwards
 
-Types = tuple[TensorType, ...]
+_HUGE = float(np.finfo(np.float32).max)
 _ADDITION_HEADROOM = {"QuantizedBiasAdd": 2**17, "QuantizedAdd": 2**14}
+
+
+@tf.op("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+def fake_quant(
+    b: Builder, x: Value, low: Value, high: Value, *, num_bits: int, narrow_range: bool
+) -> Value:
+    """The range is first nudged so that the zero point is whole. An empty range gives zeros."""
+    require(2 <= num_bits <= 16, "num_bits must be from 2 to 16")
+    first, last = int(narrow_range), 2**num_bits - 1
+    is_empty = b.logical_and(b.equal(low, 0), b.equal(high, 0))
+    span = b.where(is_empty, 1, high - low)
+    scale = span / (last - first)
+    zero = round_half_away(b, b.clip(first - low / scale, first, last))
+    if scale.const and not is_empty.array.any():
+        require((scale.array > 0).all(), "its minimum is not below its maximum")
+        axis = x.rank - 1 if scale.rank else None
+        return b.fake_quant(x, Quantization(scale.array.ravel(), zero.ints, axis), (first, last))
+    low, high = ((level - zero) * scale for level in (first, last))
+    # Ties follow each kernel's own arithmetic: only that for a single range divides.
+    shifted = clamp(b, x, low, high) - low
+    steps = shifted * ((last - first) / span) if scale.rank else shifted / scale
+    from_zero = round_half_up(b, steps - (zero - first))
+    return b.where(is_empty, 0, from_zero * scale)
+
+
+@tf.op("FakeQuantWithMinMaxArgs")
+@forwards(fake_quant)
+def fake_quant_args(b: Builder, x: Value, *, min: float, max: float, **attrs: Any) -> Value:
+    return fake_quant(b, x, b.const(min, "float32"), b.const(max, "float32"), **attrs)
+
+
+def _symmetric_scale(b: Builder, low: Value, high: Value, first: Value, last: Value) -> Value:
+    """The most levels per unit at which both ends of a range fit between `first` and `last`."""
+    sides = (
+        b.where(b.greater(level * end, 0), level / end, _HUGE)
+        for level, end in ((first, low), (last, high))
+    )
+    return b.minimum(*sides)
+
+
+@tf.op("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4")
+def quantize_and_dequantize(
+    b: Builder,
+    x: Value,
+    low: Value,
+    high: Value,
+    bits: Size | None = None,
+    *,
+    signed_input: bool,
+    range_given: bool,
+    num_bits: int = 8,
+    round_mode: str = "HALF_TO_EVEN",
+    narrow_range: bool = False,
+    axis: int = -1,
+) -> Value:
+    if not range_given:
+        others = [i for i in range(x.rank) if axis == -1 or i != normal_axis(axis, x.rank)]
+        low, high = b.reduce_min(x, others), b.reduce_max(x, others)
+    if axis != -1:
+        low, high = b.along(low, axis, x.rank), b.along(high, axis, x.rank)
+    levels = b.round(b.pow(2, b.cast((bits or num_bits) - int(signed_input), x.dtype)))
+    first = int(narrow_range) - levels if signed_input else b.const(0, x.dtype)
+    last = levels - 1
+    scale = _symmetric_scale(b, low, high, first, last)
+    if range_given:
+        x = clamp(b, x, first / scale, last / scale)
+    steps = x * scale
+    return (round_half_up(b, steps) if round_mode == "HALF_UP" else b.round(steps)) / scale
+
+
+@tf.op("QuantizeAndDequantize")
+@forwards(quantize_and_dequantize)
+def quantize_and_dequantize_v1(
+    b: Builder, x: Value, *, input_min: float, input_max: float, **attrs: Any
+) -> Value:
+    low, high = b.const(input_min, x.dtype), b.const(input_max, x.dtype)
+    return quantize_and_dequantize(b, x, low, high, **attrs)
 
 
 def _steps(dtype: str) -> float:
@@ -55,7 +133,7 @@ def _reals(b: Builder, x: Value, low: Value, high: Value) -> Value:
     return start + b.cast(x, "float32") * scale
 
 
-def _spread(b: Builder, x: Value, axis: int, *limits: Value) -> list[Value]:
+def _along_axis(b: Builder, x: Value, axis: int, *limits: Value) -> list[Value]:
     return [b.scalar(limit) if axis == -1 else b.along(limit, axis, x.rank) for limit in limits]
 
 
@@ -75,7 +153,7 @@ def quantize(
 ) -> list[Value]:
     dtype, shape = str(output_types[0].dtype), [] if axis == -1 else [-1]
     first, last = value_range(dtype)
-    low, high = _spread(b, x, axis, low, high)
+    low, high = _along_axis(b, x, axis, low, high)
     least_span = b.maximum(b.maximum(b.abs(low), b.abs(high)), 1) * ensure_minimum_range
     low = b.minimum(low, 0)
     high = b.relu(b.maximum(high, low + least_span))
@@ -83,7 +161,7 @@ def quantize(
         levels = _levels(b, x, low, high, dtype)
     elif mode == "SCALED":
         ends = b.const(first + narrow_range, "float32"), b.const(last, "float32")
-        scale = symmetric_scale(b, low, high, *ends)
+        scale = _symmetric_scale(b, low, high, *ends)
         low, high = (end / scale for end in ends)
         exact = clamp(b, x, low, high) * scale
         levels = b.round(exact) if round_mode == "HALF_TO_EVEN" else round_half_away(b, exact)
@@ -97,7 +175,7 @@ def quantize(
 def dequantize(
     b: Builder, x: Value, *limits: Value, mode: str, narrow_range: bool, axis: int, dtype: str
 ) -> Value:
-    (low, high), (first, last) = _spread(b, x, axis, *limits), value_range(x.dtype)
+    (low, high), (first, last) = _along_axis(b, x, axis, *limits), value_range(x.dtype)
     levels = b.cast(x, "float32")
     if mode == "MIN_FIRST":
         y = _reals(b, x, low, high)
@@ -130,10 +208,10 @@ def requantize(b: Builder, x: Value, *limits: Value, output_types: Types) -> lis
         scaled = b.cast(real, "float64") * (255 * 2**16) / b.cast(span, "float64")
         return b.cast(b.where(b.equal(span, 0), 0, scaled), "int64")
 
-    product = b.floor_div(b.cast(x, "int64") * fixed(high - low), 2**32)
+    product = b.cast(x, "int64") * fixed(high - low) // 2**32
     offset = fixed((low + high) * 0.5) - fixed(new_low) + 2**15
-    levels = b.floor_div(product + offset, 2**16)
-    return [b.cast(b.maximum(b.minimum(levels, 255), 0), "uint8"), new_low, new_high]
+    levels = (product + offset) // 2**16
+    return [b.cast(clamp(b, levels, 0, 255), "uint8"), new_low, new_high]
 
 
 @tf.op("QuantizeDownAndShrinkRange")
@@ -164,8 +242,9 @@ def _product(
 
 
 @tf.op("QuantizedConv2D")
+@forwards(geometry_of)
 def quantized_conv(b: Builder, *operands: Value, **attrs: Any) -> list[Value]:
-    terms = int(np.prod(operands[1].static_shape[:-1]))
+    terms = math.prod(operands[1].static_shape[:-1])
     return _product(b, lambda x, y: conv(b, x, y, **attrs), terms, *operands)
 
 
@@ -216,10 +295,11 @@ def quantized_relu(b: Builder, x: Value, low: Value, high: Value, *, op_name: st
 
 
 @tf.op("QuantizedMaxPool", "QuantizedAvgPool")
+@forwards(max_pool)
 def quantized_pool(b: Builder, x: Value, *limits: Value, op_name: str, **attrs: Any) -> list[Value]:
     y = (max_pool if "Max" in op_name else avg_pool)(b, b.cast(x, "float32"), **attrs)
     if "Avg" in op_name:  # The mean is truncated, so a whole one must not round down.
-        y = y + b.sign(y) * (0.5 / int(np.prod(attrs["ksize"])))
+        y = y + b.sign(y) * (0.5 / math.prod(attrs["ksize"]))
     return [b.cast(y, x.dtype), *map(b.scalar, limits)]
 
 
@@ -253,7 +333,7 @@ def uniform_quantize(
     quantization_max_val: int,
     output_types: Types,
 ) -> Value:
-    scales, zeros = _spread(b, x, quantization_axis, *parameters)
+    scales, zeros = _along_axis(b, x, quantization_axis, *parameters)
     levels = round_half_up(b, x * (1 / scales)) + b.cast(zeros, "float32")
     levels = b.clip(levels, quantization_min_val, quantization_max_val)
     return _stored(b, levels, str(output_types[0].dtype))
@@ -261,5 +341,5 @@ def uniform_quantize(
 
 @tf.op("UniformDequantize")
 def uniform_dequantize(b: Builder, x: Value, *parameters: Value, quantization_axis: int) -> Value:
-    scales, zeros = _spread(b, x, quantization_axis, *parameters)
+    scales, zeros = _along_axis(b, x, quantization_axis, *parameters)
     return b.cast(b.cast(x, "int32") - zeros, "float32") * scales

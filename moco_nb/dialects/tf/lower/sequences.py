@@ -18,10 +18,12 @@ Declared = tuple[int | None, ...] | None
 
 
 def is_blank(items: Value) -> bool:
+    """Whether this is a list whose item shape is not known yet."""
     return items.type.shape is not None and items.shape[1:] == (0,)
 
 
 def is_filled(items: Value) -> bool:
+    """Whether this has a known rank, and is not a blank list."""
     return items.type.shape is not None and not is_blank(items)
 
 
@@ -30,14 +32,14 @@ def _zeros(b: Builder, length: Size, item: Sequence[Size] | None, dtype: str) ->
 
 
 def sized(b: Builder, items: Value, item: Sequence[Size] | None) -> Value:
-    """A blank list as zeros of this item shape; any other as it is."""
+    """Turns a blank list into zeros of this item shape, and leaves any other as it is."""
     if item is None or not is_blank(items):
         return items
     return _zeros(b, b.dim(items, 0), item, items.dtype)
 
 
 def _item_sizes(b: Builder, shape: Value | Declared) -> Sequence[Size] | None:
-    """None unless the element shape is sure to be complete."""
+    """The sizes in a declared element shape, or None unless it is sure to be complete."""
     if not isinstance(shape, Value):
         return None if shape is None or None in shape else [size or 0 for size in shape]
     if not shape.is_static or shape.rank != 1:
@@ -46,8 +48,8 @@ def _item_sizes(b: Builder, shape: Value | Declared) -> Sequence[Size] | None:
     return b.elements(shape) if known else None
 
 
-def _fitted(b: Builder, items: Value, block: Value) -> tuple[Value, Value]:
-    """A list and a block of new items, with one item shape."""
+def _matched(b: Builder, items: Value, block: Value) -> tuple[Value, Value]:
+    """Gives a list and a block of new items the same item shape."""
     if is_blank(items):
         return sized(b, items, b.dims(block)[1:]), block
     pairs = list(zip(items.shape, block.shape))[1:]
@@ -66,7 +68,7 @@ def _grown(b: Builder, items: Value, length: Size) -> Value:
 
 
 def _write(b: Builder, items: Value, index: Value, item: Value, grows: bool) -> Value:
-    items, block = _fitted(b, items, b.unsqueeze(item, [0]))
+    items, block = _matched(b, items, b.unsqueeze(item, [0]))
     index = b.scalar(index)
     if grows:
         items = _grown(b, items, index + 1)
@@ -74,6 +76,7 @@ def _write(b: Builder, items: Value, index: Value, item: Value, grows: bool) -> 
 
 
 def _counts_up(indices: Value, is_range: bool) -> bool:
+    """Whether the indices are 0, 1, 2... The importer sets `is_range` where a Range says so."""
     return is_range or bool(indices.const and indices.ints == list(range(len(indices.ints))))
 
 
@@ -83,7 +86,7 @@ def _scatter(
     counts_up = _counts_up(indices, is_range)
     if counts_up and (items.shape[0] == block.shape[0] or (grows and items.shape[0] == 0)):
         return block
-    items, block = _fitted(b, items, block)
+    items, block = _matched(b, items, block)
     if grows:
         length = b.dim(block, 0) if counts_up else b.reduce_max(indices, [0]) + 1
         items = _grown(b, items, length)
@@ -99,7 +102,10 @@ def _gather(b: Builder, items: Value, indices: Value, is_range: bool) -> Value:
     return items if is_whole else b.slice_axis(items, 0, 0, b.dim(indices, 0))
 
 
-def _concatenated(b: Builder, items: Value) -> list[Value]:
+def _concatenated(b: Builder, items: Value, declared: Declared) -> list[Value]:
+    """The items joined, and their lengths. If none was written, the op declares their shape."""
+    if declared:
+        items = sized(b, items, _item_sizes(b, (declared[0] or 0, *declared[1:])))
     if not dims.knowledge(items.shape[1]):
         raise Unsupported("the items of its list may differ in shape")
     count, length, *rest = b.dims(items)
@@ -140,11 +146,7 @@ def length(b: Builder, items: Value) -> Value:
 
 @tf.op("TensorListElementShape")
 def element_shape(b: Builder, items: Value, *, shape_type: str) -> Value:
-    return (
-        b.const(-1, shape_type)
-        if is_blank(items)
-        else b.cast(b.vector(b.dims(items)[1:]), shape_type)
-    )
+    return b.cast(-1 if is_blank(items) else b.vector(b.dims(items)[1:]), shape_type)
 
 
 @tf.op("TensorListGetItem")
@@ -174,7 +176,7 @@ def pop_back(b: Builder, items: Value, shape: Value) -> list[Value]:
 def concat_lists(b: Builder, first: Value, second: Value) -> Value:
     if first.shape[0] == 0:
         return second
-    return b.concat(_fitted(b, first, sized(b, second, b.dims(first)[1:])), 0)
+    return b.concat(_matched(b, first, sized(b, second, b.dims(first)[1:])), 0)
 
 
 @tf.op("TensorListResize")
@@ -205,8 +207,10 @@ def scatter_into(
 
 
 @tf.op("TensorListConcat", "TensorListConcatV2")
-def concat(b: Builder, items: Value, *shapes: Value) -> list[Value]:
-    return _concatenated(b, items)
+def concat(b: Builder, items: Value, *shapes: Value, element_shape: Declared = None) -> list[Value]:
+    if shapes and shapes[0].const and shapes[0].rank:
+        element_shape = tuple(None if size < 0 else size for size in shapes[0].ints)
+    return _concatenated(b, items, element_shape)
 
 
 @tf.op("TensorListSplit")
@@ -257,8 +261,10 @@ def array_scatter(
 
 
 @tf.op("TensorArrayConcatV3")
-def array_concat(b: Builder, grows: Value, items: Value) -> list[Value]:
-    return _concatenated(b, items)
+def array_concat(
+    b: Builder, grows: Value, items: Value, *, element_shape_except0: Declared
+) -> list[Value]:
+    return _concatenated(b, items, element_shape_except0 and (0, *element_shape_except0))
 
 
 @tf.op("TensorArraySplitV3")

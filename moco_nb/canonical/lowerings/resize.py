@@ -1,0 +1,61 @@
+"""Resampling with a filter, for the resizes that Canonical's own Resize does not cover."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import Builder, Size
+from moco_nb.canonical.functions import polynomial
+from moco_nb.canonical.lowerings.elementwise import clamp, is_between
+from moco_nb.canonical.resize import Coordinates
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Value
+
+
+def coordinates_of(align_corners: bool, half_pixel_centers: bool) -> Coordinates:
+    """Canonical's name for the pair of flags that TensorFlow and TFLite have."""
+    if not align_corners:
+        return "half_pixel" if half_pixel_centers else "asymmetric"
+    if half_pixel_centers:
+        raise Unsupported("it has both align_corners and half_pixel_centers")
+    return "align_corners"
+
+
+def clamped(b: Builder, positions: Value, size: Size) -> Value:
+    """Moves the positions that are outside an axis to its nearest end."""
+    return clamp(b, positions, 0, b.cast(size - 1, positions.dtype))
+
+
+def is_inside(b: Builder, positions: Value, size: Size) -> Value:
+    """Whether each position lies between the first and the last element of an axis."""
+    return is_between(b, positions, 0, b.cast(size - 1, positions.dtype))
+
+
+def cubic_weights(b: Builder, distance: Value, a: float = -0.5) -> Value:
+    """The cubic convolution kernel (Keys 1981)."""
+    near = polynomial(b, distance, [a + 2, -a - 3, 0, 1])
+    far = polynomial(b, b.minimum(distance, 2), [a, -5 * a, 8 * a, -4 * a])
+    return b.where(b.less_equal(distance, 1), near, far)
+
+
+def resample(
+    b: Builder,
+    x: Value,
+    axis: int,
+    positions: Value,
+    weights: Value,
+    exclude_outside: bool = False,
+    normalize: bool = False,
+) -> Value:
+    """Filters one axis: output i is the sum over k of `x[positions[i, k]] * weights[i, k]`.
+
+    A position outside `x` reads the nearest end, or counts for nothing with `exclude_outside`.
+    With that or `normalize`, each output's weights are scaled to add up to 1.
+    """
+    size = b.dim(x, axis)
+    if exclude_outside:
+        weights = b.where(is_inside(b, positions, size), weights, 0)
+    if exclude_outside or normalize:
+        total = b.reduce_sum(weights, [1], True)
+        weights = b.where(b.less(abs(total), 1e-35), 0, weights / total)
+    weights = b.unsqueeze(b.cast(weights, x.dtype), range(2, x.rank - axis + 1))
+    seen = b.gather(x, clamped(b, b.cast(positions, "int32"), size), axis)
+    return b.reduce_sum(seen * weights, [axis + 1])

@@ -1,0 +1,27 @@
+"""Bounding boxes: non-maximum suppression."""
+
+from __future__ import annotations
+
+from moco_nb.canonical import Builder
+from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Value
+
+
+@tfl.op("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value,
+    iou: Value,
+    least_score: Value,
+    sigma: Value | None = None,
+) -> list[Value]:
+    """The results are padded with zeros to the length `most`, and the last one counts them."""
+    if sigma and sigma.item:
+        raise Unsupported("soft suppression is not supported")
+    chosen = b.non_max_suppression(boxes, scores, most, iou, least_score)
+    count, length = b.const(b.dim(chosen, 0)), b.size(most)
+    results = [chosen, b.gather(scores, chosen)] if sigma else [chosen]
+    return [*[b.reshape(b.pad(y, [(0, length - count)]), [length]) for y in results], count]
