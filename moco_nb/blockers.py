@@ -8,7 +8,6 @@ from typing import NamedTuple
 from moco_nb.errors import NeedsFloat64, NotConstant, UnknownType, Unsupported
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dims import shape_text
-from moco_nb.passes.narrowing import DECIDES_SIZE
 
 _MOST_LISTED = 40
 
@@ -56,7 +55,7 @@ def _reason(node: Node, source_op: str | None) -> str:
 
 
 def _way_out(node: Node, imported: Graph) -> str:
-    if isinstance(node.blocker, NeedsFloat64) and node.note != DECIDES_SIZE:
+    if isinstance(node.blocker, NeedsFloat64) and node.role != "decides size":
         return 'To compute float64 in float32, give quantize="float32" (--quantize float32).'
     if isinstance(node.blocker, NeedsFloat64):
         unfixed = [

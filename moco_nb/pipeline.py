@@ -15,9 +15,10 @@ from moco_nb.options import Options, checked_options
 from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
-from moco_nb.targets import profile_for
+from moco_nb.rewrite.history import run_together
+from moco_nb.targets import final_passes, profile_for
 from moco_nb.targets.profile import Format
-from moco_nb.targets.tuning import tune_for_layout
+from moco_nb.targets.tuning import tuning_passes
 
 
 def convert(
@@ -110,29 +111,25 @@ def _model_for(loaded: Graph | Model, file_format: Format) -> Model:
     return loaded
 
 
-def _compile(histories: dict[str, History], asked: Options) -> list[Blocker]:
+def _compile(histories: dict[str, History], options: Options) -> list[Blocker]:
     """Takes all signatures through each stage together, since they may share weights."""
-    # Only `optimise` is to know of "float32", so that it changes no model without float64.
-    options = asked._replace(quantize=None) if asked.quantize == "float32" else asked
-    profile = profile_for(options)
-    dialects = tuple([dialect.name for dialect in profile.format.dialects])
-    for history in histories.values():
+    profile, together = profile_for(options), list(histories.values())
+    dialects = profile.format.dialect_names
+    for history in together:
         history.notes += history.graph.provenance.notes
-        history.run("canonical", profile.format.passes_before_lowering(profile, options))
-    optimise(list(histories.values()), asked, profile.channels_last, [tune_for_layout])
+    run_together(together, "canonical", profile.format.passes_before_lowering(profile, options))
+    optimise(together, options, profile.channels_last, tuning_passes(profile, options))
     if options.asks_for_quantization:
         from moco_nb.quantize import quantize
 
-        # Only calibration has to run the ops; otherwise the target's own may stay.
-        runnable = ("canonical", *(dialects if options.calibration is None else ()))
-        if blockers := _blockers(histories, runnable):
+        if blockers := _blockers(histories, ("canonical", *dialects)):
             return blockers
         with collector.as_usual():  # The samples may come from the user's generator.
             quantize(histories, options)
-    for history in histories.values():
-        history.run(options.to, profile.format.passes(profile, options))
+    run_together(together, options.to, final_passes(profile, options))
+    for history in together:
         history.notes += state_notes(history.graph)
-    History.check_skipped_names(list(histories.values()))
+    History.check_skipped_names(together)
     return _blockers(histories, dialects)
 
 

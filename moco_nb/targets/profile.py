@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+from moco_nb.canonical import ops
 from moco_nb.formats.files import Files
-from moco_nb.ir import Dialect, Model
+from moco_nb.ir import Dialect, Graph, Model, Node, Op
 from moco_nb.options import Options
 from moco_nb.rewrite import Match, Pass
-
-if TYPE_CHECKING:
-    from moco_nb.targets.tflite.quantized.kernels import Kernels as IntegerKernels
+from moco_nb.targets.integer_kernels import IntegerKernels
 
 ANY_RANK = sys.maxsize
 
@@ -20,7 +19,7 @@ ANY_RANK = sys.maxsize
 class Format(NamedTuple):
     """A file format, with the code that takes a Canonical graph to it."""
 
-    name: str
+    title: str
     dialects: tuple[Dialect, ...]
     """The dialects whose ops the file can hold. Rules write the first, unless they name another."""
     has_signatures: bool
@@ -33,6 +32,16 @@ class Format(NamedTuple):
     """Lays out a model under a file name. Weights are evaluated only as the chunks are written."""
     passes_before_lowering: Callable[[Profile, Options], Sequence[Pass]] = lambda *_: ()
     """Passes on the imported graph, which may keep nodes that are the format's own already."""
+
+    @property
+    def name(self) -> str:
+        """The value of `to=` that asks for this format."""
+        return self.title.lower()
+
+    @property
+    def dialect_names(self) -> tuple[str, ...]:
+        """The names of `dialects`, which is how ops and graphs refer to them."""
+        return tuple([dialect.name for dialect in self.dialects])
 
 
 class Constraint(NamedTuple):
@@ -67,12 +76,24 @@ class Workaround(NamedTuple):
     fault: str
 
 
+class Accuracy(NamedTuple):
+    """How far a runtime's kernels are from exact, beyond the rounding of their dtypes."""
+
+    approximated: Collection[Op] = ops.Sigmoid, ops.Tanh, ops.Erf, ops.Gelu, ops.Elu, ops.Softplus
+    approximation_error: float = 2.4e-7
+    """The absolute error of those functions in float32, however small the result."""
+    int16_bits: int = 12
+    """The bits that 16-bit integer kernels keep, as their tables and shifts lose the last few."""
+
+
 class Profile(NamedTuple):
     """What one runtime can run, what it runs fast, and what it gets wrong."""
 
     runtime: str
     version: str
     """The version that the profile describes."""
+    package: str
+    """The Python package in which `verify` runs it."""
     format: Format
     channels_last: bool
     """The layout that its convolutions and pools take."""
@@ -88,12 +109,30 @@ class Profile(NamedTuple):
     """Whether it is the format's reference runtime, which runs all that a source file can hold."""
     has_fallback: bool = False
     """Whether an operator that it cannot run is written with a note, rather than refused."""
+    native_integer: Mapping[str, Collection[str]] | None = None
+    """By dtype, the integer kernels that it runs, where `integer` lists more for the fallback."""
+    unrunnable: Callable[[Graph], Iterable[str]] = lambda _: ()
+    """Names what it cannot run in a final graph, though it has a kernel for each operator."""
+    why_wrong: Callable[[Node], str | None] = lambda _: None
+    """The reason to refuse a final node that it would run without complaint, and get wrong."""
+    accuracy: Accuracy = Accuracy()
     opset: int | None = None
     """The ONNX opset that the kernels belong to, once one has been chosen."""
 
     def has_kernel(self, operator: str, dtype: str) -> bool:
         """Whether the runtime runs this operator on plain data of this dtype."""
         return dtype in self.kernels.get(operator, NO_KERNEL).dtypes
+
+    def writes(self, operator: str, dtype: str) -> bool:
+        """Whether the operator may be written in this dtype, if only for the fallback."""
+        kernel = self.kernels.get(operator, NO_KERNEL)
+        return dtype in kernel.dtypes or dtype in kernel.fallback_dtypes
+
+    def has_integer_kernel(self, operator: str, dtype: str) -> bool:
+        """Whether the runtime runs this operator on quantised data of this dtype."""
+        if self.native_integer is None:
+            return self.integer.has(operator, dtype)
+        return operator in self.native_integer.get(dtype, ())
 
     def wants(self, rewrite: str) -> bool:
         """Whether the profile lists a fast form or a workaround of this name."""
@@ -117,8 +156,17 @@ class Profile(NamedTuple):
             for operator, kernel in self.kernels.items()
             if operator not in without_operators
         }
+        integer = self.integer.restricted(
+            lambda operator, dtype: (
+                operator not in without_operators and dtype not in without_dtypes
+            )
+        )
         return self._replace(
-            runtime=runtime, version=version, kernels=kernels, has_every_operator=False
+            runtime=runtime,
+            version=version,
+            kernels=kernels,
+            integer=integer._replace(hybrid=[name for name in integer.hybrid if name in kernels]),
+            has_every_operator=False,
         )
 
 

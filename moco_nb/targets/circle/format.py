@@ -1,27 +1,38 @@
-"""Circle files, for Samsung's ONE compiler and its runtime, onert."""
+"""Circle files, for Samsung's ONE compiler and its runtime, and the passes that lead to them."""
 
 from __future__ import annotations
 
 from moco_nb.dialects.circle.dialect import circle
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.formats.files import Files
 from moco_nb.formats.flatbuffer_schema import schema
-from moco_nb.targets.circle import declares_open_outputs, passes
-from moco_nb.targets.profile import Format
-from moco_nb.targets.tflite import custom_operators
-from moco_nb.targets.tflite.verbatim import keep_operators
+from moco_nb.ir import Model
+from moco_nb.options import Options
+from moco_nb.rewrite import Pass
+from moco_nb.targets.circle import operators
+from moco_nb.targets.circle.dynamic_shapes import declares_dynamic_outputs
+from moco_nb.targets.circle.instance_norm import fuse_instance_norm
+from moco_nb.targets.legalizer import Legalizer
+from moco_nb.targets.profile import Profile
+from moco_nb.targets.tflite.format import RULES, TFLITE
+from moco_nb.targets.tflite.outputs import copy_read_outputs
 from moco_nb.targets.tflite.writer import write_model
 
-CIRCLE = Format(
-    "circle",
-    (tfl, circle),
-    has_signatures=True,
-    has_quantized_tensors=True,
-    passes_before_lowering=lambda _, options: [
-        custom_operators(options.custom_ops, writes_stubs=False),
-        keep_operators(options, has_every_kernel=False),
-    ],
-    passes=lambda _, options: passes(options),
-    write=lambda model, name: {
-        name: write_model(model, schema("circle"), declares_open_outputs(model.graph))
-    },
-)
+
+def _passes(profile: Profile, options: Options) -> list[Pass]:
+    widens = profile.wants("widen_float16") and options.scheme.weights != "float16"
+    rules, description = (operators.rules, *RULES), "Keeps to the forms that the runtime runs."
+    return [
+        fuse_instance_norm,
+        *TFLITE.passes(profile, options),
+        *[operators.widen_float16] * widens,
+        Legalizer("fit_operators", description, rules, profile, options),
+        *[copy_read_outputs] * profile.wants("copy_read_outputs"),
+    ]
+
+
+def _write(model: Model, file_name: str) -> Files:
+    return {file_name: write_model(model, schema("circle"), declares_dynamic_outputs(model.graph))}
+
+
+CIRCLE = TFLITE._replace(title="Circle", dialects=(tfl, circle), passes=_passes, write=_write)

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import ops
-from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.rewrite import Replacement
-from moco_nb.targets.onnx.site import Site, writes
+from moco_nb.targets.legalizer import Rules, TargetMatch
+
+rules = Rules()
 
 
-@writes(ops.If)
-def branch(t: Site, condition: Value, *arguments: Value) -> Replacement:
-    return t.become("If", condition, *arguments, captures=len(arguments))
+@rules.rule(ops.If)
+def branch(m: TargetMatch) -> Replacement:
+    """The branches' arguments become captures of the enclosing graph's tensors."""
+    return m.write("If", *m.inputs, captures=len(m.inputs) - 1)
 
 
-def _copy(region: Graph, arguments: Sequence[Value]) -> tuple[list[Node], Value]:
+def _applied(region: Graph, arguments: Sequence[Value]) -> tuple[list[Node], Value]:
     """The nodes of a loop's condition on these arguments, and its result."""
     new: dict[Any, Value] = dict(zip(region.inputs, arguments, strict=True))
     nodes = []
@@ -30,17 +32,16 @@ def _copy(region: Graph, arguments: Sequence[Value]) -> tuple[list[Node], Value]
     return nodes, new.get(region.outputs[0], region.outputs[0])
 
 
-@writes(ops.While)
-def loop(t: Site, *inputs: Value) -> Replacement:
+@rules.rule(ops.While)
+def loop(m: TargetMatch) -> Replacement:
     """A Loop tests its condition once before it starts, and again at the end of each pass."""
-    (condition, body), count = t.match.node.regions, len(t.match.node.outputs)
-    before, starts = _copy(condition, inputs)
-    after, continues = _copy(condition, [*body.outputs, *body.inputs[count:]])
+    (condition, body), count = m.node.regions, len(m.node.outputs)
+    before, starts = _applied(condition, m.inputs)
+    after, continues = _applied(condition, [*body.outputs, *body.inputs[count:]])
     counters = Value(TensorType("int64", []), "iteration"), Value(TensorType("bool", []), "running")
     step = Graph(
         [*counters, *body.inputs], [*body.nodes, *after], [continues, *body.outputs], dialect="onnx"
     )
-    t.b.nodes += before
-    attrs = {"captures": len(inputs) - count, "opset": t.opset}
-    types = [value.type for value in t.match.node.outputs]
-    return t.b.emit_typed(onnx["Loop"], [None, starts, *inputs], attrs, types, (step,))
+    m.b.nodes += before
+    types, captures = [value.type for value in m.node.outputs], len(m.inputs) - count
+    return m.emit_all("Loop", types, None, starts, *m.inputs, regions=(step,), captures=captures)

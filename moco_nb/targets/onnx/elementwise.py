@@ -3,140 +3,140 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from moco_nb.canonical import CANONICAL, ops
 from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
+from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import Unsupported
 from moco_nb.formats.onnx import DTYPE_CODES
-from moco_nb.ir import Value
+from moco_nb.ir import Op
 from moco_nb.ir.dtypes import FLOATS, value_range
 from moco_nb.rewrite import Replacement
-from moco_nb.targets.onnx.site import NATIVE_FLOATS, Site, writes
+from moco_nb.targets.legalizer import Operator, Rules, TargetMatch
+from moco_nb.targets.onnx.operands import int64
+from moco_nb.targets.widening import computed_in
+
+rules = Rules()
 
 _SAME_NAME = """
     Add Sub Mul Div Pow Abs Neg Sign Less Greater And Or Not Xor Where Exp Log Sqrt Erf Sin Cos Tan
     Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Relu Tanh Sigmoid Softplus Softmax LogSoftmax Concat
+    Floor Ceil Round
 """
-_OP_TYPES = {CANONICAL[name]: name for name in _SAME_NAME.split()} | {
+_OP_TYPES: dict[Op, Operator] = {
+    **{CANONICAL[name]: name for name in _SAME_NAME.split()},
+    ops.IsNan: "IsNaN",
+    ops.IsInf: "IsInf",
+    ops.TruncDiv: lambda m: None if m.output.dtype in FLOATS else "Div",
+    ops.HardSwish: lambda m: "HardSwish" if m.opset >= 14 else None,
+    ops.PRelu: lambda m: "PRelu" if m.inputs[0].shape == m.output.shape else None,
     ops.Maximum: "Max",
     ops.Minimum: "Min",
     ops.LessEqual: "LessOrEqual",
     ops.GreaterEqual: "GreaterOrEqual",
 }
+_REDUCTIONS = "ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin"
 _CASTABLE = ("bool", "int", "uint", "float16", "bfloat16", "float32", "float64")
 _FIRST_OPSET_TO_CAST = {"float8": 19, "int4": 21, "uint4": 21, "int2": 25, "uint2": 25}
 
 
-@writes(ops.Mul)
-def scale_kept_from_weights(t: Site, x: Value, y: Value) -> Replacement:
-    """onnxruntime folds a second operand into a convolution even if the weights cannot hold it."""
-    return t.become("Mul", y, x) if y.const and t.producer(x, "Conv", sole=True) else None
+@rules.optional(ops.Mul)
+def scale_kept_from_weights(m: TargetMatch) -> Replacement:
+    """Puts the constant first, where the runtime does not fold it into the convolution."""
+    x, y = m.inputs
+    return m.write("Mul", y, x) if y.const and m.sole_producer(x, onnx["Conv"]) else None
 
 
-@writes(ops.Softplus)
-def softplus_of_float16(t: Site, x: Value) -> Replacement:
-    """onnxruntime may expand it to log(exp(x) + 1), which overflows."""
-    return t.b.cast(t.b.softplus(t.b.cast(x, "float32")), x.dtype) if x.dtype == "float16" else None
+@rules.optional(ops.Softplus)
+def softplus_of_float16(m: TargetMatch) -> Replacement:
+    """Computes it in float32, where exp(x) does not overflow."""
+    return computed_in(m, "float32") if m.output.dtype == "float16" else None
 
 
-@writes(*_OP_TYPES)
-def same_op(t: Site, *inputs: Value, **attrs: Any) -> Replacement:
-    return t.become(_OP_TYPES[t.op], *inputs, **attrs)
+@rules.rule(ops.Floor, ops.Ceil, ops.Round)
+def already_whole(m: TargetMatch) -> Replacement:
+    """Rounding does not change an integer."""
+    return None if m.output.dtype in FLOATS else m.inputs
 
 
-@writes(ops.Equal)
-def equal(t: Site, x: Value, y: Value) -> Replacement:
-    if x.dtype == "string" and t.opset < 19:
+@rules.kernel(_OP_TYPES)
+def same_op(m: TargetMatch) -> Replacement:
+    """The ops that are one operator, with the same operands and attributes."""
+    return m.write(m.operator, *m.inputs, **m.attrs)
+
+
+@rules.kernel({ops.Equal: "Equal"})
+def equal(m: TargetMatch) -> Replacement:
+    """Strings came late to this operator."""
+    x, y = m.inputs
+    if x.dtype == "string" and m.opset < 19:
         raise Unsupported("comparing strings needs opset=19 or later")
-    return t.become("Equal", x, y)
+    return m.write("Equal", x, y)
 
 
-@writes(ops.Cast)
-def cast(t: Site, x: Value, *, dtype: str) -> Replacement:
+@rules.rule(ops.Cast)
+def cast(m: TargetMatch) -> Replacement:
+    """Each of the narrow dtypes came with a later opset."""
+    (x,), dtype = m.inputs, m.attrs["dtype"]
     for side in (x.dtype, dtype):
         first = _FIRST_OPSET_TO_CAST.get(side.partition("_")[0])
         if not (first or side.startswith(_CASTABLE)):
-            raise Unsupported(f"onnxruntime cannot cast {x.dtype} to {dtype} exactly")
-        if first and first > t.opset:
+            raise Unsupported(f"{m.profile.runtime} cannot cast {x.dtype} to {dtype} exactly")
+        if first and first > m.opset:
             raise Unsupported(f"{side} needs opset={first} or later")
-    return t.become("Cast", x, to=DTYPE_CODES[dtype])
+    return m.write("Cast", x, to=DTYPE_CODES[dtype])
 
 
-@writes(ops.Floor, ops.Ceil, ops.Round)
-def rounding(t: Site, x: Value) -> Replacement:
-    if x.dtype == "bfloat16":
-        return t.b.cast(t.b.apply(t.op, t.b.cast(x, "float32")), x.dtype)
-    return t.become(t.op.name, x) if x.dtype in FLOATS else x
-
-
-@writes(ops.TruncDiv)
-def integer_division(t: Site, x: Value, y: Value) -> Replacement:
-    return None if x.dtype in FLOATS else t.become("Div", x, y)
-
-
-@writes(ops.FloorDiv)
-def floor_division(t: Site, x: Value, y: Value) -> Replacement:
+@rules.rule(ops.FloorDiv)
+def floor_division(m: TargetMatch) -> Replacement:
     """Corrects the truncated quotient, which cannot overflow as the decomposition can."""
+    b, (x, y) = m.b, m.inputs
     if x.dtype in FLOATS:
         return None
-    b = t.b
     is_above = b.not_equal(b.floor_mod(x, y), b.trunc_mod(x, y))
     return b.trunc_div(x, y) - b.cast(is_above, x.dtype)
 
 
-@writes(ops.FloorMod)
-def floor_remainder(t: Site, x: Value, y: Value) -> Replacement:
-    return None if x.dtype in FLOATS else t.become("Mod", x, y, fmod=0)
+@rules.kernel({ops.FloorMod: "Mod"})
+def floor_remainder(m: TargetMatch) -> Replacement:
+    """Mod takes the divisor's sign only for integers."""
+    return None if m.output.dtype in FLOATS else m.write("Mod", *m.inputs, fmod=0)
 
 
-@writes(ops.TruncMod)
-def truncated_remainder(t: Site, x: Value, y: Value) -> Replacement:
-    if x.dtype in FLOATS:
-        return t.become("Mod", x, y, fmod=1)
-    return x - t.b.trunc_div(x, y) * y  # fmod=1 rounds int64 through a double
+@rules.kernel({ops.TruncMod: "Mod"})
+def truncated_remainder(m: TargetMatch) -> Replacement:
+    """Mod with fmod=1 takes the dividend's sign."""
+    x, y = m.inputs
+    if x.dtype in FLOATS or not m.profile.wants("remainder_by_division"):
+        return m.write("Mod", x, y, fmod=1)
+    return x - m.b.trunc_div(x, y) * y
 
 
-@writes(ops.IsNan, ops.IsInf)
-def not_finite(t: Site, x: Value) -> Replacement:
-    x = x if x.dtype == "float64" else t.b.cast(x, "float32")
-    return t.become("IsNaN" if t.op is ops.IsNan else "IsInf", x)
-
-
-@writes(ops.Clip)
-def clip(t: Site, x: Value, *, low: float, high: float) -> Replacement:
+@rules.kernel({ops.Clip: "Clip"})
+def clip(m: TargetMatch) -> Replacement:
+    """The bounds are operands, of the data's dtype."""
+    (x,), low, high = m.inputs, m.attrs["low"], m.attrs["high"]
     if (low, high) == (0, math.inf):
-        return t.b.relu(x)
+        return m.b.relu(x)
     if math.isinf(low) or math.isinf(high):
-        return None  # an absent bound would make an infinity finite
+        return None  # An absent bound would make an infinity finite.
     least, most = value_range(x.dtype)
-    bounds = (t.b.const(bound, x.dtype) for bound in (max(low, least), min(high, most)))
-    return t.become("Clip", x, *bounds)
+    bounds = (m.b.const(bound, x.dtype) for bound in (max(low, least), min(high, most)))
+    return m.write("Clip", x, *bounds)
 
 
-@writes(ops.LeakyRelu, ops.Elu)
-def leaky(t: Site, x: Value, *, alpha: float) -> Replacement:
-    return t.become(t.op.name, x, alpha=float(alpha))
+@rules.kernel({ops.LeakyRelu: "LeakyRelu", ops.Elu: "Elu"})
+def leaky(m: TargetMatch) -> Replacement:
+    """The slope must be a float attribute, even if it is whole."""
+    return m.write(m.operator, *m.inputs, alpha=float(m.attrs["alpha"]))
 
 
-@writes(ops.PRelu)
-def prelu(t: Site, x: Value, alpha: Value) -> Replacement:
-    return t.become("PRelu", x, alpha) if x.shape == t.output.shape else None
-
-
-@writes(ops.HardSwish)
-def hard_swish(t: Site, x: Value) -> Replacement:
-    return t.become("HardSwish", x) if t.opset >= 14 else None
-
-
-@writes(ops.Gelu)
-def gelu(t: Site, x: Value, *, approximate: bool) -> Replacement:
-    """Before opset 20, the very patterns that onnxruntime fuses."""
-    b = t.b
-    if x.dtype not in NATIVE_FLOATS:
-        return None
-    if t.opset >= 20:
-        return t.become("Gelu", x, approximate="tanh" if approximate else "none")
+@rules.kernel({ops.Gelu: "Gelu"})
+def gelu(m: TargetMatch) -> Replacement:
+    """Before opset 20, it is spelt in the very patterns that onnxruntime fuses."""
+    b, (x,), approximate = m.b, m.inputs, m.attrs["approximate"]
+    if m.opset >= 20:
+        return m.write("Gelu", x, approximate="tanh" if approximate else "none")
     if approximate:
         gate = b.tanh((x + b.pow(x, 3) * GELU_CUBIC) * GELU_TANH_SCALE)
     else:
@@ -144,31 +144,36 @@ def gelu(t: Site, x: Value, *, approximate: bool) -> Replacement:
     return x * 0.5 * (gate + 1)
 
 
-@writes(ops.ReduceMean, ops.ReduceMax)
-def global_pool(t: Site, x: Value, *, axes: tuple[int, ...], keepdims: bool) -> Replacement:
-    """This stays in onnxruntime's blocked layout, as the convolutions around it do."""
-    if axes != (2, 3) or len(x.type.shape or ()) != 4 or x.dtype not in NATIVE_FLOATS:
+@rules.optional(ops.ReduceMean, ops.ReduceMax)
+def global_pool(m: TargetMatch) -> Replacement:
+    """A reduction over an image's height and width is a global pool."""
+    (x,), axes, keepdims = m.inputs, m.attrs["axes"], m.attrs["keepdims"]
+    op_type = "GlobalAveragePool" if m.node.op is ops.ReduceMean else "GlobalMaxPool"
+    if axes != (2, 3) or len(x.type.shape or ()) != 4 or not m.has_kernel(op_type):
         return None
-    op_type = "GlobalAveragePool" if t.op is ops.ReduceMean else "GlobalMaxPool"
-    pooled = t.emit(op_type, x.dtype, (*x.shape[:2], 1, 1), x)
-    return pooled if keepdims else t.b.squeeze(pooled, axes)
+    pooled = m.emit(op_type, x.dtype, (*x.shape[:2], 1, 1), x)
+    return pooled if keepdims else m.b.squeeze(pooled, axes)
 
 
-@writes(ops.ReduceSum, ops.ReduceProd, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin)
-def reduction(t: Site, x: Value, *, axes: tuple[int, ...], keepdims: bool) -> Replacement:
-    if t.opset >= 18 or t.op is ops.ReduceSum:
-        return t.become(t.op.name, x, t.int64(axes), keepdims=int(keepdims))
-    return t.become(t.op.name, x, axes=axes, keepdims=int(keepdims))
+@rules.kernel({CANONICAL[name]: name for name in _REDUCTIONS})
+def reduction(m: TargetMatch) -> Replacement:
+    """The axes became an operand in opset 18, and for ReduceSum in 13."""
+    (x,), axes, keepdims = m.inputs, m.attrs["axes"], m.attrs["keepdims"]
+    if m.opset >= 18 or m.node.op is ops.ReduceSum:
+        return m.write(m.operator, x, int64(m, axes), keepdims=int(keepdims))
+    return m.write(m.operator, x, axes=axes, keepdims=int(keepdims))
 
 
-@writes(ops.ArgMax, ops.ArgMin)
-def arg_extreme(t: Site, x: Value, *, axis: int, dtype: str) -> Replacement:
-    found = t.emit(t.op.name, "int64", t.output.type.shape, x, axis=axis, keepdims=0)
-    return t.b.cast(found, dtype)
+@rules.kernel({ops.ArgMax: "ArgMax", ops.ArgMin: "ArgMin"})
+def arg_extreme(m: TargetMatch) -> Replacement:
+    """The operators give only int64."""
+    (x,), axis, dtype = m.inputs, m.attrs["axis"], m.attrs["dtype"]
+    found = m.emit(m.operator, "int64", m.output.type.shape, x, axis=axis, keepdims=0)
+    return m.b.cast(found, dtype)
 
 
-@writes(ops.CumSum)
-def cumulative_sum(t: Site, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Replacement:
-    if x.dtype == "float16" and t.opset < 14:
-        return t.b.cast(t.b.cumsum(t.b.cast(x, "float32"), axis, exclusive, reverse), x.dtype)
-    return t.become("CumSum", x, t.int64(axis), exclusive=int(exclusive), reverse=int(reverse))
+@rules.kernel({ops.CumSum: "CumSum"})
+def cumulative_sum(m: TargetMatch) -> Replacement:
+    """The axis is an operand."""
+    flags = {key: int(m.attrs[key]) for key in ("exclusive", "reverse")}
+    return m.write("CumSum", *m.inputs, int64(m, m.attrs["axis"]), **flags)

@@ -1,8 +1,6 @@
-"""The passes that end in the ONNX dialect."""
+"""ONNX files, and the passes that lead to them."""
 
 from __future__ import annotations
-
-import operator
 
 import numpy as np
 
@@ -12,22 +10,59 @@ from moco_nb.ir import Graph
 from moco_nb.ir.names import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
-from moco_nb.targets.onnx import OPSETS, OnnxLegalizer
+from moco_nb.targets.legalizer import Legalizer
+from moco_nb.targets.onnx import (
+    bits,
+    control,
+    elementwise,
+    float64,
+    fusions,
+    indexing,
+    linear,
+    movement,
+    normalization,
+    quantization,  # noqa: F401
+    recurrent,
+    site,
+    spatial,
+)
+from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
 from moco_nb.targets.onnx.unsigned import unsigned_activations, unsigned_weights
 from moco_nb.targets.onnx.writer import export
 from moco_nb.targets.profile import Format, Profile
 
+RULES = (
+    float64.rules,
+    site.rules,
+    fusions.rules,
+    elementwise.rules,
+    bits.rules,
+    movement.rules,
+    indexing.rules,
+    spatial.rules,
+    linear.rules,
+    normalization.rules,
+    recurrent.rules,
+    control.rules,
+)
+"""An op's rules are tried in this order."""
+
 
 def _passes(profile: Profile, options: Options) -> list[Pass]:
-    opset = options.opset
-    if opset is not None and (not isinstance(opset, int | np.integer) or opset not in OPSETS):
-        raise UsageError(f"opset={opset!r} is not a number from {OPSETS[0]} to {OPSETS[-1]}.")
-    naming = GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs)
+    asked, description = options.opset, "Turns Canonical ops into ONNX's."
+    if asked is not None and (not isinstance(asked, int | np.integer) or asked not in OPSETS):
+        raise UsageError(f"opset={asked!r} is not a number from {OPSETS[0]} to {OPSETS[-1]}.")
+
+    def legalize(graph: Graph, log: Log) -> Graph:
+        opset = int(asked or needed_opset(graph, log))
+        legalizer = Legalizer("legalize", description, RULES, at_opset(profile, opset), options)
+        return legalizer.run(graph, log).replace(opset=opset)
+
     return [
         unsigned_activations,
         unsigned_weights,
-        OnnxLegalizer(opset and operator.index(opset), options.quantize == "dynamic"),
-        naming,
+        GraphPass("legalize", description, legalize),
+        GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs),
     ]
 
 
@@ -47,5 +82,5 @@ def _name_outputs(graph: Graph, log: Log) -> Graph:
 
 
 ONNX = Format(
-    "onnx", (onnx,), has_signatures=False, has_quantized_tensors=False, passes=_passes, write=export
+    "ONNX", (onnx,), has_signatures=False, has_quantized_tensors=False, passes=_passes, write=export
 )

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from moco_nb.canonical import END, ops
 from moco_nb.canonical.reshaping import sizes_in
+from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import Dim, Value, dims
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Replacement
-from moco_nb.targets.onnx.site import NATIVE_FLOATS, Site, writes
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.onnx.operands import int64, transposed
+
+rules = Rules()
 
 _LONGEST_TABLE = 2**16
 
 
-@writes(ops.Identity)
-def identity(t: Site, x: Value) -> Replacement:
-    return x
+@rules.rule(ops.Identity)
+def identity(m: TargetMatch) -> Replacement:
+    """It needs no operator."""
+    return m.inputs
 
 
-@writes(ops.ShapeOf)
-def shape_of(t: Site, x: Value, *, dtype: str) -> Replacement:
-    if dequantize := t.producer(x, "DequantizeLinear"):
+@rules.kernel({ops.ShapeOf: "Shape"})
+def shape_of(m: TargetMatch) -> Replacement:
+    """Reads the integers behind a DequantizeLinear, which the runtime can then fuse away."""
+    (x,), dtype = m.inputs, m.attrs["dtype"]
+    if dequantize := m.producer(x, onnx["DequantizeLinear"]):
         x = dequantize.inputs[0]
-    return t.b.cast(t.emit("Shape", "int64", t.output.shape, x), dtype)
+    return m.b.cast(m.emit("Shape", "int64", m.output.shape, x), dtype)
 
 
 def _fixed_target(x: Value, shape: Value) -> list[Dim] | None:
@@ -44,49 +49,61 @@ def _fixed_target(x: Value, shape: Value) -> list[Dim] | None:
     return [d if isinstance(d, int) else -1 for d in target]
 
 
-@writes(ops.Reshape)
-def reshape(t: Site, x: Value, shape: Value) -> Replacement:
+@rules.kernel({ops.Reshape: "Reshape"})
+def reshape(m: TargetMatch) -> Replacement:
+    """A constant shape is preferred. Only from opset 14 can a computed 0 mean zero."""
+    x, shape = m.inputs
     if (target := _fixed_target(x, shape)) is not None:
-        return t.become("Reshape", x, t.b.const(target, "int64"))
-    if t.opset >= 14:
-        return t.become("Reshape", x, t.int64(shape), allowzero=1)
+        return m.write("Reshape", x, m.b.const(target, "int64"))
+    if m.opset >= 14:
+        return m.write("Reshape", x, int64(m, shape), allowzero=1)
     # Here a zero keeps the old size, so an empty tensor first takes the zeros of its new shape.
-    b, shape = t.b, t.int64(shape)
+    b, shape = m.b, int64(m, shape)
     if isinstance(size := x.type.size, int) and size:
-        return t.become("Reshape", x, shape)
+        return m.write("Reshape", x, shape)
     is_zero = b.equal(shape, 0)
-    flat = t.emit("Reshape", x.dtype, (dims.unknown(),), x, t.int64([-1]))
-    row = b.unsqueeze(flat, range(t.output.rank - 1))
-    return t.become("Reshape", b.tile(row, b.cast(b.logical_not(is_zero), "int64")), shape)
+    flat = m.emit("Reshape", x.dtype, (dims.unknown(),), x, int64(m, [-1]))
+    row = b.unsqueeze(flat, range(m.output.rank - 1))
+    return m.write("Reshape", b.tile(row, b.cast(b.logical_not(is_zero), "int64")), shape)
 
 
-@writes(ops.Squeeze, ops.Unsqueeze)
-def unit_axes(t: Site, x: Value, *, axes: tuple[int, ...]) -> Replacement:
-    return t.become(t.op.name, x, t.int64(axes))
+@rules.kernel({ops.Squeeze: "Squeeze", ops.Unsqueeze: "Unsqueeze"})
+def unit_axes(m: TargetMatch) -> Replacement:
+    """The axes are an operand."""
+    return m.write(m.operator, *m.inputs, int64(m, m.attrs["axes"]))
 
 
-@writes(ops.BroadcastTo, ops.Tile)
-def repeat(t: Site, x: Value, sizes: Value) -> Replacement:
-    if t.output.is_static and not t.output.type.size:  # onnxruntime drops an Expand from 1 to 0
-        return t.b.const(np.empty(t.output.static_shape), x.dtype)
-    return t.become("Tile" if t.op is ops.Tile else "Expand", x, t.int64(sizes))
+@rules.kernel({ops.BroadcastTo: "Expand", ops.Tile: "Tile"})
+def repeat(m: TargetMatch) -> Replacement:
+    """The sizes are an int64 operand."""
+    x, sizes = m.inputs
+    if (
+        m.output.type.size == 0
+        and m.output.is_static
+        and m.profile.wants("empty_result_as_constant")
+    ):
+        return m.b.const(np.empty(m.output.static_shape), x.dtype)
+    return m.write(m.operator, x, int64(m, sizes))
 
 
-@writes(ops.Transpose)
-def transpose(t: Site, x: Value, *, perm: tuple[int, ...]) -> Replacement:
-    if inner := t.producer(x, "Transpose"):
-        return t.b.transpose(inner.inputs[0], [inner.attrs["perm"][axis] for axis in perm])
-    stored = t.producer(x, "DequantizeLinear") or t.producer(x, "Cast")
+@rules.kernel({ops.Transpose: "Transpose"})
+def transpose(m: TargetMatch) -> Replacement:
+    """Transposes merge, and one of dequantised weights is applied to the stored ones."""
+    (x,), perm = m.inputs, m.attrs["perm"]
+    if inner := m.producer(x, onnx["Transpose"]):
+        return m.b.transpose(inner.inputs[0], [inner.attrs["perm"][axis] for axis in perm])
+    stored = m.producer(x, onnx["DequantizeLinear"]) or m.producer(x, onnx["Cast"])
     if stored and stored.inputs[0].const:
         attrs = {key: perm.index(n) if key == "axis" else n for key, n in stored.attrs.items()}
-        weights = t.transpose(stored.inputs[0], perm)
-        return t.match.become(stored.op, weights, *stored.inputs[1:], **attrs)
-    return t.become("Transpose", x, perm=perm)
+        weights = transposed(m, stored.inputs[0], perm)
+        return m.become(stored.op, weights, *stored.inputs[1:], **attrs)
+    return m.write("Transpose", x, perm=perm)
 
 
-@writes(ops.Split)
-def split(t: Site, x: Value, *, axis: int, sizes: tuple[int, ...]) -> Replacement:
-    return t.become("Split", x, t.int64(sizes), axis=axis)
+@rules.kernel({ops.Split: "Split"})
+def split(m: TargetMatch) -> Replacement:
+    """The sizes are an operand."""
+    return m.write("Split", *m.inputs, int64(m, m.attrs["sizes"]), axis=m.attrs["axis"])
 
 
 def _constant_bounds(size: Dim, start: int, stop: int, step: int) -> tuple[int, int, int] | None:
@@ -101,34 +118,39 @@ def _constant_bounds(size: Dim, start: int, stop: int, step: int) -> tuple[int, 
     return start, stop if step > 0 else min(stop, END - 1), step
 
 
-@writes(ops.Slice)
-def slice_(t: Site, x: Value, begin: Value, end: Value, *, steps: tuple[int, ...]) -> Replacement:
-    """Backwards, ONNX moves a start before the first element onto it, and onnxruntime takes the
-    largest integer as an end to mean the smallest."""
+@rules.kernel({ops.Slice: "Slice"})
+def slice_(m: TargetMatch) -> Replacement:
+    """Backward slices need care with their bounds.
+
+    ONNX moves a start that is before the first element onto it, and onnxruntime takes the largest
+    integer as an end to mean the smallest.
+    """
+    (x, begin, end), steps = m.inputs, m.attrs["steps"]
     if begin.const and end.const:
         sizes = x.type.shape or [dims.unknown()] * len(steps)
         given = list(zip(sizes, begin.ints, end.ints, steps))
         if all(isinstance(n, int) or step > 0 or start >= -1 for n, start, _, step in given):
             cuts = {axis: cut for axis, row in enumerate(given) if (cut := _constant_bounds(*row))}
             if not cuts:
-                return x
+                return [x]
             starts, stops, strides = zip(*cuts.values())
             operands = [starts, stops, list(cuts), *[strides] * (set(strides) != {1})]
-            return t.become("Slice", x, *map(t.int64, operands))
-    b, begin, end = t.b, t.int64(begin), t.int64(end)
+            return m.write("Slice", x, *[int64(m, each) for each in operands])
+    b, begin, end = m.b, int64(m, begin), int64(m, end)
     if min(steps) < 0:
         is_before = b.less(begin + b.shape(x, "int64"), 0)
         is_empty = b.logical_and(is_before, np.less(steps, 0))
         end = b.where(is_empty, 0, b.minimum(end, END - 1))
     operands = [list(range(len(steps))), steps] if set(steps) != {1} else []
-    return t.become("Slice", x, begin, end, *map(t.int64, operands))
+    return m.write("Slice", x, begin, end, *[int64(m, each) for each in operands])
 
 
-@writes(ops.Pad)
-def pad(t: Site, x: Value, pads: Value, fill: Value | None, *, mode: Any) -> Replacement:
-    b = t.b
+@rules.kernel({ops.Pad: "Pad"})
+def pad(m: TargetMatch) -> Replacement:
+    """Pad has no symmetric mode and reflects only once, so a table of indices may stand in."""
+    b, (x, pads, fill), mode = m.b, m.inputs, m.attrs["mode"]
     if pads.const and not pads.array.any():
-        return x
+        return [x]
     if mode == "symmetric" and pads.const and pads.array.max() == 1:
         mode = "edge"
     if mode in ("symmetric", "reflect") and pads.const:
@@ -139,24 +161,26 @@ def pad(t: Site, x: Value, pads: Value, fill: Value | None, *, mode: Any) -> Rep
         if len(fixed) == len(padded) and is_short and (wraps or mode == "symmetric"):
             for axis, size, pair in fixed:
                 x = b.gather(x, np.pad(np.arange(size), pair, mode), axis)
-            return x
+            return [x]
     if mode == "symmetric":
         return None
-    amounts = t.int64(b.reshape(b.transpose(pads, (1, 0)), [-1]))
-    return t.become("Pad", x, amounts, *filter(None, [fill]), mode=mode)
+    amounts = int64(m, b.reshape(b.transpose(pads, (1, 0)), [-1]))
+    return m.write("Pad", x, amounts, *filter(None, [fill]), mode=mode)
 
 
-@writes(ops.Range)
-def range_(t: Site, start: Value, stop: Value, step: Value) -> Replacement:
-    if start.dtype not in FLOATS:
-        return t.become("Range", start, stop, step)
-    # onnxruntime would count in float64 and add up the steps, so length and values could differ.
-    b = t.b
+@rules.kernel({ops.Range: "Range"})
+def range_(m: TargetMatch) -> Replacement:
+    """A float range may have to be computed from a range of integers, to match the source's."""
+    b, (start, stop, step) = m.b, m.inputs
+    if start.dtype not in FLOATS or not m.profile.wants("count_float_range"):
+        return m.write("Range", *m.inputs)
     count = b.cast(b.ceil((stop - start) / step), "int64")
     return start + b.cast(b.range(0, count), start.dtype) * step
 
 
-@writes(ops.DepthToSpace, ops.SpaceToDepth)
-def blocks(t: Site, x: Value, *, block: int, channels_last: bool) -> Replacement:
-    is_native = x.dtype in NATIVE_FLOATS and not channels_last
-    return t.become(t.op.name, x, blocksize=block) if is_native else None
+@rules.rule(ops.DepthToSpace, ops.SpaceToDepth)
+def blocks(m: TargetMatch) -> Replacement:
+    """Without a kernel, a reshape and a transpose are faster than a cast would be."""
+    if m.attrs["channels_last"] or not m.has_kernel(m.node.op.name):
+        return None
+    return m.write(m.node.op.name, *m.inputs, blocksize=m.attrs["block"])

@@ -6,25 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb.canonical import interpreter, ops
-from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
+from moco_nb.canonical import Trait, interpreter, ops, ops_with
+from moco_nb.canonical.windows import Padding, Window, kernel_of
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Value, dims
 from moco_nb.ir.dtypes import value_range
 from moco_nb.rewrite import Replacement
-from moco_nb.targets.onnx.site import NATIVE_FLOATS, Site, writes
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.onnx.operands import int64, transposed
 
-Ints = tuple[int, ...]
+rules = Rules()
+
+_NEED_CHANNELS_FIRST = ops_with(Trait.SPATIAL) - {ops.DepthToSpace, ops.SpaceToDepth}
 _LONGEST_CHECKED = 2**20
 _STOP_TRANSPOSES = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Shape"}
 _FARTHEST_TRANSPOSE = 256
 
 
-@writes(ops.Conv, ops.TransposedConv, ops.MaxPool, ops.AvgPool, ops.Resize, ops.LocalResponseNorm)
-def require_channels_first(t: Site, *_: Any, channels_last: bool, **__: Any) -> Replacement:
-    if channels_last:
+@rules.rule(*_NEED_CHANNELS_FIRST)
+def require_channels_first(m: TargetMatch) -> Replacement:
+    """Channels can still be last if the layout passes were skipped."""
+    if m.attrs["channels_last"]:
         raise Unsupported("ONNX takes it only channels first, which the layout passes arrange")
     return None
+
+
+def _window(m: TargetMatch) -> Window:
+    kernel = m.attrs.get("kernel") or kernel_of(m.inputs[1], False)
+    return Window(kernel, m.attrs["strides"], m.attrs["dilations"])
 
 
 def _geometry(window: Window, padding: Padding) -> dict[str, Any]:
@@ -41,78 +50,58 @@ def _pads_by_itself(window: Window) -> bool:
     return max(window.dilations) == 1 and all(map(int.__ge__, window.kernel, window.strides))
 
 
-def _padded(t: Site, x: Value, window: Window, padding: Padding, fill: float = 0) -> Value:
-    return t.b.pad(x, [(0, 0), (0, 0), *t.b.window_pads(x, window, padding, False)], fill)
+def _padded(m: TargetMatch, x: Value, window: Window, padding: Padding, fill: float = 0) -> Value:
+    return m.b.pad(x, [(0, 0), (0, 0), *m.b.window_pads(x, window, padding, False)], fill)
 
 
-@writes(ops.Conv)
-def conv(
-    t: Site,
-    x: Value,
-    weights: Value,
-    bias: Value | None,
-    *,
-    strides: Ints,
-    dilations: Ints,
-    padding: Padding,
-    groups: int,
-    **_: Any,
-) -> Replacement:
-    window = Window(kernel_of(weights, False), strides, dilations)
+@rules.kernel({ops.Conv: "Conv"})
+def conv(m: TargetMatch) -> Replacement:
+    """Padding that the runtime would get wrong takes an operator of its own."""
+    (x, weights, bias), padding, window = m.inputs, m.attrs["padding"], _window(m)
     if padding == "same" and not _pads_by_itself(window):
-        x, padding = _padded(t, x, window, padding), ((0, 0),) * len(strides)
+        x, padding = _padded(m, x, window, padding), ((0, 0),) * len(window.kernel)
     operands = filter(None, (x, weights, bias))
-    return t.become("Conv", *operands, **_geometry(window, padding), group=groups)
+    return m.write("Conv", *operands, **_geometry(window, padding), group=m.attrs["groups"])
 
 
-@writes(ops.TransposedConv)
-def transposed_conv(
-    t: Site,
-    x: Value,
-    weights: Value,
-    bias: Value | None,
-    *,
-    strides: Ints,
-    dilations: Ints,
-    padding: Pads,
-    groups: int,
-    **_: Any,
-) -> Replacement:
-    b, window = t.b, Window(kernel_of(weights, False), strides, dilations)
+@rules.kernel({ops.TransposedConv: "ConvTranspose"})
+def transposed_conv(m: TargetMatch) -> Replacement:
+    """ConvTranspose has the input channels first in its weights, and can add little padding."""
+    b, (x, weights, bias), window = m.b, m.inputs, _window(m)
+    padding, groups = m.attrs["padding"], m.attrs["groups"]
     crops = tuple((max(before, 0), max(after, 0)) for before, after in padding)
     extra = [(max(-before, 0), max(-after, 0)) for before, after in padding]
-    if any(before or after >= stride for (before, after), stride in zip(extra, strides)):
-        y = b.apply(t.op, x, weights, None, **{**t.match.attrs, "padding": crops})
+    if any(before or after >= stride for (before, after), stride in zip(extra, window.strides)):
+        y = m.redo(x, weights, None, padding=crops)
         y = b.pad(y, [(0, 0), (0, 0), *extra])
         return b.add(y, b.along(bias, 1, y.rank)) if bias else y
     if groups == 1:
-        weights = t.transpose(weights, (1, 0, *range(2, weights.rank)))
+        weights = transposed(m, weights, (1, 0, *range(2, weights.rank)))
     else:
         outputs, inputs, *kernel = weights.static_shape
         weights = b.move_axis(b.reshape(weights, [groups, -1, inputs, *kernel]), 1, 2)
         weights = b.reshape(weights, [groups * inputs, outputs // groups, *kernel])
     attrs = _geometry(window, crops) | {"output_padding": tuple(after for _, after in extra)}
-    return t.become("ConvTranspose", *filter(None, (x, weights, bias)), **attrs, group=groups)
+    return m.write("ConvTranspose", *filter(None, (x, weights, bias)), **attrs, group=groups)
 
 
-@writes(ops.MaxPool, ops.AvgPool)
-def pool(t: Site, x: Value, *, padding: Padding, channels_last: bool, **sizes: Ints) -> Replacement:
-    window = Window(**sizes)
+@rules.kernel({ops.MaxPool: "MaxPool", ops.AvgPool: "AveragePool"})
+def pool(m: TargetMatch) -> Replacement:
+    """Padding that the runtime would get wrong is done first, or left to the decomposition."""
+    (x,), padding, window = m.inputs, m.attrs["padding"], _window(m)
     if padding == "same":
         fits = _pads_by_itself(window)
     else:
         fits = all(max(pair) < size for pair, size in zip(padding, window.kernel))
-    if len(window.kernel) > 3:
-        return None
-    if t.op is ops.AvgPool:
-        is_native = fits and (t.opset >= 19 or max(window.dilations) == 1)
-        return t.become("AveragePool", x, **_geometry(window, padding)) if is_native else None
+    if m.node.op is ops.AvgPool:
+        is_native = fits and (m.opset >= 19 or max(window.dilations) == 1)
+        return m.write("AveragePool", x, **_geometry(window, padding)) if is_native else None
     if not fits:
         if x.dtype == "uint8":
             return None
-        x = _padded(t, x, window, padding, value_range(x.dtype)[0])
+        x = _padded(m, x, window, padding, value_range(x.dtype)[0])
         padding = ((0, 0),) * len(window.kernel)
-    return t.become("MaxPool", x, **_geometry(window, padding))
+    return m.write("MaxPool", x, **_geometry(window, padding))
 
 
 def _nearest_in_onnx(old: int, new: int, coordinates: str) -> Array:
@@ -128,23 +117,26 @@ def _nearest_in_onnx(old: int, new: int, coordinates: str) -> Array:
     return np.clip(np.floor(at.astype(np.float64) + half), 0, old - 1)
 
 
-def _rounds_alike(t: Site, old: dims.Dim, new: dims.Dim, coordinates: Any) -> bool:
-    """A position on the border of two elements falls on a side that depends on the arithmetic."""
+def _rounds_alike(m: TargetMatch, old: dims.Dim, new: dims.Dim, coordinates: Any) -> bool:
+    """Whether nearest-neighbour resizing picks the same elements in ONNX as in Canonical.
+
+    A position on the border of two elements falls on a side that depends on the arithmetic.
+    """
     if not (isinstance(old, int) and isinstance(new, int)):
         return coordinates != "align_corners" and dims.divide_exactly(new, old) in range(1, 33)
     if not 0 < min(old, new) <= max(old, new) <= _LONGEST_CHECKED:
         return False
-    b = t.b.child()
+    b = m.b.child()
     line = b.resize(b.input("x", "int32", [1, old, 1]), [new], "nearest", coordinates)
     (taken,) = interpreter.run(b.graph(line), [np.arange(old, dtype=np.int32).reshape(1, -1, 1)])
     return np.array_equal(taken.ravel(), _nearest_in_onnx(old, new, coordinates))
 
 
-def _follows_odd_transpose(t: Site, x: Value) -> bool:
-    """onnxruntime moves such a transpose past a linear Resize, which then has no kernel."""
+def _follows_odd_transpose(m: TargetMatch, x: Value) -> bool:
+    """Whether a transpose, other than one to channels first, is close enough to be moved past."""
     pending, seen = [x], {x}
     for value in pending:
-        node = t.match.producer(value)
+        node = m.producer(value)
         if node is None or node.op.name in _STOP_TRANSPOSES or len(seen) > _FARTHEST_TRANSPOSE:
             continue
         if node.op.name == "Transpose" and tuple(node.attrs["perm"]) != (0, 3, 1, 2):
@@ -154,32 +146,32 @@ def _follows_odd_transpose(t: Site, x: Value) -> bool:
     return False
 
 
-@writes(ops.Resize)
-def resize(t: Site, x: Value, size: Value, *, mode: str, coordinates: str, **_: Any) -> Replacement:
-    pairs = list(zip(x.shape[2:], t.output.shape[2:]))
+@rules.kernel({ops.Resize: "Resize"})
+def resize(m: TargetMatch) -> Replacement:
+    """It is left to the decomposition wherever the runtime might pick other elements."""
+    (x, size), mode, coordinates = m.inputs, m.attrs["mode"], m.attrs["coordinates"]
+    pairs = list(zip(x.shape[2:], m.output.shape[2:]))
     attrs = {"mode": mode, "coordinate_transformation_mode": coordinates}
-    if x.dtype not in NATIVE_FLOATS or x.rank > 5:
-        return None
     if mode == "nearest":
-        if not all(_rounds_alike(t, *pair, coordinates) for pair in pairs):
+        if not all(_rounds_alike(m, *pair, coordinates) for pair in pairs):
             return None
         attrs["nearest_mode"] = "floor" if coordinates == "asymmetric" else "round_prefer_ceil"
-    elif x.rank == 4 and _follows_odd_transpose(t, x):
+    elif x.rank == 4 and m.profile.wants("resize_after_transpose") and _follows_odd_transpose(m, x):
         return None
     factors = [dims.divide_exactly(new, old) for old, new in pairs]
     if all(isinstance(factor, int) and factor for factor in factors):
-        return t.become("Resize", x, None, t.b.const([1, 1, *factors], "float32"), **attrs)
+        return m.write("Resize", x, None, m.b.const([1, 1, *factors], "float32"), **attrs)
     # All four sizes: onnxruntime ignores `axes` when it moves a transpose through a Resize.
-    sizes = t.b.concat([t.b.slice_axis(t.b.shape(x, "int64"), 0, 0, 2), t.int64(size)], 0)
-    return t.become("Resize", x, None, None, sizes, **attrs)
+    sizes = m.b.concat([m.b.slice_axis(m.b.shape(x, "int64"), 0, 0, 2), int64(m, size)], 0)
+    return m.write("Resize", x, None, None, sizes, **attrs)
 
 
-@writes(ops.LocalResponseNorm)
-def local_response_norm(
-    t: Site, x: Value, *, radius: int, bias: float, alpha: float, beta: float, **_: Any
-) -> Replacement:
+@rules.kernel({ops.LocalResponseNorm: "LRN"})
+def local_response_norm(m: TargetMatch) -> Replacement:
+    """LRN divides alpha by the window's size, and needs positive parameters."""
+    (x,), (alpha, beta, bias) = m.inputs, (m.attrs[key] for key in ("alpha", "beta", "bias"))
     if x.rank != 4 or alpha <= 0 or beta <= 0:
         return None
-    size = 2 * radius + 1
+    size = 2 * m.attrs["radius"] + 1
     numbers = {"alpha": float(alpha * size), "beta": float(beta), "bias": float(bias)}
-    return t.become("LRN", x, size=size, **numbers)
+    return m.write("LRN", x, size=size, **numbers)

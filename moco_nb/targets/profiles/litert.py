@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from moco_nb.canonical import ops
 from moco_nb.ir.dtypes import FLOATS, INTEGERS
+from moco_nb.targets import integer_limits as limits
+from moco_nb.targets.integer_kernels import (
+    BYTES,
+    EVERY_WIDTH,
+    IGNORES_SCALE,
+    LOG_PROBABILITY,
+    SELECTS,
+    SIGNED_UNIT_INTERVAL,
+    UNIT_INTERVAL,
+    IntegerKernel,
+    IntegerKernels,
+)
 from moco_nb.targets.profile import Constraint, Kernel, Profile, kernel_table, workarounds
 from moco_nb.targets.tflite.format import TFLITE
-from moco_nb.targets.tflite.quantized.kernels import LITERT
 
 _FLOAT, _INT32, _BOOL = frozenset({"float32"}), frozenset({"int32"}), frozenset({"bool"})
 _NUMBERS_32 = _FLOAT | _INT32
 _NUMBERS = _NUMBERS_32 | {"int64"}
 """Arithmetic kernels read narrower integers as quantised, so those are not listed for them."""
-_MOVABLE = _NUMBERS | {"int8", "uint8"}
+_MOVABLE = _NUMBERS.union(BYTES)
 _CASTABLE = (FLOATS | INTEGERS | {"bool", "complex64"}) - {
     "int2",
     "uint2",
@@ -74,19 +86,89 @@ _KERNELS = {
     "DEPTH_TO_SPACE SPACE_TO_DEPTH SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": Kernel(_MOVABLE),
     "GATHER GATHER_ND": Kernel(_MOVABLE | {"bool", "int16", "string"}),
     "DYNAMIC_UPDATE_SLICE": Kernel(_NUMBERS | _BOOL, max_rank=8),
-    # The float side of quantisation
-    "QUANTIZE": Kernel(_FLOAT),
-    "DEQUANTIZE": Kernel(frozenset({"float16"})),
+    "QUANTIZE DEQUANTIZE": Kernel(frozenset({"float32", "float16", "int8", "uint8", "int16"})),
 }
+
+_INT8, _SIGNED = ("int8",), ("int8", "int16")
+_SELECTING = """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION EXPAND_DIMS GATHER GATHER_ND MAXIMUM
+    MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RESHAPE REVERSE_V2 SELECT_V2
+    SLICE SPACE_TO_BATCH_ND SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TRANSPOSE UNPACK"""
+_LAYER = IntegerKernel(EVERY_WIDTH, takes_scales=limits.accumulator_scales)
+# The int16 kernels of EXP, GELU, LOG, PRELU and RSQRT are too inexact to be listed.
+_INTEGER_KERNELS = {
+    **dict.fromkeys(_SELECTING.split(), IntegerKernel(EVERY_WIDTH, role=SELECTS)),
+    **dict.fromkeys(
+        ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "TILE"), IntegerKernel(BYTES, role=SELECTS)
+    ),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), IntegerKernel(BYTES, role=IGNORES_SCALE)),
+    **dict.fromkeys(("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), _LAYER),
+    **dict.fromkeys(("RELU", "RELU6"), IntegerKernel(EVERY_WIDTH)),
+    **dict.fromkeys(("RELU_0_TO_1", "RELU_N1_TO_1"), IntegerKernel(BYTES)),
+    "ABS": IntegerKernel(_SIGNED, (ops.Abs,)),
+    "ADD": IntegerKernel(EVERY_WIDTH, (ops.Add,), takes_scales=limits.add_scales),
+    "AVERAGE_POOL_2D": IntegerKernel(
+        EVERY_WIDTH, (ops.AvgPool,), keeps_scale=True, is_accurate=limits.average_pool_sizes
+    ),
+    "BATCH_MATMUL": IntegerKernel(
+        _SIGNED,
+        (ops.MatMul,),
+        takes_scales=limits.accumulator_scales,
+        is_accurate=limits.matmul_sizes,
+    ),
+    # A runtime that lacks the other layers' kernels computes them as convolutions.
+    "CONV_2D": _LAYER._replace(computes=(ops.Conv, ops.Dense, ops.TransposedConv)),
+    "ELU": IntegerKernel(_INT8, (ops.Elu,)),
+    "EXP": IntegerKernel(_INT8, (ops.Exp,)),
+    "GELU": IntegerKernel(BYTES, (ops.Gelu,)),
+    "HARD_SWISH": IntegerKernel(BYTES, (ops.HardSwish,), takes_scales=limits.hard_swish_scales),
+    "L2_NORMALIZATION": IntegerKernel(BYTES, fixed_output=SIGNED_UNIT_INTERVAL),
+    "LEAKY_RELU": IntegerKernel(EVERY_WIDTH, (ops.LeakyRelu,)),
+    "LOG": IntegerKernel(_INT8),
+    "LOGISTIC": IntegerKernel(EVERY_WIDTH, (ops.Sigmoid,), fixed_output=UNIT_INTERVAL),
+    "LOG_SOFTMAX": IntegerKernel(
+        BYTES, (ops.LogSoftmax,), fixed_output=LOG_PROBABILITY, is_accurate=limits.softmax_sizes
+    ),
+    "MEAN": IntegerKernel(EVERY_WIDTH, (ops.ReduceMean,), is_accurate=limits.reduction_sizes),
+    "MUL": IntegerKernel(EVERY_WIDTH, (ops.Mul,), takes_scales=limits.mul_scales),
+    "PRELU": IntegerKernel(BYTES, (ops.PRelu,)),
+    "RESIZE_BILINEAR": IntegerKernel(
+        EVERY_WIDTH, (ops.Resize,), keeps_scale=True, is_accurate=limits.bilinear_sizes
+    ),
+    "RESIZE_NEAREST_NEIGHBOR": IntegerKernel(
+        EVERY_WIDTH, role=SELECTS, is_accurate=limits.nearest_sizes
+    ),
+    "RSQRT": IntegerKernel(_INT8, (ops.Rsqrt,)),
+    "SHAPE": IntegerKernel(EVERY_WIDTH, role=IGNORES_SCALE),
+    "SOFTMAX": IntegerKernel(
+        EVERY_WIDTH, (ops.Softmax,), fixed_output=UNIT_INTERVAL, is_accurate=limits.softmax_sizes
+    ),
+    "SQUARED_DIFFERENCE": IntegerKernel(
+        _INT8, (ops.SquaredDifference,), takes_scales=limits.squared_difference_scales
+    ),
+    "SUB": IntegerKernel(EVERY_WIDTH, (ops.Sub,), takes_scales=limits.add_scales),
+    "SUM": IntegerKernel(EVERY_WIDTH, (ops.ReduceSum,), is_accurate=limits.reduction_sizes),
+    "TANH": IntegerKernel(
+        EVERY_WIDTH, (ops.Tanh,), fixed_output=SIGNED_UNIT_INTERVAL, takes_scales=limits.tanh_scales
+    ),
+}
+_INTEGER = IntegerKernels(
+    _INTEGER_KERNELS,
+    requantizes=[
+        *[(source, target) for source in BYTES for target in BYTES],
+        *[("int16", target) for target in ("int8", "int16", "int32")],
+    ],
+    hybrid=("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
+)
 
 PROFILE = Profile(
     "LiteRT",
     "2.4.1",
+    "ai_edge_litert",
     TFLITE,
     channels_last=True,
     has_every_operator=True,
     kernels=kernel_table(_KERNELS),
-    integer=LITERT,
+    integer=_INTEGER,
     fast_forms={
         "lift_to_two_dimensions": "It has no 1-D kernels, and reshapes between layers cancel.",
         "scale_before_relu": "It has no batch normalisation kernel.",

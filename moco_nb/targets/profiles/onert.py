@@ -6,14 +6,20 @@ form is written as LiteRT would take it, and the result says so.
 
 from __future__ import annotations
 
+from moco_nb.targets.circle.dynamic_shapes import unrunnable_shapes, why_cut_short
 from moco_nb.targets.circle.format import CIRCLE
-from moco_nb.targets.circle.kernels import INTEGER_KERNELS
 from moco_nb.targets.profile import Constraint, Kernel, Profile, workarounds
 from moco_nb.targets.profiles.litert import PROFILE as LITERT
 
-_ON_ANY_DTYPE = "RESHAPE SQUEEZE EXPAND_DIMS SHAPE IF WHILE"
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ON_ANY_DTYPE = _names("RESHAPE SQUEEZE EXPAND_DIMS SHAPE IF WHILE")
 _ON_NUMBERS = """EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL ADD SUB MUL NEG CAST
     CONCATENATION SPLIT STRIDED_SLICE DEPTH_TO_SPACE"""
+_ON_BYTES = "CONCATENATION DEPTH_TO_SPACE DEQUANTIZE PAD QUANTIZE"
 _OPERATORS = {
     "float32": f"""{_ON_NUMBERS} ABS ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND
         BROADCAST_TO CONV_2D COS DEPTHWISE_CONV_2D DIV ELU EXP FLOOR FLOOR_MOD FULLY_CONNECTED
@@ -25,18 +31,26 @@ _OPERATORS = {
         REDUCE_PROD TRANSPOSE UNPACK""",
     "int64": f"{_ON_NUMBERS} FLOOR_MOD",
     "bool": "CAST EQUAL NOT_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ALL REDUCE_ANY",
-    "int8": "CONCATENATION DEPTH_TO_SPACE PAD",
-    "uint8": """BATCH_TO_SPACE_ND CAST CONCATENATION DEPTH_TO_SPACE GATHER PAD SLICE
-        SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TRANSPOSE""",
+    "int8": _ON_BYTES,
+    "uint8": f"""{_ON_BYTES} BATCH_TO_SPACE_ND CAST GATHER SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH
+        SPLIT TRANSPOSE""",
 }
 """By the dtype of their data. Kernels that run but give wrong results are left out."""
-_ALWAYS_REWRITTEN = """ATAN2 CEIL CONV_3D CONV_3D_TRANSPOSE FILL GATHER_ND HARD_SWISH LOG_SOFTMAX
-    LOCAL_RESPONSE_NORMALIZATION MIRROR_PAD PRELU RESIZE_NEAREST_NEIGHBOR SIGN SPLIT_V
-    TRANSPOSE_CONV"""
+_IN_INT8 = _names("""ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE
+    EXPAND_DIMS MUL PAD RESHAPE SHAPE SOFTMAX SQUEEZE SUB""")
+_IN_UINT8 = _IN_INT8 | _names("""ARG_MAX ARG_MIN BATCH_TO_SPACE_ND FULLY_CONNECTED GATHER LOGISTIC
+    MAXIMUM MAX_POOL_2D MEAN MINIMUM SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TANH TRANSPOSE""")
+_ALWAYS_REWRITTEN = _names("""CEIL CONV_3D CONV_3D_TRANSPOSE FILL GATHER_ND HARD_SWISH LOG_SOFTMAX
+    LOCAL_RESPONSE_NORMALIZATION MIRROR_PAD PRELU RESIZE_NEAREST_NEIGHBOR SIGN SPLIT_V ATAN2
+    TRANSPOSE_CONV""")
 """Operators that it lacks, and that have another form in every dtype."""
-_UP_TO_RANK_4 = """BATCH_MATMUL BROADCAST_TO SLICE STRIDED_SLICE PAD PADV2 SUM MEAN REDUCE_PROD
-    REDUCE_MAX REDUCE_ANY REDUCE_ALL MAXIMUM MINIMUM SQUARED_DIFFERENCE POW FLOOR_DIV FLOOR_MOD
-    SELECT_V2 EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR"""
+_REWRITTEN_FOR_INDICES = _names("DIV FLOOR_MOD PAD PADV2 POW REVERSE_V2 SLICE TILE")
+"""Operators that have another form in int32 and int64."""
+_HIGHEST_RANK = 6
+"""It silently drops the axes past this."""
+_UP_TO_RANK_4 = _names("""BATCH_MATMUL BROADCAST_TO SLICE STRIDED_SLICE PAD PADV2 SUM MEAN POW EQUAL
+    REDUCE_PROD REDUCE_MAX REDUCE_ANY REDUCE_ALL MAXIMUM MINIMUM SQUARED_DIFFERENCE FLOOR_DIV LESS
+    FLOOR_MOD SELECT_V2 NOT_EQUAL LESS_EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR""")
 
 # These kernels are set up before dynamic sizes are known.
 _STATIC_MODEL = Constraint(
@@ -44,12 +58,6 @@ _STATIC_MODEL = Constraint(
 )
 _IMAGE = Constraint("rank 4", lambda m: m.output.rank == 4)
 _CONSTRAINTS = {
-    "BATCH_MATMUL": (
-        Constraint(
-            "a constant to be on the right",
-            lambda m: bool(m.inputs[1].const or not m.inputs[0].const),
-        ),
-    ),
     "CONV_2D": (Constraint("a single group", lambda m: m.attrs["groups"] == 1),),
     "GATHER": (Constraint("no batch axes", lambda m: not m.attrs["batch_dims"]),),
     "STRIDED_SLICE": (Constraint("constant bounds", lambda m: all(x.const for x in m.inputs[1:])),),
@@ -62,30 +70,59 @@ _CONSTRAINTS = {
 
 def _kernel(operator: str, in_litert: Kernel) -> Kernel:
     dtypes = frozenset(dtype for dtype, names in _OPERATORS.items() if operator in names.split())
+    rewritten = {"bool", *(("int32", "int64") if operator in _REWRITTEN_FOR_INDICES else ())}
     return in_litert._replace(
-        dtypes=in_litert.dtypes if operator in _ON_ANY_DTYPE.split() else dtypes,
-        fallback_dtypes=in_litert.dtypes,
-        max_rank=4 if operator in _UP_TO_RANK_4.split() else in_litert.max_rank,
+        dtypes=in_litert.dtypes if operator in _ON_ANY_DTYPE else dtypes,
+        fallback_dtypes=in_litert.dtypes - rewritten,
+        max_rank=4 if operator in _UP_TO_RANK_4 else min(in_litert.max_rank, _HIGHEST_RANK),
         constraints=in_litert.constraints + _CONSTRAINTS.get(operator, ()),
     )
 
 
+# int8 can always borrow a uint8 kernel. onert has none for int16, but ONE's compilers do. Its
+# hybrid convolutions overrun their buffers on a batch of two.
+_INTEGER = LITERT.integer.restricted(
+    lambda operator, dtype: dtype == "int16" or operator in _IN_UINT8
+)._replace(hybrid=())
+_SHARED_WITH_LITERT = _names("""infinity_for_test softmax_of_masked_row nan_for_test
+    strided_empty_slice clamp_empty_range copy_early_branch_outputs resize_loop_state_late
+    copy_empty_outputs""")
+"""Its kernels descend from LiteRT's, so the workarounds for those are kept as a precaution."""
+
 PROFILE = Profile(
     "onert",
     "0.1.0",
+    "onert",
     CIRCLE,
     channels_last=True,
     has_fallback=True,
     kernels={
         operator: _kernel(operator, kernel)
         for operator, kernel in LITERT.kernels.items()
-        if operator not in _ALWAYS_REWRITTEN.split()
+        if operator not in _ALWAYS_REWRITTEN
     },
-    integer=INTEGER_KERNELS,
+    integer=_INTEGER,
+    native_integer={"int8": _IN_INT8, "uint8": _IN_UINT8},
+    unrunnable=unrunnable_shapes,
+    why_wrong=why_cut_short,
     fast_forms={
         "lift_to_two_dimensions": "It has no 1-D kernels, and reshapes between layers cancel.",
         "scale_before_relu": "It has no batch normalisation kernel.",
         "small_power": "POW is slower than a product or a square root.",
     },
-    workarounds=workarounds("onert 0.1.0"),
+    workarounds={name: LITERT.workarounds[name] for name in sorted(_SHARED_WITH_LITERT)}
+    | workarounds(
+        "onert 0.1.0",
+        constant_on_the_right="BATCH_MATMUL fails on a constant left operand.",
+        pad_input_as_large_as_kernel="CONV_2D takes such an input for one window, unpadded.",
+        keep_reduced_axes="A reduction can drop only an image's height and width, together.",
+        dense_as_matrix="FULLY_CONNECTED always gives a matrix, and takes no int8.",
+        dequantize_channels="DEQUANTIZE uses the first scale for every channel.",
+        quantize_through_other_sign="QUANTIZE makes only uint8 of floats, or changes the sign.",
+        borrow_unsigned_kernel="Many integer kernels take uint8, but not int8.",
+        widen_float16="It has no kernel that reads float16.",
+        copy_read_outputs="It reuses the memory of an output that another operator reads.",
+        run_first_signature="Its Python interface runs only a file's first subgraph.",
+        hide_dynamic_inner_tensors="With dynamic shapes it frees even an output tensor early.",
+    ),
 )

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from moco_nb.canonical import ops
+from moco_nb.targets.integer_kernels import (
+    BYTES,
+    EVERY_WIDTH,
+    IGNORES_SCALE,
+    LOG_PROBABILITY,
+    SELECTS,
+    SIGNED_UNIT_INTERVAL,
+    UNIT_INTERVAL,
+    IntegerKernel,
+    IntegerKernels,
+)
 from moco_nb.targets.onnx.format import ONNX
 from moco_nb.targets.profile import Kernel, Profile, kernel_table, workarounds
-from moco_nb.targets.tflite.quantized.kernels import Kernels
 
 _SINGLE = frozenset({"float16", "float32"})
 """Where it has only a float32 kernel, onnxruntime widens float16 by itself."""
 _REAL = _SINGLE | {"float64"}
 _COMMON = _REAL | {"int32", "int64"}
-_BYTES = frozenset({"int8", "uint8"})
+_BYTES = frozenset(BYTES)
 _WIDE = _COMMON | {"uint32", "uint64"}
 _NUMBERS = _WIDE | _BYTES | {"int16", "uint16"}
 _ANY = _NUMBERS | {"bool", "string", "bfloat16"}
@@ -48,19 +59,52 @@ _KERNELS = {
     "Tile": Kernel(_ANY - {"bfloat16"}),
     "ScatterND": Kernel(_ANY - {"bfloat16", "float16"}),
     "Range": Kernel(_COMMON - {"float16"}),
-    # The float side of quantisation
     "QuantizeLinear": Kernel(_SINGLE),
     "DequantizeLinear": Kernel(_BYTES | {"int4", "uint4", "int16", "uint16", "int32"}),
 }
 
+_MOVING = """Concat DepthToSpace Expand Flatten Gather ReduceMax ReduceMin Reshape Slice Split
+    Squeeze Tile Transpose Unsqueeze"""
+_UNFUSED = (
+    ops.Abs, ops.Elu, ops.Exp, ops.Gelu, ops.HardSwish, ops.PRelu, ops.ReduceSum, ops.Rsqrt,
+    ops.SquaredDifference, ops.Sub, ops.TransposedConv,
+)  # fmt: skip
+# The fixed outputs are those of TFLite, so that a file can be converted onwards.
+_INTEGER_KERNELS = {
+    **dict.fromkeys(_MOVING.split(), IntegerKernel(EVERY_WIDTH, role=SELECTS)),
+    "Add": IntegerKernel(BYTES, (ops.Add,)),
+    "AveragePool": IntegerKernel(BYTES, (ops.AvgPool,), keeps_scale=True),
+    "Conv": IntegerKernel(BYTES, (ops.Conv,)),
+    "Gemm": IntegerKernel(BYTES, (ops.Dense,)),
+    "GlobalAveragePool": IntegerKernel(BYTES, (ops.ReduceMean,)),
+    "LeakyRelu": IntegerKernel(BYTES, (ops.LeakyRelu,)),
+    "LogSoftmax": IntegerKernel((), (ops.LogSoftmax,), fixed_output=LOG_PROBABILITY),
+    "MatMul": IntegerKernel(BYTES, (ops.MatMul,)),
+    "MaxPool": IntegerKernel(BYTES),
+    "Mul": IntegerKernel(BYTES, (ops.Mul,)),
+    "Resize": IntegerKernel(
+        BYTES,
+        (ops.Resize,),
+        keeps_scale=True,
+        is_accurate=lambda node, _: node.attrs.get("mode", "nearest") == "nearest",
+    ),
+    "Shape": IntegerKernel(EVERY_WIDTH, role=IGNORES_SCALE),
+    "Sigmoid": IntegerKernel(BYTES, (ops.Sigmoid,), fixed_output=UNIT_INTERVAL),
+    "Softmax": IntegerKernel(BYTES, (ops.Softmax,), fixed_output=UNIT_INTERVAL),
+    "Tanh": IntegerKernel((), (ops.Tanh,), fixed_output=SIGNED_UNIT_INTERVAL),
+    **{op.name: IntegerKernel((), (op,)) for op in _UNFUSED},
+}
+_INTEGER = IntegerKernels(_INTEGER_KERNELS, is_qdq=True, saturates_weight_pairs=True)
+
 PROFILE = Profile(
     "onnxruntime",
     "1.32.0",
+    "onnxruntime",
     ONNX,
     channels_last=False,
     has_every_operator=True,
     kernels=kernel_table(_KERNELS),
-    integer=Kernels({}, (), ()),
+    integer=_INTEGER,
     fast_forms={
         "explicit_padding": "Its convolutions pad by any amounts at no cost.",
         "zeros_around_rectified_input": "Its pools pad by any amounts at no cost.",

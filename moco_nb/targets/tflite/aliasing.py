@@ -9,14 +9,12 @@ from __future__ import annotations
 
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Node, Value
-from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite import Match, Replacement
+from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.tflite.movement import VIEWS
 from moco_nb.targets.tflite.outputs import copy_when_run
 
-protect_shared_memory = RulePass(
-    "protect_shared_memory", "Copies a tensor that LiteRT would overwrite too early."
-)
-
+rules = Rules()
 _SHARERS = (*VIEWS, tfl["BITCAST"])
 _OVERWRITTEN_INPUTS = {
     **{tfl[name]: 2 for name in ("ADD", "SUB", "MUL", "DIV")},
@@ -25,24 +23,28 @@ _OVERWRITTEN_INPUTS = {
 """How many of its first inputs each may write over."""
 
 
-@protect_shared_memory.rule(*_OVERWRITTEN_INPUTS)
-def copy_before_overwriting(m: Match) -> Replacement:
+@rules.optional(*_OVERWRITTEN_INPUTS)
+def copy_before_overwriting(m: TargetMatch) -> Replacement:
+    """Copies an operand whose memory has readers that the planner does not count."""
     at_risk = [value for value in _overwritable(m, m.node) if _has_unseen_readers(m, value)]
     if not at_risk:
         return None
-    return m.become(m.node.op, *[_copy(m, v) if v in at_risk else v for v in m.inputs], **m.attrs)
+    return m.become(
+        m.node.op, *[_duplicate(m, v) if v in at_risk else v for v in m.inputs], **m.attrs
+    )
 
 
-@protect_shared_memory.rule(tfl["BATCH_MATMUL"])
-def copy_before_squaring(m: Match) -> Replacement:
-    """XNNPACK lays out the right operand afresh where it is made, though it be the left one too."""
+@rules.optional(tfl["BATCH_MATMUL"])
+def copy_before_squaring(m: TargetMatch) -> Replacement:
+    """Copies the right operand of a product of a tensor with itself."""
     x, y = m.inputs
     if x is not y or m.attrs.get("adj_y"):
         return None
-    return m.become(m.node.op, x, _copy(m, y), **m.attrs)
+    return m.become(m.node.op, x, _duplicate(m, y), **m.attrs)
 
 
 def _overwritable(m: Match, node: Node) -> list[Value]:
+    """The operands over which the planner may let this node write its result."""
     size = node.output.type.size
     return [
         value
@@ -59,7 +61,7 @@ def _has_unseen_readers(m: Match, value: Value) -> bool:
     return bool(m.producer(maker.inputs[0]) if maker.op in _SHARERS else _overwritable(m, maker))
 
 
-def _copy(m: Match, x: Value) -> Value:
-    if x.dtype == "float32" or x.type.quantization:  # unlike CAST, this stays in XNNPACK
-        return m.b.emit_typed(tfl["MAXIMUM"], [x, x], {}, [x.type])[0]
-    return copy_when_run(m.b, x)
+def _duplicate(m: TargetMatch, x: Value) -> Value:
+    if x.dtype == "float32" or x.type.quantization:  # Unlike CAST, this stays in XNNPACK.
+        return m.emit_all("MAXIMUM", [x.type], x, x)[0]
+    return copy_when_run(m.profile, m.b, x)

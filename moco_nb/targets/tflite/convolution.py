@@ -10,14 +10,15 @@ import numpy as np
 
 from moco_nb.canonical import END, Builder, ops
 from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
-from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Shape, Value
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.forms import with_unit_height
-from moco_nb.targets.tflite.kernels import legalize, on_middle_axis
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.ranks import on_middle_axis
 
+rules = Rules()
 _SMALLEST_SUBPIXEL_INPUT = 2**10
-"""Elements. Below it, TRANSPOSE_CONV takes microseconds and is the plainer form."""
+"""Below this many elements, TRANSPOSE_CONV takes microseconds and is the plainer form."""
 _MOST_SUBPIXEL_ZEROS = 2**18
 """How many weights may be added to make a kernel of whole blocks."""
 
@@ -38,6 +39,7 @@ def named_padding(window: Window, sizes: Shape, padding: Padding) -> str | None:
 
 
 def stride_options(strides: tuple[int, ...], dilations: tuple[int, ...] = ()) -> dict[str, Any]:
+    """Strides and dilations under the names that TFLite's options give them."""
     axes = "dhw"[-len(strides) :]
     return {f"stride_{axis}": n for axis, n in zip(axes, strides)} | {
         f"dilation_{axis}_factor": n for axis, n in zip(axes, dilations)
@@ -45,46 +47,68 @@ def stride_options(strides: tuple[int, ...], dilations: tuple[int, ...] = ()) ->
 
 
 def window_of(m: Match) -> Window:
+    """The window of the matched convolution."""
     return Window(kernel_of(m.inputs[1], True), m.attrs["strides"], m.attrs["dilations"])
 
 
-@legalize.rule(ops.Conv, ops.TransposedConv)
+@rules.rule(ops.Conv, ops.TransposedConv)
 def convolution_1d(m: Match) -> Replacement:
+    """There are no 1-D operators, so it gets a height of 1."""
     return with_unit_height(m) if m.output.rank == 3 else None
 
 
-@legalize.rule(ops.Conv)
-def convolution(m: Match) -> Replacement:
-    b, (x, weights, bias), groups, window = m.b, m.inputs, m.attrs["groups"], window_of(m)
-    has_kernel = x.dtype == "float32" and x.rank <= 5
-    if groups > 1 and not (has_kernel and x.rank == 4):
-        return each_group(m)
-    if not has_kernel:
-        return as_matrix_product(m, window)
+@rules.optional(ops.Conv)
+def pad_input_as_large_as_kernel(m: Match) -> Replacement:
+    """Pads in an operator of its own, where the input may be exactly one window large."""
+    b, x, window, padding = m.b, m.inputs[0], window_of(m), m.attrs["padding"]
+    zeros, axes = ((0, 0), (0, 0)), zip(x.shape[1:-1], window.kernel)
+    if x.rank != 4 or padding == zeros or (2, 1) not in zip(window.kernel, window.strides):
+        return None
+    if any(isinstance(size, int) and size != taps for size, taps in axes):
+        return None
+    padded = b.pad(x, [(0, 0), *b.window_pads(x, window, padding, True), (0, 0)])
+    return m.redo(padded, padding=zeros)
+
+
+def _convolution_operator(m: Match) -> str | None:
+    is_grouped = m.attrs["groups"] > 1
+    if m.output.rank == 4:
+        return "DEPTHWISE_CONV_2D" if is_grouped and m.inputs[1].shape[-1] == 1 else "CONV_2D"
+    return "CONV_3D" if m.output.rank == 5 and not is_grouped else None
+
+
+@rules.kernel({ops.Conv: _convolution_operator})
+def convolution(m: TargetMatch) -> Replacement:
+    """Padding that is neither SAME nor VALID takes an operator of its own."""
+    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
     padding = named_padding(window, x.shape[1:-1], m.attrs["padding"])
     if padding is None:
         x, padding = _pad_or_crop(b, x, m.attrs["padding"]), "VALID"
     options = {"padding": padding, **stride_options(window.strides, window.dilations)}
     bias = bias or b.fill([b.dim(weights, 0)], 0, x.dtype)
-    if x.rank == 5:
-        return m.become(tfl["CONV_3D"], x, b.move_axis(weights, 0, -1), bias, **options)
-    if groups > 1 and weights.shape[-1] == 1:
-        options["depth_multiplier"] = weights.static_dim(0) // groups
+    if m.operator == "CONV_3D":
+        weights = b.move_axis(weights, 0, -1)
+    elif m.operator == "DEPTHWISE_CONV_2D":
+        options["depth_multiplier"] = weights.static_dim(0) // m.attrs["groups"]
         weights = b.transpose(weights, (3, 1, 2, 0))
-        return m.become(tfl["DEPTHWISE_CONV_2D"], x, weights, bias, **options)
-    return m.become(tfl["CONV_2D"], x, weights, bias, **options)
+    return m.write(m.operator, x, weights, bias, **options)
 
 
-def each_group(m: Match) -> Value:
+@rules.rule(ops.Conv)
+def each_group(m: Match) -> Replacement:
+    """Without a kernel for groups, each group is a convolution of its own."""
     b, (x, weights, bias), groups = m.b, m.inputs, m.attrs["groups"]
+    if groups == 1:
+        return None
     biases = b.split(bias, 0, groups) if bias else [None] * groups
     parts = zip(b.split(x, -1, groups), b.split(weights, 0, groups), biases)
     return b.concat([m.redo(*part, groups=1) for part in parts], -1)
 
 
-def as_matrix_product(m: Match, window: Window) -> Value:
-    """For integers, and for more than three spatial axes."""
-    b, (x, weights, bias) = m.b, m.inputs
+@rules.rule(ops.Conv)
+def as_matrix_product(m: Match) -> Replacement:
+    """Without any kernel, as for integers, the windows are laid out as rows (im2col)."""
+    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
     x = b.pad(x, [(0, 0), *b.window_pads(x, window, m.attrs["padding"], True), (0, 0)])
     taps = []
     for start in product(*[range(0, e, d) for e, d in zip(window.extents, window.dilations)]):
@@ -94,7 +118,7 @@ def as_matrix_product(m: Match, window: Window) -> Value:
 
 
 def _pad_or_crop(b: Builder, x: Value, amounts: Pads) -> Value:
-    """On the spatial axes. A negative amount crops."""
+    """Pads the spatial axes. A negative amount crops."""
     pads = np.array([(0, 0), *amounts, (0, 0)], np.int32)
     if (pads > 0).any():
         x = b.pad(x, b.const(np.maximum(pads, 0)))
@@ -105,7 +129,7 @@ def _pad_or_crop(b: Builder, x: Value, amounts: Pads) -> Value:
 
 
 def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
-    """With `step - 1` zeros after each element on the spatial axes."""
+    """Puts `step - 1` zeros after each element on the spatial axes."""
     for axis, step in enumerate(steps, 1):
 
         def interleave(rows: Value, step: int = step) -> Value:
@@ -117,11 +141,11 @@ def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
     return x
 
 
-@legalize.rule(ops.TransposedConv)
+@rules.optional(ops.TransposedConv)
 def subpixel_convolution(m: Match) -> Replacement:
-    """Each place in a block of the output is a plain convolution with its share of the kernel.
+    """Writes a convolution and a depth-to-space (Shi et al. 2016, sub-pixel convolution).
 
-    XNNPACK runs this two to three times as fast as TRANSPOSE_CONV, and at open sizes too.
+    Each place in a block of the output is a plain convolution with its share of the kernel.
     """
     b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
     if x.rank != 4 or x.dtype != "float32" or m.attrs["groups"] > 1 or not weights.const:
@@ -146,11 +170,15 @@ def subpixel_convolution(m: Match) -> Replacement:
     return _pad_or_crop(b, b.depth_to_space(y, block), (-crops).tolist())
 
 
-@legalize.rule(ops.TransposedConv)
-def transposed_convolution(m: Match) -> Replacement:
+def _transposed_operator(m: Match) -> str | None:
+    is_plain = m.attrs["groups"] == 1 == max(m.attrs["dilations"])
+    return {4: "TRANSPOSE_CONV", 5: "CONV_3D_TRANSPOSE"}.get(m.output.rank) if is_plain else None
+
+
+@rules.kernel({ops.TransposedConv: _transposed_operator})
+def transposed_convolution(m: TargetMatch) -> Replacement:
+    """With padding that is neither SAME nor VALID, the whole output is computed, then cropped."""
     b, (x, weights, bias), pads, window = m.b, m.inputs, m.attrs["padding"], window_of(m)
-    if m.attrs["groups"] > 1 or max(window.dilations) > 1 or x.dtype != "float32" or x.rank > 5:
-        return as_convolution(m, window)
     if padding := _transposed_padding(window, pads):
         sizes = [
             b.dim(x, axis) * stride + (extent - stride - sum(pair))
@@ -159,10 +187,9 @@ def transposed_convolution(m: Match) -> Replacement:
             )
         ]
         shape = b.vector([b.dim(x, 0), *sizes, b.dim(weights, 0)])
-        name = "TRANSPOSE_CONV" if x.rank == 4 else "CONV_3D_TRANSPOSE"
         weights = weights if x.rank == 4 else b.move_axis(weights, 0, 3)
         inputs = [shape, weights, x, *[bias] * bool(bias)]
-        return m.become(tfl[name], *inputs, padding=padding, **stride_options(window.strides))
+        return m.write(m.operator, *inputs, padding=padding, **stride_options(window.strides))
     grows = min(map(min, pads)) < 0
     whole = m.redo(x, weights, None if grows else bias, padding=((0, 0),) * len(pads))
     y = _pad_or_crop(b, whole, (-np.array(pads)).tolist())
@@ -181,9 +208,10 @@ def _transposed_padding(window: Window, pads: Pads) -> str | None:
     return "SAME" if is_same else None
 
 
-def as_convolution(m: Match, window: Window) -> Value:
-    """The flipped kernel slides over the input, spread out by the strides."""
-    b, (x, weights, bias) = m.b, m.inputs
+@rules.rule(ops.TransposedConv)
+def as_convolution(m: Match) -> Replacement:
+    """Without a kernel, the flipped weights slide over the input, spread out by the strides."""
+    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
     pads = [
         (extent - 1 - before, extent - stride - after)
         for extent, stride, (before, after) in zip(

@@ -3,88 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import CANONICAL, ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Op
-from moco_nb.ir.dtypes import FLOATS, INTEGERS
+from moco_nb.ir import Op, Value
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, UNSIGNED
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.tflite import extremes
-from moco_nb.targets.tflite.broadcasting import (
-    at_lower_rank,
-    broadcast_sizes,
-    broadcasts_past,
-)
-from moco_nb.targets.tflite.kernels import (
-    ALL,
-    CASTABLE,
-    FLOAT,
-    NUMBERS,
-    NUMBERS_32,
-    kernel,
-    legalize,
-)
+from moco_nb.targets.legalizer import Operator, Rules, TargetMatch
+from moco_nb.targets.ranks import broadcast_sizes
 
-_BOOL, _INT32 = {"bool"}, {"int32"}
-_KERNELS: dict[Op, tuple[str, Collection[str], int]] = {
-    ops.Add: ("ADD", NUMBERS, 5),
-    ops.Sub: ("SUB", NUMBERS, 5),
-    ops.Mul: ("MUL", NUMBERS, 5),
-    ops.Div: ("DIV", FLOAT, 5),
-    ops.TruncDiv: ("DIV", _INT32, 5),
-    ops.FloorDiv: ("FLOOR_DIV", _INT32, 4),  # for floats it stops the model at a zero divisor
-    ops.FloorMod: ("FLOOR_MOD", NUMBERS, 4),
-    ops.Pow: ("POW", NUMBERS_32, 4),
-    ops.Maximum: ("MAXIMUM", NUMBERS, 5),
-    ops.Minimum: ("MINIMUM", NUMBERS, 5),
-    ops.SquaredDifference: ("SQUARED_DIFFERENCE", FLOAT, 4),
-    ops.Equal: ("EQUAL", NUMBERS | {"bool", "string"}, 4),
-    ops.NotEqual: ("NOT_EQUAL", NUMBERS | {"bool", "string"}, 4),
-    ops.Less: ("LESS", NUMBERS, 4),
-    ops.LessEqual: ("LESS_EQUAL", NUMBERS, 4),
-    ops.Greater: ("GREATER", NUMBERS, 4),
-    ops.GreaterEqual: ("GREATER_EQUAL", NUMBERS, 4),
-    ops.And: ("LOGICAL_AND", _BOOL, 4),
-    ops.Or: ("LOGICAL_OR", _BOOL, 4),
-    ops.BitwiseXor: ("BITWISE_XOR", _INT32, 4),
-    ops.ShiftRight: ("RIGHT_SHIFT", _INT32, 4),
-    ops.Where: ("SELECT_V2", NUMBERS | _BOOL, 4),
-    ops.Not: ("LOGICAL_NOT", _BOOL, 0),
-    ops.Neg: ("NEG", NUMBERS, 0),
-    ops.Abs: ("ABS", FLOAT, 0),
-    ops.Sign: ("SIGN", NUMBERS_32, 0),
-    ops.Square: ("SQUARE", FLOAT, 0),
-    ops.Floor: ("FLOOR", FLOAT, 0),
-    ops.Ceil: ("CEIL", FLOAT, 0),
-    ops.Round: ("ROUND", FLOAT, 0),
-    ops.Exp: ("EXP", FLOAT, 0),
-    ops.Log: ("LOG", FLOAT, 0),
-    ops.Sqrt: ("SQRT", FLOAT, 0),
-    ops.Rsqrt: ("RSQRT", FLOAT, 0),
-    ops.Sin: ("SIN", FLOAT, 0),
-    ops.Cos: ("COS", FLOAT, 0),
-    ops.Relu: ("RELU", FLOAT, 0),
-    ops.Tanh: ("TANH", FLOAT, 0),
-    ops.Sigmoid: ("LOGISTIC", FLOAT, 0),
-    ops.LeakyRelu: ("LEAKY_RELU", FLOAT, 0),
-    ops.HardSwish: ("HARD_SWISH", FLOAT, 0),
-    ops.Gelu: ("GELU", FLOAT, 0),
+rules = Rules()
+_SAME_NAME = """Add Sub Mul Div Pow Maximum Minimum Equal Less Greater Neg Abs Sign Square Floor
+    Ceil Round Exp Log Sqrt Rsqrt Sin Cos Relu Tanh Gelu"""
+_OPERATORS: dict[Op, Operator] = {
+    **{CANONICAL[name]: name.upper() for name in _SAME_NAME.split()},
+    ops.TruncDiv: lambda m: None if m.output.dtype in FLOATS else "DIV",
+    ops.FloorDiv: "FLOOR_DIV",
+    ops.FloorMod: "FLOOR_MOD",
+    ops.SquaredDifference: "SQUARED_DIFFERENCE",
+    ops.NotEqual: "NOT_EQUAL",
+    ops.LessEqual: "LESS_EQUAL",
+    ops.GreaterEqual: "GREATER_EQUAL",
+    ops.And: "LOGICAL_AND",
+    ops.Or: "LOGICAL_OR",
+    ops.Not: "LOGICAL_NOT",
+    ops.BitwiseXor: "BITWISE_XOR",
+    ops.ShiftRight: "RIGHT_SHIFT",
+    ops.Where: "SELECT_V2",
+    ops.Sigmoid: "LOGISTIC",
+    ops.LeakyRelu: "LEAKY_RELU",
+    ops.HardSwish: "HARD_SWISH",
 }
-"""The operator, the dtypes that it computes exactly, and the highest rank that it broadcasts at."""
 _CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
-legalize.rule(*extremes.LIMIT_INFINITY)(extremes.infinity_for_test)
-legalize.rule(*extremes.LOSE_NAN)(extremes.nan_for_test)
-legalize.rule(ops.Sigmoid)(extremes.sigmoid_of_huge_number)
-legalize.rule(ops.Softmax)(extremes.softmax_of_masked_row)
-
-
-@legalize.rule(ops.Pow)
+@rules.optional(ops.Pow)
 def small_power(m: Match) -> Replacement:
-    """POW is slow, and XNNPACK does not take it."""
+    """A square root, a square or a cube needs no POW."""
     x, power = m.inputs
     if not power.const or power.type.size != 1 or x.type.shape != m.output.type.shape:
         return None
@@ -95,63 +51,97 @@ def small_power(m: Match) -> Replacement:
     return None
 
 
-legalize.rule(ops.Rsqrt)(extremes.reciprocal_root_of_zero)
+@rules.rule(ops.Maximum)
+def maximum_by_minimum(m: TargetMatch) -> Replacement:
+    """For integers, where only MINIMUM has a kernel. A sum that overflows on the way wraps back."""
+    x, y = m.inputs
+    if x.dtype in FLOATS or m.has_kernel("MAXIMUM") or not m.has_kernel("MINIMUM"):
+        return None
+    return m.b.add(x, y) - m.b.minimum(x, y)
 
 
-def built_in(m: Match) -> Replacement:
-    name, _, rank = _KERNELS[m.node.op]
-    if rank and broadcasts_past(m.inputs, m.output.type.shape, rank):
-        return at_lower_rank(m.b, m.redo, m.inputs, m.output.shape, rank)
-    return m.become(tfl[name], *m.inputs, **m.attrs)
+@rules.rule(ops.Where)
+def select_by_product(m: TargetMatch) -> Replacement:
+    """For integers, where SELECT_V2 has no kernel. A difference that overflows wraps back."""
+    condition, x, y = m.inputs
+    if x.dtype not in ("int32", "int64") or m.profile.has_kernel("SELECT_V2", x.dtype):
+        return None
+    return m.b.add(y, m.b.cast(condition, x.dtype) * (x - y))
 
 
-for _op, _row in _KERNELS.items():
-    kernel(_op, dtypes=_row[1], data=slice(1, None) if _op is ops.Where else ALL)(built_in)
+@rules.kernel(_OPERATORS)
+def built_in(m: TargetMatch) -> Replacement:
+    """The ops that are one operator, with the same operands and attributes."""
+    return m.write(m.operator, *m.inputs, **m.attrs)
 
 
-@legalize.rule(ops.Floor, ops.Ceil, ops.Round)
+@rules.rule(ops.Floor, ops.Ceil, ops.Round)
 def already_whole(m: Match) -> Replacement:
+    """Rounding does not change an integer."""
     return m.inputs if m.output.dtype in INTEGERS else None
 
 
-@legalize.rule(ops.Atan2)
+@rules.rule(ops.Sign)
+def sign(m: Match) -> Replacement:
+    """Without a kernel, integers are clipped. Floats are compared, which keeps NaN and -0."""
+    b, (x,) = m.b, m.inputs
+    if x.dtype not in FLOATS:
+        return b.clip(x, 0 if x.dtype in UNSIGNED else -1, 1)
+    return b.where(b.greater(x, 0), b.const(1, x.dtype), b.where(b.less(x, 0), -1, x))
+
+
+@rules.kernel({ops.Atan2: "ATAN2"})
 def atan2(m: Match) -> Replacement:
-    """The kernel does not broadcast."""
-    if m.output.dtype not in FLOAT:
-        raise Unsupported("TFLite takes the arctangent only of floats")
+    """ATAN2 of the matched operands."""
+    return broadcast_atan2(m, *m.inputs)
+
+
+def broadcast_atan2(m: Match, *operands: Value) -> Replacement:
+    """The ATAN2 kernel does not broadcast, so its operands are broadcast first."""
     b, shape = m.b, m.output.shape
-    sizes = broadcast_sizes(b, [b.at_rank(x, len(shape)) for x in m.inputs], shape)
-    return m.become(
-        tfl["ATAN2"], *[x if x.shape == shape else b.broadcast_to(x, sizes) for x in m.inputs]
-    )
+    sizes = broadcast_sizes(b, [b.at_rank(x, len(shape)) for x in operands], shape)
+    spread = [x if x.shape == shape else b.broadcast_to(x, sizes) for x in operands]
+    return m.become(tfl["ATAN2"], *spread)
 
 
-@kernel(ops.Clip, dtypes=FLOAT)
-def clip(m: Match) -> Replacement:
-    low, high = m.attrs["low"], m.attrs["high"]
-    if name := _CLIPS.get((low, high)):
-        return m.become(tfl[name], *m.inputs)
-    return m.b.minimum(m.b.relu(*m.inputs), high) if low == 0 else None
+@rules.kernel({ops.Clip: lambda m: _CLIPS.get((m.attrs["low"], m.attrs["high"]))})
+def clip(m: TargetMatch) -> Replacement:
+    """The clips that are activation functions."""
+    return m.write(m.operator, *m.inputs)
 
 
-@kernel(ops.Elu, dtypes=FLOAT)
-def elu(m: Match) -> Replacement:
-    (x,), alpha = m.inputs, m.attrs["alpha"]
-    return m.become(tfl["ELU"], x) if alpha == 1 else m.b.leaky_relu(m.b.elu(x), alpha)
-
-
-@kernel(ops.PRelu, dtypes=FLOAT)
-def prelu(m: Match) -> Replacement:
-    x, alpha = m.inputs
-    if x.rank > 4 or x.shape != m.output.shape:
+@rules.rule(ops.Clip)
+def clip_from_zero(m: Match) -> Replacement:
+    """The lower bound becomes a ReLU, which the layer before can absorb."""
+    if m.attrs["low"] != 0 or m.output.dtype != "float32":
         return None
-    if alpha.const and alpha.type.size == 1:
-        return m.b.leaky_relu(x, alpha.item)
-    return m.become(tfl["PRELU"], x, alpha)
+    return m.b.minimum(m.b.relu(*m.inputs), m.attrs["high"])
 
 
-@legalize.rule(ops.Cast)
-def cast(m: Match) -> Replacement:
+@rules.kernel({ops.Elu: "ELU"})
+def elu(m: TargetMatch) -> Replacement:
+    """ELU has no alpha, so a leaky ReLU scales its negative side."""
+    (x,), alpha = m.inputs, m.attrs["alpha"]
+    return m.write("ELU", x) if alpha == 1 else m.b.leaky_relu(m.b.elu(x), alpha)
+
+
+@rules.rule(ops.PRelu)
+def prelu_of_one_slope(m: Match) -> Replacement:
+    """With a single constant slope, it is a leaky ReLU."""
+    x, alpha = m.inputs
+    is_leaky = alpha.const and alpha.type.size == 1 and x.shape == m.output.shape
+    return m.b.leaky_relu(x, alpha.item) if is_leaky and x.dtype == "float32" else None
+
+
+@rules.kernel({ops.PRelu: lambda m: "PRELU" if m.inputs[0].shape == m.output.shape else None})
+def prelu(m: TargetMatch) -> Replacement:
+    """The kernel broadcasts only the slopes."""
+    return m.write("PRELU", *m.inputs)
+
+
+@rules.rule(ops.Cast)
+def cast(m: TargetMatch) -> Replacement:
+    """CAST lacks uint64, which goes by way of the int64 that has the same bits."""
     b, (x,), dtype = m.b, m.inputs, m.attrs["dtype"]
     if x.dtype == "uint64":
         signed = b.bitcast(x, "int64")
@@ -164,13 +154,14 @@ def cast(m: Match) -> Replacement:
             x = b.cast(x, "float32")
             x = b.where(b.less(x, 2.0**63), x, x - 2.0**64)
         return b.bitcast(b.cast(x, "int64"), dtype)
-    if not CASTABLE.issuperset((x.dtype, dtype)):
-        raise Unsupported(f"TFLite cannot cast {x.dtype} to {dtype}")
-    return m.become(tfl["CAST"], x, in_data_type=x.dtype, out_data_type=dtype)
+    if not (m.profile.writes("CAST", x.dtype) and m.profile.writes("CAST", dtype)):
+        raise Unsupported(f"{m.profile.runtime} cannot cast {x.dtype} to {dtype}")
+    return m.write("CAST", x, in_data_type=x.dtype, out_data_type=dtype)
 
 
-@legalize.rule(ops.Bitcast)
-def bitcast(m: Match) -> Replacement:
+@rules.rule(ops.Bitcast)
+def bitcast(m: TargetMatch) -> Replacement:
+    """Two bitcasts that lead back to the first type cancel."""
     if (inner := m.producer(0, tfl["BITCAST"])) and inner.inputs[0].type == m.output.type:
         return inner.inputs
-    return m.become(tfl["BITCAST"], *m.inputs)
+    return m.write("BITCAST", *m.inputs)

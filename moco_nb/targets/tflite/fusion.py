@@ -1,4 +1,4 @@
-"""Merges TFL operators where one of them has an option for what the next does."""
+"""Operator fusion on TFL ops, where one operator has an option for what the next one does."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Node, Value
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.duplicates import merging_duplicates
-from moco_nb.targets.tflite.kernels import ints
 from moco_nb.targets.tflite.movement import VIEWS
+from moco_nb.targets.tflite.operands import ints
 
 fuse_operators = RulePass("fuse_operators", "Folds activations and reshapes into other operators.")
 

@@ -3,65 +3,76 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size, ops
-from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.errors import Unsupported
 from moco_nb.ir import TensorType, Value, dims
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.tflite.kernels import (
-    FLOAT,
-    MOVABLE,
-    NUMBERS,
-    NUMBERS_32,
-    emit,
-    int32,
-    kernel,
-    legalize,
-    merge_axes,
-)
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.ranks import merge_axes
+from moco_nb.targets.tflite.operands import int32
 
-_HIGHEST_UPDATE_RANK = 8
-_GATHERABLE = MOVABLE | {"bool", "int16", "string"}
-_TARGET_AND_UPDATES = slice(0, None, 2)
+rules = Rules()
 _COMBINERS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Maximum, "min": ops.Minimum}
 
 
 def _indices(m: Match) -> Value:
+    """The kernels take computed int64 indices as they are. All others become int32."""
     indices: Value = m.inputs[1]
     return indices if indices.dtype == "int64" and not indices.const else int32(m, indices)
 
 
-@kernel(ops.Gather, dtypes=_GATHERABLE)
-def gather(m: Match) -> Replacement:
+@rules.rule(ops.Gather)
+def pick_sizes(m: TargetMatch) -> Replacement:
+    """Neighbouring entries of a shape are a slice, for runtimes that cannot gather its dtype."""
+    x, indices = m.inputs
+    if len(x.type.shape or ()) != 1 or not indices.const or indices.rank > 1:
+        return None
+    if m.has_kernel("GATHER") or not m.has_kernel("STRIDED_SLICE"):
+        return None
+    positions = indices.ints
+    if not positions or positions != list(range(max(positions[0], 0), positions[-1] + 1)):
+        return None
+    part = m.b.slice_axis(x, 0, positions[0], positions[-1] + 1)
+    return m.b.reshape(part, m.output.static_shape)
+
+
+@rules.kernel({ops.Gather: "GATHER"})
+def gather(m: TargetMatch) -> Replacement:
+    """The axis and the batch axes are options of the same names."""
     if m.output.dtype == "string" and m.output.rank != m.inputs[1].rank:
-        return None  # strings are gathered only from a vector
-    return m.become(tfl["GATHER"], m.inputs[0], _indices(m), **m.attrs)
+        return m.fail("GATHER takes strings only from a vector")
+    return m.write("GATHER", m.inputs[0], _indices(m), **m.attrs)
 
 
-@kernel(ops.GatherND, dtypes=_GATHERABLE)
-def gather_nd(m: Match) -> Replacement:
+@rules.kernel({ops.GatherND: "GATHER_ND"})
+def gather_nd(m: TargetMatch) -> Replacement:
+    """An index of no coordinates names the whole tensor, which the kernel does not take."""
     b, (x, indices) = m.b, m.inputs
     if indices.shape[-1] == 0:
         return b.broadcast_to(x, [*b.dims(indices)[:-1], *b.dims(x)])
-    return m.become(tfl["GATHER_ND"], x, _indices(m))
+    return m.write("GATHER_ND", x, _indices(m))
 
 
-@kernel(ops.UpdateSlice, dtypes=NUMBERS | {"bool"}, data=slice(2))
-def update_slice(m: Match) -> Replacement:
+@rules.rule(ops.UpdateSlice)
+def update_row(m: TargetMatch) -> Replacement:
+    """Without a kernel, a mask writes one whole row, as a recurrent layer's loop needs."""
+    b, (x, update, begin) = m.b, m.inputs
+    if m.profile.has_kernel("DYNAMIC_UPDATE_SLICE", "float32"):
+        return None
+    if not x.rank or update.shape != (1, *x.shape[1:]):
+        return None
+    rows = b.range(0, b.dim(x, 0))
+    is_written = b.equal(rows, b.cast(b.slice_axis(begin, 0, 0, 1), "int32"))
+    return b.where(b.along(is_written, 0, x.rank), update, x)
+
+
+@rules.kernel({ops.UpdateSlice: "DYNAMIC_UPDATE_SLICE"})
+def update_slice(m: TargetMatch) -> Replacement:
+    """Updating a scalar replaces it."""
     x, update, begin = m.inputs
-    if x.rank > _HIGHEST_UPDATE_RANK:
-        b, last = m.b, _HIGHEST_UPDATE_RANK - 1
-        if x.shape[last:] != update.shape[last:]:
-            raise Unsupported(f"TFLite updates a slice on only the first {last} of {x.rank} axes")
-        # The update spans the later axes whole, as an item of a list does, so they can be one.
-        groups = [*([axis] for axis in range(last)), range(last, x.rank)]
-        target, block = (merge_axes(b, value, groups) for value in (x, update))
-        updated = b.update_slice(target, block, [*b.elements(begin)[:last], 0])
-        return b.reshape(updated, b.shape(x))
-    return m.become(tfl["DYNAMIC_UPDATE_SLICE"], x, update, int32(m, begin)) if x.rank else update
+    return m.write("DYNAMIC_UPDATE_SLICE", x, update, int32(m, begin)) if x.rank else update
 
 
-@kernel(ops.ScatterND, dtypes=NUMBERS, data=_TARGET_AND_UPDATES)
-def scatter(m: Match) -> Replacement:
+@rules.emulation(ops.ScatterND, dtypes={"float32", "int32", "int64"})
+def scatter(m: TargetMatch) -> Replacement:
     """Every form works on a table with a row for each place that an index can name."""
     b, (x, indices, updates), combine = m.b, m.inputs, m.attrs["combine"]
     depth, sizes = indices.static_dim(-1), b.dims(x)
@@ -70,51 +81,50 @@ def scatter(m: Match) -> Replacement:
     updates = b.reshape(updates, [b.dim(places, 0), b.dim(rows, 1)])
     if combine == "replace":
         count = b.dim(rows, 0)
-        last = _last_update(b, places, count)
+        last = _last_update(m, places, count)
         source = b.where(b.less(last, 0), b.range(0, count), last + count)
         result = b.gather(b.concat([rows, updates], 0), source)
-    elif x.dtype in NUMBERS_32 or combine == "add":
-        result = _combine_segments(b, rows, places, updates, combine)
+    elif x.dtype != "int64" or combine == "add":
+        result = _combine_segments(m, rows, places, updates, combine)
     else:
         result = _combine_one_by_one(b, rows, places, updates, combine)
     return b.reshape(result, sizes)
 
 
-def _segments(b: Builder, kind: str, data: Value, places: Value, count: Size) -> Value:
+def _segments(m: TargetMatch, kind: str, data: Value, places: Value, count: Size) -> Value:
     shape = (count if isinstance(count, int) else dims.unknown(), *data.shape[1:])
-    name = f"UNSORTED_SEGMENT_{kind}"
-    return emit(b, name, data, places, b.const(count), dtype=data.dtype, shape=shape)
+    return m.emit(f"UNSORTED_SEGMENT_{kind}", data.dtype, shape, data, places, m.b.const(count))
 
 
-def _last_update(b: Builder, places: Value, count: Size) -> Value:
+def _last_update(m: TargetMatch, places: Value, count: Size) -> Value:
     """For each row, the last update that names it, or a negative number."""
-    order = b.range(0, b.dim(places, 0))
+    b, order = m.b, m.b.range(0, m.b.dim(places, 0))
     if places.const and isinstance(count, int):
         last = b.scatter_nd(b.fill([count], -1, "int32"), b.unsqueeze(places, [1]), order)
         if last.const:
             return last
-    return _segments(b, "MAX", order, places, count)
+    return _segments(m, "MAX", order, places, count)
 
 
-def _combine_segments(b: Builder, rows: Value, places: Value, updates: Value, how: str) -> Value:
-    count = b.dim(rows, 0)
+def _combine_segments(
+    m: TargetMatch, rows: Value, places: Value, updates: Value, how: str
+) -> Value:
+    b, count = m.b, m.b.dim(rows, 0)
     if how == "add":
         operands = b.unsqueeze(places, [1]), updates, b.shape(rows)
-        sums = emit(b, "SCATTER_ND", *operands, dtype=rows.dtype, shape=rows.shape)
-        return sums if _is_zero(rows) else rows + sums
-    gathered = _segments(b, "PROD" if how == "mul" else how.upper(), updates, places, count)
+        sums = m.emit("SCATTER_ND", rows.dtype, rows.shape, *operands)
+        return sums if rows.const and not rows.array.any() else rows + sums
+    gathered = _segments(m, "PROD" if how == "mul" else how.upper(), updates, places, count)
     combined = b.apply(_COMBINERS[how], rows, gathered)
-    if how == "mul" or rows.dtype not in FLOAT:
+    if how == "mul" or rows.dtype != "float32":
         return combined
     # An empty segment gives the largest finite number, which would replace an infinity.
-    return b.where(b.less(b.unsqueeze(_last_update(b, places, count), [1]), 0), rows, combined)
-
-
-def _is_zero(value: Value) -> bool:
-    return value.const is not None and not value.array.any()
+    return b.where(b.less(b.unsqueeze(_last_update(m, places, count), [1]), 0), rows, combined)
 
 
 def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, how: str) -> Value:
+    """A loop over the updates, for int64, which the segment operators do not take."""
+
     def step(b: Builder, i: Value, rows: Value) -> list[Value]:
         place = b.gather(places, i)
         row = b.apply(_COMBINERS[how], b.gather(rows, place), b.gather(updates, i))
@@ -124,21 +134,23 @@ def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, 
     return b.while_loop(lambda b, i, _: b.less(i, count), step, [b.const(0), rows])[1]
 
 
-@legalize.rule(ops.NonZero)
-def nonzero(m: Match) -> Replacement:
+@rules.rule(ops.NonZero)
+def nonzero(m: TargetMatch) -> Replacement:
+    """WHERE needs at least one axis."""
     b, (x,) = m.b, m.inputs
     if x.type.shape == ():
         return b.slice_axis(m.redo(b.reshape(x, [1])), 1, 0, 0)
-    return m.become(tfl["WHERE"], x)
+    return m.write("WHERE", x)
 
 
-@kernel(ops.TopK, dtypes=NUMBERS)
-def top_k(m: Match) -> Replacement:
-    return m.become(tfl["TOPK_V2"], m.inputs[0], int32(m, m.inputs[1]))
+@rules.kernel({ops.TopK: "TOPK_V2"})
+def top_k(m: TargetMatch) -> Replacement:
+    """The count is an int32 operand."""
+    return m.write("TOPK_V2", m.inputs[0], int32(m, m.inputs[1]))
 
 
-@kernel(ops.NonMaxSuppression, dtypes=FLOAT)
-def non_max_suppression(m: Match) -> Replacement:
+@rules.kernel({ops.NonMaxSuppression: "NON_MAX_SUPPRESSION_V4"})
+def non_max_suppression(m: TargetMatch) -> Replacement:
     """The kernel breaks ties at random, so it is given each box's rank as its score."""
     b, (boxes, scores, most, overlap, least) = m.b, m.inputs
     count = b.dim(scores, 0)
@@ -149,12 +161,8 @@ def non_max_suppression(m: Match) -> Replacement:
     overlap = b.minimum(overlap + b.maximum(b.mul(overlap, 1.001 * 2**-24), 1e-37), 1)
     most = b.clip(b.minimum(int32(m, most), count), 0, 2**31 - 1)
     room = most.item if most.const else dims.unknown()
-    chosen, found = b.emit_typed(
-        tfl["NON_MAX_SUPPRESSION_V4"],
-        [boxes, ranks, most, overlap, b.const(0.5)],
-        {},
-        [TensorType.of("int32", (room,)), TensorType.of("int32", ())],
-    )
+    types = TensorType.of("int32", (room,)), TensorType.of("int32", ())
+    chosen, found = m.emit_all(m.operator, types, boxes, ranks, most, overlap, b.const(0.5))
     return b.gather(order, b.slice_axis(chosen, 0, 0, found))
 
 

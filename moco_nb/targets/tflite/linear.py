@@ -3,45 +3,39 @@
 from __future__ import annotations
 
 from moco_nb.canonical import ops
-from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.tflite.broadcasting import at_lower_rank
-from moco_nb.targets.tflite.kernels import (
-    ALL,
-    FLOAT,
-    NUMBERS,
-    XNNPACK_RANK,
-    is_empty,
-    kernel,
-    merge_axes,
-)
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.tflite.operands import is_empty
 
-_HIGHEST_RANK = 5
+rules = Rules()
 
 
-@kernel(ops.Dense, dtypes=FLOAT)
-def dense(m: Match) -> Replacement:
-    b, (x, *parameters) = m.b, m.inputs
-    if x.shape[-1] == 0:
+@rules.kernel({ops.Dense: lambda m: None if m.inputs[0].shape[-1] == 0 else "FULLY_CONNECTED"})
+def dense(m: TargetMatch) -> Replacement:
+    """The kernel gives a matrix unless it is told to keep the leading axes."""
+    return m.write("FULLY_CONNECTED", *m.inputs, keep_num_dims=m.output.rank != 2)
+
+
+@rules.optional(ops.MatMul)
+def constant_on_the_right(m: Match) -> Replacement:
+    """The product of the transposed operands, in the other order, is the transposed product."""
+    b, (x, y) = m.b, m.inputs
+    if not x.const or y.const:
         return None
-    if x.rank > XNNPACK_RANK:
-        y = m.redo(merge_axes(b, x, [range(x.rank - 1), [-1]]), *parameters)
-        return b.reshape(y, [*b.dims(x)[:-1], b.dim(y, 1)])
-    return m.become(tfl["FULLY_CONNECTED"], *m.inputs, keep_num_dims=m.output.rank != 2)
+    swapped = b.matmul(y, x, not m.attrs["transpose_y"], not m.attrs["transpose_x"])
+    return b.move_axis(swapped, -1, -2)
 
 
-@kernel(ops.MatMul, dtypes=FLOAT)
-def matmul(m: Match) -> Replacement:
-    if any(map(is_empty, m.inputs)):
-        return None
-    if m.output.rank > _HIGHEST_RANK:
-        return at_lower_rank(m.b, m.redo, m.inputs, m.output.shape, _HIGHEST_RANK, 2)
+@rules.kernel({ops.MatMul: lambda m: None if any(map(is_empty, m.inputs)) else "BATCH_MATMUL"})
+def matmul(m: TargetMatch) -> Replacement:
+    """The kernel transposes its operands by itself."""
     flags = {"adj_x": m.attrs["transpose_x"], "adj_y": m.attrs["transpose_y"]}
-    return m.become(tfl["BATCH_MATMUL"], *m.inputs, **flags)
+    return m.write("BATCH_MATMUL", *m.inputs, **flags)
 
 
-@kernel(ops.MatMul, dtypes=NUMBERS, data=ALL)
+@rules.emulation(ops.MatMul, dtypes={"float32", "int32", "int64"})
 def sum_of_products(m: Match) -> Replacement:
+    """For integers and for empty operands, which BATCH_MATMUL does not take."""
     b, (x, y) = m.b, m.inputs
     x = b.move_axis(x, -1, -2) if m.attrs["transpose_x"] else x
     y = y if m.attrs["transpose_y"] else b.move_axis(y, -1, -2)

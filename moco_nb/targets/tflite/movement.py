@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-from itertools import groupby
-
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import TensorType, Value
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.tflite.kernels import (
-    ALL,
-    MOVABLE,
-    NUMBERS,
-    NUMBERS_32,
-    XNNPACK_RANK,
-    int32,
-    ints,
-    kernel,
-    legalize,
-    merge_axes,
-)
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.tflite.operands import int32, ints
 
+rules = Rules()
 VIEWS = tfl["RESHAPE"], tfl["SQUEEZE"], tfl["EXPAND_DIMS"]
-_ANY = MOVABLE | {"bool", "int16"}
-_HIGHEST_TRANSPOSE = 5
-_HIGHEST_RANK = 8
+"""The operators that change only a tensor's shape."""
 
 
-@legalize.rule(ops.Identity)
+@rules.rule(ops.Identity)
 def identity(m: Match) -> Replacement:
+    """It needs no operator."""
     return m.inputs
 
 
-@legalize.rule(ops.ShapeOf)
-def shape(m: Match) -> Replacement:
-    return m.become(tfl["SHAPE"], *m.inputs, out_type=m.attrs["dtype"])
+@rules.rule(ops.ShapeOf)
+def shape(m: TargetMatch) -> Replacement:
+    """SHAPE reads no elements, so it takes any dtype."""
+    return m.write("SHAPE", *m.inputs, out_type=m.attrs["dtype"])
 
 
 def _before_views(m: Match, x: Value) -> Value:
@@ -44,81 +33,58 @@ def _before_views(m: Match, x: Value) -> Value:
     return x
 
 
-@legalize.rule(ops.Reshape, ops.Squeeze, ops.Unsqueeze)
-def reshape(m: Match) -> Replacement:
-    """A constant shape keeps the tensor static, and so in XNNPACK."""
+@rules.rule(ops.Reshape, ops.Squeeze, ops.Unsqueeze)
+def reshape(m: TargetMatch) -> Replacement:
+    """A constant shape is preferred, since it keeps the tensor static, and so in XNNPACK."""
     b, x, wanted = m.b, m.inputs[0], m.output.type
     source = _before_views(m, x)
     if wanted.shape is not None and source.type == wanted:
         return source
     if (target := fixed_sizes(wanted.shape)) is not None:
-        return m.become(tfl["RESHAPE"], source, ints(b, target))
+        return m.write("RESHAPE", source, ints(b, target))
     if m.node.op is ops.Reshape:
-        return m.become(tfl["RESHAPE"], source, int32(m, m.inputs[1]))
+        return m.write("RESHAPE", source, int32(m, m.inputs[1]))
+    if not m.has_kernel("SQUEEZE" if m.node.op is ops.Squeeze else "EXPAND_DIMS"):
+        return None
     if m.node.op is ops.Squeeze:
-        has_kernel = x.rank <= _HIGHEST_RANK
-        return m.become(tfl["SQUEEZE"], x, squeeze_dims=m.attrs["axes"]) if has_kernel else None
+        return m.write("SQUEEZE", x, squeeze_dims=m.attrs["axes"])
     *others, last = m.attrs["axes"]
-    return m.become(tfl["EXPAND_DIMS"], b.unsqueeze(x, others), ints(b, last))
+    return m.write("EXPAND_DIMS", b.unsqueeze(x, others), ints(b, last))
 
 
-@kernel(ops.Transpose, dtypes=_ANY)
-def transpose(m: Match) -> Replacement:
-    b, (x,), perm = m.b, m.inputs, m.attrs["perm"]
-    if len(perm) <= _HIGHEST_TRANSPOSE:
-        return m.become(tfl["TRANSPOSE"], x, ints(b, perm))
-    sizes = b.dims(x)
-    moving = [axis for axis in perm if sizes[axis] != 1]
-    place = {axis: index for index, axis in enumerate(sorted(moving))}
-    runs = [
-        [axis for _, axis in run]
-        for _, run in groupby(enumerate(moving), lambda pair: place[pair[1]] - pair[0])
-    ]
-    order = sorted(runs)
-    if len(runs) <= _HIGHEST_TRANSPOSE:
-        y = b.transpose(merge_axes(b, x, order), map(order.index, runs))
-    else:
-        y = x
-        for goal, run in enumerate(runs):  # each in turn jumps over those in its way
-            if (at := order.index(run)) != goal:
-                parts = order[:goal], order[goal:at], [run], order[at + 1 :]
-                merged = [b.product(sizes[i] for axes in part for i in axes) for part in parts]
-                y = b.transpose(b.reshape(y, merged), (0, 2, 1, 3))
-                order.insert(goal, order.pop(at))
-    return b.reshape(y, [sizes[axis] for axis in perm])
+@rules.kernel({ops.Transpose: "TRANSPOSE"})
+def transpose(m: TargetMatch) -> Replacement:
+    """The permutation is an operand."""
+    return m.write("TRANSPOSE", *m.inputs, ints(m.b, m.attrs["perm"]))
 
 
-@kernel(ops.Concat, dtypes=_ANY, data=ALL)
-def concatenate(m: Match) -> Replacement:
-    axis, rank = m.attrs["axis"], m.output.rank
-    if rank > XNNPACK_RANK:
-        groups = range(axis), [axis], range(axis + 1, rank)
-        rows = m.b.concat([merge_axes(m.b, part, groups) for part in m.inputs], 1)
-        sizes = m.b.dims(m.inputs[0])
-        return m.b.reshape(rows, [*sizes[:axis], m.b.dim(rows, 1), *sizes[axis + 1 :]])
-    if m.output.dtype in NUMBERS and all(part.shape[axis] == 1 for part in m.inputs):
+@rules.kernel({ops.Concat: "CONCATENATION"})
+def concatenate(m: TargetMatch) -> Replacement:
+    """Parts that were each given a new axis are packed, which saves those reshapes."""
+    axis = m.attrs["axis"]
+    if all(part.shape[axis] == 1 for part in m.inputs) and m.has_kernel("PACK"):
         shape = m.output.shape[:axis] + m.output.shape[axis + 1 :]
         items = [m.b.squeeze(x, [axis]) if x.const else _before_views(m, x) for x in m.inputs]
         if all(item.type.shape == shape for item in items):
-            return m.become(tfl["PACK"], *items, values_count=len(items), axis=axis)
-    return m.become(tfl["CONCATENATION"], *m.inputs, axis=axis)
+            return m.write("PACK", *items, values_count=len(items), axis=axis)
+    return m.write("CONCATENATION", *m.inputs, axis=axis)
 
 
-@kernel(ops.Split, dtypes=MOVABLE | {"int16"})
-def split(m: Match) -> Replacement:
+@rules.kernel({ops.Split: lambda m: "SPLIT" if len(set(m.attrs["sizes"])) == 1 else "SPLIT_V"})
+def split(m: TargetMatch) -> Replacement:
+    """Parts that each lose the axis next are unpacked, which saves those reshapes."""
     b, (x,), axis, sizes = m.b, m.inputs, m.attrs["axis"], m.attrs["sizes"]
     if len(sizes) == 1:
         return m.inputs
-    if 0 in sizes or x.rank > XNNPACK_RANK:
+    if 0 in sizes:
         return None
-    if set(sizes) == {1} and x.dtype in NUMBERS_32 and _are_squeezed(m):
+    if set(sizes) == {1} and m.has_kernel("UNPACK") and _are_squeezed(m):
         item = TensorType.of(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])
-        attrs = {"num": len(sizes), "axis": axis}
-        items = b.emit_typed(tfl["UNPACK"], [x], attrs, [item] * len(sizes))
+        items = m.emit_all("UNPACK", [item] * len(sizes), x, num=len(sizes), axis=axis)
         return [b.unsqueeze(value, [axis]) for value in items]
-    if len(set(sizes)) == 1:
-        return m.become(tfl["SPLIT"], ints(b, axis), x, num_splits=len(sizes))
-    return m.become(tfl["SPLIT_V"], x, ints(b, sizes), ints(b, axis), num_splits=len(sizes))
+    if m.operator == "SPLIT":
+        return m.write("SPLIT", ints(b, axis), x, num_splits=len(sizes))
+    return m.write("SPLIT_V", x, ints(b, sizes), ints(b, axis), num_splits=len(sizes))
 
 
 def _are_squeezed(m: Match) -> bool:
@@ -129,62 +95,63 @@ def _are_squeezed(m: Match) -> bool:
     )
 
 
-@kernel(ops.BroadcastTo, dtypes=_ANY)
-def broadcast_to(m: Match) -> Replacement:
-    b, (x, sizes), rank = m.b, m.inputs, len(m.output.type.shape or ())
+@rules.rule(ops.BroadcastTo)
+def fill(m: TargetMatch) -> Replacement:
+    """A broadcast that repeats nothing is a reshape, and one of a single element is a FILL."""
+    x, sizes = m.inputs
     if m.output.is_static and x.type.size == m.output.type.size:
-        return b.reshape(x, m.output.static_shape)
-    if x.type.size == 1 and x.dtype in NUMBERS | {"bool"}:
-        return m.become(tfl["FILL"], int32(m, sizes), b.scalar(x))
-    if rank <= _HIGHEST_RANK:
-        return m.become(tfl["BROADCAST_TO"], x, int32(m, sizes))
-    x = b.at_rank(x, rank)
-    for axis, size in enumerate(target := b.elements(sizes)):
-        if x.shape[axis] != m.output.shape[axis]:
-            rest = b.dims(x)[axis + 1 :]
-            rows = merge_axes(b, x, [range(axis), [axis], range(axis + 1, rank)])
-            rows = b.broadcast_to(rows, [b.dim(rows, 0), size, b.dim(rows, 2)])
-            x = b.reshape(rows, [*target[: axis + 1], *rest])
-    return x
+        return m.b.reshape(x, m.output.static_shape)
+    if x.type.size == 1 and m.has_kernel("FILL"):
+        return m.write("FILL", int32(m, sizes), m.b.scalar(x))
+    return None
 
 
-@kernel(ops.Tile, dtypes=MOVABLE | {"bool", "string"})
-def tile(m: Match) -> Replacement:
+@rules.kernel({ops.BroadcastTo: "BROADCAST_TO"})
+def broadcast_to(m: TargetMatch) -> Replacement:
+    """A scalar becomes a vector first, which every runtime takes."""
+    x, sizes = m.inputs
+    is_scalar = x.type.shape == () != m.output.type.shape
+    return m.write("BROADCAST_TO", m.b.reshape(x, [1]) if is_scalar else x, int32(m, sizes))
+
+
+@rules.kernel({ops.Tile: "TILE"})
+def tile(m: TargetMatch) -> Replacement:
+    """A scalar has no axis to repeat."""
     x, repeats = m.inputs
-    return m.become(tfl["TILE"], x, int32(m, repeats)) if x.type.shape != () else x
+    return m.write("TILE", x, int32(m, repeats)) if x.type.shape != () else x
 
 
-@kernel(ops.Reverse, dtypes=_ANY)
-def reverse(m: Match) -> Replacement:
-    """Older runtimes reverse one axis at a time. The kernel crashes if a size turns out zero."""
-    (x,), (*others, last) = m.inputs, m.attrs["axes"]
-    if x.rank > _HIGHEST_RANK or not x.is_static:
-        return None
-    return m.become(tfl["REVERSE_V2"], m.b.reverse(x, others), ints(m.b, [last]))
+@rules.kernel({ops.Reverse: "REVERSE_V2"})
+def reverse(m: TargetMatch) -> Replacement:
+    """Each axis gets an operator of its own, since older runtimes reverse only one."""
+    *others, last = m.attrs["axes"]
+    return m.write("REVERSE_V2", m.b.reverse(m.inputs[0], others), ints(m.b, [last]))
 
 
-@kernel(ops.Range, dtypes=NUMBERS, data=ALL)
-def count(m: Match) -> Replacement:
-    """The kernel fails where the range would be empty, unless it ends where it starts."""
+@rules.kernel({ops.Range: "RANGE"})
+def count(m: TargetMatch) -> Replacement:
+    """A range that would be empty may have to end where it starts."""
     b, (start, stop, step) = m.b, m.inputs
+    if not m.profile.wants("clamp_empty_range"):
+        return m.write("RANGE", *m.inputs)
     if step.const:
         stop = (b.maximum if step.item > 0 else b.minimum)(stop, start)
     else:
         stop = b.where(b.greater(step, 0), b.maximum(stop, start), b.minimum(stop, start))
-    return m.become(tfl["RANGE"], start, stop, step)
+    return m.write("RANGE", start, stop, step)
 
 
-@kernel(ops.DepthToSpace, ops.SpaceToDepth, dtypes=MOVABLE)
-def trade_depth(m: Match) -> Replacement:
-    name = "DEPTH_TO_SPACE" if m.node.op is ops.DepthToSpace else "SPACE_TO_DEPTH"
-    return m.become(tfl[name], *m.inputs, block_size=m.attrs["block"])
+@rules.kernel({ops.DepthToSpace: "DEPTH_TO_SPACE", ops.SpaceToDepth: "SPACE_TO_DEPTH"})
+def trade_depth(m: TargetMatch) -> Replacement:
+    """Moves blocks of pixels to or from the channels."""
+    return m.write(m.operator, *m.inputs, block_size=m.attrs["block"])
 
 
-@kernel(ops.SpaceToBatch, ops.BatchToSpace, dtypes=MOVABLE)
-def trade_batch(m: Match) -> Replacement:
+@rules.kernel({ops.SpaceToBatch: "SPACE_TO_BATCH_ND", ops.BatchToSpace: "BATCH_TO_SPACE_ND"})
+def trade_batch(m: TargetMatch) -> Replacement:
+    """The kernels take one or two spatial axes, each with a block size."""
     b, (x,), blocks = m.b, m.inputs, m.attrs["blocks"]
     if x.rank not in (3, 4) or len(blocks) > x.rank - 2:
         return None
     blocks += (1,) * (x.rank - 2 - len(blocks))
-    name = "SPACE_TO_BATCH_ND" if m.node.op is ops.SpaceToBatch else "BATCH_TO_SPACE_ND"
-    return m.become(tfl[name], x, ints(b, blocks), ints(b, [[0, 0]] * len(blocks)))
+    return m.write(m.operator, x, ints(b, blocks), ints(b, [[0, 0]] * len(blocks)))

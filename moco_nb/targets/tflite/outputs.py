@@ -3,47 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
+from functools import partial
+from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.ir import Dim, Graph, Node, Value, dims
+from moco_nb.ir import Dim, Graph, Node, TensorType, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.rewrite import GraphPass, Log
-from moco_nb.targets.tflite.kernels import CASTABLE, emit, ints, is_empty
+from moco_nb.targets.profile import Profile
+from moco_nb.targets.tflite.operands import ints, is_empty
 
 Copy = Callable[[Builder, Value], Value]
 
-_CONTROL = tfl["IF"], tfl["WHILE"]
-_SIZED_BY_DATA = {*_CONTROL, tfl["WHERE"], tfl["RANGE"], tfl["TOPK_V2"]}
+_SIZED_BY_DATA = {tfl[name] for name in ("IF", "WHILE", "WHERE", "RANGE", "TOPK_V2")}
 
 
-def copy_when_run(b: Builder, x: Value) -> Value:
+def _emit(b: Builder, operator: str, type_: TensorType, *inputs: Value, **attrs: Any) -> Value:
+    return b.emit_typed(tfl[operator], inputs, attrs, [type_])[0]
+
+
+def copy_when_run(profile: Profile, b: Builder, x: Value) -> Value:
     """LiteRT runs a RESHAPE of known data while it prepares the graph, but never a CAST."""
     if x.type.dtype == "uint64":
-        return b.emit_typed(tfl["BITCAST"], [x], {}, [x.type])[0]
-    if x.type.dtype not in CASTABLE:
-        return _copy_by_reshape(b, x)
-    options = {"in_data_type": x.dtype, "out_data_type": x.dtype}
-    return b.emit_typed(tfl["CAST"], [x], options, [x.type])[0]
+        return _emit(b, "BITCAST", x.type, x)
+    if x.type.dtype and profile.writes("CAST", x.dtype):
+        return _emit(b, "CAST", x.type, x, in_data_type=x.dtype, out_data_type=x.dtype)
+    return _copy_by_reshape(b, x)
 
 
 def _shape_of(b: Builder, x: Value) -> Value:
     rank = dims.unknown() if x.type.shape is None else x.rank
-    return emit(b, "SHAPE", x, dtype="int32", shape=(rank,), out_type="int32")
+    return _emit(b, "SHAPE", TensorType.of("int32", (rank,)), x, out_type="int32")
 
 
 def _copy_by_reshape(b: Builder, x: Value) -> Value:
     target = fixed_sizes(x.type.shape)
-    sizes = _shape_of(b, x) if target is None else ints(b, target)
-    return b.emit_typed(tfl["RESHAPE"], [x, sizes], {}, [x.type])[0]
-
-
-def _copy_with_late_shape(b: Builder, x: Value) -> Value:
-    return b.emit_typed(tfl["RESHAPE"], [x, copy_when_run(b, _shape_of(b, x))], {}, [x.type])[0]
+    return _emit(b, "RESHAPE", x.type, x, _shape_of(b, x) if target is None else ints(b, target))
 
 
 def _shared_outputs(graph: Graph, copy: Copy) -> dict[int, Copy]:
-    """Those that are an input, a constant or an earlier output."""
+    """Plans a copy of each output that is an input, a constant or an earlier output."""
     seen, shared = set(graph.inputs), {}
     for index, value in enumerate(graph.outputs):
         if value.const or value in seen:
@@ -52,11 +52,12 @@ def _shared_outputs(graph: Graph, copy: Copy) -> dict[int, Copy]:
     return shared
 
 
-def _among(graph: Graph, values: Container[Value], copy: Copy = copy_when_run) -> dict[int, Copy]:
+def _outputs_among(graph: Graph, values: Container[Value], copy: Copy) -> dict[int, Copy]:
     return {index: copy for index, value in enumerate(graph.outputs) if value in values}
 
 
 def _with_copies(graph: Graph, copies: dict[int, Copy]) -> Graph:
+    """Carries out a plan, which says by each output's position how to copy it."""
     b, outputs = Builder(), list(graph.outputs)
     for index, copy in sorted(copies.items()):
         b.name = b.origin = graph.output_names[index]
@@ -65,86 +66,83 @@ def _with_copies(graph: Graph, copies: dict[int, Copy]) -> Graph:
     return graph.replace(nodes=(*graph.nodes, *b.nodes), outputs=outputs) if copies else graph
 
 
-def with_copied_outputs(graph: Graph, values: Container[Value]) -> Graph:
-    """Copies those of the graph's outputs that are among `values`."""
-    return _with_copies(graph, _among(graph, values, _copy_by_reshape))
+def _keeps_dynamic_sizes(node: Node) -> bool:
+    """Whether a node only hands on its operands' dynamic sizes, so that any value will do."""
 
-
-def _with_separate_regions(graph: Graph) -> Graph:
-    def separated(node: Node) -> Node:
-        finders = (_of_branch, _of_branch if node.op is tfl["IF"] else _of_body)
-        regions = map(_with_separate_regions, node.regions)
-        copied = [_with_copies(region, find(region)) for region, find in zip(regions, finders)]
-        if node.op is tfl["IF"]:
-            copied = [_prepared_when_taken(branch, node.name) for branch in copied]
-        return node.replace(regions=tuple(copied))
-
-    if graph.ops.isdisjoint(_CONTROL):
-        return graph
-    return graph.replace(nodes=[separated(n) if n.op in _CONTROL else n for n in graph.nodes])
-
-
-def _prepared_when_taken(branch: Graph, name: str) -> Graph:
-    """IF prepares both branches, though the open sizes may be valid only in the one that is taken.
-
-    LiteRT prepares nothing past an operator whose result's size depends on data, until that has
-    run. So the branch starts with a tiny WHERE, whose result nothing reads.
-    """
-    if all(map(_keeps_open_sizes, branch.nodes)):
-        return branch
-    b = Builder(name)
-    flag = copy_when_run(b, b.const([True]))
-    emit(b, "WHERE", flag, dtype="int64", shape=(dims.unknown(), 1))
-    return branch.replace(nodes=(*b.nodes, *branch.nodes))
-
-
-def _keeps_open_sizes(node: Node) -> bool:
-    """Whether a node only hands its operands' open sizes on, so that any value of them will do."""
-
-    def open_sizes(value: Value) -> set[Dim]:
+    def dynamic_sizes(value: Value) -> set[Dim]:
         shape = (dims.unknown(),) if value.type.shape is None else value.shape
         return {size for size in shape if not isinstance(size, int)}
 
-    operands = [open_sizes(value) for value in node.inputs if value and not value.is_static]
-    return all(sizes == open_sizes(result) for sizes in operands for result in node.outputs)
-
-
-def _of_branch(branch: Graph) -> dict[int, Copy]:
-    """IF redirects its outputs as it runs, too late for any that follow from shapes alone."""
-    early: set[Value] = set()
-    for node in branch.nodes:
-        if node.op is tfl["SHAPE"] or all(v.const or v in early for v in node.inputs if v):
-            early.update(node.outputs)
-    return _shared_outputs(branch, copy_when_run) | _among(branch, early)
-
-
-def _of_body(body: Graph) -> dict[int, Copy]:
-    """WHILE overlooks a first size that goes from 0 to 1 or back, unless its body is dynamic."""
-    copies = _shared_outputs(body, copy_when_run)
-    for index, (before, after) in enumerate(zip(body.inputs, body.outputs)):
-        old, new = before.type.shape, after.type.shape
-        if before is after:
-            del copies[index]
-        elif old is None or new is None or old[:1] != new[:1]:
-            copies[index] = _copy_with_late_shape
-    return copies
+    operands = [dynamic_sizes(value) for value in node.inputs if value and not value.is_static]
+    return all(sizes == dynamic_sizes(result) for sizes in operands for result in node.outputs)
 
 
 def _resized_by(node: Node) -> Iterable[Value]:
+    """The outputs that have a dynamic size which no operand has."""
     given = {dim for value in node.inputs if value for dim in value.type.shape or ()}
     return (v for v in node.outputs if not dims.is_static(set(v.type.shape or ()) - given))
 
 
-def _separate_outputs(graph: Graph, log: Log) -> Graph:
-    # LiteRT's Python interface cannot read an empty tensor that has ever had memory.
-    may_be_empty = set(filter(is_empty, graph.outputs))
-    may_be_empty.update(
-        v for node in graph.nodes if node.op in _SIZED_BY_DATA for v in _resized_by(node)
-    )
-    copies = _shared_outputs(graph, _copy_by_reshape) | _among(graph, may_be_empty)
-    return _with_copies(_with_separate_regions(graph), copies)
+def separate_outputs(profile: Profile) -> GraphPass:
+    """The pass that gives each output of the graph and of its regions a tensor of its own."""
+    late_copy = partial(copy_when_run, profile)
+
+    def branch(graph: Graph) -> Graph:
+        early: set[Value] = set()
+        for node in graph.nodes if profile.wants("copy_early_branch_outputs") else ():
+            if node.op is tfl["SHAPE"] or all(v.const or v in early for v in node.inputs if v):
+                early.update(node.outputs)
+        copies = _shared_outputs(graph, late_copy) | _outputs_among(graph, early, late_copy)
+        return _with_copies(graph, copies)
+
+    def prepared_when_taken(graph: Graph, name: str) -> Graph:
+        """LiteRT prepares nothing past an operator whose result's size depends on data, until that
+        has run. So the branch starts with a tiny WHERE, whose result nothing reads."""
+        if all(map(_keeps_dynamic_sizes, graph.nodes)):
+            return graph
+        b = Builder(name)
+        flag = late_copy(b, b.const([True]))
+        _emit(b, "WHERE", TensorType.of("int64", (dims.unknown(), 1)), flag)
+        return graph.replace(nodes=(*b.nodes, *graph.nodes))
+
+    def copy_with_late_shape(b: Builder, x: Value) -> Value:
+        return _emit(b, "RESHAPE", x.type, x, late_copy(b, _shape_of(b, x)))
+
+    def loop_body(graph: Graph) -> Graph:
+        copies = _shared_outputs(graph, late_copy)
+        for index, (before, after) in enumerate(zip(graph.inputs, graph.outputs)):
+            old, new = before.type.shape, after.type.shape
+            may_resize = old is None or new is None or old[:1] != new[:1]
+            if before is after:
+                del copies[index]
+            elif may_resize and profile.wants("resize_loop_state_late"):
+                copies[index] = copy_with_late_shape
+        return _with_copies(graph, copies)
+
+    def with_separate_regions(node: Node) -> Node:
+        if node.op is tfl["WHILE"]:
+            return node.replace(regions=(branch(node.regions[0]), loop_body(node.regions[1])))
+        if node.op is tfl["IF"]:
+            node = node.map_regions(branch)
+            if profile.wants("prepare_branch_when_taken"):
+                return node.map_regions(lambda region: prepared_when_taken(region, node.name))
+        return node
+
+    def run(graph: Graph, _: Log) -> Graph:
+        copies = _shared_outputs(graph, _copy_by_reshape)
+        if profile.wants("copy_empty_outputs"):
+            resized = (v for n in graph.nodes if n.op in _SIZED_BY_DATA for v in _resized_by(n))
+            may_be_empty = {*filter(is_empty, graph.outputs), *resized}
+            copies |= _outputs_among(graph, may_be_empty, late_copy)
+        if tfl["IF"] in graph.ops or tfl["WHILE"] in graph.ops:
+            graph = graph.map_nodes(with_separate_regions)
+        return _with_copies(graph, copies)
+
+    return GraphPass("separate_outputs", "Gives each output a tensor of its own.", run)
 
 
-separate_outputs = GraphPass(
-    "separate_outputs", "Gives each output a tensor of its own.", _separate_outputs
+copy_read_outputs = GraphPass(
+    "copy_read_outputs",
+    "Copies each output that an operator reads, since the runtime would then reuse its memory.",
+    lambda graph, _: _with_copies(graph, _outputs_among(graph, graph.consumers, _copy_by_reshape)),
 )

@@ -1,4 +1,4 @@
-"""The sizes that a file states where a shape is open."""
+"""Chooses the sizes that a file states for a dynamic shape."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import operator
 from collections.abc import Iterator
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.errors import MocoError
+from moco_nb.errors import MALFORMED, MocoError
 from moco_nb.ir import Dim, Graph, Node, Sym, TensorType, Value
-from moco_nb.ir.emitter import MALFORMED
 from moco_nb.rewrite import GraphPass, Log
 from moco_nb.targets.tflite.slicing import mirrors_twice
 
@@ -29,7 +28,7 @@ def _choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
 
 
 def _has_only_open_batches(graph: Graph) -> bool:
-    """Then 1 will do, as long as no other size follows from them."""
+    """Whether only batch sizes are dynamic and no other size follows from them. Then 1 will do."""
     batches = {value.shape[0] for value in graph.inputs if len(value.type.shape or ()) > 1}
     return graph.ops.isdisjoint([ops.UpdateSlice, ops.TopK]) and all(
         isinstance(size, int) or (size in batches and axis == 0)
@@ -69,7 +68,7 @@ def _resulting_sizes(graph: Graph, chosen: dict[Dim, int]) -> dict[Dim, int] | N
 
 
 def _needs_more_room(node: Node) -> bool:
-    """What a kernel checks as it is prepared, and inference does not."""
+    """Whether a kernel would reject these sizes as it is prepared, though inference does not."""
     if node.op not in (ops.Pad, ops.UpdateSlice, ops.TopK):
         return False
     x, second = node.inputs[:2]

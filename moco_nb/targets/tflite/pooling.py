@@ -10,28 +10,18 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Value
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.forms import with_unit_height
-from moco_nb.targets.tflite.convolution import (
-    named_padding,
-    stride_options,
-)
-from moco_nb.targets.tflite.kernels import (
-    FLOAT,
-    computed_in,
-    int32,
-    kernel,
-    legalize,
-    merge_axes,
-)
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.ranks import merge_axes
+from moco_nb.targets.tflite.convolution import named_padding, stride_options
+from moco_nb.targets.tflite.operands import int32
+
+rules = Rules()
+_RESIZES = {"linear": "RESIZE_BILINEAR", "nearest": "RESIZE_NEAREST_NEIGHBOR"}
 
 
-@legalize.rule(ops.MaxPool, ops.Resize)
-def small_integers_as_floats(m: Match) -> Replacement:
-    is_small = m.output.dtype in ("int8", "uint8", "int16", "uint16")
-    return computed_in(m, "float32") if is_small else None
-
-
-@kernel(ops.MaxPool, ops.AvgPool, dtypes=FLOAT)
-def pool(m: Match) -> Replacement:
+@rules.kernel({ops.MaxPool: "MAX_POOL_2D", ops.AvgPool: "AVERAGE_POOL_2D"})
+def pool(m: TargetMatch) -> Replacement:
+    """The kernels are 2-D and undilated. Other padding than SAME and VALID is done first."""
     b, (x,), pads = m.b, m.inputs, m.attrs["padding"]
     window = Window(m.attrs["kernel"], m.attrs["strides"], m.attrs["dilations"])
     if window.extents != window.kernel:
@@ -41,14 +31,13 @@ def pool(m: Match) -> Replacement:
     if padding := named_padding(window, x.shape[1:-1], pads):
         height, width = window.kernel
         options = {"filter_height": height, "filter_width": width, **stride_options(window.strides)}
-        name = "MAX_POOL_2D" if m.node.op is ops.MaxPool else "AVERAGE_POOL_2D"
-        return m.become(tfl[name], x, padding=padding, **options)
+        return m.write(m.operator, x, padding=padding, **options)
 
     def padded_pool(value: Value, fill: float) -> Value:
         return m.redo(b.pad(value, [(0, 0), *pads, (0, 0)], fill), padding=((0, 0), (0, 0)))
 
     if m.node.op is ops.MaxPool:
-        is_rectified = m.producer(0, tfl["RELU"], tfl["RELU6"])  # XNNPACK pads only with zeros
+        is_rectified = m.producer(0, tfl["RELU"], tfl["RELU6"])  # XNNPACK pads only with 0.
         always_sees_data = all(max(pair) < size for pair, size in zip(pads, window.kernel))
         return padded_pool(x, 0 if is_rectified and always_sees_data else -math.inf)
     share = padded_pool(b.fill([1, b.dim(x, 1), b.dim(x, 2), 1], 1, x.dtype), 0)
@@ -56,7 +45,7 @@ def pool(m: Match) -> Replacement:
 
 
 def _first_axis_apart(m: Match) -> Value:
-    """A box is pooled in planes, and then across them."""
+    """Pools over three or more axes: first within each plane, then across the planes."""
     b, (x,) = m.b, m.inputs
     batch, depth = b.dims(x)[:2]
 
@@ -69,26 +58,24 @@ def _first_axis_apart(m: Match) -> Value:
     return b.reshape(y, [batch, b.dim(y, 1), *rest])
 
 
-@kernel(ops.Resize, dtypes=FLOAT)
-def resize(m: Match) -> Replacement:
+@rules.kernel({ops.Resize: lambda m: _RESIZES[m.attrs["mode"]]})
+def resize(m: TargetMatch) -> Replacement:
+    """The kernels are 2-D, so a 1-D resize gets a height of 1."""
     b, (x, size), coordinates = m.b, m.inputs, m.attrs["coordinates"]
     if x.rank == 3:
         return b.squeeze(m.redo(b.unsqueeze(x, [1]), b.vector([1, *b.elements(size)])), [1])
     if x.rank != 4:
         return None
-    return m.become(
-        tfl["RESIZE_BILINEAR" if m.attrs["mode"] == "linear" else "RESIZE_NEAREST_NEIGHBOR"],
-        x,
-        int32(m, size),
-        align_corners=coordinates == "align_corners",
-        half_pixel_centers=coordinates == "half_pixel",
-    )
+    flags = {"align_corners": coordinates == "align_corners"}
+    flags["half_pixel_centers"] = coordinates == "half_pixel"
+    return m.write(m.operator, x, int32(m, size), **flags)
 
 
-@kernel(ops.LocalResponseNorm, dtypes=FLOAT)
-def local_response_norm(m: Match) -> Replacement:
+@rules.kernel({ops.LocalResponseNorm: "LOCAL_RESPONSE_NORMALIZATION"})
+def local_response_norm(m: TargetMatch) -> Replacement:
+    """The kernel takes only rank 4, and works on the last axis."""
     b, (x,) = m.b, m.inputs
     if x.rank != 4:
         return b.reshape(m.redo(b.reshape(x, [-1, 1, 1, b.dim(x, -1)])), b.shape(x))
     options = {key: m.attrs[key] for key in ("radius", "bias", "alpha", "beta")}
-    return m.become(tfl["LOCAL_RESPONSE_NORMALIZATION"], x, **options)
+    return m.write("LOCAL_RESPONSE_NORMALIZATION", x, **options)

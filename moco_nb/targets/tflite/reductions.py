@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from moco_nb.canonical import ops
-from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.tflite.kernels import (
-    FLOAT,
-    NUMBERS,
-    NUMBERS_32,
-    XNNPACK_RANK,
-    ints,
-    kernel,
-    on_middle_axis,
-)
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.tflite.operands import ints
 
-_REDUCERS = {
+rules = Rules()
+_REDUCTIONS = {
     ops.ReduceSum: "SUM",
     ops.ReduceProd: "REDUCE_PROD",
     ops.ReduceMax: "REDUCE_MAX",
@@ -26,55 +19,63 @@ _REDUCERS = {
 }
 
 
-def reduce(m: Match) -> Replacement:
+@rules.rule(ops.ReduceMin)
+def least_by_greatest(m: TargetMatch) -> Replacement:
+    """For floats, where REDUCE_MIN has no kernel."""
+    b, (x,) = m.b, m.inputs
+    if x.dtype != "float32" or m.profile.has_kernel("REDUCE_MIN", x.dtype):
+        return None
+    return -b.apply(ops.ReduceMax, -x, **m.attrs)
+
+
+@rules.kernel(_REDUCTIONS)
+def reduce(m: TargetMatch) -> Replacement:
+    """Some runtimes drop the reduced axes of an image only if those are its height and width."""
     b, (x,), axes, keeps = m.b, m.inputs, m.attrs["axes"], m.attrs["keepdims"]
-    if x.rank <= XNNPACK_RANK:
-        return m.become(tfl[_REDUCERS[m.node.op]], x, ints(b, axes), keep_dims=keeps)
-    for axis in axes:
-        x = on_middle_axis(b, x, axis, lambda rows: b.reduce(m.node.op, rows, [1], True))
-    return x if keeps else b.squeeze(x, axes)
+    if x.rank == 4 and not keeps and axes != (1, 2) and m.profile.wants("keep_reduced_axes"):
+        return b.squeeze(m.redo(keepdims=True), axes)
+    return m.write(m.operator, x, ints(b, axes), keep_dims=keeps)
 
 
-kernel(ops.ReduceSum, ops.ReduceProd, ops.ReduceMax, ops.ReduceMin, dtypes=NUMBERS)(reduce)
-kernel(ops.ReduceMean, dtypes=FLOAT)(reduce)
-kernel(ops.ReduceAny, ops.ReduceAll, dtypes={"bool"})(reduce)
-
-
-@kernel(ops.ReduceMean, dtypes={"int64"})
+@rules.emulation(ops.ReduceMean, dtypes={"int64"})
 def integer_mean(m: Match) -> Replacement:
-    """Narrower integers come here as int64, where their sum cannot overflow."""
+    """Narrower integers are widened on the way here, so that their sum cannot overflow."""
     return None
 
 
-@kernel(ops.ArgMax, ops.ArgMin, dtypes=NUMBERS)
-def arg_extreme(m: Match) -> Replacement:
-    b, (x,), axis, dtype = m.b, m.inputs, m.attrs["axis"], m.attrs["dtype"]
-    is_max = m.node.op is ops.ArgMax
-    if x.dtype not in NUMBERS_32:
-        extreme = (b.reduce_max if is_max else b.reduce_min)(x, [axis], True)
-        return b.argmax(b.equal(x, extreme), axis, dtype)
+@rules.kernel({ops.ArgMax: "ARG_MAX", ops.ArgMin: "ARG_MIN"})
+def arg_extreme(m: TargetMatch) -> Replacement:
+    """The kernels give only int32 and int64."""
+    b, (x,), dtype = m.b, m.inputs, m.attrs["dtype"]
     if dtype not in ("int32", "int64"):
         return b.cast(m.redo(x, dtype="int32"), dtype)
-    return m.become(tfl["ARG_MAX" if is_max else "ARG_MIN"], x, ints(b, axis), output_type=dtype)
+    return m.write(m.operator, x, ints(b, m.attrs["axis"]), output_type=dtype)
 
 
-@kernel(ops.CumSum, dtypes=NUMBERS)
-def cumulative_sum(m: Match) -> Replacement:
+@rules.emulation(ops.ArgMax, ops.ArgMin, dtypes={"int32", "int64"})
+def arg_extreme_int64(m: Match) -> Replacement:
+    """Finds the first element that equals the extreme."""
+    b, (x,), axis = m.b, m.inputs, m.attrs["axis"]
+    if x.dtype != "int64":
+        return None
+    extreme = (b.reduce_max if m.node.op is ops.ArgMax else b.reduce_min)(x, [axis], True)
+    return b.argmax(b.equal(x, extreme), axis, m.attrs["dtype"])
+
+
+@rules.kernel({ops.CumSum: "CUMSUM"})
+def cumulative_sum(m: TargetMatch) -> Replacement:
+    """The axis is an operand."""
     flags = {key: m.attrs[key] for key in ("exclusive", "reverse")}
-    return m.become(tfl["CUMSUM"], *m.inputs, ints(m.b, m.attrs["axis"]), **flags)
+    return m.write("CUMSUM", *m.inputs, ints(m.b, m.attrs["axis"]), **flags)
 
 
-@kernel(ops.Softmax, ops.LogSoftmax, dtypes=FLOAT)
-def softmax(m: Match) -> Replacement:
-    """The kernels work on the last axis."""
+@rules.kernel({ops.Softmax: "SOFTMAX", ops.LogSoftmax: "LOG_SOFTMAX"})
+def softmax(m: TargetMatch) -> Replacement:
+    """The kernels work on the last axis, so another axis is made the last."""
     b, (x,), axis = m.b, m.inputs, m.attrs["axis"]
     last = x.rank - 1
-    if x.rank > XNNPACK_RANK:
-        return on_middle_axis(b, x, axis, lambda rows: m.redo(rows, axis=1))
-    if axis == last and m.node.op is ops.Softmax:
-        return m.become(tfl["SOFTMAX"], x, beta=1.0)
     if axis == last:
-        return m.become(tfl["LOG_SOFTMAX"], x)
+        return m.write(m.operator, x, **({"beta": 1.0} if m.node.op is ops.Softmax else {}))
     if all(size == 1 for size in x.shape[axis + 1 :]):
         after = range(axis + 1, x.rank)
         return b.unsqueeze(m.redo(b.squeeze(x, after)), after)

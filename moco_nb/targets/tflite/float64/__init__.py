@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from moco_nb.canonical import Builder, ops
 from moco_nb.errors import NeedsFloat64
 from moco_nb.ir import Graph, Node, Op, Value
-from moco_nb.passes.narrowing import TAKE_ANY_FLOAT, dependence, has_float64, is_float64
-from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.passes.narrowing import TAKE_ANY_FLOAT, dependence, is_float64
+from moco_nb.rewrite import Log, Match, Replacement, RulePass
 from moco_nb.targets.tflite.float64.fixed_point import FixedPoint
 from moco_nb.targets.tflite.float64.selection import AS_THEY_ARE, selections
 from moco_nb.targets.tflite.float64.soft_float import SoftFloat
@@ -78,14 +78,7 @@ class _InIntegers:
         return node.replace(regions=regions)
 
 
-def _keep_exact(graph: Graph, _: Log) -> Graph:
-    """Its steps are logged together, as one rewrite of the whole graph."""
-    if not has_float64(graph):
-        return graph
+def in_other_dtypes(graph: Graph) -> Graph:
+    """The graph with its float64 ops computed exactly in other dtypes, or marked as refused."""
     graph = _InIntegers(dependence(graph).on_data).rewritten(graph)
     return _refusals.run(selections.run(graph, Log()), Log())
-
-
-keep_float64_exact = GraphPass(
-    "keep_float64_exact", "Computes float64 exactly in other dtypes, or refuses it.", _keep_exact
-)

@@ -7,12 +7,11 @@ from functools import reduce
 import numpy as np
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Node, Value
 from moco_nb.passes.narrowing import computed_in_float32, is_float64
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.passes import decompose
-from moco_nb.targets.tflite.broadcasting import broadcast_sizes
+from moco_nb.targets.tflite.elementwise import broadcast_atan2
 from moco_nb.targets.tflite.float64 import bits
 from moco_nb.targets.tflite.float64.bits import BINADE, INFINITY, NAN, ONE
 
@@ -207,11 +206,7 @@ def round_bits(m: Match) -> Replacement:
 
 @selections.rule(ops.Atan, ops.Atan2)
 def arctangent(m: Match) -> Replacement:
-    """ATAN2 has a float64 kernel, which does not broadcast."""
+    """ATAN2 has a float64 kernel."""
     if not is_float64(m.output):
         return None
-    b, shape = m.b, m.output.shape
-    operands = [*m.inputs, b.const(1, "float64")][:2]
-    sizes = broadcast_sizes(b, [b.at_rank(x, len(shape)) for x in operands], shape)
-    spread = [x if x.shape == shape else b.broadcast_to(x, sizes) for x in operands]
-    return m.become(tfl["ATAN2"], *spread)
+    return broadcast_atan2(m, *[*m.inputs, m.b.const(1, "float64")][:2])

@@ -1,4 +1,4 @@
-"""Keeps zeros, infinities and huge numbers from the LiteRT kernels that get them wrong."""
+"""Workarounds for kernels that get zeros, infinities, NaN or huge numbers wrong."""
 
 from __future__ import annotations
 
@@ -13,22 +13,18 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.bounds import arithmetic_before, bounds, largest_constant
+from moco_nb.targets.legalizer import Rules
 
-LIMIT_INFINITY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Rsqrt
+rules = Rules()
+_LIMIT_INFINITY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Rsqrt
 """Outside XNNPACK, and in onert, these can give the largest float32 for an infinity."""
-LOSE_NAN = ops.Exp, ops.Maximum, ops.Minimum, ops.Clip
+_LOSE_NAN = ops.Exp, ops.Maximum, ops.Minimum, ops.Clip
 """These can give a number for NaN."""
 
 _FLOAT32 = float_limits("float32")
 _TESTS = {
-    ops.IsNan,
-    ops.IsInf,
-    ops.Equal,
-    ops.NotEqual,
-    ops.Less,
-    ops.LessEqual,
-    ops.Greater,
-    ops.GreaterEqual,
+    *(ops.IsNan, ops.IsInf, ops.Equal, ops.NotEqual),
+    *(ops.Less, ops.LessEqual, ops.Greater, ops.GreaterEqual),
 }
 _LARGEST_LOGIT = 1e20
 """XNNPACK's LOGISTIC is NaN from about 4e26."""
@@ -57,16 +53,31 @@ def _becomes_int8_kernel(m: Match) -> bool:
     return m.uses(m.output) == 1 and results == ["int8"]
 
 
-def reciprocal_root_of_zero(m: Match) -> Replacement:
-    """XNNPACK's RSQRT is NaN at zero, so it is only for operands that are known to be positive."""
-    b, (x,) = m.b, m.inputs
-    if x.dtype != "float32" or _becomes_int8_kernel(m):
+@rules.optional(*_LIMIT_INFINITY)
+def infinity_for_test(m: Match) -> Replacement:
+    """Restores the infinities of a result that the model goes on to test for them."""
+    if m.output not in m.cached(_tested, m.graph).for_infinity or m.output.dtype != "float32":
         return None
-    if bounds(m.canonical_producer, x).low >= _FLOAT32.smallest_normal:
-        return None
-    return -_with_negative_infinity(b, -1 / b.sqrt(x))
+    b, (low, high) = m.b, bounds(m.canonical_producer, m.output)
+    before = arithmetic_before(m.canonical_producer, [m.output])
+    if (-math.inf < low and high < math.inf) or largest_constant(before) == _FLOAT32.largest:
+        return None  # The limit can only be reached as a number in its own right.
+    y = b.redo(m.node)
+    if high == math.inf:
+        y = b.where(b.equal(y, _FLOAT32.largest), math.inf, y)
+    return b.where(b.equal(y, -_FLOAT32.largest), -math.inf, y) if low == -math.inf else y
 
 
+@rules.optional(*_LOSE_NAN)
+def nan_for_test(m: Match) -> Replacement:
+    """Passes on the NaN of an operand, where the model goes on to test for it."""
+    if m.output not in m.cached(_tested, m.graph).for_nan or m.output.dtype != "float32":
+        return None
+    b, computed = m.b, [x for x in m.inputs if not x.const]
+    return reduce(lambda y, x: b.where(b.is_nan(x), x, y), computed, b.redo(m.node))
+
+
+@rules.optional(ops.Sigmoid)
 def sigmoid_of_huge_number(m: Match) -> Replacement:
     """Limits an operand that a mask, or an exponential, can make too large for the kernel."""
     if m.output.dtype != "float32":
@@ -80,46 +91,34 @@ def sigmoid_of_huge_number(m: Match) -> Replacement:
     return m.become(tfl["LOGISTIC"], m.b.clip(m.inputs[0], -_LARGEST_LOGIT, _LARGEST_LOGIT))
 
 
+@rules.optional(ops.Softmax)
 def softmax_of_masked_row(m: Match) -> Replacement:
     """Attention finds the rows that are all -inf by the NaN that their softmax gives."""
     (x,) = m.inputs
-    if m.output not in _tested(m.graph).for_nan or x.dtype != "float32":
+    if m.output not in m.cached(_tested, m.graph).for_nan or x.dtype != "float32":
         return None
     before = arithmetic_before(m.canonical_producer, [x])
-    if largest_constant(before) < math.inf or not any(n.op in LIMIT_INFINITY for n in before):
+    if largest_constant(before) < math.inf or not any(n.op in _LIMIT_INFINITY for n in before):
         return None
     return m.redo(_with_negative_infinity(m.b, x))
 
 
-def infinity_for_test(m: Match) -> Replacement:
-    """Restores the infinities of a result that the model goes on to test for them."""
-    if m.output not in _tested(m.graph).for_infinity or m.output.dtype != "float32":
+@rules.optional(ops.Rsqrt)
+def reciprocal_root_of_zero(m: Match) -> Replacement:
+    """XNNPACK's RSQRT is NaN at zero, so it is only for operands that are known to be positive."""
+    b, (x,) = m.b, m.inputs
+    if x.dtype != "float32" or _becomes_int8_kernel(m):
         return None
-    b, (low, high) = m.b, bounds(m.canonical_producer, m.output)
-    before = arithmetic_before(m.canonical_producer, [m.output])
-    if (-math.inf < low and high < math.inf) or largest_constant(before) == _FLOAT32.largest:
-        return None  # The limit can only be reached as a number in its own right.
-    y = b.redo(m.node)
-    if high == math.inf:
-        y = b.where(b.equal(y, _FLOAT32.largest), math.inf, y)
-    return b.where(b.equal(y, -_FLOAT32.largest), -math.inf, y) if low == -math.inf else y
-
-
-def nan_for_test(m: Match) -> Replacement:
-    """Passes on the NaN of an operand, where the model goes on to test for it."""
-    if m.output not in _tested(m.graph).for_nan or m.output.dtype != "float32":
+    if bounds(m.canonical_producer, x).low >= _FLOAT32.smallest_normal:
         return None
-    b, computed = m.b, [x for x in m.inputs if not x.const]
-    return reduce(lambda y, x: b.where(b.is_nan(x), x, y), computed, b.redo(m.node))
+    return -_with_negative_infinity(b, -1 / b.sqrt(x))
 
 
 def _tested(graph: Graph) -> _Tested:
-    if _tested not in graph.findings:
-        graph.findings[_tested] = _Tested(set(), set())
-        for test in graph.nodes:
-            if test.op in _TESTS:
-                _add_tested(graph, test, graph.findings[_tested])
-    tested: _Tested = graph.findings[_tested]
+    tested = _Tested(set(), set())
+    for test in graph.nodes:
+        if test.op in _TESTS:
+            _add_tested(graph, test, tested)
     return tested
 
 
@@ -132,7 +131,7 @@ def _add_tested(graph: Graph, test: Node, tested: _Tested) -> None:
     if test.op is ops.IsNan or (is_comparison and test.inputs[0] is test.inputs[1]):
         tested.for_nan.update(flowing_into(test.inputs))
         for node in arithmetic_before(graph.producers.get, test.inputs):
-            if node.op in LIMIT_INFINITY:  # These make NaN of infinities, as in 0 * inf.
+            if node.op in _LIMIT_INFINITY:  # These make NaN of infinities, as in 0 * inf.
                 tested.for_infinity.update(flowing_into(node.inputs))
     elif not is_comparison or largest_constant([test]) == math.inf:
         tested.for_infinity.update(flowing_into(test.inputs))

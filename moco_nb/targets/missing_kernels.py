@@ -1,0 +1,61 @@
+"""Checks the operators of a final graph against the profile's kernels."""
+
+from __future__ import annotations
+
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Node
+from moco_nb.rewrite import GraphPass, Log
+from moco_nb.targets.profile import NO_KERNEL, Profile
+
+_DATA_IS_SECOND = {
+    *("SPLIT", "SELECT_V2", "FILL", "SCATTER_ND", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"),
+    *("Where", "Loop"),
+}
+"""The operators whose first operand is an axis, a shape, an index or a mask."""
+
+
+def report_missing_kernels(profile: Profile) -> GraphPass:
+    """The pass that refuses what the runtime cannot run, or lists it if there is a fallback."""
+
+    def run(graph: Graph, log: Log) -> Graph:
+        missing, dialects = set(profile.unrunnable(graph)), profile.format.dialect_names
+
+        def checked(node: Node) -> Node:
+            if node.blocker or node.op.dialect not in dialects:
+                return node
+            reason = _why_too_many_axes(node, profile) or profile.why_wrong(node)
+            if not reason and (dtype := _missing_dtype(node, profile)):
+                if profile.has_fallback:
+                    missing.add(f"{node.op.name} of {dtype}")
+                elif node.op.name != "CUSTOM":
+                    reason = f"{profile.runtime} has no kernel for {node.op.name} in {dtype}"
+            return node.replace(blocker=Unsupported(reason)) if reason else node
+
+        graph = graph.map_nodes(checked)
+        if missing:
+            log.notes.append(
+                f"The file is valid {profile.format.title}, but {profile.runtime} has no CPU "
+                f"kernel for {', '.join(sorted(missing))}."
+            )
+        return graph
+
+    return GraphPass("report_missing_kernels", "Finds what the runtime cannot run.", run)
+
+
+def _why_too_many_axes(node: Node, profile: Profile) -> str | None:
+    limit = profile.kernels.get(node.op.name, NO_KERNEL).max_rank
+    rank = max(len(value.type.shape or ()) for value in (*node.inputs, *node.outputs) if value)
+    return f"{profile.runtime}'s {node.op.name} stops at rank {limit}" if rank > limit else None
+
+
+def _missing_dtype(node: Node, profile: Profile) -> str | None:
+    """The dtype of the node's data, or of a cast's result, if the runtime has no kernel for it."""
+    operator = node.op.name
+    first = int(operator in _DATA_IS_SECOND)
+    data = [value for value in node.inputs[first : first + 1] if value]
+    for value in [*data, *node.outputs] if operator in ("CAST", "Cast") else data or node.outputs:
+        dtype = value.type.dtype or "unknown"
+        is_quantized = value.type.quantization and profile.has_integer_kernel(operator, dtype)
+        if not (is_quantized or profile.has_kernel(operator, dtype)):
+            return dtype
+    return None

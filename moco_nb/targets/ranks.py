@@ -1,0 +1,187 @@
+"""Rewrites an op at a lower rank, for kernels that take only so many axes.
+
+Neighbouring axes are merged, or the op is applied to one axis at a time. Either needs rank 4.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import groupby
+
+from moco_nb.canonical import END, Builder, Size, Trait, ops, ops_with
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Node, Op, Shape, Value
+from moco_nb.rewrite import Match
+from moco_nb.targets.profile import Kernel
+
+
+def rank_limit_exceeded(node: Node, kernel: Kernel) -> int | None:
+    """The kernel's highest rank, if the node's first operand or its result has more axes."""
+    shape = node.output.type.shape or ()
+    if len(shape) > kernel.max_broadcast_rank and any(x.shape != shape for x in node.inputs):
+        return min(kernel.max_broadcast_rank, kernel.max_rank)
+    rank = max(len(shape), len(node.inputs[0].type.shape or ()))
+    return kernel.max_rank if rank > kernel.max_rank else None
+
+
+def lower_rank(m: Match, rank: int) -> Value | None:
+    """The matched node as ops of at most this rank, between reshapes. None if no way is known."""
+    lower = _LOWERINGS.get(m.node.op)
+    return lower(m, rank) if lower else None
+
+
+def merge_axes(b: Builder, x: Value, groups: Sequence[Sequence[int]]) -> Value:
+    """Reshapes `x` to have one axis for each group of neighbouring axes."""
+    sizes = b.dims(x)
+    return b.reshape(x, [b.product(sizes[axis] for axis in group) for group in groups])
+
+
+def _around(b: Builder, x: Value, axis: int) -> Value:
+    return merge_axes(b, x, [range(axis), [axis], range(axis + 1, x.rank)])
+
+
+def on_middle_axis(b: Builder, x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
+    """Applies a function to `x` as [before, size, after]. The function may change `size`."""
+    sizes: list[Size] = b.dims(x)
+    y = function(_around(b, x, axis))
+    sizes[axis] = b.dim(y, 1)
+    return b.reshape(y, sizes)
+
+
+def broadcast_sizes(b: Builder, operands: Sequence[Value], shape: Shape) -> list[Size]:
+    """The run-time sizes of `shape`, which leads the broadcast of operands of equal rank."""
+
+    def size(axis: int) -> Size:
+        if full := [x for x in operands if x.shape[axis] == shape[axis]]:
+            return b.dim(full[0], axis)
+        sizes = [b.const(b.dim(x, axis)) for x in operands]
+        return reduce(lambda one, other: b.where(b.equal(one, 1), other, one), sizes)
+
+    return list(map(size, range(len(shape))))
+
+
+def _merge_broadcast_axes(m: Match, rank: int, kept: int = 0) -> Value:
+    """Merges neighbouring axes that broadcast alike. The last `kept` axes take no part.
+
+    If more than `rank` axes would remain, the operands are broadcast first.
+    """
+    b, operands = m.b, [m.b.at_rank(x, m.output.rank) for x in m.inputs]
+    shape = m.output.shape[: m.output.rank - kept]
+    sizes = broadcast_sizes(b, operands, shape)
+
+    def pattern(axis: int) -> object:
+        column = [x.shape[axis] for x in operands]
+        is_known = all(size in (1, shape[axis]) for size in column)
+        return [size == 1 for size in column] if is_known else axis
+
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    groups = [list(group) for _, group in groupby(axes, pattern)]
+    if len(groups) + kept > rank:
+        operands = [b.broadcast_to(x, [*sizes, *b.dims(x)[len(shape) :]]) for x in operands]
+        groups = [axes]
+    tail = [[axis] for axis in range(len(shape), len(shape) + kept)]
+    y = m.redo(*[merge_axes(b, x, groups + tail) for x in operands])
+    return b.reshape(y, [*sizes, *[b.dim(y, axis) for axis in range(-kept, 0)]])
+
+
+def _dense(m: Match, _: int) -> Value:
+    b, x = m.b, m.inputs[0]
+    y = m.redo(merge_axes(b, x, [range(x.rank - 1), [-1]]))
+    return b.reshape(y, [*b.dims(x)[:-1], b.dim(y, 1)])
+
+
+def _softmax(m: Match, _: int) -> Value:
+    return on_middle_axis(m.b, m.inputs[0], m.attrs["axis"], partial(m.redo, axis=1))
+
+
+def _reduce(m: Match, _: int) -> Value:
+    x: Value = m.inputs[0]
+    for axis in m.attrs["axes"]:
+        x = on_middle_axis(m.b, x, axis, partial(m.redo, axes=(1,), keepdims=True))
+    return x if m.attrs["keepdims"] else m.b.squeeze(x, m.attrs["axes"])
+
+
+def _transpose(m: Match, rank: int) -> Value:
+    """Axes that stay neighbours move as one. If too many runs remain, they move one by one."""
+    b, (x,), perm = m.b, m.inputs, m.attrs["perm"]
+    sizes = b.dims(x)
+    moving = [axis for axis in perm if sizes[axis] != 1]
+    place = {axis: index for index, axis in enumerate(sorted(moving))}
+    runs = [
+        [axis for _, axis in run]
+        for _, run in groupby(enumerate(moving), lambda pair: place[pair[1]] - pair[0])
+    ]
+    order = sorted(runs)
+    if len(runs) <= rank:
+        x = b.transpose(merge_axes(b, x, order), map(order.index, runs))
+    else:
+        for goal, run in enumerate(runs):
+            if (at := order.index(run)) != goal:
+                parts = order[:goal], order[goal:at], [run], order[at + 1 :]
+                merged = [b.product(sizes[i] for axes in part for i in axes) for part in parts]
+                x = b.transpose(b.reshape(x, merged), (0, 2, 1, 3))
+                order.insert(goal, order.pop(at))
+    return b.reshape(x, [sizes[axis] for axis in perm])
+
+
+def _concat(m: Match, _: int) -> Value:
+    b, axis = m.b, m.attrs["axis"]
+    rows = b.concat([_around(b, part, axis) for part in m.inputs], 1)
+    sizes = b.dims(m.inputs[0])
+    return b.reshape(rows, [*sizes[:axis], b.dim(rows, 1), *sizes[axis + 1 :]])
+
+
+def _broadcast_to(m: Match, _: int) -> Value:
+    b, x = m.b, m.b.at_rank(m.inputs[0], m.output.rank)
+    for axis, size in enumerate(target := b.elements(m.inputs[1])):
+        if x.shape[axis] != m.output.shape[axis]:
+            rest, rows = b.dims(x)[axis + 1 :], _around(b, x, axis)
+            rows = b.broadcast_to(rows, [b.dim(rows, 0), size, b.dim(rows, 2)])
+            x = b.reshape(rows, [*target[: axis + 1], *rest])
+    return x
+
+
+def _slice(m: Match, _: int) -> Value:
+    b, x = m.b, m.inputs[0]
+    bounds = zip(b.elements(m.inputs[1]), b.elements(m.inputs[2]), m.attrs["steps"])
+    for axis, (begin, end, step) in enumerate(bounds):
+        if not ((begin, step) == (0, 1) and isinstance(end, int) and end >= END):
+            cut = partial(b.slice_axis, axis=1, begin=begin, end=end, step=step)
+            x = on_middle_axis(b, x, axis, cut)
+    return b.const(x)
+
+
+def _pad(m: Match, _: int) -> Value:
+    b, (x, pads, fill) = m.b, m.inputs
+    amounts = b.elements(pads)
+    for axis, pair in enumerate(zip(amounts[::2], amounts[1::2])):
+        if pair != (0, 0):
+            grow = partial(b.pad, pads=[(0, 0), pair, (0, 0)], fill=fill, mode=m.attrs["mode"])
+            x = on_middle_axis(b, x, axis, grow)
+    return b.const(x)
+
+
+def _update_slice(m: Match, rank: int) -> Value:
+    """An update that spans the later axes whole, as an item of a list does, lets them be merged."""
+    b, (x, update, begin), last = m.b, m.inputs, rank - 1
+    if x.shape[last:] != update.shape[last:]:
+        raise Unsupported(f"a slice can be updated on only the first {last} of {x.rank} axes")
+    groups = [*([axis] for axis in range(last)), range(last, x.rank)]
+    target, block = (merge_axes(b, value, groups) for value in (x, update))
+    return b.reshape(b.update_slice(target, block, [*b.elements(begin)[:last], 0]), b.shape(x))
+
+
+_LOWERINGS: dict[Op, Callable[[Match, int], Value]] = {
+    ops.MatMul: partial(_merge_broadcast_axes, kept=2),
+    ops.Dense: _dense,
+    ops.Transpose: _transpose,
+    ops.Concat: _concat,
+    ops.BroadcastTo: _broadcast_to,
+    ops.Slice: _slice,
+    ops.Pad: _pad,
+    ops.UpdateSlice: _update_slice,
+    **dict.fromkeys([ops.Softmax, ops.LogSoftmax], _softmax),
+    **dict.fromkeys(ops_with(Trait.REDUCTION), _reduce),
+    **dict.fromkeys(ops_with(Trait.ELEMENTWISE), _merge_broadcast_axes),
+}
