@@ -107,7 +107,7 @@ def test_any_other_stub_is_refused(name):
 
 
 def test_a_lowering_gives_a_stub_its_meaning(monkeypatch):
-    from moco_nb.dialects.tf.lower import tf as dialect
+    from moco_nb.dialects.tf import tf as dialect
 
     monkeypatch.setattr(dialect["Blend"], "lowering", None)
     mn.lowering("tf", "Blend")(lambda b, x, y, *, weight: b.add(b.mul(x, weight), y))

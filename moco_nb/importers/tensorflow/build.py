@@ -7,8 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from moco_nb.dialects.tf.lower import tf
-from moco_nb.dialects.tf.lower.containers import Container
+from moco_nb.dialects.tf import tf
 from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.importers.tensorflow.definitions import (
@@ -119,7 +118,7 @@ class GraphBuilder:
         elif self._loop_of:
             self._note_concatenation(node)
         if node.op.name.startswith("TensorArray"):
-            self._flows.update(value for value in node.outputs if isinstance(value.type, Container))
+            self._flows.update(value for value in node.outputs if value.type is UNKNOWN)
         elif self._flows:
             results = zip(node.outputs, node.regions[-1].outputs) if node.regions else ()
             for value, source in (*forwarded(node), *results):

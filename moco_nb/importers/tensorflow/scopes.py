@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from moco_nb.dialects.tf.lower.containers import Container
+from moco_nb.dialects.tf.lower.state import is_handle
 from moco_nb.dialects.tf.lower.stubs import DETECTION
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
 from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
@@ -35,11 +35,7 @@ _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 def _declared(dtype: str | None, argument: str = "") -> TensorType:
     """A variable, list or TensorArray becomes the tensor that it holds, whose type is inferred."""
-    if dtype is None:
-        return UNKNOWN
-    if dtype in ("resource", "variant") or argument in ("flow", "flow_out"):
-        return Container(dtype, (2,) if argument == "handle" else ())
-    return TensorType.of(dtype, None)
+    return UNKNOWN if dtype is None or is_handle(dtype, argument) else TensorType.of(dtype, None)
 
 
 class Library:
