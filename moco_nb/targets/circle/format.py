@@ -21,12 +21,12 @@ from moco_nb.targets.tflite.writer import write_model
 
 def _passes(profile: Profile, options: Options) -> list[Pass]:
     widens = profile.wants("widen_float16") and options.scheme.weights != "float16"
-    rules, description = (operators.rules, *RULES), "Keeps to the forms that the runtime runs."
+    rules = operators.rules, operators.borrowing_rules(profile), *RULES
     return [
         fuse_instance_norm,
         *TFLITE.passes(profile, options),
         *[operators.widen_float16] * widens,
-        Legalizer("fit_operators", description, rules, profile, options),
+        Legalizer("fit_operators", "Keeps to the forms that can run.", rules, profile, options),
         *[copy_read_outputs] * profile.wants("copy_read_outputs"),
     ]
 

@@ -7,19 +7,20 @@ from moco_nb.canonical.quantization import parameters
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Quantization, TensorType, Value
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.targets.integer_signs import with_other_sign
+from moco_nb.targets.integer_signs import constant_with_other_sign, with_other_sign
 from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.quantized.tensors import (
     dequantized,
+    is_activation,
     is_alike,
     quantization_of,
     quantized,
 )
+from moco_nb.targets.tflite.quantized.weights import LAYERS
 
 rules = Rules()
 widen_float16 = RulePass("widen_float16", "Makes float32 of float16 weights.")
-_MAY_BORROW = """ARG_MAX ARG_MIN BATCH_TO_SPACE_ND GATHER LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM
-    SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TANH TRANSPOSE"""
 
 
 @widen_float16.rule(tfl["DEQUANTIZE"])
@@ -49,12 +50,9 @@ def quantize_through_other_sign(m: Match) -> Replacement:
     (x,), type_ = m.inputs, m.output.type
     if m.node.blocker:
         return None
-    if quantization_of(type_).axis is not None:
+    if (quantization := quantization_of(type_)).axis is not None:
         assert ops.Quantize.decompose
-        result: Value = ops.Quantize.decompose(
-            m.b, x, dtype=type_.dtype, quantization=quantization_of(type_)
-        )
-        return result
+        return [ops.Quantize.decompose(m.b, x, dtype=type_.dtype, quantization=quantization)]
     before = m.producer(0, m.node.op)
     if (
         before
@@ -64,12 +62,38 @@ def quantize_through_other_sign(m: Match) -> Replacement:
         return before.inputs[:1]
     if (x.dtype, type_.dtype) not in (("float32", "int8"), ("int8", "int8"), ("uint8", "uint8")):
         return None
-    return m.become(m.node.op, quantized(m, x, with_other_sign(type_)))
+    return m.redo(quantized(m, x, with_other_sign(type_)))
 
 
-@rules.optional(*map(tfl.__getitem__, _MAY_BORROW.split()))
+def borrowing_rules(profile: Profile) -> Rules:
+    """The rule for each operator that has an integer kernel for uint8, but none for int8."""
+    borrowing, has = Rules(), profile.has_integer_kernel
+    for name in profile.integer.operators.keys() - LAYERS:
+        if has(name, "uint8") and not has(name, "int8"):
+            borrowing.rule(tfl[name])(borrow_unsigned_kernel)
+    return borrowing
+
+
 def borrow_unsigned_kernel(m: Match) -> Replacement:
     """Runs on uint8. Adding 128 to the integers and to their zero point changes nothing."""
+
+    def is_signed(value: Value) -> bool:
+        return value.dtype == "int8" and is_activation(value.type)
+
+    def unsigned(x: Value) -> Value:
+        return constant_with_other_sign(x) if x.const else quantized(m, x, with_other_sign(x.type))
+
+    if not any(map(is_signed, m.inputs)):
+        return None
+    inputs = [unsigned(x) if is_signed(x) else x for x in m.inputs]
+    types = [with_other_sign(y.type) if is_signed(y) else y.type for y in m.node.outputs]
+    results = zip(m.b.emit_typed(m.node.op, inputs, m.attrs, types), m.node.outputs)
+    return [quantized(m, new, old.type) if is_signed(old) else new for new, old in results]
+
+
+@rules.optional(tfl["FULLY_CONNECTED"])
+def dense_as_matrix(m: Match) -> Replacement:
+    """Flattens the leading axes. In int8, the layer becomes a 1 x 1 convolution."""
     b, (x, weights, *bias), type_ = m.b, m.inputs, m.output.type
     keeps_rank = m.attrs.get("keep_num_dims")
     if x.dtype == "int16" or not (keeps_rank or x.dtype == "int8"):

@@ -119,7 +119,6 @@ PROFILE = Profile(
         dense_as_matrix="FULLY_CONNECTED always gives a matrix, and takes no int8.",
         dequantize_channels="DEQUANTIZE uses the first scale for every channel.",
         quantize_through_other_sign="QUANTIZE makes only uint8 of floats, or changes the sign.",
-        borrow_unsigned_kernel="Many integer kernels take uint8, but not int8.",
         widen_float16="It has no kernel that reads float16.",
         copy_read_outputs="It reuses the memory of an output that another operator reads.",
         run_first_signature="Its Python interface runs only a file's first subgraph.",

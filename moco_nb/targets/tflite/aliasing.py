@@ -29,9 +29,7 @@ def copy_before_overwriting(m: TargetMatch) -> Replacement:
     at_risk = [value for value in _overwritable(m, m.node) if _has_unseen_readers(m, value)]
     if not at_risk:
         return None
-    return m.become(
-        m.node.op, *[_duplicate(m, v) if v in at_risk else v for v in m.inputs], **m.attrs
-    )
+    return m.redo(*[_duplicate(m, v) if v in at_risk else v for v in m.inputs])
 
 
 @rules.optional(tfl["BATCH_MATMUL"])
@@ -40,7 +38,7 @@ def copy_before_squaring(m: TargetMatch) -> Replacement:
     x, y = m.inputs
     if x is not y or m.attrs.get("adj_y"):
         return None
-    return m.become(m.node.op, x, _duplicate(m, y), **m.attrs)
+    return m.redo(x, _duplicate(m, y))
 
 
 def _overwritable(m: Match, node: Node) -> list[Value]:

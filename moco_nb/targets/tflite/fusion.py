@@ -15,7 +15,7 @@ _ON_SIZES = {
     *("SHAPE", "SLICE", "STRIDED_SLICE", "RESHAPE", "CAST", "BITCAST", "PACK", "CONCATENATION"),
     *("ADD", "SUB", "MUL", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "RANGE", "FILL"),
 }
-"""The operators that legalization repeats, as each rule reads the open sizes for itself."""
+"""The operators that legalization repeats, as each rule reads dynamic sizes for itself."""
 _ACTIVATION = "fused_activation_function"
 _MOVES = (*VIEWS, tfl["DEPTH_TO_SPACE"], tfl["SLICE"], tfl["STRIDED_SLICE"])
 _HOSTS = [
@@ -31,42 +31,39 @@ merge_shape_arithmetic = merging_duplicates(
 )
 
 
-def _copy(m: Match, node: Node, *inputs: Value, **changes: object) -> Value:
-    """Under the name of `node`, which does the work."""
-    m.b.name = node.name
-    return m.b.emit_typed(node.op, inputs, {**node.attrs, **changes}, [node.output.type])[0]
-
-
 @fuse_operators.rule(tfl["RELU"], tfl["RELU6"], tfl["RELU_N1_TO_1"])
 def fuse_activation(m: Match) -> Replacement:
-    """Through operators that only move elements too, such as those that end a 1-D convolution."""
+    """Looks through operators that only move elements, as those after a 1-D convolution do."""
     x, moves = m.inputs[0], list[Node]()
     while move := m.sole_producer(x, *_MOVES):
         x, moves = move.inputs[0], [move, *moves]
-    host = m.sole_producer(x, *_HOSTS)
-    if not host or host.attrs.get(_ACTIVATION, "NONE") != "NONE" or host.output.dtype != "float32":
+    host = m.fusable_producer(x, *_HOSTS)
+    if not host or host.output.dtype != "float32":
         return None
-    fused = _copy(m, host, *host.inputs, **{_ACTIVATION: m.node.op.name})
+    if host.attrs.get(_ACTIVATION, "NONE") != "NONE":
+        return m.fail(f"{host.op.name} has a fused activation already")
+    m.b.name = host.name
+    fused = m.b.redo(host, **{_ACTIVATION: m.node.op.name})
     for move in moves:
-        fused = _copy(m, move, fused, *move.inputs[1:])
+        m.b.name = move.name
+        fused = m.b.redo(move, fused)
     return fused
 
 
 @fuse_operators.rule(*VIEWS)
 def merge_views(m: Match) -> Replacement:
+    """Of two changes of shape in a row, the first is not needed."""
     if not (inner := m.producer(0, *VIEWS)):
         return None
     source: Value = inner.inputs[0]
     if source.type == m.output.type and source.type.shape is not None:
         return source
-    if m.node.op is tfl["RESHAPE"]:
-        return m.become(m.node.op, source, *m.inputs[1:], **m.attrs)
-    return None
+    return m.redo(source) if m.node.op is tfl["RESHAPE"] else None
 
 
 @fuse_operators.rule(tfl["TRANSPOSE"])
 def transpose_stored_weights(m: Match) -> Replacement:
-    """So that a depthwise or 3-D kernel's weights still come straight from DEQUANTIZE."""
+    """Transposes the stored weights, so that a kernel reads them straight from DEQUANTIZE."""
     source = m.producer(0, tfl["DEQUANTIZE"])
     if not source or not source.inputs[0].const or not m.inputs[1].const:
         return None
@@ -77,7 +74,7 @@ def transpose_stored_weights(m: Match) -> Replacement:
 
 @fuse_operators.rule(tfl["RESHAPE"])
 def pick_element(m: Match) -> Replacement:
-    """One size out of a shape: a slice that drops its axis."""
+    """One element of a vector, such as a size of a shape, is a slice that drops its axis."""
     cut = m.sole_producer(0, tfl["SLICE"])
     if not cut or m.output.type.shape != () or cut.inputs[0].rank != 1:
         return None
