@@ -301,7 +301,7 @@ def test_dropout_that_keeps_everything_disappears(form):
         (old_dropout, [IMAGE, 0.5], {}, "RandomUniform.*random numbers"),
         ("Cast", [IMAGE], {"DstT": "float16", "Truncate": True}, "truncates the mantissa"),
         ("RFFT", [IMAGE, [2**31 - 1]], {}, "too large a table"),
-        ("Squeeze", [OPEN], {}, "rank depends on sizes"),
+        ("Squeeze", [OPEN], {}, "open sizes decide its rank"),
         ("SelfAdjointEigV2", [fed(3, 3)], {}, "eigenvectors"),
         ("SpaceToBatchND", [IMAGE, Fed([1, 2]), [[0, 0]] * 2], {}, "must be a constant"),
     ],
