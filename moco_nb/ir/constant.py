@@ -72,7 +72,7 @@ class Constant:
         self,
         dtype: str,
         shape: tuple[int, ...],
-        source: Array | Callable[[], Array],
+        source: Array | Computation | Callable[[], Array],
         steps: int = 1,
     ) -> None:
         self.dtype, self.shape, self._source = dtype, shape, source

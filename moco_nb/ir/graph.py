@@ -367,11 +367,6 @@ class Graph(Drawable):
         named = {v.name: v for v in chain(self.constants, self.producers, self.inputs) if v.name}
         return dict(zip(self.output_names, self.outputs)) | named
 
-    @cached_property
-    def findings(self) -> dict[Any, Any]:
-        """What a rule has worked out about this graph, so as not to repeat that at each node."""
-        return {}
-
     def value(self, name: str) -> Value:
         """The value of this name, where "x" and "x:0" are the same, or this node's first output."""
         for spelling in spellings(name):

@@ -109,7 +109,7 @@ def _computed(op: Op, arrays: Sequence[Any], attrs: Attrs, dtypes: Sequence[str]
     try:
         return evaluate(op, arrays, attrs, dtypes)
     except (ValueError, IndexError) as error:
-        raise InvalidModel(f"{op} cannot be computed on its constants ({error})") from error
+        raise InvalidModel(f"{op} cannot be computed on its constants ({error})") from None
 
 
 def _outgrows(operands: Sequence[Constant], lineage: Lineage, size: int, nbytes: int) -> bool:

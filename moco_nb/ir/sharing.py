@@ -65,7 +65,8 @@ class ConstantPool:
             return const
         if computation.function is np.reshape:
             return self.data_key(computation.arguments[0])
-        signature = const.dtype, computation.function, self._argument_key(computation.arguments)
+        arguments = self._argument_key(computation.arguments)
+        signature = const.dtype, const.size, computation.function, arguments
         return self._by_signature.setdefault(signature, const)
 
     def _argument_key(self, argument: Any) -> Hashable:

@@ -21,12 +21,12 @@ from moco_nb.passes.movement import (
 )
 from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.passes.norms import recognise_norms, recognise_rms_norm
-from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
+from moco_nb.passes.stored_weights import keep_stored_weights
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
 from moco_nb.passes.tied_weights import tie_weights
-from moco_nb.passes.unfolding import keep_weights_narrow, unfold_constants
+from moco_nb.passes.unfolding import unfold_constants
 from moco_nb.passes.windows import fold_padding, recognise_dilation
 from moco_nb.rewrite import History, Pass, RulePass
 from moco_nb.rewrite.history import run_together, settle
@@ -56,12 +56,10 @@ def optimise(
     decomposing = RulePass("decompose_composites", "Takes apart the ops that the target lacks.")
     for op in {ops.Attention, ops.RMSNorm}.difference(kept_whole):
         decomposing.rule(op)(decompose)
-    folding: list[Pass] = [keep_weights_narrow, fold_constants, decomposing, fold_shapes]
+    folding: list[Pass] = [keep_stored_weights, fold_constants, decomposing, fold_shapes]
     run_together(histories, "canonical", [canonicalize])
     run_together(histories, "simplified", [*folding, widen_sub_byte_integers])
 
-    if all(each.name != "move_pointwise" for each in tuning):
-        tuning = [*tuning, move_pointwise(not channels_last)]
     simplifications = _simplifications(kept_whole)
     starts = [len(history.records) for history in histories]
     while True:

@@ -114,8 +114,8 @@ def bias_or_scale(m: Match) -> Replacement:
     if not is_float(m.output) or not (operands := with_constant(m.node)):
         return None
     y, const = operands
-    if not m.producer(y, *LAYERS):
-        is_scale = m.node.op is ops.Mul and const.type.size != 1 and (maker := m.producer(y))
+    if (maker := m.producer(y)) and maker.op not in LAYERS:
+        is_scale = m.node.op is ops.Mul and const.type.size != 1
         return m.fail(f"it follows {maker.op.name}, which has no weights") if is_scale else None
     if not (layer := m.fusable_producer(y)):
         return None
@@ -223,7 +223,7 @@ def scaled_input(m: Match) -> Replacement:
         return None
     if scaling.op in (ops.Add, ops.Sub):
         return m.fail("the shift before it stays, as folding it into the bias could cancel digits")
-    return m.fusable_producer(0) and with_scaled_inputs(m, *operands, scaling.op)
+    return with_scaled_inputs(m, *operands, scaling.op) if m.fusable_producer(0) else None
 
 
 @fold_into_layers.rule(ops.Dense)

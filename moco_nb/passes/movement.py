@@ -183,7 +183,7 @@ def slice_assignment(m: Match) -> Replacement:
     if len(block) != depth or len(axes) > 1:
         return None
     table, axis = indices.array, min(axes, default=0)
-    start, grid = int(table.flat[axis]), np.stack(np.indices(block), -1)
+    start, grid = int(table.flat[axis]), np.moveaxis(np.indices(block), 0, -1)
     grid[..., axis] += start
     if not 0 <= start <= x.static_dim(axis) - block[axis] or not np.array_equal(table, grid):
         return None

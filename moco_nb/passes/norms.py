@@ -98,10 +98,8 @@ def centred_and_scaled(m: Match) -> Replacement:
             spread = _spread(m, other, ops.Rsqrt if is_product else ops.Sqrt)
             if spread and spread.of == statistic:
                 return _layer_norm(m, spread)
-            if spread:
-                m.fail("the mean and the variance are of different tensors or axes")
-            elif m.producer(other, ops.Rsqrt, ops.Sqrt, ops.Add):
-                m.fail("a LayerNorm divides by sqrt(variance + a constant), and this does not")
+            if m.producer(other, ops.Rsqrt, ops.Sqrt, ops.Add):
+                m.fail("unlike a LayerNorm, it does not divide by sqrt(its variance + a constant)")
     return None
 
 

@@ -7,22 +7,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from moco_nb.canonical import Builder, Trait, ops, ops_with
-from moco_nb.ir import Constant, Graph, Node, Quantization, Value
+from moco_nb.ir import Constant, Graph, Node, Value
 from moco_nb.ir.constant import unbroadcast
-from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.inference import EAGER_BYTES, folded_op
 from moco_nb.ir.sharing import ConstantPool
-from moco_nb.passes.matching import ELEMENTWISE, RESHAPES, at_hand, either_order
-from moco_nb.passes.movement import move_before_widening
+from moco_nb.passes.matching import ELEMENTWISE
 from moco_nb.rewrite import Match, Replacement, RulePass
 
-keep_weights_narrow = RulePass(
-    "keep_weights_narrow", "Turns casts and scales of 8-bit and float16 weights into Dequantize."
-)
 unfold_constants = RulePass(
     "unfold_constants", "Broadcasts and tiles constants at run time, if they would bloat the file."
 )
-_FEWEST_NARROW_WEIGHTS = 1024
 _ALLOWED_SHARE, _ALLOWED_BYTES = 0.05, 2**15
 """Expanded constants may add this share of the file's other weights, and this many bytes more."""
 _MOST_PASSES = 4
@@ -31,48 +25,6 @@ _CHEAP_OPS = {ops.BroadcastTo, ops.Tile, ops.Concat, ops.Pad, ops.Cast, ops.Wher
 _CHEAP_OPS |= {ops.Add, ops.Sub, ops.Mul, *ops_with(Trait.COMPARISON)}
 _CHEAP_DTYPES, _HIGHEST_RANK = {"float32", "int32", "int64", "bool"}, 4
 """Every target computes those ops exactly in these dtypes, up to this rank."""
-
-
-@keep_weights_narrow.rule(ops.Cast)
-def cast_weights(m: Match) -> Replacement:
-    """Dequantize is never folded, and runtimes apply it to a constant only once."""
-    (x,) = m.inputs
-    if not x.const or x.const.size < _FEWEST_NARROW_WEIGHTS or m.output.dtype != "float32":
-        return None
-    if x.dtype in ("int8", "uint8"):
-        return m.b.dequantize(x, Quantization(1))
-    return m.b.dequantize(x) if x.dtype == "float16" else None
-
-
-@keep_weights_narrow.rule(ops.Transpose, *RESHAPES)
-def moved_weights(m: Match) -> Replacement:
-    """Only a node after `cast_weights` has a constant output and a Dequantize for its input."""
-    return move_before_widening(m) if m.output.const else None
-
-
-@keep_weights_narrow.rule(ops.Sub, ops.Mul)
-def scaled_weights(m: Match) -> Replacement:
-    """After `cast_weights`, a subtraction is the zero point and a product is the scale."""
-    if not m.output.const:
-        return None
-    is_scale = m.node.op is ops.Mul
-    for weights, other in either_order(m.node) if is_scale else [m.inputs]:
-        node, numbers = m.producer(weights, ops.Dequantize), at_hand(other)
-        old = node and node.attrs["quantization"]
-        if not node or not old or numbers is None or weights.shape != m.output.shape:
-            continue
-        axes = {a for a, n in enumerate(numbers.shape, weights.rank - numbers.ndim) if n != 1}
-        axes |= {old.axis} - {None}
-        numbers, low, high = numbers.ravel(), *value_range(node.inputs[0].dtype)
-        if is_scale:
-            fits, parameters = np.isfinite(numbers) & (numbers > 0), (numbers, old.zero_points)
-        else:
-            points = numbers + old.zero_points
-            fits, parameters = points == points.round().clip(low, high), (old.scales, points)
-        if len(axes) < 2 and fits.all() and (old.scales == 1).all():
-            new = Quantization(*np.broadcast_arrays(*parameters), min(axes, default=None))
-            return m.b.redo(node, quantization=new)
-    return None
 
 
 @unfold_constants.rule()

@@ -3,13 +3,12 @@
 from moco_nb.rewrite.driver import Match, Replacement, Rule
 from moco_nb.rewrite.history import History, PassRecord
 from moco_nb.rewrite.log import Decision, Log, Rewrite
-from moco_nb.rewrite.passes import GraphPass, Legalizer, Pass, RulePass
+from moco_nb.rewrite.passes import GraphPass, Pass, RulePass
 
 __all__ = [
     "Decision",
     "GraphPass",
     "History",
-    "Legalizer",
     "Log",
     "Match",
     "Pass",

@@ -92,8 +92,7 @@ class Match:
     def fusable_producer(self, value: Value | int, *ops: Op) -> Node | None:
         """Like `sole_producer`, but if other users are what is in the way, it tells `fail` so."""
         if (node := self.producer(value, *ops)) and not self.sole_producer(value):
-            self.fail(f"the output of {node.op.name} {node.name!r} has other users")
-            return None
+            return self.fail(f"the output of {node.op.name} {node.name!r} has other users")
         return node
 
     def canonical_producer(self, value: Value) -> Node | None:
@@ -112,12 +111,13 @@ class Match:
         """Emits the matched node again, with its first inputs and some attributes changed."""
         return self.b.redo(self.node, *first_inputs, **changes)
 
-    def fail(self, reason: str) -> Any:
+    def fail(self, reason: str) -> _Found | None:
         """Declines with a reason that `Result.trace` shows, as in `return m.fail("...")`.
 
-        It returns None. The reason is dropped if a later rewrite fuses or removes the node.
+        It always returns None. The reason is dropped if a later rewrite fuses or removes the node.
         """
         self._sweep.log.decisions.append(Decision(self._sweep.rule_name, self.node, reason, True))
+        return None
 
     def note(self, text: str) -> None:
         """Tells the user, in the result's summary, of a change that the target forces."""
@@ -232,6 +232,8 @@ class Sweep:
         return node if swept is node else self._update(node, regions=swept.regions)
 
     def _try(self, node: Node, rules: Sequence[Rule]) -> Node:
+        if isinstance(node.blocker, InvalidModel):
+            return node  # Rules may assume that a node is well formed.
         for rule in rules:
             match = self._match = self._new_match(self, node)
             self._rule = rule

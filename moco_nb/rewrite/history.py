@@ -62,8 +62,9 @@ class History:
         self.notes: list[str] = []
         self.weights = Weights()
         self._skip, self._skipped = skip, set[str]()
-        self._latest: dict[Pass, tuple[PassRecord, int]] = {}
-        """The latest run of each pass, with the number of records before it."""
+        self._runs: list[tuple[PassRecord, int]] = []
+        """Every run, even if it is not among the records, with the number of records before it."""
+        self._last_results: dict[Pass, Graph] = {}
         self._checks = bool(os.environ.get("MOCO_NB_CHECK_PASSES"))
 
     def run(self, stage: str, passes: Iterable[Pass]) -> None:
@@ -74,42 +75,52 @@ class History:
         """Forgets all but the first `count` records, and goes back to the graph after those."""
         self.graph, forgotten = self.records[count].before, self.records[count:]
         del self.records[count:]
-        self._latest = {pass_: run for pass_, run in self._latest.items() if run[1] < count}
+        self._runs = [run for run in self._runs if run[1] < count]
+        self._last_results = {record.pass_: record.after for record, _ in self._runs}
         stale = {note for record in forgotten for note in record.log.notes}
         self.notes = [note for note in self.notes if note not in stale]
 
     def decisions(self) -> Iterator[tuple[PassRecord, Decision]]:
-        """What the passes chose, and the reasons for declining that still hold at the end."""
+        """What the passes chose, and the reasons for declining that still hold at the end.
+
+        In each stage, only a pass's last run counts. Where a rule has declined a node in several
+        stages, the first reason is given, as it is the one in terms of the source's layout.
+        """
         for record in self.records:
             yield from ((record, each) for each in record.decisions if not each.is_declined)
-        for record, position in self._latest.values():
-            if declined := [each for each in record.decisions if each.is_declined]:
-                later = (rewrite for each in self.records[position:] for rewrite in each.rewrites)
-                yield from ((record, each) for each in _still_declined(declined, later))
+        last_runs = {(run[0].pass_, run[0].stage): run for run in self._runs}
+        stages: dict[tuple[str, str], str] = {}
+        for record, position in last_runs.values():
+            declined = [each for each in record.decisions if each.is_declined]
+            later = (rewrite for each in self.records[position:] for rewrite in each.rewrites)
+            for each in _still_declined(declined, later) if declined else ():
+                if stages.setdefault((each.rule, each.node.name), record.stage) == record.stage:
+                    yield record, each
 
     @staticmethod
     def check_skipped_names(histories: Sequence[History]) -> None:
         """Raises UsageError for a name to skip that no pass of any signature has."""
         for name in histories[0]._skip:
             if not any(name in history._skipped for history in histories):
-                known = [pass_.name for history in histories for pass_ in history._latest]
+                known = [pass_.name for history in histories for pass_ in history._last_results]
                 raise UsageError(f"No pass is named {name!r}.{suggestion(name, known)}")
 
     def _run(self, stage: str, pass_: Pass, signatures: Sequence[Graph]) -> bool:
         """Runs a pass unless the graph is its own last result. Says whether the graph changed."""
-        before, latest = self.graph, self._latest.get(pass_)
+        before, last_result = self.graph, self._last_results.get(pass_)
         if pass_.name in self._skip:
             self._skipped.add(pass_.name)
             return False
-        if latest and latest[0].after is before:
+        if last_result is before:
             return False
         log, start = Log(None, self.weights, signatures), time.perf_counter()
         self.graph = pass_.run(before, log)
         record = PassRecord(pass_, stage, before, self.graph, log, time.perf_counter() - start)
         log.analyses.clear()
-        self._latest[pass_] = record, len(self.records)
+        self._last_results[pass_] = self.graph
+        self._runs.append((record, len(self.records)))
         self.notes += [note for note in dict.fromkeys(log.notes) if note not in self.notes]
-        if not latest or self.graph is not before:
+        if last_result is None or self.graph is not before:
             self.records.append(record)
         if self._checks and self.graph is not before:
             try:
@@ -160,12 +171,19 @@ def _still_declined(declined: Sequence[Decision], later: Iterable[Rewrite]) -> l
                 side[value].add(index)
     stale: set[int] = set()
     for rewrite in later:
-        if not rewrite.replaced:
-            continue  # A pass on the whole graph does not say which node became which.
-        gone = [value for node in rewrite.removed for value in node.outputs]
-        nodes, producers = ({i for v in gone for i in side.get(v, ())} for side in (own, earlier))
-        stale |= nodes & producers if rewrite.added else nodes
-        for value in (value for node in rewrite.added for value in node.outputs):
-            own[value] |= nodes
-            earlier[value] |= producers - nodes
+        if rewrite.replaced:  # A pass on the whole graph does not say which node became which.
+            nodes, producers = _follow(own, rewrite), _follow(earlier, rewrite)
+            stale |= nodes & producers if rewrite.added else nodes
     return [decision for index, decision in enumerate(declined) if index not in stale]
+
+
+def _follow(marks: defaultdict[Value, set[int]], rewrite: Rewrite) -> set[int]:
+    """Gives the marks of the removed nodes, and hands them on to the nodes in their place."""
+    found: set[int] = set()
+    for old in rewrite.removed:
+        if own := {mark for value in old.outputs for mark in marks.get(value, ())}:
+            found |= own
+            heirs = [new for new in rewrite.added if new.op is old.op] or rewrite.added
+            for value in (value for heir in heirs for value in heir.outputs):
+                marks[value] |= own
+    return found

@@ -58,28 +58,6 @@ class RulePass:
         return Sweep(graph, self.rules_for, log).run()
 
 
-class Legalizer(RulePass):
-    """Turns Canonical into a target's dialect.
-
-    A rule gives the target's op, or other Canonical ops, which are legalized in turn. Where no rule
-    applies, a composite is decomposed. A rule that raises Unsupported marks its node as a blocker,
-    so that all of them can be reported at once.
-    """
-
-    def __init__(self, name: str, description: str, dialect: str) -> None:
-        super().__init__(name, description)
-        self.dialect = dialect
-
-    def rules_for(self, op: Op) -> Sequence[Rule]:
-        """The rules to try at a node of this op. For Canonical ops, `decompose` comes last."""
-        return [*super().rules_for(op), decompose] if op.is_canonical else self.rules.get(op, ())
-
-    def run(self, graph: Graph, log: Log) -> Graph:
-        """Makes one sweep, and gives a graph in the target's dialect."""
-        legal = Sweep(graph, self.rules_for, log, records_refusals=True).run()
-        return legal.replace(dialect=self.dialect)
-
-
 def decompose(m: Match) -> Replacement:
     """The rule that replaces a composite op with its parts."""
     if m.node.op.decompose is None:

@@ -13,10 +13,16 @@ def weights(b, *shape, low=-1, high=1):
     return b.const(sample(shape, low=low, high=high, seed=len(b.nodes) + sum(shape)))
 
 
-def optimised(graph, channels_last=True, io_layout=None):
+def optimised(graph, channels_last=True, io_layout=None, kept_whole=()):
     """The graph after every Canonical pass, checked to compute the same."""
     history = History(mn.infer(graph))
-    optimise([history], Options("tflite", io_layout=io_layout), channels_last, [tune_for_layout])
+    optimise(
+        [history],
+        Options("tflite", io_layout=io_layout),
+        channels_last,
+        [tune_for_layout],
+        kept_whole,
+    )
     if io_layout is None:
         inputs = samples_for(graph)
         want = interpreter.run(graph, inputs)
@@ -29,3 +35,8 @@ def graph_of(function, *shapes):
     b = mn.Builder()
     inputs = [b.input(f"x{i}", "float32", shape) for i, shape in enumerate(shapes)]
     return b.graph(function(b, *inputs))
+
+
+def reasons(result):
+    """The texts of the rules that declined."""
+    return [each.text for _, each in result.history.decisions() if each.is_declined]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from moco_nb import Quantization, TensorType, Unsupported, convert
+from moco_nb import Quantization, TensorType, Unsupported, convert, ops
 from tests.passes.support import graph_of, optimised, weights
 from tests.support import assert_converts, op_names, sample
 
@@ -224,3 +224,32 @@ def test_ops_left(name):
 def test_real_runtimes_agree(name, to):
     function, shape, _ = CASES[name]
     assert_converts(graph_of(function, shape), to)
+
+
+def scaled_by_rms(b, x):
+    return b.mul(weights(b, 4), b.div(x, b.sqrt(b.add(mean(b, b.pow(x, 2)), 1e-5))))
+
+
+RMS_CASES = {
+    "divided": (scaled_by_rms, ["RMSNorm"]),
+    "multiplied": (lambda b, x: b.mul(b.rsqrt(b.add(mean(b, b.mul(x, x)), 1e-6)), x), ["RMSNorm"]),
+    "centred": (torch_layer_norm, ["LayerNorm"]),
+    "of another tensor": (
+        lambda b, x: b.mul(x, b.rsqrt(b.add(mean(b, b.square(b.tanh(x))), 1e-6))),
+        ["Tanh", "Square", "ReduceMean", "Add", "Rsqrt", "Mul"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RMS_CASES)
+def test_rms_norm_is_found_for_a_target_that_keeps_it(name):
+    function, left = RMS_CASES[name]
+    assert op_names(optimised(graph_of(function, ROWS), kept_whole=[ops.RMSNorm])) == left
+
+
+def test_composites_that_the_target_lacks_are_optimised_in_parts():
+    def function(b, x):
+        return b.dense(b.rms_norm(x, weights(b, 4), [-1], 1e-5), weights(b, 3, 4))
+
+    left = op_names(optimised(graph_of(function, ROWS)))
+    assert left == ["Square", "ReduceMean", "Add", "Rsqrt", "Mul", "Dense"]

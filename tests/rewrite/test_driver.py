@@ -82,3 +82,47 @@ def test_a_rule_that_never_settles_is_stopped(scratch_rule):
 def test_a_misspelt_pass_is_refused():
     with pytest.raises(mn.UsageError, match="Did you mean 'fold_padding'"):
         mn.convert(graph_of(lambda b, x: b.relu(x), [3]), skip_passes=["fold_paddin"])
+
+
+def test_a_rule_named_like_a_built_in_pass_runs_beside_it_and_is_skipped_with_it():
+    graph = graph_of(lambda b, x: b.exp(b.mul(x, 1)), [3])
+    mn.rule("Exp", name="remove_identities")(lambda m: -m.inputs[0])
+    try:
+        assert op_names(mn.convert(graph).graph) == ["NEG"]
+        assert op_names(mn.convert(graph, skip_passes="remove_identities").graph) == ["MUL", "EXP"]
+    finally:
+        mn.remove_rule("remove_identities")
+
+
+def test_passes_that_undo_each_other_are_named_in_a_note(scratch_rule):
+    graph = graph_of(lambda b, x: b.square(x), [3])
+    assert not mn.convert(graph).notes
+    scratch_rule("Square")(lambda m: m.inputs[0] * m.inputs[0])
+    (note,) = assert_converts(graph, "tflite").notes
+    assert "did not settle" in note
+    assert note.endswith("mine, recognise_functions.")
+
+
+@pytest.mark.parametrize(
+    ("rule", "error"),
+    [
+        (lambda m: m.b.tnah(m.inputs[0]), AttributeError),
+        (lambda m: len(m.output), TypeError),
+        (lambda m: m.inputs[1], IndexError),
+    ],
+)
+def test_a_bug_in_a_rule_is_not_blamed_on_the_model(scratch_rule, rule, error):
+    scratch_rule("Relu")(rule)
+    with pytest.raises(error) as caught:
+        mn.convert(graph_of(lambda b, x: b.relu(x), [3]))
+    assert "'relu'" in caught.value.__notes__[0]
+
+
+def test_a_rule_can_ask_whether_another_signature_has_its_weight(scratch_rule):
+    answers = set()
+    scratch_rule("Conv")(lambda m: answers.add(m.is_shared(m.inputs[1])))
+    mn.convert(graph_of(block, [1, 3, 5, 6]))
+    assert answers == {False}
+    answers.clear()
+    mn.convert({key: graph_of(block, [1, 3, 5, 6]) for key in "ab"})
+    assert answers == {True}
