@@ -32,10 +32,7 @@ def idle_noise_floor(m: Match) -> Replacement:
 
     That is the usual case: an epsilon is added before any division or logarithm.
     """
-    if (
-        not (m.node.role == "noise floor" or "spectrum" in m.node.note)
-        or m.output not in m.graph.producers
-    ):
+    if m.node.role != "noise floor" or m.output not in m.graph.producers:
         return None
     pending, seen = [m.output], {m.output}
     for value in pending:

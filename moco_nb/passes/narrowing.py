@@ -13,7 +13,6 @@ from moco_nb.ir.dtypes import float_limits
 from moco_nb.passes.matching import is_float
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 
-DECIDES_SIZE = "stays float64, as it decides a size or an index"
 TAKE_ANY_FLOAT = {ops.Bitcast, ops.Dequantize, ops.If, ops.While}
 _STEP_FUNCTIONS = {*ops_with(Trait.ROUNDING), *ops_with(Trait.WHOLE_DIVISION), ops.Sign, ops.Range}
 """These, and all ops that give an integer or a bool, can turn a rounding error into a whole 1."""
@@ -111,8 +110,10 @@ def _note_float64_sizes(graph: Graph, log: Log) -> Graph:
 
     def noted(node: Node) -> Node:
         decides = any(map(is_float64, node.inputs)) and not deciding.isdisjoint(node.outputs)
-        is_marked = decides and not node.regions
-        return node.replace(note=DECIDES_SIZE, role="decides size") if is_marked else node
+        if node.regions or not decides:
+            return node
+        note = "stays float64, as it decides a size or an index"
+        return node.replace(note=note, role="decides size")
 
     return graph.map_nodes(noted)
 

@@ -5,7 +5,8 @@ from moco_nb.canonical import interpreter
 from moco_nb.options import Options
 from moco_nb.passes import optimise
 from moco_nb.rewrite import History
-from moco_nb.targets.tuning import tune_for_layout
+from moco_nb.targets import profile_for
+from moco_nb.targets.tuning import tuning_passes
 from tests.support import assert_close, sample, samples_for
 
 
@@ -16,13 +17,9 @@ def weights(b, *shape, low=-1, high=1):
 def optimised(graph, channels_last=True, io_layout=None, kept_whole=()):
     """The graph after every Canonical pass, checked to compute the same."""
     history = History(mn.infer(graph))
-    optimise(
-        [history],
-        Options("tflite", io_layout=io_layout),
-        channels_last,
-        [tune_for_layout],
-        kept_whole,
-    )
+    options = Options("tflite" if channels_last else "onnx", io_layout=io_layout)
+    tuning = tuning_passes(profile_for(options), options)
+    optimise([history], options, channels_last, tuning, kept_whole)
     if io_layout is None:
         inputs = samples_for(graph)
         want = interpreter.run(graph, inputs)

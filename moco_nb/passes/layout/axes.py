@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import AxisMap, Node, Value
 
-SPATIAL = (
-    ops.Conv,
-    ops.TransposedConv,
-    ops.MaxPool,
-    ops.AvgPool,
-    ops.Resize,
-    ops.LocalResponseNorm,
-    ops.DepthToSpace,
-    ops.SpaceToDepth,
-)
+SPATIAL = ops_with(Trait.SPATIAL)
 SOFTMAXES = ops.Softmax, ops.LogSoftmax
 
 
