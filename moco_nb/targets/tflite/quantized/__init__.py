@@ -10,13 +10,12 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Graph
 from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.integer_kernels import IntegerKernels
-from moco_nb.targets.tflite.quantized.kernels import LITERT, Kernels
 from moco_nb.targets.tflite.quantized.padding import pad_as_reals
 
-__all__ = ["LITERT", "Kernels", "integer_kernels", "pad_as_reals"]
+__all__ = ["integer_kernels", "pad_as_reals"]
 
 
-def integer_kernels(kernels: IntegerKernels | Kernels, hybrid: bool) -> Pass:
+def integer_kernels(kernels: IntegerKernels, hybrid: bool) -> Pass:
     """The pass that fuses the kernels of one runtime.
 
     Hybrid kernels round their inputs at run time, which changes the results. So they are used only
@@ -26,12 +25,8 @@ def integer_kernels(kernels: IntegerKernels | Kernels, hybrid: bool) -> Pass:
     def run(graph: Graph, log: Log) -> Graph:
         if graph.ops.isdisjoint([tfl["QUANTIZE"], tfl["DEQUANTIZE"]]):
             return graph
-        from moco_nb.targets.integer_rows import LITERT_INTEGER
         from moco_nb.targets.tflite.quantized.fusion import fusion_rules  # float models need none
 
-        rows = kernels
-        if isinstance(rows, Kernels):
-            rows = LITERT_INTEGER.restricted(rows.has)._replace(hybrid=rows.hybrid)
-        return fusion_rules(rows, hybrid or graph.provenance.is_hybrid).run(graph, log)
+        return fusion_rules(kernels, hybrid or graph.provenance.is_hybrid).run(graph, log)
 
     return GraphPass("integer_kernels", "Turns quantised ops into integer kernels.", run)

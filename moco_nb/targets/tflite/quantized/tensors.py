@@ -12,7 +12,6 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Array, Node, Quantization, TensorType, Value
 from moco_nb.rewrite import Match
 from moco_nb.targets.integer_kernels import BYTES
-from moco_nb.targets.integer_signs import with_other_sign as with_other_sign
 
 QUANTIZE, DEQUANTIZE = tfl["QUANTIZE"], tfl["DEQUANTIZE"]
 
@@ -28,9 +27,6 @@ def quantization_of(type_: TensorType) -> Quantization:
     """The scales and zero points of a type that is known to have them."""
     assert type_.quantization
     return type_.quantization
-
-
-grid = quantization_of
 
 
 def is_activation(type_: TensorType) -> bool:

@@ -37,11 +37,11 @@ LAYERS = {
 
 
 def takes_weights(layer: LayerOperands, weights: Value, dtype: str) -> bool:
-    """uint8 kernels take per-tensor uint8 weights. All others take symmetric int8 weights."""
+    """uint8 kernels take per-tensor uint8 weights. All others take symmetric signed ones."""
     quantization = quantization_of(weights.type)
     if dtype == "uint8":
         return weights.dtype == "uint8" and quantization.axis is None
-    is_symmetric = weights.dtype == "int8" and not quantization.zero_points.any()
+    is_symmetric = weights.dtype in ("int8", "int4", "int2") and not quantization.zero_points.any()
     return is_symmetric and quantization.axis in (None, layer.axis)
 
 
@@ -57,6 +57,12 @@ def hybrid_kernel(m: Match) -> Replacement:
         return m.fail("the hybrid kernel does not take weights that are quantised like these")
     if name == "CONV_2D" and x.shape[-1] != weights.shape[-1]:
         return m.fail("the hybrid kernel has no groups")
+    if (
+        name == "FULLY_CONNECTED"
+        and weights.dtype == "int8"
+        and weights.array.min(initial=0) < -127
+    ):
+        return m.fail("without XNNPACK, the hybrid kernel is wrong for a weight of -128")
     if name in ("FULLY_CONNECTED", "BATCH_MATMUL"):
         attrs["asymmetric_quantize_inputs"] = True
     elif not is_per_channel and (count := weights.static_dim(layer.axis)) > 1:
