@@ -3,6 +3,7 @@
 from moco_nb.ir.constant import Array, Constant
 from moco_nb.ir.dims import Dim, Shape, Sym
 from moco_nb.ir.graph import Graph, Node, Origin, Value
+from moco_nb.ir.lowering import Rule, forwards
 from moco_nb.ir.model import Model
 from moco_nb.ir.op import AxisMap, Dialect, Op
 from moco_nb.ir.types import Quantization, TensorType
@@ -19,8 +20,10 @@ __all__ = [
     "Op",
     "Origin",
     "Quantization",
+    "Rule",
     "Shape",
     "Sym",
     "TensorType",
     "Value",
+    "forwards",
 ]
