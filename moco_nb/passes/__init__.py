@@ -60,6 +60,7 @@ def optimise(
     run_together(histories, "canonical", [canonicalize])
     run_together(histories, "simplified", [*folding, widen_sub_byte_integers])
 
+    weights.rule_out_sharing([history.graph for history in histories])
     simplifications = _simplifications(kept_whole)
     starts = [len(history.records) for history in histories]
     while True:

@@ -7,6 +7,8 @@ import numpy as np
 from moco_nb.ir import Array
 
 MOST_CLUSTERS = 128
+_GLANCE = 160
+"""This many weights of the first output are enough to rule out most layers."""
 _SAMPLED_COLUMNS = 1024
 _SAMPLED_WEIGHTS = 2**14
 
@@ -18,7 +20,7 @@ def is_clustered(weights: Array) -> bool:
     the values, that also shows in rows as short as a depthwise kernel, after a batch norm has given
     each row its own values. Weights that were once float16 or bfloat16 are equal far more seldom.
     """
-    if not weights.size:
+    if not weights.size or len(set(weights[0].ravel()[:_GLANCE].tolist())) > MOST_CLUSTERS + 1:
         return False
     columns = min(weights[0].size, _SAMPLED_COLUMNS)
     rows = weights[:: max(len(weights) * columns // _SAMPLED_WEIGHTS, 1)]

@@ -8,20 +8,28 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Quantization
+from moco_nb.ir import Graph, Quantization
 from moco_nb.ir.dtypes import value_range
 from moco_nb.passes.layer_fusion import channel_axis
 from moco_nb.passes.matching import LAYERS, RESHAPES, at_hand, either_order
 from moco_nb.passes.movement import move_before_widening
-from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 
-keep_stored_weights = RulePass(
-    "keep_stored_weights", "Keeps constant folding from widening weights, or copying shared ones."
-)
 _FEWEST_WEIGHTS = 1024
+_rules = RulePass("keep_stored_weights", "Keeps folding from widening or copying weights.")
 
 
-@keep_stored_weights.rule(ops.Cast)
+def _keep_stored_weights(graph: Graph, log: Log) -> Graph:
+    """Most graphs cast and scale no large matrices, and are spared the sweep."""
+    consts = [n.output.const for n in graph.nodes if n.op in (ops.Cast, ops.Mul, ops.Div)]
+    has_any = any(c and c.size >= _FEWEST_WEIGHTS and c.size not in c.shape for c in consts)
+    return _rules.run(graph, log) if has_any else graph
+
+
+keep_stored_weights = GraphPass(_rules.name, _rules.description, _keep_stored_weights)
+
+
+@_rules.rule(ops.Cast)
 def cast_weights(m: Match) -> Replacement:
     """Dequantize is never folded, and runtimes apply it to a constant only once."""
     (x,) = m.inputs
@@ -32,13 +40,13 @@ def cast_weights(m: Match) -> Replacement:
     return m.b.dequantize(x) if x.dtype == "float16" else None
 
 
-@keep_stored_weights.rule(ops.Transpose, *RESHAPES)
+@_rules.rule(ops.Transpose, *RESHAPES)
 def moved_weights(m: Match) -> Replacement:
     """Only a node after `cast_weights` has a constant output and a Dequantize for its input."""
     return move_before_widening(m) if m.output.const else None
 
 
-@keep_stored_weights.rule(ops.Sub, ops.Mul)
+@_rules.rule(ops.Sub, ops.Mul)
 def scaled_weights(m: Match) -> Replacement:
     """After `cast_weights`, a subtraction is the zero point and a product is the scale."""
     if not m.output.const:
@@ -64,7 +72,7 @@ def scaled_weights(m: Match) -> Replacement:
     return None
 
 
-@keep_stored_weights.rule(*LAYERS, ops.MatMul)
+@_rules.rule(*LAYERS, ops.MatMul)
 def scaled_shared_weights(m: Match) -> Replacement:
     """Scales the layer's output instead. `fold_into_layers` undoes that where it costs no room."""
     move = m.producer(1, ops.Transpose)

@@ -18,7 +18,7 @@ _FEWEST_WEIGHTS = 1024
 def transposed_weights(m: Match) -> Replacement:
     """A matrix product can take the weights in the other order, where a dense layer cannot."""
     x, weights, bias = m.inputs
-    if not weights.const or weights.const.size < _FEWEST_WEIGHTS:
+    if not m.weights.may_be_shared or not weights.const or weights.const.size < _FEWEST_WEIGHTS:
         return None
     pool = m.weights.pool
     stored = m.cached(_stored_orders, pool, m.signatures).get(pool.weight_key(weights.const))

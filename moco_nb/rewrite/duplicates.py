@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from moco_nb.ir import Graph, Op, Value
+from moco_nb.ir import Graph, Node, Op, Value
 from moco_nb.rewrite.driver import Match, Replacement, Sweep
 from moco_nb.rewrite.log import Log
 from moco_nb.rewrite.passes import GraphPass
@@ -14,6 +14,7 @@ def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
     """A pass that merges equal nodes, of the ops whose outputs depend only on their inputs."""
 
     def run(graph: Graph, log: Log) -> Graph:
+        readers: dict[Hashable, Node] = {}
         seen: dict[Hashable, tuple[Value, ...]] = {}
 
         def operand_key(value: Value | None) -> Hashable:
@@ -21,13 +22,19 @@ def merging_duplicates(name: str, is_pure: Callable[[Op], bool]) -> GraphPass:
                 return log.weights.pool.key(value.const), value.type.quantization
             return value
 
-        def duplicate(m: Match) -> Replacement:
-            node = m.node
-            if node.regions:
-                return None
+        def first_outputs(region: Graph, node: Node) -> tuple[Value, ...]:
             stored = [(value.type.dtype, value.type.quantization) for value in node.outputs]
-            key = m.graph, node.op, *map(operand_key, node.inputs), *node.attrs.items(), *stored
-            first = seen.setdefault(key, node.outputs)
+            key = region, node.op, *map(operand_key, node.inputs), *node.attrs.items(), *stored
+            return seen.setdefault(key, node.outputs)
+
+        def duplicate(m: Match) -> Replacement:
+            # Most nodes are the only ones of their op on their data, and need no closer look.
+            node, data = m.node, [value for value in m.inputs if value and not value.const]
+            reader = readers.setdefault((m.graph, node.op, *data), node)
+            if node.regions or reader is node:
+                return None
+            first_outputs(m.graph, reader)
+            first = first_outputs(m.graph, node)
             return None if first is node.outputs or not any(map(m.uses, first)) else first
 
         return Sweep(graph, lambda op: [duplicate] if is_pure(op) else (), log).run()

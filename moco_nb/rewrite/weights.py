@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Constant, Graph, Value
 from moco_nb.ir.sharing import SMALL, ConstantPool
+
+_LAYERS = {*ops_with(Trait.WEIGHTED), ops.MatMul}
+_HIDE_USES = ops.If, ops.While, ops.Dequantize, ops.FakeQuant
+"""One operand of these ops may reach several layers."""
 
 
 class Weights:
@@ -21,24 +26,44 @@ class Weights:
         self.stored_as = stored_as
         """The narrower float in which a later stage will store the weights, if there is one."""
         self.pool = ConstantPool()
+        self.may_be_shared = True
         self._frozen: set[Constant] = set()
         self._replacements: list[tuple[Constant, Constant]] = []
 
+    def rule_out_sharing(self, graphs: Sequence[Graph]) -> None:
+        """Clears `may_be_shared` if each layer's weights are unique in size or first element.
+
+        That is so for most models, and far cheaper to find out than which weights are the same.
+        """
+        uses: Counter[object] = Counter()
+        for graph in graphs:
+            if not graph.ops.isdisjoint(_HIDE_USES):
+                return
+            for value, count in graph.use_counts.items():
+                if value and value.const and value.const.size > SMALL:
+                    uses[_glance(value.const)] += count
+        layers = (node for graph in graphs for node in graph.nodes if node.op in _LAYERS)
+        weights = filter(None, (layer.inputs[1].const for layer in layers))
+        self.may_be_shared = any(w.size > SMALL and uses[_glance(w)] > 1 for w in weights)
+
     def may_replace(self, old: Value, new: Value) -> bool:
         """Whether a node may read `new`, which a rule has computed from the weight `old`."""
-        if not old.const or not new.const or old.const.size <= SMALL:
+        if not (self.may_be_shared and old.const and new.const) or old.const.size <= SMALL:
             return True
         self._replacements.append((old.const, new.const))
         return not self._frozen or self.pool.weight_key(old.const) not in self._frozen
 
-    def freeze_copied(self, graphs: Iterable[Graph]) -> bool:
+    def freeze_copied(self, graphs: Sequence[Graph]) -> bool:
         """Freezes each weight of which these graphs hold several versions. Says if any is new."""
+        if not self._replacements:
+            return False
         key, origins = self.pool.weight_key, defaultdict[Constant, set[Constant]](set)
-        for old, new in self._replacements:
-            origins[key(new)] |= {key(old)} - {key(new)}
+        for old, new in ((key(old), key(new)) for old, new in self._replacements):
+            origins[new] |= {old} - {new}
         sizes = {const.size for pair in self._replacements for const in pair}
         operands = {v for graph in graphs for node in graph.walk() for v in node.inputs if v}
         needed = list({key(v.const) for v in operands if v.const and v.const.size in sizes})
+        # A weight has a version for being read as it is, and one for each needed replacement.
         versions = Counter(needed)
         for weight in needed:
             needed += [origin for origin in origins[weight] if origin not in versions]
@@ -47,3 +72,8 @@ class Weights:
         self._frozen |= copied
         self._replacements.clear()
         return bool(copied)
+
+
+def _glance(const: Constant) -> tuple[int, bytes]:
+    """What a constant has in common with its copies and their transposes."""
+    return const.size, b"" if const.steps else const.numpy().flat[:1].tobytes()
