@@ -18,7 +18,7 @@ from moco_nb.rewrite import History
 from moco_nb.rewrite.history import run_together
 from moco_nb.targets import final_passes, profile_for
 from moco_nb.targets.profile import Format
-from moco_nb.targets.tuning import tuning_passes
+from moco_nb.targets.tuning import kept_whole, tuning_passes
 
 
 def convert(
@@ -118,7 +118,8 @@ def _compile(histories: dict[str, History], options: Options) -> list[Blocker]:
     for history in together:
         history.notes += history.graph.provenance.notes
     run_together(together, "canonical", profile.format.passes_before_lowering(profile, options))
-    optimise(together, options, profile.channels_last, tuning_passes(profile, options))
+    tuning = tuning_passes(profile, options)
+    optimise(together, options, profile.channels_last, tuning, kept_whole(profile, options))
     if options.asks_for_quantization:
         from moco_nb.quantize import quantize
 

@@ -177,12 +177,16 @@ def _takes(m: TargetMatch, dtypes: Collection[str]) -> bool:
 
 def decompose(m: TargetMatch) -> Replacement:
     """The last rule for every Canonical op. It refuses an op that has no parts."""
+    op, ancestry = m.node.op, m.cached(dict[Value, frozenset[object]])
+    # Some ops decompose into each other, so a runtime that has neither would never be done.
+    step, earlier = (op, m.inputs[0].type.dtype), ancestry.get(m.output, frozenset())
     # A Gather decomposes only into one without batch axes.
-    if m.node.op.decompose and (m.node.op is not ops.Gather or m.attrs["batch_dims"]):
-        parts: Replacement = m.node.op.decompose(m.b, *m.inputs, **m.attrs)
-        return parts
-    reasons = m.reasons() or [f"{m.profile.runtime} has no kernel for these types and attributes"]
-    raise Unsupported(reasons[0])
+    if not op.decompose or step in earlier or (op is ops.Gather and not m.attrs["batch_dims"]):
+        fallback = f"{m.profile.runtime} has no kernel for these types and attributes"
+        raise Unsupported(next(iter(m.reasons()), fallback))
+    parts: Replacement = op.decompose(m.b, *m.inputs, **m.attrs)
+    ancestry |= dict.fromkeys([node.output for node in m.b.nodes], earlier | {step})
+    return parts
 
 
 class TargetPass:

@@ -1,6 +1,7 @@
-"""Rewrites an op at a lower rank, for kernels that take only so many axes.
+"""Rewrites an op at another rank, for kernels that take only certain ranks.
 
-Neighbouring axes are merged, or the op is applied to one axis at a time. Either needs rank 4.
+To lower a rank, neighbouring axes are merged, or the op is applied to one axis at a time. The
+results have at most rank 4, so no kernel's limit may be below that.
 """
 
 from __future__ import annotations
@@ -47,6 +48,17 @@ def on_middle_axis(b: Builder, x: Value, axis: int, function: Callable[[Value], 
     y = function(_around(b, x, axis))
     sizes[axis] = b.dim(y, 1)
     return b.reshape(y, sizes)
+
+
+def with_unit_height(m: Match) -> Value:
+    """The matched 1-D convolution or pool as a 2-D one. Channels must be last."""
+    geometry = {
+        key: ((0, 0) if key == "padding" else 1, *value)
+        for key, value in m.attrs.items()
+        if isinstance(value, tuple)
+    }
+    lifted = [m.b.unsqueeze(value, [1]) for value in m.inputs[:2]]
+    return m.b.squeeze(m.redo(*lifted, **geometry), [1])
 
 
 def broadcast_sizes(b: Builder, operands: Sequence[Value], shape: Shape) -> list[Size]:

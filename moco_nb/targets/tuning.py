@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.ir import Op
 from moco_nb.options import Options
 from moco_nb.passes.layer_fusion import with_scaled_inputs
 from moco_nb.passes.matching import at_hand, is_finite, is_float, with_constant
@@ -12,12 +13,17 @@ from moco_nb.passes.movement import moves_only_units, reshape_to
 from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.windows import absorbed_zeros
 from moco_nb.rewrite import Match, Pass, Replacement
-from moco_nb.rewrite.forms import with_unit_height
 from moco_nb.targets.legalizer import Rules, TargetPass
 from moco_nb.targets.profile import Profile
+from moco_nb.targets.ranks import with_unit_height
 
 rules = Rules()
 _SAFE_SCALES = 1e-6, 1e6
+
+
+def kept_whole(profile: Profile, options: Options) -> list[Op]:
+    """The composites that have a fast kernel. Integer kernels exist only for their parts."""
+    return [ops.RMSNorm] * (profile.wants("rms_normalization") and not options.scheme.activations)
 
 
 def tuning_passes(profile: Profile, options: Options) -> list[Pass]:

@@ -141,5 +141,5 @@ def test_what_onert_would_get_wrong_is_refused():
     (uneven,) = b.cond(is_positive, lambda b: [b.tanh(x)], lambda b: [b.concat([x, x], 0)])
     with pytest.raises(mn.Unsupported, match="cut them short"):
         mn.convert(b.graph(uneven), to="circle")
-    with pytest.raises(mn.Unsupported, match="drops the axes"):
+    with pytest.raises(mn.Unsupported, match="stops at rank 6"):
         mn.convert(b.graph(b.unsqueeze(x, range(5))), to="circle")

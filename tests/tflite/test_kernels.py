@@ -234,7 +234,6 @@ def test_weights_that_no_kernel_dequantises(dtype, size, stored):
     [
         ("complex64", [3], calling("reduce_mean"), "no arithmetic in complex64"),
         ("float8_e4m3fn", [3], calling("atan"), "no arithmetic in float8_e4m3fn"),
-        ("int32", [3], calling("atan"), "only of floats"),
         ("float32", [2**32], calling("unsqueeze", [0]), "31 bits"),
     ],
 )

@@ -91,7 +91,7 @@ def cast(m: TargetMatch) -> Replacement:
 def floor_division(m: TargetMatch) -> Replacement:
     """Corrects the truncated quotient, which cannot overflow as the decomposition can."""
     b, (x, y) = m.b, m.inputs
-    if x.dtype in FLOATS:
+    if x.dtype in FLOATS or not m.profile.has_kernel("Div", "int32"):
         return None
     is_above = b.not_equal(b.floor_mod(x, y), b.trunc_mod(x, y))
     return b.trunc_div(x, y) - b.cast(is_above, x.dtype)

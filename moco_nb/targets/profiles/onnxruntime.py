@@ -43,8 +43,8 @@ _KERNELS = {
     # Layers
     "Relu Tanh Sigmoid Softmax LogSoftmax": Kernel(_REAL),
     "LeakyRelu PRelu Elu Softplus HardSigmoid HardSwish Gelu": Kernel(_SINGLE),
-    "Conv ConvTranspose Gemm LSTM GRU NonMaxSuppression": Kernel(_SINGLE),
-    "BatchNormalization InstanceNormalization LayerNormalization LRN": Kernel(_SINGLE),
+    "Conv ConvTranspose Gemm LSTM GRU LRN NonMaxSuppression": Kernel(_SINGLE),
+    "BatchNormalization InstanceNormalization LayerNormalization RMSNormalization": Kernel(_SINGLE),
     "MatMul": Kernel(_WIDE),
     "MaxPool": Kernel(_REAL | _BYTES, max_rank=5),
     "AveragePool Resize": Kernel(_SINGLE, max_rank=5),
@@ -112,6 +112,7 @@ PROFILE = Profile(
         "global_pool": "It stays in the blocked layout, which a reduction leaves.",
         "hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
         "scaled_hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
+        "rms_normalization": "Its fused kernel is about twice as fast as the parts.",
         "pick_one": "A Gather is one kernel, where a Slice and a Squeeze are two.",
     },
     workarounds=workarounds(

@@ -12,9 +12,8 @@ from moco_nb.canonical import END, Builder, ops
 from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
 from moco_nb.ir import Shape, Value
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.rewrite.forms import with_unit_height
 from moco_nb.targets.legalizer import Rules, TargetMatch
-from moco_nb.targets.ranks import on_middle_axis
+from moco_nb.targets.ranks import on_middle_axis, with_unit_height
 
 rules = Rules()
 _SMALLEST_SUBPIXEL_INPUT = 2**10

@@ -8,7 +8,7 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import UNSIGNED, numpy_dtype
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.legalizer import Rules
+from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.tflite.operands import holds_sizes
 from moco_nb.targets.widening import computed_in
 
@@ -67,9 +67,11 @@ def without_sign(m: Match) -> Replacement:
 
 
 @rules.emulation(ops.TruncMod, dtypes=_SIGNED)
-def remainder(m: Match) -> Replacement:
+def remainder(m: TargetMatch) -> Replacement:
     """Corrects FloorMod's result. Absolute values would overflow on the most negative integer."""
     b, (x, y) = m.b, m.inputs
+    if not any(m.profile.writes("FLOOR_MOD", dtype) for dtype in (x.dtype, "int64")):
+        return None
     rest = b.floor_mod(x, y)
     wrapped = b.logical_and(b.not_equal(rest, 0), b.not_equal(b.less(x, 0), b.less(y, 0)))
     return b.where(wrapped, rest - y, rest)

@@ -9,9 +9,8 @@ from moco_nb.canonical.windows import Window
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Value
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.rewrite.forms import with_unit_height
 from moco_nb.targets.legalizer import Rules, TargetMatch
-from moco_nb.targets.ranks import merge_axes
+from moco_nb.targets.ranks import merge_axes, with_unit_height
 from moco_nb.targets.tflite.convolution import named_padding, stride_options
 from moco_nb.targets.tflite.operands import int32
 
