@@ -7,6 +7,8 @@ from moco_nb.extensions import dialect
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 TITLES = {"tf": "TensorFlow", "onnx": "ONNX", "tfl": "TFLite", "circle": "Circle, beyond TFLite's"}
+SHARED_FAMILIES = {"operands": "movement", "elimination": "linear"}
+"""The families of the lowerings that dialects share, by the modules that they are in."""
 INTRODUCTION = """\
 # Formats and ops
 
@@ -61,7 +63,8 @@ def page() -> str:
         for op in ops.supported():
             module = ops[op].lowering.function.__module__
             if module.startswith("moco_nb."):
-                family = module.rpartition(".")[2].replace("_", " ")
+                family = module.rpartition(".")[2]
+                family = SHARED_FAMILIES.get(family, family).replace("_", " ")
                 families.setdefault(family, []).append(op)
         sections.append(section(title, families))
     return "\n\n".join([*sections, *canonical_sections()]) + "\n"

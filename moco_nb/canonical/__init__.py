@@ -4,7 +4,19 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.arranging import END
 from moco_nb.canonical.builder import Builder, infer
 from moco_nb.canonical.movement import Size, Sizes
-from moco_nb.canonical.registry import CANONICAL, ops_with
+from moco_nb.canonical.registry import CANONICAL, normal_axis, ops_with, require
 from moco_nb.ir.declaration import Trait
 
-__all__ = ["CANONICAL", "END", "Builder", "Size", "Sizes", "Trait", "infer", "ops", "ops_with"]
+__all__ = [
+    "CANONICAL",
+    "END",
+    "Builder",
+    "Size",
+    "Sizes",
+    "Trait",
+    "infer",
+    "normal_axis",
+    "ops",
+    "ops_with",
+    "require",
+]

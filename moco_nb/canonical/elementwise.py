@@ -20,7 +20,6 @@ from moco_nb.ir.lowering import Rule
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-EACH_ELEMENT = AxisMap(data=None)
 _MONOTONIC, _COMMUTATIVE = {Trait.MONOTONIC}, {Trait.COMMUTATIVE}
 
 
@@ -40,7 +39,7 @@ def elementwise(
 ) -> Op:
     """Defines an elementwise op. `on_dims` computes it on sizes that may be dynamic."""
     rules = {"family": "math", "dtypes": "number", "shape": _broadcast_shape} | rules
-    rules |= {"traits": {Trait.ELEMENTWISE, *traits}, "axis_map": EACH_ELEMENT}
+    rules |= {"traits": {Trait.ELEMENTWISE, *traits}, "axis_map": AxisMap(data=None)}
     rules.setdefault("symbolic", on_dims and _on_dims(on_dims))
     return define(signature, description, evaluate=evaluate, decompose=decompose, **rules)
 

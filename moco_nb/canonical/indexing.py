@@ -21,6 +21,7 @@ from moco_nb.canonical.registry import (
 from moco_nb.canonical.reshaping import data_movement, sizes_in
 from moco_nb.ir import Array, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
+from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.ir.emitter import Operand
 
 if TYPE_CHECKING:
@@ -195,6 +196,7 @@ NonMaxSuppression = _indexing(
 class Indexing(Reductions):
     def wrap_indices(self, indices: Value, length: Operand) -> Value:
         """Turns indices that count from the end into plain ones."""
+        require(indices.dtype in INTEGERS, "its indices are {}, not integers", indices.dtype)
         if indices.const and (indices.array >= 0).all():
             return indices
         wrapped = self.add(indices, self.cast(length, indices.dtype))

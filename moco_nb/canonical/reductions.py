@@ -111,7 +111,6 @@ CumSum = define(
     evaluate=_cumsum,
     axis_map=AxisMap(),
 )
-REDUCTIONS = ReduceSum, ReduceProd, ReduceMean, ReduceMax, ReduceMin, ReduceAny, ReduceAll
 
 
 def _method(op: Op) -> Callable[..., Value]:

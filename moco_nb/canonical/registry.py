@@ -37,7 +37,7 @@ def define(
             **rules,
         )
     op.evaluate = op.evaluate or partial(_evaluate_by_parts, op)
-    CANONICAL[op.name] = op
+    CANONICAL[op.name], op.module = op, __name__
     return op
 
 

@@ -65,7 +65,6 @@ class Emitter:
         self.name, self.origin = name, origin or name
         """The name and the origin that the nodes emitted next are given."""
         self._typed_regions: dict[Graph, Graph] = {}
-        self.findings: dict[Any, Any] = {}
         self.regions_seen = RegionsSeen({}, {})
 
     def __init_subclass__(cls) -> None:
@@ -77,7 +76,7 @@ class Emitter:
     def child(self) -> Self:
         """An empty builder for a lowering or a region, which shares `regions_seen`."""
         child = type(self)(self.name, self.origin)
-        child.findings, child.regions_seen = self.findings, self.regions_seen
+        child.regions_seen = self.regions_seen
         return child
 
     def build(self, function: Callable[..., _Built], /, *args: Any, **keywords: Any) -> _Built:

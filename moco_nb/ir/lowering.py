@@ -65,8 +65,8 @@ class Lowering:
         self.keywords = keywords_of(function)
 
     def arguments(self, attrs: Mapping[str, Any], **context: Any) -> dict[str, Any]:
-        """The keyword arguments with which to call the function."""
-        context.update(attrs)
+        """The function's keyword arguments. No attribute from a file can replace the context."""
+        context = {**attrs, **context}
         if self.keywords is None:
             return context
         return {key: context[key] for key in self.keywords if key in context}
@@ -82,7 +82,7 @@ class Lowering:
         if not is_built_in(self.function):
             name = self.function.__name__
             return Unsupported(f"for the lowering {name}, {mismatch}") if mismatch else None
-        if not mismatch and isinstance(error, (*MALFORMED, KeyError)):
+        if not mismatch and isinstance(error, MALFORMED):
             mismatch = f"its inputs or attributes are not valid ({error})"
         return InvalidModel(mismatch) if mismatch else None
 

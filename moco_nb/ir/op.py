@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -93,6 +94,8 @@ class Op:
         self.lowering: Lowering | None = None
         self.home: Dialect | None = None
         """The dialect that its lowering was registered in."""
+        self.module: str | None = None
+        """The module whose import defines the op, or registers its lowering."""
         self.harmless: set[str] = set()
         """The attributes that do not affect its result, so that no lowering need name them."""
         if declaration:
@@ -136,9 +139,7 @@ class Op:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An op is pickled as a function is: by its name, and the module that defines it."""
-        rule = self.lowering.function if self.lowering else self.shape
-        rule = getattr(rule, "func", rule)  # A partial does not know its function's module.
-        return _unpickled_op, (self.dialect, self.name, rule and rule.__module__)
+        return _unpickled_op, (self.dialect, self.name, self.module)
 
 
 def _op_named(dialect: str, name: str) -> Op:
@@ -186,8 +187,9 @@ class Dialect:
         harmless = {harmless} if isinstance(harmless, str) else set(harmless)
 
         def register(function: _Function) -> _Function:
+            module = sys._getframe(1).f_globals.get("__name__")  # The function may be a shared one.
             for op in map(self.__getitem__, names):
-                op.lowering, op.home = Lowering(function), self
+                op.lowering, op.home, op.module = Lowering(function), self, module
                 op.harmless.update(harmless)
             return function
 

@@ -113,3 +113,10 @@ def test_a_legalized_graph_converts_in_a_process_that_has_loaded_no_dialect(to):
     graph = mn.convert(b.graph({"y": b.softmax(b.input("x", "float32", [2, 3]))}), to).graph
     use = "import pickle, sys, moco_nb as mn; mn.convert(pickle.load(sys.stdin.buffer), 'onnx')"
     subprocess.run([sys.executable, "-c", use], input=pickle.dumps(graph), check=True)
+
+
+@pytest.mark.parametrize("name", ["tf", "onnx", "tfl", "circle"])
+def test_an_op_is_pickled_with_a_module_that_loads_its_dialect(name):
+    dialect = mn.dialect(name)
+    modules = {dialect[op].module for op in dialect.supported()}
+    assert {module.split(".")[2] for module in modules if module.startswith("moco_nb.")} == {name}
