@@ -1,49 +1,64 @@
 """Follows each layer's output channels through the graph, to find which can be rescaled.
 
 A channel can be multiplied by any positive gain if all that it passes through commutes with the
-gain, and it ends only in weights, which divide the gain out again.
+gain, and it ends only in weights, which divide the gain out again. All users of the same
+weights get the same gains, so that the weights stay one constant.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait, ops
 from moco_nb.ir import Array, Graph, Node, Value, dims
-from moco_nb.quantize.kernels import RESHAPES, WEIGHTED
-from moco_nb.quantize.layers import Layer
+from moco_nb.quantize.layer_matrices import Layer
+from moco_nb.quantize.operators import has_fill, has_weights, is_real
 
 PINNED = 0
 """The label of every channel that must keep its size."""
 _ELEMENTWISE = (ops.Relu, ops.LeakyRelu, ops.PRelu, ops.Abs)
 _REDUCTIONS = (ops.ReduceMean, ops.ReduceSum, ops.ReduceMax, ops.ReduceMin)
-SUMS = (ops.Add, ops.Sub, ops.Maximum, ops.Minimum)
+_SUMS = (ops.Add, ops.Sub, ops.Maximum, ops.Minimum)
 
 
 class Channels(NamedTuple):
+    """Where a tensor's channels lie, and which of all the graph's channels each one is."""
+
     axis: int
     labels: Array
     """Channels with the same label must have the same gain."""
 
 
-def trace_channels(graph: Graph, integer: Collection[Value]) -> dict[Value, Channels]:
-    """`integer` has the first output of each node that may be changed."""
+def trace_channels(graph: Graph) -> dict[Value, Channels]:
+    """The channels of each tensor that holds some layer's outputs."""
     tracer = _Tracer()
     for node in graph.nodes:
         if node.op is not ops.ShapeOf:
-            tracer.visit(node, node.output in integer)
-    for value in graph.outputs:
+            tracer.visit(node)
+    # Weights that have any use but as those of a layer here must stay as they are.
+    uses = Counter(value for node in graph.walk() for value in node.inputs)
+    uses.subtract(node.inputs[1] for node in graph.nodes if _is_layer(node))
+    for value in (*graph.outputs, *(value for value in +uses if value and value.const)):
         tracer.pin(value)
     return tracer.result()
 
 
+def _is_layer(node: Node) -> bool:
+    return has_weights(node) and is_real(node.inputs[0])
+
+
 class _Tracer:
+    """Ties together the labels of channels that need the same gain, by union-find."""
+
     def __init__(self) -> None:
         self._found: dict[Value, Channels] = {}
+        self._of_weights: dict[Value, tuple[Array, Array]] = {}
+        """The labels of the channels that each weight's first user reads and writes."""
         self._parents = [PINNED]
 
     def result(self) -> dict[Value, Channels]:
@@ -62,24 +77,23 @@ class _Tracer:
             self._parents[second] = first
 
     def pin(self, value: Value) -> None:
-        if found := self._found.get(value):
-            self._tie(found.labels, np.full_like(found.labels, PINNED))
+        """Keeps the channels of a tensor, or those on both sides of a weight, as they are."""
+        found = self._found.get(value)
+        for labels in [found.labels] if found else self._of_weights.get(value, ()):
+            self._tie(labels, np.full_like(labels, PINNED))
 
-    def visit(self, node: Node, may_change: bool) -> None:
-        carried = self._carry(node) if may_change else ()
+    def visit(self, node: Node) -> None:
+        carried = self._carry(node) if node.inputs and all(map(is_real, node.outputs)) else ()
         for index, value in enumerate(node.inputs):
-            if index not in carried:
+            if index not in carried and value in self._found:
                 self.pin(value)
 
     def _carry(self, node: Node) -> Collection[int]:
         """Labels the node's output. Gives the indices of the inputs whose gains it can take."""
         first = self._found.get(node.inputs[0])
-        if node.op in WEIGHTED:
-            layer, start = Layer(node), len(self._parents)
-            self._parents += range(start, start + layer.outputs)
-            self._found[node.output] = Channels(layer.axis, np.arange(start, len(self._parents)))
-            return [0] if first and first.axis == layer.axis else []
-        if node.op in SUMS or node.op is ops.Concat:
+        if _is_layer(node):
+            return self._layer(Layer(node), first)
+        if node.op in _SUMS or node.op is ops.Concat:
             return self._join(node)
         if node.op is ops.Mul:
             for index, value in enumerate(node.inputs):
@@ -90,6 +104,22 @@ class _Tracer:
             self._found[node.output] = moved
             return [0]
         return []
+
+    def _layer(self, layer: Layer, read: Channels | None) -> Collection[int]:
+        read = read if read and read.axis == layer.axis else None
+        inputs = read.labels if read else np.full(layer.groups * layer.inputs, PINNED)
+        if layer.weights not in self._of_weights:
+            start = len(self._parents)
+            self._parents += range(start, start + layer.outputs)
+            self._of_weights[layer.weights] = inputs, np.arange(start, len(self._parents))
+        first_inputs, outputs = self._of_weights[layer.weights]
+        self._found[layer.node.output] = Channels(layer.axis, outputs)
+        if len(inputs) != len(first_inputs):  # These users group the same weights differently.
+            self.pin(layer.weights)
+            return []
+        if inputs is not first_inputs:
+            self._tie(inputs, first_inputs)
+        return [0] if read else []
 
     def _join(self, node: Node) -> Collection[int]:
         known = [self._found.get(value) for value in node.inputs]
@@ -121,11 +151,11 @@ def _moved(node: Node, channels: Channels) -> Channels | None:
     op, attrs, (axis, labels) = node.op, node.attrs, channels
     before, after = node.inputs[0].shape, node.output.shape
     if op in _ELEMENTWISE or (op is ops.Clip and attrs["low"] == 0):
-        # A gain lowers a Clip's ceiling. Equalisation keeps it above all that the channel reaches.
+        # A gain lowers a Clip's ceiling. Equalization keeps it above all that the channel reaches.
         return channels if before == after else None
     if op in (ops.MaxPool, ops.AvgPool, ops.Resize):
         return channels if axis == (len(before) - 1 if attrs["channels_last"] else 1) else None
-    if op is ops.Pad:
+    if op is ops.Pad and not has_fill(node):
         pads = node.inputs[1]
         return channels if pads.const and not pads.array[axis].any() else None
     if op is ops.Transpose:
@@ -133,10 +163,11 @@ def _moved(node: Node, channels: Channels) -> Channels | None:
     if op in _REDUCTIONS and axis not in attrs["axes"]:
         dropped = 0 if attrs["keepdims"] else sum(other < axis for other in attrs["axes"])
         return Channels(axis - dropped, labels)
-    return _reshaped(labels, before[axis + 1 :], after) if op in RESHAPES else None
+    return _reshaped(labels, before[axis + 1 :], after) if Trait.RESHAPE in op.traits else None
 
 
 def _reshaped(labels: Array, inner: Any, shape: Any) -> Channels | None:
+    """The channels after a reshape, if one axis still tells them. `inner` is the shape of one."""
     if not dims.is_static(inner) or 0 in (*inner, *shape):
         return None
     period = np.repeat(labels, math.prod(inner))

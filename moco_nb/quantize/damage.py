@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from moco_nb.canonical import interpreter
+from moco_nb.errors import printable
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.measures import Noise, squared_error
-from moco_nb.quantize.assemble import Assembly
-from moco_nb.quantize.kernels import is_real
-from moco_nb.quantize.plan import Plan
+from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.operators import IntegerTarget, is_real
+from moco_nb.quantize.outputs import FEWEST_LOST_SHARE, FEWEST_ROWS
+from moco_nb.quantize.qdq import Assembly
+from moco_nb.quantize.samples import Feed
+
+_CLEAN_DB = 40.0
+"""About what one rounding to 8 bits leaves."""
+_RUINED_DB, _ERASED_DB = 10, 1
 
 
 class Damage(NamedTuple):
@@ -24,11 +32,11 @@ class Damage(NamedTuple):
     op: str
     snr: float
     own_snr: float
-    """If rounding this tensor were the only error."""
+    """The ratio if rounding this tensor were the only error."""
     worst_channel: int
     worst_channel_snr: float
     channel_snr: tuple[float, ...]
-    """NaN for a channel that is always zero."""
+    """The ratio of each channel. It is NaN for one that is always zero."""
 
 
 def _comparable(got: Array, want: Array) -> Array:
@@ -36,78 +44,124 @@ def _comparable(got: Array, want: Array) -> Array:
     return got if got.shape == want.shape else np.zeros_like(want)
 
 
-def _channel_axes(plan: Plan, value: Value, array: Array) -> tuple[int, ...]:
-    seen = plan.observed.get(value)
-    if seen and seen.axis is not None:
-        return (seen.axis,)
-    return (-1,) if array.ndim else ()
+def _add(noise: Noise, value: Value, want: Array, got: Array, statistics: Statistics) -> None:
+    seen = statistics.tensors.get(value)
+    axis = seen.axis if seen and seen.axis is not None else -1
+    noise.add(want, _comparable(got, want), (axis,) if want.ndim else ())
 
 
-def output_snr(plan: Plan, graph: Graph, wanted: Sequence[Sequence[Array]]) -> float:
-    """The ratio of the worst float output. `wanted` has the float outputs for each kept sample."""
-    noises = {i: Noise(by_sample=True) for i, value in enumerate(graph.outputs) if is_real(value)}
-    for feed, want in zip(plan.feeds, wanted):
-        got = interpreter.run(graph, feed)
+def output_snr(
+    exact: Graph,
+    quantized: Graph,
+    samples: Sequence[Feed],
+    wanted: Sequence[Sequence[Array]],
+    statistics: Statistics,
+) -> float:
+    """The ratio of the worst float output. `wanted` has the outputs of `exact` for each sample."""
+    noises = {i: Noise(by_sample=True) for i, value in enumerate(exact.outputs) if is_real(value)}
+    for feed, want in zip(samples, wanted):
+        got = interpreter.run(quantized, feed)
         for i, noise in noises.items():
-            axes = _channel_axes(plan, plan.reference.outputs[i], want[i])
-            noise.add(want[i], _comparable(got[i], want[i]), axes)
+            _add(noise, exact.outputs[i], want[i], got[i], statistics)
     return min((noise.snr for noise in noises.values()), default=math.inf)
 
 
-class _Tally:
-    def __init__(self, is_output: bool) -> None:
-        self.total, self.own_noise = Noise(by_sample=is_output), 0.0
+def measure_damage(
+    exact: Graph,
+    assembly: Assembly,
+    samples: Sequence[Feed],
+    statistics: Statistics,
+    gains: Mapping[Value, Array],
+    clipped: Mapping[Value, tuple[float, float]],
+) -> dict[Value, Damage]:
+    """A row for each integer tensor and each float output, in the order of the graph.
 
-
-def measure(plan: Plan, assembly: Assembly) -> dict[Value, Damage]:
-    """For each integer tensor and each float output, in the order of the graph."""
-    reference = plan.reference
-    pairs = assembly.rounded | dict(zip(reference.outputs, assembly.graph.outputs))
-    tallies = {
-        value: _Tally(value in reference.outputs)
-        for value in pairs
-        if value in plan.observed or (is_real(value) and not value.const)
+    `exact` is from before equalization gave its tensors the `gains`. What is `clipped` on purpose
+    does not count: any harm that it does shows in the tensor that it was clipped for.
+    """
+    pairs = assembly.rounded | dict(zip(exact.outputs, assembly.graph.outputs))
+    noises = {
+        value: Noise(by_sample=value in exact.outputs)
+        for value in (*exact.inputs, *exact.producers)
+        if value in pairs and is_real(value)
     }
-    originals = {pairs[value]: value for value in tallies}
-    meant = plan.meant_ranges()
+    own_noises, originals = dict.fromkeys(noises, 0.0), {pairs[value]: value for value in noises}
     wanted: dict[Value, Array] = {}
     unrounded: dict[Value, Array] = {}
 
     def visible(value: Value, array: Array) -> Array:
-        """Clipping that is meant shows, if it matters, in the tensor that it was meant for."""
-        return array.clip(*meant[value]) if value in meant else array
+        return array.clip(*clipped[value]) if value in clipped else array
 
     def remember(value: Value, array: Array) -> None:
-        if value in tallies:
-            wanted[value] = visible(
-                value, array * plan.gains[value] if value in plan.gains else array
-            )
+        if value in noises:
+            wanted[value] = visible(value, array * gains[value] if value in gains else array)
 
     def compare(value: Value, got: Array) -> None:
-        if value in tallies:
+        if value in noises:
             unrounded[value] = visible(value, got)
         if original := originals.get(value):
-            tally, want = tallies[original], wanted.pop(original)
-            tally.total.add(want, _comparable(got, want), _channel_axes(plan, original, want))
-            exact = unrounded.pop(original, got)
-            tally.own_noise += squared_error(exact, _comparable(got, exact))
+            _add(noises[original], original, wanted.pop(original), got, statistics)
+            before = unrounded.pop(original, got)
+            own_noises[original] += squared_error(before, _comparable(got, before))
 
-    for feed in plan.feeds:
-        interpreter.run(reference, feed, remember)
+    for feed in samples:
+        interpreter.run(exact, feed, remember)
         interpreter.run(assembly.graph, feed, compare)
-    ordered = [value for value in (*reference.inputs, *reference.producers) if value in tallies]
-    return {value: _summary(reference, value, tallies[value]) for value in ordered}
+    return {value: _row(exact, value, noise, own_noises[value]) for value, noise in noises.items()}
 
 
-def _summary(graph: Graph, value: Value, tally: _Tally) -> Damage:
-    node, worst = graph.producers.get(value), tally.total.worst_channel()
+def _row(graph: Graph, value: Value, noise: Noise, own_noise: float) -> Damage:
+    node, worst = graph.producers.get(value), noise.worst_channel()
     return Damage(
         value.name,
         node.name if node else value.name,
         node.op.name if node else "input",
-        tally.total.snr,
-        tally.total.snr_of(tally.own_noise),
+        noise.snr,
+        noise.snr_of(own_noise),
         worst.position if worst else 0,
         worst.snr if worst else math.inf,
-        tally.total.channel_snr(),
+        noise.channel_snr(),
     )
+
+
+def warn_of_ruin(
+    graph: Graph, damage: Mapping[Value, Damage], statistics: Statistics, target: IntegerTarget
+) -> list[str]:
+    """Warns of each output that quantisation has ruined, and gives the same texts as notes."""
+    notes = []
+    for name, value in zip(graph.output_names, graph.outputs):
+        if not (found := damage.get(value)):
+            continue
+        # An improbable class or a unit that seldom fires is rightly rounded to zero.
+        seen, producer = statistics.tensors[value], graph.producers.get(value)
+        is_dense = seen.count >= FEWEST_ROWS and seen.rows.all()
+        keeps_channels = is_dense and producer and not target.fixed_output(producer.op)
+        erased = sum(snr < _ERASED_DB for snr in found.channel_snr)
+        if found.snr < _RUINED_DB:
+            harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"
+        elif keeps_channels and erased >= FEWEST_LOST_SHARE * len(found.channel_snr):
+            harm = f"erases channel {found.worst_channel} of {name!r}"
+        else:
+            continue
+        worst = _steepest_fall(graph, damage)
+        notes.append(
+            f"Quantising {harm}. The most is lost at {worst.node!r} ({worst.op}). "
+            "See result.damage(), and try min_snr=, keep_float= or quantize='int16x8'."
+        )
+        warnings.warn(printable(notes[-1]), RuntimeWarning, stacklevel=1)
+    return notes
+
+
+def _steepest_fall(graph: Graph, damage: Mapping[Value, Damage]) -> Damage:
+    """The tensor whose ratio is furthest below that of the worst tensor it is computed from."""
+    inherited: dict[Value, float] = {}
+    falls = {value: _CLEAN_DB - damage[value].snr for value in graph.inputs if value in damage}
+    for node in graph.nodes:
+        before = [
+            damage[v].snr if v in damage else inherited.get(v, _CLEAN_DB) for v in node.inputs
+        ]
+        for value in node.outputs:
+            inherited[value] = min([*before, _CLEAN_DB])
+            if value in damage:
+                falls[value] = inherited[value] - damage[value].snr
+    return damage[max(falls, key=falls.__getitem__)]

@@ -1,36 +1,50 @@
-"""Rewrites a float graph in the ops that quantise well."""
+"""Checks the request against the model, and rewrites the graph in ops that quantise well."""
 
 from __future__ import annotations
 
-from moco_nb.canonical import Builder, ops
+from fnmatch import fnmatchcase
+
+from moco_nb.canonical import Builder, interpreter, ops
 from moco_nb.canonical.windows import split_shape
 from moco_nb.errors import UsageError, suggestion
-from moco_nb.ir import Graph, Value
-from moco_nb.ir.dtypes import INTEGERS
-from moco_nb.ir.inference import evaluate
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.dtypes import INTEGERS, SUB_BYTE
+from moco_nb.ir.names import bare
 from moco_nb.options import Options
-from moco_nb.quantize.kernels import has_weights, is_real
-from moco_nb.quantize.plan import is_kept_float, matches
-from moco_nb.rewrite import Log, Match, Replacement, Rule, RulePass
+from moco_nb.quantize.operators import has_weights, is_real
+from moco_nb.rewrite import GraphPass, Log, Match, Replacement, Rule, RulePass
 from moco_nb.rewrite.passes import decompose
 
 
-def check_request(options: Options, graph: Graph, log: Log) -> Graph:
-    nodes = list(graph.walk())
-    for pattern in options.keep_float:
-        if not any(matches(node, pattern) for node in nodes):
-            names = [name for node in nodes for name in node.sources]
-            raise UsageError(
-                f"keep_float: no node matches {pattern!r}.{suggestion(pattern, names)}"
-            )
-    for node in nodes:
-        is_read = node.op is ops.Dequantize and node.inputs[0].dtype in INTEGERS
-        if is_read and not node.inputs[0].const and options.quantize in ("int8", "int16x8"):
-            raise UsageError(
-                f"The model is quantised already, at {node.name!r}. Leave quantize= out to convert "
-                "it as it is, or start from the float model."
-            )
-    return graph
+def _matches(node: Node, pattern: str) -> bool:
+    pattern = bare(pattern)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in node.sources)
+
+
+def is_kept_float(node: Node, options: Options) -> bool:
+    """Whether `keep_float=` names any source node that went into this node."""
+    return any(_matches(node, pattern) for pattern in options.keep_float)
+
+
+def check_request(options: Options) -> GraphPass:
+    """The pass that refuses a pattern that matches in no signature, and quantising twice."""
+
+    def check(graph: Graph, log: Log) -> Graph:
+        nodes = [node for signature in log.signatures for node in signature.walk()]
+        for pattern in options.keep_float:
+            if not any(_matches(node, pattern) for node in nodes):
+                nearest = suggestion(pattern, [name for node in nodes for name in node.sources])
+                raise UsageError(f"keep_float: no node matches {pattern!r}.{nearest}")
+        for node in graph.walk() if options.scheme.activations else ():
+            is_read = node.op is ops.Dequantize and node.inputs[0].dtype in INTEGERS
+            if is_read and not node.inputs[0].const:
+                raise UsageError(
+                    f"The model is quantised already, at {node.name!r}. Leave quantize= out to "
+                    "convert it as it is, or start from the float model."
+                )
+        return graph
+
+    return GraphPass("check_request", "Checks that the model can be quantised as asked.", check)
 
 
 widen_weights = RulePass("widen_weights", "Reads weights that are stored small as float32 again.")
@@ -38,12 +52,17 @@ widen_weights = RulePass("widen_weights", "Reads weights that are stored small a
 
 @widen_weights.rule(ops.Dequantize)
 def stored_weights(m: Match) -> Replacement:
-    if not m.inputs[0].const or ops.Quantize in m.graph.ops:
+    """A model with integer activations keeps its weights, and so do int4 and int2 weights."""
+    (stored,) = m.inputs
+    if not stored.const or ops.Quantize in m.graph.ops:
         return None
-    return m.b.const(evaluate(m.node.op, [m.inputs[0].array], m.attrs, [m.output.dtype])[0])
+    if stored.dtype in SUB_BYTE:
+        return m.fail("the weights are smaller already than quantize= would make them")
+    return m.b.const(interpreter.run_node(m.node, [stored.array])[0])
 
 
 def prepare_for_integers(options: Options) -> RulePass:
+    """The pass of rules below. They make new tensors, whose ranges only samples can give."""
     rules = RulePass("prepare_for_integers", "Rewrites ops as ones that have integer kernels.")
 
     def unless_kept(rule: Rule) -> Rule:
@@ -56,6 +75,8 @@ def prepare_for_integers(options: Options) -> RulePass:
     if options.calibration is not None:
         for op, rule in (
             (ops.LayerNorm, layer_norm_in_parts),
+            (ops.RMSNorm, decompose),
+            (ops.Attention, decompose),
             (ops.Square, square_as_product),
             (ops.Neg, negation_as_product),
             (ops.Div, division_as_product),
@@ -78,6 +99,7 @@ def layer_norm_in_parts(m: Match) -> Value:
 
 
 def square_as_product(m: Match) -> Value:
+    """Runtimes have an integer Mul, but no integer Square, Neg or Div."""
     return m.b.mul(m.inputs[0], m.inputs[0])
 
 
@@ -91,7 +113,9 @@ def division_as_product(m: Match) -> Replacement:
 
 
 def dense_of_activations(m: Match) -> Replacement:
-    return None if has_weights(m.node) else decompose(m)
+    """A layer's kernel needs constant weights, but a matrix product's does not."""
+    stored = m.producer(1, ops.Dequantize)
+    return None if has_weights(m.node) or (stored and stored.inputs[0].const) else decompose(m)
 
 
 def global_pool_as_mean(m: Match) -> Replacement:

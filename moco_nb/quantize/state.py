@@ -1,62 +1,78 @@
-"""Puts each state's input and its `_next` output on one grid, so that it can be fed back as is."""
+"""Gives each state and its next value the same scale and zero point, so that it can be fed back."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from moco_nb.ir import Array, Graph, Value
-from moco_nb.quantize import kernels
-from moco_nb.quantize.grids import LARGEST, grid_for, spans
-from moco_nb.quantize.plan import Plan
+from moco_nb.ir import Array, Quantization, Value
+from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.state import state_positions
+from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.operators import IntegerTarget, is_real
+from moco_nb.quantize.parameters import LARGEST, quantization_for
+from moco_nb.quantize.placement import Placement
+from moco_nb.quantize.ranges import Ranges, decision_about
+from moco_nb.quantize.signatures import Signatures
 from moco_nb.rewrite import Log
 
 
-def share_state_grids(plan: Plan, graph: Graph, log: Log) -> Graph:
-    """The grid is the one that the next value is computed on, widened to hold every value fed."""
-    inputs = dict(zip(graph.input_names, graph.inputs))
-    outputs = dict(zip(graph.output_names, graph.outputs))
-    for name, next_name in graph.state.items():
-        state, after = inputs[name], outputs[next_name]
-        if not kernels.is_real(state):
-            continue
-        source = _grid_source(plan, graph, after)
-        fed = _values_fed(plan, graph, state)
-        producer = graph.producers.get(source) if source in plan.integer else None
-        fixed = kernels.FIXED_GRIDS[plan.dtype].get(producer.op) if producer else None
-        if not (grid := fixed or plan.grid(source) or plan.grid(state)):
-            continue
-        if source.const or not spans(grid, fed, plan.dtype):
-            computed = plan.ranges.get(plan.decider(source), ()) if not fixed else ()
-            reached = [*fed, *computed, *_values_seen(plan, after)]
-            grid = grid_for(min(reached), max(reached), plan.dtype)
-            if computed:
-                plan.ranges[plan.decider(source)] = min(reached), max(reached)
-        plan.state_grids[name] = plan.state_grids[next_name] = grid
-    return graph
+def share_state_scales(
+    signatures: Signatures,
+    placement: Placement,
+    statistics: Statistics,
+    ranges: Ranges,
+    target: IntegerTarget,
+    log: Log,
+) -> Ranges:
+    """Takes the parameters of the next value, widened to hold every value that is fed."""
+    limits, states = dict(ranges.limits), {}
+    ranges = ranges._replace(limits=limits)
+    for graph in signatures.graphs.values():
+        for i, j in state_positions(graph).items():
+            state = graph.inputs[i]
+            source = after = graph.outputs[j]
+            fixed = None
+            while (node := graph.producers.get(source)) and placement.is_integer(node):
+                if not target.keeps_scale(node.op):
+                    fixed = target.fixed_output(node.op)
+                    break
+                source = node.inputs[0]
+            shared = fixed or ranges.quantization(source) or ranges.quantization(state)
+            if not shared or not is_real(state):
+                continue
+            first = graph.first_state.get(state.name, np.zeros(()))
+            fed = [*_extremes_seen(state, statistics), *_finite_extremes(first)]
+            if source.const or not _spans(shared, fed, target.dtype):
+                owner = ranges.owners.get(source, source)
+                computed = () if fixed else limits.get(owner, ())
+                reached = [*fed, *computed, *_extremes_seen(after, statistics)]
+                shared = quantization_for(min(reached), max(reached), target.dtype)
+                if computed:
+                    limits[owner] = min(reached), max(reached)
+            states[state] = shared
+            text = (
+                f"The state {state.name!r} and its next value share the scale {shared.scale:.3g}."
+            )
+            log.decisions += decision_about(graph, after, "share_state_grids", text)
+    return ranges._replace(states=states)
 
 
-def _grid_source(plan: Plan, graph: Graph, value: Value) -> Value:
-    """The earliest value whose grid this one inherits."""
-    while (node := graph.producers.get(value)) and node.output in plan.integer:
-        if node.op not in kernels.KEEPS_GRID:
-            break
-        value = node.inputs[0]
-    return value
+def _spans(quantization: Quantization, reals: Iterable[float], dtype: str) -> bool:
+    """Whether none of the numbers is more than one step outside the dtype's range."""
+    first, last = value_range(dtype)
+    positions = (real / quantization.scale + quantization.zero_point for real in reals)
+    return all(first - 1 <= position <= last + 1 for position in positions)
 
 
-def _values_seen(plan: Plan, value: Value) -> list[float]:
-    """The least and the largest, where they are known and finite."""
-    seen = plan.observed.get(value)
-    if seen and seen.is_bounded:
-        return [float(seen.lows.min()), float(seen.highs.max())]
-    return _ends(value.array) if value.const else []
+def _extremes_seen(value: Value, statistics: Statistics) -> list[float]:
+    """The least and the largest element, where they are known and finite."""
+    if seen := statistics.bounded(value):
+        return list(seen.limits)
+    return _finite_extremes(value.array) if value.const else []
 
 
-def _values_fed(plan: Plan, graph: Graph, state: Value) -> list[float]:
-    first = graph.first_state.get(state.name)
-    return [0.0, *_values_seen(plan, state), *([] if first is None else _ends(first))]
-
-
-def _ends(array: Array) -> list[float]:
+def _finite_extremes(array: Array) -> list[float]:
     finite = np.abs(array) < LARGEST
-    return [float(end(array, where=finite, initial=0)) for end in (np.min, np.max)]
+    return [float(extreme(array, where=finite, initial=0)) for extreme in (np.min, np.max)]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
 from moco_nb.ir import Array
-from moco_nb.quantize.grids import LARGEST
-from moco_nb.quantize.layers import Layer
+from moco_nb.quantize.layer_matrices import Layer
+from moco_nb.quantize.parameters import LARGEST
 
 _KEPT_ELEMENTS = 2**15
 _USUAL_ROWS, _USUAL_PEAKS, _FEWEST_ROWS = 64, 128, 4
@@ -19,7 +20,7 @@ WORKING_ELEMENTS = 2**21
 """The size that arrays of statistics are kept to, unless the weights themselves are larger."""
 _PATCHES_PER_PRODUCT = 512
 _PLACES_AT_FIRST, _PLACES_LATER = 96, 16
-"""In each batch item."""
+"""How many positions of each batch item a layer's input is sampled at."""
 _VECTOR = 1024
 
 
@@ -28,8 +29,8 @@ def _affordable(rows: int, width: int) -> int:
     return min(rows, max(WORKING_ELEMENTS // width, _FEWEST_ROWS))
 
 
-class Observed:
-    """One tensor, as rows that have a column for each channel."""
+class TensorStatistics:
+    """The extremes and a sample of one tensor, seen as rows with a column for each channel."""
 
     def __init__(self, axis: int | None) -> None:
         self.axis = axis
@@ -43,6 +44,7 @@ class Observed:
         self._highs: list[Array] = []
 
     def add(self, array: Array, rng: np.random.Generator) -> None:
+        """Takes in the tensor's array for one sample."""
         if not array.size:
             return
         array = array[..., None] if self.axis is None else np.moveaxis(array, self.axis, -1)
@@ -83,20 +85,28 @@ class Observed:
 
     @property
     def highs(self) -> Array:
+        """Like `lows`, with the largest values."""
         return np.array(self._highs)
 
     @property
     def magnitudes(self) -> Array:
-        """The largest in each channel."""
+        """The largest magnitude in each channel."""
         return np.asarray(np.maximum(-self.lows, self.highs).max(axis=0))
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The least and the largest element. It is read only once all samples have gone by."""
+        return float(self.lows.min()), float(self.highs.max())
 
     @property
     def is_bounded(self) -> bool:
-        return bool(self.count and self.magnitudes.max() < LARGEST)
+        """Whether the tensor was seen at all, and never held NaN or what stands for infinity."""
+        return bool(self.count) and all(abs(limit) < LARGEST for limit in self.limits)
 
-    def through(self, rising: Callable[[Array], Array]) -> Observed:
+    def through(self, rising: Callable[[Array], Array]) -> TensorStatistics:
         """What would have been seen after a function that never falls."""
         after = copy.copy(self)
+        vars(after).pop("limits", None)
         if self.count:
             after._rows = [rising(self.rows)]
             after._lows, after._highs = list(rising(self.lows)), list(rising(self.highs))
@@ -111,7 +121,7 @@ def _extreme(choose: np.ufunc, items: Array) -> Array:
     return np.asarray(choose.reduce(partial.reshape(count, together, channels), axis=1))
 
 
-class Moments:
+class InputMoments:
     """The mean and covariance of what a layer's weights multiply.
 
     The columns of a wide matrix are cut into blocks, and covariance is kept only within each.
@@ -131,6 +141,7 @@ class Moments:
         self._gains = np.ones((layer.groups, 1, self.columns), np.float32)
 
     def add(self, x: Array, rng: np.random.Generator) -> None:
+        """Takes in some patches of the layer's input for one sample."""
         if x.size:
             has_enough = self.count >= max(4 * self._width, _PATCHES_PER_PRODUCT)
             places = _PLACES_LATER if has_enough else _PLACES_AT_FIRST
@@ -139,6 +150,7 @@ class Moments:
             self.flush()
 
     def flush(self) -> None:
+        """Adds the waiting patches to the sums. One large product is faster than many small."""
         if not self._pending:
             return
         patches, self._pending = np.concatenate(self._pending), []
@@ -153,32 +165,36 @@ class Moments:
         self._products += blocks @ blocks.mT
         self.count += len(patches)
 
-    def rescale(self, channel_gains: Array) -> None:
-        self._gains = self._gains * self._layer.by_column(channel_gains)
+    def rescaled(self, channel_gains: Array) -> InputMoments:
+        """What would have been seen with these gains on the input's channels."""
+        after = copy.copy(self)
+        after._gains = self._gains * self._layer.by_column(channel_gains)
+        return after
 
     def in_blocks(self, array: Array) -> Array:
-        """[groups, columns, n] as [groups * blocks, width, n]."""
+        """Cuts [groups, columns, n] into [groups * blocks, width, n]."""
         if spare := self._blocks * self._width - self.columns:
             array = np.pad(array, [(0, 0), (0, spare), (0, 0)])
         return array.reshape(-1, self._width, array.shape[-1])
 
     def from_blocks(self, blocks: Array) -> Array:
+        """The inverse of `in_blocks`."""
         return blocks.reshape(self._layer.groups, -1, blocks.shape[-1])[:, : self.columns]
 
     @property
     def mean(self) -> Array:
-        """[groups, 1, columns]."""
+        """The mean of each column, as [groups, 1, columns]."""
         return np.asarray(self.from_blocks(self._centre + self._sum / self.count).mT * self._gains)
 
     @property
     def variance(self) -> Array:
-        """[groups, 1, columns]."""
+        """The variance of each column, as [groups, 1, columns]."""
         squares = np.diagonal(self._products, axis1=1, axis2=2)[..., None] / self.count
         variance = np.maximum(squares - (self._sum / self.count) ** 2, 0)
         return np.asarray(self.from_blocks(variance).mT * self._gains**2)
 
     def covariance(self, blocks: slice) -> Array:
-        """[blocks, width, width], for some of the `groups * blocks`."""
+        """The covariances of some of the `groups * blocks` blocks, as [blocks, width, width]."""
         offset, gains = self._sum[blocks] / self.count, self.in_blocks(self._gains.mT)[blocks]
         products = self._products[blocks] / self.count
         return np.asarray((products - offset * offset.mT) * gains * gains.mT)

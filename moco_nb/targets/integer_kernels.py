@@ -72,6 +72,8 @@ class IntegerKernels(NamedTuple):
     """The operators that take int8 weights with float data, for dynamic-range quantisation."""
     fused_clamps: Collection[tuple[float, float]] = ((0, math.inf), (0, 6), (-1, 1))
     """The limits of the activation functions that a layer applies before it rounds."""
+    gathers_int8: bool = True
+    """Whether it can look up the rows of an int8 table, without a copy of it in another dtype."""
     is_qdq: bool = False
     """Whether the file keeps QDQ patterns, which the runtime fuses as it loads. Other runtimes
     read such a file too, so the quantiser also prepares the listed ops that this one lacks."""

@@ -138,12 +138,13 @@ def _bilinear_drift(node: Node, old: Dim, new: Dim) -> float:
         is_exact = isinstance(down, int) or up in (2, 4, 8, 16, 32, 64)
         return float(is_aligned or not is_exact)
     gaps = int(is_aligned and new > 1)
-    stride = (old - gaps) * _BILINEAR_STEPS / max(new - gaps, 1)
-    rounded = int(stride + 0.5)
-    drift = abs(rounded - stride) * (new - 1)
+    # The stride is `whole / parts` steps. Its errors are kept in parts, so that they are exact.
+    whole, parts = (old - gaps) * _BILINEAR_STEPS, max(new - gaps, 1)
+    rounded = (2 * whole + parts) // (2 * parts)
+    drift: float = abs(rounded * parts - whole) * (new - 1)
     if node.attrs.get("half_pixel_centers"):
-        drift += abs(rounded // 2 - stride / 2)
-    return drift / _BILINEAR_STEPS
+        drift += abs(rounded // 2 * parts - whole / 2)
+    return drift / (parts * _BILINEAR_STEPS)
 
 
 def nearest_sizes(node: Node, dtype: str) -> bool:

@@ -6,7 +6,7 @@ It reads the final graph, so it also finds the ops that legalizing or a kernel's
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from moco_nb.ir import Graph, Node, Value
@@ -17,7 +17,7 @@ from moco_nb.targets.integer_kernels import SELECTS, IntegerKernels
 
 _QUANTIZE, _DEQUANTIZE = ("QUANTIZE", "QuantizeLinear"), ("DEQUANTIZE", "DequantizeLinear")
 _COMPUTE_NOTHING = (*_QUANTIZE, *_DEQUANTIZE, "SHAPE", "Shape", "Identity")
-_NO_KERNEL = "the runtime has no exact integer kernel for that"
+NO_KERNEL = "the runtime has no exact integer kernel for that"
 _MOST_NAMED = 8
 
 
@@ -28,12 +28,11 @@ def note_float_operators(kernels: IntegerKernels) -> GraphPass:
 
 
 def _note(kernels: IntegerKernels, graph: Graph, log: Log) -> Graph:
-    reasons, otherwise = graph.calibration.float_reasons, _NO_KERNEL
+    reasons, otherwise = graph.calibration.float_reasons, NO_KERNEL
     if reasons is None:
-        rounds = any(op.name in _QUANTIZE for op in graph.ops)
-        if not rounds and not any(value.type.quantization for value in graph.inputs):
+        if not _has_quantized_activations(graph):
             return graph
-        reasons, otherwise = {}, f"the source has it so or {_NO_KERNEL}"
+        reasons, otherwise = {}, f"the source has it so or {NO_KERNEL}"
     by_reason: dict[str, list[Node]] = {}
     for node in _float_nodes(graph, kernels):
         reason = reasons.get(node.name, otherwise)
@@ -50,7 +49,18 @@ def _note(kernels: IntegerKernels, graph: Graph, log: Log) -> Graph:
     return graph
 
 
-def _floats(values: tuple[Value | None, ...]) -> list[Value]:
+def _has_quantized_activations(graph: Graph) -> bool:
+    """A mere change of sign does not count, as a model with only small weights may have one."""
+    if any(value.type.quantization for value in graph.inputs):
+        return True
+    if not any(op.name in _QUANTIZE for op in graph.ops):
+        return False
+    integers = {node.output for node in graph.walk() if node.op.name in _DEQUANTIZE}
+    rounded = [node.inputs[0] for node in graph.walk() if node.op.name in _QUANTIZE]
+    return not integers.issuperset(_floats(rounded))
+
+
+def _floats(values: Iterable[Value | None]) -> list[Value]:
     return [value for value in values if value and value.type.dtype in FLOATS]
 
 
@@ -95,5 +105,6 @@ def _fused_at_load(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
                 is_accurate = not kernel.is_accurate or kernel.is_accurate(node, dtype)
                 yield from pattern if dtype in kernel.dtypes and is_accurate else ()
                 break
-            if node.op.name not in ("Relu", "Clip", "Add", *moves):
+            is_bias = node.op.name == "Add" and (integers_behind(y := node.inputs[1]) or y).const
+            if not is_bias and node.op.name not in ("Relu", "Clip", *moves):
                 break

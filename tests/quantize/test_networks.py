@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moco_nb.canonical import interpreter
-from moco_nb.quantize import storage
+from moco_nb.quantize import weight_only
 from tests.quantize.networks import (
     between,
     decibels,
@@ -110,7 +110,8 @@ LEAST_SNR = {"float16": 60, "dynamic": 30, "int8": 26, "int16x8": 38}
 @pytest.mark.parametrize("mode", LEAST_SNR)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_file_runs_with_little_noise(name, mode, to, monkeypatch):
-    monkeypatch.setattr(storage, "_FEWEST_INT8_WEIGHTS", 64)
+    small = weight_only.FORMATS["int8"]._replace(fewest_elements=64)
+    monkeypatch.setitem(weight_only.FORMATS, "int8", small)
     graph = NETWORKS[name]
     result = quantized(graph, mode, to)
     assert snr(result, graph, 2) > LEAST_SNR[mode]

@@ -75,7 +75,7 @@ def test_scores_survive_beside_coordinates(body, to):
 def test_a_softmax_too_flat_for_int8_stays_float():
     graph = network(lambda b, x: b.softmax(b.linear(x, 1000)), [1, 8])
     result = quantized(graph)
-    assert float_kernels(result) == ["SOFTMAX"] and "stays float" in result.notes[0]
+    assert float_kernels(result) == ["SOFTMAX"] and "would round away" in result.notes[0]
     assert snr(result, graph) > 30
 
 

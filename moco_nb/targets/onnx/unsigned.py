@@ -1,14 +1,19 @@
-"""Prepares a quantised graph, still in Canonical, for onnxruntime's integer kernels."""
+"""Turns int8 tensors into uint8 where onnxruntime's integer kernels need that.
+
+It works on a quantised graph that is still in Canonical.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Hashable
 
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Constant, Graph, Node, Quantization, Value
+from moco_nb.ir import Graph, Node, Quantization, Value
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.targets.integer_kernels import BYTES
+from moco_nb.targets.integer_signs import constant_with_other_sign, shifted
 from moco_nb.targets.saturation import can_saturate, is_depthwise
 
 unsigned_activations = RulePass(
@@ -17,71 +22,60 @@ unsigned_activations = RulePass(
 )
 
 
-def _raised(quantization: Quantization) -> Quantization:
-    return quantization.replace(zero_points=quantization.zero_points + 128)
+def _through_uint8(m: Match, real: Value, signed: Quantization) -> Value:
+    """Rounds to the same real numbers as these int8 parameters do, by way of uint8."""
+    return m.b.dequantize(m.b.quantize(real, "uint8", shifted(signed, "uint8")))
 
 
-def _raised_constant(signed: Value) -> Value:
-    """Flipping the top bit of an int8 gives the uint8 that is 128 higher."""
-    const = signed.const
-    assert const
-    flipped = Constant(
-        "uint8",
-        const.shape,
-        lambda: np.asarray(const.numpy().view(np.uint8) ^ 128),
-        const.steps + 1,
-    )
-    raised = Value.constant(flipped, signed.name)
-    raised.origin = signed.origin
-    return raised
+def _from_uint8(m: Match, integers: Value, dequantize: Node) -> Value:
+    """What this Dequantize of int8 gives, from the same integers as uint8."""
+    return m.b.dequantize(integers, shifted(dequantize.attrs["quantization"], "uint8"))
 
 
 @unsigned_activations.rule(ops.Dequantize)
-def raise_activation(m: Match) -> Replacement:
-    """The same grid, 128 steps higher. A graph output keeps a Quantize of its own."""
+def unsigned_activation(m: Match) -> Replacement:
+    """Changes the dtype of a QDQ pair. A graph output keeps a Quantize of its own."""
     rounding = m.producer(0, ops.Quantize)
     if rounding is None or rounding.output.dtype != "int8":
         return None
-    raised = m.b.quantize(rounding.inputs[0], "uint8", _raised(rounding.attrs["quantization"]))
-    raised.name = rounding.output.name if m.uses(rounding.output) == 1 else ""
-    return m.b.dequantize(raised, _raised(m.attrs["quantization"]))
+    quantization = shifted(rounding.attrs["quantization"], "uint8")
+    unsigned = m.b.quantize(rounding.inputs[0], "uint8", quantization)
+    unsigned.name = rounding.output.name if m.uses(rounding.output) == 1 else ""
+    return _from_uint8(m, unsigned, m.node)
 
 
 @unsigned_activations.rule(ops.Dequantize)
 def move_real_numbers(m: Match) -> Replacement:
-    """Puts a reshape between a pair of its own, so that the tensors on both sides can be raised."""
+    """Puts a reshape of integers between QDQ pairs, so that both its sides can become uint8."""
     move = m.sole_producer(0, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.Transpose)
-    grid = m.attrs["quantization"]
-    if not move or move.output.dtype != "int8" or grid.axis is not None:
+    quantization = m.attrs["quantization"]
+    if not move or move.output.dtype != "int8" or quantization.axis is not None:
         return None
-    source = move.inputs[0]
-    real = m.b.dequantize(source, grid)
-    real = real if m.producer(source, ops.Quantize) else _rounded(m, real, grid)
-    return _rounded(m, m.b.apply(move.op, real, *move.inputs[1:], **move.attrs), grid)
-
-
-def _rounded(m: Match, x: Value, grid: Quantization) -> Value:
-    return m.b.dequantize(m.b.quantize(x, "uint8", _raised(grid)))
+    real = m.b.dequantize(move.inputs[0], quantization)
+    if not m.producer(move.inputs[0], ops.Quantize):
+        real = _through_uint8(m, real, quantization)
+    return _through_uint8(m, m.b.redo(move, real), quantization)
 
 
 @unsigned_activations.rule(ops.Dequantize)
-def raise_input(m: Match) -> Replacement:
-    (x,), grid = m.inputs, m.attrs["quantization"]
+def unsigned_input(m: Match) -> Replacement:
+    """Adds a uint8 pair after any other int8 tensor, such as a graph input, but only once."""
+    (x,), quantization = m.inputs, m.attrs["quantization"]
     if x.const or x.dtype != "int8" or m.output not in m.graph.producers:
         return None
-    return _rounded(m, m.b.dequantize(x, grid), grid)
+    return _through_uint8(m, m.b.dequantize(x, quantization), quantization)
 
 
 @unsigned_activations.rule(ops.Quantize)
-def raise_output(m: Match) -> Replacement:
+def unsigned_output(m: Match) -> Replacement:
+    """Adds a uint8 pair before an int8 graph output, so that the op which makes it can fuse."""
     if m.output.dtype != "int8" or m.output not in m.graph.outputs or m.producer(0, ops.Dequantize):
         return None
-    grid = m.attrs["quantization"]
-    return m.b.quantize(_rounded(m, m.inputs[0], grid), "int8", grid)
+    return m.redo(_through_uint8(m, m.inputs[0], m.attrs["quantization"]))
 
 
 @unsigned_activations.rule(ops.Add, ops.Mul, ops.Concat)
-def raise_constants(m: Match) -> Replacement:
+def unsigned_constants(m: Match) -> Replacement:
     """These kernels take all their operands in one dtype."""
     stored = [m.producer(value, ops.Dequantize) for value in m.inputs]
     if not any(node and node.inputs[0].dtype == "uint8" for node in stored):
@@ -89,50 +83,51 @@ def raise_constants(m: Match) -> Replacement:
     operands = list(m.inputs)
     for i, node in enumerate(stored):
         if node and node.inputs[0].const and node.inputs[0].dtype == "int8":
-            steps = _raised_constant(node.inputs[0])
-            operands[i] = m.b.dequantize(steps, _raised(node.attrs["quantization"]))
-    return None if operands == list(m.inputs) else m.b.emit(m.node.op, operands, m.attrs)
+            operands[i] = _from_uint8(m, constant_with_other_sign(node.inputs[0]), node)
+    return None if operands == list(m.inputs) else m.redo(*operands)
 
 
-def _raise_weights(graph: Graph, log: Log) -> Graph:
+def _with_unsigned_weights(graph: Graph, log: Log) -> Graph:
     if ops.Dequantize not in graph.ops:
         return graph
-    uses: Counter[Constant] = Counter()
-    has_byte_activations = False
+    key, has_byte_activations = log.weights.pool.key, False
+    readers: dict[Hashable, list[tuple[Node, Node | None]]] = {}
     for part in (graph, *(region for node in graph.walk() for region in node.regions)):
-        for node in part.nodes:
-            if node.op is ops.Dequantize and (const := node.inputs[0].const):
-                uses[const] += part.use_counts[node.output]
-            elif node.op is ops.Dequantize:
-                has_byte_activations |= node.inputs[0].dtype in ("int8", "uint8")
+        for node in (node for node in part.nodes if node.op is ops.Dequantize):
+            (x,) = node.inputs
+            has_byte_activations |= not x.const and x.dtype in BYTES
+            if x.const and x.dtype == "int8":
+                own = [
+                    *part.consumers.get(node.output, ()),
+                    *[None] * (node.output in part.outputs),
+                ]
+                readers.setdefault(key(x.const), []).extend((node, reader) for reader in own)
+    # With session.x64quantprecision=1, onnxruntime cannot load int8 weights that are shared.
+    chosen = {
+        weights
+        for weights, uses in readers.items()
+        if len(uses) > 1 or (uses and has_byte_activations and not _multiplies_exactly(*uses[0]))
+    }
     rules = RulePass("unsigned_weights", "")
-    raised: dict[Constant, Value] = {}
 
     @rules.rule(ops.Dequantize)
-    def raise_weights(m: Match) -> Replacement:
-        (weights,) = m.inputs
-        if not weights.const or weights.dtype != "int8":
+    def unsigned_weight(m: Match) -> Replacement:
+        """The lookup of a tied embedding follows its layer, so that the table is stored once."""
+        lookup = m.producer(0, ops.Gather)
+        weights = (lookup or m.node).inputs[0]
+        if not weights.const or key(weights.const) not in chosen:
             return None
-        # With session.x64quantprecision=1, onnxruntime cannot load int8 weights that are shared.
-        is_shared = uses[weights.const] > 1
-        if not is_shared and (not has_byte_activations or _is_read_exactly(m)):
-            return None
-        unsigned = raised.setdefault(weights.const, _raised_constant(weights))
-        return m.b.dequantize(unsigned, _raised(m.attrs["quantization"]))
+        unsigned = constant_with_other_sign(weights)
+        return _from_uint8(m, m.b.redo(lookup, unsigned) if lookup else unsigned, m.node)
 
     return rules.run(graph, log)
 
 
-def _is_read_exactly(m: Match) -> bool:
+def _multiplies_exactly(dequantize: Node, layer: Node | None) -> bool:
     """Whether these int8 constants are the weights of a layer whose kernel cannot saturate."""
-    readers = m.graph.consumers.get(m.output, ())
-    return bool(readers) and all(
-        reader.inputs[1:2] == (m.output,) and _multiplies_exactly(reader, m.inputs[0])
-        for reader in readers
-    )
-
-
-def _multiplies_exactly(layer: Node, weights: Value) -> bool:
+    (weights,) = dequantize.inputs
+    if not layer or layer.inputs[1:2] != dequantize.outputs:
+        return False
     if layer.op is ops.Conv:
         outputs, inputs, *_ = weights.static_shape
         if is_depthwise(outputs, inputs, layer.attrs["groups"]):
@@ -147,5 +142,5 @@ def _multiplies_exactly(layer: Node, weights: Value) -> bool:
 unsigned_weights = GraphPass(
     "unsigned_weights",
     "Holds as uint8 the weights whose int8 products would saturate on x86 without VNNI.",
-    _raise_weights,
+    _with_unsigned_weights,
 )

@@ -1,4 +1,4 @@
-"""Chooses the int8 scale of each row of weights."""
+"""Chooses the scale of each row of weights, for symmetric int8 quantisation."""
 
 from __future__ import annotations
 
@@ -6,28 +6,36 @@ import numpy as np
 
 from moco_nb.ir import Array
 from moco_nb.passes.clusters import MOST_CLUSTERS, is_clustered, palettes
-from moco_nb.quantize.grids import SMALLEST_SCALE, WEIGHT_LIMIT
+from moco_nb.quantize.parameters import SMALLEST_SCALE
 from moco_nb.targets.saturation import LARGEST_PAIR_SUM, pairs
 
+WEIGHT_LIMIT = 127
 _LARGEST_WEIGHT_SUM = 0.9 * 2**30 / 255
 """In steps. The products may fill half of an int32 accumulator, less a margin for rounding."""
 _STRETCHES = np.linspace(1, 1.25, 64, dtype=np.float32)
 """What the finest scale is multiplied by, in the search for the one that suits some clusters."""
 
 
-def weight_scales(rows: Array, *, is_summed: bool, spares_pairs: bool = False) -> Array:
-    """A column with the scale of each row. Weights that were trained on a grid keep that grid.
+def nearest(weights: Array, scales: Array) -> Array:
+    """The int8 weights that are nearest to these, at these scales."""
+    whole = weights / scales
+    np.rint(whole, out=whole).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT, out=whole)
+    return np.asarray(whole, np.int8)
+
+
+def weight_scales(rows: Array, *, is_summed: bool, limits_pairs: bool = False) -> Array:
+    """A column with the scale of each row. Quantisation-aware training keeps its scales.
 
     Args:
         rows: The weights of each output, or all the weights as one row.
         is_summed: Whether a kernel adds up each row's products in an int32.
-        spares_pairs: Whether the sum of two neighbouring weights must fit in an int8 too.
+        limits_pairs: Whether the sum of two neighbouring weights must fit in an int8 too.
     """
     largest = _magnitudes(rows)
     largest[largest == 0] = largest.max() or 1
-    reach = np.maximum(largest, _magnitudes(np.add(*pairs(rows)))) if spares_pairs else largest
+    reach = np.maximum(largest, _magnitudes(np.add(*pairs(rows)))) if limits_pairs else largest
     scales = reach / WEIGHT_LIMIT
-    levels = _trained_levels(rows, largest, LARGEST_PAIR_SUM // 2 if spares_pairs else WEIGHT_LIMIT)
+    levels = _trained_levels(rows, largest, LARGEST_PAIR_SUM // 2 if limits_pairs else WEIGHT_LIMIT)
     if not levels.all() and is_clustered(rows):
         scales = _cluster_scales(rows, scales)
     else:
@@ -39,14 +47,14 @@ def weight_scales(rows: Array, *, is_summed: bool, spares_pairs: bool = False) -
 
 
 def _magnitudes(rows: Array) -> Array:
-    high, low = (end(rows, axis=1, keepdims=True, initial=0) for end in (np.max, np.min))
+    high, low = (pick(rows, axis=1, keepdims=True, initial=0) for pick in (np.max, np.min))
     return np.asarray(np.maximum(high, -low))
 
 
 def _trained_levels(rows: Array, largest: Array, preferred: int) -> Array:
-    """For each row, how many steps reach its largest weight on a grid that it lies on, or 0.
+    """For each row, a number of steps to its largest weight that makes all weights whole, or 0.
 
-    Of several such grids, the finest with at most `preferred` steps is taken.
+    Of several such numbers, the largest that is at most `preferred` is taken.
     """
     levels = np.zeros_like(largest)
     unsettled = np.arange(len(rows))
@@ -69,7 +77,7 @@ def _are_whole(rows: Array) -> Array:
 
 
 def _cluster_scales(rows: Array, finest: Array) -> Array:
-    """The scales whose grids pass closest to the clusters.
+    """The scales whose multiples come closest to the clusters.
 
     Rows that share their clusters share a scale, so that they share their integers too.
     """

@@ -1,76 +1,68 @@
-"""Rounds weights so that their errors cancel on real inputs, and corrects biases for the rest."""
+"""GPTQ (Frantar et al. 2022): rounds weights so that their errors cancel on real inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from moco_nb.canonical import ops
-from moco_nb.ir import Array, Graph, Node
-from moco_nb.passes.clusters import is_clustered
-from moco_nb.quantize.grids import WEIGHT_LIMIT, nearest
-from moco_nb.quantize.kernels import WEIGHTED
-from moco_nb.quantize.layers import Layer
-from moco_nb.quantize.plan import Plan, RoundedWeights
-from moco_nb.quantize.scales import weight_scales
-from moco_nb.quantize.statistics import WORKING_ELEMENTS, Moments
-from moco_nb.rewrite import Log
-from moco_nb.targets.saturation import LARGEST_PAIR_SUM, can_saturate, is_depthwise, pairs
+from moco_nb.ir import Array, Graph, Value
+from moco_nb.measures import decibels
+from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.layer_matrices import Layer
+from moco_nb.quantize.operators import IntegerTarget
+from moco_nb.quantize.placement import Placement
+from moco_nb.quantize.statistics import WORKING_ELEMENTS, InputMoments
+from moco_nb.quantize.weight_rounding import layer_scales, limits_pairs, per_channel
+from moco_nb.quantize.weight_scales import WEIGHT_LIMIT, nearest
+from moco_nb.rewrite import Decision, Log
+from moco_nb.targets.saturation import LARGEST_PAIR_SUM, can_saturate, pairs
 
 _DAMPING = 0.01
 _COLUMNS_AT_ONCE = 32
 _PRUNED_SHARE = 0.05
 """With fewer zeros than this, holding them at zero costs compensation nothing worth regaining."""
 _SWEEPS = 2
+_OUTPUTS_TO_MEASURE = 8
 
 
-def rounded_weights(plan: Plan, node: Node) -> RoundedWeights:
-    """As an earlier pass rounded them, or else to nearest."""
-    if node.output not in plan.weights:
-        layer = Layer(node)
-        matrices = layer.matrices()
-        scales = _scales(plan, layer, matrices)
-        plan.weights[node.output] = RoundedWeights(nearest(matrices, scales), scales)
-    return plan.weights[node.output]
+def round_with_gptq(
+    graph: Graph,
+    placement: Placement,
+    statistics: Statistics,
+    target: IntegerTarget,
+    rounded: Mapping[Value, Value],
+    log: Log,
+) -> dict[Value, Value]:
+    """Adds to `rounded` the weights whose inputs were calibrated, each once for all its users."""
+    rounded, uses = dict(rounded), Counter(value for node in graph.walk() for value in node.inputs)
+    for weights, nodes in placement.layers_by_weights(graph).items():
+        layers = [Layer(node) for node in nodes if node.output in statistics.moments]
+        if weights in rounded or not layers:
+            continue
+        layer = layers[0]
+        pooled = [
+            statistics.moments[own.node.output] for own in layers if own.groups == layer.groups
+        ]
+        scales = layer_scales(layer, matrices := layer.matrices(), target)
+        wanted = pooled[0].in_blocks((matrices / scales).mT)
+        blocks, (signal, before, after) = _compensated(wanted, pooled, uses[weights] - len(pooled))
+        integers = pooled[0].from_blocks(blocks).mT
+        if limits_pairs(layer, target):
+            integers = _with_pairs_limited(layer, integers, nearest(matrices, scales))
+        rounded[weights] = per_channel(weights, layer.weights_from(integers), scales)
+        users = f", once for their {uses[weights]} users" if uses[weights] > 1 else ""
+        with_gptq, without = decibels(signal, after), decibels(signal, before)
+        text = (
+            f"GPTQ rounds its weights{users}. Their error leaves an estimated {with_gptq:.0f} dB, "
+            f"against {without:.0f} dB if rounded to nearest."
+        )
+        log.decisions += [Decision("compensate_rounding", node, text) for node in nodes]
+    return rounded
 
 
-def _spares_pairs(plan: Plan, layer: Layer) -> bool:
-    """Whether the weights should suit onnxruntime's fastest kernels, which add them in pairs."""
-    if plan.options.to != "onnx" or plan.dtype != "int8" or layer.node.op is ops.TransposedConv:
-        return False
-    return layer.node.op is ops.Dense or not is_depthwise(layer.outputs, layer.inputs, layer.groups)
-
-
-def _scales(plan: Plan, layer: Layer, matrices: Array) -> Array:
-    is_summed, spares_pairs = plan.dtype == "int8", _spares_pairs(plan, layer)
-    scales = weight_scales(layer.rows(matrices), is_summed=is_summed, spares_pairs=spares_pairs)
-    return scales.reshape(layer.groups, -1, 1)
-
-
-def keep_clusters(plan: Plan, graph: Graph, log: Log) -> Graph:
-    """Rounds clustered weights first and to nearest. Later passes leave those integers alone."""
-    for node in plan.nodes(graph):
-        if node.op in WEIGHTED and is_clustered(node.inputs[1].array):
-            rounded_weights(plan, node)
-    return graph
-
-
-def compensate_rounding(plan: Plan, graph: Graph, log: Log) -> Graph:
-    for node in plan.nodes(graph):
-        if (moments := plan.moments.get(node.output)) and node.output not in plan.weights:
-            layer = Layer(node)
-            matrices = layer.matrices()
-            scales = _scales(plan, layer, matrices)
-            blocks = _compensated(moments.in_blocks((matrices / scales).mT), moments)
-            rounded = moments.from_blocks(blocks).mT
-            if _spares_pairs(plan, layer):
-                rounded = _with_pairs_spared(layer, rounded, nearest(matrices, scales))
-            plan.weights[node.output] = RoundedWeights(rounded, scales)
-    return graph
-
-
-def _with_pairs_spared(layer: Layer, compensated: Array, plain: Array) -> Array:
+def _with_pairs_limited(layer: Layer, compensated: Array, plain: Array) -> Array:
     """The few pairs that compensation pushed over the limit are rounded to nearest instead."""
     rows = layer.rows(compensated)
     if not can_saturate(rows):
@@ -87,26 +79,41 @@ def _parts(count: int, elements_each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _compensated(wanted: Array, moments: Moments) -> Array:
-    """Rounds [blocks, inputs, outputs], given in steps. Weights that are zero stay zero."""
+def _compensated(
+    wanted: Array, pooled: Sequence[InputMoments], unobserved: int
+) -> tuple[Array, Array]:
+    """Rounds [blocks, inputs, outputs], given in steps. Weights that are zero stay zero.
+
+    Every user of the weights has an equal say, whatever the size of its inputs. The `unobserved`
+    users, such as an embedding lookup, count as having inputs that do not correlate. The second
+    result has the power of a few outputs, and of their errors without and with GPTQ.
+    """
     count, width, outputs = wanted.shape
-    rounded = np.empty(wanted.shape, np.int8)
+    rounded, powers = np.empty(wanted.shape, np.int8), np.zeros(3)
+    sizes = [float(each.variance.mean() + 1e-6 * (each.mean**2).mean()) + 1e-30 for each in pooled]
+    few = slice(None, None, -(-outputs // _OUTPUTS_TO_MEASURE))
     for blocks in _parts(count, width * width):
-        rounder = _Rounder(moments.covariance(blocks), moments.count)
+        covariance = pooled[0].covariance(blocks).astype(np.float64)
+        for each, size in zip(pooled[1:], sizes[1:]):
+            covariance += each.covariance(blocks).astype(np.float64) * (sizes[0] / size)
+        covariance[:, *np.diag_indices(width)] += unobserved * sizes[0]
+        rounder = _Rounder(covariance, sum(each.count for each in pooled))
         for part in _parts(outputs, wanted[blocks, :, 0].size):
             rounded[blocks, :, part] = rounder.round(wanted[blocks, :, part])
-    return rounded
+        exact = wanted[blocks, :, few]
+        compared = exact, exact - np.rint(exact), exact - rounded[blocks, :, few]
+        powers += [rounder.power(each) for each in compared]
+    return rounded, powers
 
 
 class _Rounder:
-    """GPTQ (Frantar et al. 2022), with the inputs in order of falling variance.
+    """GPTQ on blocks of columns, taken in order of falling variance ("activation order").
 
     With the covariance written as U D U', the output's error is a sum of squares, each of one
     input's error plus a mix of the earlier ones'. Each rounding makes its own square least.
     """
 
     def __init__(self, covariance: Array, samples: int) -> None:
-        covariance = covariance.astype(np.float64)
         width = covariance.shape[1]
         block, diagonal = np.arange(len(covariance))[:, None], np.arange(width)
         variance = np.maximum(covariance[:, diagonal, diagonal], 0)
@@ -119,6 +126,10 @@ class _Rounder:
         self._mixes = mixes.mT.astype(np.float32, "C")
         self._order = block, order[:, ::-1]
         self._covariance = covariance
+
+    def power(self, weights: Array) -> float:
+        """The summed variance of the outputs that these weights give."""
+        return float((weights * (self._covariance @ weights)).sum())
 
     def round(self, wanted: Array) -> Array:
         rounded = np.empty(wanted.shape, np.float32)
@@ -161,14 +172,3 @@ def _limits(wanted: Array) -> Array:
 
 def _whole(aims: Array, limits: Array) -> Array:
     return np.asarray(np.minimum(np.maximum(np.rint(aims), -limits), limits))
-
-
-def correct_biases(plan: Plan, graph: Graph, log: Log) -> Graph:
-    for node in plan.nodes(graph):
-        if moments := plan.moments.get(node.output):
-            layer, (matrices, scales) = Layer(node), rounded_weights(plan, node)
-            errors = matrices * -scales
-            errors += layer.matrices()
-            lost = errors @ moments.mean.mT
-            plan.biases[node.output] = layer.bias() + lost.ravel()
-    return graph

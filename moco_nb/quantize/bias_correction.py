@@ -1,0 +1,121 @@
+"""Bias correction (Nagel et al. 2019): takes the mean error of a layer's output out of its bias.
+
+Each use of shared weights has a bias of its own, so each is corrected for its own inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from moco_nb.canonical import interpreter
+from moco_nb.ir import Array, Graph, Value
+from moco_nb.measures import as_rows
+from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.layer_matrices import Layer
+from moco_nb.quantize.placement import Placement
+from moco_nb.quantize.qdq import Plan, assemble
+from moco_nb.quantize.samples import Feed
+from moco_nb.quantize.weight_rounding import scales_of
+from moco_nb.rewrite import Decision, Log
+
+_FEWEST_SAMPLES = 4
+
+
+def correct_for_weights(
+    graph: Graph,
+    placement: Placement,
+    statistics: Statistics,
+    weights: Mapping[Value, Value],
+    log: Log,
+) -> dict[Value, Array]:
+    """By layer output, the bias plus the weights' rounding error times the mean input."""
+    biases = {}
+    for node in placement.integer_nodes(graph):
+        if moments := statistics.moments.get(node.output):
+            layer, integers = Layer(node), weights[node.inputs[1]]
+            errors = layer.matrices(integers).astype(np.float32)
+            errors *= -scales_of(integers, layer)
+            errors += layer.matrices()
+            shift = (errors @ moments.mean.mT).ravel()
+            biases[node.output] = layer.bias() + shift
+            log.decisions.append(_decision("correct_biases", layer, shift, "its weights"))
+    return biases
+
+
+def correct_for_activations(plan: Plan, statistics: Statistics, log: Log) -> Plan:
+    """Runs the quantised graph, and corrects each bias for the mean error that reaches its layer.
+
+    Rounding and clipping an activation errs the same way wherever the input is alike, as in the
+    flat parts of an image, and no statistic of the float graph shows that.
+    """
+    signatures, biases = plan.signatures, dict(plan.biases)
+    quantized = assemble(plan)
+    for key, graph in signatures.split(plan.graph).items():
+        nodes, samples = plan.placement.integer_nodes(graph), statistics.samples[key]
+        layers = {node.output: Layer(node) for node in nodes if node.output in statistics.moments}
+        if len(samples) < _FEWEST_SAMPLES or not layers:
+            continue
+        both = (signatures.runnable(key, each) for each in (graph, quantized[key].graph))
+        for output, error in _mean_errors(samples, layers, *both):
+            biases[output] = biases.get(output, layers[output].bias()) - error
+            log.decisions.append(_decision("correct_drift", layers[output], error, "its inputs"))
+    return plan._replace(biases=biases)
+
+
+def _decision(step: str, layer: Layer, shift: Array, cause: str) -> Decision:
+    text = f"Its bias shifts by up to {np.abs(shift).max():.2g}, for the mean error of {cause}."
+    return Decision(step, layer.node, text)
+
+
+def _mean_errors(
+    samples: Sequence[Feed], layers: Mapping[Value, Layer], exact: Graph, quantized: Graph
+) -> Iterator[tuple[Value, Array]]:
+    """All the samples advance together, so that each layer sees the earlier ones corrected."""
+    wanted, count = [_channel_means(exact, feed, layers) for feed in samples], len(samples)
+    uses = quantized.use_counts.copy()
+    arrays = dict(zip(quantized.inputs, map(list, zip(*samples))))
+    for node in quantized.nodes:
+        operands = [arrays[v] if v in arrays else [v and v.array] * count for v in node.inputs]
+        if all(v.const for v in node.inputs if v):
+            results = [interpreter.run_node(node, [each[0] for each in operands])] * count
+        else:
+            results = [interpreter.run_node(node, list(each)) for each in zip(*operands)]
+        arrays.update(zip(node.outputs, map(list, zip(*results))))
+        if layer := layers.get(node.output):
+            errors = np.empty((count, layer.outputs), np.float32)
+            for error, array, means in zip(errors, arrays[node.output], wanted):
+                error[:] = _mean(array, layer.axis) - means.pop(node.output)
+            yield node.output, (common := _common_part(errors))
+            for array in arrays[node.output]:
+                np.moveaxis(array, layer.axis, -1)[...] -= common
+        for value in node.inputs:
+            uses[value] -= 1
+            if not uses[value]:
+                arrays.pop(value, None)
+
+
+def _channel_means(graph: Graph, feed: Feed, layers: Mapping[Value, Layer]) -> dict[Value, Array]:
+    means = {}
+
+    def observe(value: Value, array: Array) -> None:
+        if value in layers:
+            means[value] = _mean(array, layers[value].axis)
+
+    interpreter.run(graph, feed, observe)
+    return means
+
+
+def _mean(array: Array, axis: int) -> Array:
+    rows = as_rows(array, axis)
+    return np.asarray(rows.sum(axis=0, dtype=float) / max(len(rows), 1), np.float32)
+
+
+def _common_part(errors: Array) -> Array:
+    """The mean of [samples, channels], shrunk by the share of it that chance would explain."""
+    errors[~np.isfinite(errors)] = 0
+    mean = errors.mean(axis=0, dtype=float)
+    chance = sum(np.square(error - mean) for error in errors) / (len(errors) * (len(errors) - 1))
+    trust = np.maximum(1 - 2 * chance / np.maximum(mean**2, 1e-60), 0)
+    return np.asarray(mean * trust, np.float32)

@@ -1,0 +1,163 @@
+"""Presents the signatures of a model to the quantiser as one graph.
+
+A weight that signatures share is then no different from one that layers share. Only running the
+samples needs the signatures apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import chain
+
+import numpy as np
+
+from moco_nb.canonical import interpreter, ops
+from moco_nb.ir import Array, Graph, Node, Quantization, Value
+from moco_nb.ir.dtypes import SIGNED, SUB_BYTE
+from moco_nb.ir.graph import needed
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.ir.state import state_positions
+from moco_nb.quantize.operators import WEIGHTED, is_real, reading
+from moco_nb.quantize.parameters import constant_like
+
+
+def with_weights_read(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], dict[Value, Value]]:
+    """The graphs with one value for each weight, however many nodes and signatures use it.
+
+    Lazy constants are evaluated, which would otherwise happen again for every sample. So are the
+    int4 and int2 weights that an integer layer can take as they are. The second result has those
+    integers, by their float values.
+    """
+    pool, read, given = ConstantPool(), dict[Value, Value](), {}
+    first: dict[Hashable, Value] = {}
+    for graph in graphs.values():
+        for node in graph.nodes:
+            if integers := _sub_byte_weights(graph, node):
+                assert integers.const
+                if (key := (pool.key(integers.const), integers.type)) not in first:
+                    reals = interpreter.run_node(node, [integers.array])[0]
+                    first[key] = constant_like(integers, reals)
+                read[node.output], given[first[key]] = first[key], integers
+        for value in chain(*(node.inputs for node in graph.walk())):
+            if value and value.const and value not in read:
+                is_matrix = is_real(value) and value.rank > 1
+                if (own := pool.key(value.const) if is_matrix else value) not in first:
+                    first[own] = _evaluated(value)
+                read[value] = first[own]
+    changed = {key: graph.map_nodes(lambda n: reading(n, read)) for key, graph in graphs.items()}
+    return {key: graph.pruned() for key, graph in changed.items()}, given
+
+
+def _evaluated(value: Value) -> Value:
+    if not value.const or not value.const.steps:
+        return value
+    return constant_like(value, np.asarray(value.array, order="C"), value.type.quantization)
+
+
+def _sub_byte_weights(graph: Graph, node: Node) -> Value | None:
+    """What the node dequantises, if that is a layer's symmetric per-channel sub-byte weights."""
+    if node.op is not ops.Dequantize or not (stored := node.inputs[0]).const:
+        return None
+    given, readers = node.attrs["quantization"], graph.consumers.get(node.output, ())
+    if stored.dtype not in SUB_BYTE & SIGNED or not any(r.op in WEIGHTED for r in readers):
+        return None
+    if given.axis or given.block_size or given.zero_points.any() or given.scales.min() <= 0:
+        return None
+    per_channel = Quantization(np.broadcast_to(given.scales, stored.shape[:1]), 0, 0)
+    return constant_like(stored, stored.const, per_channel)
+
+
+class Signatures:
+    """The float graphs of all signatures, and what of them the samples can be run through.
+
+    A custom operator can be run only if the source's op that it stands for has a lowering. Where
+    the samples stop, the tensors that they last reach become extra outputs, which are protected
+    and measured like the model's own.
+    """
+
+    def __init__(
+        self, graphs: Mapping[str, Graph], imported: Mapping[str, Graph], io_dtype: str | None
+    ) -> None:
+        self._originals, self._imported, self.io_dtype = graphs, imported, io_dtype
+        self.graphs: dict[str, Graph] = {}
+        """By key, each graph with its extra outputs."""
+        self.unreachable: set[Value] = set()
+        """The results of the nodes that cannot be run, and of all nodes after those."""
+        self.integer_io: set[Value] = set()
+        """The inputs and outputs that `io_dtype` applies to."""
+        for key, graph in graphs.items():
+            self._add(key, graph)
+        parts = [(graph.inputs, graph.nodes, graph.outputs) for graph in self.graphs.values()]
+        self.joined = Graph(*(chain(*each) for each in zip(*parts)))
+        """All the graphs side by side."""
+
+    def _add(self, key: str, graph: Graph) -> None:
+        reached = {*graph.inputs, *self.runnable(key, graph).producers}
+        beyond = [node for node in graph.nodes if node.output not in reached]
+        self.unreachable.update(value for node in beyond for value in node.outputs)
+        read = dict.fromkeys(value for node in beyond for value in node.inputs if is_real(value))
+        extra = [value for value in read if value in reached and value not in graph.outputs]
+        names = [*graph.output_names, *(value.name for value in extra)]
+        self.graphs[key] = graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
+        if self.io_dtype:
+            states = state_positions(graph).items()
+            floats = {graph.inputs[i] for i, j in states if graph.outputs[j] in self.unreachable}
+            floats |= self.unreachable
+            self.integer_io |= {*filter(is_real, (*graph.inputs, *graph.outputs))} - floats
+
+    def split(self, joined: Graph) -> dict[str, Graph]:
+        """The signatures of a joined graph, in which a step has replaced some constants."""
+        return {
+            key: graph.replace(nodes=[joined.producers[node.output] for node in graph.nodes])
+            for key, graph in self.graphs.items()
+        }
+
+    def runnable(self, key: str, graph: Graph) -> Graph:
+        """The part of a signature's graph, float or quantised, that the interpreter can run."""
+        if all(op.is_canonical for op in graph.ops):
+            return graph
+        nodes, lost = [], set[Value]()
+        for node in graph.nodes:
+            parts = [node] if node.op.is_canonical else list(self._meaning(key, node))
+            used = [op for part in parts for inner in part.regions for op in inner.ops]
+            is_known = parts and all(op.is_canonical for op in (*used, *(p.op for p in parts)))
+            if is_known and lost.isdisjoint(node.inputs):
+                nodes += parts
+            else:
+                lost.update(node.outputs)
+        outputs = {n: v for n, v in zip(graph.output_names, graph.outputs) if v not in lost}
+        return graph.replace(nodes=nodes, outputs=outputs.values(), output_names=outputs)
+
+    def _meaning(self, key: str, custom: Node) -> Iterator[Node]:
+        """The Canonical nodes of the source's op, on the custom operator's own tensors."""
+        source = next((n for n in self._imported[key].nodes if n.name == custom.name), None)
+        if source and source.lowered and len(source.inputs) == len(custom.inputs):
+            own = dict(zip((*source.inputs, *source.outputs), (*custom.inputs, *custom.outputs)))
+            for node in needed(source.lowered, source.outputs):
+                outputs = tuple([own.get(value, value) for value in node.outputs])
+                yield reading(node, own).replace(outputs=outputs)
+
+    def as_recorded(
+        self, graphs: Mapping[str, Graph], gains: Mapping[Value, Array]
+    ) -> dict[str, Graph]:
+        """The graphs without their extra outputs, and with the gains of their equalized tensors."""
+        recorded = {}
+        for key, original in self._originals.items():
+            graph, names = graphs[key], original.output_names
+            own = {value.name: gain for value, gain in gains.items() if value in original.producers}
+            calibration = graph.calibration._replace(channel_gains=own)
+            outputs = graph.outputs[: len(names)]
+            graph = graph.replace(outputs=outputs, output_names=names, calibration=calibration)
+            recorded[key] = graph if own or graph.nodes != original.nodes else original
+        return recorded
+
+    def float_io_notes(self, key: str) -> list[str]:
+        """Names the outputs that `io_dtype` cannot apply to."""
+        graph = self._originals[key]
+        named = zip(graph.output_names, graph.outputs)
+        left = [repr(n) for n, v in named if v in self.unreachable and v.type.dtype == "float32"]
+        if not self.io_dtype or not left:
+            return []
+        return [
+            f"These outputs come after a custom operator, so they stay float: {', '.join(left)}."
+        ]
