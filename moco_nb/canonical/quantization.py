@@ -1,64 +1,112 @@
 """Conversions between real and quantised tensors.
 
-A quantised model is float ops between Dequantize and Quantize. Targets with integer kernels fuse
-the three.
+A quantised model is float ops between Dequantize and Quantize, as in ONNX's QDQ form. Targets with
+integer kernels fuse the three. Only constants can be quantised blockwise.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moco_nb.canonical.elementwise import Elementwise
-from moco_nb.canonical.registry import define, same_shape
+from moco_nb.canonical.registry import define, require, same_shape
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, AxisMap, Quantization, Value
-from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, narrowed, value_range
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-SUB_BYTE_RANGES = {"int2": (-2, 1), "uint2": (0, 3), "int4": (-8, 7), "uint4": (0, 15)}
-
-
-def integer_range(dtype: str) -> tuple[float, float]:
-    return SUB_BYTE_RANGES.get(dtype) or value_range(dtype)
+UNIT = Quantization(1.0)
+"""Dequantising with it turns integers into floats, and unlike a Cast is never folded."""
+_FEWEST_NARROWED = 128
+"""Fewer scales than this would save less, as float16, than their Dequantize node takes."""
 
 
 def parameters(quantization: Quantization, rank: int) -> tuple[Array, Array]:
-    """The scales and zero points as float32, shaped to broadcast."""
+    """Per-tensor or per-channel scales and zero points as float32, shaped to broadcast."""
+    assert not quantization.block_size, "the parameters of blocks do not broadcast"
     shape = () if quantization.axis is None else (-1, *[1] * (rank - quantization.axis - 1))
-    return quantization.scales.reshape(shape), quantization.zero_points.astype(np.float32).reshape(
-        shape
-    )
+    zero_points = quantization.zero_points.astype(np.float32)
+    return quantization.scales.reshape(shape), zero_points.reshape(shape)
 
 
-def real_limits(quantization: Quantization, levels: tuple[int, int], rank: int) -> list[Array]:
+def real_limits(quantization: Quantization, levels: tuple[float, float], rank: int) -> list[Array]:
     """The real numbers that the lowest and the highest level stand for, shaped to broadcast."""
     scales, zero_points = parameters(quantization, rank)
     return [(level - zero_points) * scales for level in levels]
 
 
+def _parameters_for(x: Array, q: Quantization) -> tuple[Array, Array]:
+    if q.axis is None or not q.block_size:
+        return parameters(q, x.ndim)
+    blocks = np.arange(x.shape[q.axis]) // q.block_size
+    return q.scales.take(blocks, q.axis), q.zero_points.take(blocks, q.axis)
+
+
 def _quantize(x: Array, *, dtype: str, quantization: Quantization) -> Any:
-    scales, zero_points = parameters(quantization, x.ndim)
-    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *integer_range(dtype))
+    scales, zero_points = _parameters_for(x, quantization)
+    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *value_range(dtype))
 
 
 def _dequantize(x: Array, *, quantization: Quantization | None) -> Any:
     if quantization is None:
         return x
-    scales, zero_points = parameters(quantization, x.ndim)
+    scales, zero_points = _parameters_for(x, quantization)
     return (x.astype(np.float32) - zero_points) * scales
+
+
+def compact_constant(b: Builder, numbers: Array, dtypes: tuple[str, ...] = ()) -> Value:
+    """Float32 numbers, stored in the first of `dtypes` and float16 that holds them exactly."""
+    for dtype in (*dtypes, "float16") if numbers.size >= _FEWEST_NARROWED else ():
+        if (narrow := narrowed(numbers, dtype)) is not numbers:
+            return b.dequantize(b.const(narrow), None if dtype in FLOATS else UNIT)
+    return b.const(numbers)
+
+
+def scale_blocks(
+    b: Builder,
+    steps: Value,
+    quantization: Quantization,
+    dtype: str,
+    select: Callable[[Value], Value] = lambda parameter: parameter,
+) -> Value:
+    """Dequantises blockwise the integers of `dtype` that `steps` holds as floats.
+
+    If `steps` has only some of the tensor's rows, `select` picks the same rows of each parameter.
+    """
+    axis, zero_points = quantization.axis, quantization.zero_points
+    assert axis is not None
+    assert quantization.block_size
+
+    def parameter(numbers: Array, *dtypes: str) -> Value:
+        return select(compact_constant(b, np.expand_dims(numbers, axis + 1), dtypes))
+
+    sizes, length = b.dims(steps), steps.static_dim(axis)
+    count, block = quantization.scales.shape[axis], min(quantization.block_size, length)
+    if missing := count * block - length:
+        steps = b.pad(steps, [(0, missing * (i == axis)) for i in range(steps.rank)])
+    blocks = b.reshape(steps, [*sizes[:axis], count, block, *sizes[axis + 1 :]])
+    if zero_points.any():
+        is_uniform = not np.ptp(zero_points)
+        blocks -= float(zero_points.flat[0]) if is_uniform else parameter(zero_points, dtype)
+    real = b.reshape(blocks * parameter(quantization.scales), b.dims(steps))
+    return b.slice_axis(real, axis, 0, length) if missing else real
 
 
 def _decompose_quantize(b: Builder, x: Value, *, dtype: str, quantization: Quantization) -> Value:
     scales, zero_points = parameters(quantization, x.rank)
-    return b.cast(b.clip(b.round(x / scales) + zero_points, *integer_range(dtype)), dtype)
+    return b.cast(b.clip(b.round(x / scales) + zero_points, *value_range(dtype)), dtype)
 
 
 def _decompose_dequantize(b: Builder, x: Value, *, quantization: Quantization | None) -> Value:
     if quantization is None:
         return b.cast(x, "float32")
+    if quantization.block_size:
+        return scale_blocks(b, b.dequantize(x, UNIT), quantization, x.dtype)
     scales, zero_points = parameters(quantization, x.rank)
     return (b.cast(x, "float32") - zero_points) * scales
 
@@ -73,8 +121,10 @@ def _decompose_fake_quant(
 
 
 Quantize = define(
-    "Quantize",
+    "Quantize(x, *, dtype, quantization)",
+    "Rounds float32 to integers, with halves going to the even neighbour, and saturates.",
     "quantization",
+    "float",
     shape=same_shape,
     dtype=lambda x, dtype, quantization: dtype,
     quantization=lambda x, dtype, quantization: quantization,
@@ -82,10 +132,12 @@ Quantize = define(
     decompose=_decompose_quantize,
     axis_map=AxisMap(),
 )
-"""From float32; halves go to the even neighbour."""
 Dequantize = define(
-    "Dequantize",
+    "Dequantize(x, *, quantization)",
+    "Gives the float32 that integers stand for, or without a quantisation widens float16. It is "
+    "never folded, so weights stay small.",
     "quantization",
+    "number",
     shape=same_shape,
     dtype="float32",
     evaluate=_dequantize,
@@ -93,25 +145,48 @@ Dequantize = define(
     axis_map=AxisMap(),
     folds=False,
 )
-"""To float32. Without a quantization it widens float16. It never folds, so weights stay small."""
 FakeQuant = define(
-    "FakeQuant",
+    "FakeQuant(x, *, quantization, levels)",
+    "Rounds to the reals that the integers from `levels[0]` to `levels[1]` stand for, with halves "
+    "going up, as TensorFlow's FakeQuant ops do.",
     "quantization",
+    "float",
     shape=same_shape,
     decompose=_decompose_fake_quant,
     axis_map=AxisMap(),
 )
-"""Rounds to the grid of the integers from `levels[0]` to `levels[1]`, halves upwards, as
-TensorFlow's FakeQuant ops do."""
 
 
 class Quantizing(Elementwise):
+    """The builder's methods for quantised tensors."""
+
     def quantize(self, x: Value, dtype: str, quantization: Quantization) -> Value:
+        """Rounds float32 to the integers of `dtype`, and saturates."""
+        _check_fit(x, quantization)
+        if quantization.block_size:
+            require(not (quantization.zero_points % 1).any(), "a zero point is not an integer")
         return self.apply(Quantize, x, dtype=dtype, quantization=quantization)
 
     def dequantize(self, x: Value, quantization: Quantization | None = None) -> Value:
-        """By default with the quantization in the type of `x`."""
-        return self.apply(Dequantize, x, quantization=quantization or x.type.quantization)
+        """The real numbers that `x` stands for, by default with the quantisation in its type."""
+        if quantization := quantization or x.type.quantization:
+            _check_fit(x, quantization)
+        return self.apply(Dequantize, x, quantization=quantization)
 
     def fake_quant(self, x: Value, quantization: Quantization, levels: tuple[int, int]) -> Value:
+        """Quantises to the integers from `levels[0]` to `levels[1]`, and dequantises again."""
+        if quantization.block_size:
+            raise Unsupported("fake quantisation cannot be blockwise")
         return self.apply(FakeQuant, x, quantization=quantization, levels=levels)
+
+    def cast_weights(self, x: Value, dtype: str) -> Value:
+        """Like `cast`, but constants of under 8 bits stay packed on their way to a float."""
+        is_packed = x.const and x.dtype in SUB_BYTE and x.const.size >= _FEWEST_NARROWED
+        return self.cast(self.dequantize(x, UNIT) if is_packed and dtype in FLOATS else x, dtype)
+
+
+def _check_fit(x: Value, quantization: Quantization) -> None:
+    if quantization.block_size and not x.const:
+        raise Unsupported("only a constant can be quantised blockwise")
+    if quantization.axis is not None and x.type.shape is not None:
+        require(quantization.fits(x.shape), f"{quantization} do not fit {x.type}")

@@ -1,6 +1,6 @@
 """Constants that files store compactly: sparse ones, and those of under 8 bits an element.
 
-The first element in a byte has its lowest bits, in every format.
+ONNX and TFLite both put the first element of a byte in its lowest bits.
 """
 
 from __future__ import annotations
@@ -12,6 +12,10 @@ import numpy as np
 
 from moco_nb.ir import Array, Constant
 from moco_nb.ir.dtypes import bit_width, byte_count, dtype_name, numpy_dtype
+
+GGML_BLOCK = 32
+_GGML_Q4_0 = np.dtype([("scale", "<f2"), ("halves", np.uint8, GGML_BLOCK // 2)])
+"""A block of Circle's GGML_Q4_0. Byte i holds element i, then element i + 16, each plus 8."""
 
 
 def unpacked(data: Constant, dtype: str, shape: tuple[int, ...]) -> Constant:
@@ -29,6 +33,30 @@ def packed(const: Constant) -> Constant:
     if flat.computation and flat.computation.function is _unpack:
         return cast("Constant", flat.computation.arguments[0])
     return Constant.lazy("uint8", (size,), _repack, flat, bits, 8, size)
+
+
+def from_ggml_q4_0(data: Array, shape: tuple[int, ...]) -> tuple[Constant, Array]:
+    """The int4 elements and the scales that GGML_Q4_0 bytes hold."""
+    scales = data.view(_GGML_Q4_0)["scale"].reshape(*shape[:-1], shape[-1] // GGML_BLOCK)
+    return Constant.lazy("int4", shape, _ggml_integers, data, shape), scales
+
+
+def to_ggml_q4_0(integers: Constant, scales: Array) -> Constant:
+    """The GGML_Q4_0 bytes of int4 elements, with a scale for each block of 32."""
+    size = scales.size * _GGML_Q4_0.itemsize
+    return Constant.lazy("uint8", (size,), _ggml_bytes, integers, scales)
+
+
+def _ggml_integers(data: Array, shape: tuple[int, ...]) -> Array:
+    halves = data.view(_GGML_Q4_0)["halves"] ^ 0x88
+    return np.hstack([halves & 15, halves >> 4]).view(numpy_dtype("int4")).reshape(shape)
+
+
+def _ggml_bytes(integers: Array, scales: Array) -> Array:
+    codes = integers.view(np.uint8).reshape(-1, 2, GGML_BLOCK // 2)
+    blocks = np.empty(len(codes), _GGML_Q4_0)
+    blocks["scale"], blocks["halves"] = scales.ravel(), (codes[:, 0] & 15 | codes[:, 1] << 4) ^ 0x88
+    return blocks.view(np.uint8)
 
 
 class SparseLayout:

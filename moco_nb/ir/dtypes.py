@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 SIGNED = frozenset({"int2", "int4", "int8", "int16", "int32", "int64"})
@@ -41,9 +42,21 @@ def bit_width(name: str) -> int:
     return _PACKED_FLOAT_BITS.get(name) or 8 * numpy_dtype(name).itemsize
 
 
+def in_bytes(name: str) -> str:
+    """int8 or uint8 for a sub-byte integer dtype. Any other dtype stays as it is."""
+    return f"{name[:-1]}8" if name in SUB_BYTE else name
+
+
 def byte_count(name: str, elements: int) -> int:
     """How many bytes this many elements take in a file."""
     return -(-elements * bit_width(name) // 8)
+
+
+def narrowed(numbers: NDArray[Any], name: str) -> NDArray[Any]:
+    """The numbers in this dtype if it holds every one exactly, and else the same array."""
+    with np.errstate(all="ignore"):
+        narrow = numbers.astype(numpy_dtype(name))
+    return narrow if np.array_equal(narrow.astype(numbers.dtype), numbers) else numbers
 
 
 class FloatLimits(NamedTuple):

@@ -177,6 +177,11 @@ class TensorType:
         return count if isinstance(count, int) else None
 
     @property
+    def is_blockwise(self) -> bool:
+        """Whether the tensor is quantised in blocks."""
+        return bool(self.quantization and self.quantization.block_size)
+
+    @property
     def nbytes(self) -> int | None:
         """How many bytes the tensor takes in a file, if that is fixed."""
         if self.dtype is None or self.dtype in OPAQUE or (size := self.size) is None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from moco_nb.canonical import ops
-from moco_nb.canonical.quantization import SUB_BYTE_RANGES, real_limits
+from moco_nb.canonical.quantization import real_limits
 from moco_nb.ir import Node, Value
+from moco_nb.ir.dtypes import SUB_BYTE, value_range
 from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
 
@@ -17,7 +18,7 @@ _MOVES = *RESHAPES, ops.Identity, ops.Transpose, ops.Slice, ops.Gather
 @widen_sub_byte_integers.rule(ops.Cast)
 def widen_at_source(m: Match) -> Replacement:
     """Moves the cast to a wider type back to where the narrow integers are made."""
-    if m.inputs[0].dtype not in SUB_BYTE_RANGES:
+    if m.inputs[0].dtype not in SUB_BYTE:
         return None
     moves, source = [], m.producer(0)
     while source and source.op in _MOVES:
@@ -32,12 +33,12 @@ def widen_at_source(m: Match) -> Replacement:
 
 def _as_int8(m: Match, source: Node) -> Value | None:
     """The same integers, if `source` makes them by saturating."""
-    b, levels = m.b, SUB_BYTE_RANGES[source.output.dtype]
+    b, levels = m.b, value_range(source.output.dtype)
     if source.op is ops.Quantize:
-        x, grid = source.inputs[0], source.attrs["quantization"]
-        low, high = real_limits(grid, levels, x.rank)
+        x, quantization = source.inputs[0], source.attrs["quantization"]
+        low, high = real_limits(quantization, levels, x.rank)
         x = b.minimum(b.maximum(x, low), high) if low.ndim else b.clip(x, float(low), float(high))
-        return b.quantize(x, "int8", grid)
+        return b.quantize(x, "int8", quantization)
     clip = m.producer(source.inputs[0], ops.Clip) if source.op is ops.Cast else None
     is_saturated = clip and (clip.attrs["low"], clip.attrs["high"]) == levels
     return b.cast(source.inputs[0], "int8") if is_saturated else None

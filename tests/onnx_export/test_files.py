@@ -8,8 +8,8 @@ import pytest
 import moco_nb as mn
 from moco_nb import examples
 from moco_nb.canonical import interpreter
-from moco_nb.targets import onnx as exporter
-from moco_nb.targets.onnx import OPSETS
+from moco_nb.targets.onnx import writer
+from moco_nb.targets.onnx.opsets import OPSETS
 from tests.canonical.cases import CASES
 from tests.support import assert_close, assert_converts, op_names, run_onnx, sample
 
@@ -151,8 +151,8 @@ def test_a_forced_loss_of_precision_is_noted():
 
 def test_what_has_no_kernel_is_refused_by_node():
     b = mn.Builder()
-    graph = b.graph({"largest": b.reduce_max(b.input("x", "uint64", [4]))})
-    with pytest.raises(mn.Unsupported, match=r"ReduceMax at node 'largest'.*uint64"):
+    graph = b.graph({"y": b.conv(b.input("x", "int32", [1, 4, 4, 1]), b.const([[[[2]]]]))})
+    with pytest.raises(mn.Unsupported, match=r"Conv at node 'y'.*int32"):
         mn.convert(graph, to="onnx")
 
 
@@ -170,7 +170,7 @@ def test_string_constants():
 def test_past_the_limit_weights_go_beside_the_model(tmp_path, monkeypatch):
     images = examples.digits_samples()[0][:4]
     want = run_onnx(bytes(mn.convert(examples.digits(), to="onnx")), [images])
-    monkeypatch.setattr(exporter, "LARGEST_FILE", 20_000)
+    monkeypatch.setattr(writer, "LARGEST_FILE", 20_000)
     result = mn.convert(examples.digits(), to="onnx")
     path = result.save(tmp_path / "large.onnx")
     assert sorted(file.name for file in tmp_path.iterdir()) == ["large.onnx", "large.onnx.data"]

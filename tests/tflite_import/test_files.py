@@ -91,7 +91,7 @@ def test_a_quantised_operand_whose_scale_is_zero_is_zeros():
     assert_close(interpreter.run(mn.load(bytes(f)), [x]), [-x])
 
 
-def test_int4_weights_are_widened():
+def test_int4_weights_are_unpacked():
     f = File()
     grid = make("QuantizationParameters", scale=[0.5], zeroPoint=[0])
     w = f.tensor("w", [3], "int4", buffer=f.buffer(b"\x8f\x07"), quantization=grid)

@@ -23,11 +23,6 @@ _DTYPE_NAMES = (
 )  # fmt: skip
 DTYPES = dict(enumerate(_DTYPE_NAMES, 1))
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
-PACKED_BITS = {
-    "int2": 2, "uint2": 2, "int4": 4, "uint4": 4,
-    "float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6,
-}  # fmt: skip
-"""The types that share bytes in a file, lowest bits first."""
 
 
 def message(name: str) -> Any:

@@ -12,9 +12,10 @@ import numpy as np
 from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, UsageError
 from moco_nb.formats.files import snapshot
-from moco_nb.formats.onnx import DTYPES, PACKED_BITS
+from moco_nb.formats.onnx import DTYPES
+from moco_nb.formats.packing import SparseLayout, packed, unpacked
 from moco_nb.ir import Array, Constant
-from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.dtypes import bit_width, byte_count, numpy_dtype
 
 _EXTERNAL = 1
 _TYPED_FIELDS = {
@@ -29,7 +30,7 @@ _TYPED_FIELDS = {
 
 
 class Tensors:
-    """`files` receives each data file that is read, under the path by which the model names it."""
+    """Reads one model's tensors, and adds each data file to `files` by the path that names it."""
 
     def __init__(
         self,
@@ -42,21 +43,30 @@ class Tensors:
         self._by_real_path: dict[Path, memoryview] = {}
 
     def dense(self, tensor: Any) -> Array:
+        """The elements of a TensorProto."""
+        return self.constant(tensor).numpy()
+
+    def constant(self, tensor: Any) -> Constant:
+        """A TensorProto as a constant. Elements of under 8 bits stay packed."""
         dtype, shape = _dtype(tensor), _shape(tensor.name, tensor.dims)
         count = math.prod(shape)
+        size, data = byte_count(dtype, count), tensor.raw_data
         if dtype == "string":
-            flat = np.array(list(tensor.string_data), object)
+            size, data = count, tensor.string_data
         elif tensor.data_location == _EXTERNAL:
-            flat = _from_bytes(self._external(tensor, _byte_count(dtype, count)), dtype, count)
-        elif raw := tensor.raw_data:
-            flat = _from_bytes(self._payload(raw), dtype, count)
+            data = self._external(tensor, size)
         else:
-            flat = _from_numbers(tensor, dtype, count)
-        if flat.size != count:
+            data = self._payload(data) if data else _listed_bytes(tensor, dtype)
+        if len(data) != size:
             raise InvalidModel(f"the data of {tensor.name!r} does not fit its shape {list(shape)}")
-        return flat.reshape(shape)
+        if dtype == "string":
+            return Constant.of(np.array(list(data), object).reshape(shape))
+        if bit_width(dtype) < 8:
+            return unpacked(Constant.of(np.frombuffer(data, np.uint8)), dtype, shape)
+        return Constant.of(np.frombuffer(data, numpy_dtype(dtype)).reshape(shape))
 
     def sparse(self, tensor: Any) -> Constant:
+        """A SparseTensorProto as a constant, which is dense only while it is being read."""
         name = tensor.values.name
         shape = _shape(name, tensor.dims)
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
@@ -73,13 +83,8 @@ class Tensors:
             or ((indices < 0) | (indices >= (count if is_flat else shape))).any()
         ):
             raise InvalidModel(f"the indices of the sparse tensor {name!r} are not valid")
-
-        def densify() -> Array:
-            array = np.zeros(shape, values.dtype)
-            array.flat[indices if is_flat else np.ravel_multi_index(indices.T, shape)] = values
-            return array
-
-        return Constant(_dtype(tensor.values), shape, densify)
+        positions = indices if is_flat else np.ravel_multi_index(indices.T, shape)
+        return SparseLayout(positions, shape).constant(values)
 
     def _external(self, tensor: Any, size: int) -> memoryview:
         entries = {entry.key: str(entry.value) for entry in tensor.external_data}
@@ -132,30 +137,15 @@ def _shape(name: str, sizes: Any) -> tuple[int, ...]:
     return shape
 
 
-def _byte_count(dtype: str, count: int) -> int:
-    return -(-count * PACKED_BITS.get(dtype, 8 * numpy_dtype(dtype).itemsize) // 8)
+def _listed_bytes(tensor: Any, dtype: str) -> Array:
+    """The bytes that `raw_data` would hold, of a tensor that lists its elements as numbers.
 
-
-def _from_bytes(data: Any, dtype: str, count: int) -> Array:
-    """The elements, or none at all if the data has the wrong length."""
-    if len(data) != _byte_count(dtype, count):
-        return np.empty(int(not count))
-    if dtype not in PACKED_BITS:
-        return np.frombuffer(data, numpy_dtype(dtype))
-    width = PACKED_BITS[dtype]
-    bits = np.unpackbits(np.frombuffer(data, np.uint8), count=count * width, bitorder="little")
-    codes = np.packbits(bits.reshape(count, width), axis=1, bitorder="little")
-    return codes.ravel().view(numpy_dtype(dtype))
-
-
-def _from_numbers(tensor: Any, dtype: str, count: int) -> Array:
-    """Narrow types keep their bits in wider integers; those of 2 and 4 bits, a byte in each."""
+    Narrow types have their bits in wider integers. Those of 2 and 4 bits are packed already.
+    """
     field, stored = _TYPED_FIELDS.get(dtype, ("int32_data", "int32"))
     numbers = np.asarray(getattr(tensor, field), stored)
-    if dtype == "bool":
-        return numbers.astype(bool)
     if numbers.dtype.kind != "f":
-        numbers = numbers.astype(f"u{numpy_dtype(dtype).itemsize}")
-    if PACKED_BITS.get(dtype) == 6:
-        return numbers.view(numpy_dtype(dtype))
-    return _from_bytes(numbers.view(np.uint8), dtype, count)
+        numbers = numbers.astype(bool if dtype == "bool" else f"u{numpy_dtype(dtype).itemsize}")
+    if bit_width(dtype) == 6:
+        return packed(Constant.of(numbers.view(numpy_dtype(dtype)))).numpy()
+    return numbers.view(np.uint8)

@@ -3,43 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 
 from moco_nb import limits
-from moco_nb.dialects.tfl.sparse import SparseConstant
 from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
-from moco_nb.ir import Array, Constant, Quantization, TensorType
-from moco_nb.ir.dtypes import INTEGERS, OPAQUE, numpy_dtype, value_range
+from moco_nb.formats.packing import GGML_BLOCK, SparseLayout, from_ggml_q4_0, unpacked
+from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
+from moco_nb.ir.dtypes import (
+    FLOATS,
+    INTEGERS,
+    OPAQUE,
+    SUB_BYTE,
+    byte_count,
+    in_bytes,
+    numpy_dtype,
+    value_range,
+)
 
 _Item = TypeVar("_Item")
-_PACKED = {"int4": (4, "int8"), "uint4": (4, "uint8"), "int2": (2, "int8")}
-"""Types narrower than a byte: their bits, and the type that they are widened to."""
 
 
 def entry(items: Sequence[_Item], index: int, what: str) -> _Item:
+    """The item at an index that the file gives, which may be out of range."""
     if not 0 <= index < len(items):
         raise damaged(f"there is no {what} {index}")
     return items[index]
 
 
 def buffer_content(file: Flatbuffer, buffer: Table) -> memoryview:
-    """An offset of 0 or 1 means that the data is inside the flatbuffer, not after it."""
+    """A buffer's bytes. An offset above 1 says that they come after the flatbuffer."""
     content: memoryview = buffer["data"]
     return file.view(buffer["offset"], buffer["size"]) if buffer["offset"] > 1 else content
 
 
 def tensor_type(tensor: Table) -> TensorType:
-    """As declared, with the sizes that the shape signature leaves open."""
+    """The declared type of a computed tensor. One of under 8 bits is held in 8."""
     shape = tensor["shape_signature"] or tensor["shape"]
     if min(shape, default=0) < -1:
         raise damaged(f"tensor {tensor['name']!r} has the shape {list(shape)}")
     dtype = _dtype(tensor)
-    return TensorType(dtype, shape, _quantization(tensor, shape) if dtype in INTEGERS else None)
+    quantization = _quantization(tensor, shape) if dtype in INTEGERS else None
+    return TensorType(in_bytes(dtype), shape, quantization)
 
 
 def _dtype(tensor: Table) -> str:
@@ -48,7 +57,7 @@ def _dtype(tensor: Table) -> str:
         raise damaged(f"tensor {tensor['name']!r} has the unknown type {dtype}")
     if dtype.startswith(("ggml", "mx")):
         raise _unreadable(tensor, f"has the block type {dtype}")
-    return _PACKED[dtype][1] if dtype in _PACKED else dtype
+    return dtype
 
 
 def _unreadable(tensor: Table, reason: str) -> Unsupported:
@@ -69,10 +78,69 @@ def _quantization(tensor: Table, shape: tuple[int, ...]) -> Quantization | None:
     fits = len(scales) == 1 or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
     if not fits or len(zero_points) != len(scales) or not all(0 <= s < math.inf for s in scales):
         raise damaged(f"the scales of tensor {tensor['name']!r} are not valid for {list(shape)}")
-    low, high = value_range(_dtype(tensor))
+    low, high = value_range(in_bytes(tensor["type"]))
     if not all(low <= zero <= high for zero in zero_points):
         raise damaged(f"a zero point of tensor {tensor['name']!r} is outside its type's range")
     return Quantization(scales, zero_points, axis if len(scales) > 1 else None)
+
+
+def constant_value(
+    tensors: Sequence[Table], index: int, buffer: Callable[[int], memoryview], name: str
+) -> Value | None:
+    """One of a subgraph's tensors as a constant, or None if it has no data."""
+
+    def data_of(index: int) -> Constant | None:
+        other = entry(tensors, index, "tensor")
+        return constant(other, buffer(other["buffer"]))
+
+    tensor = entry(tensors, index, "tensor")
+    if tensor["type"] == "ggml_q4_0":
+        return _ggml_value(tensor, buffer(tensor["buffer"]), name)
+    if not (data := data_of(index)):
+        return None
+    parameters = tensor["quantization"]
+    if parameters and parameters["details_type"] == "BlockwiseQuantization":
+        return Value.constant(data, name, _blockwise(tensor, data_of))
+    return Value.constant(data, name, tensor_type(tensor).quantization)
+
+
+def _blockwise(tensor: Table, data_of: Callable[[int], Constant | None]) -> Quantization:
+    """The scales and zero points are other tensors. The kernels take blocks on the last axis."""
+    details, shape = tensor["quantization"]["details"], tensor["shape"]
+    invalid = damaged(f"the blocks of tensor {tensor['name']!r} are not valid for {list(shape)}")
+    if not details or not shape or tensor["type"] not in INTEGERS:
+        raise invalid
+    sizes = details.get("block_shape") or (*[1] * (len(shape) - 1), details["block_size"])
+    if len(sizes) != len(shape) or min(sizes) < 1 or 0 in shape:
+        raise invalid
+    counts, axis = [-(-n // size) for n, size in zip(shape, sizes)], int(np.argmax(sizes))
+
+    def parameter(index: int) -> Array:
+        data = data_of(index)
+        if not data or data.size != math.prod(counts) or data.dtype not in FLOATS | INTEGERS:
+            raise invalid
+        numbers = data.numpy().astype(np.float32).reshape(counts)
+        if not np.isfinite(numbers).all():
+            raise invalid
+        # Blocks that span other axes too become several blocks with the same parameters.
+        for other, size in enumerate(sizes):
+            if other != axis and size > 1:
+                numbers = numbers.take(np.arange(shape[other]) // size, other)
+        return numbers
+
+    zero_points = parameter(details["zero_points"]) if details["zero_points"] >= 0 else 0
+    return Quantization(parameter(details["scales"]), zero_points, axis, sizes[axis])
+
+
+def _ggml_value(tensor: Table, content: memoryview, name: str) -> Value:
+    shape = tensor["shape"]
+    try:
+        if not 0 < len(shape) <= limits.RANK or min(shape) < 1 or shape[-1] % GGML_BLOCK:
+            raise ValueError
+        integers, scales = from_ggml_q4_0(np.frombuffer(content, np.uint8), shape)
+    except ValueError:
+        raise damaged(f"the data of tensor {name!r} is not a ggml_q4_0{list(shape)}") from None
+    return Value.constant(integers, name, Quantization(scales, 0, len(shape) - 1, GGML_BLOCK))
 
 
 def constant(tensor: Table, content: memoryview) -> Constant | None:
@@ -84,14 +152,17 @@ def constant(tensor: Table, content: memoryview) -> Constant | None:
     shape, dtype = tensor["shape"], _dtype(tensor)
     if not content and 0 not in shape:
         return None
-    TensorType(dtype, shape)  # checks the rank against its limit
+    TensorType(dtype, shape)  # This checks the rank against its limit.
     try:
         if min(shape, default=0) < 0 or dtype in OPAQUE - {"string"}:
             raise ValueError
         if dtype == "string":
             return Constant.of(_strings(content).reshape(shape))
-        if tensor["type"] in _PACKED:
-            return _unpacked(content, _PACKED[tensor["type"]][0], dtype, shape)
+        if dtype in SUB_BYTE:
+            if tensor["sparsity"]:
+                raise _unreadable(tensor, f"is both sparse and {dtype}")
+            data = np.frombuffer(content, np.uint8, byte_count(dtype, math.prod(shape)))
+            return unpacked(Constant.of(data), dtype, shape)
         if sparsity := tensor["sparsity"]:
             return _densified(np.frombuffer(content, numpy_dtype(dtype)), sparsity, shape)
         flat = np.frombuffer(content, numpy_dtype(dtype), math.prod(shape))
@@ -105,12 +176,13 @@ def initial_state(type_: TensorType, shape: tuple[int, ...]) -> Constant:
     """The zeros that a variable tensor starts from."""
     if min(shape, default=0) < 0 or type_.dtype in OPAQUE or len(shape) > limits.RANK:
         raise damaged(f"a variable tensor is {type_.dtype}{list(shape)}")
-    _check_unheld_size(shape)
+    _check_implied_size(shape)
     zero = type_.quantization.zero_point if type_.quantization else 0
     return Constant.of(np.broadcast_to(np.array(zero).astype(numpy_dtype(type_.dtype)), shape))
 
 
-def _check_unheld_size(shape: tuple[int, ...]) -> None:
+def _check_implied_size(shape: tuple[int, ...]) -> None:
+    """A file that does not hold a tensor's elements could make it any size."""
     if 4 * math.prod(size or 1 for size in shape) > limits.SPLAT_BYTES:
         raise LimitExceeded(
             f"A tensor of shape {list(shape)} is declared without its elements; the limit for "
@@ -119,7 +191,7 @@ def _check_unheld_size(shape: tuple[int, ...]) -> None:
 
 
 def _strings(content: memoryview) -> Array:
-    """A count, where each string starts and the last one ends, then the text."""
+    """The buffer holds a count, the offset of each string and of the end, and then the text."""
     (count,) = np.frombuffer(content, np.uint32, 1).tolist() if content else (0,)
     bounds = np.frombuffer(content, np.uint32, count + 1, 4).tolist() if count else []
     if bounds != sorted(bounds) or max(bounds, default=0) > len(content):
@@ -127,22 +199,9 @@ def _strings(content: memoryview) -> Array:
     return np.array([bytes(content[start:end]) for start, end in pairwise(bounds)], object)
 
 
-def _unpacked(content: memoryview, bits: int, dtype: str, shape: tuple[int, ...]) -> Constant:
-    """The first element of each byte is in its lowest bits."""
-    count = math.prod(shape)
-    packed = np.frombuffer(content, dtype, -(-count * bits // 8))
-
-    def unpack() -> Array:
-        to_the_top = np.arange(8 - bits, -1, -bits, dtype=dtype)
-        elements: Array = (packed[:, None] << to_the_top) >> (8 - bits)
-        return elements.reshape(-1)[:count].reshape(shape)
-
-    return Constant(dtype, shape, unpack)
-
-
 def _densified(values: Array, sparsity: Table, shape: tuple[int, ...]) -> Constant:
     """Each level of the sparse tree, dense or compressed, gives one coordinate of every value."""
-    _check_unheld_size(shape)
+    _check_implied_size(shape)
     order, blocked = sparsity["traversal_order"], sparsity["block_map"]
     levels = sparsity["dim_metadata"]
     if sorted(order) != list(range(len(shape) + len(blocked))) or len(order) > 2 * limits.RANK:
@@ -165,13 +224,7 @@ def _densified(values: Array, sparsity: Table, shape: tuple[int, ...]) -> Consta
         positions = positions.repeat(np.diff(segments)) + indices * strides[axis]
     if len(positions) != len(values) or ((positions < 0) | (positions >= math.prod(shape))).any():
         raise ValueError
-
-    def densify() -> Array:
-        dense = np.zeros(shape, values.dtype)
-        dense.reshape(-1)[positions] = values
-        return dense
-
-    return SparseConstant(shape, densify, values, sparsity.as_dict())
+    return SparseLayout(positions, shape, sparsity.as_dict()).constant(values)
 
 
 def _indices(vector: Table | None) -> Array:

@@ -5,69 +5,112 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.quantization import compact_constant, parameters
+from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Constant, Node, Quantization, Value
-from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.dtypes import SUB_BYTE, narrowed, value_range
+from moco_nb.ir.sharing import SMALL
 from moco_nb.rewrite import Replacement
-from moco_nb.targets.onnx.site import Site, writes
+from moco_nb.targets.legalizer import TargetMatch
+from moco_nb.targets.low_bit import labelled, widened
+from moco_nb.targets.onnx.operands import split_constant
+from moco_nb.targets.onnx.site import rules
 from moco_nb.targets.saturation import MOST_BYTE_PRODUCTS
 
-_FIRST_OPSETS = {"int8": 13, "uint8": 13, "int16": 21, "uint16": 21, "int4": 21, "uint4": 21}
-_LAST_OPSET = 27
+_FIRST_OPSETS = {
+    **dict.fromkeys(["int8", "uint8", "int32"], 13),
+    **dict.fromkeys(["int16", "uint16", "int4", "uint4"], 21),
+    **dict.fromkeys(["int2", "uint2"], 25),
+}
+_FIRST_WITH_BLOCKS, _FIRST_WITH_OUTPUT_DTYPE, LAST_OPSET = 21, 23, 27
 _SEEN_THROUGH = "Relu", "Clip", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "MaxPool", "Slice"
 
 
-def _linear(t: Site, x: Value, dtype: str, quantization: Quantization) -> Replacement:
-    scales, zero_points, axis = quantization.scales, quantization.zero_points, quantization.axis
-    if axis is None or len(scales) == 1:
-        scale, zero, attrs = t.b.const(scales[0], "float32"), t.b.const(zero_points[0], dtype), {}
+def opset_for_quantization(node: Node) -> int:
+    """The first opset in which a node that quantises or dequantises keeps its form, or else 0."""
+    if node.op not in (ops.Quantize, ops.Dequantize) and node.op.name != "DequantizeLinear":
+        return 0
+    integers, attrs = node.output if node.op is ops.Quantize else node.inputs[0], node.attrs
+    block_size = attrs.get("block_size") or getattr(attrs.get("quantization"), "block_size", 0)
+    return max(
+        _FIRST_OPSETS.get(integers.type.dtype or "", 0),
+        _FIRST_WITH_BLOCKS * (bool(block_size) or "block_size" in attrs),
+        _FIRST_WITH_OUTPUT_DTYPE * ("output_dtype" in attrs),
+    )
+
+
+def reads_low_bits(node: Node) -> bool:
+    """Whether the node is a DequantizeLinear of sub-byte or blockwise weights."""
+    if node.op.name != "DequantizeLinear" or node.blocker or not (x := node.inputs[0]).const:
+        return False
+    return x.dtype in SUB_BYTE or bool(node.attrs.get("block_size") and x.dtype in _FIRST_OPSETS)
+
+
+def _linear(m: TargetMatch, x: Value, dtype: str, quantization: Quantization) -> Replacement:
+    b, scales, zero_points = m.b, quantization.scales, quantization.zero_points
+    if quantization.block_size:
+        zero = b.const(zero_points.astype(np.int64), dtype) if zero_points.any() else None
+        operands = filter(None, (x, compact_constant(b, scales), zero))
+        attrs = {"axis": quantization.axis, "block_size": quantization.block_size}
+        return m.write("DequantizeLinear", *operands, **attrs)
+    if quantization.axis is None or len(scales) == 1:
+        scale, zero, attrs = b.const(scales[0], "float32"), b.const(zero_points[0], dtype), {}
     else:
-        scale, zero = t.b.const(scales, "float32"), t.b.const(zero_points, dtype)
-        attrs = {"axis": axis}
+        scale, zero, attrs = (
+            b.const(scales),
+            b.const(zero_points, dtype),
+            {"axis": quantization.axis},
+        )
     if x.const and dtype == "int8":
-        x, zero = _unshared(x), _unshared(zero)
-    return t.become(f"{t.op.name}Linear", x, scale, zero, **attrs)
+        x, zero = _unshared(x) if x.const.size <= SMALL else x, _unshared(zero)
+    return m.write(f"{m.node.op.name}Linear", x, scale, zero, **attrs)
 
 
 def _unshared(value: Value) -> Value:
-    """The constant as a recipe, which the exporter never merges with an equal one.
+    """A copy of a small constant, which the writer never merges with an equal one.
 
-    With session.x64quantprecision=1, onnxruntime makes a uint8 copy of each layer's weights and
-    zero points, named after the original, and refuses the file if a name comes up twice.
+    With session.x64quantprecision=1, onnxruntime makes a uint8 copy of each layer's int8 weights
+    and zero points, named after the original, and refuses the file if a name comes up twice. Large
+    weights that are shared have become uint8 already.
     """
     const = value.const
     assert const
     own = Constant(const.dtype, const.shape, const.numpy, const.steps + 1)
-    unshared = Value.constant(own, value.name, value.type.quantization)
-    unshared.origin = value.origin
-    return unshared
+    return labelled(Value.constant(own), value.type.quantization, value)
 
 
-def _is_native(t: Site, dtype: str) -> bool:
-    if t.opset > _LAST_OPSET:
-        t.match.note(
+def _is_native(m: TargetMatch, integers: Value, quantization: Quantization) -> bool:
+    """Whether the opset and onnxruntime have an op for this node."""
+    if m.opset > LAST_OPSET:
+        m.note(
             "Quantisation is written as float arithmetic: onnxruntime has its kernels only up to "
-            f"opset={_LAST_OPSET}."
+            f"opset={LAST_OPSET}."
         )
         return False
-    return dtype in _FIRST_OPSETS and t.opset >= _FIRST_OPSETS[dtype]
+    zero_points = quantization.zero_points
+    if integers.dtype not in _FIRST_OPSETS or m.opset < opset_for_quantization(m.node):
+        return False
+    if integers.dtype == "int32":
+        return m.node.op is ops.Dequantize and not zero_points.any()
+    return not quantization.block_size or narrowed(zero_points, integers.dtype) is not zero_points
 
 
-def _follows_float_layer(t: Site, x: Value) -> bool:
+def _follows_float_layer(m: TargetMatch, x: Value) -> bool:
     """Whether `x` comes from a layer whose float constants onnxruntime would spoil.
 
     Before a QuantizeLinear it rounds float weights to int8 and a float bias to int32, whether the
     bias fits or not, unless an op stands between.
     """
     biases: list[Value] = []
-    while node := t.match.producer(x):
+    while node := m.producer(x):
         if node.op.name in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            data, weights = (_grid_source(t, value) for value in node.inputs[:2])
+            data, weights = (_dequantizer_of(m, value) for value in node.inputs[:2])
             if not weights:
                 return True
             biases += filter(lambda bias: bias.const, node.inputs[2:])
             return data is not None and not all(_fits_int32(b, data, weights) for b in biases)
-        if biased := node.op.name == "Add" and t.split_constant(node):
+        if biased := node.op.name == "Add" and split_constant(node):
             x, biases = biased[0], [biased[1]]
         elif node.op.name in _SEEN_THROUGH:
             x = node.inputs[0]
@@ -76,11 +119,11 @@ def _follows_float_layer(t: Site, x: Value) -> bool:
     return False
 
 
-def _grid_source(t: Site, x: Value) -> Node | None:
+def _dequantizer_of(m: TargetMatch, x: Value) -> Node | None:
     """The DequantizeLinear whose elements `x` holds."""
-    while (node := t.match.producer(x)) and node.op.name in _SEEN_THROUGH:
+    while (node := m.producer(x)) and node.op.name in _SEEN_THROUGH:
         x = node.inputs[0]
-    return t.producer(x, "DequantizeLinear")
+    return m.producer(x, onnx["DequantizeLinear"])
 
 
 def _fits_int32(bias: Value, data: Node, weights: Node) -> bool:
@@ -91,32 +134,43 @@ def _fits_int32(bias: Value, data: Node, weights: Node) -> bool:
     return bool((sizes <= steps * (value_range("int32")[1] // 2)).all())
 
 
-@writes(ops.Quantize)
-def quantize(t: Site, x: Value, *, dtype: str, quantization: Quantization) -> Replacement:
-    if not _is_native(t, dtype):
+@rules.rule(ops.Quantize)
+def quantize(m: TargetMatch) -> Replacement:
+    """A Sum of one operand keeps onnxruntime from quantising a float layer before it."""
+    (x,), dtype, quantization = m.inputs, m.attrs["dtype"], m.attrs["quantization"]
+    if not _is_native(m, m.output, quantization):
         return None
-    if _follows_float_layer(t, x):
-        x = t.emit("Sum", x.dtype, x.type.shape, x)
-    return _linear(t, x, dtype, quantization)
+    if _follows_float_layer(m, x):
+        x = m.emit("Sum", x.dtype, x.type.shape, x)
+    return _linear(m, x, dtype, quantization)
 
 
-@writes(ops.Dequantize)
-def dequantize(t: Site, x: Value, *, quantization: Quantization | None) -> Replacement:
+@rules.rule(ops.Dequantize)
+def dequantize(m: TargetMatch) -> Replacement:
+    """Blocks that the op does not take are decomposed, which leads back here without blocks."""
+    (x,), quantization = m.inputs, m.attrs["quantization"]
     if quantization is None:
-        return t.become("Cast", x, to=DTYPE_CODES["float32"])
-    is_bias = x.dtype == "int32" and not quantization.zero_points.any()
-    is_native = _is_native(t, "int8" if is_bias else x.dtype)
-    if not is_native or (x.dtype in ("int8", "uint8") and _is_in_long_product(t)):
+        return m.write("Cast", x, to=DTYPE_CODES["float32"])
+    is_long = x.dtype in ("int8", "uint8") and _is_in_long_product(m)
+    if _is_native(m, x, quantization) and not is_long:
+        return _linear(m, x, x.dtype, quantization)
+    if not x.const or quantization.block_size or x.const.size <= SMALL or x.rank < 2:
         return None
-    return _linear(t, x, x.dtype, quantization)
+    if m.opset < (first := _FIRST_OPSETS.get(x.dtype, 0)) and x.dtype in SUB_BYTE:
+        dtypes = [dtype for dtype, opset in _FIRST_OPSETS.items() if opset <= m.opset]
+        return m.redo(widened(m, x, dtypes, f"they need opset={first}"))
+    # Unlike Canonical's Cast, ONNX's is not folded here, so the weights stay small.
+    steps = m.emit("Cast", "float32", x.shape, x, to=DTYPE_CODES["float32"])
+    scales, zero_points = parameters(quantization, x.rank)
+    return (steps - zero_points if zero_points.any() else steps) * scales
 
 
-def _is_in_long_product(t: Site) -> bool:
+def _is_in_long_product(m: TargetMatch) -> bool:
     """Whether onnxruntime would fuse this into a MatMul whose int32 sums could overflow.
 
     Written as arithmetic instead, the operand is not fused.
     """
-    for reader in t.match.graph.consumers.get(t.output, ()):
+    for reader in m.graph.consumers.get(m.output, ()):
         if reader.op is ops.MatMul and (shape := reader.inputs[0].type.shape):
             terms = shape[-2 if reader.attrs["transpose_x"] else -1]
             if isinstance(terms, int) and terms > MOST_BYTE_PRODUCTS:

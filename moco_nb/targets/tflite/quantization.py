@@ -5,12 +5,15 @@ from __future__ import annotations
 from moco_nb.canonical import ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
-from moco_nb.ir.dtypes import SIGNED
+from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.ir.inference import evaluate
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.targets.tflite.kernels import legalize
+from moco_nb.targets.legalizer import Rules, TargetMatch
+from moco_nb.targets.low_bit import labelled, widened
+from moco_nb.targets.tflite.kernels import legalize as rules
 
-_SUB_BYTE = "int4", "uint4"
+expanding_rules = Rules()
+"""These run on TFL ops, once the integer kernels have taken the constants that they can."""
 
 
 def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
@@ -21,52 +24,63 @@ def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
     return dtype in ("int8", "uint8")
 
 
-@legalize.rule(ops.Quantize)
+@rules.rule(ops.Quantize)
 def quantize(m: Match) -> Replacement:
     if m.inputs[0].dtype == "float32" and _has_kernel(m.attrs["dtype"], m.attrs["quantization"]):
         return m.become(tfl["QUANTIZE"], *m.inputs)
     return None
 
 
-@legalize.rule(ops.Dequantize)
+@rules.rule(ops.Dequantize)
 def dequantize(m: Match) -> Replacement:
     """The kernel reads the parameters from its input's type."""
     (x,), quantization = m.inputs, m.attrs["quantization"]
     if x.const:
-        stored = Value.constant(x.const, x.name, quantization)
-        stored.origin = x.origin
-        return m.become(tfl["DEQUANTIZE"], x if x.type == stored.type else stored)
+        x = labelled(x, quantization)
+        return None if x.type.is_blockwise else m.become(tfl["DEQUANTIZE"], x)
     if quantization is None or not _has_kernel(x.dtype, quantization):
         return None
     if x.type.quantization != quantization:
-        labelled = TensorType.of(x.dtype, x.type.shape, quantization)
+        type_ = TensorType.of(x.dtype, x.type.shape, quantization)
         options = {"in_data_type": x.dtype, "out_data_type": x.dtype}
-        (x,) = m.b.emit_typed(tfl["CAST"], [x], options, [labelled])
+        (x,) = m.b.emit_typed(tfl["CAST"], [x], options, [type_])
     return m.become(tfl["DEQUANTIZE"], x)
 
 
-expand_constants = RulePass(
-    "expand_constants", "Dequantises the constants that no kernel can, such as int32 biases."
-)
+_WITH_WEIGHTS = "DEQUANTIZE FULLY_CONNECTED CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV BATCH_MATMUL"
 
 
-@expand_constants.rule(tfl["DEQUANTIZE"])
+@expanding_rules.rule(*[tfl[name] for name in _WITH_WEIGHTS.split()])
+def widen_sub_byte_weights(m: TargetMatch) -> Replacement:
+    """Gives a kernel its weights in a dtype that it takes. Blockwise ones have their kernel."""
+    taken = m.profile.low_bit.sub_byte.get((m.node.op.name, m.output.dtype), ())
+    reason = f"{m.profile.runtime}'s {m.node.op.name} does not take them"
+
+    def is_too_narrow(x: Value) -> bool:
+        return x.type.dtype in SUB_BYTE.difference(taken) and not x.type.is_blockwise
+
+    inputs = [widened(m, x, taken, reason) if x and is_too_narrow(x) else x for x in m.inputs]
+    return None if tuple(inputs) == m.inputs else m.become(m.node.op, *inputs, **m.attrs)
+
+
+@expanding_rules.rule(tfl["DEQUANTIZE"])
 def expand_constant(m: Match) -> Replacement:
-    (x,) = m.inputs
-    if not x.const or _has_kernel(x.dtype, x.type.quantization):
+    """Folds a DEQUANTIZE that has no kernel, such as that of an int32 bias."""
+    (x,), quantization = m.inputs, m.inputs[0].type.quantization
+    if not x.const or x.dtype in SUB_BYTE or _has_kernel(x.dtype, quantization):
         return None
-    stored: Constant = x.const
-    quantization = x.type.quantization
-    if stored.dtype in _SUB_BYTE:
-        dtype = "int8" if stored.dtype in SIGNED else "uint8"
-        wider = Constant(
-            dtype, stored.shape, lambda: stored.numpy().astype(dtype), stored.steps + 1
-        )
-        return m.become(m.node.op, Value.constant(wider, x.name, quantization))
+    return Value.constant(Constant.lazy("float32", x.const.shape, _reals, x.const, quantization))
 
-    def reals() -> Array:
-        return evaluate(
-            ops.Dequantize, [stored.numpy()], {"quantization": quantization}, ["float32"]
-        )[0]
 
-    return Value.constant(Constant("float32", stored.shape, reals, stored.steps + 1))
+def _reals(stored: Array, quantization: Quantization | None) -> Array:
+    return evaluate(ops.Dequantize, [stored], {"quantization": quantization}, ["float32"])[0]
+
+
+expand_constants = RulePass("expand_constants", "Widens the constants that no kernel takes.")
+expand_constants.rule(tfl["DEQUANTIZE"])(expand_constant)
+
+
+@expand_constants.rule(*[tfl[name] for name in _WITH_WEIGHTS.split()])
+def _widen(m: Match) -> Replacement:
+    inputs = [widened(m, x, (), "") if x and x.dtype in SUB_BYTE else x for x in m.inputs]
+    return None if tuple(inputs) == m.inputs else m.become(m.node.op, *inputs, **m.attrs)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.ir.names import bare
 from moco_nb.ir.state import without_state
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
+from moco_nb.targets.tflite.writer import sparse_operand
 
 _MOST_PARTS = 4
 """A kernel that takes more Canonical ops than this to express is faster left whole."""
@@ -20,8 +21,11 @@ _STATES = {"LSTM", "RNN", "SVDF"}
 
 
 def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
-    """Custom ops always stay. Where the target has every kernel and the options ask for no change,
-    so do quantised, fused and stateful ones, which keeps their results exact."""
+    """The pass that takes the lowering off each node that is to stay a TFL op.
+
+    Custom ops always stay. Where the target has every kernel and the options ask for no change, so
+    do quantised, fused and stateful ones, which keeps their results exact.
+    """
     keeps_kernels = has_every_kernel and not (options.quantize or options.io_layout)
 
     def must_stay(node: Node) -> bool:
@@ -49,7 +53,10 @@ def _is_custom(node: Node) -> bool:
 
 
 def _is_writable(node: Node) -> bool:
-    """Resources depend on ops that have no outputs, and explicit states add outputs to an op."""
+    """Whether the node is still one whole operator of the file.
+
+    Those on resources depend on operators that were dropped, and explicit state adds outputs.
+    """
     if node.op.dialect != tfl.name or node.regions or all(v.const for v in node.outputs):
         return False
     if node.op.name not in schema("tflite").enums["BuiltinOperator"]:
@@ -96,7 +103,12 @@ def _first_value(graph: Graph, state: Value) -> Value:
 
 
 def _is_special_kernel(node: Node) -> bool:
+    """Whether the operator is quantised, complex or fused, so that its parts would be worse."""
     types = [value.type for value in (*node.inputs, *node.outputs) if value]
+    if node.op.name == "DEQUANTIZE" and types[0].dtype in SUB_BYTE:
+        return False  # In Canonical it can join the lookup or the layer that reads it.
+    if any(type_.is_blockwise for type_ in types):
+        return False  # It gets the same kernel again, if that takes its blocks.
     if any(type_.quantization or str(type_.dtype).startswith("complex") for type_ in types):
         return True
     computed = [part for part in node.lowered or () if not part.output.const]
@@ -119,7 +131,7 @@ def _keeping_sparse(graph: Graph) -> Graph:
 
 
 def _keeping(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
-    """Inside regions the ops are lowered already, so only those that could not be are left."""
+    """Keeps nodes. In regions only those that have no lowering are still TFL ops."""
 
     def kept(node: Node) -> Node:
         if is_kept(node):
@@ -127,7 +139,7 @@ def _keeping(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
         if node.lowered and any(part.regions or part.blocker for part in node.lowered):
             return node.replace(lowered=tuple(map(kept, node.lowered)))
         if node.regions and node.op.is_canonical:
-            return node.replace(regions=tuple(_keeping(region, is_kept) for region in node.regions))
+            return node.map_regions(lambda region: _keeping(region, is_kept))
         return node
 
     nodes = tuple(map(kept, graph.nodes))

@@ -45,7 +45,7 @@ _BY_DTYPE: dict[str, dict[str, int]] = {
     }.items()
     for name in names.split()
 }
-"""By the dtype of the first input."""
+"""For each operator, the version that the dtype of its first input needs."""
 _CAST = {"uint32": 2, "int8": 3, "uint16": 4, "float16": 5, "float64": 5, "int4": 6, "bfloat16": 7}
 
 
@@ -72,7 +72,7 @@ def _rank(node: Node) -> int:
     return len(node.inputs[0].type.shape or ())
 
 
-def _is_per_axis(value: Value) -> bool:
+def _is_per_channel(value: Value) -> bool:
     return value.type.quantization is not None and value.type.quantization.axis is not None
 
 
@@ -100,7 +100,7 @@ def _conv(node: Node) -> dict[int, bool]:
         2: dtypes == ("float32", "int8"),
         3: dtypes == ("int8", "int8"),
         4: dtypes[0] == "int16",
-        5: dtypes == ("float32", "int8") and _is_per_axis(weights),
+        5: dtypes == ("float32", "int8") and _is_per_channel(weights),
         6: isinstance(x.shape[-1], int) and x.shape[-1] != weights.shape[-1],
         7: dtypes[1] == "int4",
         8: dtypes[0] == "int16" and _has_bias_type(node),
@@ -114,7 +114,7 @@ def _depthwise(node: Node) -> dict[int, bool]:
         3: dtypes == ("int8", "int8"),
         4: dtypes == ("float32", "int8"),
         5: dtypes[0] == "int16",
-        6: dtypes == ("float32", "int8") and _is_per_axis(node.inputs[1]),
+        6: dtypes == ("float32", "int8") and _is_per_channel(node.inputs[1]),
         7: dtypes[1] == "int4",
     }
 
@@ -129,10 +129,11 @@ def _fully_connected(node: Node) -> dict[int, bool]:
         6: len(node.inputs) == 2,
         7: dtypes[0] == "int16",
         9: is_hybrid and node.attrs.get("asymmetric_quantize_inputs", False),
-        10: dtypes == ("int8", "int4"),
+        10: dtypes[1] == "int4",
         11: dtypes[0] == "int16" and _has_bias_type(node),
-        12: is_hybrid and _is_per_axis(node.inputs[1]),
+        12: is_hybrid and _is_per_channel(node.inputs[1]),
         13: dtypes == ("int16", "int4"),
+        14: dtypes[1] == "int2",
     }
 
 
@@ -158,9 +159,12 @@ _BY_FEATURE: dict[str, Callable[[Node], dict[int, bool]]] = {
     "CAST": lambda n: {_CAST.get(v.dtype, 1): True for v in (n.inputs[0], n.output)},
     "CONV_2D": _conv,
     "DEPTHWISE_CONV_2D": _depthwise,
-    "DEQUANTIZE": lambda n: {5: _is_per_axis(n.inputs[0])},
+    "DEQUANTIZE": lambda n: {5: _is_per_channel(n.inputs[0])},
     "DIV": lambda n: {2: _broadcasts_5d(n)},
-    "EMBEDDING_LOOKUP": lambda n: {4: _dtype(n, 1) == "int4" or _is_per_axis(n.inputs[1])},
+    "EMBEDDING_LOOKUP": lambda n: {
+        4: _dtype(n, 1) == "int4" or _is_per_channel(n.inputs[1]),
+        5: _dtype(n, 1) == "int2",
+    },
     "FILL": lambda n: {2: _dtype(n, 1) in ("bool", "string"), 3: _dtype(n, 1) in _INT8_INT16},
     "FULLY_CONNECTED": _fully_connected,
     "GATHER": lambda n: {
@@ -173,7 +177,7 @@ _BY_FEATURE: dict[str, Callable[[Node], dict[int, bool]]] = {
     "MUL": lambda n: {3: _scales_up(n)},
     "PAD": lambda n: {4: _rank(n) > 4},
     "PADV2": lambda n: {4: _rank(n) > 4},
-    "QUANTIZE": lambda n: {2: n.output.dtype == "int16", 3: _is_per_axis(n.output)},
+    "QUANTIZE": lambda n: {2: n.output.dtype == "int16", 3: _is_per_channel(n.output)},
     "RESIZE_BILINEAR": _resize,
     "RESIZE_NEAREST_NEIGHBOR": _resize,
     "SLICE": lambda n: {5: _rank(n) > 4},
@@ -185,4 +189,4 @@ _BY_FEATURE: dict[str, Callable[[Node], dict[int, bool]]] = {
     "TRANSPOSE_CONV": _transpose_conv,
     "WHERE": lambda n: {2: _dtype(n, 0) != "bool"},
 }
-"""For each version, whether the node uses what it added."""
+"""For each operator and each of its versions, whether a node uses what that version added."""

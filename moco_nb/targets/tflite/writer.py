@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from moco_nb.dialects.tfl.sparse import sparse_operand
 from moco_nb.errors import Unsupported
 from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, chunk_size
 from moco_nb.formats.flatbuffer_schema import Schema
 from moco_nb.formats.flatbuffer_writer import ALIGNMENT, Table, serialize
-from moco_nb.ir import Array, Constant, Dim, Graph, Model, Node, Value
+from moco_nb.formats.packing import GGML_BLOCK, packed, sparse_form, to_ggml_q4_0
+from moco_nb.ir import Array, Constant, Dim, Graph, Model, Node, Quantization, Value
 from moco_nb.ir.dims import is_static
+from moco_nb.ir.dtypes import narrowed
 from moco_nb.ir.names import bare
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.targets.low_bit import is_symmetric_float16
 from moco_nb.targets.state import state_records
 from moco_nb.targets.tflite.versions import operator_version
 
 LARGEST_FLATBUFFER = 2**31 - 2**26
 """Past this many bytes of weights, they go after the flatbuffer."""
-_SMALL = 256
-"""Constants of up to this many elements are compared by content and stored once."""
+_LARGEST_INSIDE = 1024
+"""Constants of up to this many bytes stay inside it even then."""
 _LARGEST_SIZE = 2**31 - 1
 _SUBGRAPH_FIELDS = {
     "IF": ("then_subgraph_index", "else_subgraph_index"),
@@ -33,16 +36,23 @@ _CIRCLE_SPELLINGS = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 _NOT_OPTIONS = {"version", "variable_inputs", "intermediates"}
 
 
-def write_model(model: Model, schema: Schema, open_outputs: bool = True) -> list[Chunk]:
+def write_model(
+    model: Model, schema: Schema, declares_dynamic_outputs: Callable[[Graph], bool] = lambda _: True
+) -> list[Chunk]:
     """Writes every node whose op is named in the schema, whatever its dialect.
 
-    Without `open_outputs`, only inputs and inner tensors say which of their sizes are open.
+    In a signature for which `declares_dynamic_outputs` is false, only inputs and inner tensors say
+    which of their sizes are dynamic.
     """
-    file = _Model(schema)
-    signatures = [file.add_signature(*each) for each in model.signatures.items()]
-    for subgraph in () if open_outputs else file.subgraphs:
-        for index in subgraph["outputs"]:
-            subgraph["tensors"][index].pop("shape_signature", None)
+    if isinstance(flag := declares_dynamic_outputs, bool):
+        declares_dynamic_outputs = lambda _: flag  # noqa: E731
+    file, signatures = _File(schema), []
+    for key, graph in model.signatures.items():
+        first = len(file.subgraphs)
+        signatures.append(file.add_signature(key, graph))
+        for subgraph in () if declares_dynamic_outputs(graph) else file.subgraphs[first:]:
+            for index in subgraph["outputs"]:
+                subgraph["tensors"][index].pop("shape_signature", None)
     for name, data in model.extras.tflite_metadata.items():
         file.add_metadata(name, memoryview(data))
     if file.state:
@@ -61,12 +71,24 @@ def write_model(model: Model, schema: Schema, open_outputs: bool = True) -> list
     return chunks
 
 
+def sparse_operand(node: Node) -> Value | None:
+    """The constant that this operator's kernel reads without its zeros, as the source stored it."""
+    operands = node.inputs if node.op.name in ("DENSIFY", "FULLY_CONNECTED") else ()
+    forms = ((value, sparse_form(value.const)) for value in operands if value)
+    return next((value for value, form in forms if form and form[0].tflite_table), None)
+
+
 def _with_buffers(schema: Schema, root: Table, buffers: list[Chunk]) -> list[Chunk]:
+    """The whole file, with the weights inside the flatbuffer if they fit, and else after it."""
     sizes = list(map(chunk_size, buffers))
     tables: list[Table] = [{}, *[{"data": chunk} for chunk in buffers]]
     if sum(sizes) + ALIGNMENT * len(sizes) <= LARGEST_FLATBUFFER:
         return serialize(schema, "Model", {**root, "buffers": tables})
-    outside = [i for i, chunk in enumerate(buffers) if isinstance(chunk, Constant) and sizes[i]]
+    outside = [
+        i
+        for i, chunk in enumerate(buffers)
+        if isinstance(chunk, Constant) and sizes[i] > _LARGEST_INSIDE
+    ]
 
     def head(offset: int) -> list[Chunk]:
         for i in outside:
@@ -105,7 +127,9 @@ def _operator_code(schema: Schema, name: str, custom_code: str | None, version: 
     return table if custom_code is None else {**table, "custom_code": custom_code}
 
 
-class _Model:
+class _File:
+    """The tables that all subgraphs share."""
+
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.subgraphs: list[Table] = []
@@ -114,7 +138,8 @@ class _Model:
         self.state: list[state.StateRecord] = []
         self.codes: dict[tuple[str, str | None, int], int] = {}
         self.placeholder_sizes: Mapping[Dim, int] = {}
-        self._buffer_of: dict[Constant | bytes, int] = {}
+        self._pool = ConstantPool()
+        self._buffer_of: dict[Constant, int] = {}
 
     def add_buffer(self, chunk: Chunk) -> int:
         self.buffers.append(chunk)
@@ -125,9 +150,10 @@ class _Model:
         return name
 
     def buffer_of(self, const: Constant) -> int:
-        key = _stored(const)
-        if key not in self._buffer_of:
-            self._buffer_of[key] = self.add_buffer(key)
+        """The index of the one buffer that holds this data, for every tensor that has it."""
+        if (key := self._pool.data_key(const)) not in self._buffer_of:
+            chunk = _string_table(const.numpy()) if const.dtype == "string" else packed(const)
+            self._buffer_of[key] = self.add_buffer(chunk)
         return self._buffer_of[key]
 
     def add_signature(self, key: str, graph: Graph) -> Table:
@@ -165,17 +191,21 @@ class _Model:
     def _operator(self, node: Node, tensors: _Tensors) -> Table:
         name, attrs = node.op.name, node.attrs
         code = name, attrs.get("custom_code"), max(operator_version(node), attrs.get("version", 1))
-        variables = attrs.get("variable_inputs", ())
+        variables, sparse = attrs.get("variable_inputs", ()), sparse_operand(node)
+
+        def operand(position: int, value: Value | None) -> int:
+            if value is None:
+                return -1
+            if position in variables:
+                return tensors.add(value, is_variable=True)
+            if value is sparse and (form := sparse_form(value.const)):
+                buffer = self.buffer_of(form[1])
+                return tensors.add(value, node, buffer, sparsity=form[0].tflite_table)
+            return tensors.index(value, node)
+
         table: dict[str, Any] = {
             "opcode_index": self.codes.setdefault(code, len(self.codes)),
-            "inputs": [
-                -1
-                if v is None
-                else tensors.variable(v)
-                if i in variables
-                else tensors.index(v, node)
-                for i, v in enumerate(node.inputs)
-            ],
+            "inputs": [operand(*each) for each in enumerate(node.inputs)],
             "outputs": [tensors.index(v, node) for v in node.outputs],
         }
         if types := attrs.get("intermediates"):
@@ -209,32 +239,51 @@ def _tensor_maps(keys: Iterable[str], indexes: list[int]) -> list[Table]:
 class _Tensors:
     """One subgraph's tensors, numbered in order of first use."""
 
-    def __init__(self, model: _Model, names: Mapping[Value, str]) -> None:
+    def __init__(self, file: _File, names: Mapping[Value, str]) -> None:
         self.tables: list[Table] = []
-        self._model, self._names = model, names
+        self._file, self._names = file, names
         self._indexes: dict[object, int] = {}
-        self._taken = set(names.values())
+        self._taken, self._is_circle = set(names.values()), file.schema.name == "circle"
 
     def index(self, value: Value, user: Node | None = None) -> int:
-        if user and (sparse := sparse_operand(user)) and sparse is value.const:
-            table = self._table(
-                value, self._model.buffer_of(sparse.values), self._name(value, user)
-            )
-            self.tables.append({**table, "sparsity": sparse.sparsity})
-            return len(self.tables) - 1
+        """The value's tensor, which is added if it is new. Equal constants have the same one."""
         if value not in self._indexes:
-            buffer = self._model.buffer_of(value.const) if value.const else 0
-            key = (buffer, value.type) if buffer else value
-            if key not in self._indexes:
-                self._indexes[key] = len(self.tables)
-                self.tables.append(self._table(value, buffer, self._name(value, user)))
+            const, quantization = value.const, value.type.quantization
+            fields: dict[str, Any] = {}
+            if self._is_circle and const and quantization and _is_ggml_q4_0(const, quantization):
+                const = to_ggml_q4_0(const, quantization.scales)
+                fields = {"type": "ggml_q4_0", "quantization": {}}
+            buffer = self._file.buffer_of(const) if const else 0
+            if (key := (buffer, value.type) if buffer else value) not in self._indexes:
+                self._indexes[key] = self.add(value, user, buffer, **fields)
             self._indexes[value] = self._indexes[key]
         return self._indexes[value]
 
-    def variable(self, value: Value) -> int:
-        """A fused recurrent operator's state, which the runtime keeps between calls."""
-        self.tables.append({**self._table(value, 0, self._name(value, None)), "is_variable": True})
+    def add(self, value: Value, user: Node | None = None, buffer: int = 0, **fields: Any) -> int:
+        """Adds a tensor that no other operand shares, with these fields on top of the usual."""
+        if (quantization := value.type.quantization) and "quantization" not in fields:
+            fields["quantization"] = self._quantization(quantization, value.name)
+        self.tables.append({**self._table(value, buffer, self._name(value, user)), **fields})
         return len(self.tables) - 1
+
+    def _quantization(self, quantization: Quantization, name: str) -> Table:
+        scales, zero_points, axis = quantization.scales, quantization.zero_points, quantization.axis
+        if not (size := quantization.block_size):
+            lists = {"scale": scales.tolist(), "zero_point": zero_points.tolist()}
+            return {**lists, "quantized_dimension": axis or 0}
+
+        def tensor(numbers: Array, dtype: str, role: str) -> int:
+            return self.index(Value.constant(narrowed(numbers, dtype), f"{name}_{role}"))
+
+        # The parameters of blocks are tensors of their own.
+        details: dict[str, Any] = {
+            "scales": tensor(scales, "float16", "scales"),
+            "block_size": size,
+        }
+        details["zero_points"] = tensor(zero_points, "int32", "zeros") if zero_points.any() else -1
+        if axis != scales.ndim - 1:
+            details["block_shape"] = [size if i == axis else 1 for i in range(scales.ndim)]
+        return {"details_type": "BlockwiseQuantization", "details": details}
 
     def _name(self, value: Value, user: Node | None) -> str:
         if value in self._names:
@@ -247,7 +296,7 @@ class _Tensors:
 
     def _table(self, value: Value, buffer: int, name: str) -> Table:
         type_ = value.type
-        if type_.dtype not in self._model.schema.enums["TensorType"]:
+        if type_.dtype not in self._file.schema.enums["TensorType"]:
             raise Unsupported(
                 f"The tensor {name!r} is {type_}, and the file has no such dtype. "
                 "Give its type with hints=, or cut the graph with inputs= and outputs=."
@@ -255,7 +304,7 @@ class _Tensors:
         shape = sizes = type_.shape or ()
         table: dict[str, Any] = {"type": type_.dtype, "name": name, "buffer": buffer}
         if not is_static(shape):
-            chosen = self._model.placeholder_sizes
+            chosen = self._file.placeholder_sizes
             if type_.quantization and (axis := type_.quantization.axis) is not None:
                 chosen = {**chosen, shape[axis]: len(type_.quantization.scales)}
             sizes = tuple([d if isinstance(d, int) else chosen.get(d, 1) for d in shape])
@@ -263,31 +312,18 @@ class _Tensors:
         if sizes and max(sizes) > _LARGEST_SIZE:  # type: ignore[type-var,operator]
             raise Unsupported(f"The tensor {name!r} is {type_}, but a size must fit in 31 bits.")
         table["shape"], table["has_rank"] = sizes, type_.shape is not None
-        if quantization := type_.quantization:
-            table["quantization"] = {
-                "scale": quantization.scales.tolist(),
-                "zero_point": quantization.zero_points.tolist(),
-                "quantized_dimension": quantization.axis or 0,
-            }
         return table
 
 
-def _stored(const: Constant) -> Constant | bytes:
-    """A constant in the form that the file holds it in."""
-    if const.dtype == "string":
-        return _string_table(const.numpy())
-    if const.dtype in ("int4", "uint4"):
-        return Constant("uint8", ((const.size + 1) // 2,), lambda: _nibbles(const.numpy()))
-    return const.numpy().tobytes() if const.size <= _SMALL else const
+def _is_ggml_q4_0(const: Constant, quantization: Quantization) -> bool:
+    """Whether Circle's block type, the only one that onert reads, holds a constant exactly."""
+    layout = const.dtype, quantization.block_size, quantization.axis
+    if layout != ("int4", GGML_BLOCK, len(const.shape) - 1) or const.shape[-1] % GGML_BLOCK:
+        return False
+    return is_symmetric_float16(quantization)
 
 
 def _string_table(strings: Array) -> bytes:
     items = [s.encode() if isinstance(s, str) else s for s in strings.ravel().tolist()]
     offsets = accumulate(map(len, items), initial=4 * (len(items) + 2))
     return np.array([len(items), *offsets], "<i4").tobytes() + b"".join(items)
-
-
-def _nibbles(array: Array) -> Array:
-    low_bits = np.pad(array.ravel().astype(np.int8).view(np.uint8) & 15, (0, array.size % 2))
-    packed: Array = low_bits[::2] | low_bits[1::2] << 4
-    return packed

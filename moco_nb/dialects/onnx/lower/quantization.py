@@ -1,40 +1,53 @@
-"""QDQ, the QLinear ops as float ops between the two, and exact integer products."""
+"""QuantizeLinear and DequantizeLinear, the QLinear ops in QDQ form, and exact integer products."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.quantization import SUB_BYTE_RANGES, integer_range
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import conv
 from moco_nb.dialects.onnx.lower.elementwise import converted
 from moco_nb.dialects.onnx.lower.linear import scaled
 from moco_nb.dialects.onnx.lower.operands import dtype_of, unless_empty
-from moco_nb.errors import Unsupported
+from moco_nb.errors import InvalidModel, Unsupported
+from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Quantization, Value, dims
-from moco_nb.ir.dtypes import FLOATS
+from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, value_range
+from moco_nb.ir.lowering import forwards
 
-_STORAGE = ("int8", "uint8", "int16", "uint16", "int32")
+_STORAGE = SUB_BYTE | {"int8", "uint8", "int16", "uint16", "int32"}
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def _parameters(x: Value, scale: Value, zero: Value | None, axis: int) -> Quantization | None:
-    """None unless they are constant, and for the whole tensor or one axis."""
-    if not scale.const or scale.rank > 1 or (zero and not zero.const):
+def _quantization(
+    x: Value, scale: Value, zero: Value | None, axis: int, block_size: int
+) -> Quantization | None:
+    """The parameters as a Quantization, if they are constants that one can hold."""
+    if not scale.const or (zero and not zero.const):
         return None
-    scales = scale.array.astype(np.float32).ravel()
-    if not (np.isfinite(scales) & (scales > 0)).all():
+    scales = scale.array.astype(np.float32, copy=False)
+    zeros = zero.array.astype(np.float32 if zero.dtype in FLOATS else int) if zero else np.array(0)
+    require(zeros.size in (1, scales.size), "it needs one zero point for each scale")
+    zeros = zeros.reshape(scales.shape if zeros.size > 1 else ())
+    if not np.isfinite(scales).all():
         return None
-    zeros = np.broadcast_to(zero.ints if zero else 0, scales.shape)
+    if block_size and scales.size > 1:
+        require(block_size > 0, f"its block_size is {block_size}")
+        require(scale.rank == x.rank, "its scales differ from its input in rank")
+        axis = normal_axis(axis, x.rank)
+        return Quantization(scales, zeros, axis, block_size) if x.const else None
+    # Unlike those for blocks, kernels for whole tensors and channels need positive scales.
+    if (scale.rank > 1 and scales.size > 1) or (scales <= 0).any() or (zeros % 1).any():
+        return None
     if scales.size == 1:
-        return Quantization(scales.item(), zeros.item())
+        return Quantization(scales.item(), zeros)
     axis = normal_axis(axis, x.rank)
     dims.unify(x.shape[axis], scales.size)
     return Quantization(scales, zeros, axis)
@@ -66,9 +79,9 @@ def quantize(
     real = dtype_of(precision) if precision else scale.dtype
     real = real if real in FLOATS else "float32"
     x = b.cast(x, real)
-    is_plain = dtype in (*_STORAGE, *SUB_BYTE_RANGES) and real == "float32" and not block_size
-    if is_plain and (parameters := _parameters(x, scale, zero, axis)):
-        return b.quantize(x, dtype, parameters)
+    is_plain = dtype in _STORAGE and real == "float32"
+    if is_plain and (quantization := _quantization(x, scale, zero, axis, block_size)):
+        return b.quantize(x, dtype, quantization)
     steps = b.cast(x / _spread(b, b.cast(scale, real), x, axis, block_size), "float32")
     is_integer = "int" in dtype
     steps = b.round(steps) if is_integer else steps
@@ -76,7 +89,7 @@ def quantize(
         steps = steps + _spread(b, b.cast(zero, "float32"), x, axis, block_size)
     if not is_integer:
         return converted(b, steps, dtype, saturate)
-    return b.cast(b.clip(steps, *integer_range(dtype)), dtype)
+    return b.cast(b.clip(steps, *value_range(dtype)), dtype)
 
 
 @onnx.op("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -91,12 +104,11 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     dtype, zero = dtype_of(output_dtype) if output_dtype else scale.dtype, unless_empty(zero)
-    if x.dtype in SUB_BYTE_RANGES:
-        x, zero = b.cast(x, "int8"), zero and b.cast(zero, "int8")
-    is_plain = x.dtype in _STORAGE and not block_size
-    if is_plain and (parameters := _parameters(x, scale, zero, axis)):
-        return b.cast(b.dequantize(x, parameters), dtype)
-    real = b.cast(x, "float32")
+    if x.dtype in SUB_BYTE and not x.const:
+        x = b.cast(x, "int8")
+    if x.dtype in _STORAGE and (quantization := _quantization(x, scale, zero, axis, block_size)):
+        return b.cast(b.dequantize(x, quantization), dtype)
+    real = b.cast_weights(x, "float32")
     if zero:
         real = real - _spread(b, b.cast(zero, "float32"), x, axis, block_size)
     return b.cast(real * _spread(b, b.cast(scale, "float32"), x, axis, block_size), dtype)
@@ -110,25 +122,43 @@ def dynamic_quantize(b: Builder, x: Value) -> list[Value]:
     return [quantize(b, x, scale, zero), scale, zero]
 
 
+def real_input(b: Builder, inputs: Sequence[Value | None], first: int, **attrs: int) -> Value:
+    """Dequantises the input at this position, whose scale and zero point come next."""
+    x, scale, zero = [*inputs[first:], None, None, None][:3]
+    if not x or not scale:
+        raise InvalidModel(f"it lacks its input {first + bool(x)}")
+    return dequantize(b, x, scale, zero, **attrs)
+
+
+def quantized_output(
+    b: Builder, y: Value, inputs: Sequence[Any], first: int, **attrs: int
+) -> Value:
+    """Quantises with the scale and zero point at this position, by default to the input's dtype."""
+    scale, zero = [*inputs[first:], None, None][:2]
+    require(scale, f"it lacks its input {first}")
+    return quantize(b, y, scale, zero or b.const(0, inputs[0].dtype), **attrs)
+
+
 @onnx.op("QLinearConv")
+@forwards(conv)
 def qlinear_conv(b: Builder, *inputs: Value, **attrs: Any) -> Value:
-    x, weights = dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6], axis=0)
-    bias = None
-    if len(inputs) > 8:
-        bias = dequantize(b, inputs[8], inputs[1] * inputs[4], axis=0)
-    return quantize(b, conv(b, x, weights, bias, **attrs), *inputs[6:8])
+    x, weights = real_input(b, inputs, 0), real_input(b, inputs, 3, axis=0)
+    bias = dequantize(b, inputs[8], inputs[1] * inputs[4], axis=0) if len(inputs) > 8 else None
+    return quantized_output(b, conv(b, x, weights, bias, **attrs), inputs, 6)
 
 
 @onnx.op("QLinearMatMul")
 def qlinear_matmul(b: Builder, *inputs: Value) -> Value:
-    x = dequantize(b, *inputs[:3], axis=-2, output_dtype=1)
-    y = dequantize(b, *inputs[3:6], axis=-1, output_dtype=1)
-    return quantize(b, b.matmul(x, y), *inputs[6:8], axis=-2, precision=1)
+    float32 = DTYPE_CODES["float32"]
+    x = real_input(b, inputs, 0, axis=-2, output_dtype=float32)
+    y = real_input(b, inputs, 3, axis=-1, output_dtype=float32)
+    return quantized_output(b, b.matmul(x, y), inputs, 6, axis=-2, precision=float32)
 
 
 def _centred(b: Builder, x: Value, zero: Value | None, axis: int) -> Value:
+    """`x - zero` in float32. Constant weights are dequantised, so that they stay 8-bit."""
     require(x.dtype in ("int8", "uint8"), f"it takes 8-bit integers, not {x.dtype}")
-    if x.const and (zero is None or (zero.const and zero.rank < 2)):  # so that weights stay 8-bit
+    if x.const and (zero is None or (zero.const and zero.rank < 2)):
         return dequantize(b, x, b.fill_like(b.cast(zero or 0, "float32"), 1), zero, axis=axis)
     x = b.cast(x, "float32")
     return x - _spread(b, b.cast(zero, "float32"), x, axis) if zero else x
@@ -164,6 +194,7 @@ def matmul_integer(
 
 
 @onnx.op("ConvInteger")
+@forwards(conv)
 def conv_integer(
     b: Builder,
     x: Value,

@@ -7,26 +7,32 @@ from functools import wraps
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Quantization, TensorType, Value
-from moco_nb.ir.op import Lowering, Rule
+from moco_nb.ir.dtypes import SUB_BYTE
+from moco_nb.ir.lowering import Lowering, Rule, forwards
 
-NARROW = ("int8", "uint8", "int16", "uint16")
+NARROW = SUB_BYTE | {"int8", "uint8", "int16", "uint16"}
 """The kernels ignore a scale on any other type, except in a bias."""
 COMPLEX = ("complex64", "complex128")
 CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+KEEP_RANGE = {"CONCATENATION", "MAXIMUM", "MINIMUM"}
+"""The ops whose integers stay within their inputs' range. `selects` and `moves` add theirs."""
 
 
 def activate(b: Builder, x: Value, activation: str) -> Value:
+    """Applies an operator's fused activation function."""
     if activation in CLIPS:
         return b.clip(x, *CLIPS[activation])
-    if activation == "SIGN_BIT":
-        raise Unsupported("its fused activation is SIGN_BIT")
+    if activation not in ("NONE", "RELU", "TANH"):
+        raise Unsupported(f"its fused activation is {activation}")
     return x if activation == "NONE" else {"RELU": b.relu, "TANH": b.tanh}[activation](x)
 
 
 def is_quantized(type_: TensorType) -> bool:
+    """Whether the kernels read a tensor of this type as real numbers."""
     return type_.quantization is not None and type_.dtype in NARROW
 
 
@@ -38,21 +44,20 @@ def stored_as(b: Builder, x: Value, type_: TensorType) -> Value:
 
 
 def bias_quantization(x: Quantization, weights: Quantization) -> Quantization:
-    """That of the accumulator, which the kernels add a bias to whatever its own scale says."""
-    scales = weights.scales * x.scale
-    axis = None if weights.axis is None else 0
-    return Quantization(scales, 0, axis)
+    """The accumulator's quantisation, which the kernels give a bias whatever its own says."""
+    if weights.block_size:
+        raise Unsupported("it has blockwise weights and quantised data, which no kernel takes")
+    return Quantization(weights.scales * x.scale, 0, None if weights.axis is None else 0)
 
 
 def real_operands(b: Builder, *operands: Value | None) -> list[Any]:
     """The operands as real numbers. Those after the first may be its weights."""
     is_float = operands[0] and operands[0].type.dtype == "float32"
-
     scaled = {x.type.dtype for x in operands if x and is_quantized(x.type)}
 
     def real(x: Value) -> Value:
         if x.type.dtype in scaled and x.type.quantization is None:
-            return b.fill(b.shape(x), 0.0)  # a tensor of zeros is given a scale of zero
+            return b.fill(b.shape(x), 0.0)  # Converters give zeros a scale of zero.
         if is_float and x.type.dtype == "uint8" and (q := x.type.quantization) and x.const:
             # Early dynamic-range files hold signed weights under an unsigned type.
             return b.dequantize(b.bitcast(x, "int8"), q.replace(zero_points=0))
@@ -63,20 +68,27 @@ def real_operands(b: Builder, *operands: Value | None) -> list[Any]:
 
 
 def weighted_operands(b: Builder, x: Value, weights: Value, bias: Value | None) -> list[Any]:
+    """A layer's data, weights and bias as real numbers."""
     if bias and x.type.quantization and weights.type.quantization and bias.dtype != "float32":
         bias = b.dequantize(bias, bias_quantization(x.type.quantization, weights.type.quantization))
     return real_operands(b, x, weights, bias)
 
 
 def on_reals(function: Rule, operands: Rule = real_operands) -> Rule:
-    """From a lowering for floats, one for quantised operands and fused activations too."""
+    """Extends a lowering for floats to quantised operands and fused activations."""
     inner = Lowering(function)
 
+    @forwards(function)
     @wraps(function)
-    def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> Value:
-        y = function(b, *operands(b, *inputs), **inner.arguments(attrs))
-        y = activate(b, y, attrs.get("fused_activation_function", "NONE"))
-        return stored_as(b, y, attrs["output_types"][0])
+    def lower(
+        b: Builder,
+        *inputs: Value | None,
+        output_types: Types,
+        fused_activation_function: str = "NONE",
+        **attrs: Any,
+    ) -> Value:
+        y = function(b, *operands(b, *inputs), **inner.arguments(attrs, output_types=output_types))
+        return stored_as(b, activate(b, y, fused_activation_function), output_types[0])
 
     return lower
 
@@ -88,10 +100,12 @@ def computes(*names: str) -> Callable[[Rule], Rule]:
 
 def selects(*names: str) -> Callable[[Rule], Rule]:
     """Like `computes`, for kernels that work on the stored integers and never rescale them."""
+    KEEP_RANGE.update(names)
 
     def register(function: Rule) -> Rule:
         real = on_reals(function)
 
+        @forwards(real)
         @wraps(function)
         def lower(b: Builder, *inputs: Value, **attrs: Any) -> Any:
             type_ = attrs["output_types"][0]
@@ -104,21 +118,27 @@ def selects(*names: str) -> Callable[[Rule], Rule]:
 
 def moves(*names: str) -> Callable[[Rule], Rule]:
     """Registers a lowering that only moves elements, so quantised ones stay integers."""
+    KEEP_RANGE.update(names)
 
     def register(function: Rule) -> Rule:
         inner = Lowering(function)
 
+        @forwards(function)
         @wraps(function)
-        def lower(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
+        def lower(
+            b: Builder, *inputs: Value | None, output_types: Types, **attrs: Any
+        ) -> list[Value]:
+            # Circle's GATHER gives the reals of a blockwise table, as blocks cannot be moved.
+            inputs = tuple([b.dequantize(x) if x and x.type.is_blockwise else x for x in inputs])
+            arguments = inner.arguments(attrs, output_types=output_types)
+
             def moved(*operands: Value | None) -> Sequence[Value]:
-                results = function(b, *operands, **inner.arguments(attrs))
+                results = function(b, *operands, **arguments)
                 return [results] if isinstance(results, Value) else results
 
-            is_complex = _is_complex(attrs["output_types"][0]) and any(
-                x and _is_complex(x.type) for x in inputs
-            )
+            is_complex = output_types[0].dtype in COMPLEX and any(map(_is_complex, inputs))
             results = _by_parts(b, moved, inputs) if is_complex else moved(*inputs)
-            return [relabelled(b, y, type_) for y, type_ in zip(results, attrs["output_types"])]
+            return [relabelled(b, y, type_) for y, type_ in zip(results, output_types)]
 
         tfl.op(*names)(lower)
         return function
@@ -126,23 +146,22 @@ def moves(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _is_complex(type_: TensorType) -> bool:
-    return type_.dtype in COMPLEX
+def _is_complex(x: Value | None) -> bool:
+    return x is not None and x.type.dtype in COMPLEX
 
 
 def _by_parts(b: Builder, move: Rule, inputs: Sequence[Value | None]) -> list[Value]:
     """No target moves complex numbers, so their real and imaginary parts go separately."""
     from moco_nb.dialects.tf.lower.complex import joined, parts
 
-    pairs = [parts(b, x) if x and _is_complex(x.type) else (x, x) for x in inputs]
+    pairs = [parts(b, x) if x and _is_complex(x) else (x, x) for x in inputs]
     return [joined(b, *pair) for pair in zip(*(move(*operands) for operands in zip(*pairs)))]
 
 
 def relabelled(b: Builder, x: Value, type_: TensorType) -> Value:
     """The same integers, with the scale that `type_` gives them."""
-    if x.type.dtype != type_.dtype or type_.quantization in (None, x.type.quantization):
-        return x
-    if x.type.quantization is None:
+    own = x.type.quantization
+    if x.type.dtype != type_.dtype or not own or type_.quantization in (None, own):
         return x
     x = b.identity(x)
     x.type = TensorType.of(x.dtype, x.type.shape, type_.quantization)

@@ -1,0 +1,157 @@
+"""Dense layers and embedding lookups on low-bit weights, before the other ops are legalized.
+
+What is left of a blockwise weight afterwards is decomposed: it stays packed in the file, and a few
+operators dequantise it.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from moco_nb.canonical import ops
+from moco_nb.canonical.quantization import UNIT, scale_blocks
+from moco_nb.ir import Array, Constant, Graph, Value
+from moco_nb.ir.dtypes import bit_width, numpy_dtype
+from moco_nb.options import Options
+from moco_nb.rewrite import GraphPass, Log, Match, Pass, Replacement
+from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
+from moco_nb.targets.low_bit import (
+    is_low_bit,
+    is_symmetric_float16,
+    labelled,
+    low_bit_matrix,
+    quantization_of,
+    row_blocks,
+    with_sign,
+)
+from moco_nb.targets.profile import Profile
+
+_MAX_RANK = 5
+_LARGEST_SCALE = 2**12
+"""Up to it, a scale and the offset that it makes with a zero point both fit in float16."""
+
+
+def low_bit_weights(profile: Profile, options: Options) -> Pass:
+    """The pass that writes the profile's low-bit kernels. Other ops stay Canonical."""
+    name, description = "low_bit_weights", "Chooses kernels for sub-byte and blockwise weights."
+
+    def run(graph: Graph, log: Log) -> Graph:
+        if ops.Dequantize not in graph.ops:
+            return graph
+        rules, layers = Rules(), _DenseLayers(options.scheme.is_hybrid, graph.provenance.is_hybrid)
+        rules.rule(ops.Dequantize)(signed_weights)
+        rules.rule(ops.Dense)(layers.blockwise_dense)
+        rules.rule(ops.Dense)(layers.exact_dense)
+        rules.rule(ops.Gather)(lookup)
+        return TargetPass(name, description, [rules], profile, options).run(graph, log)
+
+    return GraphPass(name, description, run)
+
+
+def signed_weights(m: Match) -> Replacement:
+    """Only signed low-bit weights have kernels other than DEQUANTIZE."""
+    (x,), quantization = m.inputs, m.attrs["quantization"]
+    if not is_low_bit(x, quantization):
+        return None
+    signed = with_sign(labelled(x, quantization), True)
+    return None if signed.dtype == x.dtype else m.b.dequantize(signed)
+
+
+class _DenseLayers(NamedTuple):
+    is_dynamic: bool
+    """Whether the user asked for hybrid kernels, which quantise their data as it comes."""
+    was_hybrid: bool
+    """Whether the source's own kernels are hybrid."""
+
+    def blockwise_dense(self, m: TargetMatch) -> Replacement:
+        """The kernel rounds its data to 8 bits, and has float16 scales and no zero points."""
+        b, (x, given, bias), kernel = m.b, m.inputs, m.profile.low_bit.dense
+        weights = low_bit_matrix(m, given)
+        if not kernel or not weights or not weights.type.is_blockwise:
+            return None
+        if not (blocks := kernel.fitted(weights)) or not 0 < len(x.type.shape or ()) <= _MAX_RANK:
+            return m.fail("the blockwise kernel does not take this dtype, block size or shape")
+        limited = blocks.scales.clip(-_LARGEST_SCALE, _LARGEST_SCALE)
+        scales = limited.astype(np.float16).astype(np.float32)
+        signs = np.sign(scales) if kernel.needs_positive_scales else np.ones_like(scales)
+        offsets = scales * ((signs < 0) + blocks.zero_points)
+        is_native = is_symmetric_float16(blocks) and (signs == 1).all()
+        if not (self.is_dynamic or (self.was_hybrid and is_native)):
+            m.note(
+                "Blockwise weights are dequantised on every call, which is exact. With "
+                'quantize="dynamic", a faster kernel rounds its data to 8 bits.'
+            )
+            return m.fail("the blockwise kernel would round more than the source does")
+        if np.abs(scales - blocks.scales).max() > 2**-10 * np.abs(blocks.scales).max():
+            return m.fail("its scales are outside float16's range")
+        if (signs != 1).any():
+            shape, arguments = weights.static_shape, (weights.const, signs.astype(np.int8))
+            flipped = Constant.lazy(weights.dtype, shape, _times_signs, *arguments, weights.dtype)
+            weights = labelled(Value.constant(flipped), None, weights)
+        positive = blocks.replace(scales=np.where(signs, scales * signs, 1), zero_points=0)
+        weights = labelled(weights, positive)
+        (y,) = m.write(kernel.operator, x, weights, bias, keep_num_dims=x.rank != 2)
+        if not offsets.any():
+            return y
+        # An offset that a whole block shares needs only the sum of the data in that block.
+        sizes = [*b.dims(x)[:-1], scales.shape[1], weights.static_dim(1) // scales.shape[1]]
+        sums = b.reduce_sum(b.reshape(x, sizes), [-1])
+        return y - b.dense(sums, b.dequantize(b.const(offsets.astype(np.float16))))
+
+    def exact_dense(self, m: TargetMatch) -> Replacement:
+        """Where no integer or hybrid kernel will take the weights, they have to be computed."""
+        b, (x, given, bias), kernels = m.b, m.inputs, m.profile.low_bit
+        if x.type.shape is None or not (weights := low_bit_matrix(m, given)):
+            return None
+        has_kernel = self.is_dynamic or self.was_hybrid or m.producer(x, ops.Dequantize)
+        if has_kernel and not weights.type.is_blockwise:
+            return None
+        if not kernels.delegates_computed_weights:
+            y = b.matmul(x, given, transpose_y=True)
+            return y + bias if bias else y
+        # Without a DEQUANTIZE for packed weights, looking up every row does the same.
+        if not kernels.sub_byte and kernels.lookup and kernels.lookup.fitted(weights):
+            return m.redo(x, b.gather(given, b.range(0, weights.static_dim(0))))
+        return None
+
+
+def lookup(m: TargetMatch) -> Replacement:
+    """Dequantises only the rows that are asked for, exactly."""
+    b, (given, indices), kernel = m.b, m.inputs, m.profile.low_bit.lookup
+    table = low_bit_matrix(m, given)
+    if not kernel or not table or m.attrs["axis"] or indices.type.shape is None:
+        return None
+    own, length = quantization_of(table), table.static_dim(1)
+    if length * bit_width(table.dtype) % 8:
+        return m.fail("the kernel needs each row to start at a whole byte")
+    flat = b.reshape(b.cast(indices, "int32"), [b.product(b.dims(indices))])
+    blocks, operator = kernel.fitted(table), kernel.operator
+    takes_scale = (operator, "float32") in m.profile.low_bit.sub_byte
+    if takes_scale and not (own.block_size or own.axis or own.zero_points.any()):
+        rows = _look_up(m, operator, table, flat)
+    elif blocks and is_symmetric_float16(blocks):
+        rows = _look_up(m, operator, labelled(table, blocks), flat)
+    else:
+        unit = UNIT if takes_scale else kernel.fitted(labelled(table, UNIT))
+        if not unit or bit_width(table.dtype) > 8 or not (blocks := row_blocks(table)):
+            return m.fail("the kernel does not take this table, or its scales are by column")
+        steps = _look_up(m, operator, labelled(table, unit), flat)
+        is_all = flat.const and np.array_equal(flat.array, np.arange(table.static_dim(0)))
+        select = b.identity if is_all else partial(b.gather, indices=flat)
+        rows = scale_blocks(b, steps, blocks, table.dtype, select)
+    return b.reshape(rows, [*b.dims(indices), length])
+
+
+def _look_up(m: TargetMatch, operator: str, table: Value, indices: Value) -> Value:
+    operands = (table, indices) if operator == "GATHER" else (indices, table)
+    return m.emit(operator, "float32", (indices.shape[0], table.shape[1]), *operands)
+
+
+def _times_signs(integers: Array, signs: Array, dtype: str) -> Array:
+    """Each block times its sign, less 1 if that is negative, so that -8 becomes 7."""
+    blocks, signs = integers.astype(np.int8).reshape(*signs.shape, -1), signs[..., None]
+    flipped: Array = (blocks * signs - (signs < 0)).astype(numpy_dtype(dtype))
+    return flipped.reshape(integers.shape)
