@@ -13,7 +13,7 @@ from moco_nb.errors import LimitExceeded, Unsupported
 from moco_nb.formats.flatbuffer_reader import damaged
 from moco_nb.importers.tflite.model_file import ModelFile, Operator
 from moco_nb.importers.tflite.sub_byte import saturating
-from moco_nb.importers.tflite.tensors import constant, entry, initial_state, tensor_type
+from moco_nb.importers.tflite.tensors import constant_value, entry, initial_state, tensor_type
 from moco_nb.importers.tflite.variables import Call, Variables
 from moco_nb.ir import Array, Graph, Node, TensorType, Value
 from moco_nb.ir.names import UniqueNames, bare
@@ -168,11 +168,11 @@ class SubgraphReader:
         if index in self._values:
             return self._values[index]
         tensor = entry(self._tensors, index, "tensor")
-        name, type_ = self._name(index), tensor_type(tensor)
+        name = self._name(index)
         if tensor["is_variable"]:
-            value = self._variable_tensor(index, Value(type_, name))
-        elif data := constant(tensor, self._model.buffer(tensor["buffer"])):
-            value = Value.constant(data, name, type_.quantization)
+            value = self._variable_tensor(index, Value(tensor_type(tensor), name))
+        elif stored := constant_value(self._tensors, index, self._model.buffer, name):
+            value = stored
         else:
             raise damaged(f"tensor {name!r} has no data, and is used before any node makes it")
         self._values[index] = value
