@@ -11,7 +11,7 @@ from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.empty import EMPTY
 from moco_nb.measures import Channel
-from moco_nb.verify.criteria import Criterion
+from moco_nb.verify.judging.criteria import Criterion
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,6 +51,7 @@ class Estimate(NamedTuple):
     high: float
 
     def text(self, style: str) -> str:
+        """The figure and its interval in this format."""
         interval = f" ({self.low:{style}} to {self.high:{style}})"
         return f"{self.value:{style}}" + interval * (not math.isnan(self.low))
 
@@ -75,11 +76,12 @@ class Quality(NamedTuple):
         return ".1%" if self.metric in ("accuracy", "top5") else ".4g"
 
     def lines(self, is_exact: bool) -> list[tuple[str, str]]:
+        """Its part of `Report.lines`."""
         is_rounding = not is_exact and abs(self.change.value) < ROUNDING * abs(self.before.value)
         change = self.change.text("+" + self.style.replace("4", "2"))
         if is_rounding and "%" not in self.style:
             change = "< 1e-5 of the figure"
-        samples = f"{self.samples:,} sample{'s' * (self.samples != 1)}"
+        samples = counted(self.samples, "sample")
         return [
             ("quality", f"{self.metric} of {quoted(self.output)} on {samples}, with 95% intervals"),
             ("  before", self.before.text(self.style)),
@@ -121,11 +123,9 @@ class Fault(NamedTuple):
     explanation: str = ""
     signature: str = ""
 
-    def at(self, place: Fault) -> Fault:
-        return self._replace(node=place.node, op=place.op, covers=place.covers)
-
 
 def error_text(error: float, is_exact: bool = False) -> str:
+    """An error in two digits. Unless `is_exact`, one that is only rounding has none."""
     if math.isnan(error):
         return "unknown"
     if error < ROUNDING and not is_exact:
@@ -134,17 +134,24 @@ def error_text(error: float, is_exact: bool = False) -> str:
 
 
 def channels_text(channels: Sequence[Channel]) -> str:
+    """Names those of the channels that lie on the first one's axis."""
     positions = [channel.position for channel in channels if channel.axis == channels[0].axis]
     noun = "channels" if len(positions) > 1 else "channel"
     return f"{noun} {listed(map(str, positions))} on axis {channels[0].axis}"
 
 
 def quoted(name: str) -> str:
-    """Converters join the names of fused nodes into very long ones."""
+    """The name in quotes, cut short, as converters join those of fused nodes into long ones."""
     return repr(name if len(name) <= 80 else f"{name[:79]}…")
 
 
+def counted(number: int, noun: str) -> str:
+    """The number with its noun, in the plural unless it is one."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:
+    """The first few texts, and how many more there are."""
     texts = list(texts)
     return ", ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
 
@@ -160,12 +167,12 @@ class Report:
         self,
         signature: str,
         graph: Graph,
-        *,
-        reference: str,
-        runtime: str,
-        criterion: Criterion,
-        runs: str,
         outputs: Sequence[OutputRow],
+        *,
+        reference: str = "",
+        runtime: str = "",
+        criterion: Criterion = Criterion(),
+        runs: str = "",
         nodes: Mapping[Node, NodeRow] = EMPTY,
         fault: Fault | None = None,
         notes: Sequence[str] = (),
@@ -181,7 +188,7 @@ class Report:
         self.quality = [row._replace(signature=signature) for row in quality]
         self.nodes = {node: row._replace(signature=signature) for node, row in nodes.items()}
         self.fault = fault and fault._replace(signature=signature)
-        self.notes = list(notes)
+        self.notes = list(dict.fromkeys(notes))
 
     @property
     def signatures(self) -> dict[str, Report]:
@@ -235,7 +242,7 @@ class Report:
         if self.nodes:
             differing = sum(row.verdict != "match" for row in self.nodes.values())
             lines.append(("nodes", f"{len(self.nodes):,} compared, {differing:,} differ"))
-        if self.nodes and self.criterion.min_snr is not None:
+        if self.nodes and self.criterion.is_noisy:
             noisy = sorted(
                 (r for r in self.nodes.values() if r.own_error >= ROUNDING), key=lambda r: r.own_snr
             )

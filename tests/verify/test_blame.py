@@ -10,8 +10,8 @@ import pytest
 import moco_nb as mn
 from moco_nb import examples
 from moco_nb.measures import Noise
-from moco_nb.verify import windows
-from moco_nb.verify.loaded import Loaded
+from moco_nb.verify.locating import tensors
+from moco_nb.verify.running.source import SourceRunner
 from tests.support import run_onnx, run_tflite
 from tests.verify import models
 from tests.verify.models import as_file
@@ -87,9 +87,11 @@ def test_a_rule_that_only_rounds_is_not_blamed():
 def test_a_large_model_is_compared_in_windows(seed, is_foreign, monkeypatch):
     graph = models.attention()
     broken, name, _ = models.with_wrong_axis(graph, random.Random(seed))
-    source, asked, inner = as_file(graph), [], Loaded.inner
-    monkeypatch.setattr(windows, "WINDOW_ELEMENTS", 300)
-    monkeypatch.setattr(Loaded, "inner", lambda *given: asked.append(given[2]) or inner(*given))
+    source, asked, inner = as_file(graph), [], SourceRunner.inner
+    monkeypatch.setattr(tensors, "WINDOW_ELEMENTS", 300)
+    monkeypatch.setattr(
+        SourceRunner, "inner", lambda *given: asked.append(given[2]) or inner(*given)
+    )
     if is_foreign:
         report = mn.compare(source, as_file(broken), per_node=True)
     else:

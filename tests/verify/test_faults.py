@@ -105,9 +105,7 @@ def test_a_bad_target_rule_is_named(monkeypatch):
 
 
 def test_a_fault_in_the_file_alone_is_not_put_on_a_pass(monkeypatch):
-    monkeypatch.setattr(
-        "moco_nb.targets.onnx.writer._attribute", lambda _: {"type": "INT", "i": 0}
-    )
+    monkeypatch.setattr("moco_nb.targets.onnx.writer._attribute", lambda _: {"type": "INT", "i": 0})
     graph = models.one_op(lambda b, x: b.softmax(x), [4, 4])
     assert mn.convert(graph, to="onnx").verify().fault.pass_name == "export"
 

@@ -8,7 +8,7 @@ import pytest
 
 import moco_nb as mn
 from moco_nb import examples
-from moco_nb.verify.child import child_for
+from moco_nb.verify.running.process import process_for
 from tests.support import sample
 from tests.verify.models import as_file, attention, one_op
 
@@ -98,7 +98,7 @@ def _forever(b, x):
 def test_a_runtime_that_dies_is_reported_and_started_again():
     source = one_op(lambda b, x: b.neg(x), [])
     assert mn.compare(source, as_file(source)).ok
-    endless, process = as_file(one_op(_forever, [])), child_for("onnxruntime")._process
+    endless, process = as_file(one_op(_forever, [])), process_for("onnxruntime")._process
     threading.Timer(1, process.terminate).start()
     report = mn.compare(source, endless)
     assert report.verdict == "failed"

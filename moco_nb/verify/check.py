@@ -1,0 +1,264 @@
+"""Verifies one signature: chooses the criterion and the inputs, runs them, and makes the report."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moco_nb.errors import UsageError
+from moco_nb.ir import Node, Value
+from moco_nb.result import Result
+from moco_nb.verify.dataflow import inner_values
+from moco_nb.verify.inputs.given import given_feeds
+from moco_nb.verify.inputs.seeded import SeededInputs
+from moco_nb.verify.judging import quality
+from moco_nb.verify.judging.comparison import Comparison
+from moco_nb.verify.judging.criteria import TOLERANCE, Criterion, Precision, criterion_for
+from moco_nb.verify.locating.advice import keep_float_advice
+from moco_nb.verify.locating.bisection import Bisection
+from moco_nb.verify.locating.nodes import NodeComparison
+from moco_nb.verify.report import (
+    Fault,
+    NodeRow,
+    OutputRow,
+    Quality,
+    Report,
+    counted,
+    listed,
+    quoted,
+)
+from moco_nb.verify.running.jobs import RunFailed
+from moco_nb.verify.running.pair import ModelPair
+from moco_nb.verify.running.runner import INTERPRETER, Feed
+
+_MOST_NOISY_RUNS = 16
+_DRAWS, _CALLS_IN_A_ROW = 4, 8
+_NOISY_DRAWS = 24
+"""Noise is judged better on more inputs, which a small model runs quickly."""
+_SMALL_WEIGHTS, _SMALL_FEED = 2**24, 2**18
+_KEPT_WEIGHTS = (
+    "The quantised weights should be the same in both, so they were compared in {}, which does not "
+    "round activations as a runtime may."
+)
+
+
+class Settings(NamedTuple):
+    """The keywords of `verify`, which its docstring explains."""
+
+    per_node: bool = False
+    draws: int = 0
+    """Zero leaves the number to the model's size and precision."""
+    seed: int = 0
+    tolerance: float | None = None
+    min_snr: float | None = None
+    timeout: float = 600
+    labels: Any = None
+    metric: Any = None
+    max_drop: float = 0.01
+
+
+class Check:
+    """The verification of one signature. `result` is the conversion that made the candidate."""
+
+    def __init__(
+        self, key: str, pair: ModelPair, settings: Settings, result: Result | None
+    ) -> None:
+        self._key, self._pair, self._settings, self._result = key, pair, settings, result
+        self._graph, self._notes = pair.reference.graph, list[str]()
+        before, after = Precision(pair.reference), Precision(pair.candidate)
+        is_lossless = result is not None and "quantized" not in result.stages
+        self._exact = criterion_for(before, before, False)._replace(accuracy=after.accuracy)
+        """What every stage must meet, unless it quantises."""
+        lossy = criterion_for(before, after, is_quantized_anew=result is not None)
+        self._criterion = self._exact if is_lossless else lossy
+        if settings.tolerance is not None or settings.min_snr is not None:
+            tolerance = TOLERANCE if settings.tolerance is None else settings.tolerance
+            own = Criterion(tolerance, settings.min_snr, accuracy=after.accuracy)
+            self._exact = own if self._exact == self._criterion else self._exact
+            self._criterion = own
+        has_same_formats = before.low_bit_weights == after.low_bit_weights != {}
+        has_same_formats &= before.integer_sizes == after.integer_sizes
+        is_weight_only = before.is_weight_only and not after.rounds_activations
+        self._keeps_weights = is_weight_only and (is_lossless or (not result and has_same_formats))
+        self._comparison = Comparison(pair, self._criterion)
+        self._tasks = quality.tasks(settings.labels, settings.metric, self._graph)
+
+    def report(self, samples: Any) -> Report:
+        """Runs both models on the samples, or on inputs of its own if there are none."""
+        if self._tasks and samples is None:
+            raise UsageError("labels= needs the samples that they belong to (--samples).")
+        noun = self._run_own_inputs() if samples is None else self._run_given(samples)
+        report = self._findings(noun)
+        if samples is None and self._comparison.has_verdict("inconclusive"):
+            report.notes.append("Real samples may show more: pass them as inputs= (--samples).")
+        if self._keeps_weights and self._criterion.widths and report.verdict != "failed":
+            return self._with_exact_activations(noun, report)
+        return report
+
+    def _with_exact_activations(self, noun: str, report: Report) -> Report:
+        """The noise of hybrid kernels can hide a wrong weight, which the interpreter then shows."""
+        reference, candidate = self._pair.reference, self._pair.candidate
+        pair = ModelPair(reference.interpreted(), candidate.interpreted(), self._pair.is_foreign)
+        settings = self._settings._replace(tolerance=TOLERANCE, labels=None, metric=None)
+        check = Check(self._key, pair, settings, self._result)
+        check._comparison.run([t.feed for t in self._comparison.trials if not t.continues][:_DRAWS])
+        if not check._comparison.has_verdict("differs"):
+            return report
+        exact = check._findings(noun)
+        exact.quality, exact.is_import_checked = report.quality, report.is_import_checked
+        exact.notes.append(_KEPT_WEIGHTS.format(INTERPRETER))
+        return exact
+
+    def _run_given(self, samples: Any) -> str:
+        """Runs the user's samples, and says what they were."""
+        feeds, in_a_row = given_feeds(samples, self._pair)
+        self._comparison.run(feeds, in_a_row)
+        return "consecutive input" if in_a_row else "given input"
+
+    def _run_own_inputs(self) -> str:
+        """Runs calibration samples if there are any, else seeded inputs, and says which."""
+        comparison, settings, has_state = self._comparison, self._settings, bool(self._graph.state)
+        if self._result and (samples := self._result.graph.calibration.samples):
+            calibrated = self._pair.against(self._result.stages["laid out"])
+            feeds = list(map(calibrated.to_reference, samples))
+            comparison.run(feeds, in_a_row=has_state)
+            comparison.run([] if has_state else self._as_one_batch(feeds[:_DRAWS]))
+            with suppress(UsageError):  # Only edge cases are lost if no sizes can be found.
+                self._run_edge_cases(SeededInputs(self._pair, settings.seed))
+            return "calibration sample"
+        comparison.is_random, seeded = True, SeededInputs(self._pair, settings.seed)
+        comparison.run(feeds := seeded.ordinary(settings.draws or _DRAWS))
+        if self._criterion.widths and not settings.draws and self._is_small(feeds[0]):
+            comparison.run(seeded.ordinary(_NOISY_DRAWS - _DRAWS))
+        if has_state:
+            comparison.run(seeded.stream(max(settings.draws, _CALLS_IN_A_ROW)), in_a_row=True)
+        if comparison.has_verdict("inconclusive"):
+            comparison.run(seeded.spare())
+        self._run_edge_cases(seeded)
+        return "seeded input"
+
+    def _as_one_batch(self, feeds: list[Feed]) -> list[Feed]:
+        """Single samples joined in one feed, as a wrong axis may not show in a batch of one."""
+        is_dynamic = all(
+            t.shape and not isinstance(t.shape[0], int) for t in self._pair.input_types()
+        )
+        shapes = {tuple(array.shape for array in feed) for feed in feeds}
+        if (
+            is_dynamic
+            and len(feeds) > 1
+            and len(shapes) == 1
+            and all(len(x) == 1 for x in feeds[0])
+        ):
+            with suppress(RunFailed):
+                self._pair.reference.outputs(batch := list(map(np.concatenate, zip(*feeds))))
+                return [batch]
+        return []
+
+    def _is_small(self, feed: Feed) -> bool:
+        weights = sum(value.type.nbytes or 0 for value in self._graph.constants)
+        return weights <= _SMALL_WEIGHTS and sum(array.nbytes for array in feed) <= _SMALL_FEED
+
+    def _run_edge_cases(self, seeded: SeededInputs) -> None:
+        """A fault is hard to trace on an edge case, so these run only while none is known."""
+        if not self._comparison.has_verdict("differs", "failed"):
+            self._comparison.run(seeded.edge_cases(), are_edge_cases=True)
+
+    def _findings(self, noun: str) -> Report:
+        """Judges the trials that have run, each of which was a `noun`, and locates any fault."""
+        comparison, reference, candidate = (
+            self._comparison,
+            self._pair.reference,
+            self._pair.candidate,
+        )
+        qualities, notes = self._qualities(), self._notes
+        rows = [_with_quality(row, qualities) for row in comparison.rows()]
+        values = dict(zip(self._graph.output_names, self._graph.outputs))
+        failing = [values[row.output] for row in rows if row.verdict == "differs"]
+        nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
+        if cause := self._cause(rows):
+            if not fault or cause.node:
+                fault = cause
+            elif fault.node:
+                fault = cause._replace(node=fault.node, op=fault.op, covers=fault.covers)
+            if not failing:
+                rows = [r._replace(verdict="differs", detail="before quantisation") for r in rows]
+        if failing and not self._settings.per_node and not (fault and fault.node):
+            notes.append("per_node=True (--per-node) finds the first node at fault.")
+        if unstable := len(comparison.unstable):
+            notes.append(
+                f"Differences on {unstable} of the inputs are left out: rounding alone moves the "
+                "source's own outputs as far."
+            )
+        if refusals := comparison.refusals:
+            notes.append(f"The source did not take {len(refusals)} of the inputs: {refusals[-1]}.")
+        runs = counted(len(comparison.trials) - comparison.edge_cases, noun)
+        if comparison.edge_cases:
+            runs += f" and {counted(comparison.edge_cases, 'edge case')}"
+        is_native = reference.runtime != INTERPRETER and not reference.has_stand_in
+        return Report(
+            self._key,
+            self._graph,
+            rows,
+            reference=reference.runtime,
+            runtime=candidate.runtime,
+            criterion=self._criterion,
+            runs=runs,
+            nodes=nodes,
+            fault=fault,
+            notes=[*reference.notes, *candidate.notes, *self._pair.notes, *notes],
+            quality=qualities,
+            is_import_checked=is_native or not self._graph.provenance.source,
+        )
+
+    def _qualities(self) -> list[Quality]:
+        """The quality of each labelled output that both models gave for every sample."""
+        comparison, trials = self._comparison, self._comparison.trials
+        if self._tasks and (refusals := comparison.refusals):
+            raise UsageError(f"The source does not take every labelled sample: {refusals[-1]}.")
+        return [
+            quality.measure(task, trials, pairs, self._graph, self._settings.max_drop)
+            for task in ([] if comparison.failure else self._tasks)
+            if len(pairs := comparison.records[task.position].pairs) == len(trials)
+        ]
+
+    def _cause(self, rows: list[OutputRow]) -> Fault | None:
+        """The pass at fault, if the candidate is our own conversion."""
+        comparison = self._comparison
+        if self._result is None or comparison.worst is None or comparison.failure:
+            return None
+        bisection = Bisection(self._result.history, self._pair, comparison.worst, self._exact)
+        if not (errors := [row.error for row in rows if row.verdict == "differs"]):
+            return bisection.hidden_fault()
+        is_slight = all(error <= self._exact.tolerance for error in errors)
+        return bisection.cause(comparison.fails_at if is_slight else None)
+
+    def _per_node(self, failing: list[Value]) -> tuple[dict[Node, NodeRow], Fault | None]:
+        worst, is_noisy = self._comparison.worst, self._criterion.is_noisy
+        if not (worst and inner_values(self._graph)):
+            return {}, None
+        nodes = NodeComparison(self._pair, self._criterion)
+        others = [trial for trial in self._comparison.trials if trial is not worst]
+        try:
+            nodes.compare([worst, *others][: _MOST_NOISY_RUNS if is_noisy else 1], failing)
+        except RunFailed as error:
+            self._notes.append(f"Inner tensors could not be compared: {error}.")
+        rows = nodes.rows()
+        self._notes += nodes.notes
+        self._notes += keep_float_advice(self._result, rows.values()) if self._result else []
+        ruined = [quoted(row.node) for row in rows.values() if row.ruined_channels]
+        if ruined and is_noisy:
+            self._notes.append(f"Some channels are ruined at {listed(ruined)}.")
+        hidden = next((row.node for row in rows.values() if row.verdict == "differs"), None)
+        if hidden and not failing and not is_noisy:
+            self._notes.append(f"{hidden!r} differs, though no output shows it on these inputs.")
+        return rows, nodes.first_fault(failing)
+
+
+def _with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
+    """A significant loss of quality fails an output. Good quality excuses no other fault."""
+    worse = [q.metric for q in qualities if q.is_worse and q.output == row.output]
+    if worse and row.verdict != "differs":
+        return row._replace(verdict="differs", detail=f"its {worse[0]} is significantly worse")
+    return row

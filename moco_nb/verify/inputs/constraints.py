@@ -1,0 +1,204 @@
+"""Finds the constraints among the dynamic sizes of a graph's inputs, such as equal batches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.errors import MocoError, UnknownType
+from moco_nb.ir import Dim, Graph, Node, Value, dims
+from moco_nb.ir.dims import Shape, Sym
+from moco_nb.ir.emitter import flattened
+from moco_nb.verify.inputs.budget import inputs_shaped
+from moco_nb.verify.inputs.meanings import is_mask
+
+_MOST_ROUNDS = 4
+
+
+class Axis(NamedTuple):
+    """An axis of one of the graph's inputs."""
+
+    input: int
+    axis: int
+
+
+class SymbolicShapes(NamedTuple):
+    """A guess at the sizes that a graph takes: each input's shape, in terms of free sizes."""
+
+    shapes: tuple[Shape, ...]
+    cache: tuple[Sym, Dim] | None = None
+    """The free size that is the length of a cache, and that length once the new part is added."""
+
+    @property
+    def free(self) -> dict[Sym, list[Axis]]:
+        """Each free size, with the axes that have it."""
+        found: dict[Sym, list[Axis]] = {}
+        for i, shape in enumerate(self.shapes):
+            for axis, dim in enumerate(shape):
+                if isinstance(dim, Sym) and dims.symbols_in(dim) == [dim]:
+                    found.setdefault(dim, []).append(Axis(i, axis))
+        return found
+
+    def given(self, sizes: Mapping[Sym, Dim]) -> SymbolicShapes:
+        """The shapes with these in place of some free sizes."""
+        shapes = tuple(
+            tuple(dims.substituted(dim, sizes) for dim in shape) for shape in self.shapes
+        )
+        if self.cache is None or self.cache[0] in sizes:
+            return SymbolicShapes(shapes)
+        return SymbolicShapes(shapes, (self.cache[0], dims.substituted(self.cache[1], sizes)))
+
+
+def resized(shapes: Sequence[Shape], sizes: Mapping[Any, Dim]) -> tuple[Shape, ...]:
+    """The shapes with another size on each axis that is a key of `sizes`."""
+    return tuple(
+        tuple(sizes.get(Axis(i, axis), dim) for axis, dim in enumerate(shape))
+        for i, shape in enumerate(shapes)
+    )
+
+
+def family_of(value: Value) -> tuple[str, int]:
+    """What inputs such as "past.0.key" and "past.1.key" have in common."""
+    return re.sub(r"\d+", "", value.name), len(value.type.shape or ())
+
+
+class ConstraintSolver:
+    """Guesses constraints from the labels of sizes, and corrects them by what the graph's ops need.
+
+    `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
+    """
+
+    def __init__(self, graph: Graph, shapes: Sequence[Shape], declared: Mapping[Axis, Dim]) -> None:
+        self._graph, self._shapes, self._declared = graph, shapes, declared
+        self._dynamic = {
+            Axis(i, axis): dim
+            for i, shape in enumerate(shapes)
+            for axis, dim in enumerate(shape)
+            if isinstance(dim, Sym)
+        }
+
+    def guesses(self) -> Iterator[SymbolicShapes]:
+        """Yields the likeliest first. Each may cost a few inferences, so they come on demand."""
+        yield from self._by_label
+        yield self._unrelated
+        yield self._grouped({place: [place.axis] for place in self._dynamic})
+        yield self._grouped({place: ["all"] for place in self._dynamic})
+
+    @cached_property
+    def _unrelated(self) -> SymbolicShapes:
+        return self._solved(self._grouped({place: [] for place in self._dynamic}))
+
+    @cached_property
+    def _by_label(self) -> list[SymbolicShapes]:
+        """Where there is a cache, some other size is likely to be its past plus its new part."""
+        inputs = self._graph.inputs
+        keys: dict[Axis, list[Hashable]] = {
+            place: [
+                place if dim.is_anonymous else str(dim),
+                (family_of(inputs[place.input]), place.axis),
+                *(["batch"] if re.fullmatch(r"batch(_\d+)?", str(dim)) else []),
+            ]
+            for place, dim in self._dynamic.items()
+        }
+        plain = self._solved(self._grouped(keys))
+        if plain.cache is None:
+            return [plain]
+        total = plain.cache[1]
+        masks = [
+            Axis(i, axis)
+            for i, axis in self._dynamic.keys() - self._declared.keys()
+            if axis == len(self._shapes[i]) - 1
+            if is_mask(inputs[i]) and "encoder" not in inputs[i].name
+        ]
+        shapes = resized(plain.shapes, dict.fromkeys(masks, total))
+        others = [
+            plain.given({size: total}) for size in plain.free if size not in dims.symbols_in(total)
+        ]
+        return [plain._replace(shapes=shapes), plain, *others]
+
+    def _grouped(self, keys: Mapping[Axis, Sequence[Hashable]]) -> SymbolicShapes:
+        """Axes that share a key get one free size."""
+        groups: list[set[Hashable]] = []
+        for place in self._dynamic:
+            joined = {place, self._declared.get(place, place), *keys[place]}
+            touched = [group for group in groups if group & joined]
+            groups = [group for group in groups if group not in touched] + [joined.union(*touched)]
+        sizes = {key: dims.named(f"free {i}") for i, group in enumerate(groups) for key in group}
+        return SymbolicShapes(resized(self._shapes, sizes))
+
+    def _solved(self, guess: SymbolicShapes) -> SymbolicShapes:
+        """The guess, with each free size that the graph relates to others written in terms of them."""
+        for _ in range(_MOST_ROUNDS):
+            before = guess
+            free, solved = set(guess.free), dict[Sym, Dim]()
+            inputs = zip(self._graph.inputs, inputs_shaped(self._graph, guess.shapes))
+            with suppress(MocoError):
+                for node in flattened(Builder().replay_nodes(self._graph, dict(inputs))):
+                    with suppress(UnknownType):
+                        for a, b in _equal_sizes(node):
+                            solved = _with_equation(solved, a - b, free)
+                        guess = guess._replace(cache=guess.cache or _cache_of(node, guess, free))
+            guess = guess.given(solved)
+            if guess.shapes == before.shapes:
+                break
+        return guess
+
+
+def _equal_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
+    """The pairs of sizes that a node needs to be equal, unless one of them broadcasts."""
+    operands = [value for value in node.inputs if value]
+    if node.op is ops.Concat:
+        for value in operands[1:]:
+            pairs = enumerate(zip(operands[0].shape, value.shape))
+            yield from (pair for axis, pair in pairs if axis != node.attrs["axis"])
+    elif node.op is ops.Dense:
+        yield operands[0].shape[-1], operands[1].shape[-1]
+    elif node.op is ops.Conv and node.attrs.get("groups", 1) == 1:
+        yield operands[0].shape[-1 if node.attrs["channels_last"] else 1], operands[1].shape[-1]
+    elif node.op.family == "recurrent":
+        yield operands[0].shape[1], operands[1].shape[0]
+    elif node.op is ops.Reshape:
+        yield dims.product(operands[0].shape), dims.product(node.output.shape)
+    elif node.op is ops.MatMul:
+        x, y = (value.shape for value in operands)
+        yield x[-2 if node.attrs["transpose_x"] else -1], y[-1 if node.attrs["transpose_y"] else -2]
+        yield from _broadcast_pairs([x[:-2], y[:-2]])
+    elif node.op.family == "math":
+        yield from _broadcast_pairs([value.shape for value in operands])
+
+
+def _broadcast_pairs(shapes: Sequence[Shape]) -> Iterator[tuple[Dim, Dim]]:
+    for first, second in combinations(shapes, 2):
+        yield from (pair for pair in zip(first[::-1], second[::-1]) if 1 not in pair)
+
+
+def _with_equation(solved: dict[Sym, Dim], zero: Dim, free: set[Sym]) -> dict[Sym, Dim]:
+    """Adds what `zero == 0` says of one free size, if it can be solved for one."""
+    if isinstance(zero, int) or not free.issuperset(dims.symbols_in(zero)):
+        return solved
+    zero = dims.substituted(zero, solved)
+    for size in dims.symbols_in(zero):
+        rest = dims.substituted(zero, {size: 0})
+        factor = dims.divide_exactly(zero - rest, size)
+        value = dims.divide_exactly(-rest, factor) if isinstance(factor, int) else None
+        if value is not None and value != 0 and dims.is_nonnegative(value):
+            known = {other: dims.substituted(dim, {size: value}) for other, dim in solved.items()}
+            return known | {size: value}
+    return solved
+
+
+def _cache_of(node: Node, guess: SymbolicShapes, free: set[Sym]) -> tuple[Sym, Dim] | None:
+    """A cache is an input of three axes or more to which the graph appends."""
+    if node.op is not ops.Concat or node.output.rank < 3:
+        return None
+    past, total = (value.shape[node.attrs["axis"]] for value in (node.inputs[0], node.output))
+    if not isinstance(past, Sym) or past not in free or not free.issuperset(dims.symbols_in(total)):
+        return None
+    is_appended = past != total and past not in dims.symbols_in(total - past)
+    is_cache = all(len(guess.shapes[place.input]) >= 3 for place in guess.free[past])
+    return (past, total) if is_appended and is_cache else None

@@ -1,0 +1,192 @@
+"""Chooses sizes for the inputs with dynamic shapes: usual ones, and ones that find faults."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, cycle, islice
+from typing import NamedTuple, cast
+
+from moco_nb.errors import UsageError
+from moco_nb.ir import Dim, Graph
+from moco_nb.ir.dims import Shape, Sym, is_static
+from moco_nb.ir.empty import EMPTY
+from moco_nb.verify.inputs.budget import Budget, Shapes, inferred_at
+from moco_nb.verify.inputs.constraints import (
+    Axis,
+    ConstraintSolver,
+    SymbolicShapes,
+    family_of,
+    resized,
+)
+
+_USUAL = (5, 1), (12, 2), (32, 3), (64, 2), (128, 1), (224, 2), (256, 1), (320, 2), (1, 1), (1, 2)
+"""Pairs of a length and a batch size, tried in this order."""
+_LARGE = (
+    (160_000, 192_000),
+    (100_000, 120_000),
+    (16_000, 24_000),
+    (2_000, 3_000),
+    (480, 640),
+    (160, 240),
+    (40, 60),
+)
+"""Round numbers, as real data has: a share of one is often whole, so rounding it goes wrong."""
+_USUAL_BUDGET = Budget(elements=2**27)
+_LARGE_BUDGET = Budget(work=2e10, elements=2**25, io_elements=2**24)
+_LARGE_BATCH_BUDGET = Budget(work=5e8, elements=2**22, io_elements=2**21)
+_MOST_REFUSALS = 12
+_MOST_UNEQUAL_AXES = 12
+_MOST_ENLARGED_SIZES = 3
+
+
+class Sizes(NamedTuple):
+    """A static shape for each input."""
+
+    shapes: Shapes
+    typed: Graph
+    """The graph as inferred at these shapes."""
+    past: int = 0
+    """How many positions the model's cache holds, if it has one."""
+
+
+class _Choice(NamedTuple):
+    """A number for each free size of a guess, and for any axes that are to break its constraints."""
+
+    guess: SymbolicShapes
+    free: Mapping[Sym, int]
+    apart: Mapping[Axis, int] = EMPTY
+
+    @property
+    def shapes(self) -> Shapes:
+        return cast(Shapes, resized(self.guess.given(self.free).shapes, self.apart))
+
+    def changed(self, sizes: Mapping[Sym, int]) -> _Choice:
+        return self._replace(free={**self.free, **sizes})
+
+
+def _batches_and_lengths(guess: SymbolicShapes) -> tuple[list[Sym], list[Sym]]:
+    """A batch size is on the first of several axes of some input, and never twice in one."""
+    free = guess.free
+    batches = [
+        size
+        for size, places in free.items()
+        if any(place.axis == 0 and len(guess.shapes[place.input]) > 1 for place in places)
+        and len({place.input for place in places}) == len(places)
+    ]
+    return batches, [size for size in free if size not in batches]
+
+
+def _choices(guess: SymbolicShapes, length: int, batch: int) -> Iterator[_Choice]:
+    """Yields a choice with all free sizes different, and then with more and more of them equal."""
+    batches, lengths = _batches_and_lengths(guess)
+    step = 32 if length >= 32 else 2
+    for first, apart in ((batch, step), (1, step), (batch, 0), (1, 0), (length, 0)):
+        free = {size: length + apart * i for i, size in enumerate(lengths)}
+        free |= {size: first + i * (apart > 0 and first > 1) for i, size in enumerate(batches)}
+        yield _Choice(guess, free)
+
+
+class SizeSearch:
+    """Finds sizes that pass shape inference, and then `is_taken`, which tries them on the source.
+
+    `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Sequence[Shape],
+        declared: Mapping[Axis, Dim],
+        is_taken: Callable[[Sizes], bool],
+    ) -> None:
+        self._graph, self._declared, self._is_taken = graph, declared, is_taken
+        self._tried: set[Shapes] = set()
+        self._choices: list[_Choice] = []
+        if all(map(is_static, shapes)):
+            # If only the other model makes them static, this graph must be inferred again.
+            static, is_typed = cast(Shapes, tuple(shapes)), all(v.is_static for v in graph.inputs)
+            typed = graph if is_typed else inferred_at(graph, static, Budget()) or graph
+            self.usual = [Sizes(static, typed)]
+            """Two sets of modest sizes, or one if the model takes no other."""
+        else:
+            self.usual = self._find_usual(ConstraintSolver(graph, shapes, declared))
+
+    def _fit(self, choice: _Choice, budget: Budget) -> Sizes | None:
+        """Gives None for shapes that do not fit, and for those that were tried before."""
+        if (shapes := choice.shapes) in self._tried:
+            return None
+        self._tried.add(shapes)
+        typed, cache = inferred_at(self._graph, shapes, budget), choice.guess.cache
+        return typed and Sizes(shapes, typed, choice.free[cache[0]] if cache else 0)
+
+    def _find_usual(self, solver: ConstraintSolver) -> list[Sizes]:
+        taken, refused = list[Sizes](), list[Sizes]()
+        for length, batch in _USUAL:
+            guesses = [self._choices[0].guess] if self._choices else solver.guesses()
+            for choice in (c for guess in guesses for c in _choices(guess, length, batch)):
+                if len(refused) == _MOST_REFUSALS:
+                    break
+                if sizes := self._fit(choice, _USUAL_BUDGET):
+                    if self._is_taken(sizes):
+                        taken.append(sizes)
+                        self._choices.append(choice)
+                        break
+                    refused.append(sizes)
+            if len(taken) == 2:
+                break
+        if not (taken or refused):
+            raise UsageError("No usual input size fits the model, so give samples to verify on.")
+        # A source that refuses every size may be refusing the values, and take other ones.
+        return taken or refused[:2]
+
+    def _first_taken(self, choices: Iterable[_Choice], budget: Budget) -> Iterator[Sizes]:
+        fitting = filter(None, (self._fit(choice, budget) for choice in choices))
+        return islice(filter(self._is_taken, fitting), 1)
+
+    def unusual(self) -> Iterator[Sizes]:
+        """The sizes at which a converter's assumptions about dynamic shapes would show."""
+        if self._choices:
+            yield from self._cache_extremes(self._choices[0])
+            yield from self._unequal(self._choices[-1])
+            yield from self._large(self._choices[0])
+
+    def _cache_extremes(self, choice: _Choice) -> Iterator[Sizes]:
+        """A language model's first call has an empty cache, and each later one has one token."""
+        if choice.guess.cache:
+            past = choice.guess.cache[0]
+            for sizes in ({past: 0}, {size: 1 for size in choice.free if size != past}):
+                yield from self._first_taken([choice.changed(sizes)], _USUAL_BUDGET)
+
+    def _unequal(self, choice: _Choice) -> Iterator[Sizes]:
+        """Gives an axis a size of its own where others have the same, or else 1, which broadcasts.
+
+        Of inputs that are named alike, such as a cache's, the first two stand for all.
+        """
+        shapes, sharing = choice.shapes, choice.guess.free.values()
+        groups: dict[object, list[Axis]] = {}
+        for place in chain.from_iterable(sharing):
+            groups.setdefault(self._declared.get(place, place), []).append(place)
+        families: dict[object, list[list[Axis]]] = {}
+        for group in groups.values():
+            if group not in sharing:
+                key = family_of(self._graph.inputs[group[0].input]), group[0].axis
+                families.setdefault(key, []).append(group)
+        ranked = [family[i] for i in (0, 1) for family in families.values() if len(family) > i]
+        ranked.sort(key=lambda group: group[0].axis == 0)  # Batch sizes come last.
+        for group in ranked[:_MOST_UNEQUAL_AXES]:
+            size = shapes[group[0].input][group[0].axis]
+            choices = (choice._replace(apart=dict.fromkeys(group, n)) for n in (2 * size, 1))
+            yield from self._first_taken(choices, _USUAL_BUDGET)
+
+    def _large(self, choice: _Choice) -> Iterator[Sizes]:
+        """Makes all lengths together, and then each size alone, as large as the budget allows."""
+        batches, lengths = _batches_and_lengths(choice.guess)
+        groups = [lengths] * (len(lengths) > 1)
+        groups += [[size] for size in (*lengths, *batches)[:_MOST_ENLARGED_SIZES]]
+        usual = math.prod(choice.free.values())
+        for enlarged in groups:
+            ladder = (choice.changed(dict(zip(enlarged, cycle(pair)))) for pair in _LARGE)
+            larger = (each for each in ladder if math.prod(each.free.values()) > usual)
+            budget = _LARGE_BATCH_BUDGET if enlarged[0] in batches else _LARGE_BUDGET
+            yield from self._first_taken(larger, budget)

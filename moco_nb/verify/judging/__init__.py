@@ -1,0 +1,1 @@
+"""Gives the verdict on each output, allowing for what rounding explains."""

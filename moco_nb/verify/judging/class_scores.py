@@ -1,0 +1,178 @@
+"""Judges class scores by what they are used for: the top class, and the distribution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from moco_nb.canonical import ops
+from moco_nb.ir import Array, Graph, Node, Value
+from moco_nb.ir.emitter import flattened
+from moco_nb.measures import as_rows, is_float, masked
+
+_AFTER_A_HEAD = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Where, ops.Cast, ops.ReduceMean, ops.AvgPool
+"""Ops that may lie between a classifier's last layer and its logits, as do those that move data."""
+_WIDEST_LOGITS = 20
+"""Rows with a larger standard deviation than this hold measurements, such as pixels."""
+_HALF_STEP = 1 / 512
+"""An 8-bit softmax rounds smaller probabilities to zero."""
+
+
+def _last_layers(graph: Graph) -> list[set[Node]]:
+    """For each output, the nodes that compute it, looking past biases, masks and reshapes."""
+    producers = {value: node for node in flattened(graph.nodes) for value in node.outputs}
+    found = []
+    for output in graph.outputs:
+        layers, seen, waiting = set(), {output}, [output]
+        while waiting:
+            if (node := producers.get(waiting.pop())) is None:
+                continue
+            if node.op in _AFTER_A_HEAD or node.op.family in ("shape", "quantization"):
+                operands: set[Value] = {v for v in node.inputs if v and not v.const} - seen
+                waiting += operands
+                seen |= operands
+            else:
+                layers.add(node)
+        found.append(layers)
+    return found
+
+
+class Head(NamedTuple):
+    """What the graph suggests of an output. Its values decide the rest."""
+
+    may_be_logits: bool
+    follows_sigmoid: bool
+
+    def is_sigmoid(self, scores: Array) -> bool:
+        """Whether each of the scores is a probability of its own."""
+        is_possible = self.follows_sigmoid and scores.dtype.kind == "f"
+        return is_possible and bool(((scores >= 0) & (scores <= 1)).all())
+
+
+def heads(graph: Graph) -> list[Head]:
+    """What the graph suggests of each of its outputs."""
+    return [
+        Head(
+            "logit" in name.lower() or _is_classifier(layers, len(value.type.shape or ())),
+            bool(layers) and all(node.op is ops.Sigmoid for node in layers),
+        )
+        for name, value, layers in zip(graph.output_names, graph.outputs, _last_layers(graph))
+    ]
+
+
+def _is_classifier(last_nodes: set[Node], rank: int) -> bool:
+    """Whether one layer alone makes the output. The other nodes may only make masks."""
+    makers = [node for node in last_nodes if str(node.outputs[0].type.dtype).startswith("float")]
+    if len(makers) != 1:
+        return False
+    op = makers[0].op
+    return (
+        op is ops.LogSoftmax
+        or (op.family == "linear" and rank < 4)
+        or (op is ops.Conv and rank < 3)
+    )
+
+
+def distribution_axis(scores: Array) -> int | None:
+    """The axis along which the scores are probabilities that sum to one, if there is one."""
+    if not scores.ndim or not scores.size or not is_float(scores) or scores.dtype.kind == "c":
+        return None
+    if not scores.min() >= 0:
+        return None
+    for axis in (scores.ndim - 1, min(1, scores.ndim - 1)):
+        # An 8-bit softmax over many classes loses the mass that it rounds to zero.
+        lost = np.minimum((scores == 0).sum(axis) * _HALF_STEP, 0.5)
+        sums = scores.sum(axis, dtype=float)
+        if scores.shape[axis] > 1 and ((sums < 1.05) & (sums > 0.95 - lost)).all():
+            return axis
+    return None
+
+
+def log_softmax(logits: Array) -> Array:
+    """The log-probabilities along the last axis, in float64."""
+    shifted = logits.astype(float) - logits.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def _spread(logits: Array) -> float:
+    """The typical standard deviation within a row, masks apart."""
+    is_live = np.isfinite(logits)
+    if (is_mask := masked(np.where(is_live, logits, 0))) is not None:
+        is_live &= ~is_mask
+    return float(np.median(logits.std(axis=-1, dtype=float, where=is_live)[is_live.any(axis=-1)]))
+
+
+class Agreement:
+    """How two models' class scores agree over any number of runs.
+
+    It is about class scores only while every run of the reference looks like them.
+    """
+
+    def __init__(self, head: Head, axes: Callable[[int], tuple[int, ...]]) -> None:
+        self._head, self._axes = head, axes
+        self._rows = self._agreeing = 0
+        self._divergence, self._spreads = 0.0, list[float]()
+        self._is_ruled_out = False
+        self.holds_probabilities = True
+
+    def add(self, want: Array, got: Array) -> None:
+        """Counts one run."""
+        if not want.size or np.isnan(want if is_float(want) else 0).any():
+            return
+        axis = distribution_axis(want)
+        is_sigmoid = self._head.is_sigmoid(want)
+        self.holds_probabilities &= axis is not None or is_sigmoid
+        with np.errstate(all="ignore"):
+            if axis is not None:
+                self._add_probabilities(as_rows(want, axis), as_rows(got, axis))
+            elif is_sigmoid and want.shape[1:] in ((), (1,)):
+                self._add_probabilities(*(np.c_[1 - p.ravel(), p.ravel()] for p in (want, got)))
+            elif self._head.may_be_logits and want.dtype.kind == "f" and want.ndim:
+                last = self._axes(want.ndim)[-1]
+                self._add_logits(as_rows(want, last), as_rows(got, last))
+            else:
+                self._is_ruled_out = True
+
+    def _add_probabilities(self, want: Array, got: Array) -> None:
+        """A zero stands for what the other model has there, as far as rounding could hide that."""
+        want, got = want.astype(float), got.astype(float)
+        log_want, log_got = (
+            log_softmax(np.log(np.where(own > 0, own, np.clip(other, 1e-30, _HALF_STEP))))
+            for own, other in ((want, got), (got, want))
+        )
+        self._add_rows(log_want, log_got, want, got)
+
+    def _add_logits(self, want: Array, got: Array) -> None:
+        is_usable = np.isfinite(want.max(axis=-1))
+        self._is_ruled_out |= want.shape[-1] < 2
+        if is_usable.any() and not self._is_ruled_out:
+            want, got = want[is_usable], got[is_usable]
+            self._spreads.append(_spread(want))
+            self._add_rows(log_softmax(want), log_softmax(got), want, got)
+
+    def _add_rows(self, log_want: Array, log_got: Array, want: Array, got: Array) -> None:
+        chosen = np.take_along_axis(want, got.argmax(axis=-1)[:, None], axis=-1)[:, 0]
+        self._agreeing += int((chosen == want.max(axis=-1)).sum())
+        self._rows += len(want)
+        chances = np.exp(log_want)
+        divergence = float((chances * (log_want - log_got)).sum(where=chances > 0))
+        self._divergence += math.inf if math.isnan(divergence) else max(divergence, 0.0)
+
+    @property
+    def rows(self) -> int:
+        """How many rows of class scores were seen; none if the output is something else."""
+        is_wide = min(self._spreads, default=0) > _WIDEST_LOGITS
+        return 0 if self._is_ruled_out or is_wide else self._rows
+
+    @property
+    def top1(self) -> float:
+        """The share of rows in which the candidate picks a class that the reference ranks first."""
+        return self._agreeing / self.rows if self.rows else math.nan
+
+    @property
+    def kl(self) -> float:
+        """The mean Kullback-Leibler divergence of a row from the reference's, in nats."""
+        return self._divergence / self.rows if self.rows else math.nan

@@ -1,0 +1,259 @@
+"""Task quality on labelled samples, before and after, with 95% intervals."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.ir import Array, Graph
+from moco_nb.ir.names import bare
+from moco_nb.ir.state import state_positions
+from moco_nb.quantize.samples import read_arrays
+from moco_nb.verify.judging.class_scores import distribution_axis, heads
+from moco_nb.verify.judging.metrics import METRICS, SYNONYMS, Metric, default_metric
+from moco_nb.verify.judging.records import Pair
+from moco_nb.verify.report import Estimate, Quality
+from moco_nb.verify.running.pair import Trial
+
+_Z = 1.96
+_RESAMPLES = 1000
+_RESAMPLES_OF_A_CALLABLE = 200
+_Figures = Callable[[Array], Array]
+"""From the positions of some samples to the metric of both models on those samples."""
+
+
+class Task(NamedTuple):
+    """The labels of the output at `position`, and what to measure with them."""
+
+    position: int
+    labels: list[Any]
+    metric: str | Callable[..., Any] | None
+
+
+def tasks(labels: Any, metric: Any, graph: Graph) -> list[Task]:
+    """Checks `labels=` and `metric=`, so that a mistake shows before anything runs."""
+    if labels is None:
+        if metric is not None:
+            raise UsageError("metric= needs labels=, with a label for each sample.")
+        return []
+    state = state_positions(graph).values()
+    scored = [name for i, name in enumerate(graph.output_names) if i not in state]
+    if isinstance(labels, str | os.PathLike):
+        labels = read_arrays(labels)
+        if isinstance(labels, Mapping) and len(labels) == len(scored) == 1:
+            (labels,) = labels.values()
+    if not isinstance(labels, Mapping):
+        if len(scored) != 1:
+            raise UsageError(f"Give labels= as {{output name: labels}}, for any of {scored}.")
+        labels = {scored[0]: labels}
+    by_position = {_output(name, graph, "labels"): part for name, part in labels.items()}
+    if not by_position:
+        raise UsageError("labels= is empty.")
+    metrics = dict.fromkeys(by_position, metric)
+    if isinstance(metric, Mapping):
+        metrics = {_output(name, graph, "metric"): part for name, part in metric.items()}
+        if unlabelled := metrics.keys() - by_position.keys():
+            raise UsageError(f"labels= has nothing for {graph.output_names[min(unlabelled)]!r}.")
+    return [
+        Task(position, entries, _checked_metric(each))
+        for position, entries in ((i, _entries(part)) for i, part in by_position.items())
+        for chosen in [metrics.get(position)]
+        for each in (chosen if isinstance(chosen, list | tuple) and chosen else [chosen])
+    ]
+
+
+def _output(name: Any, graph: Graph, keyword: str) -> int:
+    names, wanted = [bare(n) for n in graph.output_names], bare(str(name))
+    if wanted not in names:
+        raise UsageError(
+            f"{keyword}= names {name!r}, but the outputs are {names}.{suggestion(wanted, names)}"
+        )
+    return names.index(wanted)
+
+
+def _entries(labels: Any) -> list[Any]:
+    if hasattr(labels, "__array__") or isinstance(labels, int | float):
+        return list(np.atleast_1d(labels))
+    if not isinstance(labels, Iterable):
+        raise UsageError("labels= takes an array, a list with a label for each sample, or a file.")
+    return list(labels)
+
+
+def _checked_metric(metric: Any) -> str | Callable[..., Any] | None:
+    if metric is None or callable(metric):
+        return metric  # type: ignore[no-any-return]
+    if not isinstance(metric, str) or SYNONYMS.get(metric, metric) not in METRICS:
+        raise UsageError(
+            f"metric= takes a function or one of {list(METRICS)}, not {metric!r}."
+            + suggestion(str(metric), [*METRICS, *SYNONYMS])
+        )
+    return SYNONYMS.get(metric, metric)
+
+
+def _samples(trials: Sequence[Trial], pairs: Sequence[Pair], graph: Graph) -> list[Pair]:
+    """Each run's outputs cut along the batch axis. An output without one is a single sample."""
+    state, found = state_positions(graph), list[Pair]()
+    for trial, (want, got) in zip(trials, pairs, strict=True):
+        batches = {len(x) for i, x in enumerate(trial.feed) if x.ndim and i not in state}
+        found += zip(want, got) if want.ndim and len(want) in batches else [(want, got)]
+    return [(np.asarray(want), np.asarray(got)) for want, got in found]
+
+
+def _are_batches(entries: list[Any], count: int) -> bool:
+    """Whether each entry holds the labels of several samples, `count` in all."""
+    is_nested = all(isinstance(entry, list | tuple) or np.ndim(entry) for entry in entries)
+    return is_nested and sum(map(len, entries)) == count
+
+
+def _labels(entries: list[Any], count: int, graph: Graph) -> list[Any]:
+    """A label for each of `count` samples, from labels that are given singly or in batches."""
+    sizes = [value.type.shape[0] for value in graph.inputs if value.type.shape]
+    # Samples that do not fill the last batch of a fixed size are not run.
+    spare = range(max([size for size in sizes[:1] if isinstance(size, int)], default=1))
+    if len(entries) == count:
+        return entries
+    if _are_batches(entries, count):
+        return [label for batch in entries for label in batch]
+    if len(entries) - count in spare:
+        return entries[:count]
+    if count == 1:
+        return [entries]
+    raise UsageError(f"there are {len(entries):,} labels for {count:,} samples")
+
+
+def measure(
+    task: Task, trials: Sequence[Trial], pairs: Sequence[Pair], graph: Graph, max_drop: float
+) -> Quality:
+    """Scores both models. The quality is worse if all of the change's interval loses more than `max_drop`."""
+    name, samples = graph.output_names[task.position], _samples(trials, pairs, graph)
+    is_one_for_each_run = len(samples) != len(task.labels) == len(pairs)
+    if is_one_for_each_run and not _are_batches(task.labels, len(samples)):
+        samples = list(pairs)  # The model has no batch axis.
+    try:
+        labels = _labels(task.labels, len(samples), graph)
+        with np.errstate(all="ignore"):
+            if callable(task.metric):
+                title = getattr(task.metric, "__name__", "metric").strip("<>")
+                estimates, higher_is_better = _by_callable(task.metric, labels, samples)
+            else:
+                arrays = _as_arrays(labels)
+                title = task.metric or default_metric(arrays, samples[0][0])
+                head = heads(graph)[task.position]
+                are_probabilities = all(
+                    head.is_sigmoid(want) or distribution_axis(want) is not None
+                    for want, _ in pairs
+                )
+                higher_is_better = METRICS[title].higher_is_better
+                estimates = _by_name(METRICS[title], arrays, samples, are_probabilities)
+    except UsageError as error:
+        raise UsageError(f"Cannot score {name!r}: {error}.") from None
+    before, after, change = estimates
+    least_loss = -change.high if higher_is_better else change.low
+    is_lost = math.isfinite(before.value) and math.isnan(after.value)
+    is_worse = is_lost or least_loss > max_drop * abs(before.value)
+    return Quality(name, title, len(samples), before, after, change, is_worse)
+
+
+def _as_arrays(labels: list[Any]) -> list[Array]:
+    try:
+        return [np.asarray(label) for label in labels]
+    except ValueError:
+        raise UsageError("a label is not an array") from None
+
+
+def _by_name(
+    metric: Metric, labels: list[Array], samples: list[Pair], are_probabilities: bool
+) -> list[Estimate]:
+    sums, counts = np.zeros((len(samples), 2)), np.zeros(len(samples))
+    for i, (label, pair) in enumerate(zip(labels, samples)):
+        scores = [metric.score(label, output, are_probabilities) for output in pair]
+        sums[i], counts[i] = [score.sum() for score in scores], scores[0].size
+    if not counts.any():
+        raise UsageError("every label is negative, which leaves its item out")
+    sums, counts = sums[counts > 0], counts[counts > 0]
+    if scores[0].dtype == bool and counts.max() == 1:
+        return _proportions(sums.astype(bool))
+    return _bootstrap(
+        lambda chosen: metric.finish(sums[chosen].sum(axis=0) / counts[chosen].sum()),
+        len(counts),
+        _RESAMPLES,
+    )
+
+
+def _by_callable(
+    metric: Callable[..., Any], labels: list[Any], samples: list[Pair]
+) -> tuple[list[Estimate], bool]:
+    """The estimates, and whether higher is better: shuffling moves a metric the wrong way."""
+    truth, *outputs = (_stacked(column) for column in (labels, *zip(*samples)))
+
+    def figure(labels: Array, outputs: Array) -> float:
+        result = metric(labels, outputs)
+        if np.asarray(result).dtype.kind not in "biuf":
+            raise UsageError(f"the metric gave a {type(result).__name__}, not a number")
+        return float(np.mean(result))
+
+    estimates = _bootstrap(
+        lambda chosen: np.array([figure(truth[chosen], output[chosen]) for output in outputs]),
+        len(truth),
+        _RESAMPLES_OF_A_CALLABLE,
+    )
+    return estimates, estimates[0].value >= figure(truth, _shuffled(outputs[0]))
+
+
+def _stacked(items: Sequence[Any]) -> Array:
+    """One array, of objects where the items differ in shape."""
+    try:
+        return np.stack(items)
+    except ValueError:
+        return np.fromiter(items, object)
+
+
+def _shuffled(outputs: Array) -> Array:
+    """Outputs that no longer belong to their labels. Each keeps the shape that its place had."""
+    random = np.random.default_rng(0)
+    if outputs.dtype != object:
+        return np.asarray(random.permutation(outputs))
+    return np.fromiter((random.permutation(x.ravel()).reshape(x.shape) for x in outputs), object)
+
+
+def _bootstrap(figures: _Figures, count: int, resamples: int) -> list[Estimate]:
+    """Percentile intervals for each model and for the change, from resampling the same samples."""
+    random = np.random.default_rng(0)
+    choices = (random.integers(count, size=count) for _ in range(resamples * (count > 1)))
+    drawn = np.array([figures(np.arange(count)), *map(figures, choices)])
+    return [
+        Estimate(float(values[0]), *_middle(values[1:]))
+        for values in (*drawn.T, drawn[:, 1] - drawn[:, 0])
+    ]
+
+
+def _middle(values: Array) -> tuple[float, float]:
+    values = values[~np.isnan(values)]
+    if not values.size:
+        return math.nan, math.nan
+    low, high = np.quantile(values, [0.025, 0.975], method="nearest")
+    return float(low), float(high)
+
+
+def _proportions(is_right: Array) -> list[Estimate]:
+    """Wilson's interval for each model, and Agresti and Min's (2005) for the paired change.
+
+    Unlike a bootstrap, these do not claim certainty when no sample is wrong or none changes.
+    """
+    count, estimates = len(is_right), []
+    for share in is_right.mean(axis=0).tolist():
+        weight = 1 + _Z**2 / count
+        centre = (share + _Z**2 / (2 * count)) / weight
+        radius = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / weight
+        estimates.append(Estimate(share, max(centre - radius, 0), min(centre + radius, 1)))
+    before, after = is_right.T
+    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    centre = (gained - lost) / (count + 2)
+    radius = _Z * math.sqrt(gained + lost + 1 - (gained - lost) * centre) / (count + 2)
+    change = Estimate((gained - lost) / count, max(centre - radius, -1), min(centre + radius, 1))
+    return [*estimates, change]

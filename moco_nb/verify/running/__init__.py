@@ -1,0 +1,1 @@
+"""Runs a source, a result or a graph, and carries arrays between two of them."""

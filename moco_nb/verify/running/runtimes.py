@@ -1,0 +1,171 @@
+"""Runs a file in LiteRT, onnxruntime or onert. Only the child process imports those."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moco_nb.formats.flatbuffer_reader import Flatbuffer
+from moco_nb.formats.flatbuffer_schema import schema
+from moco_nb.formats.onnx import DTYPE_CODES, SCHEMA
+from moco_nb.ir.dtypes import dtype_name
+from moco_nb.ir.names import bare
+from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run, guarded
+
+
+def _by_name(details: list[Any]) -> dict[str, int]:
+    """The index of each tensor whose name no other has."""
+    counts = Counter(detail["name"] for detail in details)
+    return {detail["name"]: detail["index"] for detail in details if counts[detail["name"]] == 1}
+
+
+def _lookup(indexes: dict[str, int], name: str) -> int | None:
+    return indexes.get(name, indexes.get(bare(name)))
+
+
+def _read(model: Any, index: int, subgraph: int) -> Any:
+    if 0 in (shape := model.TensorSize(index, subgraph)):  # LiteRT cannot read an empty tensor.
+        return np.empty(shape, model.TensorType(index, subgraph))
+    return model.GetTensor(index, subgraph)
+
+
+def _open_tflite(job: Job) -> Run:
+    from ai_edge_litert.interpreter import Interpreter
+
+    plain, key = Interpreter(job.path), job.selection.signature
+    subgraph, sides = 0, (plain.get_input_details(), plain.get_output_details())
+    named = [dict(zip(names, details)) for names, details in zip(job.io_names, sides)]
+    if key is not None:
+        runner = plain.get_signature_runner(key)
+        subgraph = runner._subgraph_index
+        if subgraph or not any(job.io_names):
+            named = [runner.get_input_details(), runner.get_output_details()]
+    inputs, outputs = ({name: tensor["index"] for name, tensor in side.items()} for side in named)
+    # A fused recurrent layer keeps its state in a tensor, which can be set and read.
+    variables = {name: i for name, i in job.variables.items() if i is not None}
+    inputs |= variables
+    outputs |= {job.state[name]: i for name, i in variables.items() if name in job.state}
+    hidden = {job.state.get(name) for name in job.variables}
+    has_inner = any(_lookup(outputs, name) is None for name in job.wanted if name not in hidden)
+    tensors = _by_name(plain.get_tensor_details(subgraph) if has_inner else []) | outputs
+    wanted = {name: i for name in job.wanted if (i := _lookup(tensors, name)) is not None}
+    model: Any = None
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal model
+        if not continues:  # Only a new interpreter has every variable at its first value.
+            model = Interpreter(job.path, experimental_preserve_all_tensors=has_inner)
+            model = model._interpreter  # The public class can address only the first subgraph.
+        arrays = {_lookup(inputs, name): array for name, array in feeds.items()}
+        if None in arrays:
+            raise CannotRun("it cannot feed an inner tensor or a variable")
+        resized = [i for i, x in arrays.items() if tuple(model.TensorSize(i, subgraph)) != x.shape]
+        for index in resized:
+            model.ResizeInputTensor(index, np.array(arrays[index].shape, np.int32), False, subgraph)
+        if resized or not continues:
+            model.AllocateTensors(subgraph)
+        for index, array in arrays.items():
+            model.SetTensor(index, array, subgraph)
+        model.Invoke(subgraph)
+        return {name: _read(model, index, subgraph) for name, index in wanted.items()}
+
+    return run
+
+
+def _read_names(node: Any) -> Iterator[str]:
+    """The names that a NodeProto reads, with those that its subgraphs take from outside."""
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _read_names(inner)
+
+
+def _cut(graph: Any, feeds: Arrays, wanted: tuple[str, ...]) -> None:
+    """Makes the feeds a GraphProto's inputs, in any shape, and the wanted tensors its outputs."""
+    known = {
+        *feeds,
+        *(t.name for t in graph.initializer),
+        *(o for n in graph.node for o in n.output),
+    }
+    outputs = [name for name in wanted if name in known]
+    live, kept = set(outputs) - feeds.keys(), []
+    for node in reversed(graph.node):
+        if not live.isdisjoint(node.output):
+            live |= set(_read_names(node)) - feeds.keys() - {""}
+            node.output[:] = [f"{name}/unused" if name in feeds else name for name in node.output]
+            kept.append(node)
+    declared = [value for value in graph.input if value.name in live]
+    for field in ("node", "input", "output", "value_info"):
+        graph.ClearField(field)
+    graph.node.extend(reversed(kept))
+    graph.input.extend(declared)
+    for name, array in feeds.items():
+        graph.input.add(name=name).type.tensor_type.elem_type = DTYPE_CODES[dtype_name(array.dtype)]
+    for name in outputs:
+        graph.output.add(name=name)
+
+
+def _open_onnx(job: Job) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    folder = job.folder or str(Path(job.path).parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    session: Any = None
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal session
+        if session is None:
+            model = Path(job.path).read_bytes()
+            if job.is_cut:
+                proto = SCHEMA.parse("ModelProto", model)
+                _cut(proto.graph, feeds, job.wanted)
+                model = proto.SerializeToString()
+            providers = ["CPUExecutionProvider"]
+            session = guarded(CannotRun, onnxruntime.InferenceSession, model, options, providers)
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(None, feeds)))
+
+    return run
+
+
+def _with_signature_first(path: Path, key: str | None) -> Path:
+    """A Circle file, or a copy in which the signature's subgraph has changed places with the first."""
+    file = Flatbuffer(memoryview(data := bytearray(path.read_bytes())), schema("circle"))
+    root = file.root("Model")
+    indexes = {table["signature_key"]: table["subgraph_index"] for table in root["signature_defs"]}
+    if not (index := indexes.get(key)):
+        return path
+    # Each entry of the vector is the distance from that entry to its subgraph.
+    entries = np.frombuffer(data, "<u4", index + 1, root.position_of("subgraphs") + 4)
+    entries[0], entries[index] = entries[index] + 4 * index, entries[0] - 4 * index
+    (moved := path.with_name("reordered.circle")).write_bytes(data)
+    return moved
+
+
+def _open_circle(job: Job) -> Run:
+    """onert runs only a file's first subgraph, and knows its tensors only by position."""
+    import onert
+
+    inputs, outputs = job.io_names
+    path = _with_signature_first(Path(job.path), job.selection.signature)
+    session: Any = None
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal session
+        if feeds.keys() != set(inputs):
+            raise CannotRun("it cannot feed an inner tensor or a variable")
+        session = session if continues else onert.infer.session(str(path), "cpu")
+        results = session.infer([feeds[name] for name in inputs])
+        return dict(zip(outputs, map(np.array, results)))
+
+    return run
+
+
+OPENERS = {"tflite": _open_tflite, "onnx": _open_onnx, "circle": _open_circle}

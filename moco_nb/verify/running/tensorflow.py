@@ -1,0 +1,204 @@
+"""Runs a source in TensorFlow. Only live objects are run in the user's own process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from moco_nb.importers import keras
+from moco_nb.importers.tensorflow.live import Traced
+from moco_nb.ir.names import bare
+from moco_nb.ir.provenance import Source
+from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run
+
+v1 = tf.compat.v1
+_CALL_SCOPE = re.compile(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)?/")
+
+
+def _parse(kind: Any, path: str) -> Any:
+    data = Path(path).read_bytes()
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        return text_format.Parse(data.decode("utf-8-sig"), kind())
+
+
+def _tensors(graph: Any) -> dict[str, Any]:
+    """A graph's tensors by the importer's names, which leave out the scopes of calls."""
+    named = {
+        t.name: t for op in graph.get_operations() if graph.is_fetchable(op) for t in op.outputs
+    }
+    named = {_CALL_SCOPE.sub("", name): tensor for name, tensor in named.items()} | named
+    return {bare(name): tensor for name, tensor in named.items()} | named
+
+
+def _in_session(
+    session: Any, wanted: tuple[str, ...], inputs: Mapping[str, str], outputs: Mapping[str, str]
+) -> Run:
+    """Runs a session. `inputs` and `outputs` give the tensors behind a signature's names."""
+    tensors = _tensors(session.graph)
+    fed = tensors | {key: tensors[name] for key, name in inputs.items()}
+    tensors |= {key: tensors[name] for key, name in outputs.items()}
+    fetches = {name: tensors[name] for name in wanted if name in tensors}
+    fetches = {name: t for name, t in fetches.items() if t.dtype not in (tf.variant, tf.resource)}
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        if unknown := feeds.keys() - fed.keys():
+            raise CannotRun(f"it cannot feed {min(unknown)!r}")
+        results = session.run(fetches, {fed[name]: array for name, array in feeds.items()})
+        return {name: np.asarray(result) for name, result in results.items()}
+
+    return run
+
+
+def _session_of(graph_def: Any) -> Any:
+    for node in graph_def.node:
+        node.device = ""
+        if node.op == "Placeholder":  # The user may have made a static size dynamic.
+            for key in {"shape", "_output_shapes"} & set(node.attr):
+                del node.attr[key]
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return v1.Session(graph=graph)
+
+
+def _frozen(
+    function: Any, wanted: tuple[str, ...], inputs: Mapping[str, int], outputs: Mapping[str, int]
+) -> Run:
+    """Runs a function as one flat graph, in which inner tensors can be fed and read."""
+    frozen = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
+    return _in_session(
+        _session_of(frozen.graph.as_graph_def()),
+        wanted,
+        {name: frozen.inputs[i].name for name, i in inputs.items()},
+        {name: frozen.outputs[i].name for name, i in outputs.items()},
+    )
+
+
+def _open_graphdef(job: Job) -> Run:
+    return _in_session(_session_of(_parse(v1.GraphDef, job.path)), job.wanted, {}, {})
+
+
+class _Variable:
+    """Ops that set and read a variable in a session's graph."""
+
+    def __init__(self, op: Any) -> None:
+        handle, dtype, raw = op.outputs[0], op.get_attr("dtype"), tf.raw_ops
+        with op.graph.as_default():
+            self.given = v1.placeholder(dtype)
+            if handle.dtype == tf.resource:
+                self.assign = raw.AssignVariableOp(resource=handle, value=self.given)
+                self.value = raw.ReadVariableOp(resource=handle, dtype=dtype)
+            else:
+                self.assign, self.value = raw.Assign(ref=handle, value=self.given), handle
+
+
+def _restored(job: Job, meta_graph: Any, session: Any) -> Run:
+    """Runs a signature. A state that is fed is assigned first, and each is read afterwards."""
+    signature = meta_graph.signature_def[job.selection.signature or ""]  # "" makes an empty one.
+    sides = signature.inputs, signature.outputs
+    inputs, outputs = ({name: info.name for name, info in side.items()} for side in sides)
+    call = _in_session(session, job.wanted, inputs, outputs)
+    variables = {
+        name: _Variable(session.graph.get_operation_by_name(bare(node)))
+        for name, node in job.variables.items()
+    }
+    following = {job.state[name]: v.value for name, v in variables.items() if name in job.state}
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        for name in feeds.keys() & variables.keys():
+            session.run(variables[name].assign, {variables[name].given: feeds[name]})
+        results = call({name: x for name, x in feeds.items() if name not in variables}, continues)
+        return results | {name: np.array(x) for name, x in session.run(following).items()}
+
+    return run
+
+
+def _open_meta_graph(job: Job) -> Run:
+    meta_graph = _parse(v1.MetaGraphDef, job.path)
+    with tf.Graph().as_default():
+        saver, session = v1.train.import_meta_graph(meta_graph, clear_devices=True), v1.Session()
+    call = _restored(job, meta_graph, session)
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        if saver and not continues:
+            with session.graph.as_default():  # Outside it, the saver would restore eagerly.
+                saver.restore(session, job.checkpoint)
+        return call(feeds, continues)
+
+    return run
+
+
+def _open_saved_model(job: Job) -> Run:
+    tags = list(job.selection.tags or ())
+
+    def load() -> tuple[Any, Run]:
+        with tf.Graph().as_default():
+            session = v1.Session()
+            meta_graph = v1.saved_model.load(session, tags, job.path, clear_devices=True)
+        return meta_graph, _restored(job, meta_graph, session)
+
+    meta_graph, call = load()
+
+    def run_from_saved_state(feeds: Arrays, continues: bool) -> Arrays:
+        nonlocal call
+        call = call if continues else load()[1]
+        return call(feeds, continues)
+
+    if job.variables:
+        return run_from_saved_state
+    if not (job.is_cut and meta_graph.HasField("object_graph_def")):
+        return call
+    loaded = tf.saved_model.load(job.path, tags)
+    function = loaded.signatures[job.selection.signature]
+    sides = function.structured_input_signature[1], function.structured_outputs
+    return _frozen(function, job.wanted, *({k: i for i, k in enumerate(sorted(s))} for s in sides))
+
+
+def _open_keras(job: Job) -> Run:
+    path = Path(job.path)
+    source = Source("keras", memoryview(path.read_bytes()), path)
+    return open_traced(keras.trace(source, job.selection), job)
+
+
+@contextmanager
+def _as_traced(traced: Traced) -> Iterator[None]:
+    """Gives the variables their converted values for a while, as they may be trained further."""
+    current = {name: variable.read_value() for name, variable in traced.variables.items()}
+    try:
+        for name, variable in traced.variables.items():
+            variable.assign(traced.values[name])
+        yield
+    finally:
+        for name, variable in traced.variables.items():
+            variable.assign(current[name])
+
+
+def open_traced(traced: Traced, job: Job) -> Run:
+    """Opens a Keras model or a tf.function. Its state is fed and returned, so no call continues."""
+    if job.is_cut and not job.state:
+        with _as_traced(traced):
+            return _frozen(traced.function, job.wanted, traced.inputs, traced.outputs)
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        with _as_traced(traced):
+            return traced.run(feeds)
+
+    return run
+
+
+OPENERS = {
+    "graphdef": _open_graphdef,
+    "meta_graph": _open_meta_graph,
+    "saved_model": _open_saved_model,
+    "keras": _open_keras,
+}
