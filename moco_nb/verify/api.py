@@ -206,7 +206,7 @@ def _io_names(runner: Runner) -> set[str]:
 
 
 def _partners(ours: Mapping[str, Runner], theirs: Mapping[str, Runner]) -> dict[str, str]:
-    """Pairs equal keys. Failing those, a model's only signature pairs with the one named most alike."""
+    """Pairs equal keys, or else a model's only signature with the one most alike in its names."""
     if (shared := {key: key for key in ours if key in theirs}) or min(len(ours), len(theirs)) > 1:
         return shared
     pairs = ((own, other) for own in ours for other in theirs)

@@ -132,7 +132,7 @@ class ConstraintSolver:
         return SymbolicShapes(resized(self._shapes, sizes))
 
     def _solved(self, guess: SymbolicShapes) -> SymbolicShapes:
-        """The guess, with each free size that the graph relates to others written in terms of them."""
+        """Writes each free size that the graph relates to others in terms of those."""
         for _ in range(_MOST_ROUNDS):
             before = guess
             free, solved = set(guess.free), dict[Sym, Dim]()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Graph, Value
 from moco_nb.ir.dtypes import INTEGERS, value_range
 from moco_nb.ir.emitter import flattened
 
-_CARRIERS = ops.Cast, ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze
+_CARRIERS = ops_with(Trait.RESHAPE) | {ops.Cast}
 """Through these, floats may be indices too, as for a Keras embedding."""
 _EXPONENT_LIMIT = 4
 """Larger integer powers may overflow, and runtimes differ on what that gives."""

@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """A number for each free size of a guess, and for any axes that are to break its constraints."""
+    """A number for each free size of a guess, and for any axes that break its constraints."""
 
     guess: SymbolicShapes
     free: Mapping[Sym, int]
@@ -118,7 +118,7 @@ class SizeSearch:
             return None
         self._tried.add(shapes)
         typed, cache = inferred_at(self._graph, shapes, budget), choice.guess.cache
-        return typed and Sizes(shapes, typed, choice.free[cache[0]] if cache else 0)
+        return Sizes(shapes, typed, choice.free[cache[0]] if cache else 0) if typed else None
 
     def _find_usual(self, solver: ConstraintSolver) -> list[Sizes]:
         taken, refused = list[Sizes](), list[Sizes]()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait
 from moco_nb.ir import Array, Graph
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.state import next_feed
@@ -23,8 +23,6 @@ from moco_nb.verify.running.runner import Feed
 
 _FAINT = 1e-6
 _MOST_REPLAYS = 16
-_SIZED_BY_VALUES = ops.NonMaxSuppression, ops.NonZero, ops.While
-"""After these, a little noise may rightly change a shape."""
 
 
 class Comparison:
@@ -133,7 +131,9 @@ class Comparison:
         """Quantised ranges were not made for edge cases, so there any finite result passes."""
         is_noisy = self._criterion.is_noisy
         if got is None or got.shape != want.shape:
-            return is_noisy and any(n.op in _SIZED_BY_VALUES for n in flattened(self._graph.walk()))
+            # A little noise may rightly change a shape that depends on the data.
+            nodes = flattened(self._graph.walk())
+            return is_noisy and any(Trait.DATA_DEPENDENT_SHAPE in n.op.traits for n in nodes)
         error = Error().add(want, got)
         if is_noisy:
             return math.isfinite(error.absolute)

@@ -129,7 +129,7 @@ def _labels(entries: list[Any], count: int, graph: Graph) -> list[Any]:
 def measure(
     task: Task, trials: Sequence[Trial], pairs: Sequence[Pair], graph: Graph, max_drop: float
 ) -> Quality:
-    """Scores both models. The quality is worse if all of the change's interval loses more than `max_drop`."""
+    """Scores both models. A loss counts if its whole interval is past `max_drop`."""
     name, samples = graph.output_names[task.position], _samples(trials, pairs, graph)
     is_one_for_each_run = len(samples) != len(task.labels) == len(pairs)
     if is_one_for_each_run and not _are_batches(task.labels, len(samples)):

@@ -60,7 +60,8 @@ class Simulations:
     @cached_property
     def rounded_weights(self) -> list[Runs]:
         """The source, without and with the rounding of weights alone."""
-        assert (widths := self._criterion.widths)
+        widths = self._criterion.widths
+        assert widths
         return self._against_exact(*self._quantized(widths._replace(activations=_FLOAT_BITS)))
 
     @cached_property

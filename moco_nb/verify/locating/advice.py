@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Iterable
 from functools import cache
 
+from moco_nb.canonical import Trait
 from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError
 from moco_nb.ir import Graph, Node
-from moco_nb.quantize import quantization_passes
-from moco_nb.quantize.kernels import WEIGHTED, fused_activation
+from moco_nb.quantize import quantize
+from moco_nb.quantize.kernels import fused_activation
 from moco_nb.result import Result
 from moco_nb.rewrite import History
 from moco_nb.verify.report import NodeRow
@@ -48,7 +49,7 @@ def keep_float_advice(result: Result, rows: Iterable[NodeRow]) -> list[str]:
         kept = options._replace(keep_float=(*options.keep_float, *_names(layers)))
         try:
             with warnings.catch_warnings(action="ignore"):
-                history.run("quantized", quantization_passes(kept))
+                quantize({result.signature: history}, kept)
         except MocoError:
             return float("-inf")
         damage = history.graph.calibration.damage or ()
@@ -100,7 +101,7 @@ def _between_weights(graph: Graph, start: Node) -> tuple[Layer, ...]:
     for value in values:
         for node in filter(None, [graph.producers.get(value), *graph.consumers.get(value, ())]):
             nodes.add(node)
-            if node.op not in WEIGHTED:
+            if Trait.WEIGHTED not in node.op.traits:
                 linked = filter(None, (*node.inputs, *node.outputs))
                 fresh = [v for v in linked if not v.const and v not in seen and "float" in v.dtype]
                 seen.update(fresh)

@@ -28,7 +28,7 @@ _ALIKE_DECIBELS = 6
 
 
 class Window(NamedTuple):
-    """Consecutive tensors of the reference that fit in memory, and those that may be their twins."""
+    """Consecutive tensors of the reference that fit in memory, and their possible twins."""
 
     ours: list[Value]
     theirs: list[Value]

@@ -12,7 +12,8 @@ from moco_nb.ir import Array, Graph, Model, Value
 from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.provenance import Selection
 from moco_nb.result import Result
-from moco_nb.targets import Profile, profile_for
+from moco_nb.targets import profile_for
+from moco_nb.targets.profile import Profile
 from moco_nb.verify.running.jobs import CannotRun, Job
 from moco_nb.verify.running.runner import (
     INTERPRETER,

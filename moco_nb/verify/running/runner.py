@@ -11,11 +11,10 @@ from typing import Self
 
 from moco_nb import extensions
 from moco_nb.canonical import infer, interpreter
-from moco_nb.errors import MocoError
+from moco_nb.errors import MALFORMED, MocoError
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.ir.dtypes import numpy_dtype
-from moco_nb.ir.emitter import MALFORMED
-from moco_nb.targets import Profile
+from moco_nb.targets.profile import Profile
 from moco_nb.verify.dataflow import live_part
 from moco_nb.verify.running.jobs import CannotRun, Job, Run, RunFailed, complaint
 from moco_nb.verify.running.process import process_for

@@ -136,7 +136,7 @@ def _open_onnx(job: Job) -> Run:
 
 
 def _with_signature_first(path: Path, key: str | None) -> Path:
-    """A Circle file, or a copy in which the signature's subgraph has changed places with the first."""
+    """The Circle file, or a copy in which the signature's subgraph and the first change places."""
     file = Flatbuffer(memoryview(data := bytearray(path.read_bytes())), schema("circle"))
     root = file.root("Model")
     indexes = {table["signature_key"]: table["subgraph_index"] for table in root["signature_defs"]}
