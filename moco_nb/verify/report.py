@@ -171,7 +171,7 @@ class Report:
         *,
         reference: str = "",
         runtime: str = "",
-        criterion: Criterion = Criterion(),
+        criterion: Criterion = Criterion(),  # noqa: B008
         runs: str = "",
         nodes: Mapping[Node, NodeRow] = EMPTY,
         fault: Fault | None = None,
