@@ -137,6 +137,10 @@ class Check:
         if comparison.has_verdict("inconclusive"):
             comparison.run(seeded.spare())
         self._run_edge_cases(seeded)
+        if seeded.has_one_size:
+            self._notes.append("Only one size was found that the dynamic inputs take.")
+        if (widths := self._criterion.widths) and widths.is_calibrated and not self._exact.widths:
+            self._notes.append("Only real samples can show that the calibrated ranges are right.")
         return "seeded input"
 
     def _as_one_batch(self, feeds: list[Feed]) -> list[Feed]:

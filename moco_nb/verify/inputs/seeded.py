@@ -10,7 +10,7 @@ import numpy as np
 
 from moco_nb.errors import UsageError
 from moco_nb.ir import Array, Dim, Graph, TensorType, Value
-from moco_nb.ir.dims import Shape, Sym
+from moco_nb.ir.dims import Shape, Sym, is_static
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype, value_range
 from moco_nb.ir.names import bare
 from moco_nb.verify.inputs import meanings
@@ -47,6 +47,7 @@ class SeededInputs:
         self._sizes = SizeSearch(
             self._graph, shapes, declared, lambda sizes: self._takes(self._feed(sizes, 0))
         )
+        self.has_one_size = len(self._sizes.usual) == 1 and not all(map(is_static, shapes))
 
     def _shape(self, value: Value, type_: TensorType) -> Shape:
         if type_.shape is None or type_.dtype is None:

@@ -70,6 +70,7 @@ class ResultRunner(_FileRunner):
             result.save(path)
         self._key, self.quantized_stage = result.signature, result.stages.get("quantized")
         super().__init__(result.graph, self._key, path, profile_for(result.options), workspace)
+        self._note_order(self._key, list(result.model.signatures))
 
     def _expose(self, values: Sequence[Value]) -> Callable[[Feed], Tensors]:
         graph, profile = self.graph, self.profile

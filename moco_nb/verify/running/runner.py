@@ -126,6 +126,15 @@ class NativeRunner(Runner):
             if numpy_dtype(value.type.dtype or "bool").isbuiltin != 1:
                 self.fall_back(f"it takes no {value.dtype} arrays")
 
+    def _note_order(self, key: str | None, keys: Sequence[str]) -> None:
+        """Says what runs in place of the file, if `key` is not the first of its signatures."""
+        is_limited = self.profile and self.profile.wants("run_first_signature")
+        if is_limited and key in keys[1:] and self.runtime != INTERPRETER:
+            self.notes.append(
+                f"{self.runtime} runs only the first signature of a file, so it was given a copy in "
+                "which this one is first."
+            )
+
     def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
         """The runtime keeps the model open until other tensors are asked for."""
         try:

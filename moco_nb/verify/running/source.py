@@ -35,6 +35,7 @@ class SourceRunner(NativeRunner):
             self.runtime = "Keras"
         if self._source.data is None and not (self._source.files or self._traced):
             self.fall_back("it was left behind when the graph was pickled")
+        self._note_order(origin.signature, origin.signatures)
 
     def fall_back(self, reason: str) -> bool:
         """A stub never falls back, as the interpreter would run the op that it stands for."""
