@@ -16,7 +16,7 @@ def layer(activation, width):
         y.name = activation
         return b.neg(y)
 
-    return one_op(build, ["n", width])
+    return one_op(build, [2, width])
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +39,9 @@ def wrong_tanh():
 def test_each_signature_runs_against_its_own_source(sources, to, runtime, monkeypatch):
     result, saved, save = mn.convert(sources, to=to), [], mn.Result.save
     monkeypatch.setattr(mn.Result, "save", lambda *given: saved.append(1) or save(*given))
-    report = result.verify()
+    report = result.verify(per_node=True)
     assert report.ok and len(saved) == 1
+    assert {row.verdict for row in report.nodes.values()} == {"match"}
     assert [(key, each.reference, each.runtime) for key, each in report.signatures.items()] == [
         ("encode", "onnxruntime", runtime),
         ("decode", "LiteRT", runtime),
@@ -79,7 +80,7 @@ def test_samples_and_labels_go_under_the_keys(sources):
     report = result.verify({"decode": Z}, labels={"decode": np.zeros((12, 4))}, metric="mae")
     assert [each.runs.split()[1] for each in report.signatures.values()] == ["seeded", "given"]
     assert [(each.signature, each.metric) for each in report.quality] == [("decode", "mae")]
-    assert result.verify(X).signatures["encode"].runs == "1 given input"
+    assert result.verify(X).signatures["encode"].runs == "6 given inputs"
     assert mn.compare(sources, result, inputs={"encode": [X], "decode": [Z]}).ok
     with pytest.raises(mn.UsageError, match=r"In the signature 'encode'.*under the keys"):
         result.verify(Z)
@@ -95,8 +96,8 @@ def test_each_signature_runs_on_its_own_calibration_samples(sources):
 
 
 def test_compare_takes_every_signature_or_those_asked_for(sources):
-    file = as_file(sources)
-    other = as_file({**sources, "decode": layer("sigmoid", 3)})
+    file = as_file(sources, "tflite")
+    other = as_file({**sources, "decode": layer("sigmoid", 3)}, "tflite")
     assert list(mn.compare(file, file).signatures) == ["encode", "decode"]
     assert mn.compare(file, other, per_node=True).fault.signature == "decode"
     assert mn.compare(file, other, signature="encode").ok
@@ -109,7 +110,7 @@ def test_compare_takes_every_signature_or_those_asked_for(sources):
 
 @pytest.mark.parametrize("to", ["tflite", "onnx"])
 def test_a_signature_that_the_result_lacks_does_not_pass(sources, to):
-    file = as_file(sources)
+    file = as_file(sources, "tflite")
     lacking = as_file(file, to, signature="encode")
     report = mn.compare(file, lacking)
     assert [each.verdict for each in report.signatures.values()] == ["match", "differs"]

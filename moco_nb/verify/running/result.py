@@ -12,8 +12,10 @@ from moco_nb.ir import Array, Graph, Model, Value
 from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.provenance import Selection
 from moco_nb.result import Result
+from moco_nb.rewrite import Log
 from moco_nb.targets import profile_for
 from moco_nb.targets.profile import Profile
+from moco_nb.targets.tflite.outputs import copy_read_outputs
 from moco_nb.verify.running.jobs import CannotRun, Job
 from moco_nb.verify.running.runner import (
     INTERPRETER,
@@ -82,14 +84,16 @@ class ResultRunner(_FileRunner):
         extra = [value for value in values if value not in shown]
         unique = UniqueNames(map(bare, (*graph.input_names, *graph.output_names)))
         names = [*graph.output_names, *(unique.claim("inner") for _ in extra)]
-        graph = graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
+        graph = graph.replace(outputs=(outputs := [*graph.outputs, *extra]), output_names=names)
+        if profile.wants("copy_read_outputs"):
+            graph = copy_read_outputs.run(graph, Log())
         path = self._workspace.path_for(self).with_suffix(f".{profile.format.name}")
         save_atomically(path.parent, profile.format.write(Model({self._key: graph}), path.name))
         runner = _FileRunner(graph, self._key, path, profile, self._workspace)
         runner.runtime = self.runtime
 
         def tensors(feed: Feed) -> Tensors:
-            seen = dict(zip(graph.outputs, runner.outputs(feed)))
+            seen = dict(zip(outputs, runner.outputs(feed)))
             return {value: seen[value] for value in values}
 
         return tensors
