@@ -25,6 +25,8 @@ class BlockKernel(NamedTuple):
     """Whether a row's last block may be shorter than the others."""
     min_rows: int = 1
     needs_positive_scales: bool = False
+    has_bias: bool = True
+    """Whether a dense kernel adds a bias and applies a fused activation."""
 
     def fitted(self, matrix: Value) -> Quantization | None:
         """The matrix's quantisation in blocks that this kernel takes, if it can be put so."""

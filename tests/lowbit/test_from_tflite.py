@@ -32,6 +32,17 @@ def test_hybrid_fully_connected(w, to):
         assert "MatMulNBits" in operators(result)
 
 
+@each_target
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_bias_and_activation(has_bias, to):
+    w, x, bias = FORMS["blocks"], sample([3, 512]), sample([96], seed=1) * has_bias
+    f = models.fully_connected(w)
+    (operator,) = f.current.operators
+    operator.inputs[2] = f.constant("b", bias) if has_bias else -1
+    operator.builtinOptions.fusedActivationFunction = 1
+    check(bytes(f), to, x, np.maximum(x @ w.reals.T + bias, 0), w.nbytes, HYBRID)
+
+
 @each_form
 @pytest.mark.parametrize("mode", ["dynamic", "float16", "float32"])
 def test_quantize_leaves_them_small(w, mode):

@@ -63,6 +63,19 @@ def widen_sub_byte_weights(m: TargetMatch) -> Replacement:
     return None if tuple(inputs) == m.inputs else m.become(m.node.op, *inputs, **m.attrs)
 
 
+@expanding_rules.rule(tfl["FULLY_CONNECTED"])
+def separate_bias(m: TargetMatch) -> Replacement:
+    """An ADD takes the bias and the activation from a blockwise kernel that has neither."""
+    (x, weights, *rest), kernel = m.inputs, m.profile.low_bit.dense
+    bias, activation = next(iter(rest), None), m.attrs.get("fused_activation_function", "NONE")
+    if not weights.type.is_blockwise or not kernel or kernel.has_bias:
+        return None
+    if not bias and activation == "NONE":
+        return None
+    (y,) = m.write(kernel.operator, x, weights, None, keep_num_dims=m.attrs["keep_num_dims"])
+    return m.write("ADD", y, bias or m.b.const(0.0), fused_activation_function=activation)
+
+
 @expanding_rules.rule(tfl["DEQUANTIZE"])
 def expand_constant(m: Match) -> Replacement:
     """Folds a DEQUANTIZE that has no kernel, such as that of an int32 bias."""
