@@ -49,7 +49,7 @@ def lu(b: Builder, x: Value) -> Sequence[Value]:
     rows = b.unsqueeze(columns, [1])
 
     def eliminate(b: Builder, k: Value, x: Value, order: Value, sign: Value) -> list[Value]:
-        best = b.argmax(b.where(b.less(columns, k), -1, b.abs(b.gather(x, k, 2))), 1)
+        best = b.argmax(b.where(b.less(columns, k), -1, abs(b.gather(x, k, 2))), 1)
         swap = swap_order(b, size, k, best)
         x = b.gather(x, swap, 1, 1)
         row = line(b, x, k, 1)

@@ -84,7 +84,7 @@ def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) 
     Where a signal lacks a frequency, an FFT leaves rounding noise, and models divide by that or
     take its logarithm. A product with symmetric tables often cancels exactly instead.
     """
-    sizes = b.abs(real) + b.abs(imag) if imag else b.abs(real)
+    sizes = abs(real) + abs(imag) if imag else abs(real)
     share = 2.0**-61 if bins.dtype == "float64" else 2.0**-32
     floored = bins + b.reduce_sum(sizes, [-1], True) * share
     b.nodes[-1].note, b.nodes[-1].role = NOISE_FLOOR, "noise floor"

@@ -13,12 +13,12 @@ from moco_nb.ir import Value
 
 
 def reverse_sequence(
-    b: Builder, x: Value, lengths: Value, time_axis: int, batch_axis: int
+    b: Builder, x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0
 ) -> Value:
     """Reverses the first `lengths[i]` steps of each sequence."""
-    front = [normal_axis(batch_axis, x.rank), normal_axis(time_axis, x.rank)]
+    front = [normal_axis(batch_dim, x.rank), normal_axis(seq_dim, x.rank)]
     perm = front + [axis for axis in range(x.rank) if axis not in front]
-    steps = arange(b, b.dim(x, time_axis))
+    steps = arange(b, b.dim(x, seq_dim))
     mirrored = b.unsqueeze(b.cast(lengths, "int32") - 1, [1]) - steps
     y = b.gather(b.transpose(x, perm), b.where(b.less(mirrored, 0), steps, mirrored), 1, 1)
     return b.transpose(y, map(perm.index, range(x.rank)))
@@ -180,3 +180,15 @@ def moved_inside(b: Builder, x: Value, begin: Value, size: Value) -> Value:
 def dynamic_update_slice(b: Builder, x: Value, update: Value, begin: Value) -> Value:
     """Writes a block over `x`, moving it back inside if it would stick out."""
     return b.update_slice(x, update, moved_inside(b, x, begin, b.shape(update, begin.dtype)))
+
+
+def one_hot(
+    b: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0
+) -> Value:
+    """`on` at each index along a new axis, and `off` elsewhere. One out of range sets nothing."""
+    return b.where(b.one_hot(as_indices(b, indices), depth, axis), b.scalar(on), b.scalar(off))
+
+
+def mirror_pad(b: Builder, x: Value, pads: Value, *, mode: str = "REFLECT") -> Value:
+    """Pads with a mirror image, which repeats the edge in SYMMETRIC mode."""
+    return b.pad(x, pads, mode="reflect" if mode == "REFLECT" else "symmetric")

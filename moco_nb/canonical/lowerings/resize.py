@@ -1,4 +1,4 @@
-"""Resampling with a filter, for the resizes that Canonical's own Resize does not cover."""
+"""Resizing: the flags that TensorFlow and TFLite share, and resampling with any filter."""
 
 from __future__ import annotations
 
@@ -8,15 +8,6 @@ from moco_nb.canonical.lowerings.elementwise import clamp, is_between
 from moco_nb.canonical.resize import Coordinates
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
-
-
-def coordinates_of(align_corners: bool, half_pixel_centers: bool) -> Coordinates:
-    """Canonical's name for the pair of flags that TensorFlow and TFLite have."""
-    if not align_corners:
-        return "half_pixel" if half_pixel_centers else "asymmetric"
-    if half_pixel_centers:
-        raise Unsupported("it has both align_corners and half_pixel_centers")
-    return "align_corners"
 
 
 def clamped(b: Builder, positions: Value, size: Size) -> Value:
@@ -59,3 +50,20 @@ def resample(
     weights = b.unsqueeze(b.cast(weights, x.dtype), range(2, x.rank - axis + 1))
     seen = b.gather(x, clamped(b, b.cast(positions, "int32"), size), axis)
     return b.reduce_sum(seen * weights, [axis + 1])
+
+
+def resize_image(
+    b: Builder,
+    x: Value,
+    size: Value,
+    *,
+    op_name: str,
+    align_corners: bool = False,
+    half_pixel_centers: bool = False,
+) -> Value:
+    """The bilinear and the nearest-neighbour resize of TensorFlow and TFLite."""
+    if align_corners and half_pixel_centers:
+        raise Unsupported("it has both align_corners and half_pixel_centers")
+    otherwise: Coordinates = "half_pixel" if half_pixel_centers else "asymmetric"
+    coordinates: Coordinates = "align_corners" if align_corners else otherwise
+    return b.resize(x, size, "linear" if "bilinear" in op_name.lower() else "nearest", coordinates)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.elementwise import softsign
@@ -11,7 +10,7 @@ from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import FLOATS, float_limits
-from moco_nb.ir.lowering import Rule, keywords_of
+from moco_nb.ir.lowering import Rule
 
 onnx.op("Softsign")(softsign)
 
@@ -110,25 +109,16 @@ def shrink(b: Builder, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Va
     return b.cast(b.where(b.less(real, -lambd), real + bias, above), x.dtype)
 
 
-_BY_NAME: dict[str, Rule] = {
-    "leakyrelu": leaky_relu,
-    "elu": elu,
-    "thresholdedrelu": thresholded_relu,
-    "hardsigmoid": hard_sigmoid,
-    "affine": affine,
-    "scaledtanh": scaled_tanh,
-    "softsign": softsign,
-    "relu": lambda b, x: b.relu(x),
-    "tanh": lambda b, x: b.tanh(x),
-    "sigmoid": lambda b, x: b.sigmoid(x),
-    "softplus": lambda b, x: b.softplus(x),
-    "hardswish": lambda b, x: b.hard_swish(x),
-}
+_NAMED = """Affine Elu HardSigmoid HardSwish LeakyRelu Relu ScaledTanh Sigmoid Softplus Softsign
+    Tanh ThresholdedRelu"""
+_BY_NAME = {name.lower(): onnx[name] for name in _NAMED.split()}
+"""The ops that a recurrent or fused op may name as its activation."""
 
 
 def named_activation(name: str, alphas: list[float], betas: list[float]) -> Rule:
     """An activation as a function of `(builder, x)`. It pops the parameters that it needs."""
     one_of("activation", name.lower(), *_BY_NAME)
-    function, supplies = _BY_NAME[name.lower()], {"alpha": alphas, "beta": betas}
-    keys = keywords_of(function) or ()
-    return partial(function, **{key: supplies[key].pop(0) for key in keys if supplies[key]})
+    op, supplies = _BY_NAME[name.lower()], {"alpha": alphas, "beta": betas}
+    named = (op.lowering and op.lowering.keywords) or ()
+    attrs = {key: supply.pop(0) for key, supply in supplies.items() if supply and key in named}
+    return lambda b, x: op.lower(b, [x], attrs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import END, Builder
@@ -13,16 +14,20 @@ from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of
 from moco_nb.ir import Value, dims
+from moco_nb.ir.lowering import forwards
 
 
-def paired(pads: Ints | None, count: int) -> Pads:
-    """Pads as a pair for each axis, from ONNX's list of every beginning and then every end."""
+def window_of(
+    kernel: Sequence[int], *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> tuple[Window, Pads]:
+    """Reads a window's attributes. ONNX lists the pads of every beginning, then of every end."""
+    count = len(kernel)
     pads = pads or (0,) * 2 * count
-    require(len(pads) == 2 * count and min(pads) >= 0, f"the pads {list(pads)} do not fit")
-    return tuple(zip(pads[:count], pads[count:]))
+    require(count and len(pads) == 2 * count and min(pads) >= 0, "the pads {} do not fit", pads)
+    return Window.of(kernel, strides, dilations), tuple(zip(pads[:count], pads[count:]))
 
 
-def padding_of(x: Value, window: Window, auto_pad: str, pads: Ints | None) -> Padding:
+def padding_of(x: Value, window: Window, auto_pad: str, pads: Pads) -> Padding:
     """Reads a window's padding.
 
     It is "same" only where dynamic shapes decide the amounts. The caller must then swap them for
@@ -30,7 +35,7 @@ def padding_of(x: Value, window: Window, auto_pad: str, pads: Ints | None) -> Pa
     """
     one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if not auto_pad.startswith("SAME"):
-        return paired(None if auto_pad == "VALID" else pads, len(window.kernel))
+        return ((0, 0),) * len(pads) if auto_pad == "VALID" else pads
     same = window.same_pads(x.shape[2:])
     if same and auto_pad == "SAME_LOWER":
         return tuple((after, before) for before, after in same)
@@ -45,6 +50,7 @@ def _checked(bias: Value | None, weights: Value) -> Value | None:
 
 
 @onnx.op("Conv")
+@forwards(window_of)
 def conv(
     b: Builder,
     x: Value,
@@ -52,22 +58,20 @@ def conv(
     bias: Value | None = None,
     *,
     auto_pad: str = "",
-    dilations: Ints = (),
     group: int = 1,
-    pads: Ints = (),
-    strides: Ints = (),
-    **_: Any,
+    **attrs: Any,
 ) -> Value:
-    window = Window.of(kernel_of(weights, False), strides, dilations)
+    window, pads = window_of(kernel_of(weights, False), **attrs)
     padding: Padding | str = padding_of(x, window, auto_pad, pads)
     if padding == "same" and auto_pad == "SAME_LOWER":
         swapped = [(after, before) for before, after in b.window_pads(x, window, "same", False)]
         x, padding = b.pad(x, [(0, 0), (0, 0), *swapped]), "valid"
-    geometry = Geometry(strides, dilations, padding, False)
+    geometry = Geometry(window.strides, window.dilations, padding, False)
     return b.conv(x, weights, _checked(bias, weights), groups=group, **geometry._asdict())
 
 
 @onnx.op("ConvTranspose")
+@forwards(window_of)
 def conv_transpose(
     b: Builder,
     x: Value,
@@ -75,14 +79,12 @@ def conv_transpose(
     bias: Value | None = None,
     *,
     auto_pad: str = "",
-    dilations: Ints = (),
     group: int = 1,
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attrs: Any,
 ) -> Value:
-    window, count = Window.of(kernel_of(weights, False), strides, dilations), weights.rank - 2
+    (window, pads), count = window_of(kernel_of(weights, False), **attrs), weights.rank - 2
     inputs, outputs = weights.static_dim(0) // group, weights.static_dim(1)
     if group > 1:
         weights = b.reshape(weights, [group, inputs, outputs, -1])
@@ -90,7 +92,7 @@ def conv_transpose(
     else:
         weights = b.move_axis(weights, 0, 1)
     extras, wanted = output_padding or (0,) * count, output_shape[-count:]
-    crops = list(paired(None if auto_pad == "VALID" else pads, count))
+    crops = [(0, 0)] * count if auto_pad == "VALID" else list(pads)
     if wanted or auto_pad.startswith("SAME"):
         for i, (extent, stride) in enumerate(zip(window.extents, window.strides)):
             total = extent + extras[i] - stride
@@ -98,28 +100,19 @@ def conv_transpose(
             before = max(total + (auto_pad != "SAME_UPPER"), 0) // 2
             crops[i] = before, total - before
     padding = tuple((before, after - n) for (before, after), n in zip(crops, extras, strict=True))
-    keywords = Geometry(strides, dilations, padding, False)._asdict()
+    keywords = Geometry(window.strides, window.dilations, padding, False)._asdict()
     return b.conv(x, weights, _checked(bias, weights), groups=group, transposed=True, **keywords)
 
 
 @onnx.op("Col2Im")
-def col2im(
-    b: Builder,
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Value:
+@forwards(window_of)
+def col2im(b: Builder, x: Value, image_shape: Value, block_shape: Value, **attrs: Any) -> Value:
     """Adds each element of each block to its place in the padded image."""
     image, block = b.elements(image_shape), b.elements(block_shape)
-    ones, pairs = (1,) * len(image), paired(pads, len(image))
+    (_, strides, dilations), pairs = window_of([1] * len(image), **attrs)
     padded = [size + sum(pair) for size, pair in zip(image, pairs)]
     taps = starts = b.const([0])
-    axes = zip(padded, block, strides or ones, dilations or ones, strict=True)
-    for size, kernel, stride, dilation in axes:
+    for size, kernel, stride, dilation in zip(padded, block, strides, dilations, strict=True):
         offsets = b.range(0, kernel) * dilation
         steps = b.range(0, size - (kernel - 1) * dilation, stride)
         taps, starts = _outer_sum(b, taps * size, offsets), _outer_sum(b, starts * size, steps)

@@ -78,8 +78,8 @@ def power(b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
     y = b.cast(y, x.dtype)
     if y.const and (y.array >= 0).all():
         return b.pow(x, y)
-    vanishes = b.logical_and(b.less(y, 0), b.not_equal(b.abs(x), 1))
-    return b.where(vanishes, 0, b.pow(x, b.abs(y)))
+    vanishes = b.logical_and(b.less(y, 0), b.not_equal(abs(x), 1))
+    return b.where(vanishes, 0, b.pow(x, abs(y)))
 
 
 @onnx.op("Erf")

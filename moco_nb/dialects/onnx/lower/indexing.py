@@ -7,7 +7,7 @@ from typing import Any
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.elementwise import bitwise_not
-from moco_nb.canonical.lowerings.indexing import reverse_sequence, unique
+from moco_nb.canonical.lowerings.indexing import one_hot, reverse_sequence, unique
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import flat_around, one_of
@@ -97,11 +97,10 @@ def tensor_scatter(
 
 
 @onnx.op("OneHot")
-def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    classes = b.size(depth)
+def one_hot_(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     indices = indices if indices.dtype == "int32" else b.cast(indices, "int64")
     off, on = b.unstack(values, 0, 2)
-    return b.where(b.one_hot(b.wrap_indices(indices, classes), classes, axis), on, off)
+    return one_hot(b, b.wrap_indices(indices, b.size(depth)), depth, on, off, axis=axis)
 
 
 @onnx.op("NonZero")
@@ -146,7 +145,7 @@ def top_k(
 def reverse_sequence_(
     b: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
-    return reverse_sequence(b, x, lengths, time_axis, batch_axis)
+    return reverse_sequence(b, x, lengths, seq_dim=time_axis, batch_dim=batch_axis)
 
 
 @onnx.op("Unique")

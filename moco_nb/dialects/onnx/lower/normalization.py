@@ -128,9 +128,13 @@ def layer_normalization(
 def rms_normalization(
     b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Value]:
+    """The second output, which only onnxruntime's op has, is the factor that normalises."""
     axes, wide = range(normal_axis(axis, x.rank), x.rank), widened(b, x)
-    factor = b.rsqrt(b.reduce_mean(b.square(wide), axes, True) + epsilon)
-    return [b.cast(wide * factor, scale.dtype) * scale, factor]
+    if scale.dtype == wide.dtype:
+        y = b.rms_norm(wide, scale, axes, epsilon)
+    else:
+        y = b.cast(b.rms_norm(wide, None, axes, epsilon), scale.dtype) * scale
+    return [y, b.rsqrt(b.reduce_mean(b.square(wide), axes, True) + epsilon)]
 
 
 @onnx.op("MeanVarianceNormalization")
@@ -162,7 +166,7 @@ def mean_variance_normalization(
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     require(p in (1, 2), f"p is {p}, not 1 or 2")
     wide = widened(b, x)
-    total = b.reduce_sum(b.abs(wide) if p == 1 else b.square(wide), [axis], True)
+    total = b.reduce_sum(abs(wide) if p == 1 else b.square(wide), [axis], True)
     norm = b.where(b.equal(total, 0), 1, total if p == 1 else b.sqrt(total))
     return b.cast(wide / norm, x.dtype)
 

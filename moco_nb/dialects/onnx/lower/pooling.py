@@ -9,9 +9,9 @@ from moco_nb.canonical import Builder, Size, ops
 from moco_nb.canonical.lowerings.operands import Ints, Types
 from moco_nb.canonical.lowerings.windows import MOST_TAPS, Geometry, argmax_pool
 from moco_nb.canonical.registry import require
-from moco_nb.canonical.windows import Padding, Pads, Window
+from moco_nb.canonical.windows import Padding, Pads
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.convolution import padding_of, paired
+from moco_nb.dialects.onnx.lower.convolution import padding_of, window_of
 from moco_nb.ir import Op, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.lowering import forwards
@@ -20,6 +20,7 @@ from moco_nb.ir.lowering import forwards
 class _Pool:
     """A pooling's geometry. `padding` includes what ceil_mode adds to the `stated` padding."""
 
+    @forwards(window_of)
     def __init__(
         self,
         b: Builder,
@@ -28,14 +29,11 @@ class _Pool:
         kernel_shape: Ints = (),
         auto_pad: str = "",
         ceil_mode: int = 0,
-        dilations: Ints = (),
-        pads: Ints = (),
-        strides: Ints = (),
-        **_: Any,
+        **attrs: Any,
     ) -> None:
         require(0 < len(kernel_shape) == x.rank - 2, "the window and the input differ in rank")
         self.b, self._auto_pad = b, auto_pad
-        self.window = Window.of(kernel_shape, strides, dilations)
+        self.window, pads = window_of(kernel_shape, **attrs)
         self.x = self.centred(x)
         self.stated = self.padding = padding_of(self.x, self.window, auto_pad, pads)
         self.is_swapped = self.stated == "same" and auto_pad == "SAME_LOWER"
@@ -128,7 +126,7 @@ def _power(b: Builder, x: Value, p: float) -> Value:
 @forwards(_Pool.__init__)
 def lp_pool(b: Builder, x: Value, *, p: float = 2, **attrs: Any) -> Value:
     pool = _Pool(b, x, **attrs)
-    powers = pool.padded(_power(b, b.abs(pool.x), p), pool.padding, 0)
+    powers = pool.padded(_power(b, abs(pool.x), p), pool.padding, 0)
     mean = pool.pooled(ops.AvgPool, powers, "valid")
     return _power(b, mean * math.prod(pool.window.kernel), 1 / p)
 
@@ -141,7 +139,7 @@ def global_pool(b: Builder, x: Value, *, op_name: str) -> Value:
 
 @onnx.op("GlobalLpPool")
 def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
-    return _power(b, b.reduce_sum(_power(b, b.abs(x), p), range(2, x.rank), True), 1 / p)
+    return _power(b, b.reduce_sum(_power(b, abs(x), p), range(2, x.rank), True), 1 / p)
 
 
 @onnx.op("MaxUnpool")
@@ -152,13 +150,13 @@ def max_unpool(
     output_shape: Value | None = None,
     *,
     kernel_shape: Ints,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    pads: Ints = (),
+    strides: Ints = (),
 ) -> Value:
-    window = Window.of(kernel_shape, strides, None)
+    window, pairs = window_of(kernel_shape, pads=pads, strides=strides)
+    require(len(pairs) == x.rank - 2, "the window and the input differ in rank")
     sizes: list[Size] = b.dims(x)
-    axes = zip(window.kernel, window.strides, paired(pads, x.rank - 2), strict=True)
-    for axis, (kernel, stride, pair) in enumerate(axes, 2):
+    for axis, (kernel, stride, pair) in enumerate(zip(window.kernel, window.strides, pairs), 2):
         sizes[axis] = sizes[axis] * stride + (kernel - stride - sum(pair))
     sizes = b.elements(output_shape or sizes)
     blank = b.fill([b.product(sizes)], 0, x.dtype)

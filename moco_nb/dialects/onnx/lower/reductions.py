@@ -69,7 +69,7 @@ def reduction(
     elif op_name == "ReduceLogSum":
         y = _in_floats(b, b.log, reduce(ops.ReduceSum, wide))
     else:
-        y = reduce(ops.ReduceSum, b.abs(wide) if op_name == "ReduceL1" else b.square(wide))
+        y = reduce(ops.ReduceSum, abs(wide) if op_name == "ReduceL1" else b.square(wide))
         y = _in_floats(b, b.sqrt, y) if op_name == "ReduceL2" else y
     return b.cast(y, x.dtype)
 

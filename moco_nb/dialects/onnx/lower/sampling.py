@@ -6,18 +6,19 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
 from moco_nb.canonical.lowerings.operands import Ints, arange
 from moco_nb.canonical.lowerings.resize import clamped, cubic_weights
 from moco_nb.canonical.registry import require
-from moco_nb.canonical.windows import Window, kernel_of
+from moco_nb.canonical.windows import kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.convolution import paired
+from moco_nb.dialects.onnx.lower.convolution import window_of
 from moco_nb.dialects.onnx.lower.operands import one_of
 from moco_nb.ir import Value
+from moco_nb.ir.lowering import forwards
 
 _Tap: TypeAlias = tuple[Value, Value]
 """Whole positions on one axis, as floats, and their weights."""
@@ -75,7 +76,7 @@ def grid_sample(
         if padding_mode == "reflection":
             low = 0 if align_corners else -0.5
             span = b.maximum(b.cast(size - (1 if align_corners else 0), at.dtype), 1)
-            turned = b.abs(b.floor_mod(at - low, span * 2) - span)
+            turned = abs(b.floor_mod(at - low, span * 2) - span)
             at = span - turned + low
         return at if padding_mode == "zeros" else clamped(b, at, size)
 
@@ -92,7 +93,7 @@ def grid_sample(
             axes.append([(padded(b.round(at), size), b.const(1, at.dtype))])
         else:
             taps = [b.floor(at) + n for n in (-1, 0, 1, 2)]
-            weights = [cubic_weights(b, b.abs(tap - at), -0.75) for tap in taps]
+            weights = [cubic_weights(b, abs(tap - at), -0.75) for tap in taps]
             axes.append([(padded(tap, size), weight) for tap, weight in zip(taps, weights)])
     images = b.along(b.range(0, b.dim(x, 0)), 0, x.rank - 1)
     return b.move_axis(reduce(b.add, _read(b, x, images, axes)), -1, 1)
@@ -179,6 +180,7 @@ def max_roi_pool(
 
 
 @onnx.op("DeformConv")
+@forwards(window_of)
 def deform_conv(
     b: Builder,
     x: Value,
@@ -187,19 +189,17 @@ def deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    dilations: Ints | None = None,
     group: int = 1,
     offset_group: int = 1,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attrs: Any,
 ) -> Value:
     """Samples what each kernel position sees, then mixes those as channels."""
-    window, rank = Window.of(kernel_of(weights, False), strides, dilations), x.rank - 2
+    (window, pads), rank = window_of(kernel_of(weights, False), **attrs), x.rank - 2
     (batch, channels, *sizes), outputs = b.dims(x), b.dims(offsets)[2:]
     planes, taps = batch * offset_group, math.prod(window.kernel)
     shifts = b.reshape(_as_positions(b, offsets), [planes, taps, rank, *outputs])
     axes = []
-    for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), paired(pads, rank))):
+    for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), pads, strict=True)):
         in_kernel = b.range(0, taps) // math.prod(window.kernel[i + 1 :]) % window.kernel[i]
         starts = b.range(0, outputs[i]) * window.strides[i] - before
         regular = b.along(in_kernel * window.dilations[i], 1, x.rank) + b.along(

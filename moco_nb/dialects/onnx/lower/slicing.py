@@ -137,7 +137,7 @@ def _padded_positions(b: Builder, length: Size, before: Size, after: Size, mode:
         return clamp(b, positions, 0, last)
     if mode == "wrap":
         return b.floor_mod(positions, length)
-    return last - b.abs(b.floor_mod(positions, b.maximum(last * 2, 1)) - last)
+    return last - abs(b.floor_mod(positions, b.maximum(last * 2, 1)) - last)
 
 
 def _per_axis(

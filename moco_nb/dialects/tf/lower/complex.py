@@ -122,7 +122,7 @@ def _product(_: Rule, b: Builder, *factors: Value, op_name: str) -> Value:
 @_extends("Div", "RealDiv")
 def _quotient(_: Rule, b: Builder, x: Value, y: Value) -> Value:
     real, imag = parts(b, y)
-    size = b.maximum(b.abs(real), b.abs(imag))  # Without it the squares could leave the range.
+    size = b.maximum(abs(real), abs(imag))  # Without it the squares could leave the range.
     real, imag = real / size, imag / size
     scale = squared_magnitude(b, (real, imag)) * size
     return joined(b, *multiply(parts(b, x), (real / scale, -(imag / scale))))

@@ -86,7 +86,7 @@ def round_(b: Builder, x: Value) -> Value:
 
 @tf.op("IsFinite")
 def is_finite(b: Builder, x: Value) -> Value:
-    return b.less(b.abs(x), float("inf"))
+    return b.less(abs(x), float("inf"))
 
 
 @tf.op("ClipByValue")
@@ -108,7 +108,7 @@ def equal(
 
 @tf.op("ApproximateEqual")
 def approximate_equal(b: Builder, x: Value, y: Value, *, tolerance: float) -> Value:
-    return b.less(b.abs(x - y), tolerance)
+    return b.less(abs(x - y), tolerance)
 
 
 @tf.op("LeftShift", "RightShift")

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.resize import coordinates_of
+from moco_nb.canonical.lowerings.indexing import mirror_pad
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.convolution import conv, depthwise_conv
 from moco_nb.dialects.tf.lower.normalization import fused_batch_norm
 from moco_nb.dialects.tf.lower.operands import geometry_of
-from moco_nb.dialects.tf.lower.slicing import mirror_pad
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 from moco_nb.ir.lowering import Lowering, forwards
 
 _ARGUMENT_COUNTS = {"BiasAdd": 1, "Add": 1, "Prelu": 1, "FusedBatchNorm": 4}
-_ACTIVATIONS: dict[str, Callable[[Builder, Value], Value]] = {
-    "Identity": lambda b, x: x,
-    "Relu": lambda b, x: b.relu(x),
-    "Relu6": lambda b, x: b.clip(x, 0, 6),
-    "Elu": lambda b, x: b.elu(x),
-    "Tanh": lambda b, x: b.tanh(x),
-    "Sigmoid": lambda b, x: b.sigmoid(x),
-    "GeluExact": lambda b, x: b.gelu(x),
-    "GeluApproximate": lambda b, x: b.gelu(x, approximate=True),
-}
+_ACTIVATIONS = "Identity", "Relu", "Relu6", "Elu", "Tanh", "Sigmoid"
 
 
 def _finish(
@@ -56,7 +46,9 @@ def _finish(
         elif name == "LeakyRelu":
             y = b.leaky_relu(y, leakyrelu_alpha)
         elif name in _ACTIVATIONS:
-            y = _ACTIVATIONS[name](b, y)
+            y = tf[name].lower(b, [y], {})
+        elif name in ("GeluExact", "GeluApproximate"):
+            y = b.gelu(y, approximate=name == "GeluApproximate")
         else:
             raise Unsupported(f"a fused {name} is not supported")
     return y
@@ -101,5 +93,5 @@ def pad_conv(
 def resize_pad_conv(
     b: Builder, x: Value, size: Value, *rest: Value, resize_align_corners: bool, **attrs: Any
 ) -> Value:
-    x = b.resize(x, size, "linear", coordinates_of(resize_align_corners, False))
+    x = b.resize(x, size, "linear", "align_corners" if resize_align_corners else "asymmetric")
     return pad_conv(b, x, *rest, **attrs)

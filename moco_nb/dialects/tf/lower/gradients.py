@@ -33,7 +33,7 @@ _ACTIVATION_SLOPES: dict[str, Slope] = {
     "EluGrad": lambda b, y: b.minimum(y, 0) + 1,
     "SeluGrad": lambda b, y: b.where(b.less(y, 0), y + SELU_ALPHA * SELU_SCALE, SELU_SCALE),
     "SoftplusGrad": lambda b, x: b.sigmoid(x),
-    "SoftsignGrad": lambda b, x: 1 / b.square(b.abs(x) + 1),
+    "SoftsignGrad": lambda b, x: 1 / b.square(abs(x) + 1),
 }
 
 

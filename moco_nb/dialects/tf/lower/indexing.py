@@ -7,7 +7,13 @@ from typing import Any
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.indexing import Combine
 from moco_nb.canonical.lowerings.control import on_axis
-from moco_nb.canonical.lowerings.indexing import gather, reverse_sequence, true_positions, unique
+from moco_nb.canonical.lowerings.indexing import (
+    gather,
+    one_hot,
+    reverse_sequence,
+    true_positions,
+    unique,
+)
 from moco_nb.canonical.lowerings.operands import arange, as_indices, flat, merge_leading
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.elementwise import is_finite
@@ -26,6 +32,10 @@ _ND_SCATTERS = [
     if how != "Mul"
 ]
 """Those that update a variable give its next value, so they are lowered as the others are."""
+
+
+tf.op("OneHot")(one_hot)
+tf.op("ReverseSequence")(reverse_sequence)
 
 
 @tf.op("Gather", "GatherV2")
@@ -98,11 +108,6 @@ def scatter_rows(b: Builder, x: Value, rows: Value, updates: Value, *, op_name: 
 def inplace(b: Builder, x: Value, rows: Value, updates: Value, *, op_name: str) -> Value:
     rows = b.unsqueeze(b.floor_mod(rows, b.dim(x, 0)), [1])
     return tensor_scatter(b, x, rows, updates, op_name=op_name)
-
-
-@tf.op("OneHot")
-def one_hot(b: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
-    return b.where(b.one_hot(as_indices(b, indices), b.size(depth), axis), on, off)
 
 
 @tf.op("Where")
@@ -215,10 +220,3 @@ def ctc_greedy_decoder(
         b.cast(b.vector([batch, b.reduce_max(b.reduce_sum(ones, [1]))]), "int64"),
         -b.reduce_sum(b.where(is_live, b.reduce_max(logits, [2]), 0), [1], True),
     ]
-
-
-@tf.op("ReverseSequence")
-def reverse_sequence_(
-    b: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int
-) -> Value:
-    return reverse_sequence(b, x, lengths, seq_dim, batch_dim)

@@ -78,7 +78,7 @@ def log_determinant(b: Builder, x: Value) -> list[Value]:
     factors, _, sign = elimination.lu(b, stacked(b, x))
     pivots = diagonal(b, factors)
     sign = sign * b.reduce_prod(b.sign(pivots), [1])
-    return [unstacked(b, y, x) for y in (sign, b.reduce_sum(b.log(b.abs(pivots)), [1]))]
+    return [unstacked(b, y, x) for y in (sign, b.reduce_sum(b.log(abs(pivots)), [1]))]
 
 
 @tf.op("Lu")
@@ -169,7 +169,7 @@ def _householder(b: Builder, x: Value, pivoting: bool) -> Sequence[Value]:
         norm = b.sqrt(b.square(head) + rest)
         lead = head + b.where(b.less(head, 0), -norm, norm)
         v = b.where(b.equal(rows, k), lead, tail)
-        w = b.where(b.greater(rest, 0), v / (b.abs(lead) * norm), 0)
+        w = b.where(b.greater(rest, 0), v / (abs(lead) * norm), 0)
         q = q - b.matmul(q, v) * _transposed(b, w)
         return [q, r - w * b.matmul(v, r, True), p]
 
@@ -203,8 +203,8 @@ def _rotations(b: Builder, block: Value) -> Sequence[Value]:
     skew = lower - upper
     symmetrising = rotation((first + last) / skew, b.not_equal(skew, 0))
     first, upper, _, last = entries(b.matmul(symmetrising, block))
-    tau = (first - last) / (b.abs(upper) * 2)
-    size = b.abs(tau) + b.sqrt(b.square(tau) + 1)
+    tau = (first - last) / (abs(upper) * 2)
+    size = abs(tau) + b.sqrt(b.square(tau) + 1)
     turn = rotation(size, b.not_equal(upper, 0))
     is_backwards = b.unsqueeze(b.equal(b.greater(tau, 0), b.greater(upper, 0)), [2])
     right = b.where(is_backwards, _transposed(b, turn), turn)
@@ -217,12 +217,12 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
         raise Unsupported(f"matrices of more than {_LARGEST_JACOBI} rows and columns are too large")
     count, precision = size * (size - 1) // 2, 2 * float(np.finfo(x.dtype).eps)
     pairs, unit = np.stack(np.tril_indices(size, -1), 1), identity_matrix(b, size, size, x.dtype)
-    scale = b.reduce_max(b.abs(x), [1, 2], True)
+    scale = b.reduce_max(abs(x), [1, 2], True)
     scale = b.where(b.equal(scale, 0), 1, scale)
 
     def is_large(b: Builder, w: Value) -> Value:
-        limit = b.reduce_max(b.abs(w * unit), [1, 2], True) * precision
-        return b.greater(b.abs(w * (1 - unit)), limit)
+        limit = b.reduce_max(abs(w * unit), [1, 2], True) * precision
+        return b.greater(abs(w * (1 - unit)), limit)
 
     def rotate(b: Builder, i: Value, w: Value, u: Value, v: Value) -> list[Value]:
         plane = b.gather(unit, b.gather(b.const(pairs, "int32"), i))
@@ -253,7 +253,7 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
     state = b.while_loop(goes_on, sweep, [b.const(0), *start])[1:] if count else start
     w, u, v = (b.reshape(y, b.shape(x)) for y in state)
     signed = diagonal(b, w * scale)
-    values, order = b.top_k(b.abs(signed), size)
+    values, order = b.top_k(abs(signed), size)
     u = b.where(b.unsqueeze(b.less(signed, 0), [1]), -u, u)
     return values, b.gather(u, order, 2, 1), b.gather(v, order, 2, 1)
 
@@ -285,7 +285,7 @@ def eigenvalues(b: Builder, x: Value, *, compute_v: bool) -> list[Value]:
     """Shifted to be positive, the eigenvalues are singular values. Reads the lower triangle."""
     matrices = stacked(b, x)
     matrices = b.where(_is_upper(b, x), _transposed(b, matrices), matrices)
-    shift = b.reduce_max(b.reduce_sum(b.abs(matrices), [2]), [1], True)
+    shift = b.reduce_max(b.reduce_sum(abs(matrices), [2]), [1], True)
     lift = _identities(b, matrices, 1) * b.unsqueeze(shift, [2])
     values = unstacked(b, shift - _jacobi(b, lift - matrices)[0], x)
     reason = "eigenvectors would differ from TensorFlow's in their signs"

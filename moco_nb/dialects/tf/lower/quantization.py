@@ -154,7 +154,7 @@ def quantize(
     dtype, shape = str(output_types[0].dtype), [] if axis == -1 else [-1]
     first, last = value_range(dtype)
     low, high = _along_axis(b, x, axis, low, high)
-    least_span = b.maximum(b.maximum(b.abs(low), b.abs(high)), 1) * ensure_minimum_range
+    least_span = b.maximum(b.maximum(abs(low), abs(high)), 1) * ensure_minimum_range
     low = b.minimum(low, 0)
     high = b.relu(b.maximum(high, low + least_span))
     if mode == "MIN_FIRST":
@@ -264,7 +264,7 @@ def quantized_mul(b: Builder, *operands: Value) -> list[Value]:
 @tf.op(*_ADDITION_HEADROOM)
 def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) -> list[Value]:
     limits = tuple(map(b.scalar, limits))
-    high = b.reduce_max(b.abs(b.stack(limits, 0))) * _ADDITION_HEADROOM[op_name]
+    high = b.reduce_max(abs(b.stack(limits, 0))) * _ADDITION_HEADROOM[op_name]
     low = -high
 
     def widened(z: Value, *ends: Value) -> Value:
@@ -314,7 +314,7 @@ def quantized_concat(b: Builder, axis: Value, *operands: Value, N: int) -> list[
     low, high = b.minimum(b.reduce_min(b.stack(lows, 0)), 0), b.reduce_max(b.stack(highs, 0))
     dtype = operands[0].dtype
     if value_range(dtype)[0]:
-        high = b.maximum(b.abs(low), b.abs(high))
+        high = b.maximum(abs(low), abs(high))
         low = -high
     pieces = [
         _stored(b, _levels(b, _reals(b, *piece), low, high, dtype), dtype)

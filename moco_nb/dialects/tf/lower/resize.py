@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.functions import polynomial
 from moco_nb.canonical.lowerings.operands import arange
-from moco_nb.canonical.lowerings.resize import coordinates_of, cubic_weights, is_inside, resample
+from moco_nb.canonical.lowerings.resize import cubic_weights, is_inside, resample, resize_image
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import as_float
 from moco_nb.ir import Value
+from moco_nb.ir.lowering import forwards
 
 _CUBIC_TABLE_STEPS = 1024
 
@@ -29,19 +31,10 @@ def _step(b: Builder, old: Size, new: Size, align_corners: bool) -> Value:
 
 
 @tf.op("ResizeBilinear", "ResizeNearestNeighbor")
-def resize(
-    b: Builder,
-    x: Value,
-    size: Value,
-    *,
-    op_name: str,
-    align_corners: bool,
-    half_pixel_centers: bool = False,
-) -> Value:
-    coordinates = coordinates_of(align_corners, half_pixel_centers)
-    if op_name == "ResizeBilinear":
-        return b.resize(as_float(b, x), size, "linear", coordinates)
-    return b.resize(x, size, "nearest", coordinates)
+@forwards(resize_image)
+def resize(b: Builder, x: Value, size: Value, *, op_name: str, **flags: Any) -> Value:
+    x = as_float(b, x) if op_name == "ResizeBilinear" else x
+    return resize_image(b, x, size, op_name=op_name, **flags)
 
 
 def _mitchell(b: Builder, distance: Value) -> Value:
@@ -118,7 +111,7 @@ def scale_and_translate(
         stretch = b.maximum(step, 1) if antialias else b.const(1.0)
         reach = stretch * radius
         positions = _span(b, b.ceil(at - reach - 0.5), reach * 2)
-        weights = kernel(b, b.abs((positions + 0.5 - at) * (1 / stretch)))
+        weights = kernel(b, abs((positions + 0.5 - at) * (1 / stretch)))
         weights = b.where(is_inside(b, at, old + 1), weights, 0)
         x = resample(b, x, axis, positions, weights, exclude_outside=True)
     return x

@@ -83,7 +83,7 @@ def _folded(b: Builder, at: Value, size: Size, mode: str) -> Value:
     length, last = as_float(b, size), as_float(b, size - 1)
     if mode == "WRAP":
         # TensorFlow counts the turns by the last index, but moves by the length.
-        turns = b.floor(b.abs(at) / b.maximum(last, 1))
+        turns = b.floor(abs(at) / b.maximum(last, 1))
         turns = b.where(b.less(at, 0), -1 - turns, b.where(b.greater(at, last), turns, 0))
         at = at - turns * length
     elif mode == "REFLECT":

@@ -80,7 +80,7 @@ def mfcc(
     bin_width = b.cast(sample_rate, dtype) / (2 * (bins - 1))
     numbers = b.unsqueeze(arange(b, bins, dtype), [1])
     position = (b.log1p(numbers * (bin_width / 700)) - low) * ((channels + 1) / (high - low))
-    filters = b.relu(1 - b.abs(position - np.arange(1, channels + 1)))
+    filters = b.relu(1 - abs(position - np.arange(1, channels + 1)))
     first = b.floor(lower_frequency_limit / bin_width + 1.5)
     filters = b.cast(b.where(b.less(numbers, first), 0, filters), "float32")
     energies = b.log(b.maximum(b.matmul(b.sqrt(power), filters), _SMALLEST_ENERGY))

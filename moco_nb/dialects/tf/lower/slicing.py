@@ -9,6 +9,7 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.control import on_axis
 from moco_nb.canonical.lowerings.indexing import (
     dynamic_update_slice,
+    mirror_pad,
     moved_inside,
     slice_by_size,
     split_with_rest,
@@ -19,6 +20,7 @@ from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value
 from moco_nb.ir.lowering import forwards
 
+tf.op("MirrorPad")(mirror_pad)
 tf.op("Slice")(slice_by_size)
 tf.op("StridedSlice")(strided_slice)
 tf.op("SplitV")(split_with_rest)
@@ -59,8 +61,3 @@ def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Sequence[Valu
 @tf.op("Pad", "PadV2")
 def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Value:
     return x if x.type.shape == () else b.pad(x, paddings, fill)
-
-
-@tf.op("MirrorPad")
-def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: str) -> Value:
-    return b.pad(x, paddings, mode="reflect" if mode == "REFLECT" else "symmetric")

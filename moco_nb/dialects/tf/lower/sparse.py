@@ -47,7 +47,7 @@ def sparse_dense_matmul(
 
 @tf.op("SparseReshape")
 def sparse_reshape(b: Builder, indices: Value, shape: Value, wanted: Value) -> list[Value]:
-    rest = b.floor_div(b.reduce_prod(shape), b.maximum(b.abs(b.reduce_prod(wanted)), 1))
+    rest = b.floor_div(b.reduce_prod(shape), b.maximum(abs(b.reduce_prod(wanted)), 1))
     wanted = b.where(b.less(wanted, 0), rest, wanted)
     places = b.flat_indices(indices, b.elements(shape))
     return [b.transpose(unravel_index(b, places, wanted), (1, 0)), wanted]

@@ -57,7 +57,7 @@ def _reflected(b: Builder, x: Value) -> tuple[Value, Value, Value]:
 def _log_gamma(b: Builder, x: Value) -> Value:
     is_negative, positive, angle = _reflected(b, x)
     y = _log_gamma_of_positive(b, positive)
-    y = b.where(is_negative, math.log(math.pi) - b.log(b.abs(b.sin(angle))) - y, y)
+    y = b.where(is_negative, math.log(math.pi) - b.log(abs(b.sin(angle))) - y, y)
     return b.where(b.logical_or(_is_pole(b, x), b.is_inf(x)), math.inf, y)
 
 
@@ -129,7 +129,7 @@ def _continued_fraction(
     precision = 2 * float(np.finfo(first.dtype).eps)
 
     def nonzero(b: Builder, x: Value) -> Value:
-        return b.where(b.less(b.abs(x), _TINY), _TINY, x)
+        return b.where(b.less(abs(x), _TINY), _TINY, x)
 
     def step(b: Builder, n: Value, y: Value, c: Value, d: Value, moving: Value) -> list[Value]:
         for above, below in terms(b, n):
@@ -139,7 +139,7 @@ def _continued_fraction(
             y = b.where(moving, y * change, y)
         # A target may narrow doubles, so that late changes are only noise.
         limit = b.where(b.less(n, _TERMS_AT_FULL_PRECISION), b.const(precision, n.dtype), 2.0**-22)
-        moving = b.logical_and(moving, b.greater(b.abs(change - 1), limit))
+        moving = b.logical_and(moving, b.greater(abs(change - 1), limit))
         return [moving, y, c, d, moving]
 
     start = 1 / nonzero(b, first)
@@ -205,7 +205,7 @@ def _over_erf_slope(b: Builder, error: Value, x: Value) -> Value:
 
 
 def inverse_erf(b: Builder, y: Value) -> Value:
-    size = b.abs(y)
+    size = abs(y)
     x = _inverse_erfc(b, 1 - size)
     polished = x - _over_erf_slope(b, b.erf(x) - size, x)
     return b.sign(y) * b.where(b.less(size, 0.5), polished, x)
@@ -218,7 +218,7 @@ def normal_quantile(b: Builder, p: Value) -> Value:
 
 def _scaled_bessel_i(b: Builder, x: Value, order: int) -> Value:
     """I(x) / exp(|x|): Poisson's integral by the midpoint rule, and far out Hankel's series."""
-    size, angles = b.abs(x), (np.arange(32) + 0.5) * np.pi / 32
+    size, angles = abs(x), (np.arange(32) + 0.5) * np.pi / 32
     powers = b.exp(b.unsqueeze(size, [-1]) * (np.cos(angles) - 1))
     near = b.reduce_mean(powers * np.sin(angles) ** (2 * order), [-1])
     terms = np.cumprod([1, *(((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 12))])
@@ -232,7 +232,7 @@ def _scaled_bessel_i(b: Builder, x: Value, order: int) -> Value:
 def bessel_i(b: Builder, x: Value, *, op_name: str) -> Value:
     wide = widened(b, x)
     y = _scaled_bessel_i(b, wide, int("1" in op_name))
-    return b.cast(y if op_name.endswith("e") else y * b.exp(b.abs(wide)), x.dtype)
+    return b.cast(y if op_name.endswith("e") else y * b.exp(abs(wide)), x.dtype)
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {

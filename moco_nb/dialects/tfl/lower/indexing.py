@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.indexing import gather, reverse_sequence, scatter_add, unique
+from moco_nb.canonical.lowerings.indexing import (
+    gather,
+    one_hot,
+    reverse_sequence,
+    scatter_add,
+    unique,
+)
 from moco_nb.canonical.lowerings.operands import Types, as_indices
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import moves
 from moco_nb.ir import Value
 
 moves("GATHER")(gather)
+moves("ONE_HOT")(one_hot)
+moves("REVERSE_SEQUENCE")(reverse_sequence)
 moves("SCATTER_ND")(scatter_add)
 
 
@@ -23,24 +31,10 @@ def where(b: Builder, x: Value) -> Value:
     return b.nonzero(x)
 
 
-@moves("ONE_HOT")
-def one_hot(
-    b: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0
-) -> Value:
-    return b.where(b.one_hot(indices, depth, axis), b.scalar(on), b.scalar(off))
-
-
 @moves("TOPK_V2")
 def top_k(b: Builder, x: Value, k: Value, *, output_types: Types) -> list[Value]:
     values, indices = b.top_k(x, k)
     return [values, b.cast(indices, output_types[1].dtype or "int32")]
-
-
-@moves("REVERSE_SEQUENCE")
-def reverse_sequence_(
-    b: Builder, x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0
-) -> Value:
-    return reverse_sequence(b, x, lengths, seq_dim, batch_dim)
 
 
 @moves("UNIQUE")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.indexing import (
     dynamic_update_slice,
+    mirror_pad,
     slice_by_size,
     split_with_rest,
     strided_slice,
@@ -15,6 +16,7 @@ from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tfl.lower.operands import is_quantized, moves
 from moco_nb.ir import Value
 
+moves("MIRROR_PAD")(mirror_pad)
 moves("SLICE")(slice_by_size)
 moves("STRIDED_SLICE")(strided_slice)
 moves("SPLIT_V")(split_with_rest)
@@ -31,8 +33,3 @@ def pad(b: Builder, x: Value, pads: Value, fill: Value | None = None) -> Value:
     if fill is None and (quantization := x.type.quantization) and is_quantized(x.type):
         return b.pad(x, pads, quantization.zero_point)
     return b.pad(x, pads, fill)
-
-
-@moves("MIRROR_PAD")
-def mirror_pad(b: Builder, x: Value, pads: Value, *, mode: str = "REFLECT") -> Value:
-    return b.pad(x, pads, mode="reflect" if mode == "REFLECT" else "symmetric")
