@@ -1,4 +1,4 @@
-"""Each attribute in each format's schemas is read by its lowering, refused, or listed as harmless."""
+"""Each attribute in each format's schemas is read, refused, or listed as harmless."""
 
 import onnx.defs
 import pytest
@@ -9,7 +9,7 @@ from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.formats.tensorflow.signatures import signature_of
 
 REFUSED = {
-    "tf": {("TridiagonalSolve", "perturb_singular")},
+    "tf": {("TridiagonalSolve", "perturb_singular"), ("_FusedConv2D", "filter_format")},
     "onnx": {("Range", "stash_type")},
     "tfl": {("FULLY_CONNECTED", "quant_spec")},
     "circle": set(),
@@ -53,7 +53,7 @@ ATTRIBUTES = {
 
 
 def refuses(op, attribute):
-    """Whether a node is refused for this attribute. It has no real inputs, so it always fails."""
+    """Whether a node is refused for this attribute. Its made-up inputs may fail in other ways."""
     b = mn.Builder()
     inputs = [b.input("x", "float32", [1, 1, 1, 1])] * 3
     context = {"regions": (), "output_types": (mn.TensorType(),)}

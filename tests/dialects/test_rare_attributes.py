@@ -30,7 +30,10 @@ OLD_AND_NEW = [
         row("BatchNormalization", X, *STATISTICS, v=6, is_test=1),
         row("BatchNormalization", X, *STATISTICS, v=15),
     ),
-    (row("Pad", X, v=1, paddings=[0, 0, 1, 2, 0, 1, 0, 3]), row("Pad", X, [0, 0, 1, 2, 0, 1, 0, 3])),
+    (
+        row("Pad", X, v=1, paddings=[0, 0, 1, 2, 0, 1, 0, 3]),
+        row("Pad", X, [0, 0, 1, 2, 0, 1, 0, 3]),
+    ),
     (
         row("Upsample", X, v=1, height_scale=2.0, width_scale=3.0),
         row("Upsample", X, v=7, scales=[1.0, 1.0, 2.0, 3.0]),
@@ -54,17 +57,17 @@ def test_an_old_dropout_in_training_mode_is_refused():
 
 def unwritten_list(x):
     items = tf.raw_ops.TensorListReserve(element_shape=-1, num_elements=2, element_dtype=x.dtype)
-    joined = tf.raw_ops.TensorListConcat(
-        input_handle=items, element_dtype=x.dtype, element_shape=[2, 3]
+    leading = tf.constant([], tf.int64)
+    joined = tf.raw_ops.TensorListConcatV2(
+        input_handle=items, element_shape=[2, 3], leading_dims=leading, element_dtype=x.dtype
     )
     return tf.concat([joined.tensor, x], 0)
 
 
 def empty_list(x):
     items = tf.raw_ops.TensorListReserve(element_shape=-1, num_elements=0, element_dtype=x.dtype)
-    leading = tf.constant([], tf.int64)
-    joined = tf.raw_ops.TensorListConcatV2(
-        input_handle=items, element_shape=[-1, 3], leading_dims=leading, element_dtype=x.dtype
+    joined = tf.raw_ops.TensorListConcat(
+        input_handle=items, element_dtype=x.dtype, element_shape=[None, 3]
     )
     return tf.concat([joined.tensor, x], 0)
 

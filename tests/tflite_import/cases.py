@@ -215,6 +215,9 @@ FLOAT_CASES = [
     Case("ARG_MAX", X, -2, out="int64", output_type="int64"),
     Case("ARG_MIN", X, [0], out="int32", output_type="int32"),
     Case("CUMSUM", X, 1, exclusive=True, reverse=True),
+    Case("CUMSUM", X, given(-2)),
+    Case("MEAN", X, given([-1, 0])),
+    Case("REDUCE_MAX", X, given([1]), keep_dims=True),
     Case("CAST", X, out="int32"),
     Case("CAST", INTS, out="bool"),
     Case("BITCAST", X, out="int32"),
@@ -278,6 +281,14 @@ FLOAT_CASES = [
     Case("SQUEEZE", fed(1, 3, 1)),
     Case("SQUEEZE", fed(1, 3, 1), squeeze_dims=(-1,)),
     Case("EXPAND_DIMS", X, -2),
+    Case("EXPAND_DIMS", X, given(-2)),
+    *(
+        Case("TRANSPOSE_CONV", given(shape), weights(3, 3, 2, 4), IMAGE, weights(3), **how)
+        for shape, how in (
+            ([2, 13, 6, 3], {"padding": "SAME", **STRIDES}),
+            ([2, 19, 9, 3], {"padding": "VALID", **STRIDES}),
+        )
+    ),
     Case("TRANSPOSE", X, [2, 0, 1]),
     Case("TRANSPOSE", fed(2, 3, 2, 4, 5), [4, 2, 0, 3, 1]),
     Case("BROADCAST_TO", OTHER, [2, 3, 5]),

@@ -13,15 +13,14 @@ from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Value
 
 Pair = tuple[Value, Value]
-"""The real and the imaginary part."""
+"""A complex tensor, as its real and its imaginary part."""
 Residue = Callable[[int, int], Array]
-"""From a length and a number of bins, what to add to the table of sines for a real signal."""
+"""Gives a correction to a real signal's table of sines, from the length and the number of bins."""
 
-NOISE_FLOOR = "keeps a spectrum from exact zeros"
-"""The note on the Add that does so. The passes drop it where a zero would do no harm."""
 
 _LONGEST_DIRECT = 512
-_MOST_ROOTS = 2**22
+"""A longer transform is split into two shorter ones, if its length has factors."""
+_MOST_TWIDDLES = 2**22
 
 
 def multiply(x: Pair, y: Pair) -> Pair:
@@ -29,10 +28,10 @@ def multiply(x: Pair, y: Pair) -> Pair:
     return x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]
 
 
-def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype: str) -> Pair:
-    """exp(sign * 2 pi i * row * column / length)."""
+def _twiddles(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dtype: str) -> Pair:
+    """The table of twiddle factors, exp(sign * 2 pi i * row * column / length)."""
     if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
-        if rows * columns > _MOST_ROOTS:
+        if rows * columns > _MOST_TWIDDLES:
             raise Unsupported(f"a Fourier transform of length {length} needs too large a table")
         turns = np.outer(np.arange(rows), np.arange(columns)) % length * (sign / length)
         cos, sin = (f(2 * np.pi * turns).round(15) for f in (np.cos, np.sin))
@@ -50,8 +49,9 @@ def _transform(
     bins: Size,
     residue: Residue | None = None,
 ) -> Pair:
+    """The first `bins` bins of an unscaled transform. An absent `imag` is zero."""
     *batch, length = b.dims(real)
-    if isinstance(length, int) and _LONGEST_DIRECT < length <= _MOST_ROOTS:
+    if isinstance(length, int) and _LONGEST_DIRECT < length <= _MOST_TWIDDLES:
         rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
         if rows > 1:  # Cooley and Tukey: two short transforms, so that the matrices stay small
             columns = length // rows
@@ -63,13 +63,13 @@ def _transform(
                 return swapped(b.reshape(x, [-1, rows, columns]))
 
             inner = _transform(b, grid(real), imag and grid(imag), sign, rows)
-            real, imag = multiply(inner, _roots(b, columns, rows, length, sign, real.dtype))
+            real, imag = multiply(inner, _twiddles(b, columns, rows, length, sign, real.dtype))
             real, imag = (
                 cut_or_padded(b, b.reshape(swapped(part), [*batch, length]), bins)
                 for part in _transform(b, swapped(real), swapped(imag), sign, columns)
             )
             return real, imag
-    cos, sin = _roots(b, length, bins, length, sign, real.dtype)
+    cos, sin = _twiddles(b, length, bins, length, sign, real.dtype)
     if residue and sin.const and imag is None and real.dtype == "float32":
         sin = sin + residue(sin.static_dim(0), sin.static_dim(1))
     result = b.matmul(real, cos), b.matmul(real, sin)
@@ -87,7 +87,8 @@ def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) 
     sizes = abs(real) + abs(imag) if imag else abs(real)
     share = 2.0**-61 if bins.dtype == "float64" else 2.0**-32
     floored = bins + b.reduce_sum(sizes, [-1], True) * share
-    b.nodes[-1].note, b.nodes[-1].role = NOISE_FLOOR, "noise floor"
+    # The role lets the passes drop this Add where a zero would do no harm.
+    b.nodes[-1].note, b.nodes[-1].role = "keeps a spectrum from exact zeros", "noise floor"
     return floored
 
 
@@ -99,7 +100,7 @@ def dft(
     one_sided: bool = False,
     residue: Residue | None = None,
 ) -> Pair:
-    """As numpy's fft and ifft. `one_sided` keeps the first n // 2 + 1 bins."""
+    """Computes numpy's `fft` or `ifft`. `one_sided` keeps the first n // 2 + 1 bins."""
     length = b.dim(real, -1)
     bins = b.size(b.floor_div(length, 2) + 1) if one_sided else length
     spectrum = _transform(b, real, imag, 1 if inverse else -1, bins, None if inverse else residue)
@@ -110,7 +111,7 @@ def dft(
 
 
 def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Value:
-    """As numpy's irfft."""
+    """Computes numpy's `irfft`: each bin that stands for its mirror image too counts twice."""
     twice = arange(b, length) * 2
     is_alone = b.logical_or(b.equal(twice, 0), b.equal(twice, length))
     weights = b.where(is_alone, 1, b.where(b.less(twice, length), 2, 0))

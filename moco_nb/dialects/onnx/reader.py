@@ -21,7 +21,7 @@ from moco_nb.ir.types import UNKNOWN
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _TENSORS = range(1, 10)
 _SPARSE_TENSOR, _TYPE = 11, 13
 _RESERVED_ATTRS = ("captures", "only_branch", "op_name", "output_types", "regions")
-# Exporters write these for sizes that need not be equal.
+# Exporters write these labels for sizes that need not be equal.
 _NOT_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"})
 _KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _GEOMETRY = ("dilations", "kernel_shape", "output_padding", "output_shape", "pads", "strides")
@@ -30,11 +30,12 @@ _CONSTANT_DTYPES = {"value_float": "float32", "value_int": "int64", "value_strin
 
 
 def text(field: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """A string field as text. Protobuf gives bytes for one that is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
 def opsets_of(proto: Any) -> dict[str, int]:
+    """The opset version of each domain that a model or a function imports."""
     return {_domain(entry.domain): entry.version for entry in proto.opset_import}
 
 
@@ -43,7 +44,7 @@ def _domain(name: str) -> str:
 
 
 def _tensor_type(proto: Any, labels: set[str] | None = None) -> TensorType:
-    """`labels` are those of the open sizes so far; without it, each label may be in use.
+    """Reads a TypeProto. `labels` are the names of the dynamic sizes so far, if they are known.
 
     Runtimes do not check that sizes with one label are equal, and exporters reuse labels freely.
     So a later use of a label is a size of its own, which only looks like the first.
@@ -123,7 +124,7 @@ class _Scope:
 
 
 class Reader:
-    """Local functions are inlined, and Constant nodes become plain constants.
+    """Reads graphs, inlining local functions and turning Constant nodes into plain constants.
 
     The types that a file declares for inner tensors and outputs are often stale, and runtimes
     ignore them. So they are kept only where nothing else can tell: after an op that has no
@@ -139,6 +140,7 @@ class Reader:
         self._node_names = UniqueNames()
 
     def model(self, proto: Any, opsets: Mapping[str, int]) -> Graph:
+        """Reads a model's main graph."""
         frame = _Frame(opsets)
         size = self._size(proto.node, frame) if self._functions else len(proto.node)
         if size > limits.NODES:
@@ -148,7 +150,7 @@ class Reader:
     def body(
         self, function: Any, given: Sequence[bool], count: int, attrs: Mapping[str, Any]
     ) -> Graph:
-        """A function as a graph without names, which takes the arguments that are given."""
+        """Reads a function as a graph without names, whose inputs are the arguments given."""
         arguments = [Value() if is_given else None for is_given in given]
         outputs = [Value() for _ in range(count)]
         nodes = self._call(function, arguments, outputs, _Frame({}, attrs, None))
@@ -247,6 +249,7 @@ class Reader:
     def _regions(
         self, subgraphs: dict[str, Any], frame: _Frame, outer: _Scope
     ) -> tuple[tuple[Graph, ...], list[Value]]:
+        """Reads a node's subgraphs, and gives them all the same captured values as extra inputs."""
         order = sorted(subgraphs, key=lambda name: name != "then_branch")
         read = [self._graph(subgraphs[name], frame, outer) for name in order]
         captures = list({value: None for _, scope in read for value in scope.captured})
@@ -259,6 +262,7 @@ class Reader:
     def _call(
         self, function: Any, arguments: list[Value | None], outputs: list[Value], frame: _Frame
     ) -> list[Node]:
+        """Inlines a function, whose results become the values `outputs`."""
         if len(arguments) > len(function.input) or len(outputs) > len(function.output):
             raise InvalidModel(f"a call of {function.name!r} has too many inputs or outputs")
         frame = frame._replace(
@@ -283,7 +287,7 @@ class Reader:
         return attrs
 
     def attribute(self, attr: Any) -> Any:
-        """Its value in plain Python; None for a subgraph."""
+        """An attribute's value in plain Python, or None for a subgraph."""
         kind = attr.type
         if kind in (_INT, _FLOAT):
             return attr.i if kind == _INT else attr.f
@@ -303,6 +307,7 @@ class Reader:
 
 
 def _check_attributes(node: Any) -> None:
+    """Refuses attributes of a type that no standard op gives them, and absurd window sizes."""
     for attr in node.attribute:
         is_mistyped = attr.type not in ATTRIBUTE_TYPES.get(attr.name, (attr.type,))
         if is_mistyped or (

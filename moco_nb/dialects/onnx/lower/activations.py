@@ -8,9 +8,8 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.elementwise import softsign
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
-from moco_nb.ir import Value
+from moco_nb.ir import Rule, Value
 from moco_nb.ir.dtypes import FLOATS, float_limits
-from moco_nb.ir.lowering import Rule
 
 onnx.op("Softsign")(softsign)
 

@@ -69,6 +69,7 @@ def if_(
 
 
 def _item_count(x: Value) -> int | None:
+    """The fixed length of a sequence, or None for a tensor."""
     if not isinstance(x, TensorSequence):
         return None
     return len(x.items) if isinstance(x.items, list) else x.items.static_dim(0)
@@ -182,7 +183,7 @@ def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]
 def _unrolled(
     b: Builder, step: _Step, limit: Size | None, state: Sequence[Value]
 ) -> list[Value] | None:
-    """A short, fixed loop as straight code, in which a sequence's tensors may differ in shape."""
+    """Unrolls a short loop of fixed length, so that a sequence's tensors may differ in shape."""
     if not isinstance(limit, int) or not 0 < limit <= _MOST_UNROLLED:
         return None
     start, size, turns = len(b.nodes), len(state), []
@@ -205,6 +206,7 @@ def loop(
     regions: Regions,
     captures: int = 0,
 ) -> list[Value]:
+    """The operands after the condition are the state, and then what the body captures."""
     body, size = _only_body(regions), len(rest) - captures
     state, captured = rest[:size], rest[size:]
     require(all(rest), "a value that it carries is absent")
@@ -237,6 +239,7 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> list[Value]:
+    """Opset 8 has a batch axis, and scans each example by itself. Later opsets have none."""
     body, end = _only_body(regions), len(inputs) - captures
     own, captured = inputs[opset < 9 : end], inputs[end:]
     size = len(own) - num_scan_inputs
@@ -274,6 +277,7 @@ def scan(
 
 
 def _entry(entries: Ints, index: int) -> int:
+    """One entry of a list attribute whose default is all zeros."""
     return entries[index] if entries else 0
 
 

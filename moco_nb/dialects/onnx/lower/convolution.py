@@ -13,8 +13,7 @@ from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of
-from moco_nb.ir import Value, dims
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, dims, forwards
 
 
 def window_of(

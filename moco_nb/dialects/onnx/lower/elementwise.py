@@ -44,7 +44,7 @@ def unary(b: Builder, x: Value, *, op_name: str) -> Value:
 
 
 def _aligned(b: Builder, x: Value, y: Value, axis: int | None) -> Value:
-    """Before opset 7, `axis` said where the second operand's axes start."""
+    """Lines `y` up with `x`. Before opset 7, `axis` said where the second operand's axes start."""
     if axis is None:
         return y
     return b.unsqueeze(y, range(y.rank, x.rank - axis % x.rank))
@@ -67,6 +67,7 @@ def mod(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
 
 @onnx.op("Pow")
 def power(b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
+    """The result has the base's dtype. An integer to a negative power is truncated."""
     y = _aligned(b, x, y, axis)
     if x.dtype in FLOATS:
         # A 16-bit float would round most exponents of another dtype.
@@ -118,6 +119,7 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: i
 
 @onnx.op("BitShift")
 def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
+    """A shift by the whole width or more shifts every bit out."""
     one_of("direction", direction, "LEFT", "RIGHT")
     shift = b.shift_left if direction == "LEFT" else b.shift_right
     last = bit_width(x) - 1

@@ -116,7 +116,7 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None)
 
 
 def _ordered(b: Builder, x: Value, count: Size, largest: bool) -> Sequence[Value]:
-    """The largest or smallest on the last axis, in order, with their int32 indices."""
+    """Gives the largest or smallest on the last axis, in order, with their int32 indices."""
     if largest:
         return b.top_k(x, count)
     flip = bitwise_not if x.dtype in INTEGERS else Builder.neg
@@ -162,7 +162,7 @@ def unique_(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -
 
 
 def _sort_keys(b: Builder, x: Value) -> Value:
-    """For distinct slices on axis 0, numbers that are in the slices' dictionary order."""
+    """Gives numbers that sort as the distinct slices on axis 0 do in dictionary order."""
     x = b.cast(x, "int32") if x.dtype == "bool" else x
     if x.rank == 1:
         return x

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.elimination import determinant
+from moco_nb.canonical.lowerings.linear import determinant
 from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.errors import Unsupported
@@ -17,6 +17,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
 
 
 def scaled(b: Builder, x: Value, factor: float) -> Value:
+    """Multiplies by an attribute, which must be whole if `x` holds integers."""
     if x.dtype not in FLOATS and factor % 1:
         raise Unsupported(f"it scales integers by {factor}")
     return x if factor == 1 else x * factor

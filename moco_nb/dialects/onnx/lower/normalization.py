@@ -10,8 +10,7 @@ from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import Rule
+from moco_nb.ir import Rule, Value
 
 _LEAST_VARIANCE = 1e-36
 """An epsilon whose only effect is that equal numbers normalise to zeros instead of NaN."""

@@ -12,9 +12,8 @@ from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Padding, Pads
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import padding_of, window_of
-from moco_nb.ir import Op, Value
+from moco_nb.ir import Op, Value, forwards
 from moco_nb.ir.dtypes import value_range
-from moco_nb.ir.lowering import forwards
 
 
 class _Pool:
@@ -41,7 +40,7 @@ class _Pool:
             self.padding = self._with_partial_window(self.stated, ceil_mode)
 
     def centred(self, x: Value) -> Value:
-        """Where strides outrun the window, SAME pads by a negative amount, which skips a start."""
+        """Skips the start of an axis where SAME pads negatively, as strides outrun the window."""
         b, window = self.b, self.window
         for axis, (extent, stride) in enumerate(zip(window.extents, window.strides), 2):
             if self._auto_pad.startswith("SAME") and stride > extent + 1:
@@ -51,7 +50,7 @@ class _Pool:
         return x
 
     def _with_partial_window(self, pads: Pads, ceil_mode: int) -> Pads:
-        """Room for a last window that starts inside the input and ends past the padding.
+        """Pads for a last window that starts inside the input and ends past the stated padding.
 
         Without ceil_mode there is one only if no other fits, as ONNX rounds the count toward zero.
         """

@@ -12,8 +12,7 @@ from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.activations import named_activation
 from moco_nb.dialects.onnx.lower.operands import one_of
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _ACTIVATIONS = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

@@ -16,9 +16,8 @@ from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, unless_empty
 from moco_nb.errors import InvalidModel, Unsupported
-from moco_nb.ir import Value, dims
+from moco_nb.ir import Value, dims, forwards
 from moco_nb.ir.dtypes import FLOATS
-from moco_nb.ir.lowering import forwards
 
 _CROP = "tf_crop_and_resize"
 _TIE = 1e-6
@@ -115,6 +114,7 @@ def _keeps_every_size(b: Builder, axes: list[_Axis], how: _Method) -> Value | No
 
 
 def _from_scales(b: Builder, x: Value, chosen: list[int], scales: Value) -> dict[int, _Axis]:
+    """Each chosen axis, with the size that its scale gives."""
     axes = {}
     for i, scale in zip(chosen, b.unstack(scales, 0, len(chosen))):
         require(not scale.const or 0 < scale.item < 2**31, "a scale is out of range")
@@ -131,6 +131,7 @@ def _from_scales(b: Builder, x: Value, chosen: list[int], scales: Value) -> dict
 def _from_sizes(
     b: Builder, x: Value, chosen: list[int], sizes: Value, policy: str
 ) -> dict[int, _Axis]:
+    """Each chosen axis, with the scale that its size gives. A policy may keep the aspect ratio."""
     one_of("policy", policy, "stretch", "not_larger", "not_smaller")
     axes = {}
     for i, known, new in zip(chosen, known_elements(sizes), b.elements(sizes), strict=True):
@@ -187,7 +188,7 @@ def _equal_forms(b: Builder, axis: _Axis, how: _Method) -> set[str]:
 
 
 def _forms_that_pick(b: Builder, axis: _Axis, how: _Method) -> set[str]:
-    """Rounding decides which element is nearest, so this compares the elements themselves."""
+    """The coordinates that pick the same elements. Rounding decides that, so it tries each."""
     wanted = _nearest(b, _positions(b, axis, how), axis, how)
     counts = b.reshape(b.range(0, axis.old), [1, -1, 1])
     forms: Any = _CANONICAL_COORDINATES

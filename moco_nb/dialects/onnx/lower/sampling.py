@@ -17,8 +17,7 @@ from moco_nb.canonical.windows import kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import window_of
 from moco_nb.dialects.onnx.lower.operands import one_of
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _Tap: TypeAlias = tuple[Value, Value]
 """Whole positions on one axis, as floats, and their weights."""
@@ -52,6 +51,7 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
 
 
 def _linear_taps(b: Builder, at: Value) -> list[_Tap]:
+    """The two neighbours of each position, with the weights of linear interpolation."""
     below = b.floor(at)
     share = at - below
     return [(below, 1 - share), (below + 1, share)]
@@ -67,6 +67,7 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: int = 0,
 ) -> Value:
+    """The sampler of spatial transformer networks (Jaderberg et al. 2015)."""
     mode = mode.removeprefix("bi")
     one_of("mode", mode, "linear", "nearest", "cubic")
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
@@ -131,7 +132,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    """Every bin takes as many samples as the largest needs; the surplus has no effect."""
+    """RoIAlign (He et al. 2017). Every bin takes as many samples as the largest one needs."""
     one_of("mode", mode, "avg", "max")
     one_of("transformation", coordinate_transformation_mode, "half_pixel", "output_half_pixel")
     is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
@@ -163,6 +164,7 @@ def roi_align(
 def max_roi_pool(
     b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> Value:
+    """Each bin repeats its last pixel until it has as many as the largest bin."""
     images, corners = b.split(b.unsqueeze(_as_positions(b, rois), [1]), 2, [1, 4])
     left, top, right, bottom = b.split(round_half_away(b, corners * spatial_scale), 2, [1] * 4)
     axes, counts = [], []
@@ -193,7 +195,7 @@ def deform_conv(
     offset_group: int = 1,
     **attrs: Any,
 ) -> Value:
-    """Samples what each kernel position sees, then mixes those as channels."""
+    """Deformable convolution (Dai et al. 2017), as sampling followed by a pointwise Conv."""
     (window, pads), rank = window_of(kernel_of(weights, False), **attrs), x.rank - 2
     (batch, channels, *sizes), outputs = b.dims(x), b.dims(offsets)[2:]
     planes, taps = batch * offset_group, math.prod(window.kernel)

@@ -62,7 +62,7 @@ def stacked(b: Builder, sequence: Value) -> Value:
 
 
 def _require_alike(shapes: list[Shape]) -> None:
-    """Joining the tensors stops the run if sizes that only share a label differ."""
+    """Checks that tensors can be stacked. Sizes that only share a label are checked when run."""
     if not shapes or not all(
         len(shape) == len(shapes[0]) and all(map(dims.look_alike, shape, shapes[0]))
         for shape in shapes
@@ -161,7 +161,7 @@ def concat_from_sequence(b: Builder, sequence: Value, *, axis: int, new_axis: in
 
 
 def _is_bare(x: Value) -> bool:
-    """A tensor or a sequence may stand for an optional that holds it."""
+    """Whether a tensor or a sequence is standing in for an optional that holds it."""
     return not x.is_optional if isinstance(x, TensorSequence) else x.dtype != "variant"
 
 

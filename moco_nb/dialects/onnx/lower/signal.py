@@ -20,6 +20,7 @@ _TWIDDLE_DRIFT = 4.5e-7
 
 
 def _parts(b: Builder, x: Value) -> tuple[Value, Value | None]:
+    """The real part of a signal, and its imaginary part if it has one."""
     require(x.static_dim(-1) in (1, 2), "its last axis must have size 1 or 2")
     real, *imaginary = b.unstack(x, -1)
     return real, imaginary[0] if imaginary else None

@@ -18,9 +18,8 @@ from moco_nb.dialects.tf.dialect import tf
 # These register the real forms, which are extended below.
 from moco_nb.dialects.tf.lower import elementwise, indexing, linear, movement, reductions, slicing  # noqa: F401
 from moco_nb.errors import Unsupported
-from moco_nb.ir import TensorType, Value
+from moco_nb.ir import Rule, TensorType, Value
 from moco_nb.ir.dtypes import FLOATS
-from moco_nb.ir.lowering import Rule
 
 _PART = {"complex64": "float32", "complex128": "float64"}
 _WHOLE = {part: whole for whole, part in _PART.items()}
@@ -39,6 +38,7 @@ def parts(b: Builder, z: Value) -> Pair:
 
 @tf.op("Complex")
 def joined(b: Builder, real: Value, imag: Value) -> Value:
+    """Makes a complex tensor from its parts."""
     if real.shape != imag.shape:
         real, imag = (b.broadcast_to(x, b.shape(real + imag)) for x in (real, imag))
     return b.bitcast(b.stack([real, imag], -1), _WHOLE[real.dtype])
@@ -50,6 +50,7 @@ def part(b: Builder, z: Value, *, op_name: str) -> Value:
 
 
 def squared_magnitude(b: Builder, z: Pair) -> Value:
+    """The sum of the squares of both parts."""
     return b.square(z[0]) + b.square(z[1])
 
 
@@ -103,6 +104,7 @@ def _extends(*names: str) -> Callable[[Rule], Rule]:
 
 @_extends(*_LINEAR.split())
 def _part_by_part(real_form: Rule, b: Builder, *inputs: Value, **attrs: Any) -> list[Value]:
+    """Lowers an op that is linear, or only moves elements, on each part by itself."""
     sides = zip(*[parts(b, x) if x.dtype in _PART else (x, x) for x in inputs])
     real, imag = (real_form(b, *side, **attrs) for side in sides)
     pairs = [(real, imag)] if isinstance(real, Value) else zip(real, imag)

@@ -57,7 +57,7 @@ def refused(b: Builder, *inputs: Value, reason: str) -> Value:
 
 @tf.op("ToBool")
 def _truth(b: Builder, x: Value) -> Value:
-    """A scalar is true unless it is zero; any other tensor, unless it is empty."""
+    """A scalar is true unless it is zero, and any other tensor is true unless it is empty."""
     if x.type.shape not in (None, ()):
         return b.greater(b.const(b.product(b.dims(x))), 0)
     return x if x.dtype == "bool" else b.not_equal(x, 0)
@@ -66,7 +66,7 @@ def _truth(b: Builder, x: Value) -> Value:
 def _branches(
     b: Builder, regions: Regions, arguments: Sequence[Value]
 ) -> list[Callable[[Builder], list[Value]]]:
-    """Where one branch writes the first item of a list, the others give it the same shape."""
+    """Gives a function for each branch. If one starts a list, the others take its item shape."""
     filled: dict[int, Value] = {}
     for region in regions if any(map(is_blank, arguments)) else ():
         results = enumerate(_trial_results(b, region, arguments))

@@ -12,8 +12,7 @@ from moco_nb.canonical.reshaping import sizes_in
 from moco_nb.canonical.windows import Window, kernel_of, split_shape
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import geometry_of, spatial
-from moco_nb.ir import Dim, Value, dims
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Dim, Value, dims, forwards
 
 
 def _outputs_first(b: Builder, weights: Value, channels_last: bool) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.elementwise import is_between
-from moco_nb.canonical.lowerings.elimination import diagonal
+from moco_nb.canonical.lowerings.linear import diagonal
 from moco_nb.canonical.lowerings.operands import arange, diagonal_offsets, flat
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value

@@ -12,8 +12,8 @@ from moco_nb.dialects.tf.lower.convolution import conv, depthwise_conv
 from moco_nb.dialects.tf.lower.normalization import fused_batch_norm
 from moco_nb.dialects.tf.lower.operands import geometry_of
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import Lowering, forwards
+from moco_nb.ir import Value, forwards
+from moco_nb.ir.lowering import Lowering
 
 _ARGUMENT_COUNTS = {"BiasAdd": 1, "Add": 1, "Prelu": 1, "FusedBatchNorm": 4}
 _ACTIVATIONS = "Identity", "Relu", "Relu6", "Elu", "Tanh", "Sigmoid"

@@ -14,8 +14,7 @@ from moco_nb.dialects.tf.lower.convolution import conv, conv_gradient
 from moco_nb.dialects.tf.lower.movement import at_one_rank
 from moco_nb.dialects.tf.lower.operands import geometry_of, is_channels_last, spatial_steps
 from moco_nb.dialects.tf.lower.pooling import max_pool, max_pool_with_argmax
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 Slope = Callable[[Builder, Value], Value]
 
@@ -71,6 +70,7 @@ def broadcast_gradient_args(b: Builder, *shapes: Value) -> list[Value]:
 def unpool(
     b: Builder, x: Value, gradient: Value, places: Value, *, include_batch_in_index: bool
 ) -> Value:
+    """Adds each gradient at the flat index where its window's maximum was."""
     places = b.cast(places, "int32")
     if not include_batch_in_index:
         batch, *image = b.dims(x)

@@ -18,8 +18,7 @@ from moco_nb.canonical.lowerings.operands import arange, as_indices, flat, merge
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.elementwise import is_finite
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _COMBINES: dict[str, Combine] = {
     "Update": "replace", "Add": "add", "Sub": "add", "Mul": "mul", "Max": "max", "Min": "min"

@@ -10,16 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings import elimination
+from moco_nb.canonical.lowerings import linear
 from moco_nb.canonical.lowerings.control import repeat
-from moco_nb.canonical.lowerings.elimination import (
-    diagonal,
-    identity_matrix,
-    line,
-    stacked,
-    swap_order,
-    unstacked,
-)
+from moco_nb.canonical.lowerings.linear import diagonal, identity_matrix, line, stacked, unstacked
 from moco_nb.canonical.lowerings.operands import Types, arange, diagonal_offsets
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
@@ -32,7 +25,7 @@ _SMALLEST_DIVIDED_SVD = 16
 """From this many columns TensorFlow divides and conquers, which gives vectors of other signs."""
 
 
-tf.op("MatrixDeterminant", "BatchMatrixDeterminant")(elimination.determinant)
+tf.op("MatrixDeterminant", "BatchMatrixDeterminant")(linear.determinant)
 
 
 @tf.op("MatMul")
@@ -75,7 +68,7 @@ def _identities(b: Builder, x: Value, axis: int) -> Value:
 
 @tf.op("LogMatrixDeterminant")
 def log_determinant(b: Builder, x: Value) -> list[Value]:
-    factors, _, sign = elimination.lu(b, stacked(b, x))
+    factors, _, sign = linear.lu(b, stacked(b, x))
     pivots = diagonal(b, factors)
     sign = sign * b.reduce_prod(b.sign(pivots), [1])
     return [unstacked(b, y, x) for y in (sign, b.reduce_sum(b.log(abs(pivots)), [1]))]
@@ -83,13 +76,13 @@ def log_determinant(b: Builder, x: Value) -> list[Value]:
 
 @tf.op("Lu")
 def lu(b: Builder, x: Value, *, output_idx_type: str) -> list[Value]:
-    factors, order, _ = elimination.lu(b, stacked(b, x))
+    factors, order, _ = linear.lu(b, stacked(b, x))
     return [unstacked(b, factors, x), b.cast(unstacked(b, order, x), output_idx_type)]
 
 
 @tf.op("Cholesky", "BatchCholesky")
 def cholesky(b: Builder, x: Value) -> Value:
-    y = b.reshape(elimination.cholesky(b, stacked(b, x)), b.shape(stacked(b, x)))
+    y = b.reshape(linear.cholesky(b, stacked(b, x)), b.shape(stacked(b, x)))
     is_definite = b.reduce_all(b.greater(diagonal(b, y), 0), [1], True)
     is_kept = b.logical_or(b.unsqueeze(is_definite, [2]), _is_upper(b, y))
     return unstacked(b, b.where(is_kept, y, np.nan), x)
@@ -98,13 +91,13 @@ def cholesky(b: Builder, x: Value) -> Value:
 @tf.op("MatrixInverse", "BatchMatrixInverse")
 def inverse(b: Builder, x: Value, *, adjoint: bool) -> Value:
     matrices = _transposed(b, stacked(b, x), adjoint)
-    return unstacked(b, elimination.solve(b, matrices, _identities(b, matrices, 1)), x)
+    return unstacked(b, linear.solve(b, matrices, _identities(b, matrices, 1)), x)
 
 
 @tf.op("MatrixSolve", "BatchMatrixSolve")
 def solve(b: Builder, x: Value, rhs: Value, *, adjoint: bool) -> Value:
     matrices = _transposed(b, stacked(b, x), adjoint)
-    return unstacked(b, elimination.solve(b, matrices, stacked(b, rhs)), rhs)
+    return unstacked(b, linear.solve(b, matrices, stacked(b, rhs)), rhs)
 
 
 @tf.op("MatrixTriangularSolve", "BatchMatrixTriangularSolve")
@@ -113,7 +106,7 @@ def triangular_solve(b: Builder, x: Value, rhs: Value, *, lower: bool, adjoint: 
         batch = b.dims(b.add(*(b.reduce_sum(y, [-2, -1]) for y in (x, rhs))))
         x, rhs = (b.broadcast_to(y, [*batch, *b.dims(y)[-2:]]) for y in (x, rhs))
     matrices = _transposed(b, stacked(b, x), adjoint)
-    solved = elimination.solve_triangular(b, matrices, stacked(b, rhs), lower != adjoint)
+    solved = linear.solve_triangular(b, matrices, stacked(b, rhs), lower != adjoint)
     return unstacked(b, solved, rhs)
 
 
@@ -130,8 +123,8 @@ def least_squares(b: Builder, x: Value, rhs: Value, ridge: Value, *, fast: bool)
     gram = b.matmul(matrices, matrices, is_tall, not is_tall)
     gram = gram + _identities(b, gram, 1) * b.cast(ridge, gram.dtype)
     if is_tall:
-        return unstacked(b, elimination.solve(b, gram, b.matmul(matrices, targets, True)), rhs)
-    return unstacked(b, b.matmul(matrices, elimination.solve(b, gram, targets), True), rhs)
+        return unstacked(b, linear.solve(b, gram, b.matmul(matrices, targets, True)), rhs)
+    return unstacked(b, b.matmul(matrices, linear.solve(b, gram, targets), True), rhs)
 
 
 def _dense_tridiagonal(b: Builder, above: Value, middle: Value, below: Value) -> Value:
@@ -162,7 +155,7 @@ def _householder(b: Builder, x: Value, pivoting: bool) -> Sequence[Value]:
         if pivoting:
             norms = b.reduce_sum(b.square(b.where(b.less(rows, k), 0, r)), [1])
             best = b.argmax(b.where(b.less(arange(b, width), k), -1, norms), 1)
-            r, p = (b.gather(y, swap_order(b, width, k, best), 2, 1) for y in (r, p))
+            r, p = (b.gather(y, linear.swap_order(b, width, k, best), 2, 1) for y in (r, p))
         column = line(b, r, k, 2)
         head, tail = line(b, column, k, 1), b.where(b.greater(rows, k), column, 0)
         rest = b.reduce_sum(b.square(tail), [1], True)

@@ -13,9 +13,8 @@ from moco_nb.canonical.lowerings.windows import argmax_pool, taps
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import geometry_of, is_channels_last, spatial_steps
-from moco_nb.ir import Value
+from moco_nb.ir import Value, forwards
 from moco_nb.ir.dtypes import FLOATS, value_range
-from moco_nb.ir.lowering import forwards
 
 
 @tf.op("AvgPool", "AvgPool3D")

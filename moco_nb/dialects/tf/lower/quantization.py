@@ -14,6 +14,7 @@ import numpy as np
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.elementwise import clamp, round_half_away, round_half_up
+from moco_nb.canonical.lowerings.linear import exact_product
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.tf.dialect import tf
@@ -22,9 +23,8 @@ from moco_nb.dialects.tf.lower.movement import reshape
 from moco_nb.dialects.tf.lower.operands import geometry_of
 from moco_nb.dialects.tf.lower.pooling import avg_pool, max_pool
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Quantization, Value
+from moco_nb.ir import Quantization, Value, forwards
 from moco_nb.ir.dtypes import value_range
-from moco_nb.ir.lowering import forwards
 
 _HUGE = float(np.finfo(np.float32).max)
 _ADDITION_HEADROOM = {"QuantizedBiasAdd": 2**17, "QuantizedAdd": 2**14}
@@ -108,17 +108,19 @@ def quantize_and_dequantize_v1(
 
 
 def _steps(dtype: str) -> float:
+    """The number of steps between a dtype's least and greatest value."""
     first, last = value_range(dtype)
     return float(last - first)
 
 
 def _stored(b: Builder, levels: Value, dtype: str) -> Value:
+    """Clamps whole numbers to a dtype's range, and casts them to it."""
     first, last = value_range(dtype)
     return b.cast(b.clip(levels, first, min(last, 2**31 - 128)), dtype)  # a float32 that fits
 
 
 def _levels(b: Builder, x: Value | float, low: Value, high: Value, dtype: str) -> Value:
-    """The MIN_FIRST levels of real numbers, not yet clamped."""
+    """Quantises real numbers as MIN_FIRST mode does, but does not clamp them."""
     scale = _steps(dtype) / (high - low)
     offset = round_half_away(b, low * scale) - value_range(dtype)[0]
     levels = round_half_away(b, x * scale) - offset
@@ -126,7 +128,7 @@ def _levels(b: Builder, x: Value | float, low: Value, high: Value, dtype: str) -
 
 
 def _reals(b: Builder, x: Value, low: Value, high: Value) -> Value:
-    """The real numbers of MIN_FIRST levels."""
+    """Dequantises integers as MIN_FIRST mode does."""
     scale = (high - low) / _steps(x.dtype)
     start = b.where(b.equal(low, high), low, round_half_away(b, low / scale) * scale)
     start = start - scale * value_range(x.dtype)[0]
@@ -134,6 +136,7 @@ def _reals(b: Builder, x: Value, low: Value, high: Value) -> Value:
 
 
 def _along_axis(b: Builder, x: Value, axis: int, *limits: Value) -> list[Value]:
+    """Shapes range operands so that they broadcast. An axis of -1 means per-tensor."""
     return [b.scalar(limit) if axis == -1 else b.along(limit, axis, x.rank) for limit in limits]
 
 
@@ -198,7 +201,7 @@ def requantization_range(b: Builder, x: Value, low: Value, high: Value) -> list[
 
 @tf.op("Requantize")
 def requantize(b: Builder, x: Value, *limits: Value, output_types: Types) -> list[Value]:
-    """In fixed point with 16 fractional bits, as the kernel is."""
+    """Computes in fixed point with 16 fractional bits, as the kernel does."""
     if (x.dtype, output_types[0].dtype) != ("int32", "uint8"):
         raise Unsupported("only qint32 can be requantised, and only to quint8")
     low, high, new_low, new_high = map(b.scalar, limits)
@@ -223,20 +226,14 @@ def shrink_range(b: Builder, x: Value, *limits: Value, output_types: Types) -> l
 def _product(
     b: Builder, multiply: Callable[[Value, Value], Value], terms: int, *operands: Value
 ) -> list[Value]:
-    """Sums of `terms` products of levels, exact in int32 though targets multiply only floats."""
+    """Sums `terms` products of quantised values, exactly in int32, with float kernels."""
     x, y, *limits = operands
     ranges = [(b.scalar(limits[i]), b.scalar(limits[i + 1])) for i in (0, 2)]
-    x_levels, rest = (
+    x_levels, y_levels = (
         b.cast(z, "float32") - _levels(b, 0, *ends, z.dtype) for z, ends in zip((x, y), ranges)
     )
-    # Each digit of y is small enough for its sums to stay below 2 ** 24, where float32 is exact.
-    bits = max(16 - (terms - 1).bit_length(), 1)
-    total = b.const(0)
-    for shift in range(0, 8, bits):
-        higher = b.floor(rest * 2**-bits)
-        digit = rest - higher * 2**bits if shift + bits < 8 else rest
-        sums = b.cast(b.round(multiply(x_levels, digit)), "int32")
-        total, rest = total + sums * 2**shift, higher
+    # Even single bits could round in a longer sum, but only in its last digits.
+    total = exact_product(b, lambda y: b.round(multiply(x_levels, y)), y_levels, min(terms, 2**15))
     unit = b.mul(*((high - low) / _steps(x.dtype) for low, high in ranges))
     return [total, *(unit * end for end in value_range("int32"))]
 

@@ -12,8 +12,7 @@ from moco_nb.canonical.recurrent import GruCell, LstmCell, RnnCell, repacked
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _CUDNN_CELLS: dict[str, tuple[int, LstmCell | GruCell | RnnCell]] = {
     "lstm": (4, LstmCell()),

@@ -26,7 +26,7 @@ _LARGEST_CELL = 300
 
 
 class _NoMatch(Exception):
-    """The loop is something else."""
+    """Raised as soon as the loop turns out not to be an LSTM or a GRU."""
 
 
 def _expect(condition: Any) -> None:
@@ -41,6 +41,7 @@ class _Region:
         self.graph, self._b, self._steps = graph, Builder(), 0
 
     def source(self, value: Value) -> Value:
+        """Follows a value back through the ops that leave it unchanged."""
         while node := self.graph.producers.get(value):
             is_same = node.op is ops.Reshape and node.inputs[0].type == value.type
             if node.op is not ops.Identity and not is_same:
@@ -49,17 +50,20 @@ class _Region:
         return value
 
     def producer(self, value: Value, *wanted: Op) -> Node | None:
+        """The node that makes a value, if it is one of these ops. It also bounds the search."""
         self._steps += 1
         _expect(self._steps < _MOST_STEPS)
         node = self.graph.producers.get(self.source(value))
         return node if node and node.op in wanted else None
 
     def operands(self, value: Value, op: Op) -> list[Value]:
+        """The operands of the node that makes a value, which must be of this op."""
         if not (node := self.producer(value, op)):
             raise _NoMatch
         return [self.source(operand) for operand in node.inputs]
 
     def polynomial(self, value: Value) -> Polynomial:
+        """Multiplies out the additions, subtractions and products that make a value."""
         if value.const:
             return {frozenset(): float(value.item)}
         if not (node := self.producer(value, ops.Add, ops.Sub, ops.Mul)):
@@ -79,12 +83,13 @@ class _Region:
         return total
 
     def gate(self, value: Value, activation: Op) -> Affine:
-        """What `value` is this activation of."""
+        """The sum to which this activation was applied to give `value`."""
         return self._columns(value, lambda whole: self.gate(whole, activation)) or self.affine(
             self.operands(value, activation)[0]
         )
 
     def affine(self, value: Value) -> Affine:
+        """Reads a value as a sum of matrix products and a bias."""
         b, value = self._b, self.source(value)
         if node := self.producer(value, ops.Add):
             total: Affine = {}
@@ -110,7 +115,7 @@ class _Region:
         return self._columns(value, self.affine) or {value: None}
 
     def _columns(self, value: Value, read: Callable[[Value], Affine]) -> Affine | None:
-        """Where `value` is some columns of another, those rows of the other's weights."""
+        """If `value` is some columns of another, gives those rows of the other's weights."""
         if not (node := self.producer(value, ops.Split, ops.Slice)):
             return None
         if node.op is ops.Split:
@@ -126,6 +131,8 @@ class _Region:
 
 
 class _Loop:
+    """A While that steps through one sequence, from its first element to its last."""
+
     def __init__(self, b: Builder, node: Node) -> None:
         self.b, self.node = b, node
         test, body = node.regions
@@ -145,14 +152,17 @@ class _Loop:
         _expect(any(self._limits(_Region(test), test.outputs[0])))
 
     def _counts(self, state: Value) -> bool:
+        """Whether a piece of state counts the turns from zero."""
         start = self.outer[state]
         if state.dtype not in ("int32", "int64") or state.shape or not start.const or start.item:
             return False
         return self.body.polynomial(self.next[state]) == {frozenset([state]): 1, frozenset(): 1}
 
     def _limits(self, test: _Region, condition: Value) -> list[bool]:
-        """For each `counter < limit` in the condition, none of which may stop the loop early,
-        whether it stops it at the end of the sequence."""
+        """For each `counter < limit` in the condition, whether it ends with the sequence.
+
+        None of them may stop the loop any earlier.
+        """
         if both := test.producer(condition, ops.And):
             return [is_end for part in both.inputs for is_end in self._limits(test, part)]
         counter, limit = test.operands(condition, ops.Less)
@@ -174,11 +184,12 @@ class _Loop:
         _expect(all(gate.keys() <= {None, *operands} for gate in gates))
 
     def _factors(self, factors: frozenset[Value], first: Op) -> list[Value]:
-        """Two factors, the one made by `first` before the other."""
+        """Orders two factors so that the one made by the op `first` comes first."""
         _expect(len(factors) == 2)
         return sorted(factors, key=lambda factor: not self.body.producer(factor, first))
 
     def lstm(self, h: Value, c: Value) -> list[Value]:
+        """Emits an LSTM, if the body computes one with these two states."""
         body, cell = self.body, self.body.polynomial(self.next[c])
         _expect(list(cell.values()) == [1, 1])
         kept, added = sorted(cell, key=lambda factors: c not in factors)
@@ -194,6 +205,7 @@ class _Loop:
         return self._results(sequence, dict(zip((h, c), last)))
 
     def gru(self, h: Value) -> list[Value]:
+        """Emits a GRU, if the body computes one with this state."""
         body, mix = self.body, self.body.polynomial(self.next[h])
         uses = Counter(factor for factors in mix for factor in factors)
         _expect(len(uses) == 3 and h in uses)
@@ -235,6 +247,7 @@ class _Loop:
         return results
 
     def _written(self, items: Value, h: Value, sequence: Value, last: Value) -> Value:
+        """The last value of a list to which every turn writes h, in its own or the only place."""
         body = self.body
         target, block, begin = body.operands(self.next[items], ops.UpdateSlice)
         _expect(target is items and body.operands(block, ops.Unsqueeze) == [self.next[h]])

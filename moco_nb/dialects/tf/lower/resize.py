@@ -14,8 +14,7 @@ from moco_nb.canonical.lowerings.resize import cubic_weights, is_inside, resampl
 from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import as_float
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _CUBIC_TABLE_STEPS = 1024
 

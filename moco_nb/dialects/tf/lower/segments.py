@@ -16,7 +16,7 @@ _COMBINE: dict[str, Combine] = {"Sum": "add", "Prod": "mul", "Max": "max", "Min"
 
 
 def _neutral(kind: str, dtype: str) -> float:
-    """For an extreme of floats, TensorFlow starts from the largest finite number."""
+    """What an empty segment holds. For floats, TensorFlow uses the largest finite number."""
     if kind in ("Sum", "Prod"):
         return int(kind == "Prod")
     if dtype not in FLOATS:
@@ -26,7 +26,10 @@ def _neutral(kind: str, dtype: str) -> float:
 
 
 def combine_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size) -> Value:
-    """Rows whose label is negative or too large go to a spare segment, which is cut off."""
+    """Reduces the rows that share a label, to `count` rows. `kind` is Sum, Prod, Max or Min.
+
+    Rows whose label is negative or too large go to a spare segment, which is cut off.
+    """
     rows, labels = merge_leading(b, x, labels.rank), flat(b, b.cast(labels, "int32"))
     count = b.size(count)
     is_kept = b.logical_and(b.greater_equal(labels, 0), b.less(labels, count))
@@ -38,6 +41,7 @@ def combine_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size
 
 
 def _sizes(b: Builder, labels: Value, count: Size) -> Value:
+    """The number of rows in each segment."""
     return combine_segments(b, "Sum", b.fill(b.shape(labels), 1), labels, count)
 
 

@@ -61,6 +61,7 @@ def _matched(b: Builder, items: Value, block: Value) -> tuple[Value, Value]:
 
 
 def _grown(b: Builder, items: Value, length: Size) -> Value:
+    """Appends items of zeros until a list has at least this length."""
     extra = b.size(b.maximum(b.const(length) - b.dim(items, 0), 0))
     if extra == 0:
         return items

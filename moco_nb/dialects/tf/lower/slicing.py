@@ -17,8 +17,7 @@ from moco_nb.canonical.lowerings.indexing import (
 )
 from moco_nb.canonical.lowerings.operands import arange, flat
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 tf.op("MirrorPad")(mirror_pad)
 tf.op("Slice")(slice_by_size)

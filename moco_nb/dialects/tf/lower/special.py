@@ -31,7 +31,10 @@ def _nan_unless(b: Builder, y: Value, *conditions: Value) -> Value:
 
 
 def _raised(b: Builder, x: Value) -> tuple[Value, Value, list[Value]]:
-    """Whether `x` is too small for a series, a value that is not, and the steps between them."""
+    """Raises `x` to where the asymptotic series hold.
+
+    Gives whether it was too small, the raised value, and the arguments that the recurrence passes.
+    """
     is_small = b.less(x, _ASYMPTOTIC_FROM)
     steps = [x + n for n in range(_ASYMPTOTIC_FROM)]
     return is_small, b.where(is_small, x + _ASYMPTOTIC_FROM, x), steps
@@ -49,7 +52,7 @@ def _log_gamma_of_positive(b: Builder, x: Value) -> Value:
 
 
 def _reflected(b: Builder, x: Value) -> tuple[Value, Value, Value]:
-    """Whether `x` is negative, the positive argument to use, and pi * x modulo pi."""
+    """For the reflection formula: whether `x` is negative, the argument, and pi * x modulo pi."""
     is_negative = b.less(x, 0)
     return is_negative, b.where(is_negative, 1 - x, x), (x - b.round(x)) * math.pi
 
@@ -96,7 +99,7 @@ def _broadcast(b: Builder, *operands: Value) -> list[Value]:
 
 
 def zeta(b: Builder, s: Value, q: Value) -> Value:
-    """The first terms, then the Euler-Maclaurin formula for the rest."""
+    """Hurwitz's zeta function: the first terms, then the Euler-Maclaurin formula for the rest."""
     s, q = _broadcast(b, s, q)
 
     def add_term(b: Builder, _: Value, w: Value, total: Value) -> list[Value]:

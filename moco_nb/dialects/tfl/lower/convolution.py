@@ -9,8 +9,7 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.windows import Geometry, transposed_conv
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import on_reals, weighted_operands
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _WEIGHT_ORDERS = {
     "CONV_2D": (0, 1, 2, 3),

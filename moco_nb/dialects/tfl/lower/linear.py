@@ -9,8 +9,7 @@ from moco_nb.canonical.lowerings.operands import Types, flat
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import computes, on_reals, weighted_operands
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 _dense = on_reals(lambda b, *operands: b.dense(*operands), weighted_operands)
 

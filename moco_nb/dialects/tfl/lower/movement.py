@@ -10,8 +10,7 @@ from moco_nb.canonical.lowerings.operands import Types, squeeze, unsqueeze
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import is_quantized, moves, on_reals
 from moco_nb.dialects.tfl.lower.slicing import pad
-from moco_nb.ir import Value
-from moco_nb.ir.lowering import forwards
+from moco_nb.ir import Value, forwards
 
 moves("EXPAND_DIMS")(unsqueeze)
 

@@ -19,8 +19,8 @@ from moco_nb.canonical.registry import require
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import activate, real_operands, stored_as
 from moco_nb.errors import Unsupported
-from moco_nb.ir import TensorType, Value
-from moco_nb.ir.lowering import Lowering, Rule, forwards
+from moco_nb.ir import Rule, TensorType, Value, forwards
+from moco_nb.ir.lowering import Lowering
 
 Operands = Sequence[Any]
 _LAYER_NORM_EPSILON = 1e-8
@@ -75,7 +75,7 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
 
 
 def _row_for_each(b: Builder, state: Value, batch: Any) -> Value:
-    """The state as [batch, units]. A single row, such as the first value, serves any batch."""
+    """Shapes a state as [batch, units]. A single row, such as the first one, serves any batch."""
     if state.rank != 2:
         return b.reshape(state, [batch, -1])
     return b.broadcast_to(state, [batch, b.dim(state, 1)])
@@ -164,7 +164,10 @@ def lstm(b: Builder, x: Value, *operands: Any, **attrs: Any) -> list[Value]:
 def _with_auxiliary(
     b: Builder, x: Value, auxiliary: Value | None, extra_weights: Operands
 ) -> tuple[Value, Value]:
-    """Each direction's input. A second sequence that has no weights is the backward one's."""
+    """Gives each direction's input.
+
+    An auxiliary input that has weights is joined to both. One that has none is the backward input.
+    """
     if auxiliary and any(extra_weights):
         x = b.concat([x, auxiliary], -1)
         return x, x
@@ -176,6 +179,7 @@ def _with_extra_columns(b: Builder, weights: Value | None, extra: Value | None) 
 
 
 def _merged(b: Builder, forward: Operands, backward: Operands, merge: bool) -> list[Value]:
+    """Orders both directions' results as the op does: the outputs, and then the states."""
     outputs = [forward[0], backward[0]]
     return [*([b.concat(outputs, -1)] if merge else outputs), *forward[1:], *backward[1:]]
 
@@ -242,7 +246,7 @@ def svdf(
     state_types: Types,
     fused_activation_function: str = "NONE",
 ) -> list[Value]:
-    """Each filter remembers its last responses, and weighs them over time."""
+    """A rank-constrained layer (Nakkiran et al. 2015): each filter weighs its last responses."""
     filters, memory = time_weights.static_shape
     older = b.slice_axis(b.reshape(state, [-1, filters, memory]), 2, 1)
     newest = _rounded(b, b.dense(x, feature_weights), state_types[0])

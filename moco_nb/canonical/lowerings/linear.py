@@ -1,38 +1,42 @@
-"""Gaussian elimination and its kin, as loops over stacks of matrices of rank 3."""
+"""Matrix algorithms. The factorisations are loops over stacks of matrices of rank 3."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.control import repeat
+from moco_nb.canonical.lowerings.elementwise import add_n
 from moco_nb.canonical.lowerings.operands import arange, merge_leading, widened
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
 
 def stacked(b: Builder, x: Value) -> Value:
-    """With one batch axis."""
+    """Merges the batch axes of matrices into one, and widens 16-bit floats."""
     return merge_leading(b, widened(b, x), x.rank - 2)
 
 
 def unstacked(b: Builder, y: Value, like: Value) -> Value:
-    """With the batch axes of the matrices `like`, and their dtype unless `y` holds indices."""
+    """Undoes `stacked`: restores the batch axes of `like`, and its dtype unless `y` has indices."""
     y = b.reshape(y, [*b.dims(like)[:-2], *b.dims(y)[1:]])
     return y if y.dtype == "int32" else b.cast(y, like.dtype)
 
 
 def identity_matrix(b: Builder, rows: Size, columns: Size, dtype: str) -> Value:
+    """A matrix with ones on its diagonal and zeros elsewhere."""
     return b.cast(b.one_hot(arange(b, rows), columns), dtype)
 
 
 def diagonal(b: Builder, x: Value) -> Value:
+    """The main diagonal of each matrix."""
     *batch, rows, columns = b.dims(x)
     places = arange(b, b.minimum(rows, columns)) * (columns + 1)
     return b.gather(b.reshape(x, [*batch, rows * columns]), places, -1)
 
 
 def line(b: Builder, x: Value, position: Value, axis: int) -> Value:
-    """One row or column, at the same rank."""
+    """Takes one row or column of each matrix, and keeps its axis."""
     return b.gather(x, b.unsqueeze(position, [0]), axis)
 
 
@@ -43,7 +47,10 @@ def swap_order(b: Builder, count: Size, first: Value, others: Value) -> Value:
 
 
 def lu(b: Builder, x: Value) -> Sequence[Value]:
-    """With partial pivoting: both factors in one matrix, the order of rows, and its sign."""
+    """LU decomposition with partial pivoting.
+
+    Gives both factors in one matrix, the order of the rows, and the sign of that permutation.
+    """
     batch, size, _ = b.dims(x)
     columns = arange(b, size)
     rows = b.unsqueeze(columns, [1])
@@ -65,7 +72,7 @@ def lu(b: Builder, x: Value) -> Sequence[Value]:
 
 
 def determinant(b: Builder, x: Value) -> Value:
-    """Of matrices with any batch axes."""
+    """The determinant of matrices that have any batch axes."""
     factors, _, sign = lu(b, stacked(b, x))
     return unstacked(b, b.reduce_prod(diagonal(b, factors), [1]) * sign, x)
 
@@ -73,7 +80,7 @@ def determinant(b: Builder, x: Value) -> Value:
 def solve_triangular(
     b: Builder, matrix: Value, rhs: Value, lower: bool, unit_diagonal: bool = False
 ) -> Value:
-    """Reads only the named triangle."""
+    """Solves by forward or back substitution. It reads only the named triangle."""
     size = b.dim(matrix, 1)
     rows = b.unsqueeze(arange(b, size), [1])
 
@@ -89,13 +96,14 @@ def solve_triangular(
 
 
 def solve(b: Builder, matrix: Value, rhs: Value) -> Value:
+    """Solves `matrix @ y = rhs` by LU decomposition."""
     factors, order, _ = lu(b, matrix)
     halfway = solve_triangular(b, factors, b.gather(rhs, order, 1, 1), True, unit_diagonal=True)
     return solve_triangular(b, factors, halfway, False)
 
 
 def cholesky(b: Builder, x: Value) -> Value:
-    """Reads only the lower triangle."""
+    """The lower Cholesky factor. It reads only the lower triangle."""
     columns = arange(b, b.dim(x, 1))
     rows = b.unsqueeze(columns, [1])
 
@@ -106,3 +114,21 @@ def cholesky(b: Builder, x: Value) -> Value:
         return [b.where(b.equal(columns, k), column, b.where(b.less(columns, k), x, rest))]
 
     return repeat(b, b.dim(x, 1), eliminate, [x])[0]
+
+
+def exact_product(b: Builder, product: Callable[[Value], Value], x: Value, terms: int) -> Value:
+    """Sums products of 9-bit integers exactly, as int32, with a kernel that takes floats.
+
+    `product(x)` adds up `terms` products for each result. `x` is passed a few bits at a time, so
+    few that no partial sum reaches 2 ** 24, above which float32 rounds.
+    """
+    base = 2**24 // (255 * max(terms, 1))
+    if base < 2:
+        raise Unsupported(f"its sums of {terms} terms are too long to compute exactly")
+    base = 1 << base.bit_length() - 1
+    sums, unit = [], 1
+    while unit * base < 256:
+        rest = b.floor(x * (1 / base))
+        sums.append(b.cast(product(x - rest * base), "int32") * unit)
+        x, unit = rest, unit * base
+    return add_n(b, *sums, b.cast(product(x), "int32") * unit)
