@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from moco_nb.canonical import Builder, Size
-from moco_nb.canonical.registry import normal_axis
+from moco_nb.canonical import Builder, Size, normal_axis
 from moco_nb.errors import InvalidModel
 from moco_nb.ir import Graph, Shape, Value
 

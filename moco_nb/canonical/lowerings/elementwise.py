@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from moco_nb.canonical import Builder
-from moco_nb.canonical.registry import require
+from moco_nb.canonical import Builder, require
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import INTEGERS, SIGNED, numpy_dtype, value_range
 from moco_nb.ir.emitter import Operand

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from moco_nb.canonical import END, Builder, Size
+from moco_nb.canonical import END, Builder, Size, normal_axis, require
 from moco_nb.canonical.lowerings.elementwise import clamp
 from moco_nb.canonical.lowerings.operands import arange, as_indices, sizes_of
-from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.ir import Value
 
 
@@ -67,7 +66,7 @@ def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0, batch_dims: i
     return b.gather(x, as_indices(b, indices), axis, batch_dims)
 
 
-def scatter_add(b: Builder, indices: Value, updates: Value, shape: Value | Sequence[Size]) -> Value:
+def scatter_add(b: Builder, indices: Value, updates: Value, shape: Value) -> Value:
     """Adds updates into zeros of this shape. For bools, adding is a logical or."""
     terms = b.cast(updates, "int32") if updates.dtype == "bool" else updates
     sums = b.scatter_nd(b.fill(shape, 0, terms.dtype), indices, terms, "add")

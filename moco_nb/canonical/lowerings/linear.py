@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import add_n
 from moco_nb.canonical.lowerings.operands import arange, merge_leading, widened
@@ -14,6 +14,7 @@ from moco_nb.ir import Value
 
 def stacked(b: Builder, x: Value) -> Value:
     """Merges the batch axes of matrices into one, and widens 16-bit floats."""
+    require(x.rank >= 2, "{} is not a matrix", x.type)
     return merge_leading(b, widened(b, x), x.rank - 2)
 
 

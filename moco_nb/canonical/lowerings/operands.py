@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from moco_nb import limits
-from moco_nb.canonical import END, Builder, Size
-from moco_nb.canonical.registry import normal_axes, require
+from moco_nb.canonical import END, Builder, Size, require
+from moco_nb.canonical.registry import normal_axes
 from moco_nb.errors import UnknownType
 from moco_nb.ir import Dim, TensorType, Value, dims
 from moco_nb.ir.inference import elements_of

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.control import sizes_outside
 from moco_nb.canonical.lowerings.operands import Ints, sizes_of
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.sequences import TensorSequence, hold, identity, listed, stacked
 from moco_nb.errors import InvalidModel, Unsupported

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from moco_nb.canonical import END, Builder
+from moco_nb.canonical import END, Builder, require
 from moco_nb.canonical.lowerings.indexing import scatter_add
 from moco_nb.canonical.lowerings.operands import Ints
 from moco_nb.canonical.lowerings.windows import Geometry
-from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of
@@ -120,7 +119,7 @@ def col2im(b: Builder, x: Value, image_shape: Value, block_shape: Value, **attrs
     planes = batch * channels
     updates = b.transpose(b.reshape(x, [planes, b.product(block) * blocks]), (1, 0))
     places = b.unsqueeze(_outer_sum(b, taps, starts), [1])
-    y = scatter_add(b, places, updates, [b.product(padded), planes])
+    y = scatter_add(b, places, updates, b.vector([b.product(padded), planes]))
     y = b.reshape(b.transpose(y, (1, 0)), [batch, channels, *padded])
     ends = [size + before for size, (before, _) in zip(image, pairs)]
     return b.slice(y, [0, 0, *(before for before, _ in pairs)], [END, END, *ends])

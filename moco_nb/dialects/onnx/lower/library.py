@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import diagonal_offsets
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx, schema_of
 from moco_nb.dialects.onnx.lower.control import run_region
 from moco_nb.dialects.onnx.reader import Reader

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.operands import (
     Ints,
     axes_of,
@@ -14,7 +14,7 @@ from moco_nb.canonical.lowerings.operands import (
     unsqueeze,
     widened,
 )
-from moco_nb.canonical.registry import normal_axes, require
+from moco_nb.canonical.registry import normal_axes
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around, one_of
 from moco_nb.ir import Array, Value, dims

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from functools import reduce
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, normal_axis, require
 from moco_nb.canonical.lowerings.operands import Ints, Types, widened
-from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around
 from moco_nb.errors import Unsupported

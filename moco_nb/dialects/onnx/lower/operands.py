@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from moco_nb.canonical import Builder
-from moco_nb.canonical.registry import require
+from moco_nb.canonical import Builder, require
 from moco_nb.formats.onnx import DTYPES
 from moco_nb.ir import Value
 

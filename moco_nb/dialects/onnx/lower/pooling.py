@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from moco_nb.canonical import Builder, Size, ops
+from moco_nb.canonical import Builder, Size, ops, require
 from moco_nb.canonical.lowerings.operands import Ints, Types
 from moco_nb.canonical.lowerings.windows import MOST_TAPS, Geometry, argmax_pool
-from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import Padding, Pads
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import padding_of, window_of

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import known_elements
 from moco_nb.canonical.recurrent import GruCell, LstmCell, RnnCell
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.activations import named_activation
 from moco_nb.dialects.onnx.lower.operands import one_of

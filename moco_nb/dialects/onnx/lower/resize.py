@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, normal_axis, require
 from moco_nb.canonical.lowerings.operands import Ints, arange, known_elements
 from moco_nb.canonical.lowerings.resize import clamped, cubic_weights, is_inside, resample
-from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, unless_empty
 from moco_nb.errors import InvalidModel, Unsupported

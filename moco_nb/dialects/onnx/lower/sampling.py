@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
 from moco_nb.canonical.lowerings.operands import Ints, arange
 from moco_nb.canonical.lowerings.resize import clamped, cubic_weights
-from moco_nb.canonical.registry import require
 from moco_nb.canonical.windows import kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import window_of

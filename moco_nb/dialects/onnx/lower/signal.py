@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb import limits
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings import fourier
 from moco_nb.canonical.lowerings.control import on_axis
 from moco_nb.canonical.lowerings.operands import cut_or_padded
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of
 from moco_nb.errors import Unsupported

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 
-from moco_nb.canonical import END, Builder, Size
+from moco_nb.canonical import END, Builder, Size, require
 from moco_nb.canonical.lowerings.elementwise import clamp
 from moco_nb.canonical.lowerings.indexing import split_by_sizes, stepped_positions
 from moco_nb.canonical.lowerings.operands import Ints, Types, known_elements, sizes_of
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of, operand, unless_empty
 from moco_nb.ir import Value, dims

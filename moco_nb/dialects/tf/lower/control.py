@@ -9,7 +9,6 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.control import replaced, sizes_outside, while_regions
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.recurrent_loops import as_recurrent_layer
 from moco_nb.dialects.tf.lower.sequences import is_blank, is_filled, sized
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Dim, Graph, Node, TensorType, Value, dims
@@ -143,6 +142,9 @@ def while_(
     b: Builder, *inputs: Value, regions: Regions, is_concatenated: bool = False
 ) -> list[Value]:
     """The importer sets `is_concatenated` if a list that this fills may hold uneven items."""
+    # Most models have no loop, and need not pay for this import.
+    from moco_nb.dialects.tf.lower.recurrent_loops import as_recurrent_layer
+
     start = _with_lists_sized(b, regions[1], inputs, is_concatenated)
     changing = [i for i in range(len(start)) if not _passes_through(regions[1], i)]
     if not changing:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import merge_leading
 from moco_nb.canonical.lowerings.windows import Geometry, transposed_conv
-from moco_nb.canonical.registry import require
 from moco_nb.canonical.reshaping import sizes_in
 from moco_nb.canonical.windows import Window, kernel_of, split_shape
 from moco_nb.dialects.tf.dialect import tf

@@ -75,8 +75,8 @@ def unpool(
     if not include_batch_in_index:
         batch, *image = b.dims(x)
         places = places + b.along(b.range(0, batch) * b.product(image), 0, 4)
-    totals = scatter_add(b, b.reshape(places, [-1, 1]), flat(b, gradient), [b.product(b.dims(x))])
-    return b.reshape(totals, b.shape(x))
+    places, size = b.reshape(places, [-1, 1]), b.vector([b.product(b.dims(x))])
+    return b.reshape(scatter_add(b, places, flat(b, gradient), size), b.shape(x))
 
 
 @tf.op("MaxPoolGrad")

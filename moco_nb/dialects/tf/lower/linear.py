@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings import linear
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.linear import diagonal, identity_matrix, line, stacked, unstacked
 from moco_nb.canonical.lowerings.operands import Types, arange, diagonal_offsets
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value

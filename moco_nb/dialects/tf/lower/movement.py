@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moco_nb.canonical import END, Builder
+from moco_nb.canonical import END, Builder, require
 from moco_nb.canonical.lowerings.control import on_axis
 from moco_nb.canonical.lowerings.operands import Ints, arange, axis_flags, flat, squeeze, unsqueeze
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import TensorType, Value

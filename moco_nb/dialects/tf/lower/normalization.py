@@ -7,6 +7,7 @@ from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import Value
+from moco_nb.ir.dtypes import FLOATS
 
 _FARTHEST_MEAN = 2**9
 """How many standard deviations from zero a mean may be and still be folded into the offset."""
@@ -40,7 +41,7 @@ def sparse_softmax_cross_entropy(b: Builder, logits: Value, labels: Value) -> li
 
 def _is_far_from_zero(mean: Value, variance: Value, epsilon: float) -> bool:
     """Whether scaling before the mean is subtracted would cancel digits that TensorFlow keeps."""
-    if not mean.const or not variance.const:
+    if not (mean.const and variance.const and {mean.dtype, variance.dtype} <= FLOATS):
         return False
     return bool((mean.array**2 > _FARTHEST_MEAN**2 * (variance.array + epsilon)).any())
 

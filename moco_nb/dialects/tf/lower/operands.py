@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.operands import Ints
 from moco_nb.canonical.lowerings.windows import Geometry
-from moco_nb.canonical.registry import require
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import Ints, arange
 from moco_nb.canonical.lowerings.windows import argmax_pool, taps
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import geometry_of, is_channels_last, spatial_steps
 from moco_nb.ir import Value, forwards

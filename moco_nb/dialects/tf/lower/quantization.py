@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, normal_axis, require
 from moco_nb.canonical.lowerings.elementwise import clamp, round_half_away, round_half_up
 from moco_nb.canonical.lowerings.linear import exact_product
 from moco_nb.canonical.lowerings.operands import Types
-from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.convolution import conv
 from moco_nb.dialects.tf.lower.movement import reshape

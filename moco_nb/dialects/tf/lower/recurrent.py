@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import arange, flat
 from moco_nb.canonical.recurrent import GruCell, LstmCell, RnnCell, repacked
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value, forwards

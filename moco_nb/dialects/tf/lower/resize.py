@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.functions import polynomial
 from moco_nb.canonical.lowerings.operands import arange
 from moco_nb.canonical.lowerings.resize import cubic_weights, is_inside, resample, resize_image
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import as_float
 from moco_nb.ir import Value, forwards

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.fourier import Pair, dft, inverse_real_dft
 from moco_nb.canonical.lowerings.operands import arange, cut_or_padded
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.complex import joined, parts, squared_magnitude
 from moco_nb.ir import Value

@@ -94,7 +94,8 @@ def sparse_reduce_sum(
     rank = shape.static_dim(0)
     reduced = normal_axes(axes.ints, rank)
     sizes = [1 if axis in reduced else size for axis, size in enumerate(b.elements(shape))]
-    totals = scatter_add(b, indices * [axis not in reduced for axis in range(rank)], values, sizes)
+    places = indices * [axis not in reduced for axis in range(rank)]
+    totals = scatter_add(b, places, values, b.vector(sizes))
     return totals if keep_dims else b.squeeze(totals, reduced)
 
 

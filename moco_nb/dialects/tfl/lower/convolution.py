@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.windows import Geometry, transposed_conv
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import on_reals, weighted_operands
@@ -32,6 +32,7 @@ def _geometry(
     dilation_h_factor: int = 1,
     dilation_w_factor: int = 1,
 ) -> Geometry:
+    require(padding in ("SAME", "VALID"), "{} is not a kind of padding", padding)
     dilations, first = (dilation_d_factor, dilation_h_factor, dilation_w_factor), 5 - weights.rank
     return Geometry((stride_d, stride_h, stride_w)[first:], dilations[first:], padding.lower())
 

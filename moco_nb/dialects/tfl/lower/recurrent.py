@@ -12,10 +12,9 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import Ints, Types
 from moco_nb.canonical.recurrent import LstmCell, RnnCell
-from moco_nb.canonical.registry import require
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import activate, real_operands, stored_as
 from moco_nb.errors import Unsupported
@@ -117,7 +116,8 @@ def _lstm(
     """One direction of an LSTM, whose input gate's tensors are absent under CIFG."""
     w, r, biases = (dict(zip("ifgo", weights[start:])) for start in (0, 4, 11))
     gates, scales = "ifgo" if w["i"] else "fgo", dict(zip("ifgo", norms))
-    require(all(part[gate] for part in (w, r, biases) for gate in gates), "it lacks some weights")
+    needed = (w, r, biases, scales) if any(norms) else (w, r, biases)
+    require(all(part.get(gate) for part in needed for gate in gates), "it lacks some weights")
     packed = [b.concat([part[gate] for gate in gates], 0) for part in (w, r, biases)]
     activation = partial(activate, activation=fused_activation_function)
     is_tanh = fused_activation_function == "TANH"
@@ -209,6 +209,7 @@ def _rnn(
     time_axis: int,
     fused_activation_function: str = "NONE",
 ) -> list[Value]:
+    require(all(weights), "it lacks some weights")
     cell = RnnCell(partial(activate, activation=fused_activation_function))
     return _over_time(b, lambda x: cell.layer(b, x, [h], weights, reverse=reverse), x, time_axis)
 
@@ -243,7 +244,7 @@ def svdf(
     state: Value,
     *,
     rank: int,
-    state_types: Types,
+    state_types: Types = (),
     fused_activation_function: str = "NONE",
 ) -> list[Value]:
     """A rank-constrained layer (Nakkiran et al. 2015): each filter weighs its last responses."""
