@@ -70,12 +70,12 @@ def _type_message(x: Value) -> bytes:
 
 
 @onnx.op("Attention")
-def attention(b: Builder, *inputs: Any, **attrs: Any) -> list[Value]:
+def attention(b: Builder, query: Value, key: Value, value: Value, *rest: Any, **attrs: Any) -> Any:
     """Canonical's Attention. Sliding windows, padded caches and debug outputs are expanded."""
-    query, key, value, mask, past_key, past_value, lengths = [*inputs, *[None] * 4][:7]
+    mask, past_key, past_value, lengths = rest + (None,) * (4 - len(rest))
     is_plain = attrs.keys() <= _PLAIN_ATTENTION and len(attrs["output_types"]) < 4 and not lengths
     if not (is_plain and isinstance(query.shape[-1], int) and query.dtype == value.dtype):
-        return expand(b, *inputs, **attrs)
+        return expand(b, query, key, value, *rest, **attrs)
 
     def with_heads(x: Value, attribute: str) -> Value:
         require((heads := attrs.get(attribute, 0)) > 0, "inputs of rank 3 need {}", attribute)
@@ -85,7 +85,7 @@ def attention(b: Builder, *inputs: Any, **attrs: Any) -> list[Value]:
         query = with_heads(query, "q_num_heads")
         key, value = (with_heads(x, "kv_num_heads") for x in (key, value))
     require(bool(past_key) == bool(past_value), "it has only one of past_key and past_value")
-    if past_key:
+    if past_key and past_value:
         key, value = b.concat([past_key, key], 2), b.concat([past_value, value], 2)
     bias, zero = None, b.const(0, query.dtype)
     if mask:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 
 from moco_nb.canonical import Builder, normal_axis, require
@@ -9,7 +10,7 @@ from moco_nb.canonical.lowerings.operands import Ints, Types, widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Rule, Value
+from moco_nb.ir import Value
 
 _LEAST_VARIANCE = 1e-36
 """An epsilon whose only effect is that equal numbers normalise to zeros instead of NaN."""
@@ -19,7 +20,7 @@ def _hardmax(b: Builder, x: Value, axis: int) -> Value:
     return b.cast(b.one_hot(b.argmax(x, axis), b.dim(x, axis), axis), x.dtype)
 
 
-_SOFTMAXES: dict[str, Rule] = {
+_SOFTMAXES: dict[str, Callable[..., Value]] = {
     "Softmax": Builder.softmax,
     "LogSoftmax": Builder.log_softmax,
     "Hardmax": _hardmax,

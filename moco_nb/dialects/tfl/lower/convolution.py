@@ -63,11 +63,13 @@ def _convolve(
 
 
 @tfl.op("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
+@forwards(_convolve)
 def conv(b: Builder, x: Value, weights: Value, bias: Value | None = None, **attrs: Any) -> Any:
     return _convolve(b, x, b.transpose(weights, _WEIGHT_ORDERS[attrs["op_name"]]), bias, **attrs)
 
 
 @tfl.op("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
+@forwards(_convolve)
 def transpose_conv(
     b: Builder, shape: Value, weights: Value, x: Value, bias: Value | None = None, **attrs: Any
 ) -> Any:
