@@ -10,7 +10,7 @@ from moco_nb.formats.tensorflow.signatures import signature_of
 
 REFUSED = {
     "tf": {("TridiagonalSolve", "perturb_singular"), ("_FusedConv2D", "filter_format")},
-    "onnx": {("Range", "stash_type")},
+    "onnx": {("Range", "stash_type"), ("com.microsoft.FusedGemm", "activation_gamma")},
     "tfl": {("FULLY_CONNECTED", "quant_spec")},
     "circle": set(),
 }

@@ -286,7 +286,7 @@ FLOAT_CASES = [
         Case("TRANSPOSE_CONV", given(shape), weights(3, 3, 2, 4), IMAGE, weights(3), **how)
         for shape, how in (
             ([2, 13, 6, 3], {"padding": "SAME", **STRIDES}),
-            ([2, 19, 9, 3], {"padding": "VALID", **STRIDES}),
+            ([2, 16, 7, 3], {"padding": "VALID", **STRIDES}),
         )
     ),
     Case("TRANSPOSE", X, [2, 0, 1]),

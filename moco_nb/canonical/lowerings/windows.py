@@ -70,12 +70,10 @@ def transposed_conv(
     sizes: Sequence[Size],
     geometry: Geometry,
     groups: int = 1,
-    is_exact_inverse: bool = True,
 ) -> Value:
     """A transposed convolution whose output has these spatial sizes.
 
     `geometry` is the forward convolution's, whose padding is cropped from the start of each axis.
-    `is_exact_inverse` promises that it would take the output's sizes back to those of `x`.
     """
     strides, dilations, padding, last = geometry
     window, first = Window.of(kernel_of(weights, last), strides, dilations), 2 - last
@@ -88,16 +86,14 @@ def transposed_conv(
         whole = b.dim(x, first + i) * stride + (extent - stride)
         crops.append((before, b.size(whole - before - size)))
     is_fixed = all(isinstance(n, int) for pair in crops for n in pair)
-    # An exact inverse's output is at most a stride less one longer than what the kernel covers.
+    # The output reaches less than a stride past what the kernel covers, or the runtimes refuse it.
     fixed = crops if is_fixed else [(0, 1 - stride) for stride in window.strides]
     keywords = geometry._replace(padding=tuple(fixed))._asdict()
     y = b.conv(x, weights, bias if is_fixed else None, groups=groups, transposed=True, **keywords)
     if is_fixed:
         return y
-    shape, pads = b.dims(y), list[tuple[Size, Size]]([(0, 0)] * y.rank)
-    begin, end = list[Size]([0] * y.rank), list[Size]([END] * y.rank)
-    for axis, ((before, after), size) in enumerate(zip(crops, sizes), first):
+    shape, begin, end = b.dims(y), list[Size]([0] * y.rank), list[Size]([END] * y.rank)
+    for axis, ((before, _), size) in enumerate(zip(crops, sizes), first):
         begin[axis], end[axis], shape[axis] = before, before + size, size
-        pads[axis] = 0, b.maximum(-after, 0)
-    y = b.reshape(b.slice(y if is_exact_inverse else b.pad(y, pads), begin, end), shape)
+    y = b.reshape(b.slice(y, begin, end), shape)
     return y + b.along(bias, -1 if last else 1, y.rank) if bias else y

@@ -174,7 +174,7 @@ class Reader:
 
     def _graph(self, proto: Any, frame: _Frame, outer: _Scope | None) -> tuple[Graph, _Scope]:
         scope = _Scope(outer, [*proto.value_info, *proto.output])
-        weights: dict[str, Any] = {t.name: self._tensors.dense(t) for t in proto.initializer}
+        weights: dict[str, Any] = {t.name: self._tensors.constant(t) for t in proto.initializer}
         weights |= {t.values.name: self._tensors.sparse(t) for t in proto.sparse_initializer}
         for name, data in weights.items():
             scope.define(name, Value.constant(data, frame.label(name)))

@@ -141,7 +141,7 @@ def converted(b: Builder, x: Value, dtype: str, saturate: int = 1) -> Value:
             raise Unsupported(f"this rounding to {dtype} has no equivalent")
         largest = _LARGEST[dtype]
         x = b.clip(b.cast(x, "float32"), -largest, largest)
-    return b.cast(x, dtype)
+    return b.cast_weights(x, dtype)
 
 
 @onnx.op("Cast")

@@ -53,8 +53,7 @@ def _convolve(
     """Takes weights in Canonical's order. With `output_shape`, the convolution is transposed."""
     geometry, channels, groups = _geometry(weights, **attrs), x.shape[-1], 1
     if output_shape:
-        sizes = b.elements(output_shape)[1:-1]
-        return transposed_conv(b, x, weights, bias, sizes, geometry, is_exact_inverse=False)
+        return transposed_conv(b, x, weights, bias, b.elements(output_shape)[1:-1], geometry)
     if isinstance(channels, int):
         groups = max(channels // weights.static_dim(-1), 1)
     elif op_name == "DEPTHWISE_CONV_2D":

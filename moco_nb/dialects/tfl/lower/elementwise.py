@@ -89,7 +89,7 @@ def declared_dtype(output_types: Types, fallback: str = "") -> str:
 
 @tfl.op("CAST")
 def cast(b: Builder, x: Value, *, out_data_type: str = "", output_types: Types) -> Value:
-    return b.cast(x, declared_dtype(output_types, out_data_type))
+    return b.cast_weights(x, declared_dtype(output_types, out_data_type))
 
 
 @tfl.op("BITCAST")

@@ -8,7 +8,7 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.elementwise import declared_dtype
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
-from moco_nb.ir.dtypes import INTEGERS
+from moco_nb.ir.dtypes import INTEGERS, SUB_BYTE
 
 
 @tfl.op("DEQUANTIZE")
@@ -31,6 +31,8 @@ def embedding_lookup(b: Builder, rows: Value, table: Value, *, output_types: Typ
     quantization = table.type.quantization
     if quantization is None or output_types[0].dtype == table.dtype:
         return b.gather(table, rows)
+    if table.dtype in SUB_BYTE or quantization.block_size:
+        return b.cast(b.gather(b.dequantize(table), rows), output_types[0].dtype or "float32")
     # The kernel reads a signed, symmetric table, whatever its type says.
     quantization = quantization.replace(zero_points=0)
     table = b.bitcast(table, "int8")
