@@ -115,10 +115,10 @@ ROUTES = [("tflite", None), ("onnx", None), ("onnx", "keep_operators"), ("circle
 @pytest.mark.parametrize(("to", "skipped"), ROUTES)
 @pytest.mark.parametrize("name", ["plain", "zero points", "2 bits", "8 bits"])
 def test_gather_block_quantized(name, to, skipped):
-    w, x = FORMS[name], np.int32([[0, 95, -1], [-96, 96, -200]])
+    w, x = FORMS[name], np.int64([[0, 95, -1], [-96, 96, -(2**32)]])
     operands = models.packed_operands(w)
     operands["w"] = operands["w"].reshape(96, -1)
-    source = models.onnx_file(f"(int32[2, 3] x) => (y) {{ y = {lookup_node(w, 'w')} }}", **operands)
+    source = models.onnx_file(f"(int64[2, 3] x) => (y) {{ y = {lookup_node(w, 'w')} }}", **operands)
     (want,) = run_onnx(source, [x])
     assert_close([want[0]], [w.reals[x[0]]])
     result = check(source, to, x, want, w.nbytes, skip_passes=skipped)

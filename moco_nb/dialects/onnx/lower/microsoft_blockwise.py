@@ -78,7 +78,8 @@ def gather_block_quantized(
         )
     block_size = block_size or table.static_dim(normal_axis(quantize_axis, table.rank))
     real = dequantize(b, table, scales, zeros, axis=quantize_axis, block_size=block_size)
-    indices = b.wrap_indices(indices, count := table.static_dim(axis))
-    nearest = b.clip(indices, 0, count - 1)
-    is_inside = b.unsqueeze(b.equal(indices, nearest), range(axis + 1 - table.rank, 0))
-    return b.gather(real, nearest, axis) * b.cast(is_inside, real.dtype)
+    count = table.static_dim(axis)
+    is_inside = b.logical_and(b.greater_equal(indices, -count), b.less(indices, count))
+    places = b.wrap_indices(b.cast(indices, "int32") * b.cast(is_inside, "int32"), count)
+    kept = b.unsqueeze(b.cast(is_inside, real.dtype), range(axis + 1 - table.rank, 0))
+    return b.gather(real, places, axis) * kept
