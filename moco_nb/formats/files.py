@@ -1,4 +1,4 @@
-"""Reading a source so that later changes to it do no harm, and writing a result all or nothing."""
+"""Takes private copies of source files, and writes results atomically."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ Files: TypeAlias = Mapping[str, Sequence[Chunk]]
 _LARGEST_IN_MEMORY = 2**29
 _SMALLEST_THREADED = 2**23
 _LARGEST_PIECE = 2**22
+"""The bytes of a constant that are put in row-major order at a time."""
 _TILE = 16
 
 
 def checked_path(given: Any) -> Path:
-    """A path argument with `~` expanded. Raises UsageError for what no file can be called."""
+    """A path argument with `~` expanded. Raises UsageError if it cannot name a file."""
     try:
         if not (encoded := os.fsencode(given)) or b"\0" in encoded:
             raise ValueError
@@ -41,11 +42,12 @@ def checked_path(given: Any) -> Path:
 
 
 def result_name(source: Path, target: str) -> str:
-    """What the conversion of a source is called when it is saved to a folder."""
+    """The file name that a source's conversion gets when it is saved to a folder."""
     return f"{source.parent.name if source.name == 'saved_model.pb' else source.stem}.{target}"
 
 
 def make_folder(folder: Path) -> None:
+    """Makes the folder and its parents, or raises UsageError."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -78,11 +80,12 @@ def _map_copy(file: BinaryIO) -> memoryview:
 
 
 def chunk_size(chunk: Chunk) -> int:
+    """The size in bytes, found without evaluating a constant."""
     return chunk.nbytes if isinstance(chunk, Constant | memoryview) else len(chunk)
 
 
 def _row_major(array: Array) -> Array:
-    """numpy's own copy of a large transposed array misses the cache at every element."""
+    """A contiguous copy, made in tiles: numpy's misses the cache on a large transposed array."""
     array = array.squeeze()
     if array.ndim < 2 or array.size < 2**15 or abs(array.strides[-1]) <= array.itemsize:
         return np.ascontiguousarray(array)
@@ -104,7 +107,7 @@ def _pieces(chunk: Chunk) -> Iterator[bytes | bytearray | memoryview]:
 
 
 def write_chunks(file: BinaryIO, chunks: Sequence[Chunk]) -> None:
-    """A large file is written by two threads: one computes weights while the other writes."""
+    """Writes a seekable file. For a large one, two threads overlap computing and writing."""
     offsets = list(accumulate(map(chunk_size, chunks), initial=0))
     if offsets[-1] < _SMALLEST_THREADED:
         write_stream(file, chunks)
@@ -134,6 +137,7 @@ def write_chunks(file: BinaryIO, chunks: Sequence[Chunk]) -> None:
 
 
 def joined(chunks: Sequence[Chunk]) -> bytes:
+    """The whole file as bytes."""
     file = io.BytesIO(bytes(sum(map(chunk_size, chunks))))
     write_chunks(file, chunks)
     return file.getvalue()
@@ -159,7 +163,7 @@ def only_file(files: Files) -> Sequence[Chunk]:
 
 
 def save_atomically(folder: Path, files: Files) -> None:
-    """Replaces regular files only once all are whole. A pipe or a device is written into."""
+    """Replaces regular files only once all are complete. A pipe or a device is streamed to."""
     model = folder / next(iter(files))
     try:
         if (stream := _stream_at(model)) is None:

@@ -20,21 +20,27 @@ STRUCT_CODES = {
     "float32": "f",
     "float64": "d",
 }
-"""The scalar kinds."""
+"""The `struct` code of each kind of scalar."""
 
 
 class Field(NamedTuple):
+    """One field of a table. `slot` is its index in the table's vtable."""
+
     name: str
     slot: int
     kind: str
-    """A scalar kind, "string", a table's name, one of those in brackets for a vector, or "union",
-    whose table is named by the field `{name}_type`."""
+    """A scalar kind, "string", a table's name, or one of those in brackets for a vector.
+
+    For "union", the field `{name}_type` names the table.
+    """
     default: Any
-    """As stored: a number for an enum."""
+    """The value of an absent field. For an enum it is the number."""
     enum: str | None
 
 
 class Schema:
+    """The tables, enums and operators of one format."""
+
     def __init__(self, name: str, description: dict[str, Any]) -> None:
         self.name = name
         self.identifier: bytes = description["identifier"].encode()
@@ -48,6 +54,7 @@ class Schema:
         self._names: dict[str, dict[int, str]] = {}
 
     def fields(self, table: str) -> dict[str, Field]:
+        """A table's fields by name."""
         if table not in self._fields:
             self._fields[table] = {row[0]: Field(*row) for row in self._tables[table]}
         return self._fields[table]

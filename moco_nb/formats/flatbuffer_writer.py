@@ -23,12 +23,13 @@ class _Layout(NamedTuple):
     struct: Struct
     alignment: int
     fields: list[tuple[str, dict[str, int] | None]]
-    """In stored order, each with its enum."""
+    """The name of each field in stored order, with its enum if it has one."""
     references: list[tuple[int, int, Field]]
     """The index and byte offset of each field that is not a scalar."""
 
 
 def serialize(schema: Schema, root: str, table: Table) -> list[Chunk]:
+    """The flatbuffer of a `root` table. Its vectors of bytes come last, and are not copied."""
     writer = _Writer(schema)
     out = writer.out
     _UINT32.pack_into(out, 0, writer.table(root, table))
@@ -47,10 +48,11 @@ class _Writer:
         self.schema = schema
         self.out = bytearray(bytes(4) + schema.identifier)
         self.byte_vectors: list[tuple[int, Chunk]] = []
-        """Each with the place that must point at it."""
+        """The vectors that are still to be placed, each with the position that must point at it."""
         self._layouts: dict[tuple[str, ...], _Layout] = {}
 
     def table(self, name: str, table: Table) -> int:
+        """Writes a table and all that it refers to, and gives its position."""
         key, out = (name, *table), self.out
         layout = self._layouts.get(key) or self._layouts.setdefault(key, self._layout(name, table))
         values = [enum[table[field]] if enum else table[field] for field, enum in layout.fields]
@@ -65,6 +67,7 @@ class _Writer:
         return start
 
     def _refer(self, reference: int, kind: str, value: Any) -> None:
+        """Writes the value, and stores its offset at the position `reference`."""
         if kind == "[uint8]":
             self.byte_vectors.append((reference, value))
             return

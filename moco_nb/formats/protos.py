@@ -24,19 +24,20 @@ class Schema:
 
     def __getitem__(self, name: str) -> Any:
         """The class of a message, such as "GraphDef" or "TensorProto.Segment"."""
-        if name not in self._classes:  # protobuf itself would rebuild them after each collection
+        if name not in self._classes:  # protobuf would rebuild them after each collection.
             descriptor = self._pool.FindMessageTypeByName(f"{self._package}.{name}")
             self._classes[name] = message_factory.GetMessageClass(descriptor)
         return self._classes[name]
 
     def parse(self, name: str, data: bytes | memoryview) -> Any:
+        """Parses the binary format."""
         try:
             return self[name].FromString(data)
         except DecodeError:
             raise InvalidModel("it is cut short or damaged") from None
 
     def parse_text(self, name: str, data: bytes | memoryview, *, partial: bool = False) -> Any:
-        """The text format. `partial` skips the fields that the schema leaves out."""
+        """Parses the text format. `partial` skips the fields that the schema leaves out."""
         from google.protobuf import text_format
 
         try:

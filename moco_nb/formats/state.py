@@ -1,4 +1,4 @@
-"""How a file that we write says which inputs and outputs are state: JSON, in its metadata."""
+"""The JSON, in a converted file's metadata, that says which inputs and outputs are state."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ KEY = "moco_nb.state"
 
 
 class StateRecord(NamedTuple):
+    """One state: the input that takes it, and the output that gives its next value."""
+
     input: str
     output: str
     shape: list[int] | None
@@ -23,10 +25,12 @@ class StateRecord(NamedTuple):
 
 
 def encode(records: Iterable[StateRecord]) -> str:
+    """The text of the metadata entry."""
     return json.dumps([record._asdict() for record in records])
 
 
 def decode(text: str | bytes) -> list[StateRecord]:
+    """The records in a metadata entry. Raises InvalidModel if it is damaged."""
     try:
         records = [StateRecord(**fields) for fields in json.loads(text)]
         if not all(map(_is_valid, records)):
@@ -38,7 +42,5 @@ def decode(text: str | bytes) -> list[StateRecord]:
 
 def _is_valid(record: StateRecord) -> bool:
     names = record.input, record.output, record.first or "", record.signature or ""
-    sizes = record.shape or ()
-    return all(type(name) is str for name in names) and all(
-        type(n) is int and n >= 0 for n in sizes
-    )
+    has_sizes = all(type(size) is int and size >= 0 for size in record.shape or ())
+    return has_sizes and all(type(name) is str for name in names)

@@ -1,4 +1,4 @@
-"""Keeps weights out of the protobuf library, which would copy each of them twice."""
+"""Protobuf's wire format, to keep weights out of the library, which would copy each twice."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 def varint(number: int) -> bytes:
+    """A number in base 128, lowest digits first."""
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)
@@ -31,6 +32,7 @@ def field_header(number: int, length: int) -> bytes:
 
 
 def read_varint(data: memoryview, at: int) -> tuple[int, int]:
+    """The number at this position, and the position after it. Damage raises IndexError."""
     number = 0
     for shift in range(0, 70, 7):
         byte = data[at]
@@ -52,8 +54,7 @@ def delimited_fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
                 _, at = read_varint(data, at)
             elif tag & 7 == 2:
                 length, payload = read_varint(data, at)
-                at = payload + length
-                if at <= size:
+                if (at := payload + length) <= size:
                     yield tag >> 3, start, payload, at
             else:
                 at += _FIXED_WIDTHS[tag & 7]
@@ -69,13 +70,14 @@ class Detached:
     def __init__(self, data: memoryview, route: Route) -> None:
         self._prefix = os.urandom(16)
         self._payloads: dict[bytes, memoryview] = {}
-        self.message = self._hollow(data, route, 0)
+        self.message = self._detach(data, route, 0)
 
     def payload(self, field: bytes) -> bytes | memoryview:
         """The real content of a bytes field of the parsed message."""
         return self._payloads.get(field, field) if field.startswith(self._prefix) else field
 
-    def _hollow(self, data: memoryview, route: Route, depth: int) -> bytes:
+    def _detach(self, data: memoryview, route: Route, depth: int) -> bytes:
+        """The message without its large bytes fields, which go into `_payloads`."""
         if depth > _DEEPEST:
             raise InvalidModel("its messages are nested too deeply")
         parts: list[bytes | memoryview] = []
@@ -84,7 +86,7 @@ class Detached:
             if end - payload < _SMALLEST_DETACHED or number not in route:
                 continue
             if (inner := route[number]) is not None:
-                content = self._hollow(data[payload:end], inner, depth + 1)
+                content = self._detach(data[payload:end], inner, depth + 1)
             else:
                 content = self._prefix + varint(len(self._payloads))
                 self._payloads[content] = data[payload:end]

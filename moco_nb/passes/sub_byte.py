@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.canonical.quantization import real_limits
 from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import SUB_BYTE, value_range
-from moco_nb.passes.matching import RESHAPES
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 widen_sub_byte_integers = RulePass(
     "widen_sub_byte_integers", "Holds 2-bit and 4-bit tensors in int8, clamped to their own range."
 )
-_MOVES = *RESHAPES, ops.Identity, ops.Transpose, ops.Slice, ops.Gather
+_MOVES = ops_with(Trait.MOVES) - {ops.Split}
 
 
 @widen_sub_byte_integers.rule(ops.Cast)
@@ -32,7 +31,7 @@ def widen_at_source(m: Match) -> Replacement:
 
 
 def _as_int8(m: Match, source: Node) -> Value | None:
-    """The same integers, if `source` makes them by saturating."""
+    """The same integers in int8, if `source` keeps them within their range."""
     b, levels = m.b, value_range(source.output.dtype)
     if source.op is ops.Quantize:
         x, quantization = source.inputs[0], source.attrs["quantization"]

@@ -14,9 +14,9 @@ _BY_NUMBER = (
     "ONE_execution_plan_table",
     "ONE_map_tensors_indexes",
 )
-"""Entries that refer to tensors or operators by number. Every runtime can do without them."""
+"""These entries refer to tensors or operators by number. Every runtime can do without them."""
 _DESCRIPTION = "TFLITE_METADATA"
-"""It describes each input and output by position, down to how an image is to be normalised."""
+"""This entry describes each input and output by position, and how an image is to be normalised."""
 
 
 def current_extras(model: Model) -> tuple[Extras, list[str]]:

@@ -12,7 +12,7 @@ from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
 
 
 def state_records(graph: Graph, store: Callable[[str, Constant], str]) -> Iterator[StateRecord]:
-    """`store` puts an input's first value in the file, and gives the name that it has there."""
+    """A record for each state. `store` puts a first value in the file, and gives its name there."""
     inputs = dict(zip(graph.input_names, graph.inputs))
     for name, after in graph.state.items():
         if (first := graph.first_state.get(name)) is None:

@@ -31,6 +31,7 @@ def message(name: str) -> Any:
 
 
 def _weights_route() -> dict[int, Any]:
+    """The field numbers that lead from a ModelProto to the bytes of its tensors."""
     tensor = {9: None}  # raw_data
     graph: dict[int, Any] = {5: tensor}  # initializer
     graph[1] = node = {5: {5: tensor, 6: graph}}  # node.attribute.t and .g

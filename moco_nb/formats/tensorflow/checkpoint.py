@@ -1,4 +1,4 @@
-"""A checkpoint: an index in LevelDB's table format, and data files. Every checksum is honoured."""
+"""A checkpoint: an index in LevelDB's table format, and data files. Every checksum is checked."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from moco_nb.ir.dtypes import OPAQUE, numpy_dtype
 _FOOTER_SIZE = 48
 _BEST_SNAPPY_RATIO = 32
 _TRAILER_SIZE = 5
-"""After each block: its kind of compression, then its checksum."""
+"""The bytes after each block, which hold its kind of compression and then its checksum."""
 
 
 def _checksum(data: memoryview) -> int:
@@ -30,7 +30,7 @@ def _checksum(data: memoryview) -> int:
     return int(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _unsnappied(block: memoryview) -> memoryview:
+def _decompressed(block: memoryview) -> memoryview:
     import cramjam
 
     if read_varint(block, 0)[0] > _BEST_SNAPPY_RATIO * len(block):
@@ -46,7 +46,7 @@ def _block_entries(table: memoryview, offset: int, size: int) -> Iterator[tuple[
     stored = int.from_bytes(block[size + 1 :], "little")
     if len(block) != size + _TRAILER_SIZE or _checksum(block[: size + 1]) != stored:
         raise InvalidModel("a checksum is wrong")
-    block = _unsnappied(block[:size]) if block[size] else block[:size]
+    block = _decompressed(block[:size]) if block[size] else block[:size]
     restarts = int.from_bytes(block[-4:], "little")
     at, key, end = 0, b"", len(block) - 4 * (restarts + 1)
     while at < end:
@@ -79,12 +79,15 @@ def _signed_code(number: int) -> bytes:
 
 
 def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:
+    """The key in the index of one slice of a partitioned variable."""
     rank = b"\x01" + bytes([len(extents)]) if extents else b"\x00"
     numbers = b"".join(_signed_code(number) for extent in extents for number in extent)
     return b"\x00" + name + b"\x00\x01" + rank + numbers
 
 
 class Checkpoint:
+    """The tensors of the checkpoint whose files start with `prefix`, by name."""
+
     def __init__(self, prefix: Path, read: Callable[[Path], memoryview] = snapshot) -> None:
         self._prefix, self._read_file = prefix, read
         index = Path(f"{prefix}.index")
@@ -98,7 +101,7 @@ class Checkpoint:
             raise Unsupported(f"{index} was written on a big-endian machine.")
 
     def read(self, name: bytes) -> Array:
-        """A view of the data file, unless the tensor was saved in slices."""
+        """The tensor, as a view of the data file unless it was saved in slices."""
         try:
             entry = self._entry(name)
             return self._assemble(name, entry) if entry.slices else self._stored(entry)

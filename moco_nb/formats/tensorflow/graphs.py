@@ -26,7 +26,7 @@ _FIRST_TEXT_FIELDS = {
 
 
 def parse(data: memoryview) -> tuple[str, Any, Payload]:
-    """The message's name, the message, and the way to its weights."""
+    """The kind of message, the message, and the function that finds its weights' bytes."""
     start = _TEXT_START.match(data)
     if start and (kind := _FIRST_TEXT_FIELDS.get(start[1])):
         return kind, SCHEMA.parse_text(kind, data, partial=kind != "GraphDef"), bytes

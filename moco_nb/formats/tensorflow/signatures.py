@@ -26,7 +26,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 
 
 def attr_value(proto: Any, payload: Payload, wanted: str | None = None) -> Any:
-    """`wanted` is the kind that the op declares, such as "int" or "list(int)"."""
+    """An AttrValue in plain Python. `wanted` is its declared kind, such as "list(int)"."""
     field = proto.WhichOneof("value")
     if field == "list":
         filled = proto.list.ListFields()
@@ -63,6 +63,7 @@ class Argument(NamedTuple):
     dtypes_attr: str
 
     def dtypes(self, attrs: Mapping[str, Any]) -> list[str | None]:
+        """The dtype of each tensor that it stands for in a node with these attributes."""
         if self.dtypes_attr:
             return list(attrs.get(self.dtypes_attr, ()))
         count = attrs.get(self.count_attr, 1)
@@ -79,7 +80,7 @@ def _arguments(protos: Iterable[Any]) -> list[Argument]:
 
 
 class Signature:
-    """An OpDef: an op's, or a function's."""
+    """The inputs, outputs and attributes that the OpDef of an op or a function declares."""
 
     def __init__(self, proto: Any) -> None:
         self.inputs, self.outputs = _arguments(proto.input_arg), _arguments(proto.output_arg)
@@ -93,6 +94,7 @@ class Signature:
         self.required = self.kinds.keys() - implied
 
     def check(self, attrs: Mapping[str, Any], input_count: int) -> None:
+        """Raises InvalidModel if a node with these attributes and inputs breaks the declaration."""
         if missing := self.required - attrs.keys():
             raise InvalidModel(f"it lacks the attribute {min(missing)}")
         for name, choices in self.choices.items():
@@ -114,5 +116,5 @@ def _op_defs() -> dict[str, Any]:
 
 @cache
 def signature_of(op: str) -> Signature | None:
-    """None for an op that TensorFlow does not have."""
+    """The op's declaration, or None if TensorFlow has no such op."""
     return Signature(_op_defs()[op]) if op in _op_defs() else None

@@ -25,8 +25,9 @@ DTYPES = (
     "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "int4", "uint4", "int2", "uint2",
     "float4_e2m1fn",
 )  # fmt: skip
-"""By DataType number. qint8 and its kin are their storage type."""
+"""The dtype of each DataType number. qint8 and the like are read as their storage type."""
 _REFERENCE_OFFSET = 100
+"""What the number of a reference to a variable has over that of its dtype."""
 _LISTED_IN = {
     "float32": ("float_val", "float32"),
     "float64": ("double_val", "float64"),
@@ -43,6 +44,7 @@ _LISTED_IN = {
 
 
 def dtype_of(number: int) -> str | None:
+    """The dtype of a DataType number, or None for DT_INVALID."""
     index = number - _REFERENCE_OFFSET if number > _REFERENCE_OFFSET else number
     if not 0 <= index < len(DTYPES):
         raise InvalidModel(f"{number} is not a dtype")
@@ -50,6 +52,7 @@ def dtype_of(number: int) -> str | None:
 
 
 def shape_of(proto: Any) -> tuple[int | None, ...] | None:
+    """A TensorShapeProto as a tuple with None for each unknown size, or None for any rank."""
     if proto.unknown_rank:
         return None
     if len(proto.dim) > limits.RANK:
@@ -69,13 +72,14 @@ def layout_of(dtype_number: int, shape_proto: Any) -> tuple[str, tuple[int, ...]
 
 
 def view(content: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
+    """Row-major bytes as an array, without a copy."""
     if len(content) != math.prod(shape) * numpy_dtype(dtype).itemsize:
         raise InvalidModel(f"{len(content)} bytes are not a {dtype}{list(shape)}")
     return np.frombuffer(content, numpy_dtype(dtype)).reshape(shape)
 
 
 def _packed_strings(content: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
-    """Every length, then every string."""
+    """The content holds the length of every string, and then their bytes."""
     try:
         lengths, start = read_varints(memoryview(content), 0, math.prod(shape))
     except IndexError:
@@ -85,6 +89,7 @@ def _packed_strings(content: bytes | memoryview, dtype: str, shape: tuple[int, .
 
 
 def read_varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]:
+    """Several numbers from this position on, and the position after them."""
     numbers = []
     for _ in range(count):
         number, at = read_varint(data, at)
@@ -93,7 +98,7 @@ def read_varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]
 
 
 def constant_of(proto: Any, payload: Payload) -> Constant:
-    """A view of the file where it holds every element, else one that allocates nothing yet."""
+    """A TensorProto as a constant: a view of the file, or lazy if it lists only some elements."""
     dtype, shape = layout_of(proto.dtype, proto.tensor_shape)
     if dtype in ("resource", "variant"):
         raise Unsupported(f"it holds a serialised {dtype}")
@@ -109,8 +114,8 @@ def constant_of(proto: Any, payload: Payload) -> Constant:
             f"{limits.SPLAT_BYTES} bytes."
         )
     if len(listed) > 1:
-        missing = (0, size - len(listed))
-        return Constant(dtype, shape, lambda: np.pad(listed, missing, "edge").reshape(shape))
+        padding = (0, size - len(listed))  # The last element repeats.
+        return Constant.lazy(dtype, (size,), np.pad, listed, padding, "edge").reshaped(shape)
     blank = np.array(b"", object) if dtype == "string" else np.zeros((), listed.dtype)
     return Constant.of(np.broadcast_to(listed.reshape(()) if len(listed) else blank, shape))
 

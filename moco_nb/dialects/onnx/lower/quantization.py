@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.linear import exact_product
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.convolution import conv
 from moco_nb.dialects.onnx.lower.elementwise import converted
-from moco_nb.dialects.onnx.lower.linear import scaled
 from moco_nb.dialects.onnx.lower.operands import dtype_of, unless_empty
-from moco_nb.errors import InvalidModel, Unsupported
+from moco_nb.errors import InvalidModel
 from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Quantization, Value, dims
 from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, value_range
 from moco_nb.ir.lowering import forwards
 
 _STORAGE = SUB_BYTE | {"int8", "uint8", "int16", "uint16", "int32"}
-_EXACT_IN_FLOAT32 = 2**24
 
 
 def _quantization(
@@ -53,7 +51,7 @@ def _quantization(
     return Quantization(scales, zeros, axis)
 
 
-def _spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+def _broadcast(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point, shaped to broadcast against `x`."""
     if parameter.type.size == 1:
         return b.scalar(parameter)
@@ -82,11 +80,11 @@ def quantize(
     is_plain = dtype in _STORAGE and real == "float32"
     if is_plain and (quantization := _quantization(x, scale, zero, axis, block_size)):
         return b.quantize(x, dtype, quantization)
-    steps = b.cast(x / _spread(b, b.cast(scale, real), x, axis, block_size), "float32")
+    steps = b.cast(x / _broadcast(b, b.cast(scale, real), x, axis, block_size), "float32")
     is_integer = "int" in dtype
     steps = b.round(steps) if is_integer else steps
     if zero:
-        steps = steps + _spread(b, b.cast(zero, "float32"), x, axis, block_size)
+        steps = steps + _broadcast(b, b.cast(zero, "float32"), x, axis, block_size)
     if not is_integer:
         return converted(b, steps, dtype, saturate)
     return b.cast(b.clip(steps, *value_range(dtype)), dtype)
@@ -110,8 +108,8 @@ def dequantize(
         return b.cast(b.dequantize(x, quantization), dtype)
     real = b.cast_weights(x, "float32")
     if zero:
-        real = real - _spread(b, b.cast(zero, "float32"), x, axis, block_size)
-    return b.cast(real * _spread(b, b.cast(scale, "float32"), x, axis, block_size), dtype)
+        real = real - _broadcast(b, b.cast(zero, "float32"), x, axis, block_size)
+    return b.cast(real * _broadcast(b, b.cast(scale, "float32"), x, axis, block_size), dtype)
 
 
 @onnx.op("DynamicQuantizeLinear")
@@ -135,7 +133,8 @@ def quantized_output(
 ) -> Value:
     """Quantises with the scale and zero point at this position, by default to the input's dtype."""
     scale, zero = [*inputs[first:], None, None][:2]
-    require(scale, f"it lacks its input {first}")
+    if not scale:
+        raise InvalidModel(f"it lacks its input {first}")
     return quantize(b, y, scale, zero or b.const(0, inputs[0].dtype), **attrs)
 
 
@@ -155,42 +154,24 @@ def qlinear_matmul(b: Builder, *inputs: Value) -> Value:
     return quantized_output(b, b.matmul(x, y), inputs, 6, axis=-2, precision=float32)
 
 
-def _centred(b: Builder, x: Value, zero: Value | None, axis: int) -> Value:
+def _without_zero_point(b: Builder, x: Value, zero: Value | None, axis: int) -> Value:
     """`x - zero` in float32. Constant weights are dequantised, so that they stay 8-bit."""
     require(x.dtype in ("int8", "uint8"), f"it takes 8-bit integers, not {x.dtype}")
     if x.const and (zero is None or (zero.const and zero.rank < 2)):
         return dequantize(b, x, b.fill_like(b.cast(zero or 0, "float32"), 1), zero, axis=axis)
     x = b.cast(x, "float32")
-    return x - _spread(b, b.cast(zero, "float32"), x, axis) if zero else x
-
-
-def _exactly(b: Builder, product: Callable[[Value], Value], x: Value, terms: int) -> Value:
-    """A sum of products of 9-bit integers, as int32, from float kernels.
-
-    `x` is taken a few bits at a time, so few that no partial sum is rounded.
-    """
-    base = _EXACT_IN_FLOAT32 // (255 * max(terms, 1))
-    if base < 2:
-        raise Unsupported(f"its sums of {terms} terms are too long to compute exactly")
-    base = 1 << base.bit_length() - 1
-    parts, unit = [], 1
-    while unit * base < 256:
-        rest = b.floor(x * (1 / base))
-        parts.append((x - rest * base, unit))
-        x, unit = rest, unit * base
-    sums = [scaled(b, b.cast(product(digit), "int32"), n) for digit, n in [*parts, (x, unit)]]
-    return reduce(b.add, sums)
+    return x - _broadcast(b, b.cast(zero, "float32"), x, axis) if zero else x
 
 
 @onnx.op("MatMulInteger")
 def matmul_integer(
     b: Builder, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
 ) -> Value:
-    x, y = _centred(b, x, x_zero, -2), _centred(b, y, y_zero, -1)
+    x, y = _without_zero_point(b, x, x_zero, -2), _without_zero_point(b, y, y_zero, -1)
     terms = dims.unify(x.shape[-1], y.shape[-min(y.rank, 2)])
     if not isinstance(terms, int):
         return b.matmul(b.cast(x, "int32"), b.cast(y, "int32"))
-    return _exactly(b, lambda x: b.matmul(x, y), x, terms)
+    return exact_product(b, lambda x: b.matmul(x, y), x, terms)
 
 
 @onnx.op("ConvInteger")
@@ -203,6 +184,9 @@ def conv_integer(
     weights_zero: Value | None = None,
     **attrs: Any,
 ) -> Value:
-    x, weights = _centred(b, x, x_zero, 1), _centred(b, weights, weights_zero, 0)
+    x, weights = (
+        _without_zero_point(b, x, x_zero, 1),
+        _without_zero_point(b, weights, weights_zero, 0),
+    )
     terms = math.prod(weights.static_shape[1:])
-    return _exactly(b, lambda x: conv(b, x, weights, **attrs), x, terms)
+    return exact_product(b, lambda x: conv(b, x, weights, **attrs), x, terms)
