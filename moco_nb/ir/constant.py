@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,7 +110,7 @@ class Constant:
     def reshaped(self, shape: tuple[int, ...]) -> Constant:
         """The same elements in another shape, with nothing copied yet."""
         source = self._undo(np.reshape)[0]
-        if shape == source.shape and type(source) is Constant:  # A subclass says how it is stored.
+        if shape == source.shape:
             return source
         if not source.steps:
             with suppress(ValueError):
@@ -161,15 +161,12 @@ class Constant:
     def __deepcopy__(self, memo: dict[int, Any]) -> Constant:
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> tuple[Any, ...]:
         """A lazy constant's function may not be picklable, so its result is pickled."""
-        _, slots = cast("tuple[None, dict[str, Any]]", super().__getstate__())
-        return cast("dict[str, Any]", with_bytes(slots)) | {"_source": _View.of(self.numpy())}
+        return self.dtype, self.shape, self.steps, self.lineage, _View.of(self.numpy())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for slot, content in state.items():
-            setattr(self, slot, content)
-        view: _View = state["_source"]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype, self.shape, self.steps, self.lineage, view = state
         self._source = view.array if self.steps else view.array()
 
     def traced(self) -> Lineage:
@@ -214,15 +211,6 @@ class _View(NamedTuple):
         view = compact if compact.shape == self.shape else np.broadcast_to(compact, self.shape)
         view.flags.writeable = False
         return view
-
-
-def with_bytes(content: Any) -> Any:
-    """Nested dicts and lists with bytes for each view of a file, which cannot be pickled."""
-    if type(content) is dict:
-        return {key: with_bytes(part) for key, part in content.items()}
-    if type(content) is list:
-        return list(map(with_bytes, content))
-    return bytes(content) if isinstance(content, memoryview) else content
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

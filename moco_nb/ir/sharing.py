@@ -75,7 +75,8 @@ class ConstantPool:
         if isinstance(argument, tuple | list):
             return tuple(map(self._argument_key, argument))
         # Python finds 0.0 equal to -0.0, and 1 to 1.0, but a computation may not.
-        return repr(argument) if isinstance(argument, float | np.generic) else argument
+        is_number = isinstance(argument, float | np.generic)
+        return (type(argument), np.array(argument).tobytes()) if is_number else argument
 
     def _first_stored(self, const: Constant, array: Array) -> Constant:
         first = self._by_signature.setdefault

@@ -183,9 +183,9 @@ def slice_assignment(m: Match) -> Replacement:
     if len(block) != depth or len(axes) > 1:
         return None
     table, axis = indices.array, min(axes, default=0)
-    start, grid = int(table.flat[axis]), np.moveaxis(np.indices(block), 0, -1)
-    grid[..., axis] += start
-    if not 0 <= start <= x.static_dim(axis) - block[axis] or not np.array_equal(table, grid):
+    start, expected = int(table.flat[axis]), np.moveaxis(np.indices(block), 0, -1)
+    expected[..., axis] += start
+    if not 0 <= start <= x.static_dim(axis) - block[axis] or (table != expected).any():
         return None
     before, after = m.b.slice_axis(x, axis, 0, start), m.b.slice_axis(x, axis, start + block[axis])
     return m.b.concat([before, updates, after], axis)

@@ -9,18 +9,20 @@ from moco_nb.ir.dtypes import float_limits
 
 _SAMPLES = 256
 _FAR_FROM_LIMITS = 2.0**-50, 2.0**50
-_SHORT_RECIPE, _MILD_FACTORS = 4, (2.0**-12, 2.0**12)
-"""Even that many such factors keep weights that were far from the limits within them."""
+_FEW_STEPS, _MILD_FACTORS = 4, (2.0**-12, 2.0**12)
+"""Weights far from the limits stay within them after this many factors in this range."""
 _DEAD_SHARE = 2.0**-10
+"""A channel whose weights are this much smaller than the largest may have died in training."""
 
 
 def weights_can_take(
     weights: Value, factors: Array, axis: int, input_axis: int, stored_as: str | None
 ) -> bool:
-    """`factors` run along `axis`, which is the output channels' 0 or `input_axis`.
+    """Whether every input and output channel keeps its digits when the weights are scaled.
 
-    Each input and each output channel must keep its digits, since any of them may meet numbers
-    that are large enough to make it count. `stored_as` is a dtype that the file will narrow to.
+    Even a channel of small weights matters, since it may meet large inputs. `factors` run along
+    `axis`, which is 0 for the outputs or `input_axis`. `stored_as` is the dtype that the file will
+    narrow the weights to, if any.
     """
     dtype, sizes = stored_as or weights.dtype, np.abs(factors)
     if not weights.type.size or (dtype != "float16" and _is_far_from_limits(weights, sizes)):
@@ -37,8 +39,8 @@ def weights_can_take(
 def _is_far_from_limits(weights: Value, sizes: Array) -> bool:
     """Settles ordinary float32 layers from a sample, so that their weights need not be read."""
     assert weights.const
-    if steps := weights.const.steps:  # Sampling a recipe would run all of it.
-        return steps <= _SHORT_RECIPE and np.array_equal(sizes, sizes.clip(*_MILD_FACTORS))
+    if steps := weights.const.steps:  # Sampling a lazy constant would compute all of it.
+        return steps <= _FEW_STEPS and np.array_equal(sizes, sizes.clip(*_MILD_FACTORS))
     sample = weights.array.flat[:: weights.const.size // _SAMPLES + 1]
     low, high = _FAR_FROM_LIMITS
     peak = float(np.abs(sample).max())
@@ -46,7 +48,7 @@ def _is_far_from_limits(weights: Value, sizes: Array) -> bool:
 
 
 def _underflows(before: Array, after: Array, dtype: str) -> bool:
-    """Takes each channel's largest weight. A channel that training has killed does not count."""
+    """Whether a live channel loses digits, given its largest weight before and after scaling."""
     floor = float_limits(dtype).smallest_normal
     if dtype != "float16":
         floor *= 2**24  # Runtimes flush these types' subnormals, so all digits need to be above.

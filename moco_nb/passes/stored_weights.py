@@ -9,13 +9,15 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Quantization
-from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.dtypes import float_limits, value_range
 from moco_nb.passes.layer_fusion import channel_axis
 from moco_nb.passes.matching import LAYERS, RESHAPES, at_hand, either_order
 from moco_nb.passes.movement import move_before_widening
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 
 _FEWEST_WEIGHTS = 1024
+_NORMAL = float_limits("float32")
+"""Runtimes take only positive, normal numbers as scales."""
 _rules = RulePass("keep_stored_weights", "Keeps folding from widening or copying weights.")
 
 
@@ -35,7 +37,11 @@ def cast_weights(m: Match) -> Replacement:
     (x,) = m.inputs
     if not x.const or x.const.size < _FEWEST_WEIGHTS or m.output.dtype != "float32":
         return None
-    if x.dtype in ("int8", "uint8"):
+    if x.dtype == "uint8":  # XNNPACK reads per-channel weights only as int8.
+        signed = m.b.bitcast(m.b.bitwise_xor(x, 128), "int8")
+        signed.name = x.name
+        return m.b.dequantize(signed, Quantization(1, -128))
+    if x.dtype == "int8":
         return m.b.dequantize(x, Quantization(1))
     return m.b.dequantize(x) if x.dtype == "float16" else None
 
@@ -61,7 +67,7 @@ def scaled_weights(m: Match) -> Replacement:
         axes |= {old.axis} - {None}
         numbers, low, high = numbers.ravel(), *value_range(node.inputs[0].dtype)
         if is_scale:
-            fits, parameters = np.isfinite(numbers) & (numbers > 0), (numbers, old.zero_points)
+            fits, parameters = numbers == numbers.clip(*_NORMAL), (numbers, old.zero_points)
         else:
             points = numbers + old.zero_points
             fits, parameters = points == points.round().clip(low, high), (old.scales, points)

@@ -43,7 +43,7 @@ def expanded_operand(m: Match) -> Replacement:
 
 
 def _expandable_operands(node: Node) -> list[Value]:
-    """The large constants that the node reads whole, and as fast if they are not constant."""
+    """The large constants that the node reads whole, with the same kernel as if they varied."""
     if node.op in ELEMENTWISE or node.op in (ops.Concat, ops.While):
         operands = node.inputs
     elif node.op is ops.MatMul:

@@ -27,6 +27,7 @@ class Weights:
         """The narrower float in which a later stage will store the weights, if there is one."""
         self.pool = ConstantPool()
         self.may_be_shared = True
+        """False once it is known that no layer shares its weights."""
         self._frozen: set[Constant] = set()
         self._replacements: list[tuple[Constant, Constant]] = []
 

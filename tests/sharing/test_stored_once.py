@@ -159,6 +159,9 @@ EXPANSIONS = {
         lambda b, x: b.matmul(x, b.tile(b.const(HALVES[None], "float32"), [2, 1, 1])), 160_000),
     "float16": (lambda b, x: b.matmul(x, b.cast(b.const(HALVES), "float32")), 80_000),
     "int8": (lambda b, x: b.matmul(x, dequantised(b)), 42_000),
+    "uint8": (
+        lambda b, x: b.matmul(x, b.mul(b.cast(b.const(STEPS_8.view("uint8")), "float32"), 0.1)),
+        40_000),
     "transposed int8": (lambda b, x: b.dense(x, b.transpose(dequantised(b), (1, 0))), 42_000),
 }  # fmt: skip
 
