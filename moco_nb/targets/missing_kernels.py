@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Node
+from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.rewrite import GraphPass, Log
 from moco_nb.targets.profile import NO_KERNEL, Profile
 
@@ -18,7 +19,8 @@ def report_missing_kernels(profile: Profile) -> GraphPass:
     """The pass that refuses what the runtime cannot run, or lists it if there is a fallback."""
 
     def run(graph: Graph, log: Log) -> Graph:
-        missing, dialects = set(profile.unrunnable(graph)), profile.format.dialect_names
+        missing = set(profile.unrunnable(graph, graph not in log.signatures[1:]))
+        dialects = profile.format.dialect_names
 
         def checked(node: Node) -> Node:
             if node.blocker or node.op.dialect not in dialects:
@@ -56,6 +58,7 @@ def _missing_dtype(node: Node, profile: Profile) -> str | None:
     for value in [*data, *node.outputs] if operator in ("CAST", "Cast") else data or node.outputs:
         dtype = value.type.dtype or "unknown"
         is_quantized = value.type.quantization and profile.has_integer_kernel(operator, dtype)
-        if not (is_quantized or profile.has_kernel(operator, dtype)):
+        is_low_bit = value.const and dtype in SUB_BYTE  # Only a kernel that takes it is given it.
+        if not (is_quantized or is_low_bit or profile.has_kernel(operator, dtype)):
             return dtype
     return None

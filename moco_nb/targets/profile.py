@@ -12,6 +12,7 @@ from moco_nb.ir import Dialect, Graph, Model, Node, Op
 from moco_nb.options import Options
 from moco_nb.rewrite import Match, Pass
 from moco_nb.targets.integer_kernels import IntegerKernels
+from moco_nb.targets.low_bit import LowBitKernels
 
 ANY_RANK = sys.maxsize
 
@@ -111,10 +112,13 @@ class Profile(NamedTuple):
     """Whether an operator that it cannot run is written with a note, rather than refused."""
     native_integer: Mapping[str, Collection[str]] | None = None
     """By dtype, the integer kernels that it runs, where `integer` lists more for the fallback."""
-    unrunnable: Callable[[Graph], Iterable[str]] = lambda _: ()
-    """Names what it cannot run in a final graph, though it has a kernel for each operator."""
+    unrunnable: Callable[[Graph, bool], Iterable[str]] = lambda *_: ()
+    """Names what it cannot run in a final graph, though it has a kernel for each operator. It is
+    also told whether the graph is the file's first signature."""
     why_wrong: Callable[[Node], str | None] = lambda _: None
     """The reason to refuse a final node that it would run without complaint, and get wrong."""
+    low_bit: LowBitKernels = LowBitKernels()
+    """Its kernels for weights of under 8 bits, and for blockwise ones."""
     accuracy: Accuracy = Accuracy()
     opset: int | None = None
     """The ONNX opset that the kernels belong to, once one has been chosen."""
@@ -166,6 +170,7 @@ class Profile(NamedTuple):
             version=version,
             kernels=kernels,
             integer=integer._replace(hybrid=[name for name in integer.hybrid if name in kernels]),
+            low_bit=self.low_bit.without(without_operators),
             has_every_operator=False,
         )
 

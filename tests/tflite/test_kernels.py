@@ -219,11 +219,11 @@ def test_other_floats_are_cast_only_at_the_ends(dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "size", "stored"),
-    [("int4", 6, "int8"), ("uint4", 6, "uint8"), ("int16", 2**21 + 9, None)],
+    [("int4", 6, "int4"), ("uint2", 6, "int2"), ("int16", 2**21 + 9, None)],
 )
-def test_weights_that_no_kernel_dequantises(dtype, size, stored):
+def test_weights_are_stored_in_a_dtype_that_is_dequantised(dtype, size, stored):
     b = mn.Builder()
-    data = b.const(sample([size], "int32", 0, 7).astype(numpy_dtype(dtype)))
+    data = b.const(sample([size], "int32", 0, 3).astype(numpy_dtype(dtype)))
     y = b.add(b.input("x", "float32", [1]), b.dequantize(data, mn.Quantization((0.5,), (3,))))
     result = assert_runs(b.graph({"y": y}))
     assert [value.dtype for value in result.graph.constants] == [stored or "float32"]

@@ -28,13 +28,15 @@ def declares_dynamic_outputs(graph: Graph) -> bool:
     return not _has_computed_sizes(graph) or _has_dynamic_control_flow(graph)
 
 
-def unrunnable_shapes(graph: Graph) -> Iterator[str]:
+def unrunnable_shapes(graph: Graph, is_first: bool) -> Iterator[str]:
     """What in the graph keeps onert from running it, though it has a kernel for each operator."""
     convolutions = (node for node in graph.walk() if node.op.name.endswith("CONV_2D"))
     if _has_computed_sizes(graph) and any(n.output.dtype == "int8" for n in convolutions):
         yield "int8 convolutions whose sizes are computed"
     if _has_dynamic_control_flow(graph):
         yield "loops and branches on open sizes"
+    if not is_first and not all(value.is_static for value in graph.inputs):
+        yield "open input sizes in a signature after the first (give them with inputs=)"
 
 
 def why_cut_short(node: Node) -> str | None:

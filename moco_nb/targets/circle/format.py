@@ -9,10 +9,10 @@ from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Model
 from moco_nb.options import Options
 from moco_nb.rewrite import Pass
-from moco_nb.targets.circle import operators
+from moco_nb.targets.circle import aliasing, operators
 from moco_nb.targets.circle.dynamic_shapes import declares_dynamic_outputs
 from moco_nb.targets.circle.instance_norm import fuse_instance_norm
-from moco_nb.targets.legalizer import Legalizer
+from moco_nb.targets.legalizer import Legalizer, TargetPass
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.format import RULES, TFLITE
 from moco_nb.targets.tflite.outputs import copy_read_outputs
@@ -27,12 +27,19 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
         *TFLITE.passes(profile, options),
         *[operators.widen_float16] * widens,
         Legalizer("fit_operators", "Keeps to the forms that can run.", rules, profile, options),
+        TargetPass(
+            "copy_shared_operands",
+            "Copies the operands of branches and loops whose memory would be reused too early.",
+            [aliasing.rules],
+            profile,
+            options,
+        ),
         *[copy_read_outputs] * profile.wants("copy_read_outputs"),
     ]
 
 
 def _write(model: Model, file_name: str) -> Files:
-    return {file_name: write_model(model, schema("circle"), declares_dynamic_outputs(model.graph))}
+    return {file_name: write_model(model, schema("circle"), declares_dynamic_outputs)}
 
 
 CIRCLE = TFLITE._replace(title="Circle", dialects=(tfl, circle), passes=_passes, write=_write)

@@ -21,11 +21,11 @@ from moco_nb.targets.onnx import (
     linear,
     movement,
     normalization,
-    quantization,  # noqa: F401
+    quantization,
     recurrent,
-    site,
     spatial,
 )
+from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
 from moco_nb.targets.onnx.unsigned import unsigned_activations, unsigned_weights
 from moco_nb.targets.onnx.writer import export
@@ -33,7 +33,7 @@ from moco_nb.targets.profile import Format, Profile
 
 RULES = (
     float64.rules,
-    site.rules,
+    quantization.rules,
     fusions.rules,
     elementwise.rules,
     bits.rules,
@@ -59,6 +59,7 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
         return legalizer.run(graph, log).replace(opset=opset)
 
     return [
+        low_bit_weights(profile, options),
         unsigned_activations,
         unsigned_weights,
         GraphPass("legalize", description, legalize),
@@ -82,5 +83,11 @@ def _name_outputs(graph: Graph, log: Log) -> Graph:
 
 
 ONNX = Format(
-    "ONNX", (onnx,), has_signatures=False, has_quantized_tensors=False, passes=_passes, write=export
+    "ONNX",
+    (onnx,),
+    has_signatures=False,
+    has_quantized_tensors=False,
+    passes=_passes,
+    passes_before_lowering=lambda _, options: [keep_low_bit_nodes(options)],
+    write=export,
 )

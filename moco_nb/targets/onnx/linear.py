@@ -9,6 +9,7 @@ from moco_nb.ir import Value
 from moco_nb.rewrite import Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.onnx.operands import transposed
+from moco_nb.targets.onnx.quantization import reads_low_bits
 
 rules = Rules()
 
@@ -33,6 +34,8 @@ def _exact_weights(m: TargetMatch, x: Value, weights: Value) -> Value:
     stored, activations = (m.producer(value, onnx["DequantizeLinear"]) for value in (weights, x))
     is_rounded = activations and activations.inputs[0].dtype in ("int8", "uint8")
     if m.options.scheme.is_hybrid or is_rounded or not (stored and stored.inputs[0].const):
+        return weights
+    if reads_low_bits(stored):  # The source had this node, or its user has skipped MatMulNBits.
         return weights
     b, (steps, scales, zero_points) = m.b, stored.inputs
     steps = m.emit("Cast", "float32", steps.shape, steps, to=DTYPE_CODES["float32"])

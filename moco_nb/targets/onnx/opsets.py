@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from moco_nb.canonical import ops
+from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Log
+from moco_nb.targets.onnx.quantization import opset_for_quantization
 from moco_nb.targets.profile import Profile
 
 OPSETS = range(13, 29)
 DEFAULT_OPSET = 18
 
-_CONVERSIONS = ops.Quantize, ops.Dequantize
+_CONVERSIONS = ops.Quantize, ops.Dequantize, onnx["DequantizeLinear"]
 _DTYPES_FROM_OPSET_14 = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div"], ("int8", "uint8", "int16", "uint16")),
     "CumSum": ("float16",),
@@ -32,9 +34,7 @@ def _opset_for(node: Node) -> int:
     dtypes = {value.type.dtype for value in (*node.inputs[:1], *node.outputs) if value}
     if node.op is ops.Bitcast and dtypes & FLOATS:
         return 26
-    if node.op in _CONVERSIONS and dtypes & {"int4", "uint4", "int16", "uint16"}:
-        return 21
-    return DEFAULT_OPSET
+    return max(DEFAULT_OPSET, opset_for_quantization(node))
 
 
 def at_opset(profile: Profile, opset: int) -> Profile:

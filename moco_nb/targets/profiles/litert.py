@@ -16,6 +16,7 @@ from moco_nb.targets.integer_kernels import (
     IntegerKernel,
     IntegerKernels,
 )
+from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
 from moco_nb.targets.profile import Constraint, Kernel, Profile, kernel_table, workarounds
 from moco_nb.targets.tflite.format import TFLITE
 
@@ -81,6 +82,7 @@ _KERNELS = {
     "PAD PADV2 MIRROR_PAD": Kernel(_MOVABLE, max_rank=5),
     "FILL": Kernel(_NUMBERS | _BOOL),
     "BROADCAST_TO": Kernel(_MOVABLE | {"bool", "int16"}, max_rank=8),
+    "EMBEDDING_LOOKUP": Kernel(_INT32),
     "TILE": Kernel(_MOVABLE | {"bool", "string"}),
     "REVERSE_V2": Kernel(_MOVABLE | {"bool", "int16"}, max_rank=8, constraints=(_STATIC_SHAPE,)),
     "DEPTH_TO_SPACE SPACE_TO_DEPTH SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": Kernel(_MOVABLE),
@@ -160,6 +162,24 @@ _INTEGER = IntegerKernels(
     hybrid=("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
 )
 
+_LOW_BIT = LowBitKernels(
+    # XNNPACK takes these sizes and only positive scales. Without it, the kernel needs 4 rows.
+    dense=BlockKernel(
+        "FULLY_CONNECTED", ("int4",), range(32, 1025, 32), min_rows=4, needs_positive_scales=True
+    ),
+    lookup=BlockKernel("EMBEDDING_LOOKUP", ("int4", "int2"), range(4, 1025, 4)),
+    # Other combinations fail to load or, like an int16 DEPTHWISE_CONV_2D, give garbage.
+    sub_byte={
+        ("DEQUANTIZE", "float32"): ("int4", "uint4", "int2"),
+        ("EMBEDDING_LOOKUP", "float32"): ("int4", "int2"),
+        **{("FULLY_CONNECTED", data): ("int4", "int2") for data in ("float32", "int8", "int16")},
+        **{("CONV_2D", data): ("int4",) for data in ("float32", "int8", "int16")},
+        ("DEPTHWISE_CONV_2D", "int8"): ("int4",),
+    },
+    # XNNPACK leaves such a FULLY_CONNECTED to a kernel that is 4 times slower than BATCH_MATMUL.
+    delegates_computed_weights=False,
+)
+
 PROFILE = Profile(
     "LiteRT",
     "2.4.1",
@@ -169,6 +189,7 @@ PROFILE = Profile(
     has_every_operator=True,
     kernels=kernel_table(_KERNELS),
     integer=_INTEGER,
+    low_bit=_LOW_BIT,
     fast_forms={
         "lift_to_two_dimensions": "It has no 1-D kernels, and reshapes between layers cancel.",
         "scale_before_relu": "It has no batch normalisation kernel.",

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from moco_nb.targets.circle.dynamic_shapes import unrunnable_shapes, why_cut_short
 from moco_nb.targets.circle.format import CIRCLE
+from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
 from moco_nb.targets.profile import Constraint, Kernel, Profile, workarounds
 from moco_nb.targets.profiles.litert import PROFILE as LITERT
 
@@ -16,7 +17,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ON_ANY_DTYPE = _names("RESHAPE SQUEEZE EXPAND_DIMS SHAPE IF WHILE")
+_ON_EVERY_DTYPE = _names("RESHAPE SQUEEZE EXPAND_DIMS SHAPE IF WHILE")
 _ON_NUMBERS = """EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL ADD SUB MUL NEG CAST
     CONCATENATION SPLIT STRIDED_SLICE DEPTH_TO_SPACE"""
 _ON_BYTES = "CONCATENATION DEPTH_TO_SPACE DEQUANTIZE PAD QUANTIZE"
@@ -72,7 +73,7 @@ def _kernel(operator: str, in_litert: Kernel) -> Kernel:
     dtypes = frozenset(dtype for dtype, names in _OPERATORS.items() if operator in names.split())
     rewritten = {"bool", *(("int32", "int64") if operator in _REWRITTEN_FOR_INDICES else ())}
     return in_litert._replace(
-        dtypes=in_litert.dtypes if operator in _ON_ANY_DTYPE else dtypes,
+        dtypes=frozenset(_OPERATORS) if operator in _ON_EVERY_DTYPE else dtypes,
         fallback_dtypes=in_litert.dtypes - rewritten,
         max_rank=4 if operator in _UP_TO_RANK_4 else min(in_litert.max_rank, _HIGHEST_RANK),
         constraints=in_litert.constraints + _CONSTRAINTS.get(operator, ()),
@@ -83,11 +84,17 @@ def _kernel(operator: str, in_litert: Kernel) -> Kernel:
 # hybrid convolutions overrun their buffers on a batch of two.
 _INTEGER = LITERT.integer.restricted(
     lambda operator, dtype: dtype == "int16" or operator in _IN_UINT8
-)._replace(hybrid=())
+)._replace(hybrid=(), gathers_int8=False)
 _SHARED_WITH_LITERT = _names("""infinity_for_test softmax_of_masked_row nan_for_test
     strided_empty_slice clamp_empty_range copy_early_branch_outputs resize_loop_state_late
     copy_empty_outputs""")
 """Its kernels descend from LiteRT's, so the workarounds for those are kept as a precaution."""
+
+# It cannot load INT4 tensors. These two operators read the block type GGML_Q4_0.
+_LOW_BIT = LowBitKernels(
+    dense=BlockKernel("FULLY_CONNECTED", ("int4",), (32,), has_bias=False),
+    lookup=BlockKernel("GATHER", ("int4",), (32,)),
+)
 
 PROFILE = Profile(
     "onert",
@@ -102,6 +109,7 @@ PROFILE = Profile(
         if operator not in _ALWAYS_REWRITTEN
     },
     integer=_INTEGER,
+    low_bit=_LOW_BIT,
     native_integer={"int8": _IN_INT8, "uint8": _IN_UINT8},
     unrunnable=unrunnable_shapes,
     why_wrong=why_cut_short,
@@ -120,6 +128,7 @@ PROFILE = Profile(
         dequantize_channels="DEQUANTIZE uses the first scale for every channel.",
         quantize_through_other_sign="QUANTIZE makes only uint8 of floats, or changes the sign.",
         widen_float16="It has no kernel that reads float16.",
+        copy_shared_operands="It frees a tensor that IF or WHILE is still to read.",
         copy_read_outputs="It reuses the memory of an output that another operator reads.",
         run_first_signature="Its Python interface runs only a file's first subgraph.",
         hide_dynamic_inner_tensors="With dynamic shapes it frees even an output tensor early.",

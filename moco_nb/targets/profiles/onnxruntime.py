@@ -14,6 +14,7 @@ from moco_nb.targets.integer_kernels import (
     IntegerKernel,
     IntegerKernels,
 )
+from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
 from moco_nb.targets.onnx.format import ONNX
 from moco_nb.targets.profile import Kernel, Profile, kernel_table, workarounds
 
@@ -60,7 +61,11 @@ _KERNELS = {
     "ScatterND": Kernel(_ANY - {"bfloat16", "float16"}),
     "Range": Kernel(_COMMON - {"float16"}),
     "QuantizeLinear": Kernel(_SINGLE),
-    "DequantizeLinear": Kernel(_BYTES | {"int4", "uint4", "int16", "uint16", "int32"}),
+    "DequantizeLinear": Kernel(
+        _BYTES | {"int2", "uint2", "int4", "uint4", "int16", "uint16", "int32"}
+    ),
+    "com.microsoft.MatMulNBits": Kernel(_SINGLE),
+    "com.microsoft.GatherBlockQuantized": Kernel(frozenset({"int4", "uint4", "uint8"})),
 }
 
 _MOVING = """Concat DepthToSpace Expand Flatten Gather ReduceMax ReduceMin Reshape Slice Split
@@ -96,6 +101,12 @@ _INTEGER_KERNELS = {
 }
 _INTEGER = IntegerKernels(_INTEGER_KERNELS, is_qdq=True, saturates_weight_pairs=True)
 
+_BLOCKS = ("uint2", "uint4", "uint8"), (16, 32, 64, 128, 256)
+_LOW_BIT = LowBitKernels(
+    dense=BlockKernel("com.microsoft.MatMulNBits", *_BLOCKS, pads_rows=True),
+    lookup=BlockKernel("com.microsoft.GatherBlockQuantized", *_BLOCKS),
+)
+
 PROFILE = Profile(
     "onnxruntime",
     "1.32.0",
@@ -105,6 +116,7 @@ PROFILE = Profile(
     has_every_operator=True,
     kernels=kernel_table(_KERNELS),
     integer=_INTEGER,
+    low_bit=_LOW_BIT,
     fast_forms={
         "explicit_padding": "Its convolutions pad by any amounts at no cost.",
         "zeros_around_rectified_input": "Its pools pad by any amounts at no cost.",

@@ -18,10 +18,10 @@ from moco_nb.targets.tflite import (
     elementwise,
     indexing,
     integers,
-    kernels,
     linear,
     movement,
     pooling,
+    quantization,
     reductions,
     slicing,
     special_values,
@@ -29,9 +29,9 @@ from moco_nb.targets.tflite import (
 from moco_nb.targets.tflite.custom import custom_operators
 from moco_nb.targets.tflite.floats import widen_floats
 from moco_nb.targets.tflite.fusion import fuse_operators, merge_shape_arithmetic
+from moco_nb.targets.tflite.low_bit import low_bit_weights
 from moco_nb.targets.tflite.outputs import separate_outputs
 from moco_nb.targets.tflite.placeholders import choose_placeholder_sizes
-from moco_nb.targets.tflite.quantization import expand_constants
 from moco_nb.targets.tflite.quantized import integer_kernels, pad_as_reals
 from moco_nb.targets.tflite.verbatim import keep_operators
 from moco_nb.targets.tflite.writer import write_model
@@ -49,7 +49,7 @@ RULES = (
     slicing.rules,
     indexing.rules,
     control.rules,
-    kernels.legalize,
+    quantization.rules,
 )
 """An op's rules are tried in this order."""
 
@@ -83,11 +83,18 @@ def legalizing_passes(profile: Profile, options: Options) -> list[Pass]:
         ),
         widen_floats,
         pad_as_reals,
+        low_bit_weights(profile, options),
         Legalizer("legalize", f"Turns each op into {title}'s operators.", RULES, profile, options),
         fuse_operators,
         merge_shape_arithmetic,
         integer_kernels(profile.integer, hybrid=options.scheme.is_hybrid),
-        expand_constants,
+        TargetPass(
+            "expand_constants",
+            "Widens the constants that no kernel takes as they are.",
+            [quantization.expanding_rules],
+            profile,
+            options,
+        ),
         TargetPass(
             "protect_shared_memory",
             "Copies a tensor that the runtime would overwrite too early.",
