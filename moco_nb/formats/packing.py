@@ -94,7 +94,7 @@ def _repack(codes: Array, old_bits: int, new_bits: int, count: int) -> Array:
     old = np.pad(codes.view(np.uint8), (0, -codes.size % (group // old_bits)))
     old &= 2**old_bits - 1
     old = old.reshape(-1, group // old_bits)
-    words = np.zeros(len(old), np.uint8 if group == 8 else np.uint32)
+    words: Array = np.zeros(len(old), np.uint8 if group == 8 else np.uint32)
     for index, column in enumerate(old.T):
         words |= column.astype(words.dtype, copy=False) << index * old_bits
     new = np.empty((len(old), group // new_bits), np.uint8)

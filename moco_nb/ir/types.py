@@ -96,11 +96,13 @@ class Quantization:
         if self.axis is None:
             return self
         length, inner = before[self.axis], dims.product(before[self.axis + 1 :])
+
+        def has_whole_blocks(size: Dim) -> bool:
+            return bool(self.block_size and isinstance(size, int) and size % self.block_size == 0)
+
         for axis, size in enumerate(after):
-            is_whole = size == length or (
-                self.block_size and not (length % self.block_size or size % self.block_size)
-            )
-            if is_whole and dims.product(after[axis + 1 :]) == inner:
+            is_intact = size == length or (has_whole_blocks(size) and has_whole_blocks(length))
+            if is_intact and dims.product(after[axis + 1 :]) == inner:
                 return self._moved(axis, lambda a: a.reshape(self._blocks_of(after, axis)))  # noqa: B023
         return None
 

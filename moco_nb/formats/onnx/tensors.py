@@ -84,7 +84,7 @@ class Tensors:
         ):
             raise InvalidModel(f"the indices of the sparse tensor {name!r} are not valid")
         positions = indices if is_flat else np.ravel_multi_index(indices.T, shape)
-        return SparseLayout(positions, shape).constant(values)
+        return SparseLayout(np.asarray(positions), shape).constant(values)
 
     def _external(self, tensor: Any, size: int) -> memoryview:
         entries = {entry.key: str(entry.value) for entry in tensor.external_data}
