@@ -47,6 +47,20 @@ def reads_low_bits(node: Node) -> bool:
     return x.dtype in SUB_BYTE or bool(node.attrs.get("block_size") and x.dtype in _FIRST_OPSETS)
 
 
+def has_plain_parameters(node: Node) -> bool:
+    """Whether a DequantizeLinear has the per-tensor or per-channel form that `_linear` writes.
+
+    Other rules may rewrite only that form. A node that was kept from the source may have any.
+    """
+    parameters, axis = node.inputs[1:], node.attrs.get("axis", -1)
+    if len(parameters) != 2 or not all(value.const for value in parameters):
+        return False
+    is_per_channel = parameters[0].rank == 1 and axis >= 0 and not node.attrs.get("block_size")
+    return parameters[0].dtype == node.output.dtype == "float32" and (
+        is_per_channel or (parameters[0].rank == 0 and "axis" not in node.attrs)
+    )
+
+
 def _linear(m: TargetMatch, x: Value, dtype: str, quantization: Quantization) -> Replacement:
     b, scales, zero_points = m.b, quantization.scales, quantization.zero_points
     if quantization.block_size:
