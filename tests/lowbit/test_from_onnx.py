@@ -194,6 +194,25 @@ def test_blocked_dtypes(dtype, to):
     check(models.blocked_qdq(w, "y = Mul(x, v)", "float[96, 510] x"), to, x, x * w.reals, w.nbytes)
 
 
+@pytest.mark.parametrize("opset", [13, 28])
+def test_a_few_blocks_at_an_opset_without_them(opset):
+    w, x = weights("int4", (2, 64)), sample([2, 64])
+    source = models.blocked_qdq(w, "y = Mul(x, v)", "float[2, 64] x")
+    check(source, "onnx", x, x * w.reals, w.nbytes, opset=opset)
+
+
+@pytest.mark.parametrize("skipped", [None, "keep_operators"])
+@pytest.mark.parametrize("axis", ["", "<axis=1>", "<axis=-1>"])
+@pytest.mark.parametrize("dtype", ["int4", "int2"])
+def test_scales_for_each_input_channel(dtype, axis, skipped):
+    w, x = weights(dtype, (512, 96), block=96), sample([2, 3, 512])
+    body = f"v = DequantizeLinear{axis}(w, s) t = Transpose(v) y = MatMul(x, t)"
+    operands = {"w": models.typed(w.integers.T, dtype), "s": w.scales.ravel()}
+    source = models.onnx_file(f"(float[2, 3, 512] x) => (y) {{ {body} }}", 25, **operands)
+    tolerance = EXACT if skipped else HYBRID
+    check(source, "onnx", x, x @ w.reals, w.nbytes, tolerance, skip_passes=skipped)
+
+
 @pytest.mark.parametrize("to", ["tflite", "onnx"])
 def test_blocked_quantize_linear(to):
     """Constants are rounded once, and stay small. Activations are rounded as they come."""

@@ -5,18 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.canonical.quantization import compact_constant, parameters
+from moco_nb.canonical.quantization import UNIT, compact_constant, parameters, scale_blocks
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Constant, Node, Quantization, Value
 from moco_nb.ir.dtypes import SUB_BYTE, narrowed, value_range
 from moco_nb.ir.sharing import SMALL
 from moco_nb.rewrite import Replacement
-from moco_nb.targets.legalizer import TargetMatch
+from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.low_bit import labelled, widened
 from moco_nb.targets.onnx.operands import split_constant
-from moco_nb.targets.onnx.site import rules
 from moco_nb.targets.saturation import MOST_BYTE_PRODUCTS
+
+rules = Rules()
 
 _FIRST_OPSETS = {
     **dict.fromkeys(["int8", "uint8", "int32"], 13),
@@ -161,14 +162,16 @@ def quantize(m: TargetMatch) -> Replacement:
 
 @rules.rule(ops.Dequantize)
 def dequantize(m: TargetMatch) -> Replacement:
-    """Blocks that the op does not take are decomposed, which leads back here without blocks."""
+    """Where the op cannot be used, large weights still stay integers in the file."""
     (x,), quantization = m.inputs, m.attrs["quantization"]
     if quantization is None:
         return m.write("Cast", x, to=DTYPE_CODES["float32"])
     is_long = x.dtype in ("int8", "uint8") and _is_in_long_product(m)
     if _is_native(m, x, quantization) and not is_long:
         return _linear(m, x, x.dtype, quantization)
-    if not x.const or quantization.block_size or x.const.size <= SMALL or x.rank < 2:
+    if quantization.block_size:
+        return scale_blocks(m.b, m.b.dequantize(x, UNIT), quantization, x.dtype)
+    if not x.const or x.const.size <= SMALL or x.rank < 2:
         return None
     if m.opset < (first := _FIRST_OPSETS.get(x.dtype, 0)) and x.dtype in SUB_BYTE:
         dtypes = [dtype for dtype, opset in _FIRST_OPSETS.items() if opset <= m.opset]

@@ -7,11 +7,11 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
 from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.ir.inference import evaluate
-from moco_nb.rewrite import Match, Replacement, RulePass
+from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.low_bit import labelled, widened
-from moco_nb.targets.tflite.kernels import legalize as rules
 
+rules = Rules()
 expanding_rules = Rules()
 """These run on TFL ops, once the integer kernels have taken the constants that they can."""
 
@@ -87,13 +87,3 @@ def expand_constant(m: Match) -> Replacement:
 
 def _reals(stored: Array, quantization: Quantization | None) -> Array:
     return evaluate(ops.Dequantize, [stored], {"quantization": quantization}, ["float32"])[0]
-
-
-expand_constants = RulePass("expand_constants", "Widens the constants that no kernel takes.")
-expand_constants.rule(tfl["DEQUANTIZE"])(expand_constant)
-
-
-@expand_constants.rule(*[tfl[name] for name in _WITH_WEIGHTS.split()])
-def _widen(m: Match) -> Replacement:
-    inputs = [widened(m, x, (), "") if x and x.dtype in SUB_BYTE else x for x in m.inputs]
-    return None if tuple(inputs) == m.inputs else m.become(m.node.op, *inputs, **m.attrs)

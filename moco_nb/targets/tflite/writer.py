@@ -44,8 +44,6 @@ def write_model(
     In a signature for which `declares_dynamic_outputs` is false, only inputs and inner tensors say
     which of their sizes are dynamic.
     """
-    if isinstance(flag := declares_dynamic_outputs, bool):
-        declares_dynamic_outputs = lambda _: flag  # noqa: E731
     file, signatures = _File(schema), []
     for key, graph in model.signatures.items():
         first = len(file.subgraphs)
