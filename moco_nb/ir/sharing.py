@@ -76,7 +76,7 @@ class ConstantPool:
             return tuple(map(self._argument_key, argument))
         # Python finds 0.0 equal to -0.0, and 1 to 1.0, but a computation may not.
         is_number = isinstance(argument, float | np.generic)
-        return (type(argument), np.array(argument).tobytes()) if is_number else argument
+        return (type(argument).__name__, np.array(argument).tobytes()) if is_number else argument
 
     def _first_stored(self, const: Constant, array: Array) -> Constant:
         first = self._by_signature.setdefault
