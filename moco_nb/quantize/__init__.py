@@ -28,7 +28,7 @@ def quantize(histories: Mapping[str, History], options: Options) -> None:
     options, each = _checked(options), list(histories.values())
     if not options.scheme.weights:
         return
-    run_together(each, "quantized", [check_request(options), widen_weights])
+    run_together(each, "quantized", [check_request(options), widen_weights(options)])
     if options.scheme.activations:
         samples = _samples_by_signature(histories, options.calibration)
         run_together(each, "quantized", [prepare_for_integers(options)])

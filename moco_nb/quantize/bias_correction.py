@@ -12,9 +12,8 @@ import numpy as np
 from moco_nb.canonical import interpreter
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.measures import as_rows
-from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.placement import Placement
 from moco_nb.quantize.qdq import Plan, assemble
 from moco_nb.quantize.samples import Feed
 from moco_nb.quantize.weight_rounding import scales_of
@@ -24,16 +23,12 @@ _FEWEST_SAMPLES = 4
 
 
 def correct_for_weights(
-    graph: Graph,
-    placement: Placement,
-    statistics: Statistics,
-    weights: Mapping[Value, Value],
-    log: Log,
+    model: Calibrated, weights: Mapping[Value, Value], log: Log
 ) -> dict[Value, Array]:
     """By layer output, the bias plus the weights' rounding error times the mean input."""
     biases = {}
-    for node in placement.integer_nodes(graph):
-        if moments := statistics.moments.get(node.output):
+    for node in model.integer_nodes():
+        if moments := model.moments.get(node.output):
             layer, integers = Layer(node), weights[node.inputs[1]]
             errors = layer.matrices(integers).astype(np.float32)
             errors *= -scales_of(integers, layer)
@@ -44,20 +39,19 @@ def correct_for_weights(
     return biases
 
 
-def correct_for_activations(plan: Plan, statistics: Statistics, log: Log) -> Plan:
+def correct_for_activations(plan: Plan, log: Log) -> Plan:
     """Runs the quantised graph, and corrects each bias for the mean error that reaches its layer.
 
     Rounding and clipping an activation errs the same way wherever the input is alike, as in the
     flat parts of an image, and no statistic of the float graph shows that.
     """
-    signatures, biases = plan.signatures, dict(plan.biases)
-    quantized = assemble(plan)
-    for key, graph in signatures.split(plan.graph).items():
-        nodes, samples = plan.placement.integer_nodes(graph), statistics.samples[key]
-        layers = {node.output: Layer(node) for node in nodes if node.output in statistics.moments}
+    model, biases, quantized = plan.model, dict(plan.biases), assemble(plan)
+    for key, graph in model.signatures.split(model.graph).items():
+        nodes, samples = filter(model.is_integer, graph.nodes), model.samples.get(key, ())
+        layers = {node.output: Layer(node) for node in nodes if node.output in model.moments}
         if len(samples) < _FEWEST_SAMPLES or not layers:
             continue
-        both = (signatures.runnable(key, each) for each in (graph, quantized[key].graph))
+        both = (model.signatures.runnable(key, each) for each in (graph, quantized[key].graph))
         for output, error in _mean_errors(samples, layers, *both):
             biases[output] = biases.get(output, layers[output].bias()) - error
             log.decisions.append(_decision("correct_drift", layers[output], error, "its inputs"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,28 +13,64 @@ from moco_nb.errors import MALFORMED, UsageError
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.ir.state import next_feed
 from moco_nb.options import Options
-from moco_nb.quantize.channels import Channels
+from moco_nb.quantize.channels import Channels, trace_channels
 from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import CLAMPS, is_real
-from moco_nb.quantize.placement import Placement
+from moco_nb.quantize.operators import CLAMPS, WEIGHTED, IntegerTarget, is_real
+from moco_nb.quantize.placement import float_reasons, range_owners
 from moco_nb.quantize.samples import FORMS, Feed, calibration_feeds
 from moco_nb.quantize.signatures import Signatures
 from moco_nb.quantize.statistics import InputMoments, TensorStatistics
 from moco_nb.rewrite import Decision, Log
+from moco_nb.targets import profile_for
 
 _FEWEST_KEPT, _MOST_KEPT = 4, 64
 _ELEMENTS_TO_REPLAY = 2**24
 """Bounds the time that measuring the damage takes. A search for `min_snr` may take 4 times this."""
 
 
-class Statistics(NamedTuple):
-    """What the samples showed."""
+class Calibrated(NamedTuple):
+    """The float model with what its samples showed. Every later step starts from this."""
 
+    signatures: Signatures
+    graph: Graph
+    """The signatures' graphs, joined."""
+    target: IntegerTarget
+    float_reasons: Mapping[Value, str]
+    """For the first output of each node that stays in float, the reason."""
+    range_owners: Mapping[Value, Value]
+    """For a tensor that takes the range of a later one, that later tensor."""
+    channels: Mapping[Value, Channels]
     tensors: dict[Value, TensorStatistics]
     moments: dict[Value, InputMoments]
     """By the output of each layer to quantise, the moments of what its weights multiply."""
     samples: dict[str, list[Feed]]
     """By signature, a fair few of the samples, on which later steps run the quantised graph."""
+    gains: dict[Value, Array]
+    """The factors by which equalization has scaled the channels of tensors, shaped to broadcast."""
+
+    def is_integer(self, node: Node) -> bool:
+        """Whether the node is to be quantised."""
+        return node.output not in self.float_reasons
+
+    def integer_nodes(self) -> list[Node]:
+        """The nodes to quantise, in their order."""
+        return list(filter(self.is_integer, self.graph.nodes))
+
+    def layers_by_weights(self) -> dict[Value, list[Layer]]:
+        """The layers to quantise, by the weights that they read."""
+        layers: dict[Value, list[Layer]] = {}
+        for node in (node for node in self.integer_nodes() if node.op in WEIGHTED):
+            layers.setdefault(node.inputs[1], []).append(Layer(node))
+        return layers
+
+    def with_float(self, nodes: Iterable[Node], reason: str) -> Calibrated:
+        """The same model, with these nodes in float too."""
+        added = {node.output: reason for node in nodes}
+        return self._replace(float_reasons={**self.float_reasons, **added})
+
+    def owner(self, value: Value) -> Value:
+        """The tensor, this or a later one, whose range this one has."""
+        return self.range_owners.get(value, value)
 
     def bounded(self, value: Value) -> TensorStatistics | None:
         """The tensor's statistics, if it was seen and stayed finite."""
@@ -43,54 +79,49 @@ class Statistics(NamedTuple):
 
 
 def calibrate(
-    signatures: Signatures,
-    samples: Mapping[str, Any],
-    placement: Placement,
-    channels: Mapping[Value, Channels],
-    options: Options,
-    log: Log,
-) -> Statistics:
+    signatures: Signatures, samples: Mapping[str, Any], options: Options, log: Log
+) -> Calibrated:
     """Runs each signature on its own samples. One that was trained with FakeQuant needs none."""
-    found = Statistics({}, {}, {key: [] for key in samples})
+    graph, target = signatures.joined, IntegerTarget(options.scheme, profile_for(options).integer)
+    floats = float_reasons(signatures, target, options)
+    owners, channels = range_owners(graph, floats), trace_channels(graph)
+    model = Calibrated(signatures, graph, target, floats, owners, channels, {}, {}, {}, {})
     budget = _ELEMENTS_TO_REPLAY * (1 if options.min_snr is None else 4)
-    for key, graph in signatures.graphs.items():
-        is_trained = ops.FakeQuant in graph.ops and options.scheme.activations == "int8"
+    for key, own in signatures.graphs.items():
+        is_trained = ops.FakeQuant in own.ops and target.dtype == "int8"
         if samples[key] is not None:
-            observer = _Observer(graph, placement, channels)
-            found.samples[key] = observer.run(signatures.runnable(key, graph), samples[key], budget)
-            found.tensors.update(observer.tensors)
-            found.moments.update(observer.moments)
+            observer = _Observer(own, model)
+            model.samples[key] = observer.run(signatures.reference[key], samples[key], budget)
+            model.tensors.update(observer.tensors)
+            model.moments.update(observer.moments)
         elif not is_trained or options.min_snr is not None:
             raise UsageError(
                 f"quantize={options.quantize!r} needs calibration=, typical inputs from which to "
                 f"learn each tensor's range: {FORMS}. 'dynamic' and 'float16' need none."
             )
-    for node in signatures.joined.nodes:
-        if (seen := found.tensors.get(node.output)) and seen.count:
-            low, high = seen.limits
-            text = f"On the samples, its result lies between {low:.3g} and {high:.3g}."
+    for node in graph.nodes:
+        if (seen := model.tensors.get(node.output)) and seen.count:
+            text = "On the samples, its result lies between {:.3g} and {:.3g}.".format(*seen.limits)
             log.decisions.append(Decision("calibrate", node, text))
-    return found
+    return model
 
 
 class _Observer:
     """Gathers the statistics of one signature."""
 
-    def __init__(
-        self, graph: Graph, placement: Placement, channels: Mapping[Value, Channels]
-    ) -> None:
+    def __init__(self, graph: Graph, model: Calibrated) -> None:
         self._graph, self._rng, self._elements = graph, np.random.default_rng(0), 0
         # A clamp's statistics follow from its input's, so it need not be watched.
-        self._clamps = [node for node in placement.integer_nodes(graph) if node.op in CLAMPS]
+        self._clamps = [node for node in filter(model.is_integer, graph.nodes) if node.op in CLAMPS]
         derived = {node.output for node in self._clamps}
         self.tensors = {
-            value: TensorStatistics(_channel_axis(value, channels))
+            value: TensorStatistics(_channel_axis(value, model.channels))
             for value in (*graph.inputs, *graph.producers)
             if is_real(value) and value not in derived
         }
         self.moments: dict[Value, InputMoments] = {}
         self._readers: dict[Value, list[InputMoments]] = {}
-        for node in placement.integer_nodes(graph):
+        for node in filter(model.is_integer, graph.nodes):
             if node.op in (ops.Conv, ops.Dense):
                 self.moments[node.output] = InputMoments(Layer(node))
                 self._readers.setdefault(node.inputs[0], []).append(self.moments[node.output])

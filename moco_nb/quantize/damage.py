@@ -13,11 +13,10 @@ from moco_nb.canonical import interpreter
 from moco_nb.errors import printable
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.measures import Noise, squared_error
-from moco_nb.quantize.calibration import Statistics
-from moco_nb.quantize.operators import IntegerTarget, is_real
+from moco_nb.quantize.calibration import Calibrated
+from moco_nb.quantize.operators import is_real
 from moco_nb.quantize.outputs import FEWEST_LOST_SHARE, FEWEST_ROWS
 from moco_nb.quantize.qdq import Assembly
-from moco_nb.quantize.samples import Feed
 
 _CLEAN_DB = 40.0
 """About what one rounding to 8 bits leaves."""
@@ -44,42 +43,33 @@ def _comparable(got: Array, want: Array) -> Array:
     return got if got.shape == want.shape else np.zeros_like(want)
 
 
-def _add(noise: Noise, value: Value, want: Array, got: Array, statistics: Statistics) -> None:
-    seen = statistics.tensors.get(value)
+def _add(noise: Noise, value: Value, want: Array, got: Array, model: Calibrated) -> None:
+    seen = model.tensors.get(value)
     axis = seen.axis if seen and seen.axis is not None else -1
     noise.add(want, _comparable(got, want), (axis,) if want.ndim else ())
 
 
-def output_snr(
-    exact: Graph,
-    quantized: Graph,
-    samples: Sequence[Feed],
-    wanted: Sequence[Sequence[Array]],
-    statistics: Statistics,
-) -> float:
-    """The ratio of the worst float output. `wanted` has the outputs of `exact` for each sample."""
+def output_snr(model: Calibrated, key: str, graph: Graph, wanted: Sequence[list[Array]]) -> float:
+    """The ratio of a quantised signature's worst float output, against these for each sample."""
+    exact, quantized = model.signatures.reference[key], model.signatures.runnable(key, graph)
     noises = {i: Noise(by_sample=True) for i, value in enumerate(exact.outputs) if is_real(value)}
-    for feed, want in zip(samples, wanted):
+    for feed, want in zip(model.samples[key], wanted):
         got = interpreter.run(quantized, feed)
         for i, noise in noises.items():
-            _add(noise, exact.outputs[i], want[i], got[i], statistics)
+            _add(noise, exact.outputs[i], want[i], got[i], model)
     return min((noise.snr for noise in noises.values()), default=math.inf)
 
 
 def measure_damage(
-    exact: Graph,
-    assembly: Assembly,
-    samples: Sequence[Feed],
-    statistics: Statistics,
-    gains: Mapping[Value, Array],
-    clipped: Mapping[Value, tuple[float, float]],
+    model: Calibrated, key: str, assembly: Assembly, clipped: Mapping[Value, tuple[float, float]]
 ) -> dict[Value, Damage]:
-    """A row for each integer tensor and each float output, in the order of the graph.
+    """A row for each integer tensor and each float output of a signature, in the graph's order.
 
-    `exact` is from before equalization gave its tensors the `gains`. What is `clipped` on purpose
-    does not count: any harm that it does shows in the tensor that it was clipped for.
+    What is `clipped` on purpose does not count: any harm shows in the tensor that it was done for.
     """
-    pairs = assembly.rounded | dict(zip(exact.outputs, assembly.graph.outputs))
+    exact, gains = model.signatures.reference[key], model.gains
+    quantized = model.signatures.runnable(key, assembly.graph)
+    pairs = assembly.rounded | dict(zip(exact.outputs, quantized.outputs))
     noises = {
         value: Noise(by_sample=value in exact.outputs)
         for value in (*exact.inputs, *exact.producers)
@@ -100,13 +90,13 @@ def measure_damage(
         if value in noises:
             unrounded[value] = visible(value, got)
         if original := originals.get(value):
-            _add(noises[original], original, wanted.pop(original), got, statistics)
+            _add(noises[original], original, wanted.pop(original), got, model)
             before = unrounded.pop(original, got)
             own_noises[original] += squared_error(before, _comparable(got, before))
 
-    for feed in samples:
+    for feed in model.samples[key]:
         interpreter.run(exact, feed, remember)
-        interpreter.run(assembly.graph, feed, compare)
+        interpreter.run(quantized, feed, compare)
     return {value: _row(exact, value, noise, own_noises[value]) for value, noise in noises.items()}
 
 
@@ -124,18 +114,16 @@ def _row(graph: Graph, value: Value, noise: Noise, own_noise: float) -> Damage:
     )
 
 
-def warn_of_ruin(
-    graph: Graph, damage: Mapping[Value, Damage], statistics: Statistics, target: IntegerTarget
-) -> list[str]:
+def warn_of_ruin(model: Calibrated, key: str, damage: Mapping[Value, Damage]) -> list[str]:
     """Warns of each output that quantisation has ruined, and gives the same texts as notes."""
-    notes = []
+    graph, notes = model.signatures.reference[key], []
     for name, value in zip(graph.output_names, graph.outputs):
         if not (found := damage.get(value)):
             continue
         # An improbable class or a unit that seldom fires is rightly rounded to zero.
-        seen, producer = statistics.tensors[value], graph.producers.get(value)
+        seen, producer = model.tensors[value], graph.producers.get(value)
         is_dense = seen.count >= FEWEST_ROWS and seen.rows.all()
-        keeps_channels = is_dense and producer and not target.fixed_output(producer.op)
+        keeps_channels = is_dense and producer and not model.target.fixed_output(producer.op)
         erased = sum(snr < _ERASED_DB for snr in found.channel_snr)
         if found.snr < _RUINED_DB:
             harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"

@@ -8,16 +8,15 @@ of the weights which read it. Each gain minimises the sum of the two.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Graph, Node, Value
-from moco_nb.quantize.calibration import Statistics, clamp
-from moco_nb.quantize.channels import PINNED, Channels
+from moco_nb.ir import Array, Node, Value
+from moco_nb.quantize.calibration import Calibrated, clamp
+from moco_nb.quantize.channels import PINNED
 from moco_nb.quantize.layer_matrices import Layer
 from moco_nb.quantize.operators import CLAMPS, has_weights
 from moco_nb.quantize.parameters import constant_like, steps
@@ -34,41 +33,16 @@ _ROUNDS = 3
 _TINY = 1e-30
 
 
-class Equalized(NamedTuple):
-    """The float graph with its channels rescaled, and all that depends on their sizes."""
-
-    graph: Graph
-    statistics: Statistics
-    weights: dict[Value, Value]
-    gains: dict[Value, Array]
-    """For each rescaled tensor, the factors on its channels, shaped to broadcast."""
-
-
 def equalize_channels(
-    graph: Graph,
-    statistics: Statistics,
-    weights: Mapping[Value, Value],
-    channels: Mapping[Value, Channels],
-    owners: Mapping[Value, Value],
-    dtype: str,
-    log: Log,
-) -> Equalized:
-    """Rescales the channels. `weights` has the integers of the weights that are rounded already."""
-    limits = _gain_limits(graph, statistics, weights, channels, owners)
-    readers = [
-        _NoiseModel(node, channels[x].labels, owners.get(x, x), statistics, dtype)
-        for node in graph.nodes
-        if node.op in (ops.Conv, ops.Dense) and node.output in channels
-        if (x := node.inputs[0]) in channels and channels[x].labels.any()
-        if all(map(statistics.bounded, (x, owners.get(x, x), node.output)))
-    ]
-    by_label = _best_gains(readers, limits)
-    gains, tensors = {}, dict(statistics.tensors)
-    for value, (axis, labels) in channels.items():
+    model: Calibrated, rounded: Mapping[Value, Value], log: Log
+) -> tuple[Calibrated, dict[Value, Value]]:
+    """The model with its channels rescaled, and its `rounded` weights with scales to match."""
+    by_label, gains, tensors = _best_gains(model, rounded), {}, dict(model.tensors)
+    for value, (axis, labels) in model.channels.items():
         if (own := by_label[labels].astype(np.float32)).max() > 1:
             gains[value] = own.reshape(-1, *[1] * (value.rank - axis - 1))
             tensors[value] = tensors[value].through(partial(np.multiply, own))
-    moments, rounded, nodes = dict(statistics.moments), dict(weights), list(graph.nodes)
+    moments, rounded, nodes = dict(model.moments), dict(rounded), list(model.graph.nodes)
     rescaled: dict[Value, Value] = {}
     for index, node in enumerate(nodes):
         if not has_weights(node) or gains.keys().isdisjoint((node.inputs[0], node.output)):
@@ -78,9 +52,8 @@ def equalize_channels(
         if old not in rescaled:  # All users of the same weights have the same gains.
             rescaled[old], row_gains = _rescaled(layer, before, after)
             if integers := rounded.pop(old, None):
-                assert integers.const
                 scales = scales_of(integers, layer) * row_gains
-                rounded[rescaled[old]] = per_channel(old, integers.const, scales)
+                rounded[rescaled[old]] = per_channel(old, integers.array, scales)
         if before is not None and node.output in moments:
             moments[node.output] = moments[node.output].rescaled(before)
         if after is not None:
@@ -88,13 +61,14 @@ def equalize_channels(
             text = f"Its output channels are scaled up by {after.min():.2g} to {after.max():.2g}."
             log.decisions.append(Decision("equalize_channels", node, text))
         nodes[index] = node.replace(inputs=(x, rescaled[old], bias))
-    statistics = statistics._replace(tensors=tensors, moments=moments)
-    return Equalized(graph.replace(nodes=nodes), statistics, rounded, gains)
+    graph = model.graph.replace(nodes=nodes)
+    return model._replace(graph=graph, tensors=tensors, moments=moments, gains=gains), rounded
 
 
 def _rescaled(layer: Layer, before: Array | None, after: Array | None) -> tuple[Value, Array]:
     """The weights for these gains on the input and the output, and the factor on each whole row."""
-    matrices, row_gains = layer.matrices(), np.ones((layer.groups, 1, 1), np.float32)
+    matrices = layer.matrices()
+    row_gains: Array = np.ones((layer.groups, 1, 1), np.float32)
     if before is not None:
         matrices = matrices / layer.by_column(before)
         row_gains = row_gains / layer.by_column(before)[..., :1]
@@ -104,8 +78,16 @@ def _rescaled(layer: Layer, before: Array | None, after: Array | None) -> tuple[
     return constant_like(layer.weights, layer.weights_from(matrices)), row_gains
 
 
-def _best_gains(readers: list[_NoiseModel], limits: Array) -> Array:
+def _best_gains(model: Calibrated, rounded: Container[Value]) -> Array:
     """For each label, the gain that makes the noise least. The gains interact, so this repeats."""
+    limits, channels = _gain_limits(model, rounded), model.channels
+    readers = [
+        _NoiseModel(node, model)
+        for node in model.graph.nodes
+        if node.op in (ops.Conv, ops.Dense) and node.output in channels
+        if (x := node.inputs[0]) in channels and channels[x].labels.any()
+        if all(map(model.bounded, (x, model.owner(x), node.output)))
+    ]
     gains = np.sqrt(limits)
     for _ in range(_ROUNDS):
         falling, rising = np.zeros((2, len(gains)))
@@ -117,40 +99,35 @@ def _best_gains(readers: list[_NoiseModel], limits: Array) -> Array:
     return np.asarray(gains)
 
 
-def _gain_limits(
-    graph: Graph,
-    statistics: Statistics,
-    weights: Mapping[Value, Value],
-    channels: Mapping[Value, Channels],
-    owners: Mapping[Value, Value],
-) -> Array:
+def _gain_limits(model: Calibrated, rounded: Container[Value]) -> Array:
     """For each label, the gain at which a channel would start to widen some tensor's range."""
+    graph, channels, owners = model.graph, model.channels, model.range_owners
     count = 1 + max((int(labels.max()) for _, labels in channels.values()), default=PINNED)
     shares = np.full(count, 1 / _LARGEST_GAIN)
     shares[PINNED] = 1
     for node in graph.nodes:
         # The scales of weights that are rounded already can take a gain on a whole row only.
-        is_rounded = has_weights(node) and node.inputs[1] in weights and Layer(node).inputs > 1
+        is_rounded = has_weights(node) and node.inputs[1] in rounded and Layer(node).inputs > 1
         if is_rounded and (read := channels.get(node.inputs[0])):
             shares[read.labels] = 1
     for value, (_, labels) in channels.items():
-        producer, seen = graph.producers[value], statistics.bounded(value)
-        if not seen or (producer.op in CLAMPS and not statistics.bounded(producer.inputs[0])):
+        producer, seen = graph.producers[value], model.bounded(value)
+        if not seen or (producer.op in CLAMPS and not model.bounded(producer.inputs[0])):
             shares[labels] = 1
         elif value not in owners or producer.op is ops.Clip:
             top = np.inf if value in owners else seen.magnitudes.max()
             top = min(top, producer.attrs["high"]) if producer.op is ops.Clip else top
             # A few samples say little about how far one channel can go.
             least = max(2 / math.sqrt(seen.count), 1 / len(seen.highs))
-            share = np.maximum(_likely_peaks(producer, statistics) / top, least) if top > 0 else 1
+            share = np.maximum(_likely_peaks(producer, model) / top, least) if top > 0 else 1
             np.maximum.at(shares, labels, np.minimum(share, 1))
     return np.asarray(1 / shares)
 
 
-def _likely_peaks(producer: Node, statistics: Statistics) -> Array:
+def _likely_peaks(producer: Node, model: Calibrated) -> Array:
     """The magnitude that each channel of the output may be expected to stay within."""
     is_clamped = producer.op in CLAMPS
-    seen = statistics.tensors[producer.inputs[0] if is_clamped else producer.output]
+    seen = model.tensors[producer.inputs[0] if is_clamped else producer.output]
     spread = seen.rows.std(axis=0)
     extremes = []
     for sign, peaks in ((-1, -seen.lows), (1, seen.highs)):
@@ -164,22 +141,20 @@ def _likely_peaks(producer: Node, statistics: Statistics) -> Array:
 class _NoiseModel:
     """The noise that a layer's output gets from each input channel, relative to its own power."""
 
-    def __init__(
-        self, node: Node, labels: Array, range_owner: Value, statistics: Statistics, dtype: str
-    ) -> None:
-        layer, (low, high) = Layer(node), statistics.tensors[range_owner].limits
-        self.labels, self._groups = labels, layer.groups
-        step = (np.float32(max(high, 0)) - np.float32(min(low, 0))) / steps(dtype)
+    def __init__(self, node: Node, model: Calibrated) -> None:
+        layer, (low, high) = Layer(node), model.tensors[model.owner(node.inputs[0])].limits
+        self.labels, self._groups = model.channels[node.inputs[0]].labels, layer.groups
+        step = (np.float32(max(high, 0)) - np.float32(min(low, 0))) / steps(model.target.dtype)
         by_channel = (layer.groups, -1, layer.inputs, layer.taps)
         weights = layer.matrices().reshape(by_channel)
-        power = float(statistics.tensors[node.output].rows.var(axis=0).sum()) + _TINY
+        power = float(model.tensors[node.output].rows.var(axis=0).sum()) + _TINY
         self._largest = np.abs(weights).max(axis=3)
         squares = np.square(weights).sum(axis=(1, 3), dtype=float).ravel()
         self._activations = squares * step**2 / power
         self._variance: Array | None = None
         """None where the weights' noise does not depend on the gains."""
         # A float layer has no such noise, and each output's scale absorbs the gain of a sole input.
-        if layer.inputs > 1 and (moments := statistics.moments.get(node.output)):
+        if layer.inputs > 1 and (moments := model.moments.get(node.output)):
             variance = moments.variance.reshape(by_channel).sum(axis=3, dtype=float)
             self._variance = variance * _LEFT_BY_GPTQ / power
 

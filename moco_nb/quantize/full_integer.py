@@ -12,28 +12,26 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from moco_nb.ir import Array, Graph, Value
+from moco_nb.ir import Graph, Value
 from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.ir.graph import Calibration
 from moco_nb.options import Options
 from moco_nb.quantize.bias_correction import correct_for_activations, correct_for_weights
-from moco_nb.quantize.calibration import Statistics, calibrate
-from moco_nb.quantize.channels import trace_channels
+from moco_nb.quantize.calibration import Calibrated, calibrate
 from moco_nb.quantize.damage import measure_damage, warn_of_ruin
 from moco_nb.quantize.equalization import equalize_channels
 from moco_nb.quantize.gptq import round_with_gptq
 from moco_nb.quantize.mixed_precision import reach_min_snr
-from moco_nb.quantize.operators import IntegerTarget, has_weights
+from moco_nb.quantize.operators import has_weights
 from moco_nb.quantize.outputs import protect_outputs
-from moco_nb.quantize.placement import place_nodes, uncalibrated_nodes
+from moco_nb.quantize.placement import uncalibrated_nodes
 from moco_nb.quantize.qdq import Plan, assemble, with_integer_io
-from moco_nb.quantize.ranges import choose_ranges, find_range_owners, min_max_ranges
+from moco_nb.quantize.ranges import choose_ranges, min_max_ranges
 from moco_nb.quantize.signatures import Signatures, with_weights_read
 from moco_nb.quantize.state import share_state_scales
 from moco_nb.quantize.weight_only import small_weights
 from moco_nb.quantize.weight_rounding import round_clusters, round_the_rest
 from moco_nb.rewrite import Decision, GraphPass, History, Log
-from moco_nb.targets import profile_for
 
 _SAMPLES_TO_VERIFY = 16
 _DESCRIPTIONS = {
@@ -55,100 +53,85 @@ def quantize_activations(
     histories: Mapping[str, History], samples: Mapping[str, Any], options: Options
 ) -> None:
     """Quantises weights and activations. `samples` has each signature's calibration data."""
-    target = IntegerTarget(options.scheme, profile_for(options).integer)
     recorder = _Recorder(histories, options.skip_passes)
+    imported = {key: history.stages["imported"] for key, history in histories.items()}
 
     with recorder.step("calibrate") as log:
-        assert log
+        assert log, "This step cannot be skipped."
         recorder.graphs, weights = with_weights_read(recorder.graphs)
-        imported = {key: history.stages["imported"] for key, history in histories.items()}
         signatures = Signatures(recorder.graphs, imported, options.io_dtype)
-        graph = signatures.joined
-        placement = place_nodes(signatures, target, options)
-        owners, channels = find_range_owners(graph, placement), trace_channels(graph)
-        statistics = calibrate(signatures, samples, placement, channels, options, log)
+        model = calibrate(signatures, samples, options, log)
 
     with recorder.step("keep_clusters") as log:
-        weights = round_clusters(graph, placement, target, weights, log) if log else weights
+        weights = round_clusters(model, weights, log) if log else weights
 
-    gains: Mapping[Value, Array] = {}
     with recorder.step("equalize_channels") as log:
-        if log and statistics.tensors:
-            graph, statistics, weights, gains = equalize_channels(
-                graph, statistics, weights, channels, owners, target.dtype, log
-            )
-            recorder.graphs = signatures.as_recorded(signatures.split(graph), gains)
+        if log and model.samples:
+            model, weights = equalize_channels(model, weights, log)
+            recorder.graphs = signatures.as_recorded(signatures.split(model.graph), model.gains)
 
     with recorder.step("choose_ranges") as log:
-        ranges = min_max_ranges(graph, placement, statistics, owners, target.dtype)
-        ranges = choose_ranges(graph, placement, statistics, ranges, log) if log else ranges
+        ranges = min_max_ranges(model)
+        ranges = choose_ranges(model, ranges, log) if log else ranges
 
     with recorder.step("protect_outputs") as log:
-        if log:
-            placement = protect_outputs(signatures, placement, statistics, ranges, target, log)
+        model = protect_outputs(model, ranges, log) if log else model
 
     with recorder.step("share_state_grids") as log:
-        if log:
-            ranges = share_state_scales(signatures, placement, statistics, ranges, target, log)
+        ranges = share_state_scales(model, ranges, log) if log else ranges
 
     with recorder.step("compensate_rounding") as log:
-        if log:
-            weights = round_with_gptq(graph, placement, statistics, target, weights, log)
-    weights = round_the_rest(graph, placement, target, weights)
+        weights = round_the_rest(model, round_with_gptq(model, weights, log) if log else weights)
 
     with recorder.step("correct_biases") as log:
-        biases = correct_for_weights(graph, placement, statistics, weights, log) if log else {}
-
-    in_float = _weights_of_float_nodes(graph, signatures, weights, options)
-    stored = {*in_float, *(w for w, small in weights.items() if small.dtype in SUB_BYTE)}
-    plain = Plan(target, signatures, graph, placement, ranges, in_float | weights, stored, biases)
+        biases = correct_for_weights(model, weights, log) if log else {}
 
     with recorder.step("correct_drift") as log:
-        plan = correct_for_activations(plain, statistics, log) if log else plain
+        plain = Plan(model, ranges, weights, _for_float_nodes(model, weights, options), biases)
+        plan = correct_for_activations(plain, log) if log else plain
 
     with recorder.step("reach_min_snr") as log:
         if log and options.min_snr is not None:
-            plan = reach_min_snr(plain, plan, statistics, options.min_snr, log)
+            plan = reach_min_snr(plain, plan, options.min_snr, log)
 
     with recorder.step("quantize_graph") as log:
         if log:
-            recorder.graphs = _final_graphs(plan, statistics, gains, histories)
+            recorder.graphs = _final_graphs(plan, histories)
 
 
-def _weights_of_float_nodes(
-    graph: Graph, signatures: Signatures, rounded: Mapping[Value, Value], options: Options
+def _for_float_nodes(
+    model: Calibrated, rounded: Mapping[Value, Value], options: Options
 ) -> dict[Value, Value]:
-    """The weights to store as integers though no integer layer reads them."""
-    if options.min_snr is not None:
-        return {}
-    layers = (node for node in graph.nodes if has_weights(node) and node.inputs[1] not in rounded)
-    tied = [node for node in layers if graph.use_counts[node.inputs[1]] > 1]
-    return small_weights([graph], options, [*uncalibrated_nodes(signatures, options), *tied])
+    """The weights to store as integers even if no integer layer reads them.
+
+    They are the source's sub-byte weights, those of uncalibrated nodes, and tied ones.
+    """
+    graph, readers = model.graph, []
+    if options.min_snr is None:
+        layers = (n for n in graph.nodes if has_weights(n) and n.inputs[1] not in rounded)
+        tied = [node for node in layers if graph.use_counts[node.inputs[1]] > 1]
+        readers = tied + uncalibrated_nodes(model.signatures, options)
+    given = {weights: own for weights, own in rounded.items() if own.dtype in SUB_BYTE}
+    return small_weights([graph], options, readers) | given
 
 
-def _final_graphs(
-    plan: Plan,
-    statistics: Statistics,
-    gains: Mapping[Value, Array],
-    histories: Mapping[str, History],
-) -> dict[str, Graph]:
+def _final_graphs(plan: Plan, histories: Mapping[str, History]) -> dict[str, Graph]:
     """The QDQ graphs, each with its `calibration`. The histories get the notes on their outputs."""
-    signatures, graphs = plan.signatures, {}
+    model, signatures, graphs = plan.model, plan.model.signatures, {}
     for key, assembly in assemble(plan).items():
-        source, samples = signatures.graphs[key], statistics.samples[key]
-        clipped = plan.ranges.clipped_on_purpose([*source.inputs, *source.producers])
-        calibration = Calibration(samples[:_SAMPLES_TO_VERIFY], float_reasons=assembly.reasons)
-        if samples:
-            reference = signatures.runnable(key, source)
-            runnable = assembly._replace(graph=signatures.runnable(key, assembly.graph))
-            damage = measure_damage(reference, runnable, samples, statistics, gains, clipped)
-            histories[key].notes += warn_of_ruin(reference, damage, statistics, plan.target)
-            by_name = {value.name: limits for value, limits in clipped.items()}
-            calibration = calibration._replace(damage=(*damage.values(),), clipped_ranges=by_name)
+        source, found = signatures.graphs[key], Calibration(float_reasons=assembly.reasons)
+        if key in model.samples:
+            clipped = plan.ranges.clipped_on_purpose([*source.inputs, *source.producers])
+            damage = measure_damage(model, key, assembly, clipped)
+            histories[key].notes += warn_of_ruin(model, key, damage)
+            found = found._replace(
+                samples=model.samples[key][:_SAMPLES_TO_VERIFY],
+                damage=tuple(damage.values()),
+                clipped_ranges={value.name: limits for value, limits in clipped.items()},
+            )
         histories[key].notes += signatures.float_io_notes(key)
-        graph = with_integer_io(assembly.graph, source, signatures)
-        graphs[key] = graph.replace(calibration=calibration)
-    return {key: graph.pruned() for key, graph in signatures.as_recorded(graphs, gains).items()}
+        graphs[key] = with_integer_io(assembly.graph, source, signatures).replace(calibration=found)
+    return signatures.as_recorded(graphs, model.gains)
 
 
 class _Recorder:

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from moco_nb.ir import Array, Graph, Value
+from moco_nb.ir import Array, Value
 from moco_nb.measures import decibels
-from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import IntegerTarget
-from moco_nb.quantize.placement import Placement
 from moco_nb.quantize.statistics import WORKING_ELEMENTS, InputMoments
 from moco_nb.quantize.weight_rounding import layer_scales, limits_pairs, per_channel
 from moco_nb.quantize.weight_scales import WEIGHT_LIMIT, nearest
@@ -28,23 +26,17 @@ _OUTPUTS_TO_MEASURE = 8
 
 
 def round_with_gptq(
-    graph: Graph,
-    placement: Placement,
-    statistics: Statistics,
-    target: IntegerTarget,
-    rounded: Mapping[Value, Value],
-    log: Log,
+    model: Calibrated, rounded: Mapping[Value, Value], log: Log
 ) -> dict[Value, Value]:
     """Adds to `rounded` the weights whose inputs were calibrated, each once for all its users."""
-    rounded, uses = dict(rounded), Counter(value for node in graph.walk() for value in node.inputs)
-    for weights, nodes in placement.layers_by_weights(graph).items():
-        layers = [Layer(node) for node in nodes if node.output in statistics.moments]
-        if weights in rounded or not layers:
+    rounded, target = dict(rounded), model.target
+    uses = Counter(value for node in model.graph.walk() for value in node.inputs)
+    for weights, layers in model.layers_by_weights().items():
+        observed = [layer for layer in layers if layer.node.output in model.moments]
+        if weights in rounded or not observed:
             continue
-        layer = layers[0]
-        pooled = [
-            statistics.moments[own.node.output] for own in layers if own.groups == layer.groups
-        ]
+        layer = observed[0]
+        pooled = [model.moments[own.node.output] for own in observed if own.groups == layer.groups]
         scales = layer_scales(layer, matrices := layer.matrices(), target)
         wanted = pooled[0].in_blocks((matrices / scales).mT)
         blocks, (signal, before, after) = _compensated(wanted, pooled, uses[weights] - len(pooled))
@@ -58,7 +50,7 @@ def round_with_gptq(
             f"GPTQ rounds its weights{users}. Their error leaves an estimated {with_gptq:.0f} dB, "
             f"against {without:.0f} dB if rounded to nearest."
         )
-        log.decisions += [Decision("compensate_rounding", node, text) for node in nodes]
+        log.decisions += [Decision("compensate_rounding", each.node, text) for each in layers]
     return rounded
 
 
@@ -96,7 +88,7 @@ def _compensated(
         covariance = pooled[0].covariance(blocks).astype(np.float64)
         for each, size in zip(pooled[1:], sizes[1:]):
             covariance += each.covariance(blocks).astype(np.float64) * (sizes[0] / size)
-        covariance[:, *np.diag_indices(width)] += unobserved * sizes[0]
+        covariance[:, range(width), range(width)] += unobserved * sizes[0]
         rounder = _Rounder(covariance, sum(each.count for each in pooled))
         for part in _parts(outputs, wanted[blocks, :, 0].size):
             rounded[blocks, :, part] = rounder.round(wanted[blocks, :, part])

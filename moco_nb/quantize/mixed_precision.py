@@ -10,7 +10,7 @@ from moco_nb.errors import Unsupported, UsageError
 from moco_nb.ir import Node, Value
 from moco_nb.progress import progress
 from moco_nb.quantize.bias_correction import correct_for_activations
-from moco_nb.quantize.calibration import Statistics
+from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.operators import MOVES, data_inputs, fused_activation, is_real
 from moco_nb.quantize.placement import weights_of
@@ -21,35 +21,29 @@ Unit = tuple[Node, ...]
 """Nodes that change precision together: all users of one weight, with their fused activations."""
 
 
-def reach_min_snr(
-    plain: Plan, corrected: Plan, statistics: Statistics, min_snr: float, log: Log
-) -> Plan:
+def reach_min_snr(plain: Plan, corrected: Plan, min_snr: float, log: Log) -> Plan:
     """A plan in which the worst output of any signature has `min_snr`, found by a greedy search.
 
     `corrected` is `plain` with its biases corrected for rounded activations, if that step ran.
-    Those corrections hold for one placement only, so the search does without them.
+    Those corrections hold for one choice of float layers only, so the search does without them.
     """
-    signatures = plain.signatures
-    exact = {key: signatures.runnable(key, graph) for key, graph in signatures.graphs.items()}
+    model, signatures, samples = plain.model, plain.model.signatures, plain.model.samples
+    exact = signatures.reference
     if not any(is_real(value) for graph in exact.values() for value in graph.outputs):
         raise UsageError("min_snr= needs a float output to measure. Name one with outputs=.")
-    samples = statistics.samples
     wanted = {key: [interpreter.run(exact[key], feed) for feed in samples[key]] for key in exact}
 
     def snr(plan: Plan) -> float:
-        graphs = {key: signatures.runnable(key, each.graph) for key, each in assemble(plan).items()}
-        return min(
-            output_snr(exact[key], graph, samples[key], wanted[key], statistics)
-            for key, graph in graphs.items()
-        )
+        graphs = assemble(plan).items()
+        return min(output_snr(model, key, each.graph, wanted[key]) for key, each in graphs)
 
     def in_float(units: Iterable[Unit]) -> Plan:
         nodes, reason = (node for unit in units for node in unit), f"min_snr={min_snr:g} needs that"
-        return plain._replace(placement=plain.placement.with_float(nodes, reason))
+        return plain._replace(model=model.with_float(nodes, reason))
 
     if snr(corrected) >= min_snr:
         return corrected
-    units = _units(plain)
+    units = _units(model)
     if (best := snr(in_float(units))) < min_snr:
         raise Unsupported(
             f"min_snr={min_snr:g} is out of reach: with every layer in float the worst output has "
@@ -60,12 +54,13 @@ def reach_min_snr(
         for unit in progress(units, "Ranking layers")
     }
     ranked = sorted(units, key=alone.__getitem__)
-    counts = range(len(ranked))
-    raised = ranked[
-        : bisect_left(counts, True, 1, key=lambda n: snr(in_float(ranked[:n])) >= min_snr)
-    ]
+
+    def is_enough(units: Iterable[Unit]) -> bool:
+        return snr(in_float(units)) >= min_snr
+
+    raised = ranked[: bisect_left(range(len(ranked)), True, 1, key=lambda n: is_enough(ranked[:n]))]
     for unit in progress(raised[-2::-1], "Lowering layers again"):
-        if snr(in_float(fewer := [other for other in raised if other is not unit])) >= min_snr:
+        if is_enough(fewer := [other for other in raised if other is not unit]):
             raised = fewer
     for unit in units:
         outcome = "It stays float" if unit in raised else "It is quantised"
@@ -74,16 +69,16 @@ def reach_min_snr(
     plan = in_float(raised)
     if corrected is plain:
         return plan
-    corrected = correct_for_activations(plan, statistics, Log())
+    corrected = correct_for_activations(plan, Log())
     return corrected if snr(corrected) >= min_snr else plan
 
 
-def _units(plan: Plan) -> list[Unit]:
+def _units(model: Calibrated) -> list[Unit]:
     units: dict[Value, Unit] = {}
     fused = set()
-    for node in plan.placement.integer_nodes(plan.graph):
+    for node in model.integer_nodes():
         if node not in fused and (node.op not in MOVES or any(v.const for v in data_inputs(node))):
-            fused.add(activation := fused_activation(plan.graph, node, plan.target.kernels))
+            fused.add(activation := fused_activation(model.graph, node, model.target.kernels))
             key = weights_of(node) or node.output
             units[key] = (*units.get(key, ()), node, *filter(None, [activation]))
     return list(units.values())

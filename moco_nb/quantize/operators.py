@@ -16,9 +16,10 @@ SELECTS = MOVES | {ops.MaxPool, ops.ReduceMax, ops.ReduceMin}
 """Each output element is one of the first input's, so the output keeps the input's scale."""
 JOINS = frozenset({ops.Concat, ops.Maximum, ops.Minimum})
 """Each output element is one of some input's, so all the inputs take the output's scale."""
+NO_ARITHMETIC = SELECTS | JOINS | CLAMPS
+"""These only pass elements on, so they are quantised whatever kernels a runtime has."""
 ARITHMETIC = frozenset({ops.Add, ops.Sub, ops.Mul})
 _ONE_DATA_INPUT = SELECTS | WEIGHTED | {ops.Resize}
-_NEED_NO_ARITHMETIC = SELECTS | JOINS | CLAMPS
 
 
 class IntegerTarget:
@@ -37,7 +38,7 @@ class IntegerTarget:
             return self.dtype == "int8" and high - low < 256 and is_per_tensor
         if (node.op in WEIGHTED and not has_weights(node)) or has_fill(node):
             return False
-        return node.op in self._by_op or node.op in _NEED_NO_ARITHMETIC
+        return node.op in self._by_op or node.op in NO_ARITHMETIC
 
     def keeps_scale(self, op: Op) -> bool:
         """Whether the output must have the first input's scale and zero point."""
@@ -56,6 +57,11 @@ class IntegerTarget:
 def is_real(value: Value | None) -> bool:
     """Whether the value could be quantised: it is float32, and of known rank."""
     return value is not None and value.type.dtype == "float32" and value.type.shape is not None
+
+
+def is_matrix(value: Value | None) -> bool:
+    """Whether the value is a float32 constant with several axes, as weights are."""
+    return bool(value and value.const and is_real(value) and value.rank > 1)
 
 
 def has_weights(node: Node) -> bool:

@@ -7,11 +7,10 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Node
-from moco_nb.quantize.calibration import Statistics
-from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, IntegerTarget
-from moco_nb.quantize.placement import Placement, last_nodes
+from moco_nb.quantize.calibration import Calibrated
+from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED
+from moco_nb.quantize.placement import last_nodes
 from moco_nb.quantize.ranges import Ranges
-from moco_nb.quantize.signatures import Signatures
 from moco_nb.rewrite import Decision, Log
 
 FEWEST_ROWS = 16
@@ -22,18 +21,11 @@ _MOST_NOISE = 0.1
 _CAN_MIX_RANGES = WEIGHTED | ARITHMETIC
 
 
-def protect_outputs(
-    signatures: Signatures,
-    placement: Placement,
-    statistics: Statistics,
-    ranges: Ranges,
-    target: IntegerTarget,
-    log: Log,
-) -> Placement:
+def protect_outputs(model: Calibrated, ranges: Ranges, log: Log) -> Calibrated:
     """Leaves such an output's last op in float. An output that must be integers is refused."""
-    graph, io_dtype = signatures.joined, signatures.io_dtype
+    graph, signatures, io_dtype = model.graph, model.signatures, model.signatures.io_dtype
     for node in last_nodes(graph, signatures.integer_io.intersection(graph.outputs)):
-        if loss := _loss(node, statistics, ranges, target):
+        if loss := _loss(node, model, ranges):
             wider = "" if io_dtype == "int16" else ", use quantize='int16x8'"
             raise Unsupported(
                 f"With io_dtype={io_dtype!r}, {node.name!r} ({node.op}) has one scale for its "
@@ -41,18 +33,18 @@ def protect_outputs(
                 "before it as separate outputs=."
             )
     for node in last_nodes(graph, set(graph.outputs) - signatures.integer_io):
-        if placement.is_integer(node) and (loss := _loss(node, statistics, ranges, target)):
-            reason = f"{target.dtype} would {loss}"
-            placement = placement.with_float([node], reason)
+        if model.is_integer(node) and (loss := _loss(node, model, ranges)):
+            reason = f"{model.target.dtype} would {loss}"
+            model = model.with_float([node], reason)
             log.decisions.append(Decision("protect_outputs", node, f"It stays float: {reason}."))
-    return placement
+    return model
 
 
-def _loss(node: Node, statistics: Statistics, ranges: Ranges, target: IntegerTarget) -> str | None:
+def _loss(node: Node, model: Calibrated, ranges: Ranges) -> str | None:
     """What rounding the node's result would do, to complete "It would ...", if it is ruinous."""
-    if not (seen := statistics.bounded(node.output)):
+    if not (seen := model.bounded(node.output)):
         return None
-    if fixed := target.fixed_output(node.op):
+    if fixed := model.target.fixed_output(node.op):
         error = seen.rows - np.rint(seen.rows / fixed.scale) * fixed.scale
         if np.square(error).sum() <= _MOST_NOISE * np.square(seen.rows).sum():
             return None
@@ -63,7 +55,7 @@ def _loss(node: Node, statistics: Statistics, ranges: Ranges, target: IntegerTar
         parts = {
             repr(value.name): part.magnitudes.max()
             for value in node.inputs
-            if (part := statistics.bounded(value))
+            if (part := model.bounded(value))
         }
         fewest_steps, fewest_parts = 4, 1.0
     elif node.op in _CAN_MIX_RANGES and seen.count >= FEWEST_ROWS:

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator
 
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.options import Options
-from moco_nb.quantize.operators import (
-    MOVES,
-    WEIGHTED,
-    IntegerTarget,
-    data_inputs,
-    has_weights,
-    is_real,
-    is_table_lookup,
-)
+from moco_nb.quantize import operators
+from moco_nb.quantize.operators import IntegerTarget, data_inputs, is_matrix, is_real
 from moco_nb.quantize.prepare import is_kept_float
 from moco_nb.quantize.signatures import Signatures
 from moco_nb.quantize.weight_only import MATRIX_READERS
@@ -27,46 +19,24 @@ _ROUNDING = ops_with(Trait.ROUNDING) | ops_with(Trait.WHOLE_DIVISION)
 _RECURRENT = ops.LSTM, ops.GRU
 
 
-class Placement(NamedTuple):
-    """Where each node computes."""
-
-    float_reasons: Mapping[Value, str]
+def float_reasons(
+    signatures: Signatures, target: IntegerTarget, options: Options
+) -> dict[Value, str]:
     """For the first output of each float node, what completes "It runs in float, as ..."."""
-
-    def is_integer(self, node: Node | None) -> bool:
-        """Whether the node is to be quantised."""
-        return node is not None and node.output not in self.float_reasons
-
-    def integer_nodes(self, graph: Graph) -> Iterator[Node]:
-        """The nodes to quantise, in their order."""
-        return filter(self.is_integer, graph.nodes)
-
-    def layers_by_weights(self, graph: Graph) -> dict[Value, list[Node]]:
-        """The layers to quantise, by the weights that they read."""
-        layers: dict[Value, list[Node]] = {}
-        for node in self.integer_nodes(graph):
-            if node.op in WEIGHTED:
-                layers.setdefault(node.inputs[1], []).append(node)
-        return layers
-
-    def with_float(self, nodes: Iterable[Node], reason: str) -> Placement:
-        """A placement in which these nodes stay in float too. Earlier reasons hold."""
-        return Placement({node.output: reason for node in nodes} | dict(self.float_reasons))
-
-
-def place_nodes(signatures: Signatures, target: IntegerTarget, options: Options) -> Placement:
-    """Places every node, before anything is known of the samples."""
     graph, uncalibrated = signatures.joined, uncalibrated_nodes(signatures, options)
     kept = [node for node in graph.walk() if is_kept_float(node, options)]
     kept_weights = {value for node in kept for value in node.inputs if value and value.const}
     float_outputs = set(graph.outputs) - signatures.integer_io
     concats = (node for node in last_nodes(graph, float_outputs) if node.op is ops.Concat)
     recurrent = (node for node in graph.nodes if node.regions or node.op in _RECURRENT)
+    stored = {node.inputs[1] for node in graph.nodes if operators.has_weights(node)}
+    in_float = (node for node in uncalibrated if node.op in MATRIX_READERS)
+    stored.update(value for node in in_float for value in node.inputs if is_matrix(value))
+    tied = (node for node in graph.nodes if not stored.isdisjoint(data_inputs(node)))
+    with_kept_weights = (node for node in graph.nodes if weights_of(node) in kept_weights)
     groups = {
         "keep_float= asks for that": kept,
-        "keep_float= names another user of the same weights": (
-            node for node in graph.nodes if weights_of(node) in kept_weights
-        ),
+        "keep_float= names another user of the same weights": with_kept_weights,
         "custom operators are left as they are": (n for n in graph.nodes if not n.op.is_canonical),
         "loops, branches and recurrent layers are not calibrated": recurrent,
         "the samples cannot be run past a custom operator": uncalibrated,
@@ -74,23 +44,33 @@ def place_nodes(signatures: Signatures, target: IntegerTarget, options: Options)
         NO_KERNEL: (node for node in graph.nodes if not _can_be_integer(node, target)),
         "rounding gains nothing before a float operator": _only_read_in_float(graph, target),
         "the parts of an output keep their own scales": concats,
+        "tied weights are stored once, in the form for a layer": tied,
     }
-    placement = Placement({})
-    for reason, nodes in groups.items():
-        placement = placement.with_float(nodes, reason)
-    stored = {node.inputs[1] for node in graph.nodes if has_weights(node)}
-    for node in (node for node in uncalibrated if node.op in MATRIX_READERS):
-        stored.update(
-            value for value in filter(is_real, node.inputs) if value.const and value.rank > 1
-        )
-    tied = (node for node in graph.nodes if not stored.isdisjoint(data_inputs(node)))
-    return placement.with_float(tied, "tied weights are stored once, in the form for a layer")
+    # A node that is in several groups gets the first one's reason.
+    return {node.output: reason for reason, nodes in reversed(groups.items()) for node in nodes}
+
+
+def range_owners(graph: Graph, floats: Container[Value]) -> dict[Value, Value]:
+    """For each tensor of which only a selection or a clamp is read, the later tensor that is.
+
+    The earlier one can take the later one's range, since saturating early does no harm.
+    """
+    owners: dict[Value, Value] = {}
+    for node in reversed([node for node in graph.nodes if node.output not in floats]):
+        if node.op is ops.FakeQuant:
+            owners.pop(node.output, None)
+        elif node.op not in operators.NO_ARITHMETIC or len(node.outputs) > 1:
+            continue
+        for value in data_inputs(node):
+            if operators.sole_reader(graph, value) is node and not value.const:
+                owners[value] = owners.get(node.output, node.output)
+    return owners
 
 
 def weights_of(node: Node) -> Value | None:
     """The weights of a layer, or the table of a lookup."""
-    if node.op in WEIGHTED or is_table_lookup(node):
-        weights: Value = node.inputs[node.op in WEIGHTED]
+    if node.op in operators.WEIGHTED or operators.is_table_lookup(node):
+        weights: Value = node.inputs[node.op in operators.WEIGHTED]
         return weights
     return None
 
@@ -109,7 +89,7 @@ def last_nodes(graph: Graph, outputs: Iterable[Value]) -> Iterator[Node]:
     for node in reversed(graph.nodes):
         if not wanted.isdisjoint(node.outputs):
             yield node
-            if node.op in MOVES or node.op is ops.Concat:
+            if node.op in operators.MOVES or node.op is ops.Concat:
                 wanted.update(data_inputs(node))
 
 

@@ -47,18 +47,20 @@ def check_request(options: Options) -> GraphPass:
     return GraphPass("check_request", "Checks that the model can be quantised as asked.", check)
 
 
-widen_weights = RulePass("widen_weights", "Reads weights that are stored small as float32 again.")
+def widen_weights(options: Options) -> RulePass:
+    """The pass that undoes a source's weight-only quantisation, unless that is the better one."""
+    rules = RulePass("widen_weights", "Reads weights that are stored small as float32 again.")
 
+    @rules.rule(ops.Dequantize)
+    def stored_weights(m: Match) -> Replacement:
+        (stored,), given = m.inputs, m.attrs["quantization"]
+        if not stored.const or ops.Quantize in m.graph.ops:
+            return None
+        if stored.dtype in SUB_BYTE or (given and given.block_size and options.scheme.is_hybrid):
+            return m.fail("sub-byte and blockwise weights are kept as the source has them")
+        return m.b.const(interpreter.run_node(m.node, [stored.array])[0])
 
-@widen_weights.rule(ops.Dequantize)
-def stored_weights(m: Match) -> Replacement:
-    """A model with integer activations keeps its weights, and so do int4 and int2 weights."""
-    (stored,) = m.inputs
-    if not stored.const or ops.Quantize in m.graph.ops:
-        return None
-    if stored.dtype in SUB_BYTE:
-        return m.fail("the weights are smaller already than quantize= would make them")
-    return m.b.const(interpreter.run_node(m.node, [stored.array])[0])
+    return rules
 
 
 def prepare_for_integers(options: Options) -> RulePass:

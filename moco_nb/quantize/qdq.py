@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,10 @@ from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Graph, Node, Quantization, TensorType, Value
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize import operators
+from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import IntegerTarget, reading
+from moco_nb.quantize.operators import reading
 from moco_nb.quantize.parameters import LARGEST, quantization_for
-from moco_nb.quantize.placement import Placement
 from moco_nb.quantize.ranges import Ranges
 from moco_nb.quantize.signatures import Signatures
 from moco_nb.quantize.weight_only import read_stored_weights
@@ -35,16 +35,12 @@ _FLOAT_DATA = "the data is float already"
 class Plan(NamedTuple):
     """All that the steps have decided, which is enough to write the quantised graphs."""
 
-    target: IntegerTarget
-    signatures: Signatures
-    graph: Graph
-    """The joined float graph, after equalization."""
-    placement: Placement
+    model: Calibrated
     ranges: Ranges
     weights: Mapping[Value, Value]
-    """The integer constant for each float weight. All its users read this one."""
-    always_stored: Collection[Value]
-    """The weights that are stored as integers even if only float nodes read them."""
+    """The integer constant for the weights of each integer layer. All their users read this one."""
+    always_stored: Mapping[Value, Value]
+    """The same for weights that are stored as integers even if only float nodes read them."""
     biases: Mapping[Value, Array]
     """By layer output, the biases that were corrected."""
 
@@ -64,15 +60,15 @@ def assemble(plan: Plan) -> dict[str, Assembly]:
 
     The inputs and outputs stay float, though with `io_dtype` they are rounded as they will be.
     """
-    graphs, in_use = plan.signatures.split(plan.graph), dict[Value, Value]()
+    graphs, in_use = plan.model.signatures.split(plan.model.graph), dict[Value, Value]()
     done = {key: _Assembler(plan, graph, in_use).run() for key, graph in graphs.items()}
-    if any(in_use[w] is not plan.weights[w] and plan.graph.use_counts[w] > 1 for w in in_use):
+    if any(in_use[w] is not plan.weights[w] and plan.model.graph.use_counts[w] > 1 for w in in_use):
         # One user has widened the scales of shared weights, which the earlier users must follow.
         done = {key: _Assembler(plan, graph, in_use).run() for key, graph in graphs.items()}
-    stored = {weights: plan.weights[weights] for weights in plan.always_stored} | in_use
+    stored = {**plan.always_stored, **in_use}
     return {
         key: each._replace(
-            graph=read_stored_weights(stored, plan.target.kernels, each.graph, Log())
+            graph=read_stored_weights(stored, plan.model.target.kernels, each.graph, Log())
         )
         for key, each in done.items()
     }
@@ -110,7 +106,11 @@ class _Assembler:
     def __init__(self, plan: Plan, graph: Graph, weights_in_use: dict[Value, Value]) -> None:
         """The integers that each layer is given are entered in `weights_in_use`."""
         self._plan, self._graph, self._weights_in_use = plan, graph, weights_in_use
-        self._b, self._target = Builder(), plan.target
+        self._b, self._target, self._signatures = (
+            Builder(),
+            plan.model.target,
+            plan.model.signatures,
+        )
         self._rounded: dict[Value, Value] = {}
         self._held_as: dict[Value, Quantization] = {}
         """The parameters of each key of `_rounded`."""
@@ -125,7 +125,7 @@ class _Assembler:
             if node.output in self._rounded:
                 continue
             b.name, b.origin = node.name, node.origin
-            if reason := self._plan.placement.float_reasons.get(node.output) or self._emit(node):
+            if reason := self._plan.model.float_reasons.get(node.output) or self._emit(node):
                 b.nodes.append(reading(node, self._rounded))
                 # Several nodes may have one name. A reason for computing says more than a move's.
                 if reason != _FLOAT_DATA or node.name not in reasons:
@@ -142,11 +142,11 @@ class _Assembler:
     def _at_boundary(self, value: Value, name: str, demanded: Quantization | None) -> Value:
         """An input or an output, rounded if `io_dtype` will make it an integer."""
         self._b.name = self._b.origin = name
-        if value not in self._plan.signatures.integer_io:
+        if value not in self._signatures.integer_io:
             return self._rounded.get(value, value)
         if not (quantization := demanded or self._quantization(value)):
             raise Unsupported(
-                f"io_dtype={self._plan.signatures.io_dtype!r} needs a finite range for {name!r}, "
+                f"io_dtype={self._signatures.io_dtype!r} needs a finite range for {name!r}, "
                 "and none is known. Give calibration= samples that show one, or leave "
                 "io_dtype= out."
             )
@@ -197,7 +197,7 @@ class _Assembler:
         ):
             return _FLOAT_DATA
         last = operators.fused_activation(self._graph, node, target.kernels)
-        last = last if last and plan.placement.is_integer(last) else node
+        last = last if last and plan.model.is_integer(last) else node
         given = [found for value in data if (found := self._quantization(value))]
         result = target.fixed_output(node.op) or plan.ranges.quantization(last.output)
         if target.keeps_scale(node.op) or (node.op in operators.CLAMPS and not result):

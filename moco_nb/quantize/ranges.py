@@ -16,10 +16,9 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Quantization, Value
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.inference import evaluate
-from moco_nb.quantize.calibration import Statistics
-from moco_nb.quantize.operators import CLAMPS, JOINS, SELECTS, data_inputs, sole_reader
+from moco_nb.quantize.calibration import Calibrated
+from moco_nb.quantize.operators import data_inputs, sole_reader
 from moco_nb.quantize.parameters import quantization_for, steps
-from moco_nb.quantize.placement import Placement
 from moco_nb.quantize.statistics import TensorStatistics
 from moco_nb.rewrite import Decision, Log
 
@@ -32,7 +31,6 @@ _SHRINK = 0.95
 _MOST_SHRINKS = 700
 _TAIL = 16
 _NUDGE = 1e-2
-_PASS_ELEMENTS_ON = SELECTS | JOINS | CLAMPS
 _CURVES = ops.Sigmoid, ops.Tanh, ops.LeakyRelu, ops.HardSwish, ops.Gelu, ops.Elu, ops.Exp
 
 
@@ -66,50 +64,28 @@ class Ranges(NamedTuple):
         return {v: self.limits[owner] for v, owner in owners.items() if owner in self.limits}
 
 
-def find_range_owners(graph: Graph, placement: Placement) -> dict[Value, Value]:
-    """Finds the tensors that can saturate early, as only a selection or a clamp of them is read."""
-    owners: dict[Value, Value] = {}
-    for node in reversed(list(placement.integer_nodes(graph))):
-        if node.op is ops.FakeQuant:
-            owners.pop(node.output, None)
-        elif node.op not in _PASS_ELEMENTS_ON or len(node.outputs) > 1:
-            continue
-        for value in data_inputs(node):
-            if sole_reader(graph, value) is node and not value.const:
-                owners[value] = owners.get(node.output, node.output)
-    return owners
-
-
-def min_max_ranges(
-    graph: Graph,
-    placement: Placement,
-    statistics: Statistics,
-    owners: Mapping[Value, Value],
-    dtype: str,
-) -> Ranges:
+def min_max_ranges(model: Calibrated) -> Ranges:
     """The plain ranges, from the least to the largest value that calibration saw."""
-    limits = {value: seen.limits for value, seen in statistics.tensors.items() if seen.is_bounded}
+    limits = {value: seen.limits for value, seen in model.tensors.items() if seen.is_bounded}
     learned = {}
-    for node in placement.integer_nodes(graph):
+    for node in model.integer_nodes():
         if node.op is ops.FakeQuant:
             # The lowest level that training rounded to becomes the lowest int8.
             trained, (lowest, _) = node.attrs["quantization"], node.attrs["levels"]
             learned[node.output] = Quantization(trained.scale, trained.zero_point - lowest - 128)
-    return Ranges(dtype, owners, limits, learned)
+    return Ranges(model.target.dtype, model.range_owners, limits, learned)
 
 
-def choose_ranges(
-    graph: Graph, placement: Placement, statistics: Statistics, plain: Ranges, log: Log
-) -> Ranges:
+def choose_ranges(model: Calibrated, plain: Ranges, log: Log) -> Ranges:
     """Improves the range of each tensor that an integer node reads or writes."""
-    limits, narrowed = dict(plain.limits), set()
-    used = [v for n in placement.integer_nodes(graph) for v in (*data_inputs(n), *n.outputs)]
-    for value in dict.fromkeys(plain.owners.get(value, value) for value in used):
-        if not (seen := statistics.bounded(value)):
+    graph, limits, narrowed = model.graph, dict(plain.limits), set()
+    used = [v for n in model.integer_nodes() for v in (*data_inputs(n), *n.outputs)]
+    for value in dict.fromkeys(map(model.owner, used)):
+        if not (seen := model.bounded(value)):
             continue
         # A reader that stays float keeps the small differences that a view would discount.
         reader = sole_reader(graph, value)
-        view = _view(reader, value, seen) if reader and placement.is_integer(reader) else None
+        view = _view(reader, value, seen) if reader and model.is_integer(reader) else None
         low, high = _Search(seen, view, plain.dtype).best_range()
         if (producer := graph.producers.get(value)) and producer.op is ops.Clip:
             low, high = max(low, producer.attrs["low"]), min(high, producer.attrs["high"])

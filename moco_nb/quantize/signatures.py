@@ -17,7 +17,7 @@ from moco_nb.ir.dtypes import SIGNED, SUB_BYTE
 from moco_nb.ir.graph import needed
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.ir.state import state_positions
-from moco_nb.quantize.operators import WEIGHTED, is_real, reading
+from moco_nb.quantize.operators import WEIGHTED, is_matrix, is_real, reading
 from moco_nb.quantize.parameters import constant_like
 
 
@@ -40,8 +40,7 @@ def with_weights_read(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], di
                 read[node.output], given[first[key]] = first[key], integers
         for value in chain(*(node.inputs for node in graph.walk())):
             if value and value.const and value not in read:
-                is_matrix = is_real(value) and value.rank > 1
-                if (own := pool.key(value.const) if is_matrix else value) not in first:
+                if (own := pool.key(value.const) if is_matrix(value) else value) not in first:
                     first[own] = _evaluated(value)
                 read[value] = first[own]
     changed = {key: graph.map_nodes(lambda n: reading(n, read)) for key, graph in graphs.items()}
@@ -87,6 +86,8 @@ class Signatures:
         """The inputs and outputs that `io_dtype` applies to."""
         for key, graph in graphs.items():
             self._add(key, graph)
+        self.reference = {key: self.runnable(key, graph) for key, graph in self.graphs.items()}
+        """By key, the part of each graph that can be run, against which damage is measured."""
         parts = [(graph.inputs, graph.nodes, graph.outputs) for graph in self.graphs.values()]
         self.joined = Graph(*(chain(*each) for each in zip(*parts)))
         """All the graphs side by side."""
@@ -148,7 +149,8 @@ class Signatures:
             calibration = graph.calibration._replace(channel_gains=own)
             outputs = graph.outputs[: len(names)]
             graph = graph.replace(outputs=outputs, output_names=names, calibration=calibration)
-            recorded[key] = graph if own or graph.nodes != original.nodes else original
+            is_same = graph.nodes == original.nodes and calibration == original.calibration
+            recorded[key] = original if is_same else graph.pruned()
         return recorded
 
     def float_io_notes(self, key: str) -> list[str]:

@@ -9,32 +9,23 @@ import numpy as np
 from moco_nb.ir import Array, Quantization, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.state import state_positions
-from moco_nb.quantize.calibration import Statistics
-from moco_nb.quantize.operators import IntegerTarget, is_real
+from moco_nb.quantize.calibration import Calibrated
+from moco_nb.quantize.operators import is_real
 from moco_nb.quantize.parameters import LARGEST, quantization_for
-from moco_nb.quantize.placement import Placement
 from moco_nb.quantize.ranges import Ranges, decision_about
-from moco_nb.quantize.signatures import Signatures
 from moco_nb.rewrite import Log
 
 
-def share_state_scales(
-    signatures: Signatures,
-    placement: Placement,
-    statistics: Statistics,
-    ranges: Ranges,
-    target: IntegerTarget,
-    log: Log,
-) -> Ranges:
+def share_state_scales(model: Calibrated, ranges: Ranges, log: Log) -> Ranges:
     """Takes the parameters of the next value, widened to hold every value that is fed."""
-    limits, states = dict(ranges.limits), {}
+    target, limits, states = model.target, dict(ranges.limits), {}
     ranges = ranges._replace(limits=limits)
-    for graph in signatures.graphs.values():
+    for graph in model.signatures.graphs.values():
         for i, j in state_positions(graph).items():
             state = graph.inputs[i]
             source = after = graph.outputs[j]
             fixed = None
-            while (node := graph.producers.get(source)) and placement.is_integer(node):
+            while (node := graph.producers.get(source)) and model.is_integer(node):
                 if not target.keeps_scale(node.op):
                     fixed = target.fixed_output(node.op)
                     break
@@ -43,11 +34,11 @@ def share_state_scales(
             if not shared or not is_real(state):
                 continue
             first = graph.first_state.get(state.name, np.zeros(()))
-            fed = [*_extremes_seen(state, statistics), *_finite_extremes(first)]
+            fed = [*_extremes_seen(state, model), *_finite_extremes(first)]
             if source.const or not _spans(shared, fed, target.dtype):
-                owner = ranges.owners.get(source, source)
+                owner = model.owner(source)
                 computed = () if fixed else limits.get(owner, ())
-                reached = [*fed, *computed, *_extremes_seen(after, statistics)]
+                reached = [*fed, *computed, *_extremes_seen(after, model)]
                 shared = quantization_for(min(reached), max(reached), target.dtype)
                 if computed:
                     limits[owner] = min(reached), max(reached)
@@ -66,9 +57,9 @@ def _spans(quantization: Quantization, reals: Iterable[float], dtype: str) -> bo
     return all(first - 1 <= position <= last + 1 for position in positions)
 
 
-def _extremes_seen(value: Value, statistics: Statistics) -> list[float]:
+def _extremes_seen(value: Value, model: Calibrated) -> list[float]:
     """The least and the largest element, where they are known and finite."""
-    if seen := statistics.bounded(value):
+    if seen := model.bounded(value):
         return list(seen.limits)
     return _finite_extremes(value.array) if value.const else []
 

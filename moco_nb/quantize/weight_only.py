@@ -73,7 +73,7 @@ def small_weights(
         for value in filter(is_real, node.inputs):
             if value.const and value.const.size >= form.fewest_elements:
                 uses.setdefault(pool.key(value.const), []).append((value, node))
-    stored = {}
+    stored: dict[Value, Value] = {}
     for values, users in (zip(*each) for each in uses.values()):
         if wanted.isdisjoint(values) or any(is_kept_float(node, options) for node in users):
             continue

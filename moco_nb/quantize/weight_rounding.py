@@ -10,12 +10,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Constant, Graph, Quantization, Value
+from moco_nb.ir import Array, Constant, Quantization, Value
 from moco_nb.passes.clusters import is_clustered
+from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.layer_matrices import Layer
 from moco_nb.quantize.operators import IntegerTarget
 from moco_nb.quantize.parameters import constant_like
-from moco_nb.quantize.placement import Placement
 from moco_nb.quantize.weight_scales import nearest, weight_scales
 from moco_nb.rewrite import Decision, Log
 from moco_nb.targets.integer_kernels import BYTES
@@ -55,31 +55,25 @@ def _to_nearest(layer: Layer, target: IntegerTarget) -> Value:
 
 
 def round_clusters(
-    graph: Graph,
-    placement: Placement,
-    target: IntegerTarget,
-    rounded: Mapping[Value, Value],
-    log: Log,
+    model: Calibrated, rounded: Mapping[Value, Value], log: Log
 ) -> dict[Value, Value]:
     """Adds the clustered weights to `rounded`, so that no later step scatters their values."""
     rounded = dict(rounded)
-    for weights, nodes in placement.layers_by_weights(graph).items():
+    for weights, layers in model.layers_by_weights().items():
         if weights not in rounded and is_clustered(weights.array):
-            rounded[weights] = _to_nearest(Layer(nodes[0]), target)
+            rounded[weights] = _to_nearest(layers[0], model.target)
             text = "Its weights share a few values, which rounding to nearest keeps so."
-            log.decisions += [Decision("keep_clusters", node, text) for node in nodes]
+            log.decisions += [Decision("keep_clusters", layer.node, text) for layer in layers]
     return rounded
 
 
-def round_the_rest(
-    graph: Graph, placement: Placement, target: IntegerTarget, rounded: Mapping[Value, Value]
-) -> dict[Value, Value]:
+def round_the_rest(model: Calibrated, rounded: Mapping[Value, Value]) -> dict[Value, Value]:
     """Adds to `rounded` the finite weights that no earlier step has rounded."""
-    return {
-        weights: _to_nearest(Layer(nodes[0]), target)
-        for weights, nodes in placement.layers_by_weights(graph).items()
+    return dict(rounded) | {
+        weights: _to_nearest(layers[0], model.target)
+        for weights, layers in model.layers_by_weights().items()
         if weights not in rounded and np.isfinite(weights.array).all()
-    } | dict(rounded)
+    }
 
 
 def with_scales_of_at_least(least: Array, integers: Value, layer: Layer) -> Value:

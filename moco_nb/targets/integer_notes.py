@@ -11,8 +11,7 @@ from functools import partial
 
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import FLOATS
-from moco_nb.rewrite import GraphPass, Log
-from moco_nb.rewrite.history import Decision
+from moco_nb.rewrite import Decision, GraphPass, Log
 from moco_nb.targets.integer_kernels import SELECTS, IntegerKernels
 
 _QUANTIZE, _DEQUANTIZE = ("QUANTIZE", "QuantizeLinear"), ("DEQUANTIZE", "DequantizeLinear")

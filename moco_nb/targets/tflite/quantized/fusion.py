@@ -170,7 +170,7 @@ class _Fusion:
         x, weights = (integers_behind(m, inputs[i]) for i in (layer.data, layer.weights))
         if not x or not weights or x.dtype != type_.dtype or not is_activation(x.type):
             return None
-        if x.dtype == "uint8" and weights.dtype == "int8":
+        if x.dtype == "uint8" and weights.dtype != "uint8":
             x, type_ = quantized(m, x, with_other_sign(x.type)), with_other_sign(type_)
         if not takes_weights(layer, weights, x.dtype):
             return m.fail("the integer kernel does not take weights that are quantised like these")
