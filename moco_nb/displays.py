@@ -17,21 +17,25 @@ def attach(provider: Callable[[], Any]) -> None:
 
 
 def views() -> Any:
-    """The module that draws, which is imported only when something is shown."""
+    """The package that draws, which is imported only when something is shown."""
     return _providers[0]()
 
 
 class Drawable:
-    """Draws itself in a notebook, and describes itself in tables."""
+    """Draws itself in a notebook, and describes itself in tables.
+
+    The picture of a model has a section for each signature, and its tables have a `signature`
+    column. A weight that is shared counts once, where it is first used.
+    """
 
     def __repr__(self) -> str:
-        return str(views().plain_text(self))
+        return str(views().overview_of(self))
 
     def _repr_html_(self) -> str:
-        return str(views().html(self))
+        return str(views().default_picture(self)._repr_html_())
 
     def _repr_svg_(self) -> str:
-        return str(views().svg(self))
+        return str(views().default_picture(self)._repr_svg_())
 
     def table(self) -> DataFrame:
         """A row for each input, constant and node output, with its shape and dtype."""
@@ -42,9 +46,19 @@ class Drawable:
         return views().summary(self)  # type: ignore[no-any-return]
 
     def show(self, around: str | None = None, depth: int = 2, **options: Any) -> Any:
-        """The picture, or the part of it within `depth` edges of the node `around`."""
+        """The picture or a part of it, which can be saved as SVG.
+
+        Of a model, it draws each signature that has the part.
+
+        Args:
+            around: Draws what is within `depth` edges of this node, tensor or name scope.
+            inside: Draws the content of this group, name scope, or If or While region.
+            groups: False draws every node, however many there are.
+            constants: True draws the nodes of constant subgraphs too.
+            theme: "light" or "dark". By default it is the viewer's.
+        """
         return views().show(self, around, depth, **options)
 
     def explore(self) -> Any:
-        """A widget to pan, zoom, search and inspect the graph."""
-        return views().explore(self)
+        """A widget to pan, zoom, search and inspect the graph, or each signature of a model."""
+        return views().GraphExplorer(self)

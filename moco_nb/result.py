@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 class Result:
     """The converted model, with every stage that led to it.
 
-    Where the file has several signatures, `graph`, `stages` and `history` are the first one's, and
-    `signatures` gives a result for each.
+    The picture, the tables, the explorer, `notes` and `verify` cover all its signatures. `graph`,
+    `stages` and `history` are the first one's, and `signatures` gives a result for each.
     """
 
     def __init__(self, histories: Mapping[str, History], options: Options) -> None:
@@ -102,6 +102,7 @@ class Result:
         return sum(chunk_size(chunk) for chunks in self._files.values() for chunk in chunks)
 
     def __bytes__(self) -> bytes:
+        """The content of the file."""
         try:
             return joined(only_file(self._files))
         except MemoryError:
@@ -116,7 +117,11 @@ class Result:
     def save(self, path: Any) -> Path | None:
         """Writes the model to a path, into a folder, or to a binary file object.
 
-        A regular file that is there already is replaced only when the new one is whole.
+        A regular file that is there already is replaced only when the new one is whole. In a
+        folder, the file is named after the source. The file always holds every signature.
+
+        Returns:
+            The path that was written, or None for a file object.
         """
         if not isinstance(path, os.PathLike) and hasattr(path, "write"):
             self._write_to(path)
@@ -155,35 +160,61 @@ class Result:
         return file
 
     def verify(self, inputs: Any = None, **keywords: Any) -> Report:
-        """Runs the source and the result in their own runtimes, and compares them."""
+        """Runs the source and the result in their own runtimes, and compares them.
+
+        Every signature is checked. `inputs`, `labels` and `metric` may be dicts with an entry for
+        each signature's key. Otherwise they are the first signature's, and the others get seeded
+        inputs.
+
+        Args:
+            inputs: Samples: an array, `{input name: array}`, an iterable of either, or an .npz file.
+            per_node: Compares inner tensors too, to find the first node at fault.
+            draws: How many seeded inputs to make, where none are given.
+            seed: The seed of those inputs.
+            tolerance: The error allowed, as a share of an output's largest magnitude.
+            min_snr: The signal-to-noise ratio in dB at which an output passes instead.
+            timeout: The seconds that one run may take.
+            labels: The right answer for each sample, `{output name: labels}`, or a file of them.
+            metric: What to measure with the labels: "accuracy", "top5", "perplexity", "mse",
+                "mae", a function of `(labels, outputs)`, or a list of those.
+            max_drop: The share of the source's figure that the result may lose.
+
+        Returns:
+            A report, which is true if every output matches.
+        """
         from moco_nb.verify import verify_result
 
         return verify_result(self, inputs, **keywords)
 
     def passes(self) -> DataFrame:
-        """A row for each pass: what it changed, and how long it took."""
+        """A row for each pass, in order: what it changed, and how long it took.
+
+        `rewrites` counts its changes to the graph, `decisions` what it chose without changing the
+        graph, such as a quantisation range, and `declined` the rules that gave a reason for not
+        applying. `name` is what `skip_passes=` takes.
+        """
         return displays.views().passes(self)  # type: ignore[no-any-return]
 
     def trace(self, name: str) -> DataFrame:
-        """What became of a source node, or where a final node came from."""
+        """What became of a source node, or where a final node came from.
+
+        `name` is that of a node or tensor of any stage. There is a row for each related node and
+        constant in each stage, with the pass and rule that made it. Rows whose `change` is
+        "decided" or "declined" give a `reason`, such as why the node was not fused.
+        """
         return displays.views().trace(self, name)  # type: ignore[no-any-return]
 
     def damage(self) -> DataFrame:
-        """A row for each quantised tensor: its noise on the samples, and its worst channel."""
-        from pandas import DataFrame
+        """A row for each quantised tensor: its noise on the samples, and its worst channel.
 
-        tables = {}
-        for key, history in self._histories.items():
-            if (rows := history.graph.calibration.damage) is None:
-                raise UsageError(
-                    "Damage is measured with quantize='int8' or 'int16x8', and samples."
-                )
-            tables[key] = DataFrame(list(rows))
-        return displays.views().by_signature(tables)  # type: ignore[no-any-return]
+        Noise is given as a signal-to-noise ratio in dB. It is measured only in a conversion with
+        `calibration=` samples; for any other this raises UsageError.
+        """
+        return displays.views().damage(self)  # type: ignore[no-any-return]
 
     def explore(self) -> Any:
-        """A widget that steps through the stages, the passes and each rewrite."""
-        return displays.views().explore_result(self)
+        """A widget that steps through the stages, the passes, and each rewrite and decision."""
+        return displays.views().ResultExplorer(self)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
@@ -199,10 +230,10 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        return str(displays.views().result_text(self))
+        return str(displays.views().overview_of(self))
 
     def _repr_html_(self) -> str:
-        return str(displays.views().result_html(self))
+        return str(displays.views().default_picture(self)._repr_html_())
 
 
 def _left_out_notes(model: Model, to: str) -> list[str]:

@@ -13,14 +13,17 @@ from moco_nb.errors import MocoError, UsageError
 
 
 class Outcome(NamedTuple):
+    """What a command gives to the terminal or to %moco."""
+
     value: Any
-    """The Graph, Result, Report or table, for a notebook to show."""
+    """The Graph, Model, Result, Report or list, for a notebook to show."""
     text: str
     """What a terminal prints."""
     ok: bool = True
 
 
 def execute(argv: Sequence[str]) -> Outcome:
+    """Runs a command, without printing its outcome."""
     return _run(_parse(argv))
 
 
@@ -31,7 +34,7 @@ def _parse(argv: Sequence[str]) -> Namespace:
 
 
 def _run(arguments: Namespace) -> Outcome:
-    from moco_nb.cli import commands  # after parsing, so that --help needs no numpy
+    from moco_nb.cli import commands  # It is imported late, so that --help needs no numpy.
 
     outcome: Outcome = getattr(commands, arguments.command)(arguments)
     return outcome
@@ -47,7 +50,7 @@ def _writes_to_stdout(arguments: Namespace) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 on success, 1 for a failed conversion or check, 2 for a mistake in the arguments."""
+    """Runs a command. Gives 0, or 1 for a failed conversion or check, or 2 for a wrong argument."""
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
         messages = sys.stderr if _writes_to_stdout(arguments) else sys.stdout
@@ -59,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # as when piped to head
+        # The reader has gone, as `head` does. This keeps the flush at exit from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     return 0 if outcome.ok else 1

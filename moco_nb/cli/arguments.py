@@ -33,7 +33,7 @@ def parse_shape(text: str) -> list[int | str | None]:
 
 
 def _named_type(text: str) -> tuple[str, str | None, Any]:
-    """NAME, NAME=SHAPE, NAME=DTYPE or NAME=DTYPE[SHAPE]."""
+    """Reads NAME, NAME=SHAPE, NAME=DTYPE or NAME=DTYPE[SHAPE]."""
     name, equals, rest = text.rpartition("=")
     if not equals:
         return text.strip(), None, None
@@ -43,6 +43,7 @@ def _named_type(text: str) -> tuple[str, str | None, Any]:
 
 
 def _named_value(text: str) -> tuple[str, Any]:
+    """Reads NAME=VALUE, where the value is JSON, or JSON values with commas between them."""
     import json
 
     name, _, value = text.rpartition("=")
@@ -62,13 +63,13 @@ def _add_load_flags(command: ArgumentParser) -> None:
         ("--output", "outputs", str.strip, "NAME", "an output, in order; repeatable"),
         ("--const", "constants", _named_value, "NAME=VALUE", "replace an input by a value"),
         ("--hint", "hints", _named_type, "NAME=DTYPE[1,4]", "the type of a tensor"),
+        ("--signature", "signature", str, "KEY", "a signature to read, or '*' for all; repeatable"),
         ("--tag", "tags", str, "TAG", "a tag of the SavedModel graph to read"),
     ):
         group.add_argument(
             flag, dest=keyword, type=kind, metavar=metavar, help=text, action="append"
         )
     group.add_argument("--state", choices=["frozen"], help="start every call from the first state")
-    group.add_argument("--signature", help="which SavedModel or TFLite signature")
     group.add_argument("--info", metavar="test.info", help="ONE's list of inputs and outputs")
     group.add_argument("--customop", metavar="customop.conf", help="ONE's types for custom ops")
     group.add_argument("--trusted", action="store_true", help="let a Keras file run its own code")
@@ -77,12 +78,12 @@ def _add_load_flags(command: ArgumentParser) -> None:
 def _add_convert_flags(command: ArgumentParser) -> None:
     group = command.add_argument_group("how to convert")
     group.add_argument("--quantize", choices=["float32", "float16", "dynamic", "int8", "int16x8"])
-    group.add_argument("--calibration", metavar="samples.npz", help="samples for int8 and int16x8")
     group.add_argument("--min-snr", type=float, metavar="DB", help="a goal for quantisation noise")
     group.add_argument("--io-dtype", metavar="DTYPE", help="int8 quantises inputs and outputs too")
     group.add_argument("--io-layout", type=str.lower, choices=["nhwc", "nchw"])
     group.add_argument("--opset", type=int, help="the ONNX opset to write (default: 18)")
     for flag, keyword, metavar, text in (
+        ("--calibration", "calibration", "[KEY=]samples.npz", "samples for int8 and int16x8"),
         ("--keep-float", "keep_float", "PATTERN", "source nodes to leave unquantised"),
         ("--custom-op", "custom_ops", "OP", "an op to write as a TFLite custom operator"),
         ("--skip-pass", "skip_passes", "NAME", "a pass to switch off"),
@@ -92,13 +93,17 @@ def _add_convert_flags(command: ArgumentParser) -> None:
 
 def _add_verify_flags(command: ArgumentParser) -> None:
     group = command.add_argument_group("how to verify")
-    group.add_argument("--samples", metavar="samples.npz", help="inputs to use, not random ones")
-    group.add_argument("--labels", metavar="labels.npy", help="the right answer for each sample")
-    group.add_argument("--metric", action="append", help="accuracy, top5, perplexity, mse or mae")
+    for flag, metavar, text in (
+        ("--samples", "[KEY=]samples.npz", "inputs to use, not random ones; KEY is a signature's"),
+        ("--labels", "[KEY=]labels.npy", "the right answer for each sample"),
+        ("--metric", "NAME", "accuracy, top5, perplexity, mse or mae"),
+    ):
+        group.add_argument(flag, metavar=metavar, help=text, action="append")
     group.add_argument("--per-node", action="store_true", help="find the first node that differs")
 
 
 def parser() -> ArgumentParser:
+    """The parser of every command. It raises UsageError where argparse would exit."""
     root = _Parser(prog="moco-nb", description="A neural-network converter that you can see into.")
     root.add_argument("--version", action="version", version=f"moco_nb {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -106,26 +111,29 @@ def parser() -> ArgumentParser:
     def add(name: str, text: str) -> ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    convert = add("convert", "convert models to TFLite, Circle or ONNX")
-    convert.add_argument("sources", nargs="+", metavar="SOURCE")
+    def add_with_sources(name: str, text: str) -> ArgumentParser:
+        command = add(name, text)
+        command.add_argument("sources", nargs="+", metavar="SOURCE")
+        joining = "make a signature of each source, given as KEY=SOURCE or named after its file"
+        command.add_argument("--join", action="store_true", help=joining)
+        _add_load_flags(command)
+        return command
+
+    convert = add_with_sources("convert", "convert models to TFLite, Circle or ONNX")
     convert.add_argument("-o", dest="destination", metavar="OUT", help="a file, or a folder")
     convert.add_argument("--to", choices=["tflite", "circle", "onnx"], help="default: OUT's suffix")
     convert.add_argument("--verify", action="store_true", help="run both models; save no mismatch")
     convert.add_argument("-j", "--jobs", type=int, default=1, help="models to convert at once")
 
-    show = add("show", "print a model's table, or draw it")
-    show.add_argument("source", metavar="SOURCE")
+    show = add_with_sources("show", "print a model's table, or draw it")
     show.add_argument("-o", dest="destination", metavar="graph.html|graph.svg")
 
-    verify = add("verify", "run two models in their own runtimes, and compare them")
-    verify.add_argument("source", metavar="SOURCE")
+    verify = add_with_sources("verify", "run two models in their own runtimes, and compare them")
     verify.add_argument("converted", metavar="CONVERTED")
 
     ops = add("ops", "list the ops that can be read")
     ops.add_argument("dialect", nargs="?", choices=["tf", "onnx", "tfl", "circle"])
 
-    for command in (convert, show, verify):
-        _add_load_flags(command)
     _add_convert_flags(convert)
     for command in (convert, verify):
         _add_verify_flags(command)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,13 @@ from moco_nb.progress import progress
 
 
 def _keywords(arguments: Namespace) -> dict[str, Any]:
-    known = pipeline.KEYWORDS
-    given = {
-        key: value for key, value in vars(arguments).items() if key in known and value is not None
-    }
+    """The keywords of `convert` or `load` that the flags give."""
+    flags = vars(arguments)
+    given = {key: flags[key] for key in pipeline.KEYWORDS if flags.get(key) is not None}
+    if len(given.get("signature", ())) == 1:
+        (given["signature"],) = given["signature"]
+    if "calibration" in given:
+        given["calibration"] = _files("--calibration", given["calibration"])
     for key in given.keys() & {"inputs", "hints", "constants"}:
         if len({name for name, *_ in given[key]}) < len(given[key]):
             raise UsageError(f"A name is given more than once among the {key}.")
@@ -34,14 +39,46 @@ def _keywords(arguments: Namespace) -> dict[str, Any]:
 
 
 def _verify_keywords(arguments: Namespace) -> dict[str, Any]:
-    return {key: getattr(arguments, key) for key in ("per_node", "labels", "metric")}
+    labels = _files("--labels", arguments.labels)
+    return {"per_node": arguments.per_node, "labels": labels, "metric": arguments.metric}
+
+
+def _split_key(word: str) -> tuple[str, str]:
+    """Reads [KEY=]PATH. A word that names an existing file is all path, even with "=" in it."""
+    key, equals, path = word.partition("=")
+    return (key, path) if equals and not os.path.exists(os.path.expanduser(word)) else ("", word)
+
+
+def _by_key(flag: str, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    if len(dict(pairs)) < len(pairs) or not all(key and path for key, path in pairs):
+        raise UsageError(f"Give each file of {flag} a different signature, as KEY=PATH.")
+    return dict(pairs)
+
+
+def _files(flag: str, words: Sequence[str] | None) -> str | dict[str, str] | None:
+    """The one path that a flag gives, or the path for each signature's key."""
+    pairs = list(map(_split_key, words or ()))
+    if len(pairs) == 1 and not pairs[0][0]:
+        return pairs[0][1]
+    return _by_key(flag, pairs) or None
+
+
+def _one_source(arguments: Namespace) -> Any:
+    """The only source, or with --join the dict of them all."""
+    if arguments.join:
+        pairs = map(_split_key, arguments.sources)
+        return _by_key("--join", [(key or Path(path).stem, path) for key, path in pairs])
+    if len(arguments.sources) > 1:
+        raise UsageError(f"{arguments.command} takes one source, or several with --join.")
+    return arguments.sources[0]
 
 
 def convert(arguments: Namespace) -> Outcome:
+    """Converts each source to a file of its own, or with --join all of them to one."""
     to, destinations = _destinations(arguments)
+    if len(destinations) == 1:
+        return _convert_one(arguments, to, _one_source(arguments), destinations[0])
     jobs = list(zip(arguments.sources, destinations))
-    if len(jobs) == 1:
-        return _convert_one(arguments, to, *jobs[0])
     attempt = partial(_attempt, arguments, to)
     if arguments.jobs > 1:
         from concurrent.futures import ProcessPoolExecutor
@@ -61,13 +98,19 @@ def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
     given, sources = arguments.destination, arguments.sources
     out = Path(given or ".").expanduser()
     suffix = out.suffix[1:].lower()
-    is_folder = out.is_dir() or given.endswith("/") or (len(sources) > 1 and suffix not in TARGETS)
+    is_batch = len(sources) > 1 and not arguments.join
+    is_folder = out.is_dir() or given.endswith("/") or (is_batch and suffix not in TARGETS)
     if not is_folder:
-        if len(sources) > 1:
-            raise UsageError("With several sources, -o names a folder, and --to the format.")
+        if is_batch:
+            raise UsageError(
+                "With several sources, -o names a folder, and --to the format. To make one file of "
+                "them, give --join."
+            )
         if not arguments.to and suffix not in TARGETS:
             raise UsageError("End the name after -o with .tflite, .circle or .onnx, or give --to.")
         return arguments.to or suffix, [out]
+    if arguments.join:
+        raise UsageError("With --join, name the file to write with -o.")
     to = arguments.to or "tflite"
     paths = [Path(source).expanduser().resolve() for source in sources]
     destinations = [out / result_name(path, to) for path in paths]
@@ -82,19 +125,23 @@ def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
     return to, destinations
 
 
-def _convert_one(arguments: Namespace, to: str, source: str, destination: Path) -> Outcome:
+def _convert_one(arguments: Namespace, to: str, source: Any, destination: Path) -> Outcome:
     result = pipeline.convert(source, to, **_keywords(arguments))
     lines = list(map(printable, result.notes))
-    ok = True
-    if arguments.verify or arguments.samples or any(_verify_keywords(arguments).values()):
-        report = result.verify(arguments.samples, **_verify_keywords(arguments))
+    ok, samples, checks = True, _files("--samples", arguments.samples), _verify_keywords(arguments)
+    if arguments.verify or samples or any(checks.values()):
+        report = result.verify(samples, **checks)
         lines.append(str(report))
         ok = report.ok
         if not ok and report.verdict != "inconclusive":
             return Outcome(report, "\n".join([*lines, f"{destination} was not written."]), ok=False)
     result.save(destination)
-    before, after = (len(graph.nodes) for graph in (result.stages["imported"], result.graph))
-    lines.append(f"Wrote {destination}: {result.nbytes:,} bytes, {before} -> {after} ops.")
+    parts = result.signatures.values()
+    before = sum(len(part.stages["imported"].nodes) for part in parts)
+    ops = f"{before} -> {sum(len(part.graph.nodes) for part in parts)} ops"
+    if len(parts) > 1:
+        ops += f" in {len(parts)} signatures"
+    lines.append(f"Wrote {destination}: {result.nbytes:,} bytes, {ops}.")
     return Outcome(result, "\n".join(lines), ok)
 
 
@@ -107,26 +154,32 @@ def _attempt(arguments: Namespace, to: str, job: tuple[str, Path]) -> Outcome:
 
 
 def show(arguments: Namespace) -> Outcome:
+    """Prints a model's table, or writes its picture or its explorer."""
     path = Path(arguments.destination).expanduser() if arguments.destination else None
     if path and path.suffix.lower() not in (".html", ".svg"):
         raise UsageError("End the name after -o with .html or .svg.")
-    graph = load(arguments.source, **_keywords(arguments))
+    shown, views = load(_one_source(arguments), **_keywords(arguments)), displays.views()
     if path is None:
-        return Outcome(graph, displays.views().table_text(graph))
-    draw = displays.views().svg if path.suffix.lower() == ".svg" else displays.views().explorer_page
-    save_atomically(path.parent, {path.name: [draw(graph).encode()]})
-    return Outcome(graph, f"Wrote {path}.")
+        return Outcome(shown, views.table_text(shown))
+    if path.suffix.lower() == ".svg":
+        shown.show().save(path)
+    else:
+        save_atomically(path.parent, {path.name: [views.explorer_page(shown).encode()]})
+    return Outcome(shown, f"Wrote {path}.")
 
 
 def verify(arguments: Namespace) -> Outcome:
+    """Runs two models, each in its own runtime, and compares them."""
     from moco_nb.verify import compare
 
     keywords = _verify_keywords(arguments) | _keywords(arguments)
-    report = compare(arguments.source, arguments.converted, arguments.samples, **keywords)
+    samples = _files("--samples", arguments.samples)
+    report = compare(_one_source(arguments), arguments.converted, samples, **keywords)
     return Outcome(report, str(report), report.ok)
 
 
 def ops(arguments: Namespace) -> Outcome:
+    """Lists the ops that can be read."""
     from moco_nb.extensions import DIALECTS, dialect
 
     names = [arguments.dialect] if arguments.dialect else DIALECTS

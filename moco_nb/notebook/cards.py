@@ -10,11 +10,7 @@ from typing import NamedTuple
 
 from moco_nb.ir import Node, Value
 from moco_nb.notebook.facts import fused_activation, is_weight
-from moco_nb.notebook.items import SPAN, Item
-from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.overview import op_counts
-from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG
-from moco_nb.notebook.words import (
+from moco_nb.notebook.formatting import (
     amount,
     counted,
     dotted,
@@ -24,6 +20,10 @@ from moco_nb.notebook.words import (
     sizes,
     type_label,
 )
+from moco_nb.notebook.items import SPAN, Item
+from moco_nb.notebook.outline import Outline
+from moco_nb.notebook.overview import op_counts
+from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG
 
 ARROW = 7
 _HEAD, _LINE, _STRIP, _PAD, _CORNER = 22, 14, 17, 9, 6

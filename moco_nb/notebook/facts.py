@@ -5,7 +5,7 @@ The rules are written on Canonical. A node of another dialect is judged by what 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from moco_nb.canonical import infer, ops
 from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError, UnknownType
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import needed
 from moco_nb.ir.op import Family
 
@@ -38,6 +39,8 @@ _NOT_WEIGHTS = ("int32", "int64", "bool", "string")
 
 
 class NodeFacts(NamedTuple):
+    """What is known of one node."""
+
     family: Family
     principal: Node | None
     """The Canonical node that does the main work."""
@@ -47,31 +50,45 @@ class NodeFacts(NamedTuple):
     """The weights that this node is the first to use, through any constant subgraph."""
     is_constant: bool
     blocker: MocoError | None
-    """Its own, or that of a part which an output in use needs."""
+    """Why the node, or a part of its lowering that is in use, cannot be converted."""
 
     @property
     def is_unsupported(self) -> bool:
-        """As opposed to blocked only because a type is not known."""
+        """Whether it is blocked for any other reason than an unknown type."""
         return self.blocker is not None and not isinstance(self.blocker, UnknownType)
 
 
 class Facts:
     """The facts of every node of a graph, those in regions too."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, counted: Mapping[Hashable, Value] = EMPTY) -> None:
+        """The weights in `counted` belong to an earlier signature, and add no parameters here."""
         self.of: dict[Node, NodeFacts] = {}
         self.constant_values: dict[Value, Node] = {}
         """The outputs of the nodes that no input affects, each with its node."""
-        self._counted: set[Value] = set()
+        self.weights = dict(counted)
+        """Each weight once, by its identity."""
+        self._visited: set[Value] = set()
         self._add(graph, _lowered(graph))
         self.parameters = sum(facts.parameters for facts in self.of.values())
         self.multiply_adds = sum(facts.multiply_adds or 0 for facts in self.of.values())
 
-    def is_constant(self, value: Value) -> bool:
+    def remark(self, node: Node) -> str:
+        """Why a node cannot be converted, or else why it is there."""
+        known = self.of[node]
+        return ("unsupported: " if known.is_unsupported else "") + str(known.blocker or node.note)
+
+    def description(self, node: Node) -> str:
+        """What the op does. A framework's op is described by the Canonical op that does its work."""
+        if node.op.description or not (principal := self.of[node].principal):
+            return node.op.description
+        return f"Lowers to {principal.op}. {principal.op.description}"
+
+    def _is_constant(self, value: Value) -> bool:
         return value.const is not None or value in self.constant_values
 
     def _add(self, graph: Graph, lowered: Graph) -> None:
-        self._counted.update(graph.inputs)  # a region's constant arguments belong to its node
+        self._visited.update(graph.inputs)  # A region's constant arguments count for its node.
         for node, twin in zip(graph.nodes, lowered.nodes, strict=True):
             parts = [twin] if twin.op.is_canonical else twin.lowered or ()
             blocker = _blocker(node, graph)
@@ -95,18 +112,19 @@ class Facts:
             return False
         if node.op.dialect == "moco" or all(value.const for value in node.outputs):
             return True
-        return any(node.inputs) and all(map(self.is_constant, filter(None, node.inputs)))
+        return any(node.inputs) and all(map(self._is_constant, filter(None, node.inputs)))
 
     def _new_parameters(self, node: Node) -> int:
         count, pending = 0, list(filter(None, node.inputs))
         while pending:
             value = pending.pop()
-            if value in self._counted or not self.is_constant(value):
+            if value in self._visited or not self._is_constant(value):
                 continue
-            self._counted.add(value)
+            self._visited.add(value)
             if (producer := self.constant_values.get(value)) and any(producer.inputs):
                 pending += filter(None, producer.inputs)
-            elif is_weight(value):
+            elif is_weight(value) and (identity := weight_identity(value)) not in self.weights:
+                self.weights[identity] = value
                 count += value.type.size or 0
         return count
 
@@ -115,9 +133,32 @@ _cache: WeakKeyDictionary[Graph, Facts] = WeakKeyDictionary()
 
 
 def facts_of(graph: Graph) -> Facts:
+    """The facts of a graph, which are cached while it lives."""
     if graph not in _cache:
         _cache[graph] = Facts(graph)
     return _cache[graph]
+
+
+def facts_in_turn(graphs: Mapping[str, Graph]) -> Iterator[tuple[str, Facts]]:
+    """The facts of each signature, where a shared weight counts only for the first to use it."""
+    counted: Mapping[Hashable, Value] = EMPTY
+    for key, graph in graphs.items():
+        facts = Facts(graph, counted) if counted else facts_of(graph)
+        counted = facts.weights
+        yield key, facts
+
+
+def node_count(graph: Graph) -> int:
+    """How many nodes there are, with those in regions."""
+    return sum(1 for _ in graph.walk())
+
+
+def weight_identity(value: Value) -> Hashable:
+    return value.const or value
+
+
+def stored_bytes(value: Value) -> int | None:
+    return value.type.nbytes
 
 
 def is_weight(value: Value) -> bool:
@@ -127,11 +168,13 @@ def is_weight(value: Value) -> bool:
 
 
 def fused_activation(node: Node) -> str:
+    """The activation that is fused into a TFLite or Circle operator, if there is one."""
     activation = node.attrs.get("fused_activation_function", "NONE")
     return activation if isinstance(activation, str) and activation != "NONE" else ""
 
 
 def region_names(node: Node) -> list[str]:
+    """What the views call each of a node's regions."""
     if len(node.regions) == 2:
         return ["condition", "body"] if "while" in node.op.name.lower() else ["then", "else"]
     return ["body"] if len(node.regions) == 1 else [f"branch {i}" for i in range(len(node.regions))]
@@ -141,9 +184,8 @@ def graphs_in(graph: Graph, path: str = "") -> Iterator[tuple[str, Graph]]:
     """The graph and each region in it, with a path such as "loop/body"."""
     yield path, graph
     for node in graph.nodes:
-        if node.regions:
-            for name, region in zip(region_names(node), node.regions):
-                yield from graphs_in(region, f"{node.name}/{name}")
+        for name, region in zip(region_names(node), node.regions) if node.regions else ():
+            yield from graphs_in(region, f"{node.name}/{name}")
 
 
 def _lowered(graph: Graph) -> Graph:
@@ -152,8 +194,8 @@ def _lowered(graph: Graph) -> Graph:
     if bare <= {"canonical"}:
         return graph
     for name in bare.intersection(extensions.DIALECTS):
-        extensions.dialect(name)  # registers its lowerings
-    with suppress(MocoError):  # a graph that contradicts itself is still worth seeing
+        extensions.dialect(name)  # This registers its lowerings.
+    with suppress(MocoError):  # A graph that contradicts itself is still worth seeing.
         return infer(graph)
     return graph
 
@@ -180,7 +222,7 @@ def _principal(node: Node, parts: Iterable[Node]) -> Node | None:
 
 
 def _family(node: Node, principal: Node | None) -> Family:
-    if "norm" in node.op.name.lower().removesuffix("normal"):  # these lower to plain arithmetic
+    if "norm" in node.op.name.lower().removesuffix("normal"):  # Most lower to plain arithmetic.
         return "normalization"
     if principal:
         return principal.op.family

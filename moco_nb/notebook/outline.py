@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.ir.names import bare
+from moco_nb.ir.names import spellings
 from moco_nb.notebook.facts import facts_of, region_names
+from moco_nb.notebook.formatting import counted
 from moco_nb.notebook.grouping import Grouper
 from moco_nb.notebook.items import Item, boundary
-from moco_nb.notebook.words import counted
 
-_MOST_ENDS = 12
+_MOST_UNGROUPED_INPUTS = 12
+"""The same limit holds for outputs."""
 _MOST_STUBS = 5
 
 
+class Level(NamedTuple):
+    """The items of an outline that are drawn side by side. Groups among them are drawn closed."""
+
+    outline: Outline
+    items: Sequence[Item]
+
+
 class Outline:
+    """The tree of one graph's items, in which they can be looked up by name."""
+
     def __init__(self, graph: Graph, *, groups: bool = True, unfolded: Iterable[Node] = ()) -> None:
         """`unfolded` are nodes to draw even if they are constant."""
         self.graph, self.facts = graph, facts_of(graph)
@@ -25,9 +36,14 @@ class Outline:
         self._groups, self._unfolded = groups, set(unfolded)
         self._grouper = Grouper(self.uses)
         self._leaves: list[Item] = []
-        self.root = Item("group", graph.name, children=self._level(graph))
+        self.root = Item("group", graph.name, children=self._items_in(graph))
 
-    def _level(self, graph: Graph) -> list[Item]:
+    @property
+    def top(self) -> Level:
+        """The outermost level, which shows the whole graph."""
+        return Level(self, self.root.children)
+
+    def _items_in(self, graph: Graph) -> list[Item]:
         facts = self.facts.of
         shown = [n for n in graph.nodes if not facts[n].is_constant or n in self._unfolded]
         nodes = shown or graph.nodes
@@ -49,7 +65,7 @@ class Outline:
         """An operand that is not among `edges` is listed on the card instead."""
         reads = [value for value in dict.fromkeys(node.inputs) if value in edges]
         regions = [
-            Item("group", f"{node.name}/{name}", children=self._level(region), title=name)
+            Item("group", f"{node.name}/{name}", children=self._items_in(region), title=name)
             for name, region in zip(region_names(node), node.regions)
         ]
         return Item("node", _name(node), reads, node.outputs, regions, node=node)
@@ -61,7 +77,7 @@ class Outline:
         for kind in ("input", "node", "output"):
             alike = [item for item in items if item.kind == kind]
             nested = self._grouper.nest(alike)
-            is_crowd = kind != "node" and len(alike) > _MOST_ENDS
+            is_crowd = kind != "node" and len(alike) > _MOST_UNGROUPED_INPUTS
             level += [self._grouper.group(f"{kind}s", "", nested)] if is_crowd else nested
         return level
 
@@ -74,7 +90,7 @@ class Outline:
             *[Item("stub", name, reads=values) for name, values in _stubs(leaving)],
         ]
 
-    def near(self, centre: Iterable[Item], depth: int) -> list[Item]:
+    def near(self, centre: Iterable[Item], depth: int) -> Level:
         """The items within `depth` edges of these, grouped if they are many."""
         if not isinstance(depth, int) or depth < 0:
             raise UsageError(f"depth= is a whole number from 0 up, not {depth!r}.")
@@ -88,35 +104,31 @@ class Outline:
         while depth > 0 and frontier:
             frontier = {other for item in frontier for other in neighbours[item]} - found
             found, depth = found | frontier, depth - 1
-        return self._nested([item for item in self._leaves if item in found])
+        return Level(self, self._nested([item for item in self._leaves if item in found]))
 
     def items_of(self, nodes: Iterable[Node]) -> list[Item]:
+        """The items of those of these nodes that are drawn."""
         wanted = set(nodes)
         return [item for item in self._leaves if item.node in wanted]
 
     def named(self, name: str) -> list[Item]:
         """The nodes, inputs and outputs of this name, or that write a tensor of this name."""
-        names = spellings(name)
-        return [
-            item
-            for item in self._leaves
-            if any(part and part.name in names for part in (item, item.node, *item.writes))
-        ]
+        return self._matching(name, lambda item: (item, item.node, *item.writes))
 
     def users(self, name: str) -> list[Item]:
-        names = spellings(name)
-        return [
-            item
-            for item in self._leaves
-            if item.node and any(value and value.name in names for value in item.node.inputs)
-        ]
+        """The nodes that read a tensor of this name."""
+        return self._matching(name, lambda item: item.node.inputs if item.node else ())
+
+    def _matching(self, name: str, parts: Callable[[Item], Iterable[Any]]) -> list[Item]:
+        names = checked_spellings(name)
+        return [item for item in self._leaves if any(p and p.name in names for p in parts(item))]
 
     def _in_scope(self, name: str) -> list[Item]:
-        """A scope has a meaning even in a graph that is too small to be grouped."""
+        """The items in a name scope, which a graph has even if it is too small to be grouped."""
         return [item for item in self._leaves if item.name.startswith(f"{name.rstrip('/')}/")]
 
     def find(self, name: str) -> list[Item]:
-        """A constant stands for its users, and the end of a name, as cards show it, will do."""
+        """The items that a name means: a node, a constant's users, a scope, or a name's end."""
         found = self.named(name) or self.users(name) or self._in_scope(name)
         ending = name.removeprefix("…")
         if found := found or [item for item in self._leaves if item.name.endswith(ending)][:1]:
@@ -125,18 +137,19 @@ class Outline:
         raise UsageError(f"There is no node or tensor named {name!r}.{suggestion(name, names)}")
 
     def _all_groups(self) -> list[Item]:
-        """With the nodes that have regions; outermost first."""
+        """The groups and the nodes that have regions, outermost first."""
         items = list(self.root.children)
         for item in items:
             items += item.children
         return [item for item in items if item.children]
 
     def _groups_named(self, name: str) -> list[Item]:
-        names, ending, groups = spellings(name), name.removeprefix("…"), self._all_groups()
+        names, ending, groups = checked_spellings(name), name.removeprefix("…"), self._all_groups()
         exact = [group for group in groups if names & {group.name, group.title, group.heading}]
         return exact or [group for group in groups if group.name.endswith(ending)]
 
     def group_or_node(self, name: str) -> list[Item]:
+        """The group of this name, or else the nodes of that name or in that scope."""
         return self._groups_named(name)[:1] or self.named(name) or self._in_scope(name)
 
     def group_named(self, name: str) -> Item:
@@ -156,10 +169,11 @@ def _name(node: Node) -> str:
     return tensor if is_renamed or not node.name else node.name
 
 
-def spellings(name: str) -> set[str]:
+def checked_spellings(name: str) -> set[str]:
+    """The spellings of a name that a user gave."""
     if not isinstance(name, str) or not name:
         raise UsageError(f"Give the name of a node or a tensor, not {name!r}.")
-    return {name, bare(name), f"{name}:0"}
+    return set(spellings(name))
 
 
 def _stubs(values: Sequence[Value]) -> list[tuple[str, Sequence[Value]]]:

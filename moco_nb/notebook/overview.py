@@ -1,72 +1,191 @@
-"""The few lines that say what a graph or a conversion is, in pictures and in plain text."""
+"""The header of every display: a few lines that say what a graph, model or conversion is."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from textwrap import indent
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from moco_nb.ir import Graph, Node, Value
-from moco_nb.notebook.facts import facts_of, graphs_in
-from moco_nb.notebook.words import (
+from moco_nb.ir import Graph, Model, Node, Value
+from moco_nb.ir.empty import EMPTY
+from moco_nb.notebook.facts import facts_of, graphs_in, node_count, stored_bytes
+from moco_nb.notebook.formatting import (
     amount,
     counted,
     dotted,
     file_size,
     is_known,
+    limited,
+    quoted_keys,
     shortened,
     shortened_name,
     type_label,
 )
+from moco_nb.notebook.signatures import graphs_of, histories_of
 
 if TYPE_CHECKING:
     from moco_nb.result import Result
 
-_DIALECTS = {
+Line: TypeAlias = tuple[str, str]
+
+_FORMATS = {
     "tf": "TensorFlow",
     "tfl": "TFLite",
     "tflite": "TFLite",
     "circle": "Circle",
     "onnx": "ONNX",
     "canonical": "Canonical",
+    "graphdef": "GraphDef",
+    "savedmodel": "SavedModel",
+    "keras": "Keras",
 }
-_FORMATS = {**_DIALECTS, "graphdef": "GraphDef", "savedmodel": "SavedModel", "keras": "Keras"}
 _MOST_LISTED = 4
 _MOST_NOTES = 12
 _LINE_LENGTH = 80
 
 
 class Overview(NamedTuple):
+    """A header, which prints as plain text and is drawn at the top of a picture."""
+
     title: str
     kind: str
-    figures: list[tuple[str, str]]
+    figures: Sequence[Line]
     """Each number with what it counts."""
-    lines: list[tuple[str, str]]
+    lines: Sequence[Line]
     """Each label with its text."""
-    warnings: list[str]
+    warnings: Sequence[str] = ()
+    sections: Mapping[str, Overview] = EMPTY
+    """By key, the header of each signature's section."""
+
+    def with_line(self, label: str, text: str) -> Overview:
+        """The same header with one more line, unless the text is empty."""
+        return self._replace(lines=[*self.lines, (label, text)]) if text else self
 
     def __str__(self) -> str:
         figures = ", ".join(" ".join(figure) for figure in self.figures)
         width = max((len(label) for label, _ in self.lines), default=0)
         lines = [f"  {label:{width}}  {text}" for label, text in self.lines]
-        warnings = [f"  ! {warning}" for warning in self.warnings]
-        return "\n".join([f"{self.title} ({self.kind}): {figures}", *lines, *warnings])
+        lines += [f"  ! {warning}" for warning in self.warnings]
+        lines += [indent(str(section), "  ") for section in self.sections.values()]
+        return "\n".join([f"{self.title} ({self.kind}): {figures}", *lines])
+
+
+def overview_of(shown: Graph | Model | Result) -> Overview:
+    """The header of a display. It names every signature, including those that are not shown."""
+    if isinstance(shown, Graph):
+        return graph_overview(shown).with_line("signature", other_signatures(shown))
+    if isinstance(shown, Model):
+        sections = {key: graph_overview(graph) for key, graph in shown.signatures.items()}
+        nodes = figure(sum(map(node_count, shown.signatures.values())), "node")
+        whole = _with_shared_weights(joined(sections, [nodes]), shown.signatures)
+        return whole.with_line("left out", quoted_keys(shown.left_out()))
+    return _result_overview(shown)._replace(warnings=_notes(shown.notes))
+
+
+def graph_overview(graph: Graph) -> Overview:
+    """The header of one graph, with a warning for unsupported ops and for unknown types."""
+    blocked = [node for node, known in facts_of(graph).of.items() if known.is_unsupported]
+    used = [value for _, inner in graphs_in(graph) for value in inner.use_counts if value]
+    warnings = [f"Unsupported: {op_counts(blocked)}"] if blocked else []
+    if untyped := sum(not is_known(value.type) for value in used):
+        warnings.append(f"{counted(untyped, 'tensor')} of unknown shape or dtype")
+    figures = [figure(node_count(graph), "node"), *_costs(graph)]
+    lines = [*_interface(graph), ("ops", _main_ops(graph))]
+    return Overview(title_of(graph), kind_of(graph), figures, lines, warnings)
+
+
+def _result_overview(result: Result) -> Overview:
+    pairs = {key: (h.stages["imported"], h.graph) for key, h in histories_of(result).items()}
+    target = dotted(_FORMATS[result.options.to], result.options.quantize)
+    before, after = (sum(map(node_count, side)) for side in zip(*pairs.values()))
+    totals = [(f"{before:,} → {after:,}", "nodes"), (file_size(result.nbytes), "file")]
+    sections = {
+        key: Overview(
+            title_of(source),
+            f"{kind_of(source)} → {target}",
+            [(f"{node_count(source):,} → {node_count(final):,}", "nodes"), *_costs(final)],
+            [*_interface(final), ("before", _main_ops(source)), ("after", _main_ops(final))],
+        )
+        for key, (source, final) in pairs.items()
+    }
+    if len(sections) > 1:
+        return _with_shared_weights(joined(sections, totals), graphs_of(result))
+    (only,) = sections.values()
+    others = quoted_keys([key for key in result.model.signatures if key != result.signature])
+    text = others and f"{quoted_keys([result.signature])}; the file also has {others}"
+    return only._replace(figures=[*totals, *only.figures[1:]]).with_line("signature", text)
+
+
+def joined(parts: Mapping[str, Overview], figures: Sequence[Line]) -> Overview:
+    """A header above a section for each signature. Where the sources differ, each names its own."""
+    sources = dict.fromkeys((part.title, part.kind) for part in parts.values())
+    titles, kinds = map(dict.fromkeys, zip(*sources))
+    sections = {}
+    for key, part in parts.items():
+        source = f"{part.title} ({part.kind})" if len(sources) > 1 else ""
+        sections[key] = as_section(key, part).with_line("source", source)
+    kind = next(iter(kinds)) if len(kinds) == 1 else counted(len(sources), "source")
+    figures = [figure(len(parts), "signature"), *figures]
+    return Overview(shortened(" + ".join(titles), 48), kind, figures, [], (), sections)
+
+
+def as_section(key: str, overview: Overview) -> Overview:
+    """The same header under a signature's key."""
+    return overview._replace(title=shortened(key, 48), kind="signature")
+
+
+def _with_shared_weights(whole: Overview, graphs: Mapping[str, Graph]) -> Overview:
+    """Adds the parameters, with each weight counted once, and which signatures share how many."""
+    weights: dict[Hashable, Value] = {}
+    users = defaultdict(list)
+    for key, graph in graphs.items():
+        weights |= facts_of(graph).weights
+        for identity in facts_of(graph).weights:
+            users[identity].append(key)
+    sizes, nbytes = Counter[str](), Counter[str]()
+    for identity, value in weights.items():
+        keys = quoted_keys(users[identity]) if len(users[identity]) > 1 else ""
+        sizes[keys] += value.type.size or 0
+        nbytes[keys] += stored_bytes(value) or 0
+    texts = [
+        f"{amount(size)} parameters ({file_size(nbytes[keys])}), by {keys}"
+        for keys, size in sizes.most_common()
+        if keys
+    ]
+    figures = [*whole.figures, (amount(sizes.total()), "parameters")]
+    return whole._replace(figures=figures, lines=_labelled("shared", texts))
+
+
+def other_signatures(graph: Graph) -> str:
+    """Says that a graph is one of its source's several signatures. Otherwise it is empty."""
+    origin = graph.provenance
+    keys = [*origin.signatures, *(each.provenance.signature for each in origin.companions)]
+    if not (others := [key for key in dict.fromkeys(keys) if key and key != origin.signature]):
+        return ""
+    own = quoted_keys([origin.signature]) if origin.signature else "none"
+    return f"{own}; the source also has {quoted_keys(others)} (signature='*' loads all)"
+
+
+def figure(number: int, noun: str) -> Line:
+    """A count and its noun, which a picture sets in different type."""
+    digits, _, noun = counted(number, noun).partition(" ")
+    return digits, noun
 
 
 def title_of(graph: Graph) -> str:
-    """The file's name, since exporters give every graph the same one."""
+    """The file's name where there is one, since exporters give every graph the same name."""
     path = (source := graph.provenance.source) and source.path
-    return shortened(
-        path.stem if path and path.stem != "saved_model" else graph.name or "graph", 48
-    )
+    name = path.stem if path and path.stem != "saved_model" else graph.name
+    return shortened(name or "graph", 48)
 
 
 def kind_of(graph: Graph) -> str:
-    """The file's format while the graph is still in that file's dialect, else the dialect."""
-    dialect = _DIALECTS.get(graph.dialect, graph.dialect)
-    written = str(graph.provenance.format)
-    written = _FORMATS.get(written.lower().replace("_", ""), written)
-    return f"{dialect} {written}" if graph.dialect == "tf" and written else dialect
+    """The graph's dialect, and for TensorFlow also which of its formats was read."""
+    kind = _FORMATS.get(graph.dialect, graph.dialect)
+    if graph.dialect == "tf" and (written := graph.provenance.format):
+        kind += " " + _FORMATS.get(written.lower().replace("_", ""), written)
+    return shortened(kind, 40)
 
 
 def op_counts(nodes: Iterable[Node], length: int = _LINE_LENGTH) -> str:
@@ -78,14 +197,14 @@ def _listed(counts: list[tuple[str, int]], length: int = _LINE_LENGTH) -> str:
     texts = [f"{count} {shortened(op, length - 8)}" for op, count in counts[:20]]
     for shown in range(len(texts), 0, -1):
         rest = sum(count for _, count in counts[shown:])
-        text = ", ".join(texts[:shown]) + f" and {rest:,} more" * bool(rest)
+        text = ", ".join(texts[:shown]) + (f" and {rest:,} more" if rest else "")
         if len(text) <= length or shown == 1:
             return text
     return "none"
 
 
 def _main_ops(graph: Graph) -> str:
-    """The layers first, then the other ops that run, then those that only make constants."""
+    """Lists the layers first, then the other ops that run, then those that only make constants."""
     facts = facts_of(graph).of
     counts = Counter(node.op.name for node in facts)
     running = Counter(node.op.name for node, known in facts.items() if not known.is_constant)
@@ -94,72 +213,33 @@ def _main_ops(graph: Graph) -> str:
     return _listed([(op, counts[op]) for op in order])
 
 
-def _tensors(label: str, names: Iterable[str], values: Iterable[Value]) -> list[tuple[str, str]]:
+def _labelled(label: str, texts: Sequence[str]) -> list[Line]:
+    """A line for each of the first few texts, with the label on the first."""
+    return [("" if i else label, text) for i, text in enumerate(limited(texts, _MOST_LISTED))]
+
+
+def _tensors(label: str, names: Collection[str], values: Iterable[Value]) -> list[Line]:
     texts = [
         dotted(shortened_name(name, 60), shortened(type_label(value.type), 60))
         for name, value in zip(names, values)
     ]
-    if len(texts) > _MOST_LISTED:
-        texts[_MOST_LISTED - 1 :] = [f"and {len(texts) - _MOST_LISTED + 1} more"]
-    label += "s" * (len(texts) > 1)
-    return [("" if index else label, text) for index, text in enumerate(texts)]
+    return _labelled(f"{label}s" if len(names) > 1 else label, texts)
 
 
-def _interface(graph: Graph) -> list[tuple[str, str]]:
+def _interface(graph: Graph) -> list[Line]:
     inputs = _tensors("input", graph.input_names, graph.inputs)
     return inputs + _tensors("output", graph.output_names, graph.outputs)
 
 
-def _costs(graph: Graph) -> list[tuple[str, str]]:
+def _costs(graph: Graph) -> list[Line]:
     facts = facts_of(graph)
-    is_open = facts.multiply_adds and not all(value.is_static for value in graph.inputs)
-    is_partial = any(known.multiply_adds is None for known in facts.of.values())
-    products = amount(facts.multiply_adds)
-    if is_partial:
+    products, noun = amount(facts.multiply_adds), "multiply-adds"
+    if any(known.multiply_adds is None for known in facts.of.values()):
         products = f"{products}+" if facts.multiply_adds else "?"
-    return [
-        (amount(facts.parameters), "parameters"),
-        (products, "multiply-adds" + " (open sizes as 1)" * bool(is_open)),
-    ]
+    if facts.multiply_adds and not all(value.is_static for value in graph.inputs):
+        noun += " (open sizes as 1)"
+    return [(amount(facts.parameters), "parameters"), (products, noun)]
 
 
-def _notes(notes: Iterable[str]) -> list[str]:
-    texts = [shortened(note, 500) for note in notes]
-    if len(texts) > _MOST_NOTES:
-        texts[_MOST_NOTES:] = [f"and {len(texts) - _MOST_NOTES} more notes"]
-    return texts
-
-
-def graph_overview(graph: Graph) -> Overview:
-    facts = facts_of(graph).of
-    blocked = [node for node, known in facts.items() if known.is_unsupported]
-    used = [value for _, inner in graphs_in(graph) for value in inner.use_counts if value]
-    untyped = sum(not is_known(value.type) for value in used)
-    warnings = [f"Unsupported: {op_counts(blocked)}"] if blocked else []
-    if untyped:
-        warnings.append(f"{counted(untyped, 'tensor')} of unknown shape or dtype")
-    number, _, noun = counted(len(facts), "node").partition(" ")
-    return Overview(
-        title_of(graph),
-        shortened(kind_of(graph), 40),
-        [(number, noun), *_costs(graph)],
-        [*_interface(graph), ("ops", _main_ops(graph))],
-        warnings,
-    )
-
-
-def result_overview(result: Result) -> Overview:
-    source, final = result.history.stages["imported"], result.graph
-    before, after = (len(facts_of(graph).of) for graph in (source, final))
-    target = dotted(_FORMATS[result.options.to], result.options.quantize)
-    return Overview(
-        title_of(source),
-        f"{shortened(kind_of(source), 40)} → {target}",
-        [
-            (f"{before:,} → {after:,}", "nodes"),
-            (file_size(result.nbytes), "file"),
-            *_costs(final),
-        ],
-        [*_interface(final), ("before", _main_ops(source)), ("after", _main_ops(final))],
-        _notes(result.notes),
-    )
+def _notes(notes: Sequence[str]) -> list[str]:
+    return limited([shortened(note, 500) for note in notes], _MOST_NOTES + 1, " notes")

@@ -23,7 +23,7 @@ FAMILY_COLORS: dict[Family, str] = {
     "control": "#bd3767",
     "other": "#70757d",
 }
-RED, AMBER, GREEN = "#d1303a", "#b07500", "#1f8a45"
+RED, AMBER, GREEN, BLUE, GREY = "#d1303a", "#b07500", "#1f8a45", "#2563eb", "#70757d"
 
 _THEMES = "light", "dark"
 _PALETTE = {

@@ -1,18 +1,22 @@
-"""The DataFrames."""
+"""The views that are pandas DataFrames."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from moco_nb import pipeline
 from moco_nb.blockers import Blocker
-from moco_nb.errors import printable
-from moco_nb.ir import Graph, Node
-from moco_nb.notebook.facts import facts_of
+from moco_nb.errors import UsageError, printable
+from moco_nb.ir import Graph, Model
+from moco_nb.notebook.facts import Facts, NodeFacts, facts_in_turn, node_count
 from moco_nb.notebook.rows import Row, rows
+from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, is_keyed, where_found
+from moco_nb.notebook.tracing import Trace, decisions_of, trace_rows
+from moco_nb.rewrite import History
 
 if TYPE_CHECKING:
     from moco_nb.result import Result
@@ -21,17 +25,19 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _COUNTS = ("parameters", "bytes", "multiply_adds")
 
 
-def frame(records: Iterable[Sequence[Any]], columns: Sequence[str]) -> pd.DataFrame:
-    """A DataFrame in which text from a model stays text, in a terminal and in a spreadsheet."""
-    cells = [[_inert(cell) for cell in record] for record in records]
+def frame(records: Mapping[str, Iterable[Sequence[Any]]], columns: Sequence[str]) -> pd.DataFrame:
+    """A DataFrame of each signature's records, with their key in front unless there is none.
+
+    Text from a model stays text in it, both in a terminal and in a spreadsheet.
+    """
+    cells = [map(_inert, (key, *record)) for key in records for record in records[key]]
     series = {
-        name: pd.Series(
-            [_fitting(n) for n in column] if name in _COUNTS else column,
-            dtype="Int64" if name in _COUNTS else None,
-        )
-        for name, *column in zip(columns, *cells)
+        name: pd.Series([n if n is not None and n < 2**63 else None for n in column], dtype="Int64")
+        if name in _COUNTS
+        else pd.Series(column)
+        for name, *column in zip(("signature", *columns), *cells)
     }
-    return pd.DataFrame(series)
+    return pd.DataFrame(series).drop(columns=[] if is_keyed(records) else "signature")
 
 
 def _inert(cell: Any) -> Any:
@@ -39,60 +45,62 @@ def _inert(cell: Any) -> Any:
         return tuple([printable(part) if isinstance(part, str) else part for part in cell])
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.lstrip().startswith(_FORMULA_STARTS) + printable(cell)
+    return ("'" if cell.lstrip().startswith(_FORMULA_STARTS) else "") + printable(cell)
 
 
-def _fitting(count: int | None) -> int | None:
-    return count if count is not None and count < 2**63 else None
+class ProseTable(pd.DataFrame):
+    """Displays long sentences whole, and leaves out `seconds`, which differ from run to run.
 
-
-def table(graph: Graph) -> pd.DataFrame:
-    return frame((row for _, row in rows(graph)), Row._fields)
-
-
-def summary(graph: Graph) -> pd.DataFrame:
-    facts = facts_of(graph).of
-    by_op: dict[tuple[str, str], list[Node]] = defaultdict(list)
-    for node in facts:
-        by_op[node.op.name, node.op.dialect].append(node)
-    records = [
-        (
-            op,
-            dialect,
-            facts[nodes[0]].family,
-            len(nodes),
-            sum(facts[node].parameters for node in nodes),
-            sum(facts[node].multiply_adds or 0 for node in nodes),
-            sum(facts[node].is_unsupported for node in nodes),
-        )
-        for (op, dialect), nodes in sorted(by_op.items(), key=lambda op: (-len(op[1]), op[0]))
-    ]
-    columns = "op", "dialect", "family", "nodes", "parameters", "multiply_adds", "unsupported"
-    return frame(records, columns)
-
-
-class Timed(pd.DataFrame):
-    """Is displayed without its `seconds`, so that a notebook gives the same output on every run.
-
-    Whatever is derived from it is a plain DataFrame, which shows them.
+    Whatever is derived from it is a plain DataFrame, which displays the times.
     """
 
-    def _steady(self) -> Any:
-        return self.drop(columns="seconds", errors="ignore")
+    def _display(self, method: str) -> Any:
+        with pd.option_context("display.max_colwidth", 300):
+            return getattr(self.drop(columns="seconds", errors="ignore"), method)()
 
     def __repr__(self) -> str:
-        return repr(self._steady())
+        return str(self._display("__repr__"))
 
     def _repr_html_(self) -> Any:
-        return self._steady()._repr_html_()
+        return self._display("_repr_html_")
+
+
+def table(shown: Graph | Model) -> pd.DataFrame:
+    """See `Drawable.table`."""
+    return frame(rows(graphs_of(shown)), Row._fields)
+
+
+def summary(shown: Graph | Model) -> pd.DataFrame:
+    """See `Drawable.summary`."""
+    columns = "op", "dialect", "family", "nodes", "parameters", "multiply_adds", "unsupported"
+    return frame({key: _op_rows(facts) for key, facts in facts_in_turn(graphs_of(shown))}, columns)
+
+
+def _op_rows(facts: Facts) -> Iterator[Sequence[Any]]:
+    by_op: dict[tuple[str, str], list[NodeFacts]] = defaultdict(list)
+    for node, known in facts.of.items():
+        by_op[node.op.name, node.op.dialect].append(known)
+    for op, nodes in sorted(by_op.items(), key=lambda op: (-len(op[1]), op[0])):
+        counts = [(node.parameters, node.multiply_adds or 0, node.is_unsupported) for node in nodes]
+        yield *op, nodes[0].family, len(nodes), *map(sum, zip(*counts))
 
 
 def passes(result: Result) -> pd.DataFrame:
-    records = [
-        (
+    """See `Result.passes`."""
+    counts = "rewrites", "decisions", "declined", "removed", "added", "nodes_before", "nodes_after"
+    records = {key: _pass_rows(history) for key, history in histories_of(result).items()}
+    return ProseTable(frame(records, ("stage", "name", *counts, "description", "seconds")))
+
+
+def _pass_rows(history: History) -> Iterator[Sequence[Any]]:
+    for record, decisions in decisions_of(history):
+        declined = sum(decision.is_declined for decision in decisions)
+        yield (
             record.stage,
             record.name,
             len(record.rewrites),
+            len(decisions) - declined,
+            declined,
             sum(len(rewrite.removed) for rewrite in record.rewrites),
             sum(len(rewrite.added) for rewrite in record.rewrites),
             node_count(record.before),
@@ -100,15 +108,29 @@ def passes(result: Result) -> pd.DataFrame:
             record.pass_.description,
             record.seconds,
         )
-        for record in result.history.records
-    ]
-    counts = "rewrites", "removed", "added", "nodes_before", "nodes_after"
-    return Timed(frame(records, ("stage", "name", *counts, "description", "seconds")))
 
 
-def node_count(graph: Graph) -> int:
-    return sum(1 for _ in graph.walk())
+def trace(result: Result, name: str) -> pd.DataFrame:
+    """See `Result.trace`."""
+    records = where_found(histories_of(result), lambda history: list(trace_rows(history, name)))
+    return ProseTable(frame(records, Trace._fields))
 
 
-def blockers(found: Iterable[Blocker]) -> pd.DataFrame:
-    return frame(found, Blocker._fields)
+def damage(result: Result) -> pd.DataFrame:
+    """See `Result.damage`."""
+    from moco_nb.quantize.damage import Damage
+
+    measured = {key: graph.calibration.damage for key, graph in graphs_of(result).items()}
+    if None in measured.values():
+        raise UsageError("Damage is measured with quantize='int8' or 'int16x8', and samples.")
+    return frame({key: found or () for key, found in measured.items()}, Damage._fields)
+
+
+def check(source: Any, to: str = "tflite", **keywords: Any) -> pd.DataFrame:
+    """What would block a conversion: a row for each node, with the reason and the way out.
+
+    It takes the arguments of `convert`, and has no rows if the model converts. With several
+    signatures, each reason says which one it is about.
+    """
+    blockers = pipeline.run_stages(source, to, **keywords).blockers
+    return ProseTable(frame({UNKEYED: blockers}, Blocker._fields))

@@ -4,16 +4,15 @@ from itertools import combinations
 
 from playwright.sync_api import expect
 
-from moco_nb import examples
+from moco_nb import examples, notebook
 from moco_nb.cli import main
-from moco_nb.notebook import views
 from tests.notebook import graphs
 from tests.notebook.graphs import MARKUP
 
 
 def visit(page, folder, graph):
     path = folder / "graph.html"
-    path.write_bytes(views.explorer_page(graph).encode())
+    path.write_bytes(notebook.explorer_page(graph).encode())
     page.goto(path.as_uri())
 
 

@@ -7,11 +7,10 @@ from itertools import combinations
 import pytest
 
 import moco_nb as mn
-from moco_nb import examples
+from moco_nb import examples, notebook
 from moco_nb.ir import Constant, Value
-from moco_nb.notebook import views
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.outline import Outline
+from moco_nb.notebook.outline import Level, Outline
 from moco_nb.notebook.scene import scene
 from tests.notebook import graphs
 from tests.notebook.graphs import MARKUP
@@ -126,17 +125,17 @@ def test_every_node_is_drawn_once_and_nothing_overlaps(seed):
     outline = Outline(graph)
     assert sorted(map(id, outline.root.nodes())) == sorted(map(id, graph.nodes))
     for group in (item for item in outline.root.walk() if item.children):
-        drawn = scene(outline, group.children, {}, page_width=900)
+        items, cards, layout = scene(Level(outline, group.children), {}, page_width=900)
         boxes = [
             (x - card.width / 2, y, x + card.reach, y + card.depth)
-            for card, (x, y) in zip(drawn.cards, drawn.layout.places)
+            for card, (x, y) in zip(cards, layout.places)
         ]
         for a, b in combinations(boxes, 2):
             assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1]
         for left, _, right, bottom in boxes:
-            assert left >= -1 and right <= drawn.layout.width + 1 and bottom <= drawn.layout.height
-        for source, path in zip(drawn.items, drawn.layout.paths):
-            for user, (x, y) in zip(drawn.items, drawn.layout.places):
+            assert left >= -1 and right <= layout.width + 1 and bottom <= layout.height
+        for source, path in zip(items, layout.paths):
+            for user, (x, y) in zip(items, layout.places):
                 is_joined = re.search(rf"[L ]{x} {y - 6}(M|$)", path) is not None
                 assert is_joined == bool(set(source.writes) & set(user.reads))
 
@@ -189,7 +188,7 @@ def test_markup_in_names_stays_text(text):
     for shown in displays:
         assert text in texts(shown)
         assert text not in shown._repr_html_()
-    for html in (graph.table()._repr_html_(), views.explorer_page(graphs.named(text, 30))):
+    for html in (graph.table()._repr_html_(), notebook.explorer_page(graphs.named(text, 30))):
         assert text not in html
 
 
@@ -199,10 +198,10 @@ def test_characters_that_xml_forbids_are_escaped():
 
 def test_displays_are_the_same_in_every_process():
     code = (
-        "import sys, moco_nb as mn, moco_nb.examples as e; from moco_nb.notebook import views\n"
+        "import sys, moco_nb as mn, moco_nb.examples as e; from moco_nb import notebook\n"
         "r = mn.convert(e.digits()); g = r.stages['canonical']\n"
-        "print(r._repr_html_(), g.show(constants=True)._repr_html_(), views.table_text(g))\n"
-        "print(mn.diff(g, r.graph)._repr_html_(), views.explorer_page(g))\n"
+        "print(r._repr_html_(), g.show(constants=True)._repr_html_(), notebook.table_text(g))\n"
+        "print(mn.diff(g, r.graph)._repr_html_(), notebook.explorer_page(g))\n"
         "assert not {'pandas', 'anywidget', 'IPython'} & sys.modules.keys()"
     )
     command = [sys.executable, "-X", "utf8", "-c", code]

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import moco_nb as mn
-from moco_nb import examples
-from moco_nb.notebook import views
+from moco_nb import examples, notebook
 from tests.notebook import graphs
 
 COLUMNS = "name op dialect inputs shape dtype type_from parameters bytes multiply_adds sources"
@@ -85,7 +84,7 @@ def test_a_remaining_transpose_gives_its_reason():
     graph = b.graph({"y": b.conv(x, zeros(b, 4, 3, 2, 2), channels_last=False)})
     final = mn.convert(graph).graph
     notes = final.table().query("op == 'TRANSPOSE'").note.tolist()
-    assert len(notes) == 2 and all(notes) and notes[0] in views.table_text(final)
+    assert len(notes) == 2 and all(notes) and notes[0] in notebook.table_text(final)
 
 
 def test_passes_hold_times_but_display_none(result):
@@ -136,7 +135,7 @@ def test_names_stay_text_in_spreadsheets_and_terminals(name):
         cells = [cell for row in csv.reader(io.StringIO(table.to_csv())) for cell in row]
         assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
         assert all(cell.isprintable() for cell in cells)
-    for text in (views.table_text(graph), repr(graph), repr(result)):
+    for text in (notebook.table_text(graph), repr(graph), repr(result)):
         assert text.replace("\n", "").isprintable()
 
 

@@ -15,6 +15,14 @@ function button(label, title, onclick) {
   return made;
 }
 
+/** A menu of [key, label] pairs. It is hidden where there is only one signature. */
+function signatureMenu(options, current, onChoose) {
+  const choices = options.map(([key, label]) => element("option", { selected: key === current }, label));
+  const made = element("select", { title: "Signature", hidden: options.length < 2 }, ...choices);
+  made.onchange = () => onChoose(options[made.selectedIndex][0]);
+  return made;
+}
+
 /** The outermost element, which keeps its keys from the notebook's shortcuts. */
 function frame(...children) {
   const made = element("div", { className: "moco" }, ...children);

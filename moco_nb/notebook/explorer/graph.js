@@ -42,6 +42,7 @@ class Table {
       const item = this.items[id];
       const cells = Object.keys(COLUMNS).map((key) => element("span", {}, element("bdi", {}, item[key] ?? "")));
       const row = block("row", ...cells);
+      cells[1].title = item.description ?? "";
       row.classList.toggle("moco-current", id === this.selected);
       row.style.setProperty("--family", item.color ?? "var(--ink)");
       return Object.assign(row, { title: item.name, onclick: () => this.onPick(id) });
@@ -52,7 +53,7 @@ class Table {
 }
 
 /** Builds the graph explorer. Gives a function that selects an item by its id; 0 selects none. */
-function mountGraph(parent, index, ask, onPick) {
+function mountGraph(parent, index, menu, ask, onPick) {
   const pick = (id) => {
     select(id);
     onPick(id);
@@ -62,7 +63,7 @@ function mountGraph(parent, index, ask, onPick) {
     table.select(id);
     canvas.reveal(id ? [id] : []);
     if (id) inspector.describe(ask("details", id), pick);
-    else inspector.introduce(index.lines, HINT);
+    else inspector.introduce(index.sections, HINT);
   };
   const found = block("found");
   const search = element("input", { type: "search", placeholder: "Search names, ops and types" });
@@ -76,8 +77,8 @@ function mountGraph(parent, index, ask, onPick) {
     const at = table.ids.indexOf(table.selected);
     pick(table.ids.at((event.shiftKey ? Math.max(at, 0) - 1 : at + 1) % table.ids.length));
   };
-  const bar = block("bar", block("title", index.title), block("caption", index.caption), found, search);
-  parent.append(frame(bar, block("split", block("main", canvas.element, table.element), inspector.element)));
+  const bar = block("bar", block("title", index.title), menu, block("caption", index.caption), found, search);
+  parent.replaceChildren(frame(bar, block("split", block("main", canvas.element, table.element), inspector.element)));
   canvas.load(index, ask);
   select(0);
   return select;

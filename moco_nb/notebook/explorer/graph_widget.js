@@ -1,11 +1,17 @@
 export default {
   render({ model, el }) {
     const kernel = new Kernel(model);
-    let shown = 0;
-    const onPick = (id) => kernel.pick(0, (shown = id));
-    const select = mountGraph(el, model.get("_index"), (kind, id) => kernel.ask(0, kind, id), onPick);
-    const follow = () => shown !== model.get("_selection") && select((shown = model.get("_selection")));
-    model.on("change:_selection", follow);
-    follow();
+    let [index, select, shown] = [null, null, 0];
+    const update = () => {
+      if (index !== model.get("_index")) {
+        [index, shown] = [model.get("_index"), 0];
+        const ask = (kind, id) => kernel.ask(index.key, kind, id);
+        const onPick = (id) => kernel.pick(index.key, (shown = id));
+        select = mountGraph(el, index, kernel.signatureMenu(), ask, onPick);
+      }
+      if (shown !== model.get("_selection")) select((shown = model.get("_selection")));
+    };
+    model.on("change:_index change:_selection", update);
+    update();
   },
 };

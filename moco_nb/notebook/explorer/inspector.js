@@ -5,18 +5,18 @@ class Inspector {
   }
 
   /** What it says while nothing is selected. */
-  introduce(lines, hint) {
+  introduce(sections, hint = "") {
     this.pending = null;
-    const entries = lines.length ? [this.section("model", lines)] : [];
-    this.element.replaceChildren(...entries, block("hint", hint));
+    const parts = sections.map(([title, entries]) => this.section(title, entries));
+    this.element.replaceChildren(...parts, block("hint", hint));
   }
 
   async describe(pending, onLink) {
     this.pending = pending;
-    const { name, op, note, sections, histograms } = await pending;
+    const { name, op, description, note, sections, histograms } = await pending;
     if (this.pending !== pending) return;
     this.element.replaceChildren(
-      block("part", block("op", op), block("name", name), block("note", note)),
+      block("part", block("op", op), block("name", name), block("key", description), block("note", note)),
       ...histograms.map((histogram) => this.histogram(histogram)),
       ...sections.map(([title, entries]) => this.section(title, entries, onLink)),
     );

@@ -9,13 +9,21 @@ class Kernel {
     });
   }
 
-  ask(sheet, kind, id) {
+  ask(pane, kind, id) {
     const ticket = Math.random().toString(36);
-    this.model.send({ sheet, kind, id, ticket });
+    this.model.send({ pane, kind, id, ticket });
     return new Promise((resolve) => this.waiting.set(ticket, resolve));
   }
 
-  pick(sheet, id) {
-    this.model.send({ sheet, kind: "pick", id });
+  /** A menu that shows the widget's `signature`, and sets it. */
+  signatureMenu() {
+    return signatureMenu(this.model.get("_signatures"), this.model.get("signature"), (key) => {
+      this.model.set("signature", key);
+      this.model.save_changes();
+    });
+  }
+
+  pick(pane, id) {
+    this.model.send({ pane, kind: "pick", id });
   }
 }

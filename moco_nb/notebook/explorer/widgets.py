@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,145 +10,206 @@ from anywidget import AnyWidget
 from traitlets import Dict, Int, List, Unicode, observe, validate
 
 from moco_nb.errors import UsageError, printable, suggestion
-from moco_nb.ir import Graph, Node
-from moco_nb.notebook.comparison import Changes, has_same_recipe
+from moco_nb.ir import Graph, Model, Node
+from moco_nb.ir.model import no_such_signature
+from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.explorer import assets
-from moco_nb.notebook.explorer.details import Json
-from moco_nb.notebook.explorer.sheet import Sheet
+from moco_nb.notebook.explorer.inspector import Entry, Json, limited_entries
+from moco_nb.notebook.explorer.pane import Pane, heading
+from moco_nb.notebook.formatting import dotted
+from moco_nb.notebook.graph_diff import Changes, has_same_derivation
 from moco_nb.notebook.items import Item
-from moco_nb.notebook.lineage import descends, sources_of, touches
 from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.words import dotted
-from moco_nb.rewrite import History, Rewrite
-from moco_nb.rewrite.history import PassRecord
+from moco_nb.notebook.overview import overview_of
+from moco_nb.notebook.signatures import graphs_of, where_found
+from moco_nb.notebook.style import BLUE, GREY
+from moco_nb.notebook.tracing import (
+    cause,
+    decisions_about,
+    decisions_of,
+    descends,
+    lasting_key,
+    sources_of,
+    touches,
+)
+from moco_nb.rewrite import Decision, History, PassRecord, Rewrite
 
 if TYPE_CHECKING:
     from moco_nb.result import Result
 
 
 class _Explorer(AnyWidget):  # type: ignore[misc]
-    """Answers the viewer's requests for scenes and details."""
+    """Shows one signature at a time, and answers the viewer's requests for scenes and details."""
 
     _css = assets.style_sheet()
+    signature = Unicode().tag(sync=True)
+    selected = Unicode(None, allow_none=True)
+    _signatures = List[tuple[str, str]]().tag(sync=True)
+    """Each key, with its printable form."""
 
-    def __init__(self, **state: Any) -> None:
-        super().__init__(**state)
-        self._sheets: dict[int, Sheet] = {}
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._panes: dict[int, Pane] = {}
+        self._keys = list(keys)
+        super().__init__(_signatures=[(key, printable(key)) for key in self._keys])
         self.on_msg(self._answer)
+        if self.signature == self._keys[0]:
+            self._open_signature()  # Setting the same key again would notify nothing.
+        self.signature = self._keys[0]
+
+    @validate("signature")
+    def _check_signature(self, proposal: Any) -> Any:
+        if proposal["value"] not in self._keys:
+            raise no_such_signature(proposal["value"], list(filter(None, self._keys)))
+        return proposal["value"]
+
+    @observe("signature")
+    def _open_signature(self, _: object = None) -> None:
+        with self.hold_sync():
+            self.selected = None
+            self._open()
+
+    @validate("selected")
+    def _check_selected(self, proposal: Any) -> str:
+        """If the signature on show lacks the name, this moves to the first one that has it."""
+        keys = {key: key for key in (self.signature, *self._keys)}
+        found = where_found(keys, lambda key: self._find(key, proposal["value"]))
+        self.signature = next(iter(found))
+        return self._select(proposal["value"], found[self.signature])
+
+    def _replace_panes(self, *panes: Pane) -> list[Json]:
+        """Gives their indexes. Each pane has a new key, so late requests to an old one are lost."""
+        self._panes = dict(enumerate(panes, max(self._panes, default=0) + 1))
+        return [{"key": key, **pane.index()} for key, pane in self._panes.items()]
 
     def _answer(self, _: object, request: Json, buffers: object) -> None:
-        if (sheet := self._sheets.get(request["sheet"])) is None:
-            return  # of a step that has been left since
+        if (pane := self._panes.get(request["pane"])) is None:
+            return
         if request["kind"] == "pick":
-            self._pick(sheet.items[request["id"]])
+            self._pick(pane.items[request["id"]])
         else:
-            answer = sheet.answer(request["kind"], request["id"])
-            self.send({"ticket": request["ticket"], "answer": answer})
-
-    def _pick(self, item: Item) -> None:
-        raise NotImplementedError
+            answer = pane.scene if request["kind"] == "scene" else pane.details
+            self.send({"ticket": request["ticket"], "answer": answer(request["id"])})
 
 
 class GraphExplorer(_Explorer):
-    """`selected` is the name of the selected node, and can be set. `node` is that node."""
+    """Explores a graph, or each signature of a model.
+
+    `selected` is the name of the selected node, and `signature` the key of the signature on show.
+    Both can be set. `node` is that node, and `graph` that signature's graph.
+    """
 
     _esm = assets.script("graph", "kernel", "graph_widget")
-    selected = Unicode(None, allow_none=True)
     _index = Dict().tag(sync=True)
     _selection = Int(0).tag(sync=True)
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, outline = graph, Outline(graph)
-        self._sheet = Sheet(outline, outline.root.children, {})
-        super().__init__(_index=self._sheet.index())
-        self._sheets[0] = self._sheet
+    def __init__(self, shown: Graph | Model) -> None:
+        self._overview = overview_of(shown)
+        self._by_key = {key: Pane(Outline(graph).top) for key, graph in graphs_of(shown).items()}
+        super().__init__(self._by_key)
 
     @property
     def node(self) -> Node | None:
-        return self._sheet.items[self._selection].node
+        """The selected node. It is None for an input or an output, and if nothing is selected."""
+        return self._pane.items[self._selection].node
+
+    def _open(self) -> None:
+        self._pane = self._by_key[self.signature]
+        self.graph, self._selection = self._pane.outline.graph, 0
+        self._index = heading(self._overview, self.signature) | self._replace_panes(self._pane)[0]
+
+    def _find(self, key: str, name: str) -> Item:
+        """Several items may have one name, so the one that was clicked stays selected."""
+        current = self._pane.items[self._selection]
+        is_current = (key, name) == (self.signature, current.name)
+        return current if is_current else self._by_key[key].outline.find(name)[0]
+
+    def _select(self, name: str, item: Item) -> str:
+        self._selection = self._pane.ids[item]
+        return item.name
 
     def _pick(self, item: Item) -> None:
-        self._selection = self._sheet.ids[item]
+        self._selection = self._pane.ids[item]
         self.selected = item.name if self._selection else None
-
-    @validate("selected")
-    def _find(self, proposal: Any) -> str:
-        name, sheet = proposal["value"], self._sheet
-        if name != sheet.items[self._selection].name:
-            self._selection = sheet.ids[sheet.outline.find(name)[0]]
-        return sheet.items[self._selection].name
 
     @observe("selected")
     def _clear(self, change: Any) -> None:
-        if change["new"] is None:  # which traitlets does not validate
+        if change["new"] is None:  # traitlets does not validate None.
             self._selection = 0
 
     def __repr__(self) -> str:
-        return f"<Explorer of {self._index['title']}>"
+        return f"<Explorer of {self._overview.title}>"
 
 
 class _Step(NamedTuple):
-    """A whole stage, or one pass that changed something."""
+    """A whole stage, or one pass that changed or decided something."""
 
     name: str
     description: str
     before: Graph
     after: Graph
     record: PassRecord | None = None
+    rewrites: Sequence[Rewrite] = ()
+    decisions: Sequence[Decision] = ()
 
-    @property
-    def rewrites(self) -> Sequence[Rewrite]:
-        return self.record.rewrites if self.record else ()
+    def decisions_about(self, sources: set[str]) -> list[Decision]:
+        return list(decisions_about(sources, self.record, self.decisions)) if self.record else []
+
+    def entries(self, decisions: Iterable[Decision]) -> Iterator[Entry]:
+        """Some of this step's decisions, as the inspector lists them."""
+        for rule, node, text, is_declined in decisions:
+            by = cause(self.name, rule) + (" declined" if is_declined else "")
+            yield node.name or node.op.name, dotted(by, text), None
+
+    def marks(self, graph: Graph) -> dict[Node, Mark]:
+        """Marks the nodes of the graph that this step made decisions about."""
+        marks = {lasting_key(d.node): _DECISION_MARKS[d.is_declined] for d in self.decisions}
+        return {node: marks[key] for node in graph.walk() if (key := lasting_key(node)) in marks}
 
 
-def _steps(history: History) -> list[_Step]:
-    steps = []
+_DECISION_MARKS = {False: Mark(BLUE, "decided"), True: Mark(GREY, "declined")}
+
+
+def _steps(history: History) -> Iterator[_Step]:
+    decided = decisions_of(history)
     for (earlier, before), (stage, after) in pairwise(history.stages.items()):
-        steps.append(_Step(stage, f"Every pass from {earlier!r} to {stage!r}.", before, after))
-        steps += [
-            _Step(record.name, record.pass_.description, record.before, record.after, record)
-            for record in history.records
-            if record.stage == stage and record.rewrites
-        ]
-    return steps
+        yield _Step(stage, f"Every pass from {earlier!r} to {stage!r}.", before, after)
+        for r, decisions in decided:
+            if r.stage == stage and (r.rewrites or decisions):
+                yield _Step(
+                    r.name, r.pass_.description, r.before, r.after, r, r.rewrites, decisions
+                )
 
 
 class ResultExplorer(_Explorer):
     """Steps through a conversion. `before` and `after` are the two graphs on show.
 
-    `step` is an index into `steps`. `rewrite` counts a pass's rewrites from 1, and is 0 for the
-    whole pass. `selected` names the node that is followed. All three can be set.
+    `signature` is the key of the signature on show, and `step` an index into `steps`. `rewrite`
+    counts a pass's rewrites from 1, and is 0 for the whole pass. `selected` names the node that is
+    followed. All four can be set.
     """
 
     _esm = assets.script("kernel", "result_widget")
     step = Int(0).tag(sync=True)
     rewrite = Int(0).tag(sync=True)
-    selected = Unicode(None, allow_none=True)
     _menu = List[Json]().tag(sync=True)
     _view = Dict().tag(sync=True)
     _followed = Dict().tag(sync=True)
 
     def __init__(self, result: Result) -> None:
-        self._history, self._steps = result.history, _steps(result.history)
+        self._histories = {key: each.history for key, each in result.signatures.items()}
         self._sources: set[str] = set()
-        self._shown: tuple[int, int] | None = None
-        menu = [
-            {"name": printable(s.name), "isStage": not s.record, "rewrites": len(s.rewrites)}
-            for s in self._steps
-        ]
-        super().__init__(_menu=menu)
-        self._show()
+        super().__init__(self._histories)
 
     @property
     def steps(self) -> list[str]:
-        """Each stage's name, followed by those of its passes that changed something."""
+        """Each stage's name, followed by those of its passes that changed or decided something."""
         return [step.name for step in self._steps]
 
     def go(self, name: str, rewrite: int = 0) -> None:
         """Shows the stage or pass of this name, or one rewrite of that pass."""
         if name not in self.steps:
             hint = suggestion(name, self.steps)
-            raise UsageError(f"No stage, and no pass that changed anything, is {name!r}.{hint}")
+            raise UsageError(f"No stage, and no pass that did anything, is {name!r}.{hint}")
         with self.hold_sync(), self.hold_trait_notifications():
             self.step, self.rewrite = self.steps.index(name), rewrite
 
@@ -161,10 +222,22 @@ class ResultExplorer(_Explorer):
         step = self._steps[self._step_in_range({"value": self.step})]
         return int(min(max(proposal["value"], 0), len(step.rewrites)))
 
-    @validate("selected")
-    def _find(self, proposal: Any) -> str:
-        name: str = proposal["value"]
-        self._sources = sources_of(self._history, name)
+    def _open(self) -> None:
+        self._steps = list(_steps(self._histories[self.signature]))
+        self._shown: tuple[int, int] | None = None
+        self._menu = [
+            {"name": printable(s.name), "isStage": not s.record}
+            | {"rewrites": len(s.rewrites), "decisions": len(s.decisions)}
+            for s in self._steps
+        ]
+        self.go(self.steps[0])
+        self._show()
+
+    def _find(self, key: str, name: str) -> set[str]:
+        return sources_of(self._histories[key], name)
+
+    def _select(self, name: str, sources: set[str]) -> str:
+        self._sources = sources
         return name
 
     def _pick(self, item: Item) -> None:
@@ -186,42 +259,45 @@ class ResultExplorer(_Explorer):
             self.before = step.record.graph_after(self.rewrite - 1)
             self.after = step.record.graph_after(self.rewrite)
             title += f": {step.rewrites[self.rewrite - 1].rule}"
-        changes = Changes(self.before, self.after, has_same_recipe)
-        first = max(self._sheets, default=0) + 1
-        self._sheets = {
-            first + side: Sheet(outline, level, changes.marks(side))
-            for side, (outline, level) in enumerate(changes.levels(depth=1))
-        }
+            step = step._replace(decisions=())  # They belong to the whole pass.
+        changes = Changes(self.before, self.after, has_same_derivation)
+        panes = [
+            Pane(level, step.marks(level.outline.graph) | changes.marks(side))
+            for side, level in enumerate(changes.levels(depth=1))
+        ]
+        counts = ", ".join(map(" ".join, changes.overview().figures))
         with self.hold_sync():
             self._view = {
                 "position": self._shown,
                 "title": printable(title),
-                "caption": dotted(", ".join(map(" ".join, changes.figures())), step.description),
-                "sheets": [{"key": key, **sheet.index()} for key, sheet in self._sheets.items()],
+                "caption": dotted(counts, step.description),
+                "panes": self._replace_panes(*panes),
+                "decisions": limited_entries(list(step.entries(step.decisions))),
             }
             self._follow()
 
     @observe("selected")
     def _follow(self, _: object = None) -> None:
-        sources = self._sources
+        """Finds the followed node in both panes, and each rewrite and decision that concerns it."""
         if self.selected is None:
             self._followed = {}
             return
+        sources, stops, entries = self._sources, list[tuple[int, int]](), list[Entry]()
+        for index, step in enumerate(self._steps):
+            if decisions := step.decisions_about(sources):
+                stops.append((index, 0))
+                entries += step.entries(decisions)
+            stops += [(index, n) for n, r in enumerate(step.rewrites, 1) if touches(r, sources)]
         self._followed = {
             "name": printable(self.selected),
             "ids": {
-                str(key): [
-                    sheet.ids[i] for i in sheet.items if i.node and descends(i.node, sources)
-                ]
-                for key, sheet in self._sheets.items()
+                str(key): [pane.ids[i] for i in pane.items if i.node and descends(i.node, sources)]
+                for key, pane in self._panes.items()
             },
-            "stops": [
-                (index, number)
-                for index, step in enumerate(self._steps)
-                for number, rewrite in enumerate(step.rewrites, 1)
-                if touches(rewrite, sources)
-            ],
+            "stops": stops,
+            "decisions": limited_entries(entries),
         }
 
     def __repr__(self) -> str:
-        return f"<Explorer of the conversion of {printable(self._history.graph.name)}>"
+        name = self._histories[self.signature].graph.name
+        return f"<Explorer of the conversion of {printable(name)}>"

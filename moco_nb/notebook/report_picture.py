@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
+from moco_nb.notebook.formatting import counted, shortened, shortened_name
 from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.overview import Overview
-from moco_nb.notebook.picture import Drawing, Picture, page
-from moco_nb.notebook.scene import scene
+from moco_nb.notebook.overview import Overview, as_section, figure
+from moco_nb.notebook.page import Drawing, Picture, page
+from moco_nb.notebook.scene import draw_level
+from moco_nb.notebook.signatures import UNKEYED
 from moco_nb.notebook.style import HEADING, SMALL
-from moco_nb.notebook.words import counted, shortened, shortened_name
 from moco_nb.verify.report import ROUNDING, NodeRow, OutputRow, Report, error_text
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _GRAPH_WIDTH = 480
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 34, 320, 220
-"""Of the plot's frame."""
+"""The place and the size of the plot's frame."""
 _DECADES = range(round(math.log10(ROUNDING)), 2)
 _MOST_DRAWN = 80
 """Past this many nodes, only what is near the fault is drawn."""
@@ -37,40 +38,55 @@ _LEGEND = [
 
 
 def report_table(report: Report) -> DataFrame:
+    """See `Report.table`."""
     from moco_nb.notebook.tables import frame
 
+    parts = report.signatures if len(report.signatures) > 1 else {UNKEYED: report}
+    # A row's last field is its signature, which `frame` puts first where there are several.
     if report.nodes:
-        return frame(report.nodes.values(), NodeRow._fields)
-    if not report.quality:
-        return frame(report.outputs, OutputRow._fields)
-    figures = [f"{when}{end}" for when in _ESTIMATES for end in ("", "_low", "_high")]
-    records = []
+        nodes = {key: [row[:-1] for row in part.nodes.values()] for key, part in parts.items()}
+        return frame(nodes, NodeRow._fields[:-1])
+    quality = ["metric", *(f"{when}{end}" for when in _ESTIMATES for end in ("", "_low", "_high"))]
+    columns = *OutputRow._fields[:-1], *(quality if report.quality else ())
+    return frame({key: _output_records(part) for key, part in parts.items()}, columns)
+
+
+def _output_records(report: Report) -> Iterator[Sequence[object]]:
+    """A record for each output and metric, with blanks for an output that has no labels."""
     for row in report.outputs:
-        measured: list[tuple[object, ...]] = [
-            (quality.metric, *quality.before, *quality.after, *quality.change)
-            for quality in report.quality
-            if quality.output == row.output
-        ]
-        records += [(*row, *cells) for cells in measured or [("", *[math.nan] * len(figures))]]
-    return frame(records, (*OutputRow._fields, "metric", *figures))
+        qualities = [quality for quality in report.quality if quality.output == row.output]
+        yield from ((*row[:-1], q.metric, *q.before, *q.after, *q.change) for q in qualities)
+        if not qualities:
+            yield *row[:-1], "", *[math.nan] * 3 * len(_ESTIMATES)
 
 
 def report_html(report: Report) -> str:
+    """The findings, with a section for each signature if there are several."""
+    parts, overview = report.signatures, _overview(report)
+    if len(parts) > 1:
+        sections = {
+            key: as_section(key, _overview(part))._replace(kind=f"signature: {part.verdict}")
+            for key, part in parts.items()
+        }
+        figures = [figure(len(parts), "signature"), overview.figures[0]]
+        overview = overview._replace(figures=figures, lines=[], sections=sections)
+    overview = overview._replace(warnings=[shortened(note, 400) for note in report.notes])
+    drawn = {key: _by_node(part) for key, part in parts.items()}
+    hint = max((hint for _, hint in drawn.values()), key=bool) if report.nodes else _PER_NODE_HINT
+    drawings = {key: drawing for key, (drawing, _) in drawn.items()}
+    whole = page(overview, drawings, _LEGEND if report.nodes else [], hint, None)
+    return Picture(whole, repr(report))._repr_html_()
+
+
+def _overview(report: Report) -> Overview:
     verdicts = [row.verdict for row in report.outputs]
-    qualities = [
+    figures = [(f"{verdicts.count('match')} of {len(verdicts)}", "outputs match")]
+    figures += [
         (f"{q.before.value:{q.style}} → {q.after.value:{q.style}}", shortened(q.metric, 24))
         for q in report.quality[:2]
     ]
-    overview = Overview(
-        report.headline,
-        shortened(report.graph.name or "model", 48),
-        [(f"{verdicts.count('match')} of {len(verdicts)}", "outputs match"), *qualities],
-        report.lines(),
-        [shortened(note, 400) for note in report.notes],
-    )
-    drawing, hint = _by_node(report) if report.nodes else (Drawing(0, 0, ""), _PER_NODE_HINT)
-    whole = page(drawing, overview, _LEGEND * bool(report.nodes), hint, None)
-    return Picture(whole, repr(report))._repr_html_()
+    kind = shortened(report.graph.name or "model", 48)
+    return Overview(report.headline, kind, figures, report.lines())
 
 
 def _mark(report: Report, row: NodeRow) -> Mark:
@@ -79,20 +95,22 @@ def _mark(report: Report, row: NodeRow) -> Mark:
     verdict: str = row.verdict
     if row.ruined_channels and verdict == "match":
         verdict, caption = "differs", f"{counted(len(row.ruined_channels), 'channel')} ruined"
-    return Mark(
-        _COLORS[verdict], caption, 10 * list(_COLORS).index(verdict) + _height_of(row.error)
-    )
+    weight = 10 * list(_COLORS).index(verdict) + _height_of(row.error)
+    return Mark(_COLORS[verdict], caption, weight)
 
 
 def _by_node(report: Report) -> tuple[Drawing, str]:
+    """The graph coloured by error beside the plot, and a hint if only a part of it is drawn."""
+    if not report.nodes:
+        return Drawing(), ""
     marks = {node: _mark(report, row) for node, row in report.nodes.items()}
     outline, hint = Outline(report.graph), ""
-    level = outline.root.children
+    level = outline.top
     culprit = report.fault and report.fault.node
     if culprit and len(report.graph.nodes) > _MOST_DRAWN and outline.named(culprit):
         level = outline.near(outline.find(culprit), 5)
         hint = f"The graph near {shortened_name(culprit, 60)}; report.table() lists every node."
-    graph, plot = Drawing.of(scene(outline, level, marks, _GRAPH_WIDTH)), _plot(report)
+    graph, plot = draw_level(level, marks, _GRAPH_WIDTH), _plot(report)
     svg = graph.at(0, 0) + plot.at(graph.width + 24, 0)
     return Drawing(graph.width + 24 + plot.width, max(graph.height, plot.height), svg), hint
 
@@ -143,14 +161,11 @@ def _plot(report: Report) -> Drawing:
         color = _mark(report, row).color
         if row.own_error >= ROUNDING:
             bar = f"M{x} {_TOP + _HEIGHT}V{_y(row.own_error)}"
-            parts.append(
-                f'<path d="{bar}" stroke="{color}" stroke-width="{radius}" opacity=".45"/>'
-            )
+            paint = f'stroke="{color}" stroke-width="{radius}" opacity=".45"'
+            parts.append(f'<path d="{bar}" {paint}/>')
         parts.append(f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{color}"/>')
         if report.fault and report.fault.node in row.covers:
-            is_left = 5 * row.depth < 2 * deepest  # the errors that follow lie to the right
-            name = shortened_name(row.node, 26)
-            parts.append(
-                SMALL.text(x + (7 if is_left else -7), y - 7, name, "ink", "" if is_left else "end")
-            )
+            # Near the left edge, the name goes on the right of its dot.
+            shift, anchor = (7, "") if 5 * row.depth < 2 * deepest else (-7, "end")
+            parts.append(SMALL.text(x + shift, y - 7, shortened_name(row.node, 26), "ink", anchor))
     return Drawing(_LEFT + _WIDTH + 12, _TOP + _HEIGHT + 46, "".join(parts))

@@ -12,10 +12,10 @@ from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import OPAQUE
 from moco_nb.ir.text import attr_text
 from moco_nb.notebook.cards import named_operands, operand_text
+from moco_nb.notebook.formatting import dotted, shortened, type_label
 from moco_nb.notebook.items import Item
 from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.rows import remark, type_from
-from moco_nb.notebook.words import dotted, shortened, type_label
+from moco_nb.notebook.rows import type_from
 
 Json: TypeAlias = dict[str, Any]
 Entry: TypeAlias = tuple[str, str, int | None]
@@ -28,6 +28,7 @@ _MOST_HISTOGRAMS = 6
 
 
 def details(item: Item, outline: Outline, link: Callable[[Value], int | None]) -> Json:
+    """What inspector.js shows. `link` gives the id of the item that writes a value."""
     sections: dict[str, list[Entry]] = {}
     histograms = []
     if node := item.node:
@@ -41,9 +42,12 @@ def details(item: Item, outline: Outline, link: Callable[[Value], int | None]) -
     return {
         "name": printable(item.name),
         "op": printable(str(node.op)) if node else item.kind,
-        "note": printable(remark(node, outline.facts)) if node else "",
+        "description": printable(outline.facts.description(node)) if node else "",
+        "note": printable(outline.facts.remark(node)) if node else "",
         "histograms": histograms,
-        "sections": [(title, _limited(entries)) for title, entries in sections.items() if entries],
+        "sections": [
+            (title, limited_entries(entries)) for title, entries in sections.items() if entries
+        ],
     }
 
 
@@ -76,7 +80,8 @@ def _described(value: Value) -> str:
     return dotted(type_label(value.type), value.type.quantization)
 
 
-def _limited(entries: list[Entry]) -> list[Entry]:
+def limited_entries(entries: list[Entry]) -> list[Entry]:
+    """The first entries, with their text made printable and short enough to send."""
     if len(entries) > _MOST_ENTRIES:
         entries[_MOST_ENTRIES:] = [("", f"and {len(entries) - _MOST_ENTRIES} more", None)]
     return [(shortened(key, 60), shortened(text, 400), link) for key, text, link in entries]
@@ -96,7 +101,7 @@ def _has_a_spread(value: Value) -> bool:
 
 
 def histogram(value: Value) -> Json:
-    """Of the stored numbers. A large tensor is sampled, with the same picks every time."""
+    """A histogram of the stored numbers. A large tensor is sampled, alike on every run."""
     array = value.array
     is_sampled = array.size > _MOST_SAMPLED
     picks = np.random.default_rng(0).integers(array.size, size=_MOST_SAMPLED * is_sampled)
@@ -107,7 +112,7 @@ def histogram(value: Value) -> Json:
     if not finite.size:
         return {"counts": [], "low": "", "high": "", "caption": dotted(*notes)}
     low, high = finite.min(), finite.max()
-    scale = max(abs(low), abs(high)) or 1  # so that no sum or difference overflows
+    scale = max(abs(low), abs(high)) or 1  # Dividing by it keeps sums from overflowing.
     finite /= scale
     span = high / scale - low / scale
     places = (finite - low / scale) / span if span else np.full_like(finite, 0.5)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from moco_nb.notebook.cards import ARROW, Card
-from moco_nb.notebook.layers import Rows, Vertex, arrange
+from moco_nb.notebook.sugiyama import Rows, Vertex, arrange
 
 _SHORTEST_COLUMN = 460
 _MOST_COLUMNS = 5

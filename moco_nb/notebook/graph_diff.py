@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from moco_nb.ir import Graph, Node, Value
+from moco_nb.errors import UsageError
+from moco_nb.ir import Graph, Model, Node, Value
 from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import bare
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.facts import facts_of
+from moco_nb.notebook.formatting import counted, dotted, shortened_name
 from moco_nb.notebook.grouping import MOST_UNGROUPED
-from moco_nb.notebook.items import Item, leaves
-from moco_nb.notebook.lineage import descends
-from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.overview import Overview, kind_of, op_counts, title_of
-from moco_nb.notebook.picture import PAGE_WIDTH, Drawing, Picture, page
-from moco_nb.notebook.scene import scene
+from moco_nb.notebook.items import leaves
+from moco_nb.notebook.outline import Level, Outline
+from moco_nb.notebook.overview import (
+    Overview,
+    joined,
+    kind_of,
+    op_counts,
+    other_signatures,
+    title_of,
+)
+from moco_nb.notebook.page import PAGE_WIDTH, Drawing, Picture, page
+from moco_nb.notebook.scene import draw_level
+from moco_nb.notebook.signatures import UNKEYED, graphs_of, is_keyed, where_found
 from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED
-from moco_nb.notebook.words import counted, dotted, shortened, shortened_name
+from moco_nb.notebook.tracing import descends
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -48,7 +57,8 @@ def _first_source(node: Node) -> Hashable:
     return (sources[0], all(value.const for value in node.outputs)) if sources else None
 
 
-# What makes two nodes the same node, surest first, and what else they must have in common.
+# The ways to pair a node before with one after, surest first. Each is a key that both must have,
+# and what else they must have in common.
 _IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], str]] = (
     (_tensors, "op"),
     (_tensor_name, "op"),
@@ -62,6 +72,8 @@ _IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], str]] = (
 
 
 class Changes:
+    """Pairs the nodes of two graphs, and lists those that were removed, added and changed."""
+
     def __init__(self, before: Graph, after: Graph, is_same_constant: _Comparison) -> None:
         self.graphs = before, after
         self.removed, self.added = list(before.walk()), list(after.walk())
@@ -71,9 +83,8 @@ class Changes:
         for identity in _IDENTITIES:
             self._match(*identity)
         for old in before.walk():
-            if (new := self._partner.get(old)) and (
-                what := _difference(old, new, is_same_constant)
-            ):
+            new = self._partner.get(old)
+            if new and (what := _difference(old, new, is_same_constant)):
                 self.changed.append((old, new, what))
 
     def _match(self, identity: Callable[[Node], Hashable], common: str) -> None:
@@ -93,11 +104,11 @@ class Changes:
         self.added = [node for node in self.added if node not in matched]
 
     def marks(self, side: int) -> dict[Node, Mark]:
-        """For the graph before, which is side 0, or after."""
+        """The marks for one side: 0 is the graph before, and 1 the graph after."""
         own = dict.fromkeys(*[(self.removed, MARKS["removed"]), (self.added, MARKS["added"])][side])
         return own | {(old, new)[side]: MARKS["changed"] for old, new, _ in self.changed}
 
-    def levels(self, depth: int) -> list[tuple[Outline, Sequence[Item]]]:
+    def levels(self, depth: int) -> list[Level]:
         """What to draw of each graph: the surroundings of a small change, or else the whole."""
         marked = [list(self.marks(side)) for side in (0, 1)]
         unfolds = sum(map(len, marked)) <= _MOST_UNFOLDED
@@ -105,32 +116,43 @@ class Changes:
             Outline(graph, unfolded=nodes if unfolds else ())
             for graph, nodes in zip(self.graphs, marked)
         ]
-        wholes: list[tuple[Outline, Sequence[Item]]] = [(o, o.root.children) for o in outlines]
         centres = [outline.items_of(nodes) for outline, nodes in zip(outlines, marked)]
         size = max(len(outline.root.nodes()) for outline in outlines)
         if not 0 < max(map(len, centres)) <= min(size // 6, MOST_UNGROUPED // 2):
-            return wholes
+            return [outline.top for outline in outlines]
         # Where a node only went away, the other side shows the place where it was.
         partners = self._partner, {new: old for old, new in self._partner.items()}
-        nearby = [outline.near(centre, depth) for outline, centre in zip(outlines, centres)]
+        nearby = [outline.near(centre, depth).items for outline, centre in zip(outlines, centres)]
         for side, other in ((0, 1), (1, 0)):
             nodes = [partners[other].get(node) for item in nearby[other] for node in item.nodes()]
             centres[side] = list(leaves(nearby[side]))
             centres[side] += outlines[side].items_of(filter(None, nodes))
-        return [(outline, outline.near(centre, 0)) for outline, centre in zip(outlines, centres)]
+        return [outline.near(centre, 0) for outline, centre in zip(outlines, centres)]
 
-    def levels_about(self, name: str, depth: int) -> list[tuple[Outline, Sequence[Item]]]:
+    def levels_about(self, name: str, depth: int) -> list[Level]:
         """What to draw of each graph for one group or node, which either graph may have."""
         outlines = list(map(Outline, self.graphs))
         found = outlines[0].group_or_node(name) or outlines[1].group_or_node(name)
         nodes = [node for item in found or outlines[0].find(name) for node in item.nodes()]
         sources = {source for node in nodes for source in node.sources}
         kin = [[node for node in o.facts.of if descends(node, sources)] for o in outlines]
-        return [(o, o.near(o.items_of(nodes), depth)) for o, nodes in zip(outlines, kin)]
+        return [o.near(o.items_of(nodes), depth) for o, nodes in zip(outlines, kin)]
 
-    def figures(self) -> list[tuple[str, str]]:
-        counts = len(self.removed), len(self.added), len(self.changed)
-        return [(f"{count:,}", what) for count, what in zip(counts, MARKS)]
+    def overview(self) -> Overview:
+        """A header that counts the changes, and names their ops."""
+        before, after = self.graphs
+        lists = dict(zip(MARKS, (self.removed, self.added, [new for _, new, _ in self.changed])))
+        figures = [(f"{len(nodes):,}", what) for what, nodes in lists.items()]
+        lines = [(what, op_counts(nodes)) for what, nodes in lists.items() if nodes]
+        return Overview(title_of(after), f"{kind_of(before)} → {kind_of(after)}", figures, lines)
+
+    def records(self) -> list[tuple[str, ...]]:
+        """The rows of `Diff.table`."""
+        return [
+            *[("removed", node.name, str(node.op), "", "") for node in self.removed],
+            *[("added", node.name, "", str(node.op), "") for node in self.added],
+            *[("changed", b.name, str(a.op), str(b.op), what) for a, b, what in self.changed],
+        ]
 
 
 def _type(value: Value | None) -> object:
@@ -147,7 +169,7 @@ def _has_same_data(one: Value, other: Value) -> bool:
     return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def has_same_recipe(one: Value, other: Value) -> bool:
+def has_same_derivation(one: Value, other: Value) -> bool:
     """Within one conversion, tells whether two constants are the same without computing them."""
     assert one.const and other.const
     if not one.const.steps and not other.const.steps:
@@ -157,6 +179,7 @@ def has_same_recipe(one: Value, other: Value) -> bool:
 
 
 def _difference(old: Node, new: Node, is_same_constant: _Comparison) -> str:
+    """Lists what differs between two paired nodes. It is empty if nothing does."""
     if old is new:
         return ""
     if old.op is not new.op:
@@ -178,55 +201,90 @@ def _difference(old: Node, new: Node, is_same_constant: _Comparison) -> str:
     return ", ".join(found)
 
 
+def diff(
+    before: Graph | Model,
+    after: Graph | Model,
+    *,
+    around: str | None = None,
+    depth: int = 1,
+    theme: str | None = None,
+) -> Diff:
+    """Draws two graphs side by side, marking the nodes that were removed, added and changed.
+
+    Of large graphs that differ little, it draws what is within `depth` edges of the changes.
+    `around` narrows it to one group or node, and what that became. The signatures of two models
+    are paired by key, and one that only one of them has counts as removed or added.
+    """
+    if not (isinstance(before, Graph | Model) and isinstance(after, Graph | Model)):
+        raise UsageError(
+            "diff takes two graphs or models, such as moco_nb.load(path) and result.graph or "
+            "result.model."
+        )
+    changes = {key: Changes(*pair, _has_same_data) for key, pair in _pairs(before, after).items()}
+    return Diff(changes, around, depth, theme)
+
+
+def _pairs(*sides: Graph | Model) -> dict[str, tuple[Graph, Graph]]:
+    """The two graphs of each signature. An empty graph stands in for one that a side lacks."""
+    if all(len(graphs_of(side)) == 1 for side in sides):
+        (first,), (second,) = (graphs_of(side).values() for side in sides)
+        return {UNKEYED: (first, second)}
+    before, after = (Model.of(side) if isinstance(side, Graph) else side for side in sides)
+
+    def graph_of(model: Model, key: str) -> Graph:
+        empty = model.graph.replace(inputs=(), nodes=(), outputs=(), output_names=())
+        return model.signatures.get(key, empty)
+
+    keys = before.signatures | after.signatures
+    return {key: (graph_of(before, key), graph_of(after, key)) for key in keys}
+
+
 class Diff(Picture):
-    """Two graphs side by side, with the removed, added and changed nodes marked."""
+    """Two graphs side by side for each signature, with the changes marked."""
 
     def __init__(
-        self, before: Graph, after: Graph, around: str | None, depth: int, theme: str | None
+        self, changes: Mapping[str, Changes], around: str | None, depth: int, theme: str | None
     ) -> None:
-        changes = self._changes = Changes(before, after, _has_same_data)
-        levels = changes.levels(depth) if around is None else changes.levels_about(around, depth)
-        panels = [
-            _panel(title, outline, level, changes.marks(side))
-            for side, (title, (outline, level)) in enumerate(zip(("before", "after"), levels))
-        ]
-        half, height = (max(sizes) for sizes in list(zip(*panels))[:2])
-        svg = f'<path class="rule" d="M{half + _PANEL_GAP // 2}.5 0v{height}"/>'
-        for x, panel in zip((0, half + _PANEL_GAP), panels):
-            svg += panel.at(x + (half - panel.width) // 2, 0)
-        lists = changes.removed, changes.added, [new for _, new, _ in changes.changed]
-        lines = [(what, op_counts(nodes)) for what, nodes in zip(MARKS, lists) if nodes]
-        if around is not None:
-            lines.append(("showing", f"around {shortened_name(around, 80)}"))
-        overview = Overview(
-            title_of(after),
-            shortened(f"{kind_of(before)} → {kind_of(after)}", 80),
-            changes.figures(),
-            lines,
-            [],
+        self._changes = changes
+        levels = where_found(
+            changes, lambda c: c.levels(depth) if around is None else c.levels_about(around, depth)
         )
+        if is_keyed(changes):
+            counts = Counter(record[0] for each in changes.values() for record in each.records())
+            totals = [(f"{counts[what]:,}", what) for what in MARKS]
+            overview = joined({key: each.overview() for key, each in changes.items()}, totals)
+        else:
+            others = max(map(other_signatures, changes[UNKEYED].graphs), key=bool)
+            overview = changes[UNKEYED].overview().with_line("signature", others)
+        if around is not None:
+            overview = overview.with_line("showing", f"around {shortened_name(around, 80)}")
+        drawings = {key: _side_by_side(changes[key], pair) for key, pair in levels.items()}
         legend = [(what, mark.color) for what, mark in MARKS.items()]
-        is_grouped = any(item.kind == "group" for _, level in levels for item in level)
-        hint = "Give a group's or a node's name as around= to see it closely." * is_grouped
-        drawing = Drawing(2 * half + _PANEL_GAP, height, svg)
-        super().__init__(page(drawing, overview, legend, hint, theme), str(overview))
+        kinds = {item.kind for pair in levels.values() for level in pair for item in level.items}
+        hint = "Give a group's or a node's name as around= to see it closely." * ("group" in kinds)
+        super().__init__(page(overview, drawings, legend, hint, theme), str(overview))
 
     def table(self) -> DataFrame:
         """A row for each node that was removed, added or changed."""
         from moco_nb.notebook.tables import frame
 
-        changes = self._changes
-        records = [("removed", node.name, str(node.op), "", "") for node in changes.removed]
-        records += [("added", node.name, "", str(node.op), "") for node in changes.added]
-        records += [
-            ("changed", b.name, str(a.op), str(b.op), what) for a, b, what in changes.changed
-        ]
+        records = {key: changes.records() for key, changes in self._changes.items()}
         return frame(records, ("change", "name", "op_before", "op_after", "what"))
 
 
-def _panel(title: str, outline: Outline, level: Sequence[Item], marks: dict[Node, Mark]) -> Drawing:
-    drawing = Drawing.of(scene(outline, level, marks, (PAGE_WIDTH - _PANEL_GAP) // 2))
-    caption = dotted(title, counted(len(outline.facts.of), "node"))
+def _side_by_side(changes: Changes, levels: Sequence[Level]) -> Drawing:
+    left = _panel("before", levels[0], changes.marks(0))
+    right = _panel("after", levels[1], changes.marks(1))
+    half, height = max(left.width, right.width), max(left.height, right.height)
+    svg = f'<path class="rule" d="M{half + _PANEL_GAP // 2}.5 0v{height}"/>'
+    for x, panel in ((0, left), (half + _PANEL_GAP, right)):
+        svg += panel.at(x + (half - panel.width) // 2, 0)
+    return Drawing(2 * half + _PANEL_GAP, height, svg)
+
+
+def _panel(title: str, level: Level, marks: Mapping[Node, Mark]) -> Drawing:
+    drawing = draw_level(level, marks, (PAGE_WIDTH - _PANEL_GAP) // 2)
+    caption = dotted(title, counted(len(level.outline.facts.of), "node"))
     width = max(drawing.width, HEADING.width(caption))
     svg = HEADING.text(width / 2, 8, caption, "muted", "middle")
     return Drawing(width, drawing.height + 26, svg + drawing.at((width - drawing.width) / 2, 26))

@@ -19,10 +19,12 @@ def amount(number: float, units: Sequence[str] = ("", " K", " M", " G", " T")) -
 
 
 def file_size(nbytes: int) -> str:
+    """Three significant digits, as in "53.6 kB"."""
     return amount(nbytes, (" bytes", " kB", " MB", " GB", " TB"))
 
 
 def counted(number: int, noun: str) -> str:
+    """The number with its noun, as in "1 node" and "1,200 nodes"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -31,27 +33,41 @@ def dotted(*parts: object) -> str:
     return _DOT.join(str(part) for part in parts if part)
 
 
+def limited(texts: Sequence[str], most: int, noun: str = "") -> list[str]:
+    """At most this many texts. If there are more, the last one counts the rest."""
+    rest = len(texts) - most + 1
+    return [*texts[: most - 1], f"and {rest} more{noun}"] if rest > 1 else list(texts)
+
+
+def quoted_keys(keys: Sequence[str]) -> str:
+    """The first few keys of signatures, on one line."""
+    return ", ".join(limited([f"'{shortened(key, 48)}'" for key in keys], 7))
+
+
 def sizes(shape: Sequence[Dim] | None) -> str:
+    """A shape, as in "batch×8×8"."""
     return "unknown shape" if shape is None else "×".join(map(str, shape)) or "scalar"
 
 
 def type_label(type_: TensorType) -> str:
+    """A dtype and a shape, as in "float32 batch×10"."""
     if type_.dtype is None and type_.shape is None:
         return "unknown type"
     return f"{type_.dtype or 'unknown dtype'} {sizes(type_.shape)}"
 
 
 def is_known(type_: TensorType) -> bool:
+    """Whether both the dtype and the rank are known."""
     return type_.dtype is not None and type_.shape is not None
 
 
 def shortened(text: str, length: int) -> str:
-    """Printable, and cut at the end."""
+    """The text made printable, and cut at the end if it is too long."""
     text = printable(text[: length + 1])
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def shortened_name(name: str, length: int) -> str:
-    """Printable, and cut at the start, since a name's end tells it from its neighbours."""
+    """The name made printable, and cut at the start, since its end is what tells it apart."""
     name = printable(name[-length - 1 :])
     return name if len(name) <= length else "…" + name[1 - length :]

@@ -1,0 +1,183 @@
+"""Follows a node through a conversion, forwards from the source or back from the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
+
+from moco_nb.errors import UsageError, suggestion
+from moco_nb.ir import Graph, Node, Op, Value
+from moco_nb.ir.dims import plain_shape
+from moco_nb.ir.graph import source_names
+from moco_nb.notebook.facts import graphs_in
+from moco_nb.notebook.outline import checked_spellings
+from moco_nb.notebook.rows import ValueNames, input_op
+from moco_nb.rewrite import Decision, History, PassRecord, Rewrite
+
+_UNUSED_OUTPUT_OPS = ("Identity", "Refused")
+"""Lowering leaves a node of one of these ops for each output that nothing uses."""
+
+
+class Trace(NamedTuple):
+    """One row of `Result.trace`: a node or constant of a stage, or a decision about a node."""
+
+    stage: str
+    name: str
+    op: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: str | None
+    change: str
+    """One of "source", "kept", "added", "folded", "removed", "decided" and "declined"."""
+    by: str
+    """The pass and the rule that made the change or the decision."""
+    reason: str
+    """What was decided, or why the rule declined."""
+    sources: tuple[str, ...]
+
+
+def _sources_named(graph: Graph, name: str) -> set[str]:
+    names = checked_spellings(name)
+    found: set[str] = set()
+    for _, inner in graphs_in(graph):
+        outputs = [v for called, v in zip(inner.output_names, inner.outputs) if called in names]
+        for node in inner.nodes:
+            if node.name in names or any(v.name in names or v in outputs for v in node.outputs):
+                found.update(node.sources)
+        for value in inner.constants:
+            if value.name in names or value in outputs:
+                found.update(source_names(value.origin))
+    return found | names.intersection(graph.input_names)
+
+
+def sources_of(history: History, name: str) -> set[str]:
+    """The source nodes behind a name, in the first stage that has it and in the last stage."""
+    stages = list(history.stages.values())
+    first = next(filter(None, (_sources_named(graph, name) for graph in stages)), None)
+    if first is None:
+        known = [node.name for graph in (stages[0], stages[-1]) for node in graph.walk()]
+        raise UsageError(f"No stage has a node or tensor named {name!r}.{suggestion(name, known)}")
+    return first | _sources_named(stages[-1], name)
+
+
+def descends(node: Node, sources: Set[str]) -> bool:
+    """Whether the node was made from any of these source nodes."""
+    return not sources.isdisjoint(node.sources)
+
+
+def touches(rewrite: Rewrite, sources: Set[str]) -> bool:
+    """Whether the rewrite removed or added a descendant of these source nodes."""
+    return any(descends(node, sources) for node in (*rewrite.removed, *rewrite.added))
+
+
+def lasting_key(node: Node) -> tuple[Op, tuple[Value, ...]]:
+    """Identifies a node from pass to pass, although it is rebuilt whenever its inputs change."""
+    return node.op, node.outputs
+
+
+def decisions_of(history: History) -> list[tuple[PassRecord, list[Decision]]]:
+    """Each pass with its decisions, less repeats and less the declines that a rule went back on."""
+    found: list[tuple[PassRecord, list[Decision]]] = []
+    seen = set()
+    rewritten = {
+        (rewrite.rule, key)
+        for record in history.records
+        for rewrite in record.rewrites
+        for key in {*map(lasting_key, rewrite.removed)} - {*map(lasting_key, rewrite.added)}
+    }
+    for record in history.records:
+        found.append((record, []))
+        for decision in record.decisions:
+            attempt = decision.rule, lasting_key(decision.node)
+            is_outdated = decision.is_declined and attempt in rewritten
+            if not is_outdated and (attempt, decision.text) not in seen:
+                seen.add((attempt, decision.text))
+                found[-1][1].append(decision)
+    return found
+
+
+def decisions_about(
+    sources: Set[str], record: PassRecord, decisions: Sequence[Decision]
+) -> Iterator[Decision]:
+    """The decisions about descendants of these source nodes.
+
+    A rule that fuses two nodes declines at the second, so that counts for the first too.
+    """
+    for decision in decisions:
+        inputs = decision.node.inputs if decision.is_declined else ()
+        producers = filter(None, map(record.before.producers.get, inputs))
+        if any(descends(node, sources) for node in (decision.node, *producers)):
+            yield decision
+
+
+def cause(pass_name: str, rule: str) -> str:
+    """The name of a pass, followed by its rule's if that is another."""
+    return pass_name if rule == pass_name else f"{pass_name}: {rule}"
+
+
+def trace_rows(history: History, name: str) -> Iterator[Trace]:
+    """For each stage, the decisions that were made in it, and then the descendants that it has."""
+    sources, decided = sources_of(history, name), decisions_of(history)
+    earlier: set[object] = set()
+    for stage, graph in history.stages.items():
+        for record, decisions in decided:
+            if record.stage == stage:
+                yield from (
+                    _decided(record, d) for d in decisions_about(sources, record, decisions)
+                )
+        made, dropped = _causes(history, stage, sources)
+        names, present = ValueNames(graph), set()
+        for key, value, op, origins in _descendants(graph, sources):
+            change = "kept" if key in earlier else "folded" if op == "Const" else "added"
+            by = "" if key in earlier else made.get(key, "")
+            shape, dtype = plain_shape(value.type.shape), value.type.dtype
+            change = "source" if stage == "imported" else change
+            yield Trace(stage, names[value], op, shape, dtype, change, by, "", origins)
+            present.add(key)
+        if earlier and not present:
+            yield Trace(stage, name, "", None, None, "removed", dropped, "", (*sorted(sources),))
+        earlier = present
+
+
+def _decided(record: PassRecord, decision: Decision) -> Trace:
+    node, change = decision.node, "declined" if decision.is_declined else "decided"
+    value = node.output if node.outputs else Value()
+    name, shape = value.name or node.name, plain_shape(value.type.shape)
+    decided = change, cause(record.name, decision.rule), decision.text
+    return Trace(
+        record.stage, name, node.op.name, shape, value.type.dtype, *decided, (*node.sources,)
+    )
+
+
+def _causes(history: History, stage: str, sources: Set[str]) -> tuple[dict[object, str], str]:
+    """The rule that made each node or constant of a stage, and the last to remove a descendant."""
+    made: dict[object, str] = {}
+    dropped = ""
+    for record in history.records:
+        for rewrite in record.rewrites if record.stage == stage else ():
+            by = cause(record.name, rewrite.rule)
+            for node in rewrite.added:
+                made[lasting_key(node)] = by
+                for value in node.inputs:
+                    made.setdefault(value, by)
+            for node in rewrite.removed:
+                made.update(dict.fromkeys(node.outputs, by))
+            if any(descends(node, sources) for node in rewrite.removed):
+                dropped = by
+    return made, dropped
+
+
+def _descendants(
+    graph: Graph, sources: Set[str]
+) -> Iterator[tuple[object, Value, str, tuple[str, ...]]]:
+    """For each descendant: a key that lasts between stages, its value, its op and its sources."""
+    for value in graph.inputs:
+        if value.name in sources:
+            yield value.name, value, input_op(graph), (value.name,)
+    for _, inner in graphs_in(graph):
+        for value in inner.constants:
+            if not sources.isdisjoint(origins := source_names(value.origin)):
+                yield value, value, "Const", tuple(origins)
+        for node in inner.nodes:
+            is_spare = node.op.name in _UNUSED_OUTPUT_OPS and not inner.use_counts[node.output]
+            if node.outputs and not is_spare and descends(node, sources):
+                yield lasting_key(node), node.output, node.op.name, tuple(node.sources)
