@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, overload
 from moco_nb import displays
 from moco_nb.errors import LimitExceeded, UsageError
 from moco_nb.formats.files import (
-    Files,
     checked_path,
     chunk_size,
     joined,
@@ -23,7 +22,7 @@ from moco_nb.formats.files import (
 from moco_nb.ir import Graph, Model
 from moco_nb.options import TARGETS, Options
 from moco_nb.rewrite import History
-from moco_nb.targets import exporter
+from moco_nb.targets import profile_for
 from moco_nb.targets.extras import current_extras
 
 if TYPE_CHECKING:
@@ -41,15 +40,13 @@ class Result:
 
     def __init__(self, histories: Mapping[str, History], options: Options) -> None:
         self._histories, self.options = dict(histories), options
+        self._format = profile_for(options).format
         converted = Model({key: history.graph for key, history in histories.items()})
         extras, stale = current_extras(converted)
         self.model = Model(converted.signatures, extras)
         """What the file holds: the final graph of every signature, and the extras."""
-        self._file_notes = [*_left_out_notes(converted, options.to), *stale]
-        self._files = self._export(f"model.{options.to}")
-
-    def _export(self, file_name: str) -> Files:
-        return exporter(self.options.to).export(self.model, file_name)
+        self._file_notes = [*_left_out_notes(converted, self._format.has_signatures), *stale]
+        self._files = self._format.write(self.model, f"model.{options.to}")
 
     @property
     def signatures(self) -> dict[str, Result]:
@@ -132,7 +129,9 @@ class Result:
         if (suffix := file.suffix[1:].lower()) in TARGETS and suffix != self.options.to:
             raise UsageError(f"This result is {self.options.to}; convert with to={suffix!r}.")
         chunks, *beside = self._files.values()
-        save_atomically(file.parent, self._export(file.name) if beside else {file.name: chunks})
+        # A data file is named after the model's file, which refers to it by that name.
+        files = self._format.write(self.model, file.name) if beside else {file.name: chunks}
+        save_atomically(file.parent, files)
         return file
 
     def _write_to(self, file: BinaryIO) -> None:
@@ -167,7 +166,7 @@ class Result:
         inputs.
 
         Args:
-            inputs: Samples: an array, `{input name: array}`, an iterable of either, or an .npz file.
+            inputs: Samples: an array, `{input name: array}`, an iterable of either, or a file.
             per_node: Compares inner tensors too, to find the first node at fault.
             draws: How many seeded inputs to make, where none are given.
             seed: The seed of those inputs.
@@ -236,12 +235,12 @@ class Result:
         return str(displays.views().default_picture(self)._repr_html_())
 
 
-def _left_out_notes(model: Model, to: str) -> list[str]:
+def _left_out_notes(model: Model, has_signatures: bool) -> list[str]:
     """Names all that the sources held and the file does not."""
     notes = []
     if left_out := model.left_out():
         way_out = "To keep all, give signature='*' (--signature '*')"
-        if not exporter(to).KEEPS_SIGNATURES:
+        if not has_signatures:
             way_out = "The format holds one signature, which signature= (--signature) picks"
         notes.append(f"These signatures are left out: {', '.join(map(repr, left_out))}. {way_out}.")
     for key, graph in model.signatures.items():

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from inspect import unwrap
 from itertools import chain, repeat
 from typing import NamedTuple
 
 from moco_nb.ir import Node, Value
+from moco_nb.ir.declaration import Trait
 from moco_nb.notebook.facts import fused_activation, is_weight
 from moco_nb.notebook.formatting import (
     amount,
@@ -40,6 +42,8 @@ class Mark(NamedTuple):
 
 
 class Card(NamedTuple):
+    """One box, with the arrowhead above it and the label below it."""
+
     width: int
     height: int
     svg: str
@@ -59,10 +63,11 @@ class Cards:
         self._outline, self._facts, self._marks, self._scope = outline, outline.facts, marks, scope
 
     def card(self, item: Item) -> Card:
+        """The card of a node, a closed group, an input, an output or a stub."""
         if item.node:
             card = self._node(item, item.node)
         else:
-            card = self._group(item) if item.kind == "group" else self._end(item)
+            card = self._group(item) if item.kind == "group" else self._pill(item)
         used = [value for value in item.writes if self._outline.uses[value]] or item.writes[:1]
         labels = _labels(used)
         texts = [
@@ -81,7 +86,7 @@ class Cards:
         scope = self._scope if item.kind in ("node", "group") else ""
         return shortened_name(item.name.removeprefix(scope), _NAME_LENGTH)
 
-    def _end(self, item: Item) -> Card:
+    def _pill(self, item: Item) -> Card:
         name, is_stub = self._name(item), item.kind == "stub"
         if item.kind == "output" and item.value and not item.reads:
             name += f" = {operand_text(item.value)}"
@@ -144,6 +149,7 @@ class Cards:
         marks: Sequence[Mark],
         is_stack: bool,
     ) -> Card:
+        """Adds the lines below the head, which ends at `y`, then the captions and the frame."""
         parts, edge = [head], width // 2 - _PAD
         for key, text in lines:
             y += _LINE
@@ -166,6 +172,7 @@ class Cards:
         return Card(width, y + 4 * is_stack, sheet + _rect(width, y, f'class="{surface}"') + inside)
 
     def _marks_of(self, nodes: Iterable[Node], are_inside: bool = False) -> list[Mark]:
+        """The marks to show, heaviest first. Those of hidden nodes are counted or cut to one."""
         marks: Counter[Mark] = Counter()
         for node in nodes:
             marks.update([Mark(RED, "unsupported")] * self._facts.of[node].is_unsupported)
@@ -179,20 +186,26 @@ class Cards:
 
 
 def _operands(item: Item, node: Node) -> list[tuple[str, str]]:
+    """A line for each operand that is not drawn as an edge."""
     edges = set(item.reads)
     folded = [(name, value) for name, value in named_operands(node) if value not in edges]
     lines = [(name, operand_text(value)) for name, value in folded[:_MOST_OPERANDS]]
     if len(folded) > _MOST_OPERANDS:
         lines[-1] = f"and {len(folded) - _MOST_OPERANDS + 1} more", ""
-    return lines
+    blocks = [
+        q.block_size for _, value in folded if (q := value.type.quantization) and q.block_size
+    ]
+    return lines + [("block size", str(size)) for size in dict.fromkeys(blocks)]
 
 
 def named_operands(node: Node) -> list[tuple[str, Value]]:
-    """Each input that is present, with what the op's own rule calls it."""
-    rule = node.op.lowering.function if node.op.lowering else node.op.shape
+    """Each input that is present, with what the op's declaration or lowering calls it."""
     names: Sequence[str] = ()
-    if code := getattr(getattr(rule, "__wrapped__", rule), "__code__", None):
-        names = code.co_varnames[bool(node.op.lowering) : code.co_argcount]
+    if declaration := node.op.declaration:
+        names = [] if declaration.is_variadic else [part.name for part in declaration.operands]
+    elif node.op.lowering:
+        code = unwrap(node.op.lowering.function).__code__
+        names = code.co_varnames[1 : code.co_argcount]
     return [
         (name.strip("_") if len(name) > 1 else _role(node, index, value), value)
         for index, (value, name) in enumerate(zip(node.inputs, chain(names, repeat(""))))
@@ -201,14 +214,15 @@ def named_operands(node: Node) -> list[tuple[str, Value]]:
 
 
 def _role(node: Node, index: int, value: Value) -> str:
+    """What to call an operand that has no name, or only a letter."""
     if not is_weight(value):
         return "constant"
-    is_layer = any(inner.op.family in ("convolution", "linear") for inner in node.lowered or ())
+    is_layer = any(Trait.WEIGHTED in part.op.traits for part in node.lowered or ())
     return "bias" if is_layer and index == 2 and len(value.type.shape or ()) == 1 else "weights"
 
 
 def operand_text(value: Value) -> str:
-    """A small constant's elements; of any other, its type."""
+    """The elements of a small constant, or the type of any other operand."""
     const, type_ = value.const, value.type
     is_small = const and 0 < const.size <= _MOST_ELEMENTS and not const.steps
     if is_small and (not is_weight(value) or type_.size == 1) and not type_.quantization:
@@ -219,6 +233,7 @@ def operand_text(value: Value) -> str:
 
 
 def _window(principal: Node | None) -> list[tuple[str, str]]:
+    """A line for each of a sliding window's settings that is not all ones."""
     if principal is None or principal.op.family not in ("convolution", "pooling"):
         return []
     settings = [(key, principal.attrs.get(key, ())) for key in ("kernel", "strides", "dilations")]
@@ -226,6 +241,7 @@ def _window(principal: Node | None) -> list[tuple[str, str]]:
 
 
 def _labels(values: Sequence[Value]) -> list[tuple[str, bool]]:
+    """The types to write beside a card's edges, each with whether it is fully known."""
     counts = Counter((shortened(type_label(v.type), 44), is_known(v.type)) for v in values)
     labels = [(text + f" (×{n})" * (n > 1), known) for (text, known), n in counts.items()]
     if len(labels) > _MOST_LABELS:
@@ -234,6 +250,7 @@ def _labels(values: Sequence[Value]) -> list[tuple[str, bool]]:
 
 
 def _width(head: int, lines: Iterable[tuple[str, str]], marks: Iterable[Mark]) -> int:
+    """The width of a card that fits a head this wide, and these lines and captions."""
     texts = [SMALL.width(key) + SMALL.width(text) + 12 * bool(text) for key, text in lines]
     captions = [TAG.width(mark.caption) for mark in marks]
     return _even(max(84, head + 4, *texts, *captions) + 2 * _PAD)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,9 +16,9 @@ from moco_nb.canonical import infer, ops
 from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError, UnknownType
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import needed
 from moco_nb.ir.op import Family
+from moco_nb.ir.sharing import ConstantPool
 
 # A node that lowers to several ops belongs to the earliest of their families.
 _PRECEDENCE: tuple[Family, ...] = (
@@ -61,12 +62,13 @@ class NodeFacts(NamedTuple):
 class Facts:
     """The facts of every node of a graph, those in regions too."""
 
-    def __init__(self, graph: Graph, counted: Mapping[Hashable, Value] = EMPTY) -> None:
+    def __init__(self, graph: Graph, counted: Iterable[Value] = ()) -> None:
         """The weights in `counted` belong to an earlier signature, and add no parameters here."""
         self.of: dict[Node, NodeFacts] = {}
         self.constant_values: dict[Value, Node] = {}
         """The outputs of the nodes that no input affects, each with its node."""
-        self.weights = dict(counted)
+        self._identity = partial(weight_identity, ConstantPool())
+        self.weights = {self._identity(value): value for value in counted}
         """Each weight once, by its identity."""
         self._visited: set[Value] = set()
         self._add(graph, _lowered(graph))
@@ -79,7 +81,7 @@ class Facts:
         return ("unsupported: " if known.is_unsupported else "") + str(known.blocker or node.note)
 
     def description(self, node: Node) -> str:
-        """What the op does. A framework's op is described by the Canonical op that does its work."""
+        """What the op does. A framework's op borrows this from the Canonical op it lowers to."""
         if node.op.description or not (principal := self.of[node].principal):
             return node.op.description
         return f"Lowers to {principal.op}. {principal.op.description}"
@@ -123,8 +125,8 @@ class Facts:
             self._visited.add(value)
             if (producer := self.constant_values.get(value)) and any(producer.inputs):
                 pending += filter(None, producer.inputs)
-            elif is_weight(value) and (identity := weight_identity(value)) not in self.weights:
-                self.weights[identity] = value
+            elif is_weight(value) and (key := self._identity(value)) not in self.weights:
+                self.weights[key] = value
                 count += value.type.size or 0
         return count
 
@@ -141,10 +143,10 @@ def facts_of(graph: Graph) -> Facts:
 
 def facts_in_turn(graphs: Mapping[str, Graph]) -> Iterator[tuple[str, Facts]]:
     """The facts of each signature, where a shared weight counts only for the first to use it."""
-    counted: Mapping[Hashable, Value] = EMPTY
+    counted: list[Value] = []
     for key, graph in graphs.items():
         facts = Facts(graph, counted) if counted else facts_of(graph)
-        counted = facts.weights
+        counted = list(facts.weights.values())
         yield key, facts
 
 
@@ -153,12 +155,25 @@ def node_count(graph: Graph) -> int:
     return sum(1 for _ in graph.walk())
 
 
-def weight_identity(value: Value) -> Hashable:
-    return value.const or value
+def weight_identity(pool: ConstantPool, value: Value) -> Hashable:
+    """A key that is equal for all uses of one weight, in any signature and any axis order.
+
+    Equal data means one weight, unless it repeats a single number, as the scales and biases of
+    all untrained layers do. Those are told apart by name.
+    """
+    if not (const := value.const) or not const.size:
+        return value
+    samples = () if const.steps else const.numpy().flat[:: const.size // 16 + 1]
+    is_uniform = len(set(samples)) == 1
+    return pool.weight_key(const), is_uniform and (value.name or value)
 
 
 def stored_bytes(value: Value) -> int | None:
-    return value.type.nbytes
+    """A tensor's size. Sub-byte elements are packed, and blocks have their scales added."""
+    nbytes, quantization = value.type.nbytes, value.type.quantization
+    if nbytes is None or not quantization or not quantization.block_size:
+        return nbytes
+    return nbytes + quantization.scales.nbytes
 
 
 def is_weight(value: Value) -> bool:

@@ -45,12 +45,12 @@ def quoted_keys(keys: Sequence[str]) -> str:
 
 
 def sizes(shape: Sequence[Dim] | None) -> str:
-    """A shape, as in "batch×8×8"."""
+    """A shape, with a multiplication sign between its sizes."""
     return "unknown shape" if shape is None else "×".join(map(str, shape)) or "scalar"
 
 
 def type_label(type_: TensorType) -> str:
-    """A dtype and a shape, as in "float32 batch×10"."""
+    """A dtype followed by a shape."""
     if type_.dtype is None and type_.shape is None:
         return "unknown type"
     return f"{type_.dtype or 'unknown dtype'} {sizes(type_.shape)}"

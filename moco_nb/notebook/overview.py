@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from moco_nb.ir import Graph, Model, Node, Value
 from moco_nb.ir.empty import EMPTY
-from moco_nb.notebook.facts import facts_of, graphs_in, node_count, stored_bytes
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.notebook.facts import facts_of, graphs_in, node_count, stored_bytes, weight_identity
 from moco_nb.notebook.formatting import (
     amount,
     counted,
@@ -137,15 +138,14 @@ def as_section(key: str, overview: Overview) -> Overview:
 
 def _with_shared_weights(whole: Overview, graphs: Mapping[str, Graph]) -> Overview:
     """Adds the parameters, with each weight counted once, and which signatures share how many."""
-    weights: dict[Hashable, Value] = {}
-    users = defaultdict(list)
+    pool, uses = ConstantPool(), defaultdict[Hashable, dict[str, Value]](dict)
     for key, graph in graphs.items():
-        weights |= facts_of(graph).weights
-        for identity in facts_of(graph).weights:
-            users[identity].append(key)
+        for value in facts_of(graph).weights.values():
+            uses[weight_identity(pool, value)][key] = value
     sizes, nbytes = Counter[str](), Counter[str]()
-    for identity, value in weights.items():
-        keys = quoted_keys(users[identity]) if len(users[identity]) > 1 else ""
+    for by_key in uses.values():
+        keys = quoted_keys(list(by_key)) if len(by_key) > 1 else ""
+        value, *_ = by_key.values()
         sizes[keys] += value.type.size or 0
         nbytes[keys] += stored_bytes(value) or 0
     texts = [

@@ -10,6 +10,7 @@ from moco_nb.ir import Graph, Model, TensorType, Value
 from moco_nb.ir.dims import plain_shape, shape_text
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import UniqueNames
+from moco_nb.ir.sharing import ConstantPool
 from moco_nb.notebook.facts import (
     Facts,
     facts_in_turn,
@@ -67,30 +68,24 @@ def type_from(value: Value) -> str:
 
 
 def rows(graphs: Mapping[str, Graph]) -> dict[str, list[Row]]:
-    """The rows of each signature. A shared weight has its bytes only in the first row to list it."""
+    """The rows of each signature. A shared weight has its bytes only in its first row."""
     listed: dict[str, list[Row]] = {key: [] for key in graphs}
-    first_rows: dict[Hashable, str] = {}
+    pool, first_rows = ConstantPool(), dict[Hashable, str]()
     for key, facts in facts_in_turn(graphs):
-        framework_types = _framework_types(graphs[key])
-        for value, row in _rows(graphs[key], facts):
+        graph, framework_types = graphs[key], dict[Value, TensorType]()
+        for dialect in {op.home for op in graph.ops if op.home}:
+            framework_types |= dialect.framework_types(graph)
+        for value, row in _rows(graph, facts):
             if type_ := framework_types.get(value):
                 is_handle = type_.shape == (2,)  # A TensorArray's items are in its flow instead.
                 note = row.note or ("" if is_handle else f"holds {value.type}")
                 row = row._replace(shape=plain_shape(type_.shape), dtype=type_.dtype, note=note)
             if row.family == "constant" and is_weight(value):
-                if first := first_rows.get(identity := weight_identity(value)):
+                if first := first_rows.get(identity := weight_identity(pool, value)):
                     row = row._replace(bytes=0, note=f"shares the data of {first}")
                 first_rows.setdefault(identity, repr(row.name) + (key and f" in {key!r}"))
             listed[key].append(row)
     return listed
-
-
-def _framework_types(graph: Graph) -> dict[Value, TensorType]:
-    if graph.dialect != "tf":
-        return {}
-    from moco_nb.dialects.tf.lower.containers import own_types
-
-    return own_types(graph)
 
 
 def _rows(graph: Graph, facts: Facts) -> Iterator[tuple[Value, Row]]:

@@ -15,7 +15,7 @@ from moco_nb.ir import Graph, Model
 from moco_nb.notebook.facts import Facts, NodeFacts, facts_in_turn, node_count
 from moco_nb.notebook.rows import Row, rows
 from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, is_keyed, where_found
-from moco_nb.notebook.tracing import Trace, decisions_of, trace_rows
+from moco_nb.notebook.tracing import Trace, decisions_by_record, trace_rows
 from moco_nb.rewrite import History
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def passes(result: Result) -> pd.DataFrame:
 
 
 def _pass_rows(history: History) -> Iterator[Sequence[Any]]:
-    for record, decisions in decisions_of(history):
+    for record, decisions in decisions_by_record(history):
         declined = sum(decision.is_declined for decision in decisions)
         yield (
             record.stage,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from moco_nb.errors import UsageError, suggestion
@@ -74,39 +74,32 @@ def lasting_key(node: Node) -> tuple[Op, tuple[Value, ...]]:
     return node.op, node.outputs
 
 
-def decisions_of(history: History) -> list[tuple[PassRecord, list[Decision]]]:
-    """Each pass with its decisions, less repeats and less the declines that a rule went back on."""
-    found: list[tuple[PassRecord, list[Decision]]] = []
-    seen = set()
-    rewritten = {
-        (rewrite.rule, key)
-        for record in history.records
-        for rewrite in record.rewrites
-        for key in {*map(lasting_key, rewrite.removed)} - {*map(lasting_key, rewrite.added)}
-    }
-    for record in history.records:
-        found.append((record, []))
-        for decision in record.decisions:
-            attempt = decision.rule, lasting_key(decision.node)
-            is_outdated = decision.is_declined and attempt in rewritten
-            if not is_outdated and (attempt, decision.text) not in seen:
-                seen.add((attempt, decision.text))
-                found[-1][1].append(decision)
-    return found
+def decisions_by_record(history: History) -> list[tuple[PassRecord, list[Decision]]]:
+    """Each recorded run of a pass, with its decisions.
 
-
-def decisions_about(
-    sources: Set[str], record: PassRecord, decisions: Sequence[Decision]
-) -> Iterator[Decision]:
-    """The decisions about descendants of these source nodes.
-
-    A rule that fuses two nodes declines at the second, so that counts for the first too.
+    A repeated run that changed nothing has no record, so its decisions go to the pass's last one.
     """
-    for decision in decisions:
-        inputs = decision.node.inputs if decision.is_declined else ()
-        producers = filter(None, map(record.before.producers.get, inputs))
-        if any(descends(node, sources) for node in (decision.node, *producers)):
-            yield decision
+    found = {id(record): (record, list[Decision]()) for record in history.records}
+    last_records = {record.pass_: record for record in history.records}
+    for run, decision in history.decisions():
+        found[id(run if id(run) in found else last_records[run.pass_])][1].append(decision)
+    return list(found.values())
+
+
+def decisions_about(history: History, sources: Set[str]) -> list[tuple[PassRecord, Decision]]:
+    """The decisions about the descendants of these source nodes, each with its pass.
+
+    A rule that fuses two nodes declines at the second, so its reason concerns the first too.
+    """
+    decided = list(history.decisions())
+    graphs = {graph for run, _ in decided for graph in (run.before, run.after)}
+    nodes = {node for graph in graphs for node in graph.walk()}
+    written = {value for node in nodes if descends(node, sources) for value in node.outputs}
+    return [
+        (run, each)
+        for run, each in decided
+        if descends(each.node, sources) or (each.is_declined and written & {*each.node.inputs})
+    ]
 
 
 def cause(pass_name: str, rule: str) -> str:
@@ -116,14 +109,10 @@ def cause(pass_name: str, rule: str) -> str:
 
 def trace_rows(history: History, name: str) -> Iterator[Trace]:
     """For each stage, the decisions that were made in it, and then the descendants that it has."""
-    sources, decided = sources_of(history, name), decisions_of(history)
-    earlier: set[object] = set()
+    sources = sources_of(history, name)
+    decided, earlier = decisions_about(history, sources), set[object]()
     for stage, graph in history.stages.items():
-        for record, decisions in decided:
-            if record.stage == stage:
-                yield from (
-                    _decided(record, d) for d in decisions_about(sources, record, decisions)
-                )
+        yield from (_decided(run, decision) for run, decision in decided if run.stage == stage)
         made, dropped = _causes(history, stage, sources)
         names, present = ValueNames(graph), set()
         for key, value, op, origins in _descendants(graph, sources):
@@ -138,14 +127,12 @@ def trace_rows(history: History, name: str) -> Iterator[Trace]:
         earlier = present
 
 
-def _decided(record: PassRecord, decision: Decision) -> Trace:
+def _decided(run: PassRecord, decision: Decision) -> Trace:
     node, change = decision.node, "declined" if decision.is_declined else "decided"
     value = node.output if node.outputs else Value()
     name, shape = value.name or node.name, plain_shape(value.type.shape)
-    decided = change, cause(record.name, decision.rule), decision.text
-    return Trace(
-        record.stage, name, node.op.name, shape, value.type.dtype, *decided, (*node.sources,)
-    )
+    op, by, origins = node.op.name, cause(run.name, decision.rule), tuple(node.sources)
+    return Trace(run.stage, name, op, shape, value.type.dtype, change, by, decision.text, origins)
 
 
 def _causes(history: History, stage: str, sources: Set[str]) -> tuple[dict[object, str], str]:

@@ -12,7 +12,8 @@ from moco_nb.ir import Node, Value
 from moco_nb.ir.dtypes import OPAQUE
 from moco_nb.ir.text import attr_text
 from moco_nb.notebook.cards import named_operands, operand_text
-from moco_nb.notebook.formatting import dotted, shortened, type_label
+from moco_nb.notebook.facts import stored_bytes
+from moco_nb.notebook.formatting import dotted, file_size, shortened, type_label
 from moco_nb.notebook.items import Item
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.rows import type_from
@@ -77,7 +78,8 @@ def _node_sections(
 
 
 def _described(value: Value) -> str:
-    return dotted(type_label(value.type), value.type.quantization)
+    nbytes = value.const and value.type.quantization and stored_bytes(value)
+    return dotted(type_label(value.type), value.type.quantization, nbytes and file_size(nbytes))
 
 
 def limited_entries(entries: list[Entry]) -> list[Entry]:

@@ -26,7 +26,7 @@ from moco_nb.notebook.style import BLUE, GREY
 from moco_nb.notebook.tracing import (
     cause,
     decisions_about,
-    decisions_of,
+    decisions_by_record,
     descends,
     lasting_key,
     sources_of,
@@ -151,15 +151,6 @@ class _Step(NamedTuple):
     rewrites: Sequence[Rewrite] = ()
     decisions: Sequence[Decision] = ()
 
-    def decisions_about(self, sources: set[str]) -> list[Decision]:
-        return list(decisions_about(sources, self.record, self.decisions)) if self.record else []
-
-    def entries(self, decisions: Iterable[Decision]) -> Iterator[Entry]:
-        """Some of this step's decisions, as the inspector lists them."""
-        for rule, node, text, is_declined in decisions:
-            by = cause(self.name, rule) + (" declined" if is_declined else "")
-            yield node.name or node.op.name, dotted(by, text), None
-
     def marks(self, graph: Graph) -> dict[Node, Mark]:
         """Marks the nodes of the graph that this step made decisions about."""
         marks = {lasting_key(d.node): _DECISION_MARKS[d.is_declined] for d in self.decisions}
@@ -169,8 +160,16 @@ class _Step(NamedTuple):
 _DECISION_MARKS = {False: Mark(BLUE, "decided"), True: Mark(GREY, "declined")}
 
 
+def _entries(decided: Iterable[tuple[str, Decision]]) -> list[Entry]:
+    """Decisions, each with the name of its pass, as the viewer lists them."""
+    return limited_entries([
+        (node.name, dotted(cause(name, rule) + (" declined" if is_declined else ""), text), None)
+        for name, (rule, node, text, is_declined) in decided
+    ])  # fmt: skip
+
+
 def _steps(history: History) -> Iterator[_Step]:
-    decided = decisions_of(history)
+    decided = decisions_by_record(history)
     for (earlier, before), (stage, after) in pairwise(history.stages.items()):
         yield _Step(stage, f"Every pass from {earlier!r} to {stage!r}.", before, after)
         for r, decisions in decided:
@@ -272,7 +271,7 @@ class ResultExplorer(_Explorer):
                 "title": printable(title),
                 "caption": dotted(counts, step.description),
                 "panes": self._replace_panes(*panes),
-                "decisions": limited_entries(list(step.entries(step.decisions))),
+                "decisions": _entries((step.name, decision) for decision in step.decisions),
             }
             self._follow()
 
@@ -282,11 +281,11 @@ class ResultExplorer(_Explorer):
         if self.selected is None:
             self._followed = {}
             return
-        sources, stops, entries = self._sources, list[tuple[int, int]](), list[Entry]()
+        sources, stops = self._sources, list[tuple[int, int]]()
+        decided = decisions_about(self._histories[self.signature], sources)
+        own = {decision for _, decision in decided}
         for index, step in enumerate(self._steps):
-            if decisions := step.decisions_about(sources):
-                stops.append((index, 0))
-                entries += step.entries(decisions)
+            stops += [] if own.isdisjoint(step.decisions) else [(index, 0)]
             stops += [(index, n) for n, r in enumerate(step.rewrites, 1) if touches(r, sources)]
         self._followed = {
             "name": printable(self.selected),
@@ -295,7 +294,7 @@ class ResultExplorer(_Explorer):
                 for key, pane in self._panes.items()
             },
             "stops": stops,
-            "decisions": limited_entries(entries),
+            "decisions": _entries((run.name, decision) for run, decision in decided),
         }
 
     def __repr__(self) -> str:
