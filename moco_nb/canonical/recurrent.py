@@ -72,7 +72,7 @@ class LstmCell(NamedTuple):
     """Applies a gate's layer normalisation, just before its activation."""
     cell_clip: float = 0
     projection: Activation | None = None
-    """Applied to h."""
+    """Projects h to fewer units, before it is given out and fed back."""
     roundings: Sequence[Activation] = ()
     """Round h and c to the integer types in which a kernel stores them."""
 
@@ -84,13 +84,13 @@ class LstmCell(NamedTuple):
         def gate(name: str, c: Value) -> Value:
             if name not in parts:
                 return 1 - found["f" if name == "i" else "i"]
-            total = (
-                parts[name] + c * self.peepholes[name] if name in self.peepholes else parts[name]
-            )
+            peephole = self.peepholes.get(name)
+            total = parts[name] + c * peephole if peephole else parts[name]
             total = self.normalize(b, name, total) if self.normalize else total
             return (on_candidate if name == "g" else on_gates)(b, total)
 
         found: dict[str, Value] = {}
+        # A gate that is coupled to the other must come after it.
         for name in "fig" if "f" in parts else "ifg":
             found[name] = gate(name, c)
         c = found["f"] * c + found["i"] * found["g"]

@@ -257,6 +257,7 @@ RECURRENT = [
     recurrent("GRU", linear_before_reset=1, activations=["Sigmoid", "Softsign"]),
     recurrent("LSTM", peepholes=real(1, 9)),
     recurrent("LSTM", input_forget=1),
+    recurrent("LSTM", count=2, peepholes=real(2, 9), input_forget=1, clip=0.9),
     recurrent(
         "LSTM",
         activations=["HardSigmoid", "Tanh", "LeakyRelu"],

@@ -120,6 +120,7 @@ CELLS = [
     row("LSTMBlockCell", fed(2, 4), *LSTM, cell_clip=-1.0),
     row("BlockLSTM", np.int64(5), fed(5, 2, 4), *LSTM, use_peephole=True, cell_clip=0.8),
     row("BlockLSTMV2", Fed(3, "int64"), fed(-5, 2, 4), *LSTM, keep=[1, 6]),
+    row("BlockLSTM", np.int64(5), fed(5, 2, 4), *LSTM, cell_clip=-1.0, forget_bias=0.5),
     row("GRUBlockCell", fed(2, 4), STATE[0], data(7, 6), data(7, 3), data(6), data(3)),
 ]
 
@@ -275,6 +276,7 @@ def cudnn(op, layers, size, *lengths, **attrs):
         cudnn("CudnnRNNV2", 2, 153, rnn_mode="gru"),
         cudnn("CudnnRNNV3", 2, 162, Fed([3, 1]), rnn_mode="gru", direction="bidirectional"),
         cudnn("CudnnRNN", 1, 27, rnn_mode="rnn_relu"),
+        cudnn("CudnnRNNV3", 2, 216, Fed([1, 3]), rnn_mode="lstm", direction="bidirectional"),
     ],
 )
 def test_cudnn_layers(case):

@@ -343,6 +343,7 @@ FLOAT_CASES = [
     lstm_case(fed(3, 2, 4), attrs={"time_major": True, "cell_clip": 0.4}),
     lstm_case(X, coupled=True, peepholes=True, attrs={"fused_activation_function": "RELU"}),
     lstm_case(X, norms=True, projected=3, attrs={"proj_clip": 0.5}),
+    lstm_case(X, coupled=True, peepholes=True, projected=3, attrs={"cell_clip": 0.3}),
     *[
         Case(
             "BIDIRECTIONAL_SEQUENCE_LSTM",

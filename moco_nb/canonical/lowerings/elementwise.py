@@ -6,7 +6,7 @@ from functools import reduce
 
 from moco_nb.canonical import Builder, require
 from moco_nb.ir import Value
-from moco_nb.ir.dtypes import INTEGERS, SIGNED, numpy_dtype, value_range
+from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
 from moco_nb.ir.emitter import Operand
 
 
@@ -56,11 +56,6 @@ def bit_width(x: Value) -> int:
 def shift_amount(b: Builder, amount: Value) -> Value:
     """Clamps a bit shift's amount to what the dtype allows, as TensorFlow's kernels do."""
     return clamp(b, amount, 0, bit_width(amount) - 1)
-
-
-def bitwise_not(b: Builder, x: Value) -> Value:
-    """Flips every bit, which reverses the order of integers without overflow."""
-    return (-1 if x.dtype in SIGNED else value_range(x.dtype)[1]) - x
 
 
 def select_rows(b: Builder, condition: Value, x: Value, y: Value) -> Value:

@@ -31,7 +31,7 @@ _HARMLESS_IN = {
     "Optional SequenceEmpty": "type dtype",
     # This makes an output optional. The node's own outputs say whether it is there.
     "RNN GRU LSTM": "output_sequence",
-    # This is the precision of the statistics, which are computed in float32 at least.
+    # This only sets how finely the statistics are rounded. Ours are in float32 at least.
     "GroupNormalization RMSNormalization SimplifiedLayerNormalization": "stash_type",
     # This applies only to float8_e8m0, a cast to which is refused.
     "Cast CastLike": "round_mode",

@@ -7,19 +7,13 @@ from functools import reduce
 import numpy as np
 
 from moco_nb.canonical import CANONICAL, Builder, ops
-from moco_nb.canonical.lowerings.elementwise import (
-    add_n,
-    bit_width,
-    bitwise_not,
-    divide,
-    shift_amount,
-)
+from moco_nb.canonical.lowerings.elementwise import add_n, bit_width, divide, shift_amount
 from moco_nb.canonical.lowerings.operands import widened
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import dtype_of, one_of
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
-from moco_nb.ir.dtypes import FLOATS, SIGNED
+from moco_nb.ir.dtypes import FLOATS, SIGNED, value_range
 
 _SAME_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish
     Log Log1p Neg Not Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
@@ -34,7 +28,6 @@ _LARGEST = {
 """The largest finite value of each narrow float type."""
 
 
-onnx.op("BitwiseNot")(bitwise_not)
 onnx.op("Sum")(add_n)
 
 
@@ -115,6 +108,12 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: i
     if detect_negative or detect_positive:
         return b.equal(x, np.inf if detect_positive else -np.inf)
     return b.fill(b.shape(x), False, "bool")
+
+
+@onnx.op("BitwiseNot")
+def bitwise_not(b: Builder, x: Value) -> Value:
+    """Flips every bit, which reverses the order of integers without overflow."""
+    return (-1 if x.dtype in SIGNED else value_range(x.dtype)[1]) - x
 
 
 @onnx.op("BitShift")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder, Size, normal_axis, require
-from moco_nb.canonical.lowerings.elementwise import bitwise_not
 from moco_nb.canonical.lowerings.indexing import one_hot, reverse_sequence, unique
 from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.elementwise import bitwise_not
 from moco_nb.dialects.onnx.lower.operands import flat_around, one_of
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import INTEGERS

@@ -9,7 +9,6 @@ from moco_nb.ir import Value
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
-tf.op("Elu")(lambda b, x: b.elu(x))
 tf.op("Softsign")(softsign)
 
 
@@ -21,6 +20,11 @@ def relu6(b: Builder, x: Value) -> Value:
 @tf.op("LeakyRelu")
 def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
     return b.leaky_relu(x, alpha)
+
+
+@tf.op("Elu")
+def elu(b: Builder, x: Value) -> Value:
+    return b.elu(x)
 
 
 @tf.op("Selu")

@@ -6,7 +6,6 @@ from moco_nb.canonical import CANONICAL, Builder, ops
 from moco_nb.canonical.lowerings.elementwise import (
     add_n,
     bit_width,
-    bitwise_not,
     divide,
     select_rows,
     shift_amount,
@@ -15,7 +14,7 @@ from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import InvalidModel
 from moco_nb.ir import Value, dims
-from moco_nb.ir.dtypes import INTEGERS
+from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil
     Cos Cosh Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsInf IsNan Less
@@ -35,7 +34,6 @@ _CANONICAL_OPS = {name: CANONICAL[name] for name in _SAME_NAME.split()} | {
 
 tf.op("AddN", "AccumulateNV2")(add_n)
 tf.op("Div", "RealDiv")(divide)
-tf.op("Invert")(bitwise_not)
 tf.op("Select")(select_rows)
 
 
@@ -114,6 +112,11 @@ def approximate_equal(b: Builder, x: Value, y: Value, *, tolerance: float) -> Va
 @tf.op("LeftShift", "RightShift")
 def shift(b: Builder, x: Value, amount: Value, *, op_name: str) -> Value:
     return (b.shift_left if op_name == "LeftShift" else b.shift_right)(x, shift_amount(b, amount))
+
+
+@tf.op("Invert")
+def invert(b: Builder, x: Value) -> Value:
+    return b.bitwise_xor(x, ~numpy_dtype(x.dtype).type(0))
 
 
 @tf.op("PopulationCount")

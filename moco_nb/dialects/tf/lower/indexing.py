@@ -30,8 +30,7 @@ _ND_SCATTERS = [
     for how in _COMBINES
     if how != "Mul"
 ]
-"""Those that update a variable give its next value, so they are lowered as the others are."""
-
+"""An op that updates a variable gives its next value, so it is lowered as one on a tensor is."""
 
 tf.op("OneHot")(one_hot)
 tf.op("ReverseSequence")(reverse_sequence)

@@ -11,8 +11,6 @@ from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import TensorType, Value
 
-tf.op("ExpandDims")(unsqueeze)
-
 
 @tf.op("Identity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst")
 @tf.op("CheckNumerics", "CheckNumericsV2", "Print", "PlaceholderWithDefault", "RefIdentity")
@@ -120,6 +118,11 @@ def lin_space(b: Builder, start: Value, stop: Value, num: Value) -> Value:
 @tf.op("Reshape")
 def reshape(b: Builder, x: Value, shape: Value) -> Value:
     return b.reshape(x, b.unsqueeze(shape, [0]) if shape.type.shape == () else shape)
+
+
+@tf.op("ExpandDims")
+def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
+    return unsqueeze(b, x, axis if axis.const else b.scalar(axis))
 
 
 @tf.op("Squeeze")

@@ -27,11 +27,13 @@ _LSTM_WEIGHTS = 17
 """Four input and four recurrent weights, three peepholes, four biases, two for the projection."""
 
 STATEFUL: list[str] = []
+"""The names of the ops that update some of their inputs in place."""
 
 
 def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
     """Registers a lowering on real numbers, for ops whose inputs at `states` are states."""
     STATEFUL.extend(names)
+    default_time_major = "BIDIRECTIONAL_SEQUENCE_LSTM" in names  # As in the schema.
 
     def register(function: Rule) -> Rule:
         inner = Lowering(function)
@@ -45,7 +47,7 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
             output_types: Types,
             state_inputs: Ints = (),
             kernel_type: str = "FULL",
-            time_major: bool = names == ("BIDIRECTIONAL_SEQUENCE_LSTM",),
+            time_major: bool = default_time_major,
             **attrs: Any,
         ) -> list[Value]:
             if kernel_type != "FULL":
@@ -62,11 +64,9 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
             keywords = inner.arguments(attrs, time_axis=time_axis, state_types=types)
             results = function(b, *operands, **keywords)
             updated = dict(zip(states, results[-len(states) :]))
-            results = results[: -len(states)]
-            results += [
-                _shaped_like(b, updated.get(i, operands[i]), inputs[i]) for i in state_inputs
-            ]
-            return [stored_as(b, *pair) for pair in zip(results, output_types)]
+            last = [_shaped_like(b, updated.get(i, operands[i]), inputs[i]) for i in state_inputs]
+            outputs = results[: -len(states)] + last
+            return [stored_as(b, *pair) for pair in zip(outputs, output_types)]
 
         return tfl.op(*names)(lower)
 
@@ -130,15 +130,14 @@ def _lstm(
         return b.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
 
     def layer(x: Value) -> Sequence[Value]:
+        may_clip = cell_clip > 0 and not (is_tanh and _stays_within(x, states[1], cell_clip))
         is_rounded = any(type_.quantization for type_ in state_types)
         cell = LstmCell(
             gates,
             activations=() if is_tanh else (Builder.sigmoid, activation, activation),
             peepholes={gate: vector for gate, vector in zip("ifo", weights[8:11]) if vector},
             normalize=normalize if any(norms) else None,
-            cell_clip=0
-            if is_tanh and _stays_within(x, states[1], cell_clip)
-            else max(cell_clip, 0),
+            cell_clip=cell_clip if may_clip else 0,
             projection=project if weights[15] else None,
             roundings=[partial(_rounded, type_=type_) for type_ in state_types if is_rounded],
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from moco_nb.canonical import Builder
-from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tfl.lower.operands import moves
 from moco_nb.ir import Value
 
@@ -31,7 +30,7 @@ _COUNTERPARTS = {
 @moves(*_COUNTERPARTS)
 def as_tensorflow(b: Builder, *inputs: Value, op_name: str, **attrs: Any) -> Any:
     """The options have TensorFlow's names, so that dialect reads and checks them."""
-    import moco_nb.dialects.tf.lower  # noqa: F401  (Most models need none of these ops.)
+    from moco_nb.dialects.tf import lower, tf  # noqa: F401  (Most models need none of these ops.)
 
     options = {key: attrs[key] for key in attrs.keys() - {"version", "regions", "output_types"}}
     return tf[_COUNTERPARTS[op_name]].lower(b, inputs, options)
