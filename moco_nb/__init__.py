@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from moco_nb.extensions import dialect, lowering, remove_rule, rule
     from moco_nb.ir import Graph, Model, Quantization, TensorType
     from moco_nb.loading import load
-    from moco_nb.notebook.views import check, diff
+    from moco_nb.notebook.graph_diff import diff
+    from moco_nb.notebook.tables import check
     from moco_nb.pipeline import convert
     from moco_nb.result import Result
     from moco_nb.verify import compare
@@ -59,14 +60,14 @@ _HOMES = {
     "load": "loading",
     "Result": "result",
     "compare": "verify",
-    "check": "notebook.views",
-    "diff": "notebook.views",
+    "check": "notebook.tables",
+    "diff": "notebook.graph_diff",
     "dialect": "extensions",
     "lowering": "extensions",
     "rule": "extensions",
     "remove_rule": "extensions",
 }
-displays.attach(lambda: import_module("moco_nb.notebook.views"))
+displays.attach(lambda: import_module("moco_nb.notebook"))
 
 
 def __getattr__(name: str) -> Any:
@@ -76,11 +77,11 @@ def __getattr__(name: str) -> Any:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    import_module("moco_nb.notebook.extension").load(shell)
+    import_module("moco_nb.notebook.ipython_extension").load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
-    import_module("moco_nb.notebook.extension").unload(shell)
+    import_module("moco_nb.notebook.ipython_extension").unload(shell)
 
 
 def __dir__() -> list[str]:
