@@ -60,6 +60,6 @@ def test_sparse_weights_stay_small_in_onnx():
     )
     model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, dense.shape))
     result, x = mn.convert(model, "onnx"), sample([2, 200])
-    assert result.nbytes < 5 * len(places) + 2000
+    assert result.nbytes < 4 * len(places) + dense.size / 8 + 4000
     onnx.checker.check_model(bytes(result), full_check=True)
     assert_close(run_onnx(bytes(result), [x]), [x @ dense])

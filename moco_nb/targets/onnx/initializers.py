@@ -18,7 +18,6 @@ from moco_nb.ir.sharing import ConstantPool
 
 _LEAST_SAVING = 1024
 """The bytes that a constant must save to be worth the nodes that make it."""
-_LONGEST_STEP = 255
 _DTYPES = "float16", "float32", "float64", "int8", "uint8", "int16", "uint16", "int32", "int64"
 
 
@@ -51,19 +50,19 @@ class SmallerForms:
         self._reshape(x, shape)
 
     def _scatter(self, const: Constant) -> None:
-        """Stores the elements that are not zero, each with one byte for the step to its place."""
+        """Stores the elements that are not zero, and a mask with one bit for each element."""
         flat = const.numpy().ravel()
         is_stored = flat.view(f"u{flat.itemsize}") != 0
-        is_stored[::_LONGEST_STEP] = True
-        places = np.flatnonzero(is_stored)
-        if len(places) * (flat.itemsize + 1) > flat.nbytes - _LEAST_SAVING:
+        mask, values = np.packbits(is_stored), flat[is_stored][None]
+        if not values.size or mask.nbytes + values.nbytes > flat.nbytes - _LEAST_SAVING:
             return
-        short_steps = np.diff(places, prepend=0).astype(np.uint8)
-        steps = self._add("Cast", "int64", places.shape, short_steps, to=DTYPE_CODES["int64"])
-        indices = self._add("CumSum", "int64", places.shape, steps, np.array(0, np.int64))
-        zero, size = np.zeros((), flat.dtype), np.array(flat.shape, np.int64)
-        zeros = self._add("Expand", const.dtype, flat.shape, zero, size)
-        dense = self._add("ScatterElements", const.dtype, flat.shape, zeros, indices, flat[places])
+        bits_of_byte = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1).astype(bool)
+        rows = self._add("Cast", "int32", mask.shape, mask, to=DTYPE_CODES["int32"])
+        bits = self._add("Gather", "bool", (mask.size, 8), bits_of_byte, rows)
+        places = self._add("NonZero", "int64", values.shape, self._reshape(bits, (mask.size * 8,)))
+        zero, row = np.zeros((), flat.dtype), (1, flat.size)
+        zeros = self._add("Expand", const.dtype, row, zero, np.array(row, np.int64))
+        dense = self._add("ScatterElements", const.dtype, row, zeros, places, values, axis=1)
         self._reshape(dense, const.shape)
 
     def _reshape(self, x: Value, shape: tuple[int, ...]) -> Value:

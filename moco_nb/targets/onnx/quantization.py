@@ -162,16 +162,19 @@ def quantize(m: TargetMatch) -> Replacement:
 
 @rules.rule(ops.Dequantize)
 def dequantize(m: TargetMatch) -> Replacement:
-    """Where the op cannot be used, large weights still stay integers in the file."""
+    """Where the op is not used, weights become arithmetic on integers that stay small."""
     (x,), quantization = m.inputs, m.attrs["quantization"]
     if quantization is None:
         return m.write("Cast", x, to=DTYPE_CODES["float32"])
+    is_weight = x.const and x.const.size > SMALL and x.rank > 1 and not quantization.block_size
+    # onnxruntime folds arithmetic on weights as it loads, but runs DequantizeLinear on every call.
+    is_in_float_model = ops.Quantize not in m.graph.ops and not m.options.scheme.is_hybrid
     is_long = x.dtype in ("int8", "uint8") and _is_in_long_product(m)
-    if _is_native(m, x, quantization) and not is_long:
+    if _is_native(m, x, quantization) and not is_long and not (is_weight and is_in_float_model):
         return _linear(m, x, x.dtype, quantization)
     if quantization.block_size:
         return scale_blocks(m.b, m.b.dequantize(x, UNIT), quantization, x.dtype)
-    if not x.const or x.const.size <= SMALL or x.rank < 2:
+    if not is_weight:
         return None
     if m.opset < (first := _FIRST_OPSETS.get(x.dtype, 0)) and x.dtype in SUB_BYTE:
         dtypes = [dtype for dtype, opset in _FIRST_OPSETS.items() if opset <= m.opset]
