@@ -26,7 +26,7 @@ def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
     Custom ops always stay. Where the target has every kernel and the options ask for no change, so
     do quantised, fused and stateful ones, which keeps their results exact.
     """
-    keeps_kernels = has_every_kernel and not (options.quantize or options.io_layout)
+    keeps_kernels = has_every_kernel and not (options.scheme.weights or options.io_layout)
 
     def must_stay(node: Node) -> bool:
         return isinstance(node.blocker, Unsupported) and (has_every_kernel or _is_custom(node))
