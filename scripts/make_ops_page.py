@@ -28,7 +28,8 @@ CANONICAL_INTRODUCTION = """\
 Each op is declared once, and the builder and the verifier check every node against that. The same
 text is in `help(mn.ops.Conv)`. An operand with `?` may be `None`, one with `*` may repeat, and the
 attributes follow a `*`. The operands with no kind of their own share one dtype, of the kind in the
-table; `bits` is the integers and bool. A composite is decomposed where a target has no kernel."""
+table; `ordered` is the numbers and bool, and `bits` the integers and bool. A composite is
+decomposed where a target has no kernel."""
 
 
 def section(title: str, families: dict[str, list[str]]) -> str:

@@ -38,10 +38,10 @@ def elementwise(
     **rules: Any,
 ) -> Op:
     """Defines an elementwise op. `on_dims` computes it on sizes that may be dynamic."""
-    rules = {"family": "math", "dtypes": "number", "shape": _broadcast_shape} | rules
-    rules |= {"traits": {Trait.ELEMENTWISE, *traits}, "axis_map": AxisMap(data=None)}
-    rules.setdefault("symbolic", on_dims and _on_dims(on_dims))
-    return define(signature, description, evaluate=evaluate, decompose=decompose, **rules)
+    how: dict[str, Any] = {"family": "math", "dtypes": "number", "shape": _broadcast_shape}
+    how |= {"traits": {Trait.ELEMENTWISE, *traits}, "axis_map": AxisMap(data=None)}
+    how |= {"symbolic": on_dims and _on_dims(on_dims)} | rules
+    return define(signature, description, evaluate=evaluate, decompose=decompose, **how)
 
 
 def _on_dims(function: Callable[..., Dim | None]) -> Rule:
@@ -89,8 +89,10 @@ def _smaller(a: Dim, b: Dim) -> Dim | None:
 def _comparison(
     name: str, sign: str, evaluate: Rule, on_dims: Rule, decompose: Rule | None = None
 ) -> Op:
-    traits = Trait.COMPARISON, Trait.COMMUTATIVE if sign in ("==", "!=") else Trait.ORDERING
-    rules: dict[str, Any] = {"traits": traits, "on_dims": on_dims, "dtypes": "any", "dtype": "bool"}
+    is_equality = sign in ("==", "!=")
+    traits = Trait.COMPARISON, Trait.COMMUTATIVE if is_equality else Trait.ORDERING
+    rules: dict[str, Any] = {"traits": traits, "on_dims": on_dims, "dtype": "bool"}
+    rules["dtypes"] = "any" if is_equality else "ordered"
     return elementwise(f"{name}(x, y)", f"x {sign} y.", evaluate, decompose, **rules)
 
 
@@ -165,7 +167,9 @@ _symmetric = partial(elementwise, traits=_MONOTONIC | _COMMUTATIVE)
 _division = partial(elementwise, traits={Trait.WHOLE_DIVISION})
 _rounding = partial(elementwise, traits={Trait.MONOTONIC, Trait.ROUNDING})
 _extreme = partial(
-    elementwise, dtypes="any", traits={Trait.EXTREME, Trait.ORDERING, *_MONOTONIC, *_COMMUTATIVE}
+    elementwise,
+    dtypes="ordered",
+    traits={Trait.EXTREME, Trait.ORDERING, *_MONOTONIC, *_COMMUTATIVE},
 )
 _logic = partial(elementwise, dtypes="bool", traits=_COMMUTATIVE)
 _bitwise = partial(elementwise, dtypes="bits", traits=_COMMUTATIVE)

@@ -53,7 +53,7 @@ def _extreme(name: str, description: str, function: Rule, end: int) -> Op:
     def evaluate(x: Array, **how: Any) -> Any:
         return function(x, initial=value_range(dtype_name(x.dtype))[end], **how)
 
-    return _reduction(name, description, evaluate, Trait.EXTREME, Trait.ORDERING, dtypes="any")
+    return _reduction(name, description, evaluate, Trait.EXTREME, Trait.ORDERING, dtypes="ordered")
 
 
 def _mean(x: Array, **how: Any) -> Any:

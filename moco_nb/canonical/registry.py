@@ -23,19 +23,10 @@ def define(
     default the result has the dtype of the data, and a composite is evaluated by decomposing it.
     """
     declared = Declaration(signature, dtypes)
-    if "(" not in signature:
-        op = Op("canonical", signature, description, **rules)  # type: ignore[arg-type]
-    else:
-        if not declared.operands[0].is_data or sum(p.is_data for p in declared.operands) > 1:
-            rules.setdefault("dtype", declared.data_dtype)
-        op = Op(
-            "canonical",
-            declared.name,
-            family,
-            declaration=declared,
-            description=description,
-            **rules,
-        )
+    if not declared.operands[0].is_data or sum(p.is_data for p in declared.operands) > 1:
+        rules.setdefault("dtype", declared.data_dtype)
+    rules |= {"declaration": declared, "description": description}
+    op = Op("canonical", declared.name, family, **rules)
     op.evaluate = op.evaluate or partial(_evaluate_by_parts, op)
     CANONICAL[op.name], op.module = op, __name__
     return op

@@ -40,8 +40,9 @@ def data_movement(
             return None
         return evaluate(*map(elements_of, moved), *others, **attrs)
 
-    rules = {"family": "shape", "traits": {Trait.MOVES}, "quantization": same_quantization} | rules
-    return define(signature, description, evaluate=evaluate, symbolic=symbolic, **rules)
+    how: dict[str, Any] = {"family": "shape", "traits": {Trait.MOVES}, "symbolic": symbolic}
+    how |= {"quantization": same_quantization} | rules
+    return define(signature, description, evaluate=evaluate, **how)
 
 
 def check_parts(count: int) -> None:

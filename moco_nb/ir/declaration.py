@@ -31,11 +31,12 @@ class Trait(Enum):
     DATA_DEPENDENT_SHAPE = "The shape of a result depends on the values of its data."
 
 
-Kind: TypeAlias = Literal["any", "number", "float", "integer", "bits", "bool"]
-"""A set of dtypes. "bits" is the integers and bool, and "float" includes the complex dtypes."""
+Kind: TypeAlias = Literal["any", "ordered", "number", "float", "integer", "bits", "bool"]
+"""A set of dtypes. "float" includes the complex dtypes."""
 _FLOATS, _INTEGERS = ("float", "bfloat", "complex"), ("int", "uint")
 _KINDS: dict[str, tuple[tuple[str, ...], str]] = {
     "any": (("",), "anything"),
+    "ordered": ((*_FLOATS, *_INTEGERS, "bool"), "a number or bool"),
     "number": (_FLOATS + _INTEGERS, "a number"),
     "float": (_FLOATS, "a float"),
     "integer": (_INTEGERS, "an integer"),

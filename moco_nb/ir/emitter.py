@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from moco_nb.errors import MALFORMED as MALFORMED
 from moco_nb.errors import InvalidCall, InvalidModel, LimitExceeded, Unsupported, UsageError
 from moco_nb.ir.arithmetic import hand_builders, running_builder
 from moco_nb.ir.constant import Array
@@ -178,8 +177,6 @@ class Emitter:
 
     def _own(self, results: Any, declared: tuple[TensorType, ...]) -> tuple[Value, ...]:
         """A lowering's results as distinct new values, which can take the source's names."""
-        if results is None:
-            raise InvalidCall(f"The lowering of node {self.name!r} returned nothing.")
         results = [results] if isinstance(results, Value) else list(results)
         fresh = {value for node in self.nodes for value in node.outputs}
         outputs = []

@@ -99,7 +99,7 @@ class Lowering:
         if len(inputs) > len(operands) and not rest:
             return f"it has {len(inputs)} inputs, but takes at most {len(operands)}"
         for index, (value, p) in enumerate(zip(inputs, operands + rest * len(inputs))):
-            if value is None and p.annotation == "Value":
+            if value is None and p.annotation in ("Value", "Size"):
                 return f"it lacks its input {index} ({p.name})"
         for p in (p for p in parameters if p.kind is p.KEYWORD_ONLY):
             kind = str(p.annotation).removesuffix(" | None")

@@ -11,8 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from moco_nb.errors import InvalidCall, InvalidModel, MocoError, Unsupported
 from moco_nb.ir.declaration import Declaration, Trait
-from moco_nb.ir.lowering import Lowering as Lowering
-from moco_nb.ir.lowering import Rule as Rule
+from moco_nb.ir.lowering import Lowering, Rule
 
 Family: TypeAlias = Literal[
     "convolution",
@@ -118,7 +117,9 @@ class Op:
             dialect.check_unread(self, attrs.keys() - lowering.keywords - self.harmless, attrs)
         arguments = lowering.arguments(attrs, **{"op_name": self.name} | context)
         try:
-            return builder.build(lowering.function, *inputs, **arguments)
+            if (results := builder.build(lowering.function, *inputs, **arguments)) is None:
+                raise InvalidCall("a lowering must return the node's outputs")
+            return results
         except Exception as error:
             is_bug = type(error) is InvalidCall or not isinstance(error, MocoError | MemoryError)
             # An error that has a note is an inner node's bug, on its way out.

@@ -41,6 +41,7 @@ BUGS = [
     (AttributeError, lambda b, x: b.dvi(x, 2)),
     (TypeError, lambda b, x: b.softmax(x, axes=0)),
     (TypeError, lambda b, x: b.add(x, x, x)),
+    (TypeError, lambda b, x: None),
     (KeyError, lambda b, x: {}["alpha"]),
     (NameError, lambda b, x: undefined),  # noqa: F821
 ]
@@ -69,7 +70,8 @@ def test_a_bug_in_a_lowering_surfaces_as_itself(register, body, kind, function, 
         mn.convert(onnx_model(body))
     (note,) = caught.value.__notes__
     assert "here" in note and "Softsign" in note
-    assert "buggy" in [frame.name for frame in traceback.extract_tb(caught.tb)]
+    frames = [frame.name for frame in traceback.extract_tb(caught.tb)]
+    assert "buggy" in frames or "must return" in str(caught.value)
 
 
 @pytest.mark.parametrize("kind", [AttributeError, TypeError, KeyError, ValueError])
@@ -168,3 +170,16 @@ def test_a_users_lowering_must_read_what_may_matter(register):
 def test_a_built_in_lowering_refuses_an_attribute_from_the_future():
     with pytest.raises(mn.Unsupported, match="attribute 'saturate'"):
         mn.convert(onnx_model("y = Neg <saturate = 1> (x)"))
+
+
+@pytest.mark.parametrize("name", ["onnx", "tfl", "circle"])
+def test_no_set_of_operands_shows_as_a_bug(name):
+    """TensorFlow's importer counts a node's operands itself. These formats' files can hold any."""
+    dialect, bugs = mn.dialect(name), {}
+    for op in dialect.supported():
+        for inputs in ([], [0], [1], [1, 0], [0, 1], [1, 1], [1, 0, 0], [1] * 3, [1] * 5, [1] * 30):
+            try:
+                blocker_of(dialect[op], inputs, {"opset": 21} if name == "onnx" else {})
+            except Exception as error:
+                bugs[op] = inputs, error
+    assert bugs == {}
