@@ -13,18 +13,13 @@ from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.tflite.outputs import copy_when_run
 
 rules = Rules()
-_CONTROL = tfl["IF"], tfl["WHILE"]
 
 
-@rules.optional(*_CONTROL)
+@rules.optional(tfl["IF"], tfl["WHILE"])
 def copy_shared_operands(m: TargetMatch) -> Replacement:
-    """Copies each computed operand that an ordinary operator reads too."""
-
-    def is_shared(x: Value) -> bool:
-        is_read = any(node.op not in _CONTROL for node in m.graph.consumers.get(x, ()))
-        return bool(is_read and m.producer(x))
-
-    if not any(map(is_shared, m.inputs)):
+    """Copies each computed operand that has other users too."""
+    shared = {x for x in m.inputs if m.producer(x) and m.uses(x) > m.inputs.count(x)}
+    if not shared:
         return None
-    operands = [copy_when_run(m.profile, m.b, x) if is_shared(x) else x for x in m.inputs]
+    operands = [copy_when_run(m.profile, m.b, x) if x in shared else x for x in m.inputs]
     return m.write(m.node.op.name, *operands)

@@ -27,6 +27,7 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
         *TFLITE.passes(profile, options),
         *[operators.widen_float16] * widens,
         Legalizer("fit_operators", "Keeps to the forms that can run.", rules, profile, options),
+        *[copy_read_outputs] * profile.wants("copy_read_outputs"),
         TargetPass(
             "copy_shared_operands",
             "Copies the operands of branches and loops whose memory would be reused too early.",
@@ -34,7 +35,6 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
             profile,
             options,
         ),
-        *[copy_read_outputs] * profile.wants("copy_read_outputs"),
     ]
 
 
