@@ -32,10 +32,10 @@ class BlockKernel(NamedTuple):
         """The matrix's quantisation in blocks that this kernel takes, if it can be put so."""
         (rows, length), own = matrix.static_shape, quantization_of(matrix).block_size
         sizes = [n for n in self.block_sizes if not own or own >= length or own % n == 0]
-        sizes = [n for n in sizes if self.pads_rows or length % n == 0]
+        sizes = [n for n in sizes if length % n == 0] or sizes * self.pads_rows
         if matrix.dtype not in self.dtypes or rows < self.min_rows or not sizes:
             return None
-        bits = bit_width(matrix.dtype)
+        bits = bit_width(matrix.dtype)  # The best size takes the fewest bits, scales included.
         return row_blocks(matrix, min(sizes, key=lambda n: -(-length // n) * (n * bits + 32)))
 
 

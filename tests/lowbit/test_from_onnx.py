@@ -136,8 +136,9 @@ def test_gather_along_the_blocks(dtype, to, skipped):
     check(source, to, x, w.reals[:, x], w.nbytes, skip_passes=skipped)
 
 
+@pytest.mark.parametrize("mode", [None, "dynamic"])
 @pytest.mark.parametrize(("to", "skipped"), ROUTES)
-def test_a_tied_table_is_stored_once(to, skipped):
+def test_a_tied_table_is_stored_once(to, skipped, mode):
     w, x = FORMS["plain"], np.int32([[0, 95, 7]])
     source = models.onnx_file(
         f"""(int32[1, 3] x) => (y) <int64[2] flat = {{96, -1}}> {{
@@ -147,7 +148,10 @@ def test_a_tied_table_is_stored_once(to, skipped):
         }}""",
         **models.packed_operands(w),
     )
-    check(source, to, x, w.reals[x] @ w.reals.T, w.nbytes + 2000, skip_passes=skipped)
+    # The blockwise kernel has scales and offsets of its own.
+    nbytes = w.nbytes + 2000 + (w.scales.nbytes if mode else 0)
+    want, tolerance = w.reals[x] @ w.reals.T, HYBRID if mode else EXACT
+    check(source, to, x, want, nbytes, tolerance, skip_passes=skipped, quantize=mode)
 
 
 MOVES = {
@@ -192,6 +196,17 @@ def test_blocked_weights_stay_small_when_moved(move, to, skipped):
 def test_blocked_dtypes(dtype, to):
     w, x = weights(dtype, (96, 510), block=20, zeros="int"), sample([96, 510])
     check(models.blocked_qdq(w, "y = Mul(x, v)", "float[96, 510] x"), to, x, x * w.reals, w.nbytes)
+
+
+@pytest.mark.parametrize("skipped", [None, ["keep_operators", "low_bit_weights"]])
+def test_a_blockwise_layer_between_quantised_tensors(skipped):
+    w, x = weights("int4", scales="float16"), sample([3, 512])
+    body = """t = Constant<value_float=0.25>() q = QuantizeLinear(x, t) d = DequantizeLinear(q, t)
+        b = Constant<value_floats=[1.0]>() e = Gemm<transB=1>(d, v) f = Add(e, b)
+        r = QuantizeLinear(f, t) y = DequantizeLinear(r, t)"""
+    source = models.blocked_qdq(w._replace(scales=np.float32(w.scales)), body, "float[3, 512] x")
+    result = mn.convert(source, "onnx", skip_passes=skipped)
+    np.testing.assert_allclose(run_onnx(bytes(result), [x]), run_onnx(source, [x]), atol=0.25)
 
 
 @pytest.mark.parametrize("opset", [13, 28])

@@ -69,14 +69,9 @@ def _linear(m: TargetMatch, x: Value, dtype: str, quantization: Quantization) ->
         operands = filter(None, (x, compact_constant(b, scales), zero))
         attrs = {"axis": quantization.axis, "block_size": quantization.block_size}
         return m.write("DequantizeLinear", *operands, **attrs)
-    if quantization.axis is None or len(scales) == 1:
-        scale, zero, attrs = b.const(scales[0], "float32"), b.const(zero_points[0], dtype), {}
-    else:
-        scale, zero, attrs = (
-            b.const(scales),
-            b.const(zero_points, dtype),
-            {"axis": quantization.axis},
-        )
+    is_per_channel = len(scales) > 1
+    shape, attrs = (scales.shape, {"axis": quantization.axis}) if is_per_channel else ((), {})
+    scale, zero = b.const(scales.reshape(shape)), b.const(zero_points.reshape(shape), dtype)
     if x.const and dtype == "int8":
         x, zero = _unshared(x) if x.const.size <= SMALL else x, _unshared(zero)
     return m.write(f"{m.node.op.name}Linear", x, scale, zero, **attrs)
@@ -121,7 +116,7 @@ def _follows_float_layer(m: TargetMatch, x: Value) -> bool:
     while node := m.producer(x):
         if node.op.name in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
             data, weights = (_dequantizer_of(m, value) for value in node.inputs[:2])
-            if not weights:
+            if not weights or not has_plain_parameters(weights):
                 return True
             biases += filter(lambda bias: bias.const, node.inputs[2:])
             return data is not None and not all(_fits_int32(b, data, weights) for b in biases)

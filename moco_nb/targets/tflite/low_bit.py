@@ -14,7 +14,7 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import UNIT, scale_blocks
 from moco_nb.ir import Array, Constant, Graph, Value
-from moco_nb.ir.dtypes import bit_width, numpy_dtype
+from moco_nb.ir.dtypes import bit_width
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Match, Pass, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
@@ -30,8 +30,8 @@ from moco_nb.targets.low_bit import (
 from moco_nb.targets.profile import Profile
 
 _MAX_RANK = 5
-_LARGEST_SCALE = 2**12
-"""Up to it, a scale and the offset that it makes with a zero point both fit in float16."""
+_SMALLEST_SCALE, _LARGEST_SCALE = 2**-24, 2**12
+"""Between them, a scale and its product with a zero point both fit in float16."""
 
 
 def low_bit_weights(profile: Profile, options: Options) -> Pass:
@@ -41,8 +41,12 @@ def low_bit_weights(profile: Profile, options: Options) -> Pass:
     def run(graph: Graph, log: Log) -> Graph:
         if ops.Dequantize not in graph.ops:
             return graph
-        rules, layers = Rules(), _DenseLayers(options.scheme.is_hybrid, graph.provenance.is_hybrid)
+        # Circle's kernel rounds its data block by block, which is finer than TFLite's.
+        source = graph.provenance
+        was_hybrid = source.is_hybrid and source.format in ("tflite", options.to)
+        rules, layers = Rules(), _DenseLayers(options.scheme.is_hybrid, was_hybrid)
         rules.rule(ops.Dequantize)(signed_weights)
+        rules.rule(ops.Dequantize)(positive_scales)
         rules.rule(ops.Dense)(layers.blockwise_dense)
         rules.rule(ops.Dense)(layers.exact_dense)
         rules.rule(ops.Gather)(lookup)
@@ -60,6 +64,32 @@ def signed_weights(m: Match) -> Replacement:
     return None if signed.dtype == x.dtype else m.b.dequantize(signed)
 
 
+def positive_scales(m: TargetMatch) -> Replacement:
+    """Inverts the bits of each block whose scale is negative: s(q - z) is exactly -s(~q - ~z).
+
+    It is done for all readers of a matrix at once, so that a tied table is still stored once.
+    """
+    (x,), own, kernel = m.inputs, m.attrs["quantization"], m.profile.low_bit.dense
+    if not (kernel and kernel.needs_positive_scales and m.options.scheme.is_hybrid and x.const):
+        return None
+    if not (own and own.block_size and own.axis == 1 and x.rank == 2 and x.dtype in kernel.dtypes):
+        return None
+    if not (is_negative := own.scales < 0).any():
+        return None
+    inverted = Constant.lazy(
+        x.dtype, x.const.shape, _inverted, x.const, is_negative, own.block_size
+    )
+    zero_points = np.where(is_negative, -1 - own.zero_points, own.zero_points)
+    positive = own.replace(scales=np.abs(own.scales), zero_points=zero_points)
+    return m.b.dequantize(labelled(Value.constant(inverted), positive, x))
+
+
+def _inverted(integers: Array, is_negative: Array, block_size: int) -> Array:
+    flags = is_negative.take(np.arange(integers.shape[1]) // block_size, 1)
+    wide = integers.astype(np.int8)
+    return np.where(flags, ~wide, wide).astype(integers.dtype)
+
+
 class _DenseLayers(NamedTuple):
     is_dynamic: bool
     """Whether the user asked for hybrid kernels, which quantise their data as it comes."""
@@ -74,11 +104,9 @@ class _DenseLayers(NamedTuple):
             return None
         if not (blocks := kernel.fitted(weights)) or not 0 < len(x.type.shape or ()) <= _MAX_RANK:
             return m.fail("the blockwise kernel does not take this dtype, block size or shape")
-        limited = blocks.scales.clip(-_LARGEST_SCALE, _LARGEST_SCALE)
-        scales = limited.astype(np.float16).astype(np.float32)
-        signs = np.sign(scales) if kernel.needs_positive_scales else np.ones_like(scales)
-        offsets = scales * ((signs < 0) + blocks.zero_points)
-        is_native = is_symmetric_float16(blocks) and (signs == 1).all()
+        least = _SMALLEST_SCALE if kernel.needs_positive_scales else -_LARGEST_SCALE
+        scales = blocks.scales.clip(least, _LARGEST_SCALE).astype(np.float16).astype(np.float32)
+        is_native = np.array_equal(scales, blocks.scales) and not blocks.zero_points.any()
         if not (self.is_dynamic or (self.was_hybrid and is_native)):
             m.note(
                 "Blockwise weights are dequantised on every call, which is exact. With "
@@ -87,14 +115,9 @@ class _DenseLayers(NamedTuple):
             return m.fail("the blockwise kernel would round more than the source does")
         if np.abs(scales - blocks.scales).max() > 2**-10 * np.abs(blocks.scales).max():
             return m.fail("its scales are outside float16's range")
-        if (signs != 1).any():
-            shape, arguments = weights.static_shape, (weights.const, signs.astype(np.int8))
-            flipped = Constant.lazy(weights.dtype, shape, _times_signs, *arguments, weights.dtype)
-            weights = labelled(Value.constant(flipped), None, weights)
-        positive = blocks.replace(scales=np.where(signs, scales * signs, 1), zero_points=0)
-        weights = labelled(weights, positive)
+        weights = labelled(weights, blocks.replace(scales=scales, zero_points=0))
         (y,) = m.write(kernel.operator, x, weights, bias, keep_num_dims=x.rank != 2)
-        if not offsets.any():
+        if not (offsets := scales * blocks.zero_points).any():
             return y
         # An offset that a whole block shares needs only the sum of the data in that block.
         sizes = [*b.dims(x)[:-1], scales.shape[1], weights.static_dim(1) // scales.shape[1]]
@@ -148,10 +171,3 @@ def lookup(m: TargetMatch) -> Replacement:
 def _look_up(m: TargetMatch, operator: str, table: Value, indices: Value) -> Value:
     operands = (table, indices) if operator == "GATHER" else (indices, table)
     return m.emit(operator, "float32", (indices.shape[0], table.shape[1]), *operands)
-
-
-def _times_signs(integers: Array, signs: Array, dtype: str) -> Array:
-    """Each block times its sign, less 1 if that is negative, so that -8 becomes 7."""
-    blocks, signs = integers.astype(np.int8).reshape(*signs.shape, -1), signs[..., None]
-    flipped: Array = (blocks * signs - (signs < 0)).astype(numpy_dtype(dtype))
-    return flipped.reshape(integers.shape)

@@ -18,15 +18,13 @@ from moco_nb.ir import Array, Constant, Dim, Graph, Model, Node, Quantization, V
 from moco_nb.ir.dims import is_static
 from moco_nb.ir.dtypes import narrowed
 from moco_nb.ir.names import bare
-from moco_nb.ir.sharing import ConstantPool
+from moco_nb.ir.sharing import SMALL, ConstantPool
 from moco_nb.targets.low_bit import is_symmetric_float16
 from moco_nb.targets.state import state_records
 from moco_nb.targets.tflite.versions import operator_version
 
 LARGEST_FLATBUFFER = 2**31 - 2**26
 """Past this many bytes of weights, they go after the flatbuffer."""
-_LARGEST_INSIDE = 1024
-"""Constants of up to this many bytes stay inside it even then."""
 _LARGEST_SIZE = 2**31 - 1
 _SUBGRAPH_FIELDS = {
     "IF": ("then_subgraph_index", "else_subgraph_index"),
@@ -82,11 +80,7 @@ def _with_buffers(schema: Schema, root: Table, buffers: list[Chunk]) -> list[Chu
     tables: list[Table] = [{}, *[{"data": chunk} for chunk in buffers]]
     if sum(sizes) + ALIGNMENT * len(sizes) <= LARGEST_FLATBUFFER:
         return serialize(schema, "Model", {**root, "buffers": tables})
-    outside = [
-        i
-        for i, chunk in enumerate(buffers)
-        if isinstance(chunk, Constant) and sizes[i] > _LARGEST_INSIDE
-    ]
+    outside = [i for i, chunk in enumerate(buffers) if isinstance(chunk, Constant)]
 
     def head(offset: int) -> list[Chunk]:
         for i in outside:
@@ -150,8 +144,7 @@ class _File:
     def buffer_of(self, const: Constant) -> int:
         """The index of the one buffer that holds this data, for every tensor that has it."""
         if (key := self._pool.data_key(const)) not in self._buffer_of:
-            chunk = _string_table(const.numpy()) if const.dtype == "string" else packed(const)
-            self._buffer_of[key] = self.add_buffer(chunk)
+            self._buffer_of[key] = self.add_buffer(_stored(const))
         return self._buffer_of[key]
 
     def add_signature(self, key: str, graph: Graph) -> Table:
@@ -319,6 +312,13 @@ def _is_ggml_q4_0(const: Constant, quantization: Quantization) -> bool:
     if layout != ("int4", GGML_BLOCK, len(const.shape) - 1) or const.shape[-1] % GGML_BLOCK:
         return False
     return is_symmetric_float16(quantization)
+
+
+def _stored(const: Constant) -> Chunk:
+    """A constant as the file holds it. A small one is faster to write as bytes."""
+    if const.dtype == "string":
+        return _string_table(const.numpy())
+    return packed(const).numpy().tobytes() if const.size <= SMALL else packed(const)
 
 
 def _string_table(strings: Array) -> bytes:
