@@ -148,10 +148,8 @@ def test_a_tied_table_is_stored_once(to, skipped, mode):
         }}""",
         **models.packed_operands(w),
     )
-    # The blockwise kernel has scales and offsets of its own.
-    nbytes = w.nbytes + 2000 + (w.scales.nbytes if mode else 0)
     want, tolerance = w.reals[x] @ w.reals.T, HYBRID if mode else EXACT
-    check(source, to, x, want, nbytes, tolerance, skip_passes=skipped, quantize=mode)
+    check(source, to, x, want, w.nbytes + 2000, tolerance, skip_passes=skipped, quantize=mode)
 
 
 MOVES = {

@@ -13,7 +13,7 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import UNIT, scale_blocks
-from moco_nb.ir import Array, Constant, Graph, Value
+from moco_nb.ir import Array, Constant, Graph, Quantization, Value
 from moco_nb.ir.dtypes import bit_width
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Match, Pass, Replacement
@@ -46,7 +46,7 @@ def low_bit_weights(profile: Profile, options: Options) -> Pass:
         was_hybrid = source.is_hybrid and source.format in ("tflite", options.to)
         rules, layers = Rules(), _DenseLayers(options.scheme.is_hybrid, was_hybrid)
         rules.rule(ops.Dequantize)(signed_weights)
-        rules.rule(ops.Dequantize)(positive_scales)
+        rules.rule(ops.Dequantize)(scales_for_kernel)
         rules.rule(ops.Dense)(layers.blockwise_dense)
         rules.rule(ops.Dense)(layers.exact_dense)
         rules.rule(ops.Gather)(lookup)
@@ -64,28 +64,36 @@ def signed_weights(m: Match) -> Replacement:
     return None if signed.dtype == x.dtype else m.b.dequantize(signed)
 
 
-def positive_scales(m: TargetMatch) -> Replacement:
-    """Inverts the bits of each block whose scale is negative: s(q - z) is exactly -s(~q - ~z).
+def scales_for_kernel(m: TargetMatch) -> Replacement:
+    """With quantize="dynamic", gives blocks the float16 scales that the dense kernel takes.
 
-    It is done for all readers of a matrix at once, so that a tied table is still stored once.
+    A negative scale is made positive by inverting the block's bits, as s(q - z) = -s(~q - ~z).
+    This is done for all the readers of a matrix, so that a tied table is still stored once.
     """
     (x,), own, kernel = m.inputs, m.attrs["quantization"], m.profile.low_bit.dense
-    if not (kernel and kernel.needs_positive_scales and m.options.scheme.is_hybrid and x.const):
+    if not (kernel and m.options.scheme.is_hybrid and own and own.block_size and own.axis == 1):
         return None
-    if not (own and own.block_size and own.axis == 1 and x.rank == 2 and x.dtype in kernel.dtypes):
+    if x.rank != 2 or not kernel.fitted(labelled(x, own)):
         return None
-    if not (is_negative := own.scales < 0).any():
+    is_inverted = (own.scales < 0) & kernel.needs_positive_scales
+    exact = np.where(is_inverted, -own.scales, own.scales)
+    least = _SMALLEST_SCALE if kernel.needs_positive_scales else -_LARGEST_SCALE
+    scales = exact.clip(least, _LARGEST_SCALE).astype(np.float16)
+    if np.abs(scales - exact).max() > 2**-10 * np.abs(exact).max():
+        return m.fail("its scales are outside float16's range")
+    if np.array_equal(scales, own.scales):
         return None
-    inverted = Constant.lazy(
-        x.dtype, x.const.shape, _inverted, x.const, is_negative, own.block_size
+    integers, zero_points = x, np.where(is_inverted, -1 - own.zero_points, own.zero_points)
+    if is_inverted.any():
+        arguments = x.const, is_inverted, own.block_size
+        integers = Value.constant(Constant.lazy(x.dtype, x.static_shape, _inverted, *arguments))
+    return m.b.dequantize(
+        labelled(integers, Quantization(scales, zero_points, 1, own.block_size), x)
     )
-    zero_points = np.where(is_negative, -1 - own.zero_points, own.zero_points)
-    positive = own.replace(scales=np.abs(own.scales), zero_points=zero_points)
-    return m.b.dequantize(labelled(Value.constant(inverted), positive, x))
 
 
-def _inverted(integers: Array, is_negative: Array, block_size: int) -> Array:
-    flags = is_negative.take(np.arange(integers.shape[1]) // block_size, 1)
+def _inverted(integers: Array, is_inverted: Array, block_size: int) -> Array:
+    flags = is_inverted.take(np.arange(integers.shape[1]) // block_size, 1)
     wide = integers.astype(np.int8)
     return np.where(flags, ~wide, wide).astype(integers.dtype)
 
@@ -104,18 +112,19 @@ class _DenseLayers(NamedTuple):
             return None
         if not (blocks := kernel.fitted(weights)) or not 0 < len(x.type.shape or ()) <= _MAX_RANK:
             return m.fail("the blockwise kernel does not take this dtype, block size or shape")
-        least = _SMALLEST_SCALE if kernel.needs_positive_scales else -_LARGEST_SCALE
-        scales = blocks.scales.clip(least, _LARGEST_SCALE).astype(np.float16).astype(np.float32)
-        is_native = np.array_equal(scales, blocks.scales) and not blocks.zero_points.any()
-        if not (self.is_dynamic or (self.was_hybrid and is_native)):
+        scales, symmetric = blocks.scales, blocks.replace(zero_points=0)
+        fits = is_symmetric_float16(symmetric) and (
+            scales.min() > 0 or not kernel.needs_positive_scales
+        )
+        if self.is_dynamic and not (fits and np.abs(scales).max() <= _LARGEST_SCALE):
+            return m.fail("its scales are outside float16's range")
+        if not (self.is_dynamic or (self.was_hybrid and fits and blocks == symmetric)):
             m.note(
                 "Blockwise weights are dequantised on every call, which is exact. With "
                 'quantize="dynamic", a faster kernel rounds its data to 8 bits.'
             )
             return m.fail("the blockwise kernel would round more than the source does")
-        if np.abs(scales - blocks.scales).max() > 2**-10 * np.abs(blocks.scales).max():
-            return m.fail("its scales are outside float16's range")
-        weights = labelled(weights, blocks.replace(scales=scales, zero_points=0))
+        weights = labelled(weights, symmetric)
         (y,) = m.write(kernel.operator, x, weights, bias, keep_num_dims=x.rank != 2)
         if not (offsets := scales * blocks.zero_points).any():
             return y
