@@ -1,9 +1,9 @@
-"""`verify_result` and `compare`: they pair the signatures of two models, and check each pair."""
+"""`verify_result` and `compare`, which check their keywords and then each signature."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,24 +11,17 @@ from typing import Any
 import numpy as np
 
 from moco_nb.errors import UsageError, suggestion
-from moco_nb.importers import open_source
-from moco_nb.ir import Graph, Model, TensorType
-from moco_nb.ir.model import no_such_signature
-from moco_nb.loading import load
-from moco_nb.options import Options, names
+from moco_nb.ir import Graph, TensorType
+from moco_nb.options import Options
 from moco_nb.pipeline import KEYWORDS
 from moco_nb.quantize.samples import by_signature
 from moco_nb.result import Result
 from moco_nb.verify.check import Check, Settings
-from moco_nb.verify.report import JoinedReport, OutputRow, Report, listed
-from moco_nb.verify.running.pair import ModelPair, normalized
+from moco_nb.verify.report import OutputRow, Report, listed
+from moco_nb.verify.running.pair import ModelPair
 from moco_nb.verify.running.result import ResultRunner
-from moco_nb.verify.running.runner import Runner, Workspace
-from moco_nb.verify.running.source import SourceRunner
-
-_LOAD_KEYWORDS = set(KEYWORDS) - set(Options._fields)
-_FOR_EVERY_SIGNATURE = {"trusted", "tags", "state"}
-"""The other keywords of `load` name tensors, so by default they are about one signature."""
+from moco_nb.verify.running.runner import Workspace
+from moco_nb.verify.signatures import Signatures, source_runner
 
 
 def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report:
@@ -50,17 +43,16 @@ def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report
             "mse" or "mae", a function of `(labels, outputs)`, or a list of those.
         max_drop: The share of the source's figure that the result may lose.
     """
-    settings, parts, reports = _settings(keywords), result.signatures, []
+    settings, parts = _settings(keywords), result.signatures
     graphs = {key: part.stages["imported"] for key, part in parts.items()}
+
+    def check(key: str, samples: Any, own: Settings) -> Report:
+        pair = ModelPair(source_runner(graphs[key], workspace), ResultRunner(parts[key], workspace))
+        return Check(key, pair, own, parts[key]).report(samples)
+
     with TemporaryDirectory(prefix="moco_nb-") as folder:
         workspace = Workspace(folder, settings.timeout)
-        for key, samples, own in _for_each_signature(graphs, inputs, settings):
-            with _naming(key, graphs):
-                source, saved = _source(graphs[key], workspace), ResultRunner(parts[key], workspace)
-                reports.append(
-                    Check(key, ModelPair(source, saved), own, parts[key]).report(samples)
-                )
-    return JoinedReport(reports) if reports[1:] else reports[0]
+        return _check_each(graphs, inputs, settings, check)
 
 
 def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
@@ -72,31 +64,33 @@ def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
     samples, as in `verify`, or shapes, as in `load`. A Graph or a Model is run as it stands, by
     the interpreter.
     """
-    settings, asked = _settings(keywords, _LOAD_KEYWORDS), keywords.pop("signature", None)
+    settings = _settings(keywords, set(KEYWORDS) - set(Options._fields))
     if samples is None and not _selects(keywords.get("inputs")):
         samples = keywords.pop("inputs")
-    keywords = {name: given for name, given in keywords.items() if given is not None}
-    shared = {"trusted": keywords.get("trusted", False)}
-    if keywords.keys() - shared.keys() and _format(a) == _format(b):
-        shared = keywords
-    keys = () if asked in (None, "*") else names("signature", asked)
+
+    def against(other: str, key: str, samples: Any, own: Settings) -> Report:
+        pair = ModelPair(paired.ours[key], paired.theirs[other], is_foreign=True)
+        return Check(key, pair, own, None).report(samples)
+
+    def check(key: str, samples: Any, own: Settings) -> Report:
+        if key in paired.partners:
+            return against(paired.partners[key], key, samples, own)
+        # One function may have two keys, as "serve" and "serving_default" in what Keras exports.
+        for other in paired.lookalikes(key):
+            with suppress(UsageError):
+                if (report := against(other, key, samples, own)).ok:
+                    report.notes.append(f"The result lacks {key!r}, but {other!r} is the same.")
+                    return report
+        detail, graph = "the result has no such signature", graphs[key]
+        rows = [OutputRow(name, "differs", detail=detail) for name in graph.output_names]
+        return Report(key, graph, rows, notes=["signature= (--signature) picks what to compare."])
+
     with TemporaryDirectory(prefix="moco_nb-") as folder:
-        workspace = Workspace(folder, settings.timeout)
-        ours = _runners(a, keywords, asked, workspace)
-        theirs = _runners(b, shared, asked, workspace)
-        if missing := [key for key in keys if key not in {"*", *ours, *theirs}]:
-            raise no_such_signature(missing[0], list(ours))
-        partners = _partners(ours, theirs)
-        if _is_one_part(a) or _is_one_part(b):
-            ours = {key: ours[key] for key in partners or ours}
-        graphs, reports = {key: runner.graph for key, runner in ours.items()}, []
-        for key, given, own in _for_each_signature(graphs, samples, settings):
-            with _naming(key, graphs):
-                reports.append(_compared(key, ours[key], theirs, partners.get(key), given, own))
-    report = JoinedReport(reports) if reports[1:] else reports[0]
-    others = [*Model(graphs).left_out(), *(key for key in theirs if key not in partners.values())]
-    if others and not (keys or _is_one_part(a) or _is_one_part(b)):
-        report.notes.append(f"These signatures were not compared: {listed(map(repr, others))}.")
+        paired = Signatures(a, b, keywords, Workspace(folder, settings.timeout))
+        graphs = {key: runner.graph for key, runner in paired.ours.items()}
+        report = _check_each(graphs, samples, settings, check)
+    if others := listed(map(repr, paired.left_out)):
+        report.notes.append(f"These signatures were not compared: {others}.")
     return report
 
 
@@ -115,132 +109,38 @@ def _settings(keywords: dict[str, Any], others: Iterable[str] = ()) -> Settings:
     return Settings(**given)
 
 
-def _for_each_signature(
-    graphs: Mapping[str, Graph], samples: Any, settings: Settings
-) -> Iterator[tuple[str, Any, Settings]]:
-    """Yields each key, with its own samples and with settings that have its own labels."""
-    first = next(iter(graphs))
-    inputs = {key: graph.input_names for key, graph in graphs.items()}
-    outputs = {key: graph.output_names for key, graph in graphs.items()}
-    samples = by_signature(samples, inputs) or {first: samples}
-    labels = by_signature(settings.labels, outputs) or {first: settings.labels}
-    metrics = by_signature(settings.metric, outputs) or dict.fromkeys(labels, settings.metric)
-    for key in graphs:
-        own = settings._replace(labels=labels.get(key), metric=metrics.get(key))
-        yield key, samples.get(key), own
-
-
-@contextmanager
-def _naming(key: str, graphs: Mapping[str, Graph]) -> Iterator[None]:
-    """With several signatures, an error says which one it is about."""
-    try:
-        yield
-    except UsageError as error:
-        if len(graphs) == 1:
-            raise
-        way_out = f"Samples and labels go under the keys {listed(map(repr, graphs))}"
-        raise UsageError(f"In the signature {key!r}: {error} {way_out}.") from None
-
-
 def _selects(inputs: Any) -> bool:
     """Whether `inputs=` is names or shapes, and not samples."""
     if isinstance(inputs, Mapping):
-        return all(
-            isinstance(part, TensorType | None) or _is_shape(part) for part in inputs.values()
-        )
+        return all(isinstance(x, TensorType | None) or _is_shape(x) for x in inputs.values())
     if isinstance(inputs, list | tuple):
         return all(isinstance(name, str) for name in inputs)
     return inputs is None or (isinstance(inputs, str) and not inputs.endswith((".npz", ".npy")))
 
 
 def _is_shape(given: Any) -> bool:
+    """Whether it is a list of sizes, and not of samples."""
     is_listed = isinstance(given, list | tuple)
     return is_listed and not any(isinstance(size, np.ndarray | Mapping) for size in given)
 
 
-def _format(model: Any) -> object:
-    is_loaded = isinstance(model, Result | Graph | Model | Mapping)
-    return id(model) if is_loaded else open_source(model).importer
-
-
-def _is_one_part(model: Any) -> bool:
-    """Whether the user has picked one signature, so that no others are expected of it."""
-    is_view = isinstance(model, Result) and len(model.signatures) < len(model.model.signatures)
-    return is_view or isinstance(model, Graph)
-
-
-def _source(graph: Graph, workspace: Workspace) -> Runner:
-    """Runs what a graph was imported from. One that was built by hand stands for itself."""
-    return SourceRunner(graph, workspace) if graph.provenance.source else Runner(graph)
-
-
-def _runners(
-    model: Any, keywords: dict[str, Any], asked: Any, workspace: Workspace
-) -> dict[str, Runner]:
-    """A runner for each signature that is asked for. A model's only one answers to any key."""
-    if isinstance(model, Result):
-        parts = model.signatures
-        keys = parts if asked in (None, "*") or len(parts) == 1 else names("signature", asked)
-        if missing := [key for key in keys if key not in parts]:
-            raise no_such_signature(missing[0], list(parts))
-        return {key: ResultRunner(parts[key], workspace) for key in keys}
-    if isinstance(model, Graph):
-        graph = load(model, **keywords) if any(keywords.values()) else model
-        return {next(iter(Model.of(graph).signatures)): Runner(graph)}
-    default = "*" if keywords.keys() <= _FOR_EVERY_SIGNATURE else None
-    try:
-        loaded = load(model, signature=default if asked is None else asked, **keywords)
-    except UsageError as error:
-        if asked is None:
-            raise
-        loaded = load(model, signature=default, **keywords)
-        if isinstance(loaded, Model) and len(loaded.signatures) > 1:
-            raise error from None
-    graphs = (Model.of(loaded) if isinstance(loaded, Graph) else loaded).signatures
-    run = Runner if isinstance(model, Model) else lambda graph: _source(graph, workspace)
-    return {key: run(graph) for key, graph in graphs.items()}
-
-
-def _io_names(runner: Runner) -> set[str]:
-    return set(map(normalized, (*runner.graph.input_names, *runner.graph.output_names)))
-
-
-def _partners(ours: Mapping[str, Runner], theirs: Mapping[str, Runner]) -> dict[str, str]:
-    """Pairs equal keys, or else a model's only signature with the one most alike in its names."""
-    if (shared := {key: key for key in ours if key in theirs}) or min(len(ours), len(theirs)) > 1:
-        return shared
-    pairs = ((own, other) for own in ours for other in theirs)
-    return dict([max(pairs, key=lambda p: len(_io_names(ours[p[0]]) & _io_names(theirs[p[1]])))])
-
-
-def _compared(
-    key: str,
-    reference: Runner,
-    theirs: Mapping[str, Runner],
-    partner: str | None,
-    samples: Any,
-    settings: Settings,
+def _check_each(
+    graphs: Mapping[str, Graph], samples: Any, settings: Settings, check: Callable[..., Report]
 ) -> Report:
-    """A signature without a partner differs, unless another key of `theirs` computes the same.
-
-    That is so in what Keras exports, whose "serve" and "serving_default" are one function.
-    """
-
-    def check(other: str) -> Report:
-        pair = ModelPair(reference, theirs[other], is_foreign=True)
-        return Check(key, pair, settings, None).report(samples)
-
-    if partner is not None:
-        return check(partner)
-    for other in (k for k, runner in theirs.items() if _io_names(runner) == _io_names(reference)):
-        with suppress(UsageError):
-            if (report := check(other)).ok:
-                report.notes.append(f"The result has no {key!r}, but its {other!r} is the same.")
-                return report
-    rows = [
-        OutputRow(name, "differs", detail="the result has no such signature")
-        for name in reference.graph.output_names
-    ]
-    return Report(
-        key, reference.graph, rows, notes=["signature= (--signature) picks what to compare."]
-    )
+    """Calls `check` with each key, its own samples, and settings that have its own labels."""
+    first, reports = next(iter(graphs)), []
+    inputs = {key: graph.input_names for key, graph in graphs.items()}
+    outputs = {key: graph.output_names for key, graph in graphs.items()}
+    samples = by_signature(samples, inputs) or {first: samples}
+    labels = by_signature(settings.labels, outputs) or {first: settings.labels}
+    metrics = by_signature(settings.metric, outputs) or dict.fromkeys(labels, settings.metric)
+    for key in graphs:
+        try:
+            own = settings._replace(labels=labels.get(key), metric=metrics.get(key))
+            reports.append(check(key, samples.get(key), own))
+        except UsageError as error:
+            if len(graphs) == 1:
+                raise
+            way_out = f"Samples and labels go under the keys {listed(map(repr, graphs))}"
+            raise UsageError(f"In the signature {key!r}: {error} {way_out}.") from None
+    return Report.joined(reports)

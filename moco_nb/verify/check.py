@@ -19,16 +19,7 @@ from moco_nb.verify.judging.criteria import TOLERANCE, Criterion, Precision, cri
 from moco_nb.verify.locating.advice import keep_float_advice
 from moco_nb.verify.locating.bisection import Bisection
 from moco_nb.verify.locating.nodes import NodeComparison
-from moco_nb.verify.report import (
-    Fault,
-    NodeRow,
-    OutputRow,
-    Quality,
-    Report,
-    counted,
-    listed,
-    quoted,
-)
+from moco_nb.verify.report import Fault, NodeRow, OutputRow, Report, counted, listed, quoted
 from moco_nb.verify.running.jobs import RunFailed
 from moco_nb.verify.running.pair import ModelPair
 from moco_nb.verify.running.runner import INTERPRETER, Feed
@@ -38,10 +29,7 @@ _DRAWS, _CALLS_IN_A_ROW = 4, 8
 _NOISY_DRAWS = 24
 """Noise is judged better on more inputs, which a small model runs quickly."""
 _SMALL_WEIGHTS, _SMALL_FEED = 2**24, 2**18
-_KEPT_WEIGHTS = (
-    "The quantised weights should be the same in both, so they were compared in {}, which does not "
-    "round activations as a runtime may."
-)
+_KEPT_WEIGHTS = "The weights should be equal, so they were compared without rounding activations."
 
 
 class Settings(NamedTuple):
@@ -66,7 +54,7 @@ class Check:
         self, key: str, pair: ModelPair, settings: Settings, result: Result | None
     ) -> None:
         self._key, self._pair, self._settings, self._result = key, pair, settings, result
-        self._graph, self._notes = pair.reference.graph, list[str]()
+        self._graph, self._notes = pair.reference.graph, pair.notes
         before, after = Precision(pair.reference), Precision(pair.candidate)
         is_lossless = result is not None and "quantized" not in result.stages
         self._exact = criterion_for(before, before, False)._replace(accuracy=after.accuracy)
@@ -78,10 +66,8 @@ class Check:
             own = Criterion(tolerance, settings.min_snr, accuracy=after.accuracy)
             self._exact = own if self._exact == self._criterion else self._exact
             self._criterion = own
-        has_same_formats = before.low_bit_weights == after.low_bit_weights != {}
-        has_same_formats &= before.integer_sizes == after.integer_sizes
-        is_weight_only = before.is_weight_only and not after.rounds_activations
-        self._keeps_weights = is_weight_only and (is_lossless or (not result and has_same_formats))
+        has_same_weights = is_lossless if result else after.has_weights_of(before)
+        self._keeps_weights = has_same_weights and before.is_weight_only and after.is_weight_only
         self._comparison = Comparison(pair, self._criterion)
         self._tasks = quality.tasks(settings.labels, settings.metric, self._graph)
 
@@ -108,7 +94,7 @@ class Check:
             return report
         exact = check._findings(noun)
         exact.quality, exact.is_import_checked = report.quality, report.is_import_checked
-        exact.notes.append(_KEPT_WEIGHTS.format(INTERPRETER))
+        exact.notes.append(_KEPT_WEIGHTS)
         return exact
 
     def _run_given(self, samples: Any) -> str:
@@ -145,16 +131,10 @@ class Check:
 
     def _as_one_batch(self, feeds: list[Feed]) -> list[Feed]:
         """Single samples joined in one feed, as a wrong axis may not show in a batch of one."""
-        is_dynamic = all(
-            t.shape and not isinstance(t.shape[0], int) for t in self._pair.input_types()
-        )
+        batches = [type_.shape[0] if type_.shape else 1 for type_ in self._pair.input_types()]
         shapes = {tuple(array.shape for array in feed) for feed in feeds}
-        if (
-            is_dynamic
-            and len(feeds) > 1
-            and len(shapes) == 1
-            and all(len(x) == 1 for x in feeds[0])
-        ):
+        is_dynamic = not any(isinstance(size, int) for size in batches)
+        if is_dynamic and len(shapes) == 1 < len(feeds) and all(len(x) == 1 for x in feeds[0]):
             with suppress(RunFailed):
                 self._pair.reference.outputs(batch := list(map(np.concatenate, zip(*feeds))))
                 return [batch]
@@ -171,13 +151,10 @@ class Check:
 
     def _findings(self, noun: str) -> Report:
         """Judges the trials that have run, each of which was a `noun`, and locates any fault."""
-        comparison, reference, candidate = (
-            self._comparison,
-            self._pair.reference,
-            self._pair.candidate,
-        )
-        qualities, notes = self._qualities(), self._notes
-        rows = [_with_quality(row, qualities) for row in comparison.rows()]
+        comparison, notes = self._comparison, self._notes
+        reference, candidate = self._pair.reference, self._pair.candidate
+        qualities = quality.measure(self._tasks, comparison, self._graph, self._settings.max_drop)
+        rows = [quality.with_quality(row, qualities) for row in comparison.rows()]
         values = dict(zip(self._graph.output_names, self._graph.outputs))
         failing = [values[row.output] for row in rows if row.verdict == "differs"]
         nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
@@ -191,10 +168,8 @@ class Check:
         if failing and not self._settings.per_node and not (fault and fault.node):
             notes.append("per_node=True (--per-node) finds the first node at fault.")
         if unstable := len(comparison.unstable):
-            notes.append(
-                f"Differences on {unstable} of the inputs are left out: rounding alone moves the "
-                "source's own outputs as far."
-            )
+            reason = "rounding alone moves the source's own outputs as far"
+            notes.append(f"Differences on {unstable} of the inputs are left out: {reason}.")
         if refusals := comparison.refusals:
             notes.append(f"The source did not take {len(refusals)} of the inputs: {refusals[-1]}.")
         runs = counted(len(comparison.trials) - comparison.edge_cases, noun)
@@ -211,21 +186,10 @@ class Check:
             runs=runs,
             nodes=nodes,
             fault=fault,
-            notes=[*reference.notes, *candidate.notes, *self._pair.notes, *notes],
+            notes=list(dict.fromkeys([*reference.notes, *candidate.notes, *notes])),
             quality=qualities,
             is_import_checked=is_native or not self._graph.provenance.source,
         )
-
-    def _qualities(self) -> list[Quality]:
-        """The quality of each labelled output that both models gave for every sample."""
-        comparison, trials = self._comparison, self._comparison.trials
-        if self._tasks and (refusals := comparison.refusals):
-            raise UsageError(f"The source does not take every labelled sample: {refusals[-1]}.")
-        return [
-            quality.measure(task, trials, pairs, self._graph, self._settings.max_drop)
-            for task in ([] if comparison.failure else self._tasks)
-            if len(pairs := comparison.records[task.position].pairs) == len(trials)
-        ]
 
     def _cause(self, rows: list[OutputRow]) -> Fault | None:
         """The pass at fault, if the candidate is our own conversion."""
@@ -249,7 +213,6 @@ class Check:
         except RunFailed as error:
             self._notes.append(f"Inner tensors could not be compared: {error}.")
         rows = nodes.rows()
-        self._notes += nodes.notes
         self._notes += keep_float_advice(self._result, rows.values()) if self._result else []
         ruined = [quoted(row.node) for row in rows.values() if row.ruined_channels]
         if ruined and is_noisy:
@@ -258,11 +221,3 @@ class Check:
         if hidden and not failing and not is_noisy:
             self._notes.append(f"{hidden!r} differs, though no output shows it on these inputs.")
         return rows, nodes.first_fault(failing)
-
-
-def _with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
-    """A significant loss of quality fails an output. Good quality excuses no other fault."""
-    worse = [q.metric for q in qualities if q.is_worse and q.output == row.output]
-    if worse and row.verdict != "differs":
-        return row._replace(verdict="differs", detail=f"its {worse[0]} is significantly worse")
-    return row

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from moco_nb import displays
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Node
-from moco_nb.ir.empty import EMPTY
 from moco_nb.measures import Channel
 from moco_nb.verify.judging.criteria import Criterion
 
@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Verdict = Literal["match", "inconclusive", "differs", "failed"]
-_BEST_FIRST = get_args(Verdict)
+_HEADLINES = {
+    "failed": "The result does not run",
+    "differs": "The outputs differ",
+    "inconclusive": "Inconclusive",
+    "match": "The outputs match",
+}
+_severity = list(reversed(_HEADLINES)).index
 ROUNDING = 1e-5
 """Below this an error depends on the processor, so notebook displays leave its digits out."""
 _MOST_LISTED = 8
@@ -29,10 +35,10 @@ class OutputRow(NamedTuple):
     output: str
     verdict: Verdict
     error: float = math.nan
-    """The largest, as a share of the largest magnitude."""
+    """The largest error, as a share of the largest magnitude."""
     absolute_error: float = math.nan
     snr: float = math.nan
-    """In dB, of the part of the output that varies."""
+    """The signal-to-noise ratio in dB of the part of the output that varies."""
     worst_channel: int | None = None
     channel_snr: float = math.nan
     detail: str = ""
@@ -156,49 +162,77 @@ def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:
     return ", ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
 
 
+def _output_text(row: OutputRow, is_exact: bool) -> str:
+    text = f"{quoted(row.output)}: {row.verdict}"
+    if row.verdict in ("match", "differs") and not math.isnan(row.error):
+        text += f", error {error_text(row.error, is_exact)}"
+        text += f", {row.snr:.0f} dB" if row.error >= ROUNDING and math.isfinite(row.snr) else ""
+    return f"{text}; {row.detail}" if row.detail else text
+
+
+@dataclass(eq=False, repr=False)
 class Report:
     """What `verify` or `compare` found. It is true if every output of every signature matches.
 
     An output that shows nothing either way does not match. Each row and each fault names its
-    signature, and `signatures` has a report for each key.
+    signature, and `signatures` has a report for each key. With several, `signature`, `graph`,
+    `criterion` and `runs` are those of the first that has the worst verdict.
     """
 
-    def __init__(
-        self,
-        signature: str,
-        graph: Graph,
-        outputs: Sequence[OutputRow],
-        *,
-        reference: str = "",
-        runtime: str = "",
-        criterion: Criterion = Criterion(),  # noqa: B008
-        runs: str = "",
-        nodes: Mapping[Node, NodeRow] = EMPTY,
-        fault: Fault | None = None,
-        notes: Sequence[str] = (),
-        quality: Sequence[Quality] = (),
-        is_import_checked: bool = True,
-    ) -> None:
-        self.signature, self.graph, self.criterion, self.runs = signature, graph, criterion, runs
-        self.reference, self.runtime = reference, runtime
-        """What ran the source, and what ran the result."""
-        self.is_import_checked = is_import_checked
-        """False if the interpreter stood in for the runtime of a source that was imported."""
-        self.outputs = [row._replace(signature=signature) for row in outputs]
-        self.quality = [row._replace(signature=signature) for row in quality]
-        self.nodes = {node: row._replace(signature=signature) for node, row in nodes.items()}
-        self.fault = fault and fault._replace(signature=signature)
-        self.notes = list(dict.fromkeys(notes))
+    signature: str
+    graph: Graph
+    outputs: list[OutputRow]
+    reference: str = ""
+    """What ran the source."""
+    runtime: str = ""
+    """What ran the result."""
+    criterion: Criterion = field(default_factory=Criterion)
+    runs: str = ""
+    """The inputs that were run, in words."""
+    nodes: dict[Node, NodeRow] = field(default_factory=dict)
+    fault: Fault | None = None
+    notes: list[str] = field(default_factory=list)
+    quality: list[Quality] = field(default_factory=list)
+    is_import_checked: bool = True
+    """False if the interpreter stood in for the runtime of a source that was imported."""
+    _parts: Sequence[Report] = ()
+
+    @staticmethod
+    def joined(reports: Sequence[Report]) -> Report:
+        """The report on all of these signatures, each of whose rows is given its key."""
+        for report in reports:
+            key = report.signature
+            report.outputs = [row._replace(signature=key) for row in report.outputs]
+            report.quality = [row._replace(signature=key) for row in report.quality]
+            report.nodes = {node: row._replace(signature=key) for node, row in report.nodes.items()}
+            report.fault = report.fault and report.fault._replace(signature=key)
+        worst_first = sorted(reports, key=lambda report: -_severity(report.verdict))
+        notes = []
+        for note in dict.fromkeys(note for report in reports for note in report.notes):
+            keys = [quoted(report.signature) for report in reports if note in report.notes]
+            notes.append(note if len(keys) == len(reports) else f"In {listed(keys)}: {note}")
+        return replace(
+            worst_first[0],
+            outputs=[row for report in reports for row in report.outputs],
+            reference=" and ".join(dict.fromkeys(r.reference for r in reports if r.runs)),
+            runtime=" and ".join(dict.fromkeys(r.runtime for r in reports if r.runs)),
+            nodes={node: row for report in reports for node, row in report.nodes.items()},
+            fault=next((report.fault for report in worst_first if report.fault), None),
+            notes=notes,
+            quality=[row for report in reports for row in report.quality],
+            is_import_checked=all(report.is_import_checked for report in reports),
+            _parts=reports if reports[1:] else (),
+        )
 
     @property
     def signatures(self) -> dict[str, Report]:
         """By key, the report on each signature."""
-        return {self.signature: self}
+        return {report.signature: report for report in self._parts or [self]}
 
     @property
     def verdict(self) -> Verdict:
         """The worst verdict on any output."""
-        return max((row.verdict for row in self.outputs), key=_BEST_FIRST.index, default="match")
+        return max((row.verdict for row in self.outputs), key=_severity, default="match")
 
     @property
     def ok(self) -> bool:
@@ -215,59 +249,51 @@ class Report:
     @property
     def headline(self) -> str:
         """The verdict in words."""
-        finding = {
-            "match": "The outputs match",
-            "differs": "The outputs differ",
-            "inconclusive": "Inconclusive",
-            "failed": "The result does not run",
-        }[self.verdict]
+        finding = _HEADLINES[self.verdict]
         if self.is_import_checked:
             return finding
         return f"{finding}, {'but' if self.ok else 'and'} the import was not checked"
 
     def lines(self, is_exact: bool = False) -> list[tuple[str, str]]:
         """Each finding under a label. Unless `is_exact`, they read alike on every machine."""
-        ran = f"the source in {self.reference}, the result in {self.runtime}, on {self.runs}"
-        lines = [("ran", ran), ("needs", str(self.criterion))] if self.runs else []
+        lines = list[tuple[str, str]]()
+        for part in self._parts:
+            lines.append(("signature", printable(f"{quoted(part.signature)}: {part.verdict}")))
+            lines += [(f"  {label}", text) for label, text in part.lines(is_exact)]
+        return lines or [(label, printable(text)) for label, text in self._findings(is_exact)]
+
+    def _findings(self, is_exact: bool) -> Iterator[tuple[str, str]]:
+        if self.runs:
+            runtimes = f"the source in {self.reference}, the result in {self.runtime}"
+            yield "ran", f"{runtimes}, on {self.runs}"
+            yield "needs", str(self.criterion)
         rows = sorted(self.outputs, key=lambda row: row.verdict == "match")
         for row in rows[:_MOST_LISTED]:
-            lines.append(("output", self._output_text(row, is_exact)))
+            yield "output", _output_text(row, is_exact)
             if not math.isnan(row.top1_agreement):
                 divergence = error_text(row.kl_divergence, is_exact)
-                text = f"top-1 agreement {row.top1_agreement:.1%}, KL divergence {divergence}"
-                lines.append(("", text))
+                yield "", f"top-1 agreement {row.top1_agreement:.1%}, KL divergence {divergence}"
         if len(rows) > _MOST_LISTED:
-            lines.append(("", f"and {len(rows) - _MOST_LISTED} more"))
-        lines += [line for quality in self.quality for line in quality.lines(is_exact)]
-        if self.nodes:
-            differing = sum(row.verdict != "match" for row in self.nodes.values())
-            lines.append(("nodes", f"{len(self.nodes):,} compared, {differing:,} differ"))
-        if self.nodes and self.criterion.is_noisy:
-            noisy = sorted(
-                (r for r in self.nodes.values() if r.own_error >= ROUNDING), key=lambda r: r.own_snr
-            )
-            texts = (f"{quoted(row.node)} ({row.own_snr:.0f} dB)" for row in noisy[:3])
-            lines += [("noisiest", listed(texts))] * bool(noisy)
-        if fault := self.fault:
+            yield "", f"and {len(rows) - _MOST_LISTED} more"
+        yield from (line for quality in self.quality for line in quality.lines(is_exact))
+        if nodes := self.nodes.values():
+            differing = sum(row.verdict != "match" for row in nodes)
+            yield "nodes", f"{len(nodes):,} compared, {differing:,} differ"
+        noisy = sorted((r for r in nodes if r.own_error >= ROUNDING), key=lambda r: r.own_snr)
+        if noisy and self.criterion.is_noisy:
+            yield "noisiest", listed(f"{quoted(r.node)} ({r.own_snr:.0f} dB)" for r in noisy[:3])
+        if (fault := self.fault) and fault.node:
             fused = listed(map(quoted, fault.covers[:-1]))
-            node = f"{fault.node!r} ({fault.op})" + f", computed with {fused}" * bool(fused)
-            lines += [("first node", node)] * bool(fault.node)
-            lines += [("cause", fault.explanation)] * bool(fault.explanation)
-        return [(label, printable(text)) for label, text in lines]
-
-    def _output_text(self, row: OutputRow, is_exact: bool) -> str:
-        parts = [f"{quoted(row.output)}: {row.verdict}"]
-        if row.verdict in ("match", "differs") and not math.isnan(row.error):
-            parts.append(f"error {error_text(row.error, is_exact)}")
-            if row.error >= ROUNDING and math.isfinite(row.snr):
-                parts.append(f"{row.snr:.0f} dB")
-        return ", ".join(parts) + f"; {row.detail}" * bool(row.detail)
+            computed = f", computed with {fused}" * bool(fused)
+            yield "first node", f"{fault.node!r} ({fault.op}){computed}"
+        if fault and fault.explanation:
+            yield "cause", fault.explanation
 
     def _text(self, is_exact: bool) -> str:
         lines = [*self.lines(is_exact), *(("note", printable(note)) for note in self.notes)]
         width = max(len(label) for label, _ in lines)
-        return "\n".join(
-            [f"{self.headline}.", *(f"  {label:{width}}  {text}" for label, text in lines)]
+        return "\n  ".join(
+            [f"{self.headline}.", *(f"{key:{width}}  {text}" for key, text in lines)]
         )
 
     def __str__(self) -> str:
@@ -278,39 +304,3 @@ class Report:
 
     def _repr_html_(self) -> str:
         return str(displays.views().report_html(self))
-
-
-class JoinedReport(Report):
-    """The report on several signatures. It holds the rows, the nodes and the notes of them all.
-
-    `signature`, `graph`, `criterion` and `runs` are those of the first with the worst verdict.
-    """
-
-    def __init__(self, reports: Sequence[Report]) -> None:
-        self._reports = reports
-        worst_first = sorted(reports, key=lambda report: -_BEST_FIRST.index(report.verdict))
-        vars(self).update(vars(worst_first[0]))
-        self.fault = next((report.fault for report in worst_first if report.fault), None)
-        self.reference = " and ".join(dict.fromkeys(r.reference for r in reports if r.runs))
-        self.runtime = " and ".join(dict.fromkeys(r.runtime for r in reports if r.runs))
-        self.is_import_checked = all(report.is_import_checked for report in reports)
-        self.outputs = [row for report in reports for row in report.outputs]
-        self.quality = [row for report in reports for row in report.quality]
-        self.nodes = {node: row for report in reports for node, row in report.nodes.items()}
-        self.notes = []
-        for note in dict.fromkeys(note for report in reports for note in report.notes):
-            keys = [quoted(report.signature) for report in reports if note in report.notes]
-            self.notes.append(note if len(keys) == len(reports) else f"In {listed(keys)}: {note}")
-
-    @property
-    def signatures(self) -> dict[str, Report]:
-        """By key, the report on each signature."""
-        return {report.signature: report for report in self._reports}
-
-    def lines(self, is_exact: bool = False) -> list[tuple[str, str]]:
-        """The findings on each signature, indented under its key and its verdict."""
-        lines = []
-        for report in self._reports:
-            lines.append(("signature", printable(f"{quoted(report.signature)}: {report.verdict}")))
-            lines += [(f"  {label}", text) for label, text in report.lines(is_exact)]
-        return lines

@@ -121,7 +121,7 @@ def test_a_signature_that_the_result_lacks_does_not_pass(sources, to):
 
 def test_a_second_key_for_the_same_function_may_be_left_out(sources):
     report = mn.compare({"a": sources["encode"], "b": sources["encode"]}, {"a": sources["encode"]})
-    assert report.ok and "no 'b', but its 'a' is the same" in str(report)
+    assert report.ok and "lacks 'b', but 'a' is the same" in str(report)
 
 
 def test_the_signatures_of_a_module_run_in_tensorflow(tmp_path, wrong_tanh):

@@ -80,14 +80,9 @@ def inferred_at(graph: Graph, shapes: Shapes, budget: Budget) -> Graph | None:
 
 def _largest_output(node: Node, longest: int) -> int:
     guess = _UNKNOWN_GROWTH * longest
-    shapes = (value.type.shape for value in node.outputs)
-    return max(
-        (
-            guess if shape is None else math.prod(d if isinstance(d, int) else guess for d in shape)
-            for shape in shapes
-        ),
-        default=0,
-    )
+    shapes = ((guess,) if v.type.shape is None else v.shape for v in node.outputs)
+    sizes = (math.prod(dim if isinstance(dim, int) else guess for dim in s) for s in shapes)
+    return max(sizes, default=0)
 
 
 def _work(node: Node, longest: int) -> int:

@@ -27,7 +27,7 @@ class Axis(NamedTuple):
     axis: int
 
 
-class SymbolicShapes(NamedTuple):
+class Guess(NamedTuple):
     """A guess at the sizes that a graph takes: each input's shape, in terms of free sizes."""
 
     shapes: tuple[Shape, ...]
@@ -38,20 +38,22 @@ class SymbolicShapes(NamedTuple):
     def free(self) -> dict[Sym, list[Axis]]:
         """Each free size, with the axes that have it."""
         found: dict[Sym, list[Axis]] = {}
-        for i, shape in enumerate(self.shapes):
-            for axis, dim in enumerate(shape):
-                if isinstance(dim, Sym) and dims.symbols_in(dim) == [dim]:
-                    found.setdefault(dim, []).append(Axis(i, axis))
+        for place, dim in _dynamic_axes(self.shapes).items():
+            if dims.symbols_in(dim) == [dim]:
+                found.setdefault(dim, []).append(place)
         return found
 
-    def given(self, sizes: Mapping[Sym, Dim]) -> SymbolicShapes:
+    def given(self, sizes: Mapping[Sym, Dim]) -> Guess:
         """The shapes with these in place of some free sizes."""
-        shapes = tuple(
-            tuple(dims.substituted(dim, sizes) for dim in shape) for shape in self.shapes
-        )
+        shapes = tuple(tuple(dims.substituted(dim, sizes) for dim in s) for s in self.shapes)
         if self.cache is None or self.cache[0] in sizes:
-            return SymbolicShapes(shapes)
-        return SymbolicShapes(shapes, (self.cache[0], dims.substituted(self.cache[1], sizes)))
+            return Guess(shapes)
+        return Guess(shapes, (self.cache[0], dims.substituted(self.cache[1], sizes)))
+
+
+def _dynamic_axes(shapes: Sequence[Shape]) -> dict[Axis, Sym]:
+    axes = ((i, axis, dim) for i, shape in enumerate(shapes) for axis, dim in enumerate(shape))
+    return {Axis(i, axis): dim for i, axis, dim in axes if isinstance(dim, Sym)}
 
 
 def resized(shapes: Sequence[Shape], sizes: Mapping[Any, Dim]) -> tuple[Shape, ...]:
@@ -67,7 +69,7 @@ def family_of(value: Value) -> tuple[str, int]:
     return re.sub(r"\d+", "", value.name), len(value.type.shape or ())
 
 
-class ConstraintSolver:
+class Solver:
     """Guesses constraints from the labels of sizes, and corrects them by what the graph's ops need.
 
     `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
@@ -75,14 +77,9 @@ class ConstraintSolver:
 
     def __init__(self, graph: Graph, shapes: Sequence[Shape], declared: Mapping[Axis, Dim]) -> None:
         self._graph, self._shapes, self._declared = graph, shapes, declared
-        self._dynamic = {
-            Axis(i, axis): dim
-            for i, shape in enumerate(shapes)
-            for axis, dim in enumerate(shape)
-            if isinstance(dim, Sym)
-        }
+        self._dynamic = _dynamic_axes(shapes)
 
-    def guesses(self) -> Iterator[SymbolicShapes]:
+    def guesses(self) -> Iterator[Guess]:
         """Yields the likeliest first. Each may cost a few inferences, so they come on demand."""
         yield from self._by_label
         yield self._unrelated
@@ -90,11 +87,11 @@ class ConstraintSolver:
         yield self._grouped({place: ["all"] for place in self._dynamic})
 
     @cached_property
-    def _unrelated(self) -> SymbolicShapes:
+    def _unrelated(self) -> Guess:
         return self._solved(self._grouped({place: [] for place in self._dynamic}))
 
     @cached_property
-    def _by_label(self) -> list[SymbolicShapes]:
+    def _by_label(self) -> list[Guess]:
         """Where there is a cache, some other size is likely to be its past plus its new part."""
         inputs = self._graph.inputs
         keys: dict[Axis, list[Hashable]] = {
@@ -116,12 +113,10 @@ class ConstraintSolver:
             if is_mask(inputs[i]) and "encoder" not in inputs[i].name
         ]
         shapes = resized(plain.shapes, dict.fromkeys(masks, total))
-        others = [
-            plain.given({size: total}) for size in plain.free if size not in dims.symbols_in(total)
-        ]
+        others = [plain.given({s: total}) for s in plain.free if s not in dims.symbols_in(total)]
         return [plain._replace(shapes=shapes), plain, *others]
 
-    def _grouped(self, keys: Mapping[Axis, Sequence[Hashable]]) -> SymbolicShapes:
+    def _grouped(self, keys: Mapping[Axis, Sequence[Hashable]]) -> Guess:
         """Axes that share a key get one free size."""
         groups: list[set[Hashable]] = []
         for place in self._dynamic:
@@ -129,9 +124,9 @@ class ConstraintSolver:
             touched = [group for group in groups if group & joined]
             groups = [group for group in groups if group not in touched] + [joined.union(*touched)]
         sizes = {key: dims.named(f"free {i}") for i, group in enumerate(groups) for key in group}
-        return SymbolicShapes(resized(self._shapes, sizes))
+        return Guess(resized(self._shapes, sizes))
 
-    def _solved(self, guess: SymbolicShapes) -> SymbolicShapes:
+    def _solved(self, guess: Guess) -> Guess:
         """Writes each free size that the graph relates to others in terms of those."""
         for _ in range(_MOST_ROUNDS):
             before = guess
@@ -168,6 +163,10 @@ def _equal_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
         x, y = (value.shape for value in operands)
         yield x[-2 if node.attrs["transpose_x"] else -1], y[-1 if node.attrs["transpose_y"] else -2]
         yield from _broadcast_pairs([x[:-2], y[:-2]])
+    elif node.op is ops.Attention:
+        query, key, value, *mask = (value.shape for value in operands)
+        yield from ((query[0], key[0]), (query[3], key[3]), *zip(key[:3], value[:3]))
+        yield from _broadcast_pairs([(*query[:3], key[2]), *mask])
     elif node.op.family == "math":
         yield from _broadcast_pairs([value.shape for value in operands])
 
@@ -192,7 +191,7 @@ def _with_equation(solved: dict[Sym, Dim], zero: Dim, free: set[Sym]) -> dict[Sy
     return solved
 
 
-def _cache_of(node: Node, guess: SymbolicShapes, free: set[Sym]) -> tuple[Sym, Dim] | None:
+def _cache_of(node: Node, guess: Guess, free: set[Sym]) -> tuple[Sym, Dim] | None:
     """A cache is an input of three axes or more to which the graph appends."""
     if node.op is not ops.Concat or node.output.rank < 3:
         return None

@@ -12,25 +12,12 @@ from moco_nb.ir import Dim, Graph
 from moco_nb.ir.dims import Shape, Sym, is_static
 from moco_nb.ir.empty import EMPTY
 from moco_nb.verify.inputs.budget import Budget, Shapes, inferred_at
-from moco_nb.verify.inputs.constraints import (
-    Axis,
-    ConstraintSolver,
-    SymbolicShapes,
-    family_of,
-    resized,
-)
+from moco_nb.verify.inputs.constraints import Axis, Guess, Solver, family_of, resized
 
 _USUAL = (5, 1), (12, 2), (32, 3), (64, 2), (128, 1), (224, 2), (256, 1), (320, 2), (1, 1), (1, 2)
 """Pairs of a length and a batch size, tried in this order."""
-_LARGE = (
-    (160_000, 192_000),
-    (100_000, 120_000),
-    (16_000, 24_000),
-    (2_000, 3_000),
-    (480, 640),
-    (160, 240),
-    (40, 60),
-)
+_LARGE = 160_000, 100_000, 16_000, 2_000, 480, 160, 40
+_LARGE_OTHER = 192_000, 120_000, 24_000, 3_000, 640, 240, 60
 """Round numbers, as real data has: a share of one is often whole, so rounding it goes wrong."""
 _USUAL_BUDGET = Budget(elements=2**27)
 _LARGE_BUDGET = Budget(work=2e10, elements=2**25, io_elements=2**24)
@@ -53,7 +40,7 @@ class Sizes(NamedTuple):
 class _Choice(NamedTuple):
     """A number for each free size of a guess, and for any axes that break its constraints."""
 
-    guess: SymbolicShapes
+    guess: Guess
     free: Mapping[Sym, int]
     apart: Mapping[Axis, int] = EMPTY
 
@@ -65,7 +52,7 @@ class _Choice(NamedTuple):
         return self._replace(free={**self.free, **sizes})
 
 
-def _batches_and_lengths(guess: SymbolicShapes) -> tuple[list[Sym], list[Sym]]:
+def _batches_and_lengths(guess: Guess) -> tuple[list[Sym], list[Sym]]:
     """A batch size is on the first of several axes of some input, and never twice in one."""
     free = guess.free
     batches = [
@@ -77,7 +64,7 @@ def _batches_and_lengths(guess: SymbolicShapes) -> tuple[list[Sym], list[Sym]]:
     return batches, [size for size in free if size not in batches]
 
 
-def _choices(guess: SymbolicShapes, length: int, batch: int) -> Iterator[_Choice]:
+def _choices(guess: Guess, length: int, batch: int) -> Iterator[_Choice]:
     """Yields a choice with all free sizes different, and then with more and more of them equal."""
     batches, lengths = _batches_and_lengths(guess)
     step = 32 if length >= 32 else 2
@@ -110,7 +97,7 @@ class SizeSearch:
             self.usual = [Sizes(static, typed)]
             """Two sets of modest sizes, or one if the model takes no other."""
         else:
-            self.usual = self._find_usual(ConstraintSolver(graph, shapes, declared))
+            self.usual = self._find_usual(Solver(graph, shapes, declared))
 
     def _fit(self, choice: _Choice, budget: Budget) -> Sizes | None:
         """Gives None for shapes that do not fit, and for those that were tried before."""
@@ -120,7 +107,7 @@ class SizeSearch:
         typed, cache = inferred_at(self._graph, shapes, budget), choice.guess.cache
         return Sizes(shapes, typed, choice.free[cache[0]] if cache else 0) if typed else None
 
-    def _find_usual(self, solver: ConstraintSolver) -> list[Sizes]:
+    def _find_usual(self, solver: Solver) -> list[Sizes]:
         taken, refused = list[Sizes](), list[Sizes]()
         for length, batch in _USUAL:
             guesses = [self._choices[0].guess] if self._choices else solver.guesses()
@@ -186,7 +173,8 @@ class SizeSearch:
         groups += [[size] for size in (*lengths, *batches)[:_MOST_ENLARGED_SIZES]]
         usual = math.prod(choice.free.values())
         for enlarged in groups:
-            ladder = (choice.changed(dict(zip(enlarged, cycle(pair)))) for pair in _LARGE)
+            pairs = zip(_LARGE, _LARGE_OTHER)  # Lengths take the two in turn, as height and width.
+            ladder = (choice.changed(dict(zip(enlarged, cycle(pair)))) for pair in pairs)
             larger = (each for each in ladder if math.prod(each.free.values()) > usual)
             budget = _LARGE_BATCH_BUDGET if enlarged[0] in batches else _LARGE_BUDGET
             yield from self._first_taken(larger, budget)

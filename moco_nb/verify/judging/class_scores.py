@@ -21,23 +21,17 @@ _HALF_STEP = 1 / 512
 """An 8-bit softmax rounds smaller probabilities to zero."""
 
 
-def _last_layers(graph: Graph) -> list[set[Node]]:
-    """For each output, the nodes that compute it, looking past biases, masks and reshapes."""
-    producers = {value: node for node in flattened(graph.nodes) for value in node.outputs}
-    found = []
-    for output in graph.outputs:
-        layers, seen, waiting = set(), {output}, [output]
-        while waiting:
-            if (node := producers.get(waiting.pop())) is None:
-                continue
-            if node.op in _AFTER_A_HEAD or node.op.family in ("shape", "quantization"):
-                operands: set[Value] = {v for v in node.inputs if v and not v.const} - seen
-                waiting += operands
-                seen |= operands
-            else:
-                layers.add(node)
-        found.append(layers)
-    return found
+def _last_layers(output: Value, producers: dict[Value, Node]) -> set[Node]:
+    """The nodes that compute an output, looking past biases, masks and reshapes."""
+    layers, seen, waiting = set(), {output}, [output]
+    for node in filter(None, map(producers.get, waiting)):
+        if node.op in _AFTER_A_HEAD or node.op.family in ("shape", "quantization"):
+            operands = {value for value in node.inputs if value and not value.const} - seen
+            waiting += operands
+            seen |= operands
+        else:
+            layers.add(node)
+    return layers
 
 
 class Head(NamedTuple):
@@ -51,36 +45,33 @@ class Head(NamedTuple):
         is_possible = self.follows_sigmoid and scores.dtype.kind == "f"
         return is_possible and bool(((scores >= 0) & (scores <= 1)).all())
 
+    def holds_probabilities(self, scores: Array) -> bool:
+        """Whether the scores are probabilities, each of its own or in rows that sum to one."""
+        return self.is_sigmoid(scores) or _distribution_axis(scores) is not None
+
 
 def heads(graph: Graph) -> list[Head]:
     """What the graph suggests of each of its outputs."""
-    return [
-        Head(
-            "logit" in name.lower() or _is_classifier(layers, len(value.type.shape or ())),
-            bool(layers) and all(node.op is ops.Sigmoid for node in layers),
-        )
-        for name, value, layers in zip(graph.output_names, graph.outputs, _last_layers(graph))
-    ]
+    producers = {value: node for node in flattened(graph.nodes) for value in node.outputs}
+    found = []
+    for name, value in zip(graph.output_names, graph.outputs):
+        layers, rank = _last_layers(value, producers), len(value.type.shape or ())
+        may_be_logits = "logit" in name.lower() or _is_classifier(layers, rank)
+        found.append(Head(may_be_logits, {node.op for node in layers} == {ops.Sigmoid}))
+    return found
 
 
 def _is_classifier(last_nodes: set[Node], rank: int) -> bool:
     """Whether one layer alone makes the output. The other nodes may only make masks."""
-    makers = [node for node in last_nodes if str(node.outputs[0].type.dtype).startswith("float")]
-    if len(makers) != 1:
-        return False
-    op = makers[0].op
-    return (
-        op is ops.LogSoftmax
-        or (op.family == "linear" and rank < 4)
-        or (op is ops.Conv and rank < 3)
-    )
+    makers = [node.op for node in last_nodes if str(node.output.type.dtype).startswith("float")]
+    is_dense = len(makers) == 1 and makers[0].family == "linear" and rank < 4
+    return is_dense or makers == [ops.LogSoftmax] or (makers == [ops.Conv] and rank < 3)
 
 
-def distribution_axis(scores: Array) -> int | None:
+def _distribution_axis(scores: Array) -> int | None:
     """The axis along which the scores are probabilities that sum to one, if there is one."""
-    if not scores.ndim or not scores.size or not is_float(scores) or scores.dtype.kind == "c":
-        return None
-    if not scores.min() >= 0:
+    is_real = is_float(scores) and scores.dtype.kind != "c"
+    if not (is_real and scores.ndim and scores.size and scores.min() >= 0):
         return None
     for axis in (scores.ndim - 1, min(1, scores.ndim - 1)):
         # An 8-bit softmax over many classes loses the mass that it rounds to zero.
@@ -95,6 +86,12 @@ def log_softmax(logits: Array) -> Array:
     """The log-probabilities along the last axis, in float64."""
     shifted = logits.astype(float) - logits.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def _log_probabilities(own: Array, other: Array) -> Array:
+    """A zero stands for what the other model has there, as far as rounding could hide that."""
+    filled = np.where(own > 0, own, np.clip(other.astype(float), 1e-30, _HALF_STEP))
+    return log_softmax(np.log(filled))
 
 
 def _spread(logits: Array) -> float:
@@ -122,7 +119,7 @@ class Agreement:
         """Counts one run."""
         if not want.size or np.isnan(want if is_float(want) else 0).any():
             return
-        axis = distribution_axis(want)
+        axis = _distribution_axis(want)
         is_sigmoid = self._head.is_sigmoid(want)
         self.holds_probabilities &= axis is not None or is_sigmoid
         with np.errstate(all="ignore"):
@@ -137,13 +134,7 @@ class Agreement:
                 self._is_ruled_out = True
 
     def _add_probabilities(self, want: Array, got: Array) -> None:
-        """A zero stands for what the other model has there, as far as rounding could hide that."""
-        want, got = want.astype(float), got.astype(float)
-        log_want, log_got = (
-            log_softmax(np.log(np.where(own > 0, own, np.clip(other, 1e-30, _HALF_STEP))))
-            for own, other in ((want, got), (got, want))
-        )
-        self._add_rows(log_want, log_got, want, got)
+        self._add_rows(_log_probabilities(want, got), _log_probabilities(got, want), want, got)
 
     def _add_logits(self, want: Array, got: Array) -> None:
         is_usable = np.isfinite(want.max(axis=-1))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from moco_nb.canonical import Trait
 from moco_nb.ir import Array, Graph
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.state import next_feed
 from moco_nb.measures import Error, is_float
-from moco_nb.verify.judging.class_scores import heads
-from moco_nb.verify.judging.criteria import Criterion, channel_axes
-from moco_nb.verify.judging.records import Measures, OutputRecord, fixed_outputs
+from moco_nb.verify.judging.criteria import Criterion
+from moco_nb.verify.judging.records import OutputRecord, empty_records
 from moco_nb.verify.judging.sensitivity import Sensitivity
 from moco_nb.verify.judging.simulation import Simulations
 from moco_nb.verify.judging.verdicts import Judge
@@ -44,11 +42,7 @@ class Comparison:
         """The numbers of the trials in which rounding explains a difference."""
         self._worst_error = -1.0
         self._rows: list[OutputRow] | None = None
-        axes = channel_axes(self._graph)
-        self.records = [
-            OutputRecord(Measures(head, axes), is_fixed)
-            for head, is_fixed in zip(heads(self._graph), fixed_outputs(self._graph))
-        ]
+        self.records = empty_records(self._graph)
 
     def run(self, feeds: list[Feed], in_a_row: bool = False, are_edge_cases: bool = False) -> None:
         """With `in_a_row`, each model takes its own state from each call to the next.
@@ -71,7 +65,7 @@ class Comparison:
             self._record(trial, got, are_edge_cases)
             self.edge_cases += are_edge_cases
 
-    def _run_reference(self, feeds: Iterable[Feed], in_a_row: bool) -> list[Trial]:
+    def _run_reference(self, feeds: list[Feed], in_a_row: bool) -> list[Trial]:
         trials, continues = list[Trial](), False
         for feed in feeds:
             fed = next_feed(self._graph, feed, trials[-1].want) if continues else feed
@@ -100,9 +94,8 @@ class Comparison:
         number, pair = len(self.trials), self._pair
         self.trials.append(trial)
         # A model that has proved sensitive to its sums may be as sensitive to any other rounding.
-        sensitivity = Sensitivity(
-            pair.reference, trial.feed, self._criterion, self.is_random, bool(self.unstable)
-        )
+        options = {"is_random": self.is_random, "is_everywhere": bool(self.unstable)}
+        sensitivity = Sensitivity(pair.reference, trial.feed, self._criterion, **options)
         pair.pair_outputs_by_value(trial.want, got)
         outputs = pair.outputs(trial.want, got)
         for i in pair.compared:
@@ -156,16 +149,11 @@ class Comparison:
 
     def rows(self) -> list[OutputRow]:
         """The verdict on each output so far."""
-        graph, compared = self._graph, self._pair.compared
+        records = [self.records[i] for i in self._pair.compared]
         if self.failure:
-            return [
-                OutputRow(graph.output_names[i], "failed", detail=self.failure) for i in compared
-            ]
+            return [OutputRow(record.name, "failed", detail=self.failure) for record in records]
         if self._rows is None:
             simulations = Simulations(self._pair, self.trials, self._criterion, self.is_random)
             has_one_feed = len(self.trials) - self.edge_cases == 1
-            self._rows = [
-                Judge(graph, i, self.records[i], self._criterion, simulations).row(has_one_feed)
-                for i in compared
-            ]
+            self._rows = [Judge(record, simulations).row(has_one_feed) for record in records]
         return self._rows

@@ -81,9 +81,8 @@ class Precision:
         self.activation_bits: set[int] = set()
         """The widths of the activations that have calibrated ranges."""
         self.weights: dict[int, WeightFormat] = {}
-        """By number of elements, the coarsest format of the weights. Floats count as 8 bits."""
-        self.integer_sizes: set[int] = set()
-        """The numbers of elements of the weights that are quantised."""
+        """By number of elements, the coarsest format of the quantised weights."""
+        self.constant_sizes: set[int] = set()
         self.rounds_activations = False
         for node in flattened(runner.canonical.walk()) if self.is_quantized else ():
             self._add(node)
@@ -97,19 +96,16 @@ class Precision:
             elif node.op is ops.Quantize:
                 self.activation_bits.add(_BITS.get(node.output.dtype, most))
         for value in (value for value in node.inputs if value and value.const):
-            size, held = value.type.size or 0, WeightFormat(_BITS.get(value.dtype, 8))
-            quantization = node.attrs.get("quantization") or value.type.quantization
-            if held.bits < 8 and quantization and quantization.axis is not None:
-                block_size = quantization.block_size or size // quantization.scales.size
-                held = WeightFormat(held.bits, block_size)
-            if quantization:
-                self.integer_sizes.add(size)
-            self.weights[size] = min(held, self.weights.get(size, held))
+            self.constant_sizes.add(size := value.type.size or 0)
+            if q := node.attrs.get("quantization") or value.type.quantization:
+                bits = _BITS.get(value.dtype, 8)
+                has_blocks = bits < 8 and q.axis is not None
+                held = WeightFormat(bits, has_blocks * (q.block_size or size // q.scales.size))
+                self.weights[size] = min(held, self.weights.get(size, held))
 
-    @property
-    def low_bit_weights(self) -> dict[int, WeightFormat]:
-        """Those of `weights` that have fewer than 8 bits."""
-        return {size: held for size, held in self.weights.items() if held.bits < 8}
+    def has_weights_of(self, other: Precision) -> bool:
+        """Whether both have low-bit weights, and the same formats for all quantised ones."""
+        return self.weights == other.weights and any(f.bits < 8 for f in self.weights.values())
 
     @property
     def is_weight_only(self) -> bool:
@@ -128,8 +124,10 @@ def criterion_for(before: Precision, after: Precision, is_quantized_anew: bool) 
         activations = before.activation_bits | after.activation_bits
         # Without calibrated ranges, a hybrid kernel may still round its input to 8 bits.
         widths = BitWidths(WeightFormat(8), min(activations, default=8), bool(activations))
-        if after.low_bit_weights and after.low_bit_weights != before.low_bit_weights:
-            widths = widths._replace(weights=min(after.weights.values()), by_size=after.weights)
+        if new := {n: f for n, f in after.weights.items() - before.weights.items() if f.bits < 8}:
+            # A weight whose size the other model lacks was fused or split, and may be any of these.
+            by_size = dict.fromkeys(after.constant_sizes, widths.weights) | new
+            widths = widths._replace(weights=min(new.values()), by_size=by_size)
         # Two runtimes round quantised numbers differently, but by less than quantising does.
         are_both = before.is_quantized and after.is_quantized and not is_quantized_anew
         return Criterion(TOLERANCE, 15 if are_both else 10, widths, after.accuracy)

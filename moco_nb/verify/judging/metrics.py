@@ -28,10 +28,8 @@ class Metric(NamedTuple):
 
 
 def _misfit(label: Array, output: Array) -> UsageError:
-    return UsageError(
-        f"a label of shape {list(label.shape)} does not fit one sample's output, "
-        f"of shape {list(output.shape)}"
-    )
+    fit = f"does not fit one sample's output, of shape {list(output.shape)}"
+    return UsageError(f"a label of shape {list(label.shape)} {fit}")
 
 
 def _scores_and_classes(
@@ -55,10 +53,8 @@ def _scores_and_classes(
     scores, classes = scores.reshape(-1, scores.shape[-1]), classes.reshape(-1)
     if not np.array_equal(classes, classes.astype(int)):
         raise UsageError("the labels must be whole class numbers")
-    if classes.max(initial=0) >= scores.shape[-1]:
-        raise UsageError(
-            f"a label is {classes.max()}, but the classes end at {scores.shape[-1] - 1}"
-        )
+    if (largest := classes.max(initial=0)) >= scores.shape[-1]:
+        raise UsageError(f"a label is {largest}, but the classes end at {scores.shape[-1] - 1}")
     return scores[classes >= 0], classes[classes >= 0].astype(int)
 
 
@@ -106,7 +102,5 @@ def default_metric(labels: list[Array], output: Array) -> str:
     if not is_float(output) or labels[0].size != output.size:
         return "accuracy"
     is_binary = all(np.isin(label, (0, 1)).all() for label in labels)
-    is_one_hot = is_binary and all(
-        (label.sum(axis=-1) == 1).all() for label in labels if label.ndim
-    )
+    is_one_hot = is_binary and all((x.sum(axis=-1) == 1).all() for x in labels if x.ndim)
     return "accuracy" if is_one_hot or (is_binary and output.size == 1) else "mse"

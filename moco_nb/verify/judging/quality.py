@@ -14,15 +14,17 @@ from moco_nb.ir import Array, Graph
 from moco_nb.ir.names import bare
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize.samples import read_arrays
-from moco_nb.verify.judging.class_scores import distribution_axis, heads
+from moco_nb.verify.judging.class_scores import heads
+from moco_nb.verify.judging.comparison import Comparison
 from moco_nb.verify.judging.metrics import METRICS, SYNONYMS, Metric, default_metric
 from moco_nb.verify.judging.records import Pair
-from moco_nb.verify.report import Estimate, Quality
+from moco_nb.verify.report import Estimate, OutputRow, Quality
 from moco_nb.verify.running.pair import Trial
 
 _Z = 1.96
 _RESAMPLES = 1000
 _RESAMPLES_OF_A_CALLABLE = 200
+Pairs = list[Pair]
 _Figures = Callable[[Array], Array]
 """From the positions of some samples to the metric of both models on those samples."""
 
@@ -70,9 +72,8 @@ def tasks(labels: Any, metric: Any, graph: Graph) -> list[Task]:
 def _output(name: Any, graph: Graph, keyword: str) -> int:
     names, wanted = [bare(n) for n in graph.output_names], bare(str(name))
     if wanted not in names:
-        raise UsageError(
-            f"{keyword}= names {name!r}, but the outputs are {names}.{suggestion(wanted, names)}"
-        )
+        nearest = suggestion(wanted, names)
+        raise UsageError(f"{keyword}= names {name!r}, but the outputs are {names}.{nearest}")
     return names.index(wanted)
 
 
@@ -85,22 +86,23 @@ def _entries(labels: Any) -> list[Any]:
 
 
 def _checked_metric(metric: Any) -> str | Callable[..., Any] | None:
+    known = [*METRICS, *SYNONYMS]
+    if isinstance(metric, str) and metric in known:
+        return SYNONYMS.get(metric, metric)
     if metric is None or callable(metric):
         return metric  # type: ignore[no-any-return]
-    if not isinstance(metric, str) or SYNONYMS.get(metric, metric) not in METRICS:
-        raise UsageError(
-            f"metric= takes a function or one of {list(METRICS)}, not {metric!r}."
-            + suggestion(str(metric), [*METRICS, *SYNONYMS])
-        )
-    return SYNONYMS.get(metric, metric)
+    listed = f"a function or one of {list(METRICS)}"
+    raise UsageError(f"metric= takes {listed}, not {metric!r}.{suggestion(str(metric), known)}")
 
 
-def _samples(trials: Sequence[Trial], pairs: Sequence[Pair], graph: Graph) -> list[Pair]:
+def _samples(task: Task, trials: list[Trial], pairs: Pairs, graph: Graph) -> Pairs:
     """Each run's outputs cut along the batch axis. An output without one is a single sample."""
     state, found = state_positions(graph), list[Pair]()
     for trial, (want, got) in zip(trials, pairs, strict=True):
         batches = {len(x) for i, x in enumerate(trial.feed) if x.ndim and i not in state}
         found += zip(want, got) if want.ndim and len(want) in batches else [(want, got)]
+    if len(found) != len(task.labels) == len(pairs) and not _are_batches(task.labels, len(found)):
+        return pairs  # There is a label for each run, so the model has no batch axis.
     return [(np.asarray(want), np.asarray(got)) for want, got in found]
 
 
@@ -126,14 +128,28 @@ def _labels(entries: list[Any], count: int, graph: Graph) -> list[Any]:
     raise UsageError(f"there are {len(entries):,} labels for {count:,} samples")
 
 
-def measure(
-    task: Task, trials: Sequence[Trial], pairs: Sequence[Pair], graph: Graph, max_drop: float
-) -> Quality:
-    """Scores both models. A loss counts if its whole interval is past `max_drop`."""
-    name, samples = graph.output_names[task.position], _samples(trials, pairs, graph)
-    is_one_for_each_run = len(samples) != len(task.labels) == len(pairs)
-    if is_one_for_each_run and not _are_batches(task.labels, len(samples)):
-        samples = list(pairs)  # The model has no batch axis.
+def measure(tasks: list[Task], ran: Comparison, graph: Graph, max_drop: float) -> list[Quality]:
+    """The quality of each labelled output that both models gave for every sample."""
+    if tasks and ran.refusals:
+        raise UsageError(f"The source does not take every labelled sample: {ran.refusals[-1]}.")
+    return [
+        _quality(task, ran.trials, pairs, graph, max_drop)
+        for task in ([] if ran.failure else tasks)
+        if len(pairs := ran.records[task.position].pairs) == len(ran.trials)
+    ]
+
+
+def with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
+    """A significant loss of quality fails an output. Good quality excuses no other fault."""
+    worse = [q.metric for q in qualities if q.is_worse and q.output == row.output]
+    if worse and row.verdict != "differs":
+        return row._replace(verdict="differs", detail=f"its {worse[0]} is significantly worse")
+    return row
+
+
+def _quality(task: Task, trials: list[Trial], pairs: Pairs, graph: Graph, drop: float) -> Quality:
+    """Scores both models. A loss counts if its whole interval is past the share `drop`."""
+    name, samples = graph.output_names[task.position], _samples(task, trials, pairs, graph)
     try:
         labels = _labels(task.labels, len(samples), graph)
         with np.errstate(all="ignore"):
@@ -141,13 +157,9 @@ def measure(
                 title = getattr(task.metric, "__name__", "metric").strip("<>")
                 estimates, higher_is_better = _by_callable(task.metric, labels, samples)
             else:
-                arrays = _as_arrays(labels)
+                arrays, head = _as_arrays(labels), heads(graph)[task.position]
                 title = task.metric or default_metric(arrays, samples[0][0])
-                head = heads(graph)[task.position]
-                are_probabilities = all(
-                    head.is_sigmoid(want) or distribution_axis(want) is not None
-                    for want, _ in pairs
-                )
+                are_probabilities = all(head.holds_probabilities(want) for want, _ in pairs)
                 higher_is_better = METRICS[title].higher_is_better
                 estimates = _by_name(METRICS[title], arrays, samples, are_probabilities)
     except UsageError as error:
@@ -155,7 +167,7 @@ def measure(
     before, after, change = estimates
     least_loss = -change.high if higher_is_better else change.low
     is_lost = math.isfinite(before.value) and math.isnan(after.value)
-    is_worse = is_lost or least_loss > max_drop * abs(before.value)
+    is_worse = is_lost or least_loss > drop * abs(before.value)
     return Quality(name, title, len(samples), before, after, change, is_worse)
 
 
@@ -167,7 +179,7 @@ def _as_arrays(labels: list[Any]) -> list[Array]:
 
 
 def _by_name(
-    metric: Metric, labels: list[Array], samples: list[Pair], are_probabilities: bool
+    metric: Metric, labels: list[Array], samples: Pairs, are_probabilities: bool
 ) -> list[Estimate]:
     sums, counts = np.zeros((len(samples), 2)), np.zeros(len(samples))
     for i, (label, pair) in enumerate(zip(labels, samples)):
@@ -178,15 +190,11 @@ def _by_name(
     sums, counts = sums[counts > 0], counts[counts > 0]
     if scores[0].dtype == bool and counts.max() == 1:
         return _proportions(sums.astype(bool))
-    return _bootstrap(
-        lambda chosen: metric.finish(sums[chosen].sum(axis=0) / counts[chosen].sum()),
-        len(counts),
-        _RESAMPLES,
-    )
+    return _bootstrap(lambda i: metric.finish(sums[i].sum(axis=0) / counts[i].sum()), len(counts))
 
 
 def _by_callable(
-    metric: Callable[..., Any], labels: list[Any], samples: list[Pair]
+    metric: Callable[..., Any], labels: list[Any], samples: Pairs
 ) -> tuple[list[Estimate], bool]:
     """The estimates, and whether higher is better: shuffling moves a metric the wrong way."""
     truth, *outputs = (_stacked(column) for column in (labels, *zip(*samples)))
@@ -197,11 +205,10 @@ def _by_callable(
             raise UsageError(f"the metric gave a {type(result).__name__}, not a number")
         return float(np.mean(result))
 
-    estimates = _bootstrap(
-        lambda chosen: np.array([figure(truth[chosen], output[chosen]) for output in outputs]),
-        len(truth),
-        _RESAMPLES_OF_A_CALLABLE,
-    )
+    def figures(chosen: Array) -> Array:
+        return np.array([figure(truth[chosen], output[chosen]) for output in outputs])
+
+    estimates = _bootstrap(figures, len(truth), _RESAMPLES_OF_A_CALLABLE)
     return estimates, estimates[0].value >= figure(truth, _shuffled(outputs[0]))
 
 
@@ -221,23 +228,19 @@ def _shuffled(outputs: Array) -> Array:
     return np.fromiter((random.permutation(x.ravel()).reshape(x.shape) for x in outputs), object)
 
 
-def _bootstrap(figures: _Figures, count: int, resamples: int) -> list[Estimate]:
+def _bootstrap(figures: _Figures, count: int, resamples: int = _RESAMPLES) -> list[Estimate]:
     """Percentile intervals for each model and for the change, from resampling the same samples."""
     random = np.random.default_rng(0)
     choices = (random.integers(count, size=count) for _ in range(resamples * (count > 1)))
     drawn = np.array([figures(np.arange(count)), *map(figures, choices)])
-    return [
-        Estimate(float(values[0]), *_middle(values[1:]))
-        for values in (*drawn.T, drawn[:, 1] - drawn[:, 0])
-    ]
+    return list(map(_estimate, (*drawn.T, drawn[:, 1] - drawn[:, 0])))
 
 
-def _middle(values: Array) -> tuple[float, float]:
-    values = values[~np.isnan(values)]
-    if not values.size:
-        return math.nan, math.nan
-    low, high = np.quantile(values, [0.025, 0.975], method="nearest")
-    return float(low), float(high)
+def _estimate(figures: Array) -> Estimate:
+    """The first figure, with the middle 95% of the others."""
+    others = figures[1:][~np.isnan(figures[1:])]
+    ends = np.quantile(others, [0.025, 0.975], method="nearest") if others.size else [math.nan] * 2
+    return Estimate(float(figures[0]), *map(float, ends))
 
 
 def _proportions(is_right: Array) -> list[Estimate]:

@@ -10,7 +10,8 @@ from moco_nb.ir import Array, Graph
 from moco_nb.ir.state import state_positions
 from moco_nb.measures import Error, is_float, masked
 from moco_nb.verify.dataflow import reached_from_inputs, varying_with
-from moco_nb.verify.judging.class_scores import Agreement, Head
+from moco_nb.verify.judging.class_scores import Agreement, Head, heads
+from moco_nb.verify.judging.criteria import channel_axes
 
 Pair = tuple[Array, Array]
 """One output as it should be and as it came, as real numbers in one layout."""
@@ -43,10 +44,11 @@ class Measures:
 
 
 class OutputRecord:
-    """What the trials showed of one output, which `is_fixed` if it is constant by design."""
+    """What the trials showed of the output at `position`."""
 
-    def __init__(self, measures: Measures, is_fixed: bool) -> None:
-        self.measures, self._is_fixed = measures, is_fixed
+    def __init__(self, graph: Graph, position: int, measures: Measures, is_fixed: bool) -> None:
+        self.name, self.value = graph.output_names[position], graph.outputs[position]
+        self.position, self.measures, self._is_fixed = position, measures, is_fixed
         self.mismatch = ""
         """A fault that needs no measuring, such as a wrong shape."""
         self.useless: dict[str, None] = {}
@@ -72,9 +74,8 @@ class OutputRecord:
     def doubt(self, has_one_feed: bool) -> str:
         """Why a wrong model could have given this output as well, if one could."""
         if not self._usable:
-            return (
-                f"it is {' or '.join(self.useless)}" if self.useless else "the source did not run"
-            )
+            reasons = " or ".join(self.useless)
+            return f"it is {reasons}" if reasons else "the source did not run"
         first, *others = self._usable
         if self._is_fixed or not all(np.array_equal(want, first) for want in others):
             return ""
@@ -88,17 +89,17 @@ def _is_finite_or_masked(want: Array) -> bool:
     return bool(is_finite.any() and (is_finite | (want == -np.inf)).all())
 
 
-def fixed_outputs(graph: Graph) -> list[bool]:
-    """For each output, whether it is constant by design.
+def empty_records(graph: Graph) -> list[OutputRecord]:
+    """A record for each output, which knows whether the output is constant by design.
 
     A shape is, and a table of classes, and a state that no input changes. In a model whose inputs
     reach no output at all, something is amiss, and none counts.
     """
-    if reached_from_inputs(graph).isdisjoint(graph.outputs):
-        return [False] * len(graph.outputs)
+    is_reached = not reached_from_inputs(graph).isdisjoint(graph.outputs)
     varying, state = varying_with(graph.inputs, graph), state_positions(graph)
     fed = varying_with((v for i, v in enumerate(graph.inputs) if i not in state), graph)
-    return [
-        value not in (fed if i in state.values() else varying)
-        for i, value in enumerate(graph.outputs)
-    ]
+    axes, records = channel_axes(graph), []
+    for i, (value, head) in enumerate(zip(graph.outputs, heads(graph))):
+        is_fixed = is_reached and value not in (fed if i in state.values() else varying)
+        records.append(OutputRecord(graph, i, Measures(head, axes), is_fixed))
+    return records

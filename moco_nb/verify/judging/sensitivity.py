@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -48,9 +49,8 @@ def with_weights(graph: Graph, change: Callable[[Array, Node], Array]) -> Graph:
 
     def rebuilt(part: Graph) -> Graph:
         nodes = (node.map_regions(rebuilt) for node in live_part(part).nodes)
-        return part.replace(
-            nodes=[n.replace(inputs=tuple(operand(v, n) for v in n.inputs)) for n in nodes]
-        )
+        edited = [n.replace(inputs=tuple(operand(v, n) for v in n.inputs)) for n in nodes]
+        return part.replace(nodes=edited)
 
     return rebuilt(graph)
 
@@ -62,10 +62,8 @@ def perturbed(
 
     Sums of float32 move by `least` or more, other float32 by `elsewhere`, and float64 by `float64`.
     """
-    nodes, varying = (
-        list(flattened(model.graph.nodes)),
-        varying_with(model.graph.inputs, model.graph),
-    )
+    nodes = list(flattened(model.graph.nodes))
+    varying = varying_with(model.graph.inputs, model.graph)
     sums = {node.output: node for node in nodes if _is_sum(node)}
     approximated = {node.output for node in nodes if node.op in accuracy.approximated}
     random, sizes = np.random.default_rng(0), dict[Value, int]()
@@ -100,6 +98,7 @@ def _perturbed_weights(weights: Array, _: Node) -> Array:
     return np.asarray(weights * shares, weights.dtype)
 
 
+@dataclass
 class Sensitivity:
     """How far a model amplifies float rounding on one input, as it does when large sums cancel.
 
@@ -107,34 +106,32 @@ class Sensitivity:
     `is_everywhere`, every tensor is rounded, the inputs too, and not only sums.
     """
 
-    def __init__(
-        self,
-        model: Runner,
-        feed: Feed,
-        criterion: Criterion,
-        is_random: bool = False,
-        is_everywhere: bool = False,
-    ) -> None:
-        self._model, self._feed, self._criterion = model, feed, criterion
-        self._shares = _LEAST, LAST_DIGITS * is_everywhere, LAST_DIGITS * is_random
+    model: Runner
+    feed: Feed
+    criterion: Criterion
+    is_random: bool = False
+    is_everywhere: bool = False
 
     @cached_property
     def _spreads(self) -> list[Error]:
+        shares = _LEAST, LAST_DIGITS * self.is_everywhere, LAST_DIGITS * self.is_random
         try:
-            model, observe = perturbed(self._model, self._criterion.accuracy, *self._shares)
-            runs = self._model.interpret(self._feed), model.interpret(self._feed, observe)
+            model, observe = perturbed(self.model, self.criterion.accuracy, *shares)
+            runs = self.model.interpret(self.feed), model.interpret(self.feed, observe)
         except RunFailed:
             return []
         return [Error().add(a, b) if a.shape == b.shape else Error() for a, b in zip(*runs)]
 
     def explains(self, output: int, error: Error) -> bool:
         """Whether rounding alone may give this error in the output at that position."""
-        if self._criterion.is_noisy or not np.isfinite(error.noise):
+        if self.criterion.is_noisy or not np.isfinite(error.noise):
             return False
-        accuracy, nodes = self._criterion.accuracy, flattened(self._model.graph.walk())
+        accuracy, nodes = self.criterion.accuracy, flattened(self.model.graph.walk())
         is_tiny = error.absolute <= accuracy.approximation_error
         if is_tiny and any(node.op in accuracy.approximated for node in nodes):
             return True
-        spread = self._spreads[output] if self._spreads else Error()
+        if not self._spreads:
+            return False
+        spread = self._spreads[output]
         is_near = error.absolute <= _MARGIN * spread.absolute
-        return bool(self._spreads) and is_near and error.noise <= _MARGIN**2 * spread.noise
+        return is_near and error.noise <= _MARGIN**2 * spread.noise

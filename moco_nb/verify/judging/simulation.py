@@ -17,19 +17,22 @@ from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.state import next_feed
 from moco_nb.measures import masked
+from moco_nb.options import Options
+from moco_nb.targets import profile_for
 from moco_nb.verify.dataflow import varying_with
 from moco_nb.verify.judging.criteria import BitWidths, Criterion, Precision
 from moco_nb.verify.judging.records import Runs
 from moco_nb.verify.judging.sensitivity import LAST_DIGITS, perturbed, with_weights
 from moco_nb.verify.running.jobs import RunFailed
-from moco_nb.verify.running.pair import ModelPair, Outputs, Trial, dequantized
+from moco_nb.verify.running.pair import ModelPair, Outputs, Trial, dequantized, real_numbers
 from moco_nb.verify.running.runner import Feed, Runner
 
 _FLOAT_BITS = 24
 _MOST_ELEMENTS, _FEWEST_TRIALS = 10**8, 4
 """After so many trials, no more are simulated once the interpreter has computed so many numbers."""
 _LAYERS = "convolution", "linear", "recurrent"
-_ARITHMETIC = ops.Add, ops.Sub, ops.Mul, ops.Concat, ops.AvgPool, ops.ReduceMean
+_ROUNDED_AFTER = *_LAYERS, "activation", "normalization"
+"""A calibrated model rounds the results of these families, even where it computes them in float."""
 _ACTIVATION_CEILINGS = 1, 6
 """A range that ends at one of these may stand for an activation, as one that starts at 0 does."""
 
@@ -45,22 +48,22 @@ class Simulations:
         self, pair: ModelPair, trials: Sequence[Trial], criterion: Criterion, is_random: bool
     ) -> None:
         self._pair, self._source, self._graph = pair, pair.reference, pair.reference.graph
-        self.trials, self._criterion, self.is_random = trials, criterion, is_random
+        self.trials, self.criterion, self.is_random = trials, criterion, is_random
         self._ranges: dict[Value, tuple[float, float]] = {}
         """The range of each float tensor of the source, as calibration would find it."""
 
     @cached_property
     def rounded(self) -> list[Runs]:
         """The source, without and with the rounding that the models have."""
-        if widths := self._criterion.widths:
+        if widths := self.criterion.widths:
             return self._against_exact(*self._quantized(widths))
         shares = LAST_DIGITS, LAST_DIGITS, LAST_DIGITS * self.is_random
-        return self._against_exact(*perturbed(self._source, self._criterion.accuracy, *shares))
+        return self._against_exact(*perturbed(self._source, self.criterion.accuracy, *shares))
 
     @cached_property
     def rounded_weights(self) -> list[Runs]:
         """The source, without and with the rounding of weights alone."""
-        widths = self._criterion.widths
+        widths = self.criterion.widths
         assert widths
         return self._against_exact(*self._quantized(widths._replace(activations=_FLOAT_BITS)))
 
@@ -89,7 +92,7 @@ class Simulations:
 
     def _widened(self, rounds: bool) -> list[Runs]:
         """There are runs only if the result alone has calibrated ranges."""
-        widths = self._criterion.widths
+        widths = self.criterion.widths
         if not (widths and widths.is_calibrated) or Precision(self._source).is_quantized:
             return self._by_output(())
         return self._against_source(self._pair, _without_clipping(self._pair.candidate, rounds))
@@ -147,13 +150,12 @@ class Simulations:
 
     def _quantized(self, widths: BitWidths) -> tuple[Runner, Observer]:
         """The source with rounded weights, and an observer that rounds what its kernels would."""
-        graph = self._graph
+        graph, profile = self._graph, self._pair.candidate.profile or profile_for(Options("tflite"))
+        kernels = {ops.Concat, *profile.integer.by_canonical_op("int8")}
         held = set(graph.outputs if widths.is_calibrated else ())
         for node in flattened(graph.nodes):
-            if is_layer := node.op.family in _LAYERS:
-                held.update(node.inputs)
-            is_kernel = node.op.family in ("activation", "normalization") or node.op in _ARITHMETIC
-            if widths.is_calibrated and (is_layer or is_kernel):
+            held.update(node.inputs if node.op.family in _LAYERS else ())
+            if widths.is_calibrated and (node.op in kernels or node.op.family in _ROUNDED_AFTER):
                 held.update(node.outputs)
         held &= varying_with(graph.inputs, graph)
 
@@ -235,7 +237,7 @@ def _without_clipping(model: Runner, rounds: bool) -> Callable[[Feed], list[Arra
         steps = _before_rounding(real, node, may_activate=value not in fed)
         return np.rint(steps) if rounds else steps
 
-    return lambda feed: list(map(_real_numbers, runner.interpret(feed, observe), graph.outputs))
+    return lambda feed: list(map(real_numbers, runner.interpret(feed, observe), graph.outputs))
 
 
 def _before_rounding(array: Array, quantizer: Node, may_activate: bool) -> Array:
@@ -247,8 +249,3 @@ def _before_rounding(array: Array, quantizer: Node, may_activate: bool) -> Array
     least = low if may_activate and q.zero_point == low else -math.inf
     most = high if may_activate and is_activation else math.inf
     return np.asarray(np.clip(array / scales + zero_points, least, most), np.float32)
-
-
-def _real_numbers(steps: Array, value: Value) -> Array:
-    assert ops.Dequantize.evaluate
-    return np.asarray(ops.Dequantize.evaluate(steps, quantization=value.type.quantization))

@@ -8,9 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moco_nb.ir import Graph
 from moco_nb.measures import FEWEST_ROWS, Channel
-from moco_nb.verify.judging.criteria import Criterion
 from moco_nb.verify.judging.records import Measures, OutputRecord, Runs
 from moco_nb.verify.judging.simulation import Simulations
 from moco_nb.verify.report import OutputRow, Verdict, channels_text
@@ -53,31 +51,23 @@ _SENSITIVE = 16
 
 
 class Judge:
-    """Judges the output at `position` of the reference's `graph`."""
+    """Judges one output."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        position: int,
-        record: OutputRecord,
-        criterion: Criterion,
-        simulations: Simulations,
-    ) -> None:
-        self._name, self._value = graph.output_names[position], graph.outputs[position]
-        self._position, self._criterion, self._simulations = position, criterion, simulations
+    def __init__(self, record: OutputRecord, simulations: Simulations) -> None:
+        self._criterion, self._simulations = simulations.criterion, simulations
         self._record, self._runs, self._measures = record, record.runs, record.measures
         self._error, self._classes = record.measures.error, record.measures.classes
 
     def row(self, has_one_feed: bool) -> OutputRow:
         """The verdict, with the measures behind it."""
         if self._record.mismatch:
-            return OutputRow(self._name, "differs", detail=self._record.mismatch)
+            return OutputRow(self._record.name, "differs", detail=self._record.mismatch)
         verdict, detail = self._finding()
         if verdict == "match" and (doubt := self._record.doubt(has_one_feed)):
             verdict, detail = "inconclusive", doubt
         error, worst = self._error, self._error.worst_channel()
         return OutputRow(
-            self._name,
+            self._record.name,
             verdict,
             error.relative,
             error.absolute,
@@ -91,13 +81,13 @@ class Judge:
 
     @cached_property
     def _rounded(self) -> Runs:
-        simulated = self._simulations.rounded[self._position]
+        simulated = self._simulations.rounded[self._record.position]
         return {trial: pair for trial, pair in simulated.items() if trial in self._runs}
 
     def _finding(self) -> Finding:
         error, criterion = self._error, self._criterion
         # A source that is quantised itself may round to the next step in another runtime.
-        quantization = self._value.type.quantization
+        quantization = self._record.value.type.quantization
         is_rounding = quantization and error.absolute <= _STEPS * quantization.scales.max()
         if is_rounding or not (error.absolute or error.unequal):
             return _MATCH
@@ -153,7 +143,7 @@ class Judge:
 
     def _of_calibrated(self, harm: str, excess: str) -> Finding | None:
         """Separates the error of a calibrated result's weights from that of its ranges."""
-        simulated, i = self._simulations, self._position
+        simulated, i = self._simulations, self._record.position
         if not (exact := simulated.exact_activations[i]):
             return None
         weights_alone = simulated.rounded_weights[i]
@@ -232,15 +222,12 @@ def _is_clean(measures: Measures) -> bool:
     return measures.error.snr >= _CLEAN_DB and not measures.classes.kl > _CLEAN_KL
 
 
-def _fine_fault(measures: Measures, expected: Measures, share: float, floor: float) -> str:
+def _fine_fault(real: Measures, expected: Measures, share: float, floor: float) -> str:
     """Names a channel, or a way of varying, whose noise is more than `share` of its signal.
 
     Errors of the size of `floor` do not count, nor do those about as large as in `expected`.
     """
-    for error, rounded in (
-        (measures.error, expected.error),
-        (measures.with_masks, expected.with_masks),
-    ):
+    for error, rounded in (real.error, expected.error), (real.with_masks, expected.with_masks):
         for key, columns in error.channels.items():
             (axis, width), count = key, columns.moments.count
             allowed = np.maximum(share**2 * columns.signal, count * floor**2)
@@ -250,8 +237,8 @@ def _fine_fault(measures: Measures, expected: Measures, share: float, floor: flo
             if wrong.size and axis >= 0 and width > 1 and count > 1:
                 channels = [Channel(axis, int(i), 0) for i in wrong]
                 return f"wrong for its own size: {channels_text(channels)}"
-    least = max(measures.error.count * floor**2, _FLOAT_MARGIN * expected.error.noise)
-    for way, (signal, noise) in measures.error.ratios().items():
+    least = max(real.error.count * floor**2, _FLOAT_MARGIN * expected.error.noise)
+    for way, (signal, noise) in real.error.ratios().items():
         if noise > max(share**2 * signal, least):
             return "it is wrong on average" if way == "whole" else f"how it varies {way} is wrong"
     return ""

@@ -11,9 +11,10 @@ from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError
 from moco_nb.ir import Graph, Node
 from moco_nb.quantize import quantize
-from moco_nb.quantize.kernels import fused_activation
+from moco_nb.quantize.operators import fused_activation
 from moco_nb.result import Result
 from moco_nb.rewrite import History
+from moco_nb.targets import profile_for
 from moco_nb.verify.report import NodeRow
 
 Layer = tuple[Node, ...]
@@ -44,9 +45,9 @@ def keep_float_advice(result: Result, rows: Iterable[NodeRow]) -> list[str]:
     outputs = {value.name for value in graph.outputs}
 
     @cache
-    def snr(layers: tuple[Layer, ...]) -> float:
+    def snr(in_float: tuple[Layer, ...]) -> float:
         history = History(graph, options.skip_passes)
-        kept = options._replace(keep_float=(*options.keep_float, *_names(layers)))
+        kept = options._replace(keep_float=(*options.keep_float, *_names(in_float)))
         try:
             with warnings.catch_warnings(action="ignore"):
                 quantize({result.signature: history}, kept)
@@ -62,8 +63,13 @@ def keep_float_advice(result: Result, rows: Iterable[NodeRow]) -> list[str]:
     makers = {value.name: node for value, node in graph.producers.items()}
     makers |= {node.name: node for node in graph.nodes}
     suspects = [makers[row.node] for row in noisiest if row.node in makers]
-    best = max((_between_weights(graph, node) for node in suspects), key=snr, default=())
-    single = max(((layer,) for layer in _layers(graph, suspects)), key=snr, default=())
+    kernels = profile_for(options).integer
+    fused = {node: fused_activation(graph, node, kernels) for node in graph.nodes}
+    activations = set(fused.values())
+    layers = [(n, last) if last else (n,) for n, last in fused.items() if n not in activations]
+    groups = (_holding(layers, _between_weights(graph, node)) for node in suspects)
+    best = max(groups, key=snr, default=())
+    single = max(((layer,) for layer in _holding(layers, set(suspects))), key=snr, default=())
     best = single if snr(single) >= snr(best) - _ALIKE_DB else best
     if not snr(best) - snr(()) >= _WORTHWHILE_DB:
         return []
@@ -81,18 +87,12 @@ def _names(layers: Iterable[Layer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(n.name if n.name in n.sources else n.sources[-1] for n in nodes))
 
 
-def _layers(graph: Graph, nodes: Iterable[Node]) -> tuple[Layer, ...]:
-    """The layers that hold any of these nodes, in the graph's order."""
-    chosen, fused, layers = set(nodes), set[Node | None](), []
-    for node in graph.nodes:
-        if node not in fused:
-            fused.add(activation := fused_activation(graph, node))
-            layers.append((node, activation) if activation else (node,))
-    return tuple(layer for layer in layers if not chosen.isdisjoint(layer))
+def _holding(layers: Iterable[Layer], nodes: set[Node]) -> tuple[Layer, ...]:
+    return tuple(layer for layer in layers if not nodes.isdisjoint(layer))
 
 
-def _between_weights(graph: Graph, start: Node) -> tuple[Layer, ...]:
-    """The layers that make, carry or read the channels of a node's output.
+def _between_weights(graph: Graph, start: Node) -> set[Node]:
+    """The nodes that make, carry or read the channels of a node's output.
 
     A channel that is too large for its tensor's scale stays so until the next weights mix it.
     """
@@ -106,4 +106,4 @@ def _between_weights(graph: Graph, start: Node) -> tuple[Layer, ...]:
                 fresh = [v for v in linked if not v.const and v not in seen and "float" in v.dtype]
                 seen.update(fresh)
                 values += fresh
-    return _layers(graph, nodes)
+    return nodes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 
 from moco_nb.ir import Graph
@@ -23,6 +24,8 @@ _GROWN_ROUNDING = (
     "when the last digits of its tensors do"
 )
 _QUANTIZATION = "quantisation, as every earlier stage matches; see keep_float= and min_snr="
+_EXPORT = "the file, or {} itself, as every stage matches in " + INTERPRETER
+_IMPORT = "{}: the graph differs from the source before any pass"
 
 
 class Bisection:
@@ -54,9 +57,7 @@ class Bisection:
         last digits of any tensor, so one that does no more is not blamed.
         """
         pair, self._fails = self._pair, fails
-        self._sensitivity = Sensitivity(
-            pair.reference, self._trial.feed, self._exact, is_everywhere=True
-        )
+        self._sensitivity = replace(self._sensitivity, is_everywhere=True)
         with suppress(RunFailed):
             self._seeks_nan = gives_new_nan(outputs := pair.rerun(self._trial))
             if not (self._is_quantized or fails or self._differ(outputs, pair)):
@@ -68,10 +69,7 @@ class Bisection:
             return Fault(explanation=f"unknown, as {INTERPRETER} cannot run every stage ({error})")
         if self._is_quantized:
             return Fault(pass_name="quantize", explanation=_QUANTIZATION)
-        culprit = f"the file, or {pair.candidate.runtime} itself"
-        return Fault(
-            pass_name="export", explanation=f"{culprit}, as every stage matches in {INTERPRETER}"
-        )
+        return Fault(pass_name="export", explanation=_EXPORT.format(pair.candidate.runtime))
 
     def _is_wrong(self, stage: Graph) -> bool:
         """Raises CannotRun if the interpreter lacks one of the stage's ops."""
@@ -119,12 +117,8 @@ class Bisection:
         if fault.explanation:
             return fault
         culprit = fault.op and f"the lowering of {fault.op}, or a change to the loaded graph"
-        explanation = (
-            f"{culprit or 'the import'}: the graph differs from the source before any pass"
-        )
-        return fault._replace(
-            pass_name="canonicalize", rule=fault.op and f"lower {fault.op}", explanation=explanation
-        )
+        fault = fault._replace(pass_name="canonicalize", rule=fault.op and f"lower {fault.op}")
+        return fault._replace(explanation=_IMPORT.format(culprit or "the import"))
 
     def _in_pass(self, record: PassRecord) -> Fault:
         fault = Fault(pass_name=record.name, explanation=f"the pass {record.name!r}")

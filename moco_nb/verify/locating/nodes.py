@@ -61,7 +61,6 @@ class NodeComparison:
         self._axes = channel_axes(self._graph)
         self._order = {node: i for i, node in enumerate(self._graph.nodes)}
         self._seeks_nan, self._steps_left = False, 0
-        self.notes: list[str] = []
 
     def compare(self, trials: Sequence[Trial], failing: Sequence[Value]) -> None:
         """Goes through a large model in windows, and stops at the fault that `failing` shows."""
@@ -72,8 +71,8 @@ class NodeComparison:
             self._compare_window(window, trials, splits_all=is_noisy or len(windows) == 1)
             fault = not is_noisy and self.first_fault(failing)
             if count < len(windows) and (count == _MOST_WINDOWS or (fault and fault.node)):
-                last = quoted(window.ours[-1].name)
-                self.notes.append(f"The model is large, so nodes after {last} were not compared.")
+                skipped = f"nodes after {quoted(window.ours[-1].name)} were not compared"
+                self._pair.notes.append(f"The model is large, so {skipped}.")
                 break
 
     def _compare_window(self, window: Window, trials: Sequence[Trial], splits_all: bool) -> None:
@@ -250,7 +249,5 @@ class NodeComparison:
         node = self._graph.producers[value := cause or suspects[0]]
         if cause or self._criterion.is_noisy or not self._differs(value):
             return Fault(node.name, node.op.name, self._covered(value))
-        return Fault(
-            explanation=f"small differences that grow past the tolerance at {quoted(node.name)} "
-            f"({node.op.name}); no node errs by itself"
-        )
+        place = f"past the tolerance at {quoted(node.name)} ({node.op.name})"
+        return Fault(explanation=f"small differences that grow {place}; no node errs by itself")

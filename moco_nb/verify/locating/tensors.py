@@ -111,13 +111,10 @@ def paired_tensors(
     for value, want in ours.items():
         if (twin := twins.get(value)) and (arrange := layout_change(theirs[twin], want)):
             gain = arrange(gains[twin]) if twin in gains else 1
-            both = TensorPair(
-                twin, want, arrange(theirs[twin]), gain, ranges.get(_float_name(twin))
-            )
+            limits = ranges.get(_float_name(twin))
             # Any harm that intended clipping does then shows in the tensor's reader.
-            found[value] = (
-                both._replace(want=both.as_held(want) / gain) if both.clipped_range else both
-            )
+            want = (want * gain).clip(*limits) / gain if limits else want
+            found[value] = TensorPair(twin, want, arrange(theirs[twin]), gain, limits)
     return found
 
 
@@ -203,9 +200,8 @@ def _twins_by_value(
             scores[namesake] = max(_snr(ours[namesake], array), _ALIKE_DECIBELS) + _NAME_DECIBELS
         if max(scores.values(), default=0) < (min_snr or 80) and array.size in by_size:
             others, quantiles = by_size[array.size], _quantiles(array)
-            for value in sorted(others, key=lambda v: _distance(others[v], quantiles))[
-                :_NEAREST_TRIED
-            ]:
+            nearest = sorted(others, key=lambda value: _distance(others[value], quantiles))
+            for value in nearest[:_NEAREST_TRIED]:
                 scores.setdefault(value, _snr(ours[value], array))
         if scores:
             value = max(scores, key=scores.__getitem__)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,12 +39,15 @@ def normalized(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"^serving_default_|:0$", "", name))
 
 
+def real_numbers(steps: Array, value: Value) -> Array:
+    """What these multiples of the scale of `value` stand for, whether or not they are whole."""
+    assert ops.Dequantize.evaluate
+    return np.asarray(ops.Dequantize.evaluate(steps, quantization=value.type.quantization))
+
+
 def dequantized(array: Array, value: Value) -> Array:
     """The real numbers that an array of `value` stands for."""
-    if (quantization := value.type.quantization) and array.dtype.kind != "f":
-        assert ops.Dequantize.evaluate
-        return np.asarray(ops.Dequantize.evaluate(array, quantization=quantization))
-    return array
+    return array if array.dtype.kind == "f" else real_numbers(array, value)
 
 
 def as_stored(array: Array, value: Value) -> Array:
@@ -74,7 +77,7 @@ def _perm_between(own: Value, other: Value, likeliest: Perm = ()) -> Perm | None
 def _partners(own: _Named, others: _Named) -> dict[int, int]:
     """Pairs positions by name, else with the first left whose shape fits, else with any left."""
     found: dict[int, int] = {}
-    tests: list[Callable[[tuple[str, Value], tuple[str, Value]], bool]] = [
+    tests: list[Callable[..., bool]] = [
         lambda a, b: a[0] == b[0],
         lambda a, b: normalized(a[0]) == normalized(b[0]),
         lambda a, b: _perm_between(a[1], b[1]) is not None,
@@ -112,12 +115,17 @@ def _unchanged_states(graph: Graph) -> Iterator[int]:
                 yield j
 
 
-def _filled(graph: Graph, arrays: Mapping[int, Array]) -> Feed:
-    """A feed of these real arrays by position, in which the other inputs have their first state."""
-    return [
-        as_stored(arrays[i], value) if i in arrays else np.array(graph.first_state[value.name])
-        for i, value in enumerate(graph.inputs)
-    ]
+def _carried(feed: Feed, start: Graph, end: Graph, links: Iterable[tuple[int, int, Any]]) -> Feed:
+    """A feed of `start` as one of `end`, whose other inputs get their first state.
+
+    Each link has the position of an input in each graph, and the transpose on the way.
+    """
+    arrays = {}
+    for i, j, perm in links:
+        array = dequantized(feed[i], start.inputs[i])
+        arrays[j] = as_stored(array.transpose(perm) if len(perm) else array, end.inputs[j])
+    names = end.input_names
+    return [arrays[j] if j in arrays else np.array(end.first_state[n]) for j, n in enumerate(names)]
 
 
 class ModelPair:
@@ -148,11 +156,8 @@ class ModelPair:
             self._pair_inputs(their_inputs, inputs)
             others = dict(enumerate(zip(theirs.output_names, theirs.outputs)))
             self._places = _partners(outputs, others)
-            self._unnamed = [
-                i
-                for i, j in self._places.items()
-                if normalized(outputs[i][0]) != normalized(others[j][0])
-            ]
+            names = ((i, outputs[i][0], others[j][0]) for i, j in self._places.items())
+            self._unnamed = [i for i, own, other in names if normalized(own) != normalized(other)]
 
     def against(self, stage: Graph) -> ModelPair:
         """The same reference, with a stage of the candidate's conversion in the interpreter."""
@@ -204,19 +209,13 @@ class ModelPair:
 
     def to_candidate(self, feed: Feed) -> Feed:
         """A feed of the reference, in the form that the candidate takes."""
-        arrays = {}
-        for i, source in self.input_sources.items():
-            array, perm = dequantized(feed[source], self._ours.inputs[source]), self._input_perms[i]
-            arrays[i] = array.transpose(perm) if perm else array
-        return _filled(self._theirs, arrays)
+        links = ((j, i, self._input_perms[i]) for i, j in self.input_sources.items())
+        return _carried(feed, self._ours, self._theirs, links)
 
     def to_reference(self, feed: Feed) -> Feed:
         """A feed of the candidate, in the form that the reference takes."""
-        arrays = {}
-        for i, source in self.input_sources.items():
-            array, perm = dequantized(feed[i], self._theirs.inputs[i]), self._input_perms[i]
-            arrays[source] = array.transpose(np.argsort(perm)) if perm else array
-        return _filled(self._ours, arrays)
+        links = ((i, j, np.argsort(self._input_perms[i])) for i, j in self.input_sources.items())
+        return _carried(feed, self._theirs, self._ours, links)
 
     def rerun(self, trial: Trial) -> Outputs:
         """Runs the candidate on a trial's inputs."""
@@ -225,9 +224,8 @@ class ModelPair:
     def outputs(self, want: list[Array], got: list[Array]) -> Outputs:
         """Pairs what the reference and the candidate gave for the same inputs."""
         restored = {i: self._restored(got[j], j, want[i].shape) for i, j in self._places.items()}
-        return [
-            (dequantized(x, self._ours.outputs[i]), restored.get(i)) for i, x in enumerate(want)
-        ]
+        reals = map(dequantized, want, self._ours.outputs)
+        return [(array, restored.get(i)) for i, array in enumerate(reals)]
 
     def output_values(self) -> list[tuple[Value, Value]]:
         """Each output of the reference that the candidate has too, with the candidate's."""

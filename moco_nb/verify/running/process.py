@@ -13,10 +13,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from moco_nb.options import TARGETS
 from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run, RunFailed, guarded
 
 _IDLE_SECONDS = 120
@@ -47,8 +50,7 @@ class RuntimeProcess:
                     self._job = None
                     self._ask(job, max(timeout, _SECONDS_TO_OPEN), CannotRun)
                     self._job = job
-                results: Arrays = self._ask((feeds, continues), timeout, RunFailed)
-                return results
+                return cast(Arrays, self._ask((feeds, continues), timeout, RunFailed))
             finally:
                 self._timer = _later(_IDLE_SECONDS, self._retire)
 
@@ -68,13 +70,7 @@ class RuntimeProcess:
     def _ask(self, request: object, timeout: float, failure: type[RunFailed]) -> Any:
         process, logged = self._process, os.fstat(self._log.fileno()).st_size
         assert process and process.stdin and process.stdout
-        is_late = threading.Event()
-
-        def give_up() -> None:
-            is_late.set()
-            process.kill()
-
-        alarm = _later(timeout, give_up)
+        deadline, alarm = time.monotonic() + timeout, _later(timeout, process.kill)
         try:
             pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
@@ -84,7 +80,7 @@ class RuntimeProcess:
             self._log.seek(logged)
             last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.stop()
-            if is_late.is_set():
+            if time.monotonic() >= deadline:
                 raise CannotRun(f"it ran past timeout={timeout:g} seconds") from None
             raise failure(f"{ending}{': ' * bool(last_words)}{last_words[:200]}") from None
         except BaseException:
@@ -155,10 +151,6 @@ def serve() -> None:
 
 
 def _open(job: Job) -> Run:
-    from moco_nb.verify.running import runtimes
-
-    if job.format in runtimes.OPENERS:
-        return runtimes.OPENERS[job.format](job)
-    from moco_nb.verify.running import tensorflow
-
-    return tensorflow.OPENERS[job.format](job)
+    """Calls the function `open_<format>`. Its module is imported only here, in the child."""
+    module = import_module(".runtimes" if job.format in TARGETS else ".tensorflow", __package__)
+    return cast(Run, getattr(module, f"open_{job.format}")(job))

@@ -17,14 +17,7 @@ from moco_nb.targets import profile_for
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.outputs import copy_read_outputs
 from moco_nb.verify.running.jobs import CannotRun, Job
-from moco_nb.verify.running.runner import (
-    INTERPRETER,
-    Feed,
-    NativeRunner,
-    Runner,
-    Tensors,
-    Workspace,
-)
+from moco_nb.verify.running.runner import INTERPRETER, Feed, NativeRunner, Runner, Workspace
 
 
 class _FileRunner(NativeRunner):
@@ -74,7 +67,7 @@ class ResultRunner(_FileRunner):
         super().__init__(result.graph, self._key, path, profile_for(result.options), workspace)
         self._note_order(self._key, list(result.model.signatures))
 
-    def _expose(self, values: Sequence[Value]) -> Callable[[Feed], Tensors]:
+    def _expose(self, values: Sequence[Value]) -> Callable[[Feed], dict[Value, Array]]:
         graph, profile = self.graph, self.profile
         is_native = self.runtime != INTERPRETER
         is_dynamic = not all(value.is_static for value in graph.inputs)
@@ -92,7 +85,7 @@ class ResultRunner(_FileRunner):
         runner = _FileRunner(graph, self._key, path, profile, self._workspace)
         runner.runtime = self.runtime
 
-        def tensors(feed: Feed) -> Tensors:
+        def tensors(feed: Feed) -> dict[Value, Array]:
             seen = dict(zip(outputs, runner.outputs(feed)))
             return {value: seen[value] for value in values}
 

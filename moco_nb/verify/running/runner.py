@@ -71,9 +71,8 @@ class Runner:
         """Runs the graph in the interpreter. `observe` sees its values, among others."""
         try:
             graph, own = self._lowered
-            return interpreter.run(
-                graph, feed, observe and (lambda v, x: observe(own.get(v, v), x))
-            )
+            observer = observe and (lambda value, array: observe(own.get(value, value), array))
+            return interpreter.run(graph, feed, observer)
         except MocoError as error:
             raise CannotRun(complaint(error)) from None
         except (*MALFORMED, MemoryError) as error:
@@ -96,12 +95,10 @@ class Runner:
 
     def fall_back(self, reason: str) -> bool:
         """Changes to the interpreter, and says whether that is a change."""
-        if is_change := self.runtime != INTERPRETER:
-            self.notes.append(
-                f"{self.runtime} cannot run the model ({reason}), so {INTERPRETER} did."
-            )
-            self.runtime = INTERPRETER
-        return is_change
+        runtime, self.runtime = self.runtime, INTERPRETER
+        if runtime != INTERPRETER:
+            self.notes.append(f"{runtime} cannot run the model ({reason}), so {INTERPRETER} did.")
+        return runtime != INTERPRETER
 
     def interpreted(self) -> Self:
         """A runner of the same model that uses the interpreter."""
@@ -130,10 +127,8 @@ class NativeRunner(Runner):
         """Says what runs in place of the file, if `key` is not the first of its signatures."""
         is_limited = self.profile and self.profile.wants("run_first_signature")
         if is_limited and key in keys[1:] and self.runtime != INTERPRETER:
-            self.notes.append(
-                f"{self.runtime} runs only the first signature of a file, so it was given a copy in "
-                "which this one is first."
-            )
+            limit = f"{self.runtime} runs only the first signature of a file"
+            self.notes.append(f"{limit}, so it was given a copy in which this one is first.")
 
     def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
         """The runtime keeps the model open until other tensors are asked for."""

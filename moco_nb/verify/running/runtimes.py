@@ -17,12 +17,6 @@ from moco_nb.ir.names import bare
 from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run, guarded
 
 
-def _by_name(details: list[Any]) -> dict[str, int]:
-    """The index of each tensor whose name no other has."""
-    counts = Counter(detail["name"] for detail in details)
-    return {detail["name"]: detail["index"] for detail in details if counts[detail["name"]] == 1}
-
-
 def _lookup(indexes: dict[str, int], name: str) -> int | None:
     return indexes.get(name, indexes.get(bare(name)))
 
@@ -33,7 +27,7 @@ def _read(model: Any, index: int, subgraph: int) -> Any:
     return model.GetTensor(index, subgraph)
 
 
-def _open_tflite(job: Job) -> Run:
+def open_tflite(job: Job) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
     plain, key = Interpreter(job.path), job.selection.signature
@@ -51,7 +45,9 @@ def _open_tflite(job: Job) -> Run:
     outputs |= {job.state[name]: i for name, i in variables.items() if name in job.state}
     hidden = {job.state.get(name) for name in job.variables}
     has_inner = any(_lookup(outputs, name) is None for name in job.wanted if name not in hidden)
-    tensors = _by_name(plain.get_tensor_details(subgraph) if has_inner else []) | outputs
+    inner = plain.get_tensor_details(subgraph) if has_inner else []
+    counts = Counter(tensor["name"] for tensor in inner)
+    tensors = {t["name"]: t["index"] for t in inner if counts[t["name"]] == 1} | outputs
     wanted = {name: i for name in job.wanted if (i := _lookup(tensors, name)) is not None}
     model: Any = None
 
@@ -87,11 +83,8 @@ def _read_names(node: Any) -> Iterator[str]:
 
 def _cut(graph: Any, feeds: Arrays, wanted: tuple[str, ...]) -> None:
     """Makes the feeds a GraphProto's inputs, in any shape, and the wanted tensors its outputs."""
-    known = {
-        *feeds,
-        *(t.name for t in graph.initializer),
-        *(o for n in graph.node for o in n.output),
-    }
+    known = {*feeds, *(tensor.name for tensor in graph.initializer)}
+    known.update(name for node in graph.node for name in node.output)
     outputs = [name for name in wanted if name in known]
     live, kept = set(outputs) - feeds.keys(), []
     for node in reversed(graph.node):
@@ -110,7 +103,7 @@ def _cut(graph: Any, feeds: Arrays, wanted: tuple[str, ...]) -> None:
         graph.output.add(name=name)
 
 
-def _open_onnx(job: Job) -> Run:
+def open_onnx(job: Job) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -149,7 +142,7 @@ def _with_signature_first(path: Path, key: str | None) -> Path:
     return moved
 
 
-def _open_circle(job: Job) -> Run:
+def open_circle(job: Job) -> Run:
     """onert runs only a file's first subgraph, and knows its tensors only by position."""
     import onert
 
@@ -166,6 +159,3 @@ def _open_circle(job: Job) -> Run:
         return dict(zip(outputs, map(np.array, results)))
 
     return run
-
-
-OPENERS = {"tflite": _open_tflite, "onnx": _open_onnx, "circle": _open_circle}

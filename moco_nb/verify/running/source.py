@@ -57,15 +57,13 @@ class SourceRunner(NativeRunner):
     def _job(self) -> Job:
         """The job that gives the outputs. Unless the source is live, it opens a copy of it."""
         origin, whole, asked = self._origin, self._whole, self._origin.selection
-        selection = Selection(
-            asked.inputs, signature=origin.signature, tags=origin.tags, trusted=asked.trusted
-        )
+        selection = Selection(asked.inputs, signature=origin.signature, tags=origin.tags)
         own = without_state(whole, whole.provenance.runtime_state)
         job = Job(
             origin.format,
             "",
             self.graph.output_names,
-            selection,
+            selection._replace(trusted=asked.trusted),
             io_names=(own.input_names, own.output_names),
             is_cut=bool(asked.cuts) or asked.outputs is not None,
             state=self.graph.state,
@@ -113,9 +111,8 @@ class SourceRunner(NativeRunner):
             return self.interpret(feed)
         results, names = self._call(self._run_outputs, feed, continues), self.graph.output_names
         if missing := [name for name in names if name not in results]:
-            self.notes.append(
-                f"{self.runtime} does not show {missing[0]!r}, so {INTERPRETER} gave it."
-            )
+            hidden = f"{self.runtime} does not show {missing[0]!r}"
+            self.notes.append(f"{hidden}, so {INTERPRETER} gave it.")
             results = dict(zip(names, self.interpret(feed))) | results
             self.has_stand_in |= not set(missing) <= set(self.graph.state.values())
         return [np.asarray(results[name]) for name in names]

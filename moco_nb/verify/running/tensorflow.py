@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +34,8 @@ def _parse(kind: Any, path: str) -> Any:
 
 def _tensors(graph: Any) -> dict[str, Any]:
     """A graph's tensors by the importer's names, which leave out the scopes of calls."""
-    named = {
-        t.name: t for op in graph.get_operations() if graph.is_fetchable(op) for t in op.outputs
-    }
+    fetchable = filter(graph.is_fetchable, graph.get_operations())
+    named = {tensor.name: tensor for op in fetchable for tensor in op.outputs}
     named = {_CALL_SCOPE.sub("", name): tensor for name, tensor in named.items()} | named
     return {bare(name): tensor for name, tensor in named.items()} | named
 
@@ -76,15 +75,12 @@ def _frozen(
 ) -> Run:
     """Runs a function as one flat graph, in which inner tensors can be fed and read."""
     frozen = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
-    return _in_session(
-        _session_of(frozen.graph.as_graph_def()),
-        wanted,
-        {name: frozen.inputs[i].name for name, i in inputs.items()},
-        {name: frozen.outputs[i].name for name, i in outputs.items()},
-    )
+    fed = {name: frozen.inputs[i].name for name, i in inputs.items()}
+    shown = {name: frozen.outputs[i].name for name, i in outputs.items()}
+    return _in_session(_session_of(frozen.graph.as_graph_def()), wanted, fed, shown)
 
 
-def _open_graphdef(job: Job) -> Run:
+def open_graphdef(job: Job) -> Run:
     return _in_session(_session_of(_parse(v1.GraphDef, job.path)), job.wanted, {}, {})
 
 
@@ -103,68 +99,52 @@ class _Variable:
 
 
 def _restored(job: Job, meta_graph: Any, session: Any) -> Run:
-    """Runs a signature. A state that is fed is assigned first, and each is read afterwards."""
+    """Runs a signature. A state that is fed is assigned first, and each is read afterwards.
+
+    A call that does not continue the last starts from the values that the variables have now.
+    """
     signature = meta_graph.signature_def[job.selection.signature or ""]  # "" makes an empty one.
     sides = signature.inputs, signature.outputs
-    inputs, outputs = ({name: info.name for name, info in side.items()} for side in sides)
-    call = _in_session(session, job.wanted, inputs, outputs)
-    variables = {
-        name: _Variable(session.graph.get_operation_by_name(bare(node)))
-        for name, node in job.variables.items()
-    }
+    call = _in_session(session, job.wanted, *({k: x.name for k, x in s.items()} for s in sides))
+    find, saved = session.graph.get_operation_by_name, {}
+    variables = {name: _Variable(find(bare(node))) for name, node in job.variables.items()}
     following = {job.state[name]: v.value for name, v in variables.items() if name in job.state}
+    for name, variable in variables.items():
+        with suppress(tf.errors.FailedPreconditionError):  # It has no value until it is fed.
+            saved[name] = np.array(session.run(variable.value))
 
     def run(feeds: Arrays, continues: bool) -> Arrays:
-        for name in feeds.keys() & variables.keys():
-            session.run(variables[name].assign, {variables[name].given: feeds[name]})
+        assigned = feeds if continues else saved | feeds
+        for name in assigned.keys() & variables.keys():
+            session.run(variables[name].assign, {variables[name].given: assigned[name]})
         results = call({name: x for name, x in feeds.items() if name not in variables}, continues)
         return results | {name: np.array(x) for name, x in session.run(following).items()}
 
     return run
 
 
-def _open_meta_graph(job: Job) -> Run:
+def open_meta_graph(job: Job) -> Run:
     meta_graph = _parse(v1.MetaGraphDef, job.path)
     with tf.Graph().as_default():
         saver, session = v1.train.import_meta_graph(meta_graph, clear_devices=True), v1.Session()
-    call = _restored(job, meta_graph, session)
-
-    def run(feeds: Arrays, continues: bool) -> Arrays:
-        if saver and not continues:
-            with session.graph.as_default():  # Outside it, the saver would restore eagerly.
-                saver.restore(session, job.checkpoint)
-        return call(feeds, continues)
-
-    return run
+        if saver:
+            saver.restore(session, job.checkpoint)
+    return _restored(job, meta_graph, session)
 
 
-def _open_saved_model(job: Job) -> Run:
-    tags = list(job.selection.tags or ())
-
-    def load() -> tuple[Any, Run]:
-        with tf.Graph().as_default():
-            session = v1.Session()
-            meta_graph = v1.saved_model.load(session, tags, job.path, clear_devices=True)
-        return meta_graph, _restored(job, meta_graph, session)
-
-    meta_graph, call = load()
-
-    def run_from_saved_state(feeds: Arrays, continues: bool) -> Arrays:
-        nonlocal call
-        call = call if continues else load()[1]
-        return call(feeds, continues)
-
-    if job.variables:
-        return run_from_saved_state
-    if not (job.is_cut and meta_graph.HasField("object_graph_def")):
-        return call
+def open_saved_model(job: Job) -> Run:
+    with tf.Graph().as_default():
+        session, tags = v1.Session(), list(job.selection.tags or ())
+        meta_graph = v1.saved_model.load(session, tags, job.path, clear_devices=True)
+    if job.variables or not (job.is_cut and meta_graph.HasField("object_graph_def")):
+        return _restored(job, meta_graph, session)
     loaded = tf.saved_model.load(job.path, tags)
     function = loaded.signatures[job.selection.signature]
     sides = function.structured_input_signature[1], function.structured_outputs
     return _frozen(function, job.wanted, *({k: i for i, k in enumerate(sorted(s))} for s in sides))
 
 
-def _open_keras(job: Job) -> Run:
+def open_keras(job: Job) -> Run:
     path = Path(job.path)
     source = Source("keras", memoryview(path.read_bytes()), path)
     return open_traced(keras.trace(source, job.selection), job)
@@ -194,11 +174,3 @@ def open_traced(traced: Traced, job: Job) -> Run:
             return traced.run(feeds)
 
     return run
-
-
-OPENERS = {
-    "graphdef": _open_graphdef,
-    "meta_graph": _open_meta_graph,
-    "saved_model": _open_saved_model,
-    "keras": _open_keras,
-}
