@@ -75,8 +75,8 @@ def rounded_to_blocks(matrix, bits, block=32):
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_float_model_is_held_to_the_noise_of_its_blocks(is_transposed):
     """One large weight would make rounding with a single scale erase all the others."""
-    matrix = np.random.default_rng(0).normal(size=SHAPE).astype("float32")
-    matrix[0, 0] = 40
+    matrix = np.random.default_rng(0).normal(0, 1 / 16, SHAPE).astype("float32")
+    matrix[0, 0] = 2.5
 
     def build(b, x):
         return b.matmul(x, b.const(matrix.T)) if is_transposed else b.dense(x, b.const(matrix))
