@@ -22,13 +22,17 @@ def _while_types(condition: Graph, body: Graph) -> list[TensorType]:
 
 
 def _control(signature: str, description: str, types: Rule, *traits: Trait) -> Op:
+    def outputs(regions: Sequence[Graph]) -> Any:
+        require(len(regions) == 2, "it needs 2 regions, but has {}", len(regions))
+        return types(*regions)
+
     return define(
         signature,
         description,
         "control",
         traits=traits,
-        shape=lambda *inputs, regions: [type_.shape for type_ in types(*regions)],
-        dtype=lambda *inputs, regions: [type_.dtype for type_ in types(*regions)],
+        shape=lambda *inputs, regions=(): [type_.shape for type_ in outputs(regions)],
+        dtype=lambda *inputs, regions=(): [type_.dtype for type_ in outputs(regions)],
         folds=False,
     )
 

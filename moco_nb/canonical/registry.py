@@ -66,12 +66,8 @@ def require_broadcast(value: Value | None, shape: Shape) -> None:
     if value and value.type.shape is not None:
         pairs = zip(value.shape[::-1], shape[::-1])
         fits = all(a in (1, b) or not dims.is_static((a, b)) for a, b in pairs)
-        require(
-            fits and value.rank <= len(shape),
-            "{} does not broadcast to {}",
-            value.type,
-            list(shape),
-        )
+        complaint = "{} does not broadcast to {}"
+        require(fits and value.rank <= len(shape), complaint, value.type, list(shape))
 
 
 def shape_at_rank(x: Value, rank: int) -> Shape:

@@ -62,8 +62,8 @@ class Declaration:
         Pad(x, pads: integer, fill?, *, mode: constant|reflect|symmetric)
 
     An operand with no kind of its own is data, of the op's `dtypes`. One with `?` may be None, and
-    a last one with `*` stands for one or more. The attributes follow it or a lone `*`. A node has
-    every attribute, and its `axis` is never negative.
+    a last one with `*` stands for one or more, or with `?` any number. The attributes follow it or
+    a lone `*`. A node has every attribute, and its `axis` is never negative.
     """
 
     def __init__(self, text: str, dtypes: Kind = "any") -> None:
@@ -112,11 +112,10 @@ class Declaration:
 
     def _repeated_operands(self, count: int) -> list[Parameter]:
         operands = self.operands
-        if self.is_variadic and count >= len(operands) - operands[-1].is_optional:
+        fewest = len(operands) - (self.is_variadic and operands[-1].is_optional)
+        if self.is_variadic and count >= fewest:
             return operands + operands[-1:] * (count - len(operands))
-        wanted = (
-            f"{'at least ' * self.is_variadic}{len(operands)} operand{'s' * (len(operands) > 1)}"
-        )
+        wanted = f"{'at least ' * self.is_variadic}{fewest} operand{'s' * (fewest > 1)}"
         names = ", ".join(p.name + " or None" * p.is_optional for p in operands)
         raise InvalidCall(f"{self.name} takes {wanted} ({names}), but has {count}")
 

@@ -168,7 +168,7 @@ class Dialect:
     def __init__(
         self,
         name: str,
-        is_harmless: Callable[[str, str, Attrs], bool] = lambda *_: True,
+        is_harmless: Callable[[str, str, Attrs], bool] = lambda *_: False,
         find_fault: Callable[[str, Sequence[Any], Attrs], str | None] = lambda *_: None,
     ) -> None:
         self.name, self.is_harmless, self.find_fault = name, is_harmless, find_fault

@@ -35,6 +35,7 @@ WRONG_NODES = [
     (ops.Softmax, [X], {"axis": 1, "axes": 1}, "no attribute 'axes'. Did you mean 'axis'"),
     (ops.Relu, [X], {"alpha": 1}, "no attribute 'alpha'"),
     (ops.Softmax, [X], {"axis": 2}, "axis 2 does not exist"),
+    (ops.If, [value(dtype="bool")], {}, "needs 2 regions"),
     (ops.Exp, [INTS], {}, "x is int32, but must be a float"),
     (ops.And, [X, X], {}, "x is float32, but must be bool"),
     (ops.Gather, [X, X], {"axis": 0, "batch_dims": 0}, "indices is float32, but must be an int"),
