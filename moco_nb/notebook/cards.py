@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from moco_nb.ir import Node, Value
 from moco_nb.ir.declaration import Trait
-from moco_nb.notebook.facts import fused_activation, is_weight
+from moco_nb.notebook.facts import fused_activation, is_packed, is_weight
 from moco_nb.notebook.formatting import (
     amount,
     counted,
@@ -192,10 +192,15 @@ def _operands(item: Item, node: Node) -> list[tuple[str, str]]:
     lines = [(name, operand_text(value)) for name, value in folded[:_MOST_OPERANDS]]
     if len(folded) > _MOST_OPERANDS:
         lines[-1] = f"and {len(folded) - _MOST_OPERANDS + 1} more", ""
-    blocks = [
-        q.block_size for _, value in folded if (q := value.type.quantization) and q.block_size
-    ]
-    return lines + [("block size", str(size)) for size in dict.fromkeys(blocks)]
+    return lines + _blocks(node)
+
+
+def _blocks(node: Node) -> list[tuple[str, str]]:
+    """Lines that say how the node's weights are quantised in blocks, if they are."""
+    if is_packed(node):
+        return [(key.replace("_", " "), str(node.attrs[key])[:9]) for key in ("bits", "block_size")]
+    quantizations = [value.type.quantization for value in node.inputs if value]
+    return [("block size", str(q.block_size)) for q in quantizations if q and q.block_size][:1]
 
 
 def named_operands(node: Node) -> list[tuple[str, Value]]:

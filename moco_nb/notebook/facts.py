@@ -15,7 +15,7 @@ from moco_nb import extensions
 from moco_nb.canonical import infer, ops
 from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError, UnknownType
-from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.ir.graph import needed
 from moco_nb.ir.op import Family
 from moco_nb.ir.sharing import ConstantPool
@@ -117,18 +117,31 @@ class Facts:
         return any(node.inputs) and all(map(self._is_constant, filter(None, node.inputs)))
 
     def _new_parameters(self, node: Node) -> int:
-        count, pending = 0, list(filter(None, node.inputs))
+        """Counts the weights behind a node's operands that no earlier node has used."""
+        count, pending = 0, self._weight_operands(node)
         while pending:
             value = pending.pop()
             if value in self._visited or not self._is_constant(value):
                 continue
             self._visited.add(value)
             if (producer := self.constant_values.get(value)) and any(producer.inputs):
-                pending += filter(None, producer.inputs)
+                pending += self._weight_operands(producer)
             elif is_weight(value) and (key := self._identity(value)) not in self.weights:
                 self.weights[key] = value
                 count += value.type.size or 0
         return count
+
+    def _weight_operands(self, node: Node) -> list[Value]:
+        """The operands that may be weights. ONNX's scales and zero points are not among them."""
+        operands = list(filter(None, node.inputs))
+        if is_packed(node):
+            # The first constant has several weights in each byte. It is counted as if unpacked.
+            data, bits = next(filter(self._is_constant, operands), Value()), node.attrs["bits"]
+            size = (data.type.nbytes or 0) * 8 // bits
+            unpacked = Value(TensorType.of(f"uint{bits}", (size,)), data.name, data.const)
+            return [unpacked, *filter(None, node.inputs[5:])]  # The sixth operand is a bias.
+        is_dequantize = node in self.of and self.of[node].family == "quantization"
+        return operands[:1] if is_dequantize else operands
 
 
 _cache: WeakKeyDictionary[Graph, Facts] = WeakKeyDictionary()
@@ -169,11 +182,14 @@ def weight_identity(pool: ConstantPool, value: Value) -> Hashable:
 
 
 def stored_bytes(value: Value) -> int | None:
-    """A tensor's size. Sub-byte elements are packed, and blocks have their scales added."""
-    nbytes, quantization = value.type.nbytes, value.type.quantization
-    if nbytes is None or not quantization or not quantization.block_size:
-        return nbytes
-    return nbytes + quantization.scales.nbytes
+    """A tensor's size: sub-byte elements are packed, and each block adds a float16 scale."""
+    nbytes, blocks = value.type.nbytes, value.type.is_blockwise and value.type.quantization
+    return nbytes and nbytes + (2 * blocks.scales.size if blocks else 0)
+
+
+def is_packed(node: Node) -> bool:
+    """Whether it reads low-bit weights that are packed into bytes, as ONNX's MatMulNBits does."""
+    return "block_size" in node.attrs and node.attrs.get("bits") in (2, 4, 8)
 
 
 def is_weight(value: Value) -> bool:

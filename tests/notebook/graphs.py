@@ -63,3 +63,26 @@ def tangle(seed, size):
         reach = np.minimum(rng.geometric(rng.choice([0.9, 0.2]), 2), len(values))
         values.append(b.add(values[-reach[0]], values[-reach[1]]))
     return b.graph(values[::-17])
+
+
+def two_signatures():
+    """Both start with the same layer, whose weights each holds in a copy of its own."""
+    signatures = {}
+    for key in ("encode", "classify"):
+        b = mn.Builder()
+        x = b.dense(b.input("x", "float32", ["batch", 32]), b.const(sample([32, 32])))
+        if key == "classify":
+            x = b.dense(x, b.const(sample([5, 32], seed=1)))
+        b.name = b.origin = "tanh" if key == "encode" else "softmax"
+        y = b.tanh(x) if key == "encode" else b.softmax(x)
+        signatures[key] = b.graph({"y": y}, "towers")
+    return mn.Model(signatures)
+
+
+def unfused():
+    """The scale cannot be folded into the layer, whose own result is an output too."""
+    b = mn.Builder()
+    b.name = b.origin = "layer"
+    y = b.dense(b.input("x", "float32", [1, 4]), b.const(sample([3, 4])))
+    b.name = b.origin = "scale"
+    return b.graph({"y": y, "z": b.mul(y, b.const(sample([3], seed=1)))}, "unfused")

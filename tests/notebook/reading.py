@@ -12,5 +12,5 @@ def texts(shown):
         e for image in images for e in ElementTree.fromstring(base64.b64decode(image)).iter()
     ]
     tags = {element.tag.partition("}")[2] for element in elements}
-    assert tags <= {"svg", "style", "g", "rect", "path", "text", "tspan"}
+    assert tags <= {"svg", "style", "g", "rect", "path", "text", "tspan", "circle"}
     return [e.text for e in elements if e.text and not e.tag.endswith("style")]

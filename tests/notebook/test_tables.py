@@ -6,7 +6,10 @@ import pytest
 
 import moco_nb as mn
 from moco_nb import examples, notebook
+from moco_nb.ir import Value
+from moco_nb.ir.dtypes import numpy_dtype
 from tests.notebook import graphs
+from tests.notebook.reading import texts
 
 COLUMNS = "name op dialect inputs shape dtype type_from parameters bytes multiply_adds sources"
 
@@ -143,3 +146,18 @@ def test_sizes_past_int64_are_missing_not_wrong():
     b = mn.Builder()
     graph = b.graph(b.relu(b.input("x", "float32", [2**40, 2**40])))
     assert graph.table().bytes.isna().all()
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("int4", 4), ("int2", 2)])
+def test_blockwise_weights_have_their_stored_size(dtype, bits):
+    b, rng = mn.Builder(), np.random.default_rng(0)
+    blocks = mn.Quantization(rng.integers(1, 9, [8, 2]) / 8, 0, axis=1, block_size=32)
+    weights = Value.constant(rng.integers(-2, 2, [8, 64]).astype(numpy_dtype(dtype)), "w", blocks)
+    graph = b.graph(b.dense(b.input("x", "float32", [1, 64]), b.dequantize(weights)))
+    assert graph.table().set_index("name").bytes["w"] == 8 * 64 * bits // 8 + 2 * 16
+    onnx = mn.convert(graph, to="onnx")
+    standard = mn.convert(graph, to="onnx", skip_passes="low_bit_weights")
+    for shown in (graph, onnx.graph, mn.load(onnx), standard.graph):
+        assert shown.table().parameters.sum() == 8 * 64
+    for shown in (graph.show(constants=True), onnx):
+        assert {"block size", "32"} <= set(texts(shown))

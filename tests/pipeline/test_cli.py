@@ -58,6 +58,12 @@ def test_one_failure_does_not_stop_the_rest(run, tmp_path, jobs):
         ("convert two.pbtxt -o out.tflite --input x=1,2.5", "is not a shape"),
         ("convert two.pbtxt -o out.tflite --const x", "is not like"),
         ("show two.pbtxt -o out.png", ".html or .svg"),
+        ("convert two.pbtxt digits.onnx -o out.tflite", "give --join"),
+        ("convert --join two.pbtxt digits.onnx", "name the file to write"),
+        ("convert --join a=two.pbtxt a=digits.onnx -o out.tflite", "a different signature"),
+        ("convert --join two.pbtxt digits.onnx -o out.onnx", "holds one signature"),
+        ("convert two.pbtxt -o out.tflite --calibration a.npz --calibration b.npz", "KEY=PATH"),
+        ("show two.pbtxt digits.onnx", "with --join"),
         ("transmogrify", "invalid choice"),
     ],
 )
@@ -89,3 +95,61 @@ def test_verify_tells_a_faithful_file_from_another(run):
 def test_ops_come_from_the_registries(run):
     out = run("ops")[1]
     assert all(name in out for name in ("Conv2DBackpropInput", "LayerNormalization", "CONV_2D"))
+
+
+@pytest.fixture
+def joined(run):
+    """The outcome of joining two sources in both.tflite."""
+    return run("convert --join digits.onnx sum=two.pbtxt -o both.tflite --verify")
+
+
+def keys_of(path):
+    return list(mn.load(path, signature="*").signatures)
+
+
+def test_join_makes_a_signature_of_each_source(run, joined):
+    assert joined[0] == 0 and keys_of("both.tflite") == ["digits", "sum"]
+    sources = sum(len(mn.load(path).nodes) for path in ("digits.onnx", "two.pbtxt"))
+    assert f" {sources} -> " in joined[1] and joined[1].endswith("ops in 2 signatures.\n")
+    assert run("verify --join digits.onnx sum=two.pbtxt both.tflite")[0] == 0
+    assert run("verify --join digits.onnx other=two.pbtxt both.tflite")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("--signature sum", ["sum"]),
+        ("--signature sum --signature digits", ["sum", "digits"]),
+        ("--signature *", ["digits", "sum"]),
+    ],
+)
+def test_signatures_are_picked_in_each_command(run, joined, flags, keys):
+    assert run(f"convert both.tflite -o some.tflite {flags}")[0] == 0
+    assert keys_of("some.tflite") == keys
+    assert run(f"verify both.tflite some.tflite {flags}")[0] == 0
+    table = run(f"show both.tflite {flags}")[1]
+    assert "größe" in table and ("CONV_2D" in table) == ("digits" in keys)
+
+
+def test_show_writes_every_signature(run, joined, tmp_path):
+    for name in ("both.svg", "both.html"):
+        assert run(f"show both.tflite --signature * -o {name}")[0] == 0
+        text = (tmp_path / name).read_text(encoding="utf-8")
+        assert "CONV_2D" in text and ">ADD<" in text.replace("\\u003c", "<")
+
+
+def test_each_signature_has_its_own_samples(run):
+    images = examples.digits_calibration()[:8].transpose(0, 3, 1, 2)
+    np.savez("a=1.npz", images=images)
+    np.savez("b.npz", images=images * 4)
+    line = "convert --join a=digits.onnx b=digits.onnx -o q.tflite --quantize int8 --io-dtype int8"
+    assert run(f"{line} --calibration a=a=1.npz --calibration b=b.npz")[0] == 0
+    a, b = (
+        g.inputs[0].type.quantization
+        for g in mn.load("q.tflite", signature="*").signatures.values()
+    )
+    assert b.scale == pytest.approx(4 * a.scale, rel=0.05)
+    assert run("convert digits.onnx -o q.tflite --quantize int8 --calibration a=1.npz")[0] == 0
+    line = "convert --join a=digits.onnx b=digits.onnx -o f.tflite"
+    status, out, _ = run(f"{line} --samples a=a=1.npz --samples b=b.npz")
+    assert status == 0 and out.count("on 8 given") == 2
