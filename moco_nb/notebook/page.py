@@ -75,9 +75,9 @@ def page(
 
     `drawings` goes by signature. If the overview has sections, each drawing is put under its own.
     """
-    sections: list[tuple[Overview | None, Drawing | None]]
+    sections: list[tuple[Overview | None, Drawing | None]] = [(overview, None)]
     if overview and overview.sections:
-        sections = [(overview, None), *((overview.sections[k], drawings[k]) for k in drawings)]
+        sections += [(overview.sections[k], d if d.svg else None) for k, d in drawings.items()]
     else:
         sections = [(overview, drawing) for drawing in drawings.values()]
     widths = [_headline(header).width for header, _ in sections if header]

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _COUNTS = ("parameters", "bytes", "multiply_adds")
+_PROSE = ("description", "reason", "way_out")
+_MOST_ROWS = 300
+_WHOLE = ("display.max_colwidth", 300, "display.max_rows", _MOST_ROWS)
 
 
 def frame(records: Mapping[str, Iterable[Sequence[Any]]], columns: Sequence[str]) -> pd.DataFrame:
@@ -49,20 +52,23 @@ def _inert(cell: Any) -> Any:
 
 
 class ProseTable(pd.DataFrame):
-    """Displays long sentences whole, and leaves out `seconds`, which differ from run to run.
+    """Displays its rows and sentences whole, and leaves out `seconds`, which differ in each run.
 
     Whatever is derived from it is a plain DataFrame, which displays the times.
     """
 
-    def _display(self, method: str) -> Any:
-        with pd.option_context("display.max_colwidth", 300):
-            return getattr(self.drop(columns="seconds", errors="ignore"), method)()
+    def _steady(self) -> pd.DataFrame:
+        return pd.DataFrame(self).drop(columns="seconds", errors="ignore")
 
     def __repr__(self) -> str:
-        return str(self._display("__repr__"))
+        with pd.option_context(*_WHOLE):
+            return repr(self._steady())
 
-    def _repr_html_(self) -> Any:
-        return self._display("_repr_html_")
+    def _repr_html_(self) -> str:
+        # Without a least width, a browser squeezes prose to one word a line.
+        widths = {name: "22em" for name in _PROSE if name in self and self[name].any()}
+        with pd.option_context(*_WHOLE):
+            return self._steady().to_html(notebook=True, col_space=widths, max_rows=_MOST_ROWS)
 
 
 def table(shown: Graph | Model) -> pd.DataFrame:

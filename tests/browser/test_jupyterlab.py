@@ -97,6 +97,31 @@ def test_result_explorer(lab, page):
     expect(bar).to_contain_text("whole stage")
 
 
+def test_both_explorers_switch_between_signatures(lab, page):
+    code = (
+        SETUP + "model = graphs.two_signatures(); explorer = model.explore(); display(explorer)\n"
+    )
+    code += "steps = mn.convert({**model.signatures, 'unfused': graphs.unfused()}).explore(); steps"
+    lab.run(page, "signatures", code)
+    graph, steps = page.locator(".moco").first, page.locator(".moco-steps")
+    expect(graph.locator(".moco-inspector")).to_contain_text("by 'encode', 'classify'")
+
+    graph.get_by_title("Signature").select_option("classify")
+    card(graph, "Softmax").click()
+    expect(graph.locator(".moco-op")).to_have_text("Softmax")
+    assert lab.evaluate(page, "explorer.signature, explorer.selected") == "('classify', 'softmax')"
+    lab.evaluate(page, "setattr(explorer, 'selected', 'tanh')")
+    expect(graph.locator(".moco-op")).to_have_text("Tanh")
+    expect(graph.get_by_title("Signature")).to_have_value("encode")
+
+    steps.get_by_title("Signature").select_option("unfused")
+    steps.locator(".moco-menu button", has_text="fold_into_layers").click()
+    expect(steps.locator(".moco-decisions")).to_contain_text("'layer' has other users")
+    expect(card(steps, "Mul")).to_contain_text("declined")
+    card(steps, "Dense").click()
+    expect(steps.locator(".moco-decisions")).to_contain_text("decisions about this node")
+
+
 def test_markup_in_names_stays_text_in_both_explorers(lab, page):
     code = SETUP + "graph = graphs.named(graphs.MARKUP)\n"
     code += "display(graph.explore()); steps = mn.convert(graph).explore()\n"

@@ -4,6 +4,7 @@ from itertools import combinations
 
 from playwright.sync_api import expect
 
+import moco_nb as mn
 from moco_nb import examples, notebook
 from moco_nb.cli import main
 from tests.notebook import graphs
@@ -61,6 +62,16 @@ def test_regions_open(page, tmp_path):
     for text in ("While", "body", "Tanh"):
         page.locator(".moco-canvas [data-id]", has_text=text).last.click()
     expect(page.locator(".moco-op")).to_have_text("Tanh")
+
+
+def test_the_menu_switches_between_signatures(page, tmp_path):
+    encode, classify = graphs.two_signatures().signatures.values()
+    visit(page, tmp_path, mn.Model({"encode": encode, MARKUP: classify}))
+    expect(page.locator(".moco-canvas")).to_contain_text("Tanh")
+    page.get_by_title("Signature").select_option(MARKUP)
+    page.locator(".moco-row", has_text="Softmax").click()
+    expect(page.locator(".moco-inspector")).to_contain_text(mn.ops.Softmax.description)
+    assert page.locator("img").count() == 0
 
 
 def test_markup_in_names_stays_text(page, tmp_path):

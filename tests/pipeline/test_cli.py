@@ -107,12 +107,13 @@ def keys_of(path):
     return list(mn.load(path, signature="*").signatures)
 
 
-def test_join_makes_a_signature_of_each_source(run, joined):
+def test_join_makes_a_signature_of_each_source(run, joined, tmp_path):
     assert joined[0] == 0 and keys_of("both.tflite") == ["digits", "sum"]
     sources = sum(len(mn.load(path).nodes) for path in ("digits.onnx", "two.pbtxt"))
     assert f" {sources} -> " in joined[1] and joined[1].endswith("ops in 2 signatures.\n")
     assert run("verify --join digits.onnx sum=two.pbtxt both.tflite")[0] == 0
-    assert run("verify --join digits.onnx other=two.pbtxt both.tflite")[0] == 1
+    (tmp_path / "tanh.pbtxt").write_text(TWO_INPUTS.replace("Relu", "Tanh"), encoding="utf-8")
+    assert run("verify --join digits.onnx sum=tanh.pbtxt both.tflite")[0] == 1
 
 
 @pytest.mark.parametrize(

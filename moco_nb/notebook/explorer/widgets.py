@@ -39,7 +39,11 @@ if TYPE_CHECKING:
 
 
 class _Explorer(AnyWidget):  # type: ignore[misc]
-    """Shows one signature at a time, and answers the viewer's requests for scenes and details."""
+    """Shows one signature at a time, and answers the viewer's requests for scenes and details.
+
+    A subclass has four methods. `_open` shows the current signature. `_find` looks a name up in a
+    signature, `_select` selects what was found and gives its name, and `_pick` handles a click.
+    """
 
     _css = assets.style_sheet()
     signature = Unicode().tag(sync=True)

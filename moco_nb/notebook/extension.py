@@ -1,1 +1,0 @@
-from moco_nb.notebook.ipython_extension import load, unload  # noqa: F401
