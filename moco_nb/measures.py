@@ -32,6 +32,7 @@ _Key = TypeVar("_Key")
 
 
 def decibels(signal: float, noise: float) -> float:
+    """The signal-to-noise ratio of two sums of squares, in dB."""
     if not noise:
         return math.inf
     return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
@@ -45,10 +46,13 @@ class Ratio(NamedTuple):
 
     @property
     def snr(self) -> float:
+        """The ratio in dB."""
         return decibels(self.signal, self.noise)
 
 
 class Channel(NamedTuple):
+    """One channel of a tensor, with its signal-to-noise ratio in dB."""
+
     axis: int
     position: int
     snr: float
@@ -83,11 +87,12 @@ class _Moments:
 
     @property
     def power(self) -> Array:
+        """The sum of squares about zero."""
         return self.squares + self.count * self.mean**2
 
     @property
     def variation(self) -> Array:
-        """With Bessel's correction, so that a few rows compare fairly with their noise."""
+        """The sum of squares about the mean, with Bessel's correction for when rows are few."""
         return self.squares * (self.count / max(self.count - 1, 1))
 
 
@@ -98,11 +103,13 @@ class Columns:
         self.moments, self.noise = _Moments(width), np.zeros(width)
 
     def add(self, want: Array, error: Array) -> None:
+        """Takes in some rows of the reference, and the errors in them."""
         self.moments.add(want)
         self.noise += _squares(error)
 
     @property
     def varies(self) -> Array:
+        """Whether each column varies by more than the rounding of float32."""
         return np.asarray(self.moments.variation > _RESOLUTION * self.moments.power)
 
     @property
@@ -181,16 +188,19 @@ class Noise:
 
     def __init__(self, by_sample: bool = False, finds_masks: bool = True) -> None:
         self.channels: dict[tuple[int, int], Columns] = {}
-        """By axis and length. The axis is -1 where none was given, and all is one channel."""
+        """By axis and length. Where no axis was given it is -1, and the tensor is one channel."""
         self.noise = 0.0
         self._finds_masks = finds_masks
         self._by_sample = by_sample
         self._across: dict[object, Columns] = {}
+        """Those of `channels` that lie along the last axis given, which count each element once."""
         self._within: dict[int, Columns] = {}
+        """By their length, the rows less their own means."""
         self._samples: dict[tuple[int, ...], Columns] = {}
+        """By shape, the batch items, with a column for each element."""
 
     def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Noise:
-        """`axes` may each hold the channels. The last of them runs along a row, as of logits."""
+        """Takes in one run. Any of `axes` may hold channels; the last runs along a row of scores."""
         if want.size:
             with np.errstate(all="ignore"):
                 self._add(*_signal_and_error(want, got, self._finds_masks), axes)
@@ -214,7 +224,7 @@ class Noise:
             columns.add(want.reshape(len(want), -1), error.reshape(len(want), -1))
 
     def ratios(self) -> dict[str, Ratio]:
-        """For the whole tensor, and for each way in which it has been seen to vary."""
+        """A ratio for the whole tensor, and one for each way in which it has been seen to vary."""
         power = sum(float(columns.moments.power.sum()) for columns in self._across.values())
         found = {"whole": Ratio(power, self.noise)}
         for name, groups in (
@@ -244,7 +254,7 @@ class Noise:
         return decibels(min(ratio.signal for ratio in self.ratios().values()), noise)
 
     def channel_snr(self) -> tuple[float, ...]:
-        """In dB, along the last axis that was given. NaN for a channel that is always zero."""
+        """Each channel's ratio in dB, along the last axis given. It is NaN if all is zero."""
         if not self._across:
             return ()
         columns = max(self._across.values(), key=lambda columns: columns.moments.count)
@@ -253,7 +263,7 @@ class Noise:
         return tuple(np.where(columns.signal > 0, ratios, np.nan).tolist())
 
     def worst_channel(self) -> Channel | None:
-        """The one with the lowest ratio, or where channels hold few numbers, the largest error."""
+        """The channel with the lowest ratio or, if they hold few numbers, the largest error."""
         found = []
         for (axis, _), columns in self.channels.items():
             if axis >= 0 and columns.noise.any():
@@ -269,11 +279,11 @@ class Noise:
         return sorted({*self.erased_channels(), *self.broken_channels()})
 
     def erased_channels(self) -> list[Channel]:
-        """Ruined ones that are far smaller than the rest, as scores are beside pixel positions."""
+        """The ruined channels that are far smaller than the rest, as scores beside pixels are."""
         return self._ruined(_is_small)
 
     def broken_channels(self) -> list[Channel]:
-        """Ruined ones that are far noisier than the rest, as a dead channel is."""
+        """The ruined channels that are far noisier than the rest, as a dead channel is."""
         return self._ruined(_is_noisy)
 
     def _ruined(self, stands_apart: Callable[[Columns], Array]) -> list[Channel]:
@@ -324,6 +334,7 @@ class Error(Noise):
         self.count = self.unequal = 0
 
     def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Error:
+        """Takes in one run. Strings are only counted as equal or not."""
         self.count += want.size
         if want.dtype.kind in "OSU":
             unequal = int((_encoded(want) != _encoded(got)).sum())
@@ -342,6 +353,7 @@ class Error(Noise):
 
 
 def is_float(array: Array) -> bool:
+    """Whether the array holds real or complex floating-point numbers, of any width."""
     return array.dtype.kind not in "biuOSU"
 
 

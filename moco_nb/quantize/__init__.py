@@ -70,14 +70,3 @@ def _checked(options: Options) -> Options:
     if "calibrate" in options.skip_passes:
         raise UsageError("The pass 'calibrate' cannot be skipped. Leave quantize= out instead.")
     return options._replace(io_dtype=io_dtype)
-
-
-def quantization_passes(options: Options) -> list[Any]:
-    """Until verify/advice.py calls `quantize`."""
-    from moco_nb.rewrite import GraphPass
-
-    def run(graph: Any, log: Any) -> Any:
-        quantize({"": (history := History(graph, options.skip_passes))}, options)
-        return history.graph
-
-    return [GraphPass("quantize", "", run)]

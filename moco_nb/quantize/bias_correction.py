@@ -5,7 +5,7 @@ Each use of shared weights has a bias of its own, so each is corrected for its o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,11 +13,15 @@ from moco_nb.canonical import interpreter
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.measures import as_rows
 from moco_nb.quantize.calibration import Calibrated
+from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.layer_matrices import Layer
 from moco_nb.quantize.qdq import Plan, assemble
 from moco_nb.quantize.samples import Feed
 from moco_nb.quantize.weight_rounding import scales_of
 from moco_nb.rewrite import Decision, Log
+
+Means = dict[Value, Array]
+"""By the output of each layer, a mean for each of its channels."""
 
 _FEWEST_SAMPLES = 4
 
@@ -51,8 +55,20 @@ def correct_for_activations(plan: Plan, log: Log) -> Plan:
         layers = {node.output: Layer(node) for node in nodes if node.output in model.moments}
         if len(samples) < _FEWEST_SAMPLES or not layers:
             continue
-        both = (model.signatures.runnable(key, each) for each in (graph, quantized[key].graph))
-        for output, error in _mean_errors(samples, layers, *both):
+        exact, runnable = (model.signatures.runnable(key, g) for g in (graph, quantized[key].graph))
+        means, wanted = zip(*(_run_exactly(exact, feed, layers) for feed in samples))
+        errors, got = _mean_errors(runnable, samples, layers, means)
+        # Where noise exceeds the signal, a few wild positions set the means, and the shifts can add
+        # more noise. Only then is it worth running the uncorrected graph to compare.
+        if (snr := output_snr(model, key, got, wanted)) < 0:
+            uncorrected = [interpreter.run(runnable, feed) for feed in samples]
+            if output_snr(model, key, uncorrected, wanted) > snr:
+                text = "Its bias is left alone, as correcting the biases makes the outputs noisier."
+                log.decisions += [
+                    Decision("correct_drift", each.node, text) for each in layers.values()
+                ]
+                continue
+        for output, error in errors.items():
             biases[output] = biases.get(output, layers[output].bias()) - error
             log.decisions.append(_decision("correct_drift", layers[output], error, "its inputs"))
     return plan._replace(biases=biases)
@@ -64,10 +80,16 @@ def _decision(step: str, layer: Layer, shift: Array, cause: str) -> Decision:
 
 
 def _mean_errors(
-    samples: Sequence[Feed], layers: Mapping[Value, Layer], exact: Graph, quantized: Graph
-) -> Iterator[tuple[Value, Array]]:
-    """All the samples advance together, so that each layer sees the earlier ones corrected."""
-    wanted, count = [_channel_means(exact, feed, layers) for feed in samples], len(samples)
+    quantized: Graph,
+    samples: Sequence[Feed],
+    layers: Mapping[Value, Layer],
+    wanted: Sequence[Means],
+) -> tuple[Means, list[list[Array]]]:
+    """The error of each layer, and each sample's outputs once those errors are corrected.
+
+    All the samples advance together, so that each layer sees the earlier ones corrected.
+    """
+    found, count = {}, len(samples)
     uses = quantized.use_counts.copy()
     arrays = dict(zip(quantized.inputs, map(list, zip(*samples))))
     for node in quantized.nodes:
@@ -81,24 +103,27 @@ def _mean_errors(
             errors = np.empty((count, layer.outputs), np.float32)
             for error, array, means in zip(errors, arrays[node.output], wanted):
                 error[:] = _mean(array, layer.axis) - means.pop(node.output)
-            yield node.output, (common := _common_part(errors))
+            found[node.output] = _common_part(errors)
             for array in arrays[node.output]:
-                np.moveaxis(array, layer.axis, -1)[...] -= common
+                np.moveaxis(array, layer.axis, -1)[...] -= found[node.output]
         for value in node.inputs:
             uses[value] -= 1
             if not uses[value]:
                 arrays.pop(value, None)
+    outputs = [arrays.get(value) or [value.array] * count for value in quantized.outputs]
+    return found, [[each[index] for each in outputs] for index in range(count)]
 
 
-def _channel_means(graph: Graph, feed: Feed, layers: Mapping[Value, Layer]) -> dict[Value, Array]:
+def _run_exactly(
+    graph: Graph, feed: Feed, layers: Mapping[Value, Layer]
+) -> tuple[Means, list[Array]]:
     means = {}
 
     def observe(value: Value, array: Array) -> None:
         if value in layers:
             means[value] = _mean(array, layers[value].axis)
 
-    interpreter.run(graph, feed, observe)
-    return means
+    return means, interpreter.run(graph, feed, observe)
 
 
 def _mean(array: Array, axis: int) -> Array:

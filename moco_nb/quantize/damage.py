@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.operators import is_real
 from moco_nb.quantize.outputs import FEWEST_LOST_SHARE, FEWEST_ROWS
 from moco_nb.quantize.qdq import Assembly
+
+Outputs = Iterable[list[Array]]
+"""The outputs of a graph for each sample."""
 
 _CLEAN_DB = 40.0
 """About what one rounding to 8 bits leaves."""
@@ -49,14 +52,13 @@ def _add(noise: Noise, value: Value, want: Array, got: Array, model: Calibrated)
     noise.add(want, _comparable(got, want), (axis,) if want.ndim else ())
 
 
-def output_snr(model: Calibrated, key: str, graph: Graph, wanted: Sequence[list[Array]]) -> float:
-    """The ratio of a quantised signature's worst float output, against these for each sample."""
-    exact, quantized = model.signatures.reference[key], model.signatures.runnable(key, graph)
-    noises = {i: Noise(by_sample=True) for i, value in enumerate(exact.outputs) if is_real(value)}
-    for feed, want in zip(model.samples[key], wanted):
-        got = interpreter.run(quantized, feed)
+def output_snr(model: Calibrated, key: str, got: Outputs, wanted: Outputs) -> float:
+    """The ratio of a signature's worst float output."""
+    outputs = model.signatures.reference[key].outputs
+    noises = {i: Noise(by_sample=True) for i, value in enumerate(outputs) if is_real(value)}
+    for arrays, want in zip(got, wanted):
         for i, noise in noises.items():
-            _add(noise, exact.outputs[i], want[i], got[i], model)
+            _add(noise, outputs[i], want[i], arrays[i], model)
     return min((noise.snr for noise in noises.values()), default=math.inf)
 
 

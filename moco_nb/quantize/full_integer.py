@@ -15,6 +15,7 @@ from typing import Any
 from moco_nb.ir import Graph, Value
 from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.ir.graph import Calibration
+from moco_nb.ir.sharing import ConstantPool
 from moco_nb.options import Options
 from moco_nb.quantize.bias_correction import correct_for_activations, correct_for_weights
 from moco_nb.quantize.calibration import Calibrated, calibrate
@@ -54,11 +55,12 @@ def quantize_activations(
 ) -> None:
     """Quantises weights and activations. `samples` has each signature's calibration data."""
     recorder = _Recorder(histories, options.skip_passes)
+    pool = next(iter(histories.values())).weights.pool
     imported = {key: history.stages["imported"] for key, history in histories.items()}
 
     with recorder.step("calibrate") as log:
         assert log, "This step cannot be skipped."
-        recorder.graphs, weights = with_weights_read(recorder.graphs)
+        recorder.graphs, weights = with_weights_read(recorder.graphs, pool)
         signatures = Signatures(recorder.graphs, imported, options.io_dtype)
         model = calibrate(signatures, samples, options, log)
 
@@ -112,7 +114,7 @@ def _for_float_nodes(
         tied = [node for node in layers if graph.use_counts[node.inputs[1]] > 1]
         readers = tied + uncalibrated_nodes(model.signatures, options)
     given = {weights: own for weights, own in rounded.items() if own.dtype in SUB_BYTE}
-    return small_weights([graph], options, readers) | given
+    return small_weights([graph], options, readers, ConstantPool()) | given
 
 
 def _final_graphs(plan: Plan, histories: Mapping[str, History]) -> dict[str, Graph]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 from moco_nb.canonical import interpreter
 from moco_nb.errors import Unsupported, UsageError
-from moco_nb.ir import Node, Value
+from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.progress import progress
 from moco_nb.quantize.bias_correction import correct_for_activations
 from moco_nb.quantize.calibration import Calibrated
@@ -31,11 +32,15 @@ def reach_min_snr(plain: Plan, corrected: Plan, min_snr: float, log: Log) -> Pla
     exact = signatures.reference
     if not any(is_real(value) for graph in exact.values() for value in graph.outputs):
         raise UsageError("min_snr= needs a float output to measure. Name one with outputs=.")
-    wanted = {key: [interpreter.run(exact[key], feed) for feed in samples[key]] for key in exact}
+
+    def outputs(key: str, graph: Graph) -> Iterator[list[Array]]:
+        return map(partial(interpreter.run, signatures.runnable(key, graph)), samples[key])
+
+    wanted = {key: list(outputs(key, graph)) for key, graph in exact.items()}
 
     def snr(plan: Plan) -> float:
-        graphs = assemble(plan).items()
-        return min(output_snr(model, key, each.graph, wanted[key]) for key, each in graphs)
+        got = {key: outputs(key, assembly.graph) for key, assembly in assemble(plan).items()}
+        return min(output_snr(model, key, got[key], wanted[key]) for key in got)
 
     def in_float(units: Iterable[Unit]) -> Plan:
         nodes, reason = (node for unit in units for node in unit), f"min_snr={min_snr:g} needs that"

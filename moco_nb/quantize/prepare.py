@@ -106,10 +106,12 @@ def square_as_product(m: Match) -> Value:
 
 
 def negation_as_product(m: Match) -> Value:
+    """Multiplies by -1."""
     return m.b.mul(m.inputs[0], -1.0)
 
 
 def division_as_product(m: Match) -> Replacement:
+    """Multiplies by the reciprocal of a constant divisor."""
     x, divisor = m.inputs
     return x * m.b.div(1.0, divisor) if divisor.const and divisor.array.all() else None
 

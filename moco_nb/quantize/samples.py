@@ -1,4 +1,4 @@
-"""Calibration data in any of its forms, as a checked stream of feeds."""
+"""Reads samples, for calibration or for verification, as a checked stream of input arrays."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ FORMS = "an iterable of arrays or of {input name: array}, an array of samples, o
 
 
 def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Feed]:
-    """Reads `data` once, holding a sample at a time. Messages say what it is for."""
+    """Reads `data` once, holding a sample at a time. Error messages name the `purpose`."""
     inputs, perms = graph.inputs, graph.io_perms.inputs if graph.io_perms else {}
     if isinstance(data, str | os.PathLike):
         data = read_arrays(data)
@@ -92,6 +92,7 @@ def _is_stacked(data: Any) -> bool:
 
 
 def read_arrays(path: str | os.PathLike[str]) -> Any:
+    """The array of an .npy file, or the dict of arrays of an .npz file. Nothing is unpickled."""
     try:
         loaded = np.load(checked_path(path), mmap_mode="r")
         if isinstance(loaded, np.ndarray):
@@ -104,32 +105,32 @@ def read_arrays(path: str | os.PathLike[str]) -> Any:
 
 
 def _unstacked(stacks: Any, inputs: Sequence[Value], where: str) -> list[dict[str, Array]]:
-    """Samples that lie along an extra first axis, or along the batch axis."""
+    """Parts the samples that are stacked along an extra first axis, or along the batch axis."""
     columns: list[Sequence[Array]] = []
     for array, value in zip(_by_input(stacks, inputs, where), inputs):
         if value.type.shape is None or array.ndim == value.rank + 1:
             columns.append(list(np.atleast_1d(array)))
         else:
-            columns.append(_batches(array, value, open_size=1))
+            columns.append(_batches(array, value, dynamic_size=1))
     names = [value.name for value in inputs]
     return [dict(zip(names, feed)) for feed in _aligned(columns, inputs)]
 
 
-def _batches(array: Array, value: Value, open_size: int = 0) -> list[Array]:
+def _batches(array: Array, value: Value, dynamic_size: int = 0) -> list[Array]:
     """The array in pieces of the input's batch size. A lone item gains its batch axis."""
     shape = value.type.shape
     if shape and array.ndim == len(shape) - 1:
         return [array[None]]
     if not shape or array.ndim != len(shape):
         return [array]
-    size = shape[0] if isinstance(shape[0], int) else open_size
+    size = shape[0] if isinstance(shape[0], int) else dynamic_size
     if not size or 0 < len(array) < size:
         return [array]
     return [array[start : start + size] for start in range(0, len(array) - size + 1, size)]
 
 
 def _aligned(columns: list[Sequence[Array]], inputs: Sequence[Value]) -> Iterator[Feed]:
-    """An input that is given once serves every sample."""
+    """Joins the arrays of each input into feeds. One that is given once serves every sample."""
     counts = {len(column) for column in columns} - {1} or {1}
     if len(counts) > 1:
         given = ", ".join(f"{len(c)} for {value.name!r}" for c, value in zip(columns, inputs))
@@ -139,6 +140,7 @@ def _aligned(columns: list[Sequence[Array]], inputs: Sequence[Value]) -> Iterato
 
 
 def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
+    """The sample's arrays, in the order of the inputs."""
     names = [bare(value.name) for value in inputs]
     if isinstance(sample, Mapping) and list(sample) == [f"arr_{i}" for i in range(len(names))]:
         parts: Iterable[Any] = sample.values()
@@ -165,15 +167,14 @@ def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
 
 
 def _checked(array: Array, value: Value, perm: tuple[int, ...] | None, where: str) -> Array:
-    """`perm` is how io_layout= changed the input. Samples may have either layout."""
+    """The array in the input's dtype. It may have the layout from before `io_layout=`'s `perm`."""
     shape = value.type.shape
     if perm and array.ndim == len(perm) and not _fits(array.shape, value):
         moved = array.transpose(perm)
         array = moved if _fits(moved.shape, value) else array
     is_text = value.dtype == "string"
-    if array.dtype.kind not in (
-        "OSU" if is_text else "biufc" if "complex" in value.dtype else "biuf"
-    ):
+    kinds = "OSU" if is_text else "biufc" if "complex" in value.dtype else "biuf"
+    if array.dtype.kind not in kinds:
         raise UsageError(f"{where} holds {array.dtype} for {value.name!r}, not {value.dtype}.")
     if shape is not None and not _fits(array.shape, value):
         raise UsageError(

@@ -21,14 +21,16 @@ from moco_nb.quantize.operators import WEIGHTED, is_matrix, is_real, reading
 from moco_nb.quantize.parameters import constant_like
 
 
-def with_weights_read(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], dict[Value, Value]]:
+def with_weights_read(
+    graphs: Mapping[str, Graph], pool: ConstantPool
+) -> tuple[dict[str, Graph], dict[Value, Value]]:
     """The graphs with one value for each weight, however many nodes and signatures use it.
 
     Lazy constants are evaluated, which would otherwise happen again for every sample. So are the
     int4 and int2 weights that an integer layer can take as they are. The second result has those
     integers, by their float values.
     """
-    pool, read, given = ConstantPool(), dict[Value, Value](), {}
+    read, given = dict[Value, Value](), {}
     first: dict[Hashable, Value] = {}
     for graph in graphs.values():
         for node in graph.nodes:

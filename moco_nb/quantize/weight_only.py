@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -60,13 +60,13 @@ FORMATS = {
 
 
 def small_weights(
-    graphs: Sequence[Graph], options: Options, readers: Iterable[Node]
+    graphs: Sequence[Graph], options: Options, readers: Iterable[Node], pool: ConstantPool
 ) -> dict[Value, Value]:
     """The small constant for each weight of the `readers`. Equal weights get the same one.
 
     Weights stay float if `keep_float=` names any of their users, since the file holds them once.
     """
-    form, pool = FORMATS[options.scheme.weights or ""], ConstantPool()
+    form = FORMATS[options.scheme.weights or ""]
     wanted = {value for node in readers if node.op in form.readers for value in node.inputs}
     uses: dict[Hashable, list[tuple[Value, Node]]] = {}
     for node in (node for graph in graphs for node in graph.walk() if wanted):
@@ -118,11 +118,13 @@ def _look_up_rows(m: Match, table: Value) -> Value | None:
 
 def quantize_weights(graphs: Sequence[Graph], options: Options) -> GraphPass:
     """The pass that stores the weights of these graphs as the scheme asks."""
-    nodes = (node for graph in graphs for node in graph.walk())
-    stored = cache(lambda: small_weights(graphs, options, nodes))
+    nodes = [node for graph in graphs for node in graph.walk()]
+    stored = cache(partial(small_weights, graphs, options, nodes))  # once for all signatures
 
     def run(graph: Graph, log: Log) -> Graph:
-        return read_stored_weights(stored(), profile_for(options).integer, graph, log)
+        return read_stored_weights(
+            stored(log.weights.pool), profile_for(options).integer, graph, log
+        )
 
     return GraphPass("quantize_weights", f"Stores the weights as {options.scheme.weights}.", run)
 

@@ -30,5 +30,6 @@ def pairs(rows: Array) -> tuple[Array, Array]:
 
 
 def can_saturate(rows: Array) -> bool:
+    """Whether some activations would make the products of some pair of these weights saturate."""
     sums = np.add(*pairs(rows), dtype=np.int16)
     return bool(max(sums.max(initial=0), -sums.min(initial=0)) > LARGEST_PAIR_SUM)

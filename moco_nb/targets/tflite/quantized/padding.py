@@ -10,6 +10,7 @@ pad_as_reals = RulePass("pad_as_reals", "Restates a quantised pad's fill as a re
 
 @pad_as_reals.rule(ops.Pad)
 def real_fill(m: Match) -> Replacement:
+    """Pads in float, between a QDQ pair that the integer fusion then removes again."""
     x, pads, fill = m.inputs
     quantization = x.type.quantization
     if m.attrs["mode"] != "constant" or quantization is None or quantization.axis is not None:
