@@ -200,7 +200,7 @@ class Noise:
         """By shape, the batch items, with a column for each element."""
 
     def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Noise:
-        """Takes in one run. Any of `axes` may hold channels; the last runs along a row of scores."""
+        """Takes in one run. Any of `axes` may hold channels; the last runs along each row."""
         if want.size:
             with np.errstate(all="ignore"):
                 self._add(*_signal_and_error(want, got, self._finds_masks), axes)

@@ -109,7 +109,7 @@ ONNX_SOURCES = {
     "weights first": ROUND + "a = DequantizeLinear(q, xs, xz) b = DequantizeLinear(w, ws, wz) "
     "t = Transpose(a) p = MatMul(b, t) u = QuantizeLinear(p, ys, yz) r = Transpose(u)" + WIDEN,
 }
-FUSED = ("QLinearConv",) * 7 + ("QGemm",) * 2
+FUSED = ("QLinearConv",) * 7 + ("QGemm",) * 4
 
 
 def make_cases():

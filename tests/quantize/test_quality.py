@@ -155,18 +155,19 @@ def test_samples_that_are_all_zero_still_give_a_file_that_runs():
 
 
 def test_bias_correction_is_dropped_where_it_would_ruin_the_output_further():
-    """One position is rounded to nothing and makes all the mean error. The output is the others."""
+    """The first row is rounded to zero, and its reciprocal makes all of the mean error."""
 
     def body(b, x):
-        spikes = b.maximum(b.mul(b.reciprocal(x), 1e-3), 0.0)
-        return b.sin(b.slice_axis(b.linear(b.reciprocal(b.maximum(x, spikes))), 0, 1, 16))
+        spike = b.div(1.0, b.add(b.relu(x), 1e-3))
+        return b.sin(b.slice_axis(b.linear(spike), 0, 1, 16))
 
     graph = network(body, [16, 8])
     samples = [np.random.default_rng(seed).uniform(50, 90, (16, 8)) for seed in range(8)]
     for x in samples:
-        x[0] = 0.04
+        x[0] = 1e-3
     with pytest.warns(RuntimeWarning):
         results = [
             quantized(graph, calibration=samples, skip_passes=s) for s in ((), "correct_drift")
         ]
     assert bytes(results[0]) == bytes(results[1])
+    assert any("is left alone" in each.text for _, each in results[0].history.decisions())

@@ -1,15 +1,17 @@
 """Turns int8 tensors into uint8 where onnxruntime's integer kernels need that.
 
-It works on a quantised graph that is still in Canonical.
+All but the last pass work on a quantised graph that is still in Canonical.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import Graph, Node, Quantization, Value
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 from moco_nb.targets.integer_kernels import BYTES
@@ -102,12 +104,14 @@ def _with_unsigned_weights(graph: Graph, log: Log) -> Graph:
                     *[None] * (node.output in part.outputs),
                 ]
                 readers.setdefault(key(x.const), []).extend((node, reader) for reader in own)
-    # With session.x64quantprecision=1, onnxruntime cannot load int8 weights that are shared.
-    chosen = {
-        weights
-        for weights, uses in readers.items()
-        if len(uses) > 1 or (uses and has_byte_activations and not _multiplies_exactly(*uses[0]))
-    }
+
+    def needs_uint8(uses: list[tuple[Node, Node | None]]) -> bool:
+        """Shared int8 weights are worth `separate_shared_weights` only for the integer kernels."""
+        if not has_byte_activations or len(dict(uses)) < len(uses):
+            return len(uses) > 1
+        return not all(_multiplies_exactly(*use) for use in uses)
+
+    chosen = {weights for weights, uses in readers.items() if needs_uint8(uses)}
     rules = RulePass("unsigned_weights", "")
 
     @rules.rule(ops.Dequantize)
@@ -143,4 +147,33 @@ unsigned_weights = GraphPass(
     "unsigned_weights",
     "Holds as uint8 the weights whose int8 products would saturate on x86 without VNNI.",
     _with_unsigned_weights,
+)
+
+
+def _with_separate_weights(graph: Graph, log: Log) -> Graph:
+    rules, earlier = RulePass("separate_shared_weights", ""), Counter[Hashable]()
+
+    @rules.rule(onnx["DequantizeLinear"])
+    def whole_slice(m: Match) -> Replacement:
+        """With session.x64quantprecision=1, onnxruntime cannot load int8 weights that are shared.
+
+        It folds each of these slices into weights of their own, since their ends differ.
+        """
+        weights, *parameters = m.inputs
+        if not weights.const or weights.dtype != "int8" or not weights.rank:
+            return None
+        earlier[key := log.weights.pool.key(weights.const)] += 1
+        if earlier[key] == 1:
+            return None
+        start, end = (m.b.const([n], "int64") for n in (0, weights.shape[0] + earlier[key]))
+        (own,) = m.b.emit_typed(onnx["Slice"], [weights, start, end], {}, [weights.type])
+        return m.become(m.node.op, own, *parameters, **m.attrs)
+
+    return rules.run(graph, log)
+
+
+separate_shared_weights = GraphPass(
+    "separate_shared_weights",
+    "Lets layers share int8 weights in the file, though onnxruntime needs a copy for each.",
+    _with_separate_weights,
 )

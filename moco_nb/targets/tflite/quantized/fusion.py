@@ -14,7 +14,8 @@ import numpy as np
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import CLIPS
 from moco_nb.ir import Node, Op, TensorType, Value
-from moco_nb.ir.dtypes import value_range
+from moco_nb.ir.dtypes import SUB_BYTE, value_range
+from moco_nb.ir.sharing import SMALL
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.targets.integer_kernels import BYTES, COMPUTES, IGNORES_SCALE, SELECTS, IntegerKernels
 from moco_nb.targets.integer_signs import with_other_sign
@@ -203,6 +204,15 @@ class _Fusion:
             return None
         if not any(m.sole_producer(inputs[i]) or integers_behind(m, inputs[i]) for i in positions):
             return None
+        for x in filter(None, (integers_behind(m, inputs[i]) for i in positions)):
+            is_compact = x.dtype in SUB_BYTE or m.is_shared(x)
+            if (
+                x.const
+                and x.const.size > SMALL
+                and is_compact
+                and not is_alike(x.type, m.output.type)
+            ):
+                return m.fail("the weights would be stored again, with the result's scale")
         for i in positions:
             inputs[i] = quantized(m, inputs[i], m.output.type)
         return on_integers(m, node, inputs, [m.output.type])
