@@ -61,13 +61,14 @@ class Check:
         """What every stage must meet, unless it quantises."""
         lossy = criterion_for(before, after, is_quantized_anew=result is not None)
         self._criterion = self._exact if is_lossless else lossy
+        has_same_weights = is_lossless if result else after.has_weights_of(before)
+        if has_same_weights and before.is_weight_only and after.is_weight_only:
+            self._criterion = self._criterion._replace(has_same_weights=True)
         if settings.tolerance is not None or settings.min_snr is not None:
             tolerance = TOLERANCE if settings.tolerance is None else settings.tolerance
             own = Criterion(tolerance, settings.min_snr, accuracy=after.accuracy)
-            self._exact = own if self._exact == self._criterion else self._exact
+            self._exact = own if is_lossless or self._exact == lossy else self._exact
             self._criterion = own
-        has_same_weights = is_lossless if result else after.has_weights_of(before)
-        self._keeps_weights = has_same_weights and before.is_weight_only and after.is_weight_only
         self._comparison = Comparison(pair, self._criterion)
         self._tasks = quality.tasks(settings.labels, settings.metric, self._graph)
 
@@ -79,7 +80,8 @@ class Check:
         report = self._findings(noun)
         if samples is None and self._comparison.has_verdict("inconclusive"):
             report.notes.append("Real samples may show more: pass them as inputs= (--samples).")
-        if self._keeps_weights and self._criterion.widths and report.verdict != "failed":
+        has_noise = any(row.error > TOLERANCE for row in report.outputs)
+        if self._criterion.has_same_weights and has_noise:
             return self._with_exact_activations(noun, report)
         return report
 

@@ -65,6 +65,16 @@ def test_a_rule_that_errs_by_less_than_a_hybrid_kernel_is_named(to):
     assert (report.verdict, report.fault.rule) == ("differs", "late_cosine")
 
 
+def test_a_hybrid_kernels_noise_is_no_fault_where_the_model_amplifies_it():
+    weights = lowbit.weights("uint4", SHAPE)
+    node = lowbit.matmul_n_bits_node(weights, level=4)
+    text = f"(float[3, 256] x) => (y) {{ h = {node} phase = Mul(h, speed) y = Sin(phase) }}"
+    source = lowbit.onnx_file(text, speed=np.float32(100), **lowbit.packed_operands(weights))
+    report = mn.convert(source).verify()
+    assert report.outputs[0].snr < 10
+    assert (report.verdict, report.fault) == ("inconclusive", None)
+
+
 def rounded_to_blocks(matrix, bits, block=32):
     blocks = matrix.reshape(len(matrix), -1, block)
     scales = np.abs(blocks).max(-1) / (2 ** (bits - 1) - 1)

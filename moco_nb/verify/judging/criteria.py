@@ -48,6 +48,8 @@ class Criterion(NamedTuple):
     """Where these are known, the noise must also be about what rounding to them leaves."""
     accuracy: Accuracy = Accuracy()
     """What the runtime's kernels are known to lose."""
+    has_same_weights: bool = False
+    """Whether only weights are quantised, and should be equal: all noise is then a kernel's."""
 
     @property
     def is_noisy(self) -> bool:

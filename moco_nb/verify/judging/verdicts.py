@@ -20,6 +20,7 @@ _MATCH: Finding = "match", ""
 _HARDLY_VARIES: Finding = "inconclusive", "it varies too little here to be told from rounding"
 _CLIPS = "these inputs take tensors past their calibrated ranges"
 _UNSUITED: Finding = "inconclusive", "it was calibrated for inputs unlike these random ones"
+_AMPLIFIED: Finding = "inconclusive", "on random inputs it amplifies a hybrid kernel's rounding"
 _STEPS = 2.5
 """A quantised output may be this many steps of its scale away."""
 
@@ -137,6 +138,8 @@ class Judge:
         if excess or not harm:
             return ("differs", harm or excess) if excess else _MATCH
         # Rounding alone did the harm, which may not matter on inputs that move the output more.
+        if is_random and self._criterion.has_same_weights:
+            return _AMPLIFIED
         is_steady = self._classes.holds_probabilities and self._classes.kl < _STEADY_KL
         is_buried = self._error.snr < min_snr <= self._error.ratios()["whole"].snr
         return _HARDLY_VARIES if is_buried and (is_random or is_steady) else ("differs", harm)
