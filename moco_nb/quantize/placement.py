@@ -34,12 +34,15 @@ def float_reasons(
     stored.update(value for node in in_float for value in node.inputs if is_matrix(value))
     tied = (node for node in graph.nodes if not stored.isdisjoint(data_inputs(node)))
     with_kept_weights = (node for node in graph.nodes if weights_of(node) in kept_weights)
+    expanded = {n.output for n in graph.nodes if n.op is ops.Dequantize and n.inputs[0].const}
+    given = (node for node in graph.nodes if {node.output, weights_of(node)} & expanded)
     groups = {
         "keep_float= asks for that": kept,
         "keep_float= names another user of the same weights": with_kept_weights,
         "custom operators are left as they are": (n for n in graph.nodes if not n.op.is_canonical),
         "loops, branches and recurrent layers are not calibrated": recurrent,
         "the samples cannot be run past a custom operator": uncalibrated,
+        "no integer kernel takes the weights as the source stores them": given,
         "sizes and coordinates must be exact": _exact_nodes(graph),
         NO_KERNEL: (node for node in graph.nodes if not _can_be_integer(node, target)),
         "rounding gains nothing before a float operator": _only_read_in_float(graph, target),
@@ -70,7 +73,7 @@ def range_owners(graph: Graph, floats: Container[Value]) -> dict[Value, Value]:
 def weights_of(node: Node) -> Value | None:
     """The weights of a layer, or the table of a lookup."""
     if node.op in operators.WEIGHTED or operators.is_table_lookup(node):
-        weights: Value = node.inputs[node.op in operators.WEIGHTED]
+        weights: Value = node.inputs[1 if node.op in operators.WEIGHTED else 0]
         return weights
     return None
 

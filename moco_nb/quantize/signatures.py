@@ -95,6 +95,7 @@ class Signatures:
         """All the graphs side by side."""
 
     def _add(self, key: str, graph: Graph) -> None:
+        """Finds where the samples stop in one signature."""
         reached = {*graph.inputs, *self.runnable(key, graph).producers}
         beyond = [node for node in graph.nodes if node.output not in reached]
         self.unreachable.update(value for node in beyond for value in node.outputs)
@@ -103,6 +104,7 @@ class Signatures:
         names = [*graph.output_names, *(value.name for value in extra)]
         self.graphs[key] = graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
         if self.io_dtype:
+            # A state stays float with its next value, so that it can still be fed back.
             states = state_positions(graph).items()
             floats = {graph.inputs[i] for i, j in states if graph.outputs[j] in self.unreachable}
             floats |= self.unreachable

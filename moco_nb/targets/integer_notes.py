@@ -27,6 +27,7 @@ def note_float_operators(kernels: IntegerKernels) -> GraphPass:
 
 
 def _note(kernels: IntegerKernels, graph: Graph, log: Log) -> Graph:
+    """The reasons are the quantiser's. Whatever it meant for integers lacks a kernel."""
     reasons, otherwise = graph.calibration.float_reasons, NO_KERNEL
     if reasons is None:
         if not _has_quantized_activations(graph):
@@ -94,6 +95,7 @@ def _fused_at_load(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
             value = node.inputs[0]
         return node.inputs[0] if node and node.op.name in _DEQUANTIZE else None
 
+    # From each Quantize, walk back over what a kernel absorbs, to the op that would be the kernel.
     for rounding in (node for node in graph.nodes if node.op.name in _QUANTIZE):
         pattern, dtype = [rounding], rounding.output.dtype
         while node := graph.producers.get(pattern[-1].inputs[0]):
