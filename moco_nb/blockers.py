@@ -13,6 +13,8 @@ _MOST_LISTED = 40
 
 
 class Blocker(NamedTuple):
+    """A node that cannot be converted, under the name and the op that the source gives it."""
+
     node: str
     op: str
     reason: str
@@ -39,7 +41,7 @@ def find_blockers(graph: Graph, imported: Graph, dialects: tuple[str, ...]) -> l
 
 
 def _stuck(graph: Graph, dialects: tuple[str, ...], is_lowered: bool = True) -> Iterator[Node]:
-    """Inside a node that is stuck, nothing has been lowered, so only a stated reason counts."""
+    """The nodes that block. Inside one nothing is lowered, so only a stated reason counts."""
     for node in graph.nodes:
         is_stuck = bool(node.blocker) or (is_lowered and node.op.dialect not in dialects)
         if is_stuck:
@@ -82,7 +84,7 @@ def _way_out(node: Node, imported: Graph) -> str:
 
 
 def refusal(blockers: list[Blocker], target: str) -> Unsupported:
-    """One error for them all: a line for each op and reason, then the ways out."""
+    """One error for all blockers: a line for each op and reason, then the ways out."""
     alike: dict[tuple[str, str], list[str]] = {}
     for blocker in blockers:
         alike.setdefault((blocker.op, blocker.reason), []).append(blocker.node)

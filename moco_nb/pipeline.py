@@ -99,7 +99,7 @@ def run_stages(source: Any, to: str, **keywords: Any) -> Outcome:
 
 
 def _model_for(loaded: Graph | Model, file_format: Format) -> Model:
-    """The signatures to convert. Those that merely came with a graph may be left out."""
+    """The signatures to convert. A lone graph's companions are left out if the format holds one."""
     has_signatures = file_format.has_signatures
     if isinstance(loaded, Graph):
         return Model.of(loaded if has_signatures else loaded.with_provenance(companions=()))

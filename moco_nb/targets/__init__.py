@@ -32,9 +32,3 @@ def final_passes(profile: Profile, options: Options) -> list[Pass]:
         *checks,
         note_float_operators(profile.integer),
     ]
-
-
-class exporter:
-    def __init__(self, to: str) -> None:
-        file_format = profile_for(Options(to)).format
-        self.export, self.KEEPS_SIGNATURES = file_format.write, file_format.has_signatures

@@ -1,5 +1,7 @@
 """Circle files run in onert, or say that they will not."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import moco_nb as mn
 from moco_nb.canonical import interpreter
 from tests.canonical.cases import CASES
 from tests.narrowing import convert_allowing_float32
-from tests.support import assert_close, op_names, run_circle, sample, samples_for
+from tests.support import assert_close, assert_converts, op_names, run_circle, sample, samples_for
 from tests.tflite_import.cases import Case, fed, weights
 
 pytest.importorskip("onert")
@@ -132,6 +134,68 @@ def test_an_output_that_is_read_again_keeps_its_value(batch):
     graph, x = b.graph({"first": first, "last": b.sin(b.cos(b.tanh(first)))}), sample([2, 4])
     got = run_circle(bytes(mn.convert(graph, to="circle")), [x])
     assert_close(got, [np.exp(x), np.sin(np.cos(np.tanh(np.exp(x))))])
+
+
+def _loop(b, state, factor):
+    def body(b, i, state):
+        return [i + 1, state * factor + 1]
+
+    return b.while_loop(lambda b, i, _: b.less(i, 3), body, [b.const(0), state])[1]
+
+
+def _branch(b, x, y):
+    return b.cond(b.greater(b.reduce_max(y), 0), lambda b: [x + y], lambda b: [x * y])[0]
+
+
+@pytest.mark.parametrize("control", [_loop, _branch])
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_an_operand_of_control_flow_that_is_read_again_keeps_its_value(control, is_chained):
+    b = mn.Builder()
+    x, y = (b.input(name, "float32", [3, 3]) for name in "xy")
+    shared = b.matmul(x, x, transpose_y=True)
+    shared = _loop(b, shared, b.tanh(y)) if is_chained else shared
+    other = b.softmax(b.softmax(b.softmax(b.reshape(shared, [1, 9]))))
+    assert_converts(b.graph({"y": control(b, shared, y), "other": b.add(other, 1)}), "circle")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, x: b.trunc_div(x, -2),
+        lambda b, x: b.floor_mod(x, 3),
+        lambda b, x: b.where(b.less(x, 0), x, 7),
+        lambda b, x: b.reverse(x, [1]),
+        lambda b, x: b.pad(x, [(1, 0), (0, 2)], 5),
+        lambda b, x: b.pow(x, b.floor_mod(x, 4)),
+    ],
+)
+def test_integer_ops_are_right_wherever_no_note_warns(function, dtype):
+    b, x = mn.Builder(), sample([3, 4], dtype, -9, 9)
+    graph = b.graph(b.build(function, b.input("x", dtype, x.shape)))
+    result = mn.convert(graph, to="circle")
+    assert dtype == "int64" or not lacks_kernel(result)
+    run = partial(interpreter.run, mn.load(bytes(result)))
+    got = run([x]) if lacks_kernel(result) else run_circle(bytes(result), [x])
+    assert_close(got, interpreter.run(graph, [x]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_even_a_reshape_of_a_dtype_that_onert_lacks_is_announced(dtype):
+    b = mn.Builder()
+    assert lacks_kernel(mn.convert(b.graph(b.reshape(b.input("x", dtype, [4]), [2, 2])), "circle"))
+
+
+@pytest.mark.parametrize("batches", [(None, 2), (2, None)])
+def test_only_the_first_signature_may_have_dynamic_inputs(batches):
+    def graph(batch):
+        b = mn.Builder()
+        return b.graph({"y": b.tanh(b.input("x", "float32", [batch, 4]))})
+
+    result = mn.convert(dict(zip("ab", map(graph, batches))), to="circle")
+    assert lacks_kernel(result.signatures["b"]) == (batches[1] is None)
+    if batches[1]:
+        assert_close(run_circle(bytes(result), [sample([3, 4])]), [np.tanh(sample([3, 4]))])
 
 
 def test_what_onert_would_get_wrong_is_refused():

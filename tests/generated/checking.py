@@ -1,5 +1,6 @@
 """Converts one generated graph to every target, and compares in the real runtimes."""
 
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.support import onnx_runner, run_circle, tflite_runner
 
 GROWERS = {"onnx": "OnnxGrower", "tensorflow": "TensorFlowGrower"}
 TARGETS = "tflite", "onnx", "circle"
+INTERPRETED = "circle, interpreted"
 
 
 def grow(framework, seed):
@@ -19,21 +21,22 @@ def grow(framework, seed):
 
 
 class Runner:
-    """Calls one loaded model again and again. Our interpreter stands in where onert cannot."""
+    """Calls one converted model again and again, in its real runtime.
 
-    def __init__(self, to, model):
-        self.runtime, self._model = to, model
-        self._run = {"tflite": tflite_runner, "onnx": onnx_runner}.get(to, lambda _: None)(model)
+    Our interpreter stands in for onert only where the result has said that onert cannot run it.
+    """
+
+    def __init__(self, to, result):
+        self.runtime, model = to, bytes(result)
+        if to != "circle":
+            self._run = {"tflite": tflite_runner, "onnx": onnx_runner}[to](model)
+        elif result is model or any("onert has no CPU kernel" in note for note in result.notes):
+            self.runtime, self._run = INTERPRETED, partial(interpreter.run, mn.load(model))
+        else:
+            self._run = partial(run_circle, model)
 
     def __call__(self, inputs):
-        if self._run:
-            return self._run(inputs)
-        try:
-            return run_circle(self._model, inputs)
-        except Exception:
-            graph, self.runtime = mn.load(self._model), "circle, interpreted"
-            self._run = lambda inputs: interpreter.run(graph, inputs)
-            return self._run(inputs)
+        return self._run(inputs)
 
 
 def assert_matches(actual, want, tolerance, where):
@@ -50,7 +53,7 @@ def check_graph(framework, seed, targets=TARGETS):
     _check_types(made, graph)
     ran = []
     for to in targets:
-        run = Runner(to, bytes(mn.convert(graph, to)))
+        run = Runner(to, mn.convert(graph, to))
         for feed in range(FEEDS):
             got = run([x.arrays[feed] for x in made.inputs])
             for actual, y in zip(got, made.outputs, strict=True):

@@ -11,6 +11,7 @@ fuse_instance_norm = RulePass("fuse_instance_norm", "Makes INSTANCE_NORM of a sp
 
 @fuse_instance_norm.rule(ops.LayerNorm)
 def instance_norm(m: Match) -> Replacement:
+    """The scale and the offset may vary only by channel."""
     b, (x, scale, offset) = m.b, m.inputs
     if x.dtype != "float32" or x.rank != 4 or m.attrs["axes"] != (1, 2):
         return None

@@ -27,7 +27,10 @@ widen_float16 = RulePass("widen_float16", "Makes float32 of float16 weights.")
 def widen(m: Match) -> Replacement:
     """Casts the stored weights as the file is written."""
     (x,) = m.inputs
-    return m.b.cast(x, "float32") if x.const and x.dtype == "float16" else None
+    if not x.const or x.dtype != "float16":
+        return None
+    m.note("The float16 weights are stored as float32, since onert has no kernel that reads them.")
+    return m.b.cast(x, "float32")
 
 
 @rules.optional(tfl["DEQUANTIZE"])

@@ -109,6 +109,8 @@ def truncated_remainder(m: TargetMatch) -> Replacement:
     x, y = m.inputs
     if x.dtype in FLOATS or not m.profile.wants("remainder_by_division"):
         return m.write("Mod", x, y, fmod=1)
+    if not m.profile.has_kernel("Div", "int32"):
+        raise Unsupported(f"{m.profile.runtime} has no kernel for Div in {x.dtype}")
     return x - m.b.trunc_div(x, y) * y
 
 

@@ -68,7 +68,10 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
 
 
 def _name_outputs(graph: Graph, log: Log) -> Graph:
-    """In ONNX one name is one tensor, and "" is none. This library reads "x:0" as "x"."""
+    """Renames an output that has no name, or an input's, since in ONNX a name is one tensor.
+
+    The new name is "x:0", which this library reads as "x".
+    """
     inputs = dict(zip(graph.input_names, graph.inputs))
     unique, renamed = UniqueNames([*inputs, *graph.output_names]), dict[str, str]()
     for name, value in zip(graph.output_names, graph.outputs):

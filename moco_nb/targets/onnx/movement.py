@@ -12,7 +12,7 @@ from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.onnx.operands import int64, transposed
-from moco_nb.targets.onnx.quantization import reads_low_bits
+from moco_nb.targets.onnx.quantization import has_plain_parameters
 
 rules = Rules()
 
@@ -95,7 +95,11 @@ def transpose(m: TargetMatch) -> Replacement:
         return m.b.transpose(inner.inputs[0], [inner.attrs["perm"][axis] for axis in perm])
     stored = m.producer(x, onnx["DequantizeLinear"]) or m.producer(x, onnx["Cast"])
     # Blockwise scales would have to move too, and onnxruntime would then round a product's data.
-    if stored and stored.inputs[0].const and not reads_low_bits(stored):
+    if (
+        stored
+        and stored.inputs[0].const
+        and (stored.op.name == "Cast" or has_plain_parameters(stored))
+    ):
         attrs = {key: perm.index(n) if key == "axis" else n for key, n in stored.attrs.items()}
         weights = transposed(m, stored.inputs[0], perm)
         return m.become(stored.op, weights, *stored.inputs[1:], **attrs)

@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.recurrent import repacked
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import TensorType, Value
 from moco_nb.rewrite import Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch
 
 rules = Rules()
-
-_LSTM_GATES = 0, 3, 1, 2
-"""ONNX's input, output, forget and cell gates, as positions in Canonical's order."""
 
 
 def _recurrent(
@@ -42,11 +40,7 @@ def _recurrent(
 def lstm(m: TargetMatch) -> Replacement:
     """ONNX orders the gates differently, and has a second bias for the recurrent weights."""
     b, (x, h, c, *weights) = m.b, m.inputs
-    units = weights[1].static_dim(1)
-    w, r, bias = (
-        b.concat([b.slice_axis(value, 0, i * units, (i + 1) * units) for i in _LSTM_GATES], 0)
-        for value in weights
-    )
+    w, r, bias = (repacked(b, value, "ifgo", "iofg") for value in weights)
     return _recurrent(m, x, [h, c], [w, r, b.concat([bias, b.fill_like(bias, 0)], 0)])
 
 

@@ -130,6 +130,8 @@ PROFILE = Profile(
     workarounds=workarounds(
         "onnxruntime 1.32.0",
         scale_kept_from_weights="It folds a Mul into a Conv even if the weights cannot hold it.",
+        keep_data_exact="It rounds data to int8 as it fuses a DequantizeLinear into a MatMul.",
+        keep_scales_on_their_axis="A fused product takes any vector of scales to be by column.",
         softplus_of_float16="It expands float16 Softplus to log(exp(x) + 1), which overflows.",
         empty_result_as_constant="It drops an Expand from a size of 1 to 0.",
         count_float_range="Its Range counts in float64 and adds up the steps.",

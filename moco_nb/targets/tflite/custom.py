@@ -17,7 +17,11 @@ _UNREAD = TensorType("float32")
 
 
 def custom_operators(names: Collection[str], writes_stubs: bool = True) -> GraphPass:
-    """`names` are of ops or of nodes. Without `writes_stubs`, a stub must be among them too."""
+    """The pass that makes custom operators of the ops or nodes in `names`, and of hinted ones.
+
+    A stub is a function that the source marks as a custom operator. Without `writes_stubs`, it
+    must be among the names too.
+    """
 
     def run(graph: Graph, log: Log) -> Graph:
         nodes = [
@@ -29,8 +33,7 @@ def custom_operators(names: Collection[str], writes_stubs: bool = True) -> Graph
     def rewritten(node: Node, graph: Graph, log: Log) -> Node:
         is_stub = (writes_stubs or node.attrs.get("_tflite_op") in names) and _is_stub(node, graph)
         if node.regions and not is_stub:
-            regions = node.regions if node.lowered else tuple([run(r, log) for r in node.regions])
-            return node if regions == node.regions else node.replace(regions=regions)
+            return node if node.lowered else node.map_regions(lambda region: run(region, log))
         if not is_stub and not _is_custom(node, graph, names):
             return node
         attrs = node.attrs
@@ -57,7 +60,7 @@ def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:
     is_chosen = node.op.name in names or node.name in names
     if not (node.blocker or (is_chosen and node.lowered)) or node.op.dialect == "moco":
         return False
-    if "state_inputs" in node.attrs:  # only `keep_operators` can put its state back inside
+    if "state_inputs" in node.attrs:  # Only `keep_operators` can put its state back inside.
         return False
     used = [value for value in node.outputs if graph.use_counts[value]]
     if not used or not all(value.type.dtype and not value.const for value in used):
@@ -74,6 +77,7 @@ def _flexbuffer(attrs: Mapping[str, Any]) -> bytes:
 
 
 def _plain(value: Any) -> Any:
+    """An attribute as the Python data that a flexbuffer can hold."""
     match value:
         case bool() | int() | float() | str() | bytes() | None:
             return value

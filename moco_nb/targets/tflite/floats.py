@@ -17,6 +17,7 @@ _BACK_TO = {dtype: {"dtype": dtype} for dtype in ("float16", "bfloat16")}
 
 @widen_floats.rule()
 def compute_in_float32(m: Match) -> Replacement:
+    """Casts around the op. Between two such ops, the casts cancel."""
     others = [v for v in m.inputs if v and v.type.dtype in _BACK_TO]
     if not others or not m.node.op.is_canonical or m.node.op in TAKE_ANY_FLOAT:
         return None
@@ -41,5 +42,5 @@ def _as_float32(m: Match, value: Value) -> Value:
         return value
     is_weight = value.const and value.rank > 1 and m.node.op.family in ("convolution", "linear")
     if is_weight and value.dtype == "float16":
-        return m.b.dequantize(value)  # so that it stays small in the file
+        return m.b.dequantize(value)  # So it stays small in the file.
     return _before_cast(m, value) or m.b.cast(value, "float32")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import Builder, Trait, ops, ops_with
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import float_limits
@@ -22,10 +22,7 @@ _LOSE_NAN = ops.Exp, ops.Maximum, ops.Minimum, ops.Clip
 """These can give a number for NaN."""
 
 _FLOAT32 = float_limits("float32")
-_TESTS = {
-    *(ops.IsNan, ops.IsInf, ops.Equal, ops.NotEqual),
-    *(ops.Less, ops.LessEqual, ops.Greater, ops.GreaterEqual),
-}
+_TESTS = ops_with(Trait.COMPARISON) | {ops.IsNan, ops.IsInf}
 _LARGEST_LOGIT = 1e20
 """XNNPACK's LOGISTIC is NaN from about 4e26."""
 

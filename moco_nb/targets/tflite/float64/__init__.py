@@ -18,7 +18,7 @@ from moco_nb.targets.tflite.float64.selection import AS_THEY_ARE, selections
 from moco_nb.targets.tflite.float64.soft_float import SoftFloat
 
 _REFUSED = Op("moco", "Refused")
-_refusals = RulePass("refusals", "")
+_refusals = RulePass("refusals", "Marks the float64 ops that are left as blockers.")
 
 
 @_refusals.rule()
@@ -46,6 +46,7 @@ class _InIntegers:
         self._soft_float = SoftFloat(on_data, self._fixed_point.exact)
 
     def rewritten(self, graph: Graph) -> Graph:
+        """The graph with every node rewritten that can be, in regions too."""
         b = Builder()
         for node in graph.nodes:
             b.name, b.origin = node.name, node.origin

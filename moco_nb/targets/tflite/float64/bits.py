@@ -16,18 +16,22 @@ NAN = INFINITY + BINADE // 2
 
 
 class Parts(NamedTuple):
+    """The sign and the magnitude of a float64."""
+
     is_negative: Value
     magnitude: Value
     """The bits of the absolute value, which are ordered as the values are. NaNs come last."""
 
 
 def parts(b: Builder, x: Value) -> Parts:
+    """Splits a float64 into its sign and its magnitude."""
     bits = b.bitcast(x, "int64")
     is_negative = b.less(bits, 0)
     return Parts(is_negative, bits - _sign_bit(b, is_negative))
 
 
 def assembled(b: Builder, is_negative: Value, magnitude: Value) -> Value:
+    """The float64 that has this sign and magnitude."""
     return b.bitcast(magnitude + _sign_bit(b, is_negative), "float64")
 
 
@@ -36,6 +40,7 @@ def _sign_bit(b: Builder, is_negative: Value) -> Value:
 
 
 def signed(b: Builder, is_negative: Value, integer: Value) -> Value:
+    """The integer, negated where `is_negative` is true."""
     return b.where(is_negative, -integer, integer)
 
 

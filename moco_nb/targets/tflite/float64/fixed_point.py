@@ -39,9 +39,11 @@ class Ratio(NamedTuple):
 
     @property
     def most(self) -> int:
+        """The largest magnitude that `steps` can have."""
         return max(-self.low, self.high)
 
     def times(self, b: Builder, factor: int, unit: int) -> Ratio:
+        """The ratio with its steps multiplied by `factor`, over this new unit."""
         low, high = sorted((self.low * factor, self.high * factor))
         return Ratio(self.steps if factor == 1 else self.steps * factor, unit, low, high)
 
@@ -56,6 +58,7 @@ class FixedPoint:
         """The values that are a ratio rounded to float64, too little to reach a whole number."""
 
     def rewrite(self, b: Builder, node: Node) -> Sequence[Value] | None:
+        """The node's results computed in int64, or None if they are not provably the same."""
         wide = [value for value in node.inputs if is_float64(value)]
         if not wide:
             if node.op is ops.Cast and is_float64(node.output):
@@ -162,7 +165,10 @@ def _bounds(node: Node, operands: list[Ratio]) -> tuple[int, int] | None:
 
 
 def _divided(b: Builder, x: Ratio, divisor: Ratio) -> Ratio | None:
-    """A quotient of integers below 2**53 is further from the next whole number than it rounds."""
+    """Divides by a constant.
+
+    A quotient of integers below 2**53 is further from the next whole number than it can round.
+    """
     if divisor.low != divisor.high or not divisor.low or not divisor.steps.const:
         return None
     if divisor.steps.rank > len(x.steps.type.shape or ()) or divisor.steps.type.size != 1:

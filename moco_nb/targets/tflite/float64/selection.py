@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import Builder, Trait, ops, ops_with
 from moco_nb.ir import Node, Value
 from moco_nb.passes.narrowing import computed_in_float32, is_float64
 from moco_nb.rewrite import Match, Replacement, RulePass
@@ -15,22 +15,16 @@ from moco_nb.targets.tflite.elementwise import broadcast_atan2
 from moco_nb.targets.tflite.float64 import bits
 from moco_nb.targets.tflite.float64.bits import BINADE, INFINITY, NAN, ONE
 
-selections = RulePass("selections", "")
+selections = RulePass("selections", "Computes these ops in float32, or on the bits as int64.")
 
-AS_THEY_ARE = {ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.ShapeOf}
+AS_THEY_ARE = ops_with(Trait.RESHAPE) | {ops.ShapeOf}
 """TFLite's operators for these take any dtype."""
-COMPARISONS = {ops.Equal, ops.NotEqual, ops.Less, ops.LessEqual, ops.Greater, ops.GreaterEqual}
-_MOVES = {
-    *(ops.Transpose, ops.Concat, ops.Split, ops.Slice, ops.Pad, ops.Tile, ops.Reverse, ops.Where),
-    *(ops.BroadcastTo, ops.Gather, ops.GatherND, ops.GatherElements, ops.UpdateSlice),
-    *(ops.DepthToSpace, ops.SpaceToDepth, ops.SpaceToBatch, ops.BatchToSpace),
-    *(ops.ScatterND, ops.Resize),
-}
-_LARGEST = {ops.Maximum, ops.ReduceMax, ops.ArgMax, ops.MaxPool, ops.TopK}
+COMPARISONS, _ROUNDINGS = ops_with(Trait.COMPARISON), ops_with(Trait.ROUNDING)
+_MOVES = ops_with(Trait.MOVES) - AS_THEY_ARE | ops_with(Trait.MERGES) | {ops.ScatterND, ops.Resize}
+_ORDERING = ops_with(Trait.ORDERING) - COMPARISONS
 _SMALLEST = {ops.Minimum, ops.ReduceMin, ops.ArgMin}
-_ROUNDINGS = {ops.Floor, ops.Ceil, ops.Round}
 _SAME_IN_FLOAT32 = {
-    *(*AS_THEY_ARE, *COMPARISONS, *_LARGEST, *_SMALLEST, *_ROUNDINGS),
+    *(*AS_THEY_ARE, *COMPARISONS, *_ORDERING, *_ROUNDINGS),
     *(ops.Neg, ops.Abs, ops.Sign, ops.IsNan, ops.IsInf, ops.NonZero),
 }
 _CORRECTLY_ROUNDED = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Sqrt, ops.Square
@@ -46,7 +40,7 @@ def only_moves(node: Node) -> bool:
 
 def keeps_magnitudes(node: Node) -> bool:
     """Whether an op's results are no larger than its operands, nor nearer to zero, or are whole."""
-    return node.op in _SAME_IN_FLOAT32 or node.op in (ops.Relu, ops.Clip) or only_moves(node)
+    return node.op in _SAME_IN_FLOAT32 or Trait.CLAMP in node.op.traits or only_moves(node)
 
 
 def _as_float32(m: Match, value: Value) -> Value | None:
@@ -72,11 +66,13 @@ def _all_as_float32(m: Match, node: Node) -> dict[Value, Value] | None:
 
 @selections.rule(ops.Identity)
 def identity(m: Match) -> Replacement:
+    """Drops the links that rewriting in integers has left."""
     return m.inputs
 
 
 @selections.rule(*_SAME_IN_FLOAT32, *_MOVES)
 def holds_float32(m: Match) -> Replacement:
+    """Computes in float32, where every operand provably fits it."""
     if not any(map(is_float64, m.inputs)) or (m.node.op in _MOVES and not only_moves(m.node)):
         return None
     narrow = _all_as_float32(m, m.node)
@@ -118,6 +114,7 @@ def cast_with_uint64(m: Match) -> Replacement:
 
 @selections.rule(*_MOVES)
 def move_bits(m: Match) -> Replacement:
+    """Moving elements is the same on their bits."""
     if not is_float64(m.output) or not only_moves(m.node):
         return None
     inputs = [m.b.bitcast(value, "int64") if is_float64(value) else value for value in m.inputs]
@@ -132,6 +129,7 @@ def _ordered(b: Builder, x: Value) -> tuple[Value, Value]:
 
 @selections.rule(*COMPARISONS)
 def compare_bits(m: Match) -> Replacement:
+    """Compares ordered integers. With a NaN, only NotEqual is true."""
     if not is_float64(m.inputs[0]):
         return None
     b = m.b
@@ -142,12 +140,12 @@ def compare_bits(m: Match) -> Replacement:
     return b.logical_and(answer, b.logical_not(has_nan))
 
 
-@selections.rule(*_LARGEST, *_SMALLEST)
+@selections.rule(*_ORDERING)
 def choose_by_bits(m: Match) -> Replacement:
-    """A NaN wins, as it does in numpy."""
+    """Chooses among ordered integers. A NaN wins, as it does in numpy."""
     if not is_float64(m.inputs[0]):
         return None
-    b, direction = m.b, 1 if m.node.op in _LARGEST else -1
+    b, direction = m.b, -1 if m.node.op in _SMALLEST else 1
 
     def key(x: Value) -> Value:
         ordered, is_nan = _ordered(b, x)
@@ -164,16 +162,19 @@ def choose_by_bits(m: Match) -> Replacement:
 
 @selections.rule(ops.Relu, ops.Clip, ops.IsNan, ops.IsInf)
 def in_parts(m: Match) -> Replacement:
+    """These decompose into comparisons and choices."""
     return decompose(m) if is_float64(m.inputs[0]) else None
 
 
 @selections.rule(ops.NonZero)
 def nonzero(m: Match) -> Replacement:
+    """Finds the elements that differ from zero."""
     return m.b.apply(ops.NonZero, m.b.not_equal(*m.inputs, 0)) if is_float64(m.inputs[0]) else None
 
 
 @selections.rule(ops.Neg, ops.Abs, ops.Sign)
 def change_sign(m: Match) -> Replacement:
+    """Changes only the sign bit, or for Sign the magnitude."""
     if not is_float64(m.output):
         return None
     b = m.b
@@ -188,6 +189,7 @@ def change_sign(m: Match) -> Replacement:
 
 @selections.rule(*_ROUNDINGS)
 def round_bits(m: Match) -> Replacement:
+    """Truncates through int64, and adds one where the rounding goes outwards."""
     if not is_float64(m.output):
         return None
     b = m.b

@@ -35,6 +35,7 @@ class SoftFloat:
         """A bound on |log2(|x|)|, over the elements that are finite and not zero."""
 
     def rewrite(self, b: Builder, node: Node) -> Sequence[Value] | None:
+        """The node's results computed bit for bit, or None if it is on data or could overflow."""
         if not is_float64(node.output) or node.output in self._on_data:
             return None
         known = [self._exponent(value) for value in node.inputs if is_float64(value)]

@@ -1,3 +1,0 @@
-from moco_nb.targets.legalizer import Rules
-
-legalize = Rules()
