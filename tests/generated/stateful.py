@@ -53,7 +53,7 @@ def check_stateful_graph(seed, targets=TARGETS):
         return ["TensorFlow cannot run the source"]
     ran = []
     for to in targets:
-        run = Runner(to, bytes(mn.convert(graph, to)))
+        run = Runner(to, mn.convert(graph, to))
         state = graph.first_state["memory"]
         for call, (frame, want) in enumerate(zip(frames, wanted)):
             got = run([frame, state])
