@@ -27,7 +27,11 @@ from moco_nb.targets.onnx import (
 )
 from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
-from moco_nb.targets.onnx.unsigned import unsigned_activations, unsigned_weights
+from moco_nb.targets.onnx.unsigned import (
+    separate_shared_weights,
+    unsigned_activations,
+    unsigned_weights,
+)
 from moco_nb.targets.onnx.writer import export
 from moco_nb.targets.profile import Format, Profile
 
@@ -63,6 +67,7 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
         unsigned_activations,
         unsigned_weights,
         GraphPass("legalize", description, legalize),
+        separate_shared_weights,
         GraphPass("name_outputs", "Keeps outputs' names apart from inputs'.", _name_outputs),
     ]
 
