@@ -6,7 +6,7 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.quantization import compact_constant
 from moco_nb.formats.packing import packed
 from moco_nb.ir import Array, Graph, Node, Value
-from moco_nb.ir.dtypes import bit_width, narrowed
+from moco_nb.ir.dtypes import INTEGERS, SUB_BYTE, bit_width, narrowed
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
@@ -18,7 +18,7 @@ from moco_nb.targets.low_bit import (
     with_sign,
 )
 from moco_nb.targets.onnx.operands import int64
-from moco_nb.targets.onnx.quantization import LAST_OPSET, opset_for_quantization, reads_low_bits
+from moco_nb.targets.onnx.quantization import LAST_OPSET, opset_for_quantization
 from moco_nb.targets.profile import Profile
 
 rules = Rules()
@@ -35,9 +35,11 @@ def keep_low_bit_nodes(options: Options) -> Pass:
     """
 
     def is_kept(node: Node) -> bool:
-        opset = options.opset or LAST_OPSET
-        is_native = reads_low_bits(node) and opset_for_quantization(node) <= opset <= LAST_OPSET
-        return not node.blocker and (is_native or node.op.name in _KEPT)
+        if node.blocker or node.op.name != "DequantizeLinear":
+            return not node.blocker and node.op.name in _KEPT
+        x, opset = node.inputs[0], options.opset or LAST_OPSET
+        is_low_bit = x.dtype in SUB_BYTE or (node.attrs.get("block_size") and x.dtype in INTEGERS)
+        return bool(x.const and is_low_bit) and opset_for_quantization(node) <= opset <= LAST_OPSET
 
     def run(graph: Graph, _: Log) -> Graph:
         names = {op.name for op in graph.ops}

@@ -41,13 +41,6 @@ def opset_for_quantization(node: Node) -> int:
     )
 
 
-def reads_low_bits(node: Node) -> bool:
-    """Whether the node is a DequantizeLinear of sub-byte or blockwise weights."""
-    if node.op.name != "DequantizeLinear" or node.blocker or not (x := node.inputs[0]).const:
-        return False
-    return x.dtype in SUB_BYTE or bool(node.attrs.get("block_size") and x.dtype in _FIRST_OPSETS)
-
-
 def has_plain_parameters(node: Node) -> bool:
     """Whether a DequantizeLinear has the per-tensor or per-channel form that `_linear` writes.
 
