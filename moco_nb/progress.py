@@ -33,6 +33,7 @@ def progress(
 
 
 def _is_watched() -> bool:
+    """Whether a person can see a bar: in a notebook or a terminal, but not in a log file."""
     ipython = sys.modules.get("IPython")
     in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())

@@ -53,6 +53,7 @@ class Result:
         """By key, a result that draws, traces and verifies one signature of the same file."""
         if len(self._histories) == 1:
             return {self.signature: self}
+        # A view shares the written file and `model`, and has only its own history.
         views = {key: object.__new__(Result) for key in self._histories}
         for key, view in views.items():
             vars(view).update(vars(self), _histories={key: self._histories[key]})
@@ -150,10 +151,10 @@ class Result:
 
     def _file_in(self, folder: Path) -> Path:
         """Makes the folder, and names the file after the source as the command line does."""
-        opened = self.stages["imported"].provenance.source
-        source = opened and opened.path
-        file = folder / result_name(source or Path("model"), self.options.to)
-        if source and os.path.realpath(file) == os.path.realpath(source):
+        opened = [graph.provenance.source for graph in self.model.signatures.values()]
+        sources = [source and source.path for source in opened]
+        file = folder / result_name(sources[0] or Path("model"), self.options.to)
+        if os.path.realpath(file) in [os.path.realpath(source) for source in sources if source]:
             raise UsageError(f"{file} is the source. To overwrite it, give save() that path.")
         make_folder(folder)
         return file

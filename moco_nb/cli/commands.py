@@ -24,7 +24,7 @@ def _keywords(arguments: Namespace) -> dict[str, Any]:
     """The keywords of `convert` or `load` that the flags give."""
     flags = vars(arguments)
     given = {key: flags[key] for key in pipeline.KEYWORDS if flags.get(key) is not None}
-    if len(given.get("signature", ())) == 1:
+    if len(given.get("signature", ())) == 1:  # Unlike a list, one key allows --output.
         (given["signature"],) = given["signature"]
     if "calibration" in given:
         given["calibration"] = _files("--calibration", given["calibration"])
@@ -94,7 +94,7 @@ def convert(arguments: Namespace) -> Outcome:
 
 
 def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
-    """Without -o, or with a folder, each result is named after its source."""
+    """The format, and the files to write. In a folder, each is named after its source."""
     given, sources = arguments.destination, arguments.sources
     out = Path(given or ".").expanduser()
     suffix = out.suffix[1:].lower()
@@ -126,6 +126,7 @@ def _destinations(arguments: Namespace) -> tuple[str, list[Path]]:
 
 
 def _convert_one(arguments: Namespace, to: str, source: Any, destination: Path) -> Outcome:
+    """Converts and saves. If a check is asked for and finds a mismatch, nothing is saved."""
     result = pipeline.convert(source, to, **_keywords(arguments))
     lines = list(map(printable, result.notes))
     ok, samples, checks = True, _files("--samples", arguments.samples), _verify_keywords(arguments)

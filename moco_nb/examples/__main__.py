@@ -20,6 +20,7 @@ def _accuracy(path: Path, images: Array, labels: Array) -> float:
 
 
 def main() -> int:
+    """Gives the exit status: 0 if the file matches its source."""
     images, labels = examples.digits_samples()
     try:
         result = convert(examples.digits(), to="tflite")

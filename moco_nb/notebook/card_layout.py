@@ -18,6 +18,8 @@ _RADIUS = 9
 
 
 class Layout(NamedTuple):
+    """The size of a drawing, and the places of its cards and edges."""
+
     width: int
     height: int
     places: list[tuple[int, int]]
@@ -35,9 +37,11 @@ class _Band(NamedTuple):
     gap: int
     """The room under it, in which edges curve."""
     exits: int
+    """How many of its vertices have an edge to the next row."""
 
 
 def lay_out(cards: Sequence[Card], before: Sequence[Sequence[int]], page_width: int = 0) -> Layout:
+    """Lays out the cards. `before` lists the cards that each one reads from."""
     boxes = [Vertex(index, card.width / 2, card.reach) for index, card in enumerate(cards)]
     rows = arrange(boxes, before)
     if not rows:
@@ -82,6 +86,7 @@ def _wrap(bands: Sequence[_Band], page_width: int) -> list[range]:
 
 
 def _route(rows: Rows, bands: Sequence[_Band], columns: Sequence[range], count: int) -> Layout:
+    """Puts the columns side by side, and draws the edges of `count` cards from row to row."""
     at: dict[Vertex, tuple[int, int]] = {}
     gutters: dict[int, float] = {}
     width, height = 0.0, 0
@@ -105,12 +110,13 @@ def _route(rows: Rows, bands: Sequence[_Band], columns: Sequence[range], count: 
         for upper in (vertex for vertex in vertices if vertex.below):
             x, top = at[upper]
             y = top + band.height
-            pieces = [f"M{x} {top if upper.is_lane else top + 1}L{x} {y}"]  # from behind the card
+            # An edge starts behind its card, whose height is not known here.
+            pieces = [f"M{x} {top if upper.is_lane else top + 1}L{x} {y}"]
             for lower in upper.below:
                 end_x, end_y = at[lower]
                 end = end_x, end_y if lower.is_lane else end_y - ARROW + 1
                 if row in gutters:
-                    pieces.append(_return((x, y), end, round(gutters[row])))
+                    pieces.append(_wrapped_edge((x, y), end, round(gutters[row])))
                 else:
                     pieces.append(_curve((x, y), end))
             paths[upper.source] += "".join(pieces)
@@ -125,8 +131,8 @@ def _curve(start: tuple[int, int], end: tuple[int, int]) -> str:
     return f"M{x} {y}C{x} {y + pull} {end_x} {end_y - pull} {end_x} {end_y}"
 
 
-def _return(start: tuple[int, int], end: tuple[int, int], side: int) -> str:
-    """From the foot of a column, up the gutter at `side`, to the head of the next."""
+def _wrapped_edge(start: tuple[int, int], end: tuple[int, int], side: int) -> str:
+    """An edge from the foot of a column, up the gutter at `side`, to the head of the next."""
     (x, y), (end_x, end_y), r = start, end, _RADIUS
     return (
         f"M{x} {y}Q{x} {y + r} {x + r} {y + r}L{side - r} {y + r}Q{side} {y + r} {side} {y}"

@@ -90,6 +90,7 @@ class Facts:
         return value.const is not None or value in self.constant_values
 
     def _add(self, graph: Graph, lowered: Graph) -> None:
+        """`lowered` has a twin of each node of `graph`, with the Canonical nodes it lowers to."""
         self._visited.update(graph.inputs)  # A region's constant arguments count for its node.
         for node, twin in zip(graph.nodes, lowered.nodes, strict=True):
             parts = [twin] if twin.op.is_canonical else twin.lowered or ()
@@ -110,6 +111,7 @@ class Facts:
                 self._add(region, twin_region)
 
     def _is_constant_node(self, node: Node) -> bool:
+        """Whether no input of the graph affects the node."""
         if node.regions or not node.outputs:
             return False
         if node.op.dialect == "moco" or all(value.const for value in node.outputs):
@@ -189,7 +191,8 @@ def stored_bytes(value: Value) -> int | None:
 
 def is_packed(node: Node) -> bool:
     """Whether it reads low-bit weights that are packed into bytes, as ONNX's MatMulNBits does."""
-    return "block_size" in node.attrs and node.attrs.get("bits") in (2, 4, 8)
+    bits = node.attrs.get("bits")
+    return "block_size" in node.attrs and isinstance(bits, int) and bits in (2, 4, 8)
 
 
 def is_weight(value: Value) -> bool:
@@ -232,6 +235,7 @@ def _lowered(graph: Graph) -> Graph:
 
 
 def _blocker(node: Node, graph: Graph) -> MocoError | None:
+    """An op of the "moco" dialect stands in for a value, so it blocks only if that is used."""
     if node.blocker and node.op.dialect != "moco":
         return node.blocker
     parts = node.lowered or [node]
@@ -242,6 +246,7 @@ def _blocker(node: Node, graph: Graph) -> MocoError | None:
 
 
 def _principal(node: Node, parts: Iterable[Node]) -> Node | None:
+    """The part of a node's lowering that does its main work."""
     is_fused = bool(fused_activation(node))
     working = [
         part

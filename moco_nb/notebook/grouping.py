@@ -22,6 +22,7 @@ _MOST_IN_A_LEVEL = 30
 _MOST_IN_A_PLAIN_GROUP = 20
 _DEEPEST_SCOPE = 16
 _DOMINANT = 0.75
+"""A group with more than this share of a level would only hide it, so it is opened instead."""
 _LONGEST_PERIOD = 12
 # A word and its number, as in "block_3", "layer.3" and "block3a", with more of the name after it.
 _NUMBERED = re.compile(r"\d[a-z]?(?=[_.].)")
@@ -29,18 +30,22 @@ _DIMENSIONAL = re.compile(r"(conv|pool|pooling|padding|sampling|cropping)\dd$", 
 
 
 class Grouper:
+    """Makes groups. `uses` counts the readers of each value in the whole graph."""
+
     def __init__(self, uses: Counter[Value]) -> None:
         self._uses = uses
 
     def nest(self, items: Sequence[Item]) -> list[Item]:
-        if len(items) <= MOST_UNGROUPED:
-            return list(items)
-        return self._condensed(self._by_scope(items, 0))
+        """The items themselves if they are few, or else groups of them."""
+        is_small = len(items) <= MOST_UNGROUPED
+        return list(items) if is_small else self._condensed(self._by_scope(items, 0))
 
     def group(self, name: str, title: str, children: Sequence[Item]) -> Item:
+        """One group, which reads and writes the values that cross its boundary."""
         return Item("group", name, *boundary(children, self._uses), children, title=title)
 
     def _wrapped(self, name: str, title: str, run: Sequence[Item], stems: int = 0) -> Item:
+        """A group of a run of items, with groups inside it only if it is large."""
         if len(run) == 1:
             return run[0]
         plain = list(leaves(run))
@@ -48,10 +53,11 @@ class Grouper:
         return self.group(name, title, plain if is_small else self._condensed(run, stems))
 
     def _by_scope(self, items: Sequence[Item], depth: int) -> list[Item]:
+        """Groups the items by the part of their names that follows `depth` slashes."""
         if depth == _DEEPEST_SCOPE:
             return list(items)
         level: list[Item] = []
-        parts: Counter[str] = Counter()  # a scope that others interrupt becomes several groups
+        parts: Counter[str] = Counter()  # A scope that others interrupt becomes several groups.
         for scope, run in _runs(items, lambda item: "".join(_path(item)[depth : depth + 1])):
             if len(run) == 1:
                 run[0].title = scope or run[0].title
@@ -68,7 +74,10 @@ class Grouper:
         return level
 
     def _condensed(self, items: Sequence[Item], stems: int = 0) -> list[Item]:
-        """`stems` counts the numbered words that all the titles are known to share."""
+        """Shortens a long level, by the stems of its titles or else by cutting it into blocks.
+
+        `stems` counts the numbered words that all the titles are known to share.
+        """
         if len(items) <= _MOST_IN_A_LEVEL:
             return list(items)
         runs = list(_runs(items, lambda item: _stem(item.title, stems)))
@@ -89,10 +98,12 @@ def _span(run: Sequence[Item]) -> str:
 
 
 def _path(item: Item) -> list[str]:
+    """The scopes of a name. TFLiteConverter joins fused names with ";", so the first is used."""
     return item.name.partition(";")[0].strip("/").split("/", _DEEPEST_SCOPE)
 
 
 def _stem(title: str, shared: int) -> str:
+    """The title up to the first numbered word after the shared ones, such as "block_3"."""
     stems = [title[: match.end()] for match in _NUMBERED.finditer(title[:200])]
     stems = [stem for stem in stems if not _DIMENSIONAL.search(stem)]
     return stems[shared] if shared < len(stems) and SPAN not in title else ""
@@ -120,7 +131,7 @@ def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[s
             after[source].append(index)
             waiting_outside[keys[index]] += keys[source] != keys[index]
     ready: dict[str, list[int]] = defaultdict(list)
-    starts: list[tuple[bool, int]] = []  # a key that can be finished in one run goes first
+    starts: list[tuple[bool, int]] = []  # A key that can be finished in one run goes first.
     done = [False] * len(items)
 
     def offer(index: int) -> None:
@@ -153,13 +164,13 @@ def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[s
 
 
 def _blocks(items: Sequence[Item]) -> list[Sequence[Item]]:
-    """Runs that end where the fewest edges cross."""
+    """Cuts the items into runs where the fewest edges cross, so that none holds more than half."""
     writer = {value: index for index, item in enumerate(items) for value in item.writes}
     first_use: dict[Value | int, int] = {}
     last_use: dict[Value | int, int] = {}
     for index, item in enumerate(items):
         for value in item.reads:
-            lane = writer.get(value, value)  # all that one item writes is drawn as one edge
+            lane = writer.get(value, value)  # All that one item writes is drawn as one edge.
             first_use.setdefault(lane, writer.get(value, index))
             last_use[lane] = index
     changes = [0] * len(items)

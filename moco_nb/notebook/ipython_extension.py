@@ -21,7 +21,7 @@ _DEFAULT_ONNX_HEADER = '<ir_version: 10, opset_import: ["": 21]> '
 
 
 def moco(shell: Any, line: str) -> Any:
-    """Runs a moco-nb command and gives its graph, result or report. `%moco --help` lists them."""
+    """Runs a moco-nb command and gives its graph, model, result or report. See `%moco --help`."""
     from moco_nb.cli import execute
 
     try:
@@ -30,7 +30,7 @@ def moco(shell: Any, line: str) -> Any:
         raise UsageError(f"Cannot split the arguments: {str(error).lower()}.") from None
     try:
         outcome = execute(argv)
-    except SystemExit:  # --help and --version have printed already
+    except SystemExit:  # --help and --version have printed already.
         return None
     if isinstance(outcome.value, list) and not outcome.ok:
         raise MocoError(outcome.text)
@@ -56,6 +56,7 @@ def onnx(shell: Any, line: str, cell: str) -> Any:
 
 
 def _kept(shell: Any, line: str, graph: Any) -> Any:
+    """Stores the graph in the variable that the magic's line names, if it names one."""
     if name := line.strip():
         if not name.isidentifier() or iskeyword(name):
             raise UsageError(f"The first line takes one variable name, not {name!r}.")
@@ -67,6 +68,8 @@ _MAGICS: dict[Callable[..., Any], str] = {moco: "line", graphdef: "cell", onnx: 
 
 
 def _magic(shell: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Binds a magic to the shell, and has a MocoError shown as one message."""
+
     @wraps(function)
     def run(*arguments: str) -> Any:
         try:
@@ -88,6 +91,7 @@ def _bundle(model: Any) -> dict[str, str]:
 
 
 def load(shell: Any) -> None:
+    """Registers the magics, and the displays of other libraries' models."""
     for function, kind in _MAGICS.items():
         shell.register_magic_function(_magic(shell, function), kind, function.__name__)
     for name in _DRAWN_TYPES:
@@ -95,6 +99,7 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
+    """Undoes `load`."""
     for function, kind in _MAGICS.items():
         shell.magics_manager.magics[kind].pop(function.__name__, None)
         vars(shell.magics_manager.user_magics).pop(function.__name__, None)

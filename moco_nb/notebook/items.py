@@ -43,7 +43,7 @@ class Item:
         return "up to " * bool(is_span) + last
 
     def walk(self) -> Iterator[Item]:
-        """Itself and all that it holds, outermost first."""
+        """Yields this item and all that it holds, outermost first."""
         pending = [self]
         while pending:
             item = pending.pop()
@@ -51,6 +51,7 @@ class Item:
             pending += reversed(item.children)
 
     def nodes(self) -> list[Node]:
+        """The nodes of this item and of all that it holds."""
         return [item.node for item in self.walk() if item.node]
 
 
@@ -64,7 +65,7 @@ def boundary(items: Sequence[Item], uses: Counter[Value]) -> tuple[list[Value], 
 
 
 def leaves(items: Sequence[Item]) -> Iterator[Item]:
-    """The items out of their groups. Regions stay in their nodes."""
+    """Yields the items with every group replaced by its content. Regions stay in their nodes."""
     pending = list(reversed(items))
     while pending:
         item = pending.pop()

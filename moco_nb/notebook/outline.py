@@ -25,6 +25,10 @@ class Level(NamedTuple):
     outline: Outline
     items: Sequence[Item]
 
+    def families(self) -> set[str]:
+        """The families of all the nodes in it."""
+        return {self.outline.facts.of[node].family for item in self.items for node in item.nodes()}
+
 
 class Outline:
     """The tree of one graph's items, in which they can be looked up by name."""

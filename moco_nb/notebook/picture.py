@@ -74,13 +74,10 @@ def _draw(
     overview = overview_of(shown).with_line("showing", next(iter(found.values()))[1])
     overview = overview.with_line("not drawn", undrawn)
     drawings = {key: draw_level(level, marks, PAGE_WIDTH) for key, level in levels.items()}
-    families = {
-        o.facts.of[n].family for o, items in levels.values() for i in items for n in i.nodes()
-    }
+    families = {family for level in levels.values() for family in level.families()}
     legend = [(family, color) for family, color in FAMILY_COLORS.items() if family in families]
-    hint = max(map(_hint, levels.values()), key=bool)
-    if is_keyed(levels):
-        hint = hint.replace("graph's", "model's", 1)
+    owner = "model" if is_keyed(levels) else "graph"
+    hint = max((_hint(level, owner) for level in levels.values()), key=bool)
     regions = list(_regions(levels, marks, theme))
     if len(regions) > _MOST_LISTED_REGIONS:
         regions = [_collapsed("If and While regions", "".join(regions))]
@@ -95,11 +92,12 @@ def _around(outline: Outline, name: str, depth: int, groups: bool) -> Level:
     return outline.near(outline.find(name), depth)
 
 
-def _hint(level: Level) -> str:
+def _hint(level: Level, owner: str = "graph") -> str:
+    """Says how to open the largest of the level's groups, if it has any."""
     if not (closed := [item for item in level.items if item.kind == "group"]):
         return ""
     name = shortened_name(max(closed, key=lambda item: len(item.nodes())).heading, 40)
-    return f"Open a group with the graph's .show(inside={name!r}) or .explore()."
+    return f"Open a group with the {owner}'s .show(inside={name!r}) or .explore()."
 
 
 def _regions(

@@ -47,18 +47,23 @@ _WIDTHS = bytes.fromhex(
 
 
 class Font(NamedTuple):
+    """A text style. Its name is its CSS class."""
+
     name: str
     size: float
     is_bold: bool = False
 
     def width(self, text: str) -> int:
+        """An estimate of the text's width in pixels."""
         return round(sum(map(_advance, text)) * self.size * (0.0109 if self.is_bold else 0.0101))
 
     def text(self, x: float, y: float, text: str, ink: str = "ink", anchor: str = "") -> str:
+        """An SVG <text> element, escaped. `ink` and `anchor` are CSS classes."""
         classes = f"{self.name} {ink} {anchor}".rstrip()
         return f'<text x="{x:g}" y="{y:g}" class="{classes}">{escape(printable(text))}</text>'
 
     def span(self, text: str, ink: str, gap: int) -> str:
+        """An SVG <tspan> element, escaped, that starts `gap` pixels after the last."""
         return f'<tspan dx="{gap}" class="{self.name} {ink}">{escape(printable(text))}</tspan>'
 
 
@@ -108,6 +113,7 @@ def colors(theme: str, scope: str = "") -> str:
 
 
 def typography(scope: str = "") -> str:
+    """The CSS for the fonts, with each selector prefixed by `scope`."""
     fonts = [
         f"{scope}.{font.name}{{font:{700 if font.is_bold else 400} {font.size}px {_FONT}}}"
         for font in (TITLE, FIGURE, HEADING, BODY, SMALL, TAG)

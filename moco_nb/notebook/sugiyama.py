@@ -1,7 +1,8 @@
-"""Puts the boxes of an acyclic graph in rows, and finds each one's x.
+"""Layered graph drawing (Sugiyama, Tagawa and Toda, 1981): puts boxes in rows, and finds each x.
 
-This is Sugiyama's method, with Brandes and Köpf's coordinates. All the long edges that leave one
-box share a single lane, which keeps a tensor with many users from becoming a tangle.
+Its steps are longest-path layering, crossing reduction by barycentres, and coordinate assignment
+after Brandes and Köpf (2001). All the long edges that leave one box share one chain of dummy
+vertices, called a lane, which keeps a tensor with many users from becoming a tangle.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ _SWEEPS = 4
 
 
 class Vertex:
-    """A box, or one row's stretch of the lane that leaves box `source`."""
+    """The box with the index `source`, or a dummy vertex of the lane that leaves that box."""
 
     __slots__ = ("above", "below", "is_lane", "left", "place", "right", "source", "x")
 
@@ -29,6 +30,7 @@ class Vertex:
         self.above: list[Vertex] = []
         self.below: list[Vertex] = []
         self.place, self.x = 0, 0.0
+        """Its index in its row, and the position of its middle."""
 
 
 Rows: TypeAlias = list[list[Vertex]]
@@ -36,14 +38,18 @@ _Segment: TypeAlias = frozenset[Vertex]
 
 
 def arrange(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
-    """`before` lists the boxes that each box reads from, all of which precede it."""
-    rows = _rows(boxes, before)
-    _order(rows)
-    _place(rows)
+    """Gives the rows from the top down, and sets each vertex's `x`.
+
+    `before` lists the boxes that each box reads from, all of which precede it.
+    """
+    rows = _assign_layers(boxes, before)
+    _reduce_crossings(rows)
+    _assign_coordinates(rows)
     return rows
 
 
-def _rows(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
+def _assign_layers(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
+    """Puts each box below all that it reads, and an input just above its first user."""
     ranks: list[int] = []
     after: list[list[int]] = [[] for _ in boxes]
     for index, sources in enumerate(before):
@@ -75,6 +81,8 @@ def _number(rows: Rows) -> None:
 
 
 def _sweep(rows: Rows, downwards: bool) -> None:
+    """Sorts each row by the barycentre of its neighbours in the row that was sorted before it."""
+
     def centre(vertex: Vertex) -> float:
         others = vertex.above if downwards else vertex.below
         return fmean([other.place for other in others]) if others else vertex.place
@@ -86,8 +94,9 @@ def _sweep(rows: Rows, downwards: bool) -> None:
 
 
 def _crossings(rows: Rows) -> Iterator[tuple[tuple[Vertex, Vertex], tuple[Vertex, Vertex]]]:
+    """Each pair of segments that cross, as their upper and lower ends."""
     for row in rows:
-        passed: list[tuple[Vertex, Vertex]] = []  # in the order of their lower ends
+        passed: list[tuple[Vertex, Vertex]] = []  # They are sorted by their lower ends.
         for upper in row if len(row) > 1 else ():
             for lower in sorted(upper.below, key=lambda vertex: vertex.place):
                 index = len(passed)
@@ -97,8 +106,8 @@ def _crossings(rows: Rows) -> Iterator[tuple[tuple[Vertex, Vertex], tuple[Vertex
                 passed.insert(index, (upper, lower))
 
 
-def _order(rows: Rows) -> None:
-    """Each try ends with a downward sweep, after which no two lanes cross."""
+def _reduce_crossings(rows: Rows) -> None:
+    """Keeps the best of several sweeps. Each ends downwards, after which no two lanes cross."""
     _number(rows)
     tries = []
     for _ in range(_SWEEPS):
@@ -111,7 +120,7 @@ def _order(rows: Rows) -> None:
     _number(rows)
 
 
-def _slanted(rows: Rows) -> set[_Segment]:
+def _conflicts(rows: Rows) -> set[_Segment]:
     """The segments that must not be made vertical, so that lanes and the main path can be."""
     slanted = set()
     for first, second in _crossings(rows):
@@ -126,8 +135,11 @@ def _slanted(rows: Rows) -> set[_Segment]:
     return slanted
 
 
-def _columns(rows: Rows, slanted: set[_Segment], down: bool, sign: int) -> dict[Vertex, Vertex]:
-    """Lines each vertex up with a median neighbour; gives the first vertex of each one's column."""
+def _aligned(rows: Rows, slanted: set[_Segment], down: bool, sign: int) -> dict[Vertex, Vertex]:
+    """Vertical alignment: lines each vertex up with a median neighbour, to form columns.
+
+    It gives the first vertex of each one's column. `sign` is 1 from the left and -1 from the right.
+    """
     first: dict[Vertex, Vertex] = {}
     for row in rows if down else rows[::-1]:
         taken = -float("inf")
@@ -143,8 +155,8 @@ def _columns(rows: Rows, slanted: set[_Segment], down: bool, sign: int) -> dict[
     return first
 
 
-def _packed(rows: Rows, column: dict[Vertex, Vertex], sign: int) -> dict[Vertex, float]:
-    """Moves the columns as close together as their widths allow."""
+def _compacted(rows: Rows, column: dict[Vertex, Vertex], sign: int) -> dict[Vertex, float]:
+    """Horizontal compaction: moves the columns as close together as their widths allow."""
     behind: dict[Vertex, dict[Vertex, float]] = {first: {} for first in column.values()}
     ahead: dict[Vertex, dict[Vertex, float]] = {first: {} for first in behind}
     for row in rows:
@@ -162,13 +174,13 @@ def _packed(rows: Rows, column: dict[Vertex, Vertex], sign: int) -> dict[Vertex,
     return {vertex: sign * x[first] for vertex, first in column.items()}
 
 
-def _place(rows: Rows) -> None:
+def _assign_coordinates(rows: Rows) -> None:
     """Takes the median of four placements, each of them biased to one corner."""
     if not rows:
         return
-    slanted = _slanted(rows)
+    slanted = _conflicts(rows)
     corners = list(product((True, False), (1, -1)))
-    tries = [_packed(rows, _columns(rows, slanted, *corner), corner[1]) for corner in corners]
+    tries = [_compacted(rows, _aligned(rows, slanted, *corner), corner[1]) for corner in corners]
     narrowest = min(tries, key=lambda x: max(x.values()) - min(x.values()))
     edges = [min if sign > 0 else max for _, sign in corners]
     shifts = [edge(narrowest.values()) - edge(x.values()) for edge, x in zip(edges, tries)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from moco_nb.errors import UsageError, suggestion
@@ -12,7 +12,7 @@ from moco_nb.ir.graph import source_names
 from moco_nb.notebook.facts import graphs_in
 from moco_nb.notebook.outline import checked_spellings
 from moco_nb.notebook.rows import ValueNames, input_op
-from moco_nb.rewrite import Decision, History, PassRecord, Rewrite
+from moco_nb.rewrite import Decision, History, PassRecord
 
 _UNUSED_OUTPUT_OPS = ("Identity", "Refused")
 """Lowering leaves a node of one of these ops for each output that nothing uses."""
@@ -36,6 +36,7 @@ class Trace(NamedTuple):
 
 
 def _sources_named(graph: Graph, name: str) -> set[str]:
+    """The source nodes behind whatever has this name in one graph."""
     names = checked_spellings(name)
     found: set[str] = set()
     for _, inner in graphs_in(graph):
@@ -64,9 +65,9 @@ def descends(node: Node, sources: Set[str]) -> bool:
     return not sources.isdisjoint(node.sources)
 
 
-def touches(rewrite: Rewrite, sources: Set[str]) -> bool:
-    """Whether the rewrite removed or added a descendant of these source nodes."""
-    return any(descends(node, sources) for node in (*rewrite.removed, *rewrite.added))
+def any_descends(nodes: Iterable[Node], sources: Set[str]) -> bool:
+    """Whether any of the nodes was made from any of these source nodes."""
+    return any(descends(node, sources) for node in nodes)
 
 
 def lasting_key(node: Node) -> tuple[Op, tuple[Value, ...]]:
@@ -148,7 +149,7 @@ def _causes(history: History, stage: str, sources: Set[str]) -> tuple[dict[objec
                     made.setdefault(value, by)
             for node in rewrite.removed:
                 made.update(dict.fromkeys(node.outputs, by))
-            if any(descends(node, sources) for node in rewrite.removed):
+            if any_descends(rewrite.removed, sources):
                 dropped = by
     return made, dropped
 

@@ -143,3 +143,12 @@ def test_a_key_stays_text(key):
     assert key not in notebook.explorer_page(model) and "\x1b" not in notebook.table_text(model)
     for table in (model.table(), model.summary(), result.passes()):
         assert table.signature[0].isprintable() and not table.signature[0].startswith("=")
+
+
+def test_saving_into_a_folder_overwrites_no_signatures_source(model, tmp_path):
+    paths = {
+        key: mn.convert(graph, to).save(tmp_path / f"towers.{to}")
+        for (key, graph), to in zip(model.signatures.items(), ("onnx", "tflite"))
+    }
+    with pytest.raises(mn.UsageError, match="is the source"):
+        mn.convert(paths).save(tmp_path)

@@ -15,7 +15,7 @@ def _read(name: str) -> str:
 
 
 def script(*names: str) -> str:
-    """One module, made of the parts that every explorer has and then these."""
+    """One JavaScript module: the files that every explorer needs, followed by these."""
     return "\n".join(_read(f"{name}.js") for name in ("dom", "canvas", "inspector", *names))
 
 
@@ -24,6 +24,7 @@ def _theme(theme: str, host: str) -> str:
 
 
 def style_sheet() -> str:
+    """The CSS, which follows the notebook's theme, or else the system's."""
     preferred = f"@media(prefers-color-scheme:dark){{{_theme('dark', _HOSTS_WITHOUT_A_THEME)}}}"
     themes = _theme("light", "") + _theme("dark", _DARK_HOSTS) + preferred
     return style.typography(".moco svg ") + themes + _read("explorer.css")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from moco_nb.errors import printable
 from moco_nb.ir import Node
@@ -15,6 +15,7 @@ from moco_nb.notebook.outline import Level
 from moco_nb.notebook.overview import Overview
 from moco_nb.notebook.scene import scene
 from moco_nb.notebook.style import FAMILY_COLORS, HEADING
+from moco_nb.notebook.tracing import descends
 
 
 class Pane:
@@ -70,6 +71,10 @@ class Pane:
             "headingWidth": HEADING.width(title),
             "boxes": boxes,
         }
+
+    def descendants(self, sources: Set[str]) -> list[int]:
+        """The ids of the nodes that were made from these source nodes."""
+        return [i for item, i in self.ids.items() if item.node and descends(item.node, sources)]
 
     def details(self, id_: int) -> Json:
         """What the inspector shows of an item."""

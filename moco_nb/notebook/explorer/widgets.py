@@ -12,6 +12,7 @@ from traitlets import Dict, Int, List, Unicode, observe, validate
 from moco_nb.errors import UsageError, printable, suggestion
 from moco_nb.ir import Graph, Model, Node
 from moco_nb.ir.model import no_such_signature
+from moco_nb.notebook import tracing
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.explorer import assets
 from moco_nb.notebook.explorer.inspector import Entry, Json, limited_entries
@@ -23,19 +24,12 @@ from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import overview_of
 from moco_nb.notebook.signatures import graphs_of, where_found
 from moco_nb.notebook.style import BLUE, GREY
-from moco_nb.notebook.tracing import (
-    cause,
-    decisions_about,
-    decisions_by_record,
-    descends,
-    lasting_key,
-    sources_of,
-    touches,
-)
 from moco_nb.rewrite import Decision, History, PassRecord, Rewrite
 
 if TYPE_CHECKING:
     from moco_nb.result import Result
+
+_DECISION_MARKS = {False: Mark(BLUE, "decided"), True: Mark(GREY, "declined")}
 
 
 class _Explorer(AnyWidget):  # type: ignore[misc]
@@ -73,7 +67,7 @@ class _Explorer(AnyWidget):  # type: ignore[misc]
             self._open()
 
     @validate("selected")
-    def _check_selected(self, proposal: Any) -> str:
+    def _check_selected(self, proposal: Any) -> Any:
         """If the signature on show lacks the name, this moves to the first one that has it."""
         keys = {key: key for key in (self.signature, *self._keys)}
         found = where_found(keys, lambda key: self._find(key, proposal["value"]))
@@ -157,30 +151,25 @@ class _Step(NamedTuple):
 
     def marks(self, graph: Graph) -> dict[Node, Mark]:
         """Marks the nodes of the graph that this step made decisions about."""
-        marks = {lasting_key(d.node): _DECISION_MARKS[d.is_declined] for d in self.decisions}
-        return {node: marks[key] for node in graph.walk() if (key := lasting_key(node)) in marks}
+        key_of = tracing.lasting_key
+        marks = {key_of(each.node): _DECISION_MARKS[each.is_declined] for each in self.decisions}
+        return {node: marks[key_of(node)] for node in graph.walk() if key_of(node) in marks}
 
 
-_DECISION_MARKS = {False: Mark(BLUE, "decided"), True: Mark(GREY, "declined")}
-
-
-def _entries(decided: Iterable[tuple[str, Decision]]) -> list[Entry]:
-    """Decisions, each with the name of its pass, as the viewer lists them."""
-    return limited_entries([
-        (node.name, dotted(cause(name, rule) + (" declined" if is_declined else ""), text), None)
-        for name, (rule, node, text, is_declined) in decided
-    ])  # fmt: skip
+def _entry(pass_name: str, decision: Decision) -> Entry:
+    """A decision as the viewer lists it."""
+    by = tracing.cause(pass_name, decision.rule) + (" declined" if decision.is_declined else "")
+    return decision.node.name, dotted(by, decision.text), None
 
 
 def _steps(history: History) -> Iterator[_Step]:
-    decided = decisions_by_record(history)
+    decided = tracing.decisions_by_record(history)
     for (earlier, before), (stage, after) in pairwise(history.stages.items()):
         yield _Step(stage, f"Every pass from {earlier!r} to {stage!r}.", before, after)
-        for r, decisions in decided:
-            if r.stage == stage and (r.rewrites or decisions):
-                yield _Step(
-                    r.name, r.pass_.description, r.before, r.after, r, r.rewrites, decisions
-                )
+        for run, decisions in decided:
+            if run.stage == stage and (run.rewrites or decisions):
+                text = run.pass_.description
+                yield _Step(run.name, text, run.before, run.after, run, run.rewrites, decisions)
 
 
 class ResultExplorer(_Explorer):
@@ -237,7 +226,7 @@ class ResultExplorer(_Explorer):
         self._show()
 
     def _find(self, key: str, name: str) -> set[str]:
-        return sources_of(self._histories[key], name)
+        return tracing.sources_of(self._histories[key], name)
 
     def _select(self, name: str, sources: set[str]) -> str:
         self._sources = sources
@@ -275,7 +264,7 @@ class ResultExplorer(_Explorer):
                 "title": printable(title),
                 "caption": dotted(counts, step.description),
                 "panes": self._replace_panes(*panes),
-                "decisions": _entries((step.name, decision) for decision in step.decisions),
+                "decisions": limited_entries([_entry(step.name, each) for each in step.decisions]),
             }
             self._follow()
 
@@ -286,19 +275,19 @@ class ResultExplorer(_Explorer):
             self._followed = {}
             return
         sources, stops = self._sources, list[tuple[int, int]]()
-        decided = decisions_about(self._histories[self.signature], sources)
+        decided = tracing.decisions_about(self._histories[self.signature], sources)
         own = {decision for _, decision in decided}
         for index, step in enumerate(self._steps):
-            stops += [] if own.isdisjoint(step.decisions) else [(index, 0)]
-            stops += [(index, n) for n, r in enumerate(step.rewrites, 1) if touches(r, sources)]
+            if not own.isdisjoint(step.decisions):
+                stops.append((index, 0))
+            for number, rewrite in enumerate(step.rewrites, 1):
+                if tracing.any_descends((*rewrite.removed, *rewrite.added), sources):
+                    stops.append((index, number))
         self._followed = {
             "name": printable(self.selected),
-            "ids": {
-                str(key): [pane.ids[i] for i in pane.items if i.node and descends(i.node, sources)]
-                for key, pane in self._panes.items()
-            },
+            "ids": {str(key): pane.descendants(sources) for key, pane in self._panes.items()},
             "stops": stops,
-            "decisions": _entries((run.name, decision) for run, decision in decided),
+            "decisions": limited_entries([_entry(run.name, each) for run, each in decided]),
         }
 
     def __repr__(self) -> str:
