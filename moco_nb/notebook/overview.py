@@ -128,7 +128,8 @@ def joined(parts: Mapping[str, Overview], figures: Sequence[Line]) -> Overview:
         sections[key] = as_section(key, part).with_line("source", source)
     kind = next(iter(kinds)) if len(kinds) == 1 else counted(len(sources), "source")
     figures = [figure(len(parts), "signature"), *figures]
-    return Overview(shortened(" + ".join(titles), 48), kind, figures, [], (), sections)
+    lines = [("keys", quoted_keys(list(parts)))]
+    return Overview(shortened(" + ".join(titles), 48), kind, figures, lines, (), sections)
 
 
 def as_section(key: str, overview: Overview) -> Overview:
@@ -154,7 +155,7 @@ def _with_shared_weights(whole: Overview, graphs: Mapping[str, Graph]) -> Overvi
         if keys
     ]
     figures = [*whole.figures, (amount(sizes.total()), "parameters")]
-    return whole._replace(figures=figures, lines=_labelled("shared", texts))
+    return whole._replace(figures=figures, lines=[*whole.lines, *_labelled("shared", texts)])
 
 
 def other_signatures(graph: Graph) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.formatting import counted, shortened, shortened_name
+from moco_nb.notebook.formatting import counted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, as_section, figure
 from moco_nb.notebook.page import Drawing, Picture, page
@@ -70,6 +70,8 @@ def report_html(report: Report) -> str:
         }
         figures = [figure(len(parts), "signature"), overview.figures[0]]
         overview = overview._replace(figures=figures, lines=[], sections=sections)
+        failing = [key for key, part in parts.items() if not part.ok]
+        overview = overview.with_line("no match", quoted_keys(failing))
     overview = overview._replace(warnings=[shortened(note, 400) for note in report.notes])
     drawn = {key: _by_node(part) for key, part in parts.items()}
     hint = max((hint for _, hint in drawn.values()), key=bool) if report.nodes else _PER_NODE_HINT

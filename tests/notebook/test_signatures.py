@@ -117,6 +117,11 @@ def test_a_report_has_a_section_for_each_signature(result):
     assert "signature" not in result.signatures["encode"].verify().table()
 
 
+def test_a_report_names_the_signatures_that_do_not_match_at_its_top(model):
+    shown = texts(mn.compare(model, mn.Model({"encode": model.graph, "other": model.graph})))
+    assert shown[shown.index("no match") + 1] == "'classify'" and "signature: differs" in shown
+
+
 def test_the_explorers_move_to_the_signature_that_has_a_name(model, result):
     for explorer in (model.explore(), result.explore()):
         assert explorer.signature == "encode"
