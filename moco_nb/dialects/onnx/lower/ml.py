@@ -7,8 +7,8 @@ import numpy as np
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.operands import Ints
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.normalization import lp_normalization
 from moco_nb.dialects.onnx.lower.operands import one_of
+from moco_nb.dialects.onnx.lower.reductions import lp_normalization
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 

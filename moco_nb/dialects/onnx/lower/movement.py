@@ -1,22 +1,35 @@
-"""Ops that make tensors or change their shape."""
+"""Ops that make, describe, rearrange, slice and pad tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 
-from moco_nb.canonical import Builder, Size, require
+from moco_nb.canonical import END, Builder, Size, require
+from moco_nb.canonical.lowerings.elementwise import clamp
+from moco_nb.canonical.lowerings.indexing import split_by_sizes, stepped_positions
 from moco_nb.canonical.lowerings.operands import (
     Ints,
+    Types,
     axes_of,
     diagonal_offsets,
     known_elements,
+    sizes_of,
     squeeze,
     unsqueeze,
     widened,
 )
 from moco_nb.canonical.registry import normal_axes
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around, one_of
+from moco_nb.dialects.onnx.lower.operands import (
+    dtype_of,
+    flat_around,
+    one_of,
+    operand,
+    unless_empty,
+)
 from moco_nb.ir import Array, Value, dims
 
 
@@ -144,3 +157,143 @@ def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
     one_of("mode", mode, "DCR", "CRD")
     y = b.space_to_depth(x, blocksize, channels_last=False)
     return _swap_channel_factors(b, y, blocksize**2, b.dim(x, 1)) if mode == "CRD" else y
+
+
+@onnx.op("Slice", "DynamicSlice")
+def slice_(
+    b: Builder,
+    x: Value,
+    given_starts: Value | None = None,
+    given_ends: Value | None = None,
+    given_axes: Value | None = None,
+    given_steps: Value | None = None,
+    *,
+    starts: Ints = (),
+    ends: Ints = (),
+    axes: Ints | None = None,
+) -> Value:
+    chosen = unless_empty(operand(b, given_axes, axes))
+
+    def spread(vector: Value | None, default: int) -> list[Size]:
+        if vector is None:
+            return [default] * x.rank
+        return _per_axis(b, chosen, sizes_of(b, vector), x.rank, default)
+
+    begin = spread(given_starts or b.const(starts, "int64"), 0)
+    end = spread(given_ends or b.const(ends, "int64"), END)
+    steps = []
+    for axis, step in enumerate(spread(unless_empty(given_steps), 1)):
+        if isinstance(step, Value) or step < 0:
+            if begin[axis] != -1:  # Even backwards, a start before the first element is that one.
+                begin[axis] = b.maximum(begin[axis], -b.dim(x, axis))
+            # onnxruntime reads the largest integer as "all the way" in either direction.
+            is_whole = b.logical_and(b.equal(end[axis], END), b.less(step, 0))
+            end[axis] = b.where(is_whole, -END, end[axis])
+        if isinstance(step, Value):
+            positions = stepped_positions(b, b.dim(x, axis), begin[axis], end[axis], step)
+            x, begin[axis], end[axis], step = b.gather(x, positions, axis), 0, END, 1
+        steps.append(step)
+    return b.slice(x, begin, end, steps)
+
+
+@onnx.op("Split")
+def split_(
+    b: Builder,
+    x: Value,
+    given: Value | None = None,
+    *,
+    output_types: Types,
+    axis: int = 0,
+    split: Ints | None = None,
+    num_outputs: int = 0,
+) -> Sequence[Value]:
+    if given := unless_empty(operand(b, given, split)):
+        return split_by_sizes(b, x, axis, given)
+    if not num_outputs:
+        return b.split(x, axis, len(output_types))
+    require(num_outputs == len(output_types), "num_outputs is not its number of outputs")
+    length = b.dim(x, axis)
+    chunk = (length + (num_outputs - 1)) // num_outputs
+    if isinstance(length, int) and isinstance(chunk, int):
+        return b.split(
+            x, axis, [max(min(chunk, length - i * chunk), 0) for i in range(num_outputs)]
+        )
+    bounds = [chunk * i for i in range(num_outputs + 1)]
+    return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
+
+
+@onnx.op("Pad")
+def pad(
+    b: Builder,
+    x: Value,
+    given: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+    pads: Ints = (),
+    paddings: Ints = (),
+    value: float | None = None,
+) -> Value:
+    one_of("mode", mode, "constant", "reflect", "edge", "wrap")
+    given = given or b.const(pads or paddings, "int64")  # `paddings` is opset 1's name.
+    amounts = b.elements(given)
+    half = len(amounts) // 2
+    require(axes or half == x.rank, f"it has {len(amounts)} pads for {x.rank} axes")
+    before, after = (_per_axis(b, axes, n, x.rank, 0) for n in (amounts[:half], amounts[half:]))
+    may_crop = any(n is None or not dims.is_nonnegative(n) for n in known_elements(given))
+    if may_crop and mode != "constant":
+        x = _cropped(b, x, before, after)
+    pairs = [
+        (b.size(b.maximum(n, 0)), b.size(b.maximum(m, 0))) if may_crop else (n, m)
+        for n, m in zip(before, after)
+    ]
+    if mode == "constant":
+        x = b.pad(x, pairs, unless_empty(operand(b, fill, value, x.dtype)))
+        return _cropped(b, x, before, after) if may_crop else x
+    if mode == "reflect" and not any(map(_outgrows, b.dims(x), pairs)):
+        return b.pad(x, pairs, mode="reflect")
+    if mode == "edge" and all(n in (0, 1) for pair in pairs for n in pair):
+        return b.pad(x, pairs, mode="symmetric")
+    for axis, pair in enumerate(pairs):
+        if pair != (0, 0):
+            require(x.shape[axis] != 0, "an empty axis has nothing to repeat")
+            x = b.gather(x, _padded_positions(b, b.dim(x, axis), *pair, mode), axis)
+    return x
+
+
+def _outgrows(size: Size, pair: tuple[Size, Size]) -> bool:
+    """Whether a pad is too long for Canonical's reflection, which mirrors only once."""
+    return isinstance(size, int) and any(isinstance(n, int) and n and n >= size for n in pair)
+
+
+def _cropped(b: Builder, x: Value, before: list[Size], after: list[Size]) -> Value:
+    """Applies the negative pads, which cut."""
+    begin = [b.maximum(-n, 0) for n in before]
+    end = [b.where(b.less(n, 0), n, END) for n in after]
+    return b.slice(x, begin, end)
+
+
+def _padded_positions(b: Builder, length: Size, before: Size, after: Size, mode: str) -> Value:
+    positions = b.range(0, length + before + after) - before
+    last = length - 1
+    if mode == "edge":
+        return clamp(b, positions, 0, last)
+    if mode == "wrap":
+        return b.floor_mod(positions, length)
+    return last - abs(b.floor_mod(positions, b.maximum(last * 2, 1)) - last)
+
+
+def _per_axis(
+    b: Builder, axes: Value | None, given: Sequence[Size], rank: int, default: int
+) -> list[Size]:
+    """An entry for every axis, from those for `axes`, which by default are the leading ones."""
+    entries: list[Size] = [default] * rank
+    listed = range(len(given)) if axes is None else b.elements(axes)
+    for axis, size in zip(listed, given, strict=True):
+        if isinstance(axis, int):
+            entries[axis] = size
+        else:
+            position = b.wrap_indices(axis, rank)
+            entries = [b.where(b.equal(position, i), size, old) for i, old in enumerate(entries)]
+    return entries

@@ -9,7 +9,7 @@ from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import known_elements
 from moco_nb.canonical.recurrent import GruCell, LstmCell, RnnCell
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.activations import named_activation
+from moco_nb.dialects.onnx.lower.elementwise import named_activation
 from moco_nb.dialects.onnx.lower.operands import one_of
 from moco_nb.ir import Value, forwards
 

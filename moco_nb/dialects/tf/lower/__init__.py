@@ -1,8 +1,7 @@
 """What each TensorFlow op means in Canonical. Importing this package registers the lowerings."""
 
 from moco_nb.dialects.tf.lower import (  # noqa: F401, I001
-    activations, boxes, colour, complex, control, convolution, diagonals, elementwise, fused,
-    gradients, indexing, linear, movement, normalization, pooling, quantization, recurrent,
-    reductions, resize, sampling, segments, sequences, signal, slicing, sparse, special, state,
-    stubs,
+    complex, control, diagonals, elementwise, fused, gradients, images, indexing, linear, movement,
+    quantization, recurrent, reductions, resize, sequences, signal, sparse, special, state, stubs,
+    windows,
 )  # fmt: skip

@@ -16,7 +16,7 @@ from moco_nb.canonical.lowerings.fourier import Pair, multiply
 from moco_nb.dialects.tf.dialect import tf
 
 # These register the real forms, which are extended below.
-from moco_nb.dialects.tf.lower import elementwise, indexing, linear, movement, reductions, slicing  # noqa: F401
+from moco_nb.dialects.tf.lower import elementwise, indexing, linear, movement, reductions  # noqa: F401
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Rule, TensorType, Value
 from moco_nb.ir.dtypes import FLOATS

@@ -1,4 +1,4 @@
-"""Arithmetic, comparison and logic."""
+"""Arithmetic, comparison, logic and activation functions."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from moco_nb.canonical.lowerings.elementwise import (
     divide,
     select_rows,
     shift_amount,
+    softsign,
 )
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
@@ -148,3 +149,28 @@ def cross(b: Builder, x: Value, y: Value) -> Value:
         return b.gather(x, first, -1) * b.gather(y, second, -1)
 
     return term([1, 2, 0], [2, 0, 1]) - term([2, 0, 1], [1, 2, 0])
+
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+tf.op("Softsign")(softsign)
+
+
+@tf.op("Relu6")
+def relu6(b: Builder, x: Value) -> Value:
+    return b.clip(x, 0, 6)
+
+
+@tf.op("LeakyRelu")
+def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
+    return b.leaky_relu(x, alpha)
+
+
+@tf.op("Elu")
+def elu(b: Builder, x: Value) -> Value:
+    return b.elu(x)
+
+
+@tf.op("Selu")
+def selu(b: Builder, x: Value) -> Value:
+    return b.elu(x, alpha=SELU_ALPHA) * SELU_SCALE

@@ -8,9 +8,9 @@ from typing import Any
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.indexing import mirror_pad
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.convolution import conv, depthwise_conv
-from moco_nb.dialects.tf.lower.normalization import fused_batch_norm
 from moco_nb.dialects.tf.lower.operands import geometry_of
+from moco_nb.dialects.tf.lower.reductions import fused_batch_norm
+from moco_nb.dialects.tf.lower.windows import conv, depthwise_conv
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value, forwards
 from moco_nb.ir.lowering import Lowering

@@ -9,11 +9,10 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.indexing import scatter_add, true_positions
 from moco_nb.canonical.lowerings.operands import Ints, flat
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.activations import SELU_ALPHA, SELU_SCALE
-from moco_nb.dialects.tf.lower.convolution import conv, conv_gradient
+from moco_nb.dialects.tf.lower.elementwise import SELU_ALPHA, SELU_SCALE
 from moco_nb.dialects.tf.lower.movement import at_one_rank
 from moco_nb.dialects.tf.lower.operands import geometry_of, is_channels_last, spatial_steps
-from moco_nb.dialects.tf.lower.pooling import max_pool, max_pool_with_argmax
+from moco_nb.dialects.tf.lower.windows import conv, conv_gradient, max_pool, max_pool_with_argmax
 from moco_nb.ir import Value, forwards
 
 Slope = Callable[[Builder, Value], Value]

@@ -17,10 +17,9 @@ from moco_nb.canonical.lowerings.elementwise import clamp, round_half_away, roun
 from moco_nb.canonical.lowerings.linear import exact_product
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.dialects.tf.lower.convolution import conv
 from moco_nb.dialects.tf.lower.movement import reshape
 from moco_nb.dialects.tf.lower.operands import geometry_of
-from moco_nb.dialects.tf.lower.pooling import avg_pool, max_pool
+from moco_nb.dialects.tf.lower.windows import avg_pool, conv, max_pool
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Quantization, Value, forwards
 from moco_nb.ir.dtypes import value_range

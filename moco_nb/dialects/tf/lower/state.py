@@ -2,7 +2,7 @@
 
 The importer puts a variable's current value in place of its handle or reference, and takes the
 output of an op that updates it as the next value. So most ops on variables are lowered with the
-plain ops that do the same, in `movement`, `indexing` and `slicing`.
+plain ops that do the same, in `movement` and `indexing`.
 """
 
 from __future__ import annotations

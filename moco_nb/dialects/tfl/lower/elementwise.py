@@ -1,4 +1,4 @@
-"""Arithmetic, comparison, logic and casts."""
+"""Arithmetic, comparison, logic, casts and activation functions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.lowerings.elementwise import add_n, divide, select_rows, shift_amount
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.lower.operands import computes, moves, selects
+from moco_nb.dialects.tfl.lower.operands import CLIPS, activate, computes, moves, selects
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
@@ -100,3 +100,23 @@ def bitcast(b: Builder, x: Value, *, output_types: Types) -> Value:
 @moves("SELECT_V2")
 def select(b: Builder, condition: Value, x: Value, y: Value) -> Value:
     return b.where(condition, x, y)
+
+
+@computes("RELU", "TANH", *CLIPS)
+def activation(b: Builder, x: Value, *, op_name: str) -> Value:
+    return activate(b, x, op_name)
+
+
+@computes("LEAKY_RELU")
+def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.0) -> Value:
+    return b.leaky_relu(x, alpha)
+
+
+@computes("ELU")
+def elu(b: Builder, x: Value) -> Value:
+    return b.elu(x)
+
+
+@computes("GELU")
+def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
+    return b.gelu(x, approximate=approximate)

@@ -1,4 +1,4 @@
-"""Ops that describe, make or rearrange tensors."""
+"""Ops that make, describe, rearrange, slice and pad tensors."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.indexing import (
+    dynamic_update_slice,
+    mirror_pad,
+    slice_by_size,
+    split_with_rest,
+    strided_slice,
+)
 from moco_nb.canonical.lowerings.operands import Types, squeeze, unsqueeze
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import is_quantized, moves, on_reals
-from moco_nb.dialects.tfl.lower.slicing import pad
 from moco_nb.ir import Value, forwards
 
 moves("EXPAND_DIMS")(unsqueeze)
@@ -139,3 +145,22 @@ def rank(b: Builder, x: Value) -> Value:
 @tfl.op("RANGE")
 def range_(b: Builder, start: Value, stop: Value, step: Value) -> Value:
     return b.range(start, stop, step)
+
+
+moves("MIRROR_PAD")(mirror_pad)
+moves("SLICE")(slice_by_size)
+moves("STRIDED_SLICE")(strided_slice)
+moves("SPLIT_V")(split_with_rest)
+moves("DYNAMIC_UPDATE_SLICE")(dynamic_update_slice)
+
+
+@moves("SPLIT")
+def split(b: Builder, axis: Value, x: Value, *, output_types: Types) -> Sequence[Value]:
+    return b.split(x, axis.item, len(output_types))
+
+
+@moves("PAD", "PADV2")
+def pad(b: Builder, x: Value, pads: Value, fill: Value | None = None) -> Value:
+    if fill is None and (quantization := x.type.quantization) and is_quantized(x.type):
+        return b.pad(x, pads, quantization.zero_point)
+    return b.pad(x, pads, fill)

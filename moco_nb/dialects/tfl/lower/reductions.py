@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Reductions and running totals, and the layers that normalise by them, such as softmax."""
 
 from __future__ import annotations
 
@@ -34,3 +34,28 @@ def arg_extreme_(
 ) -> Value:
     dtype = output_types[0].dtype or output_type or "int32"
     return arg_extreme(b, x, axis, op_name == "ARG_MAX", dtype)
+
+
+_SMALLEST_NORM = 1e-6
+
+
+@computes("SOFTMAX")
+def softmax(b: Builder, x: Value, *, beta: float = 1.0) -> Value:
+    return b.softmax(x if beta == 1 else x * beta)
+
+
+@computes("LOG_SOFTMAX")
+def log_softmax(b: Builder, x: Value) -> Value:
+    return b.log_softmax(x)
+
+
+@computes("L2_NORMALIZATION")
+def l2_normalization(b: Builder, x: Value) -> Value:
+    return x / b.maximum(b.sqrt(b.reduce_sum(b.square(x), [-1], True)), _SMALLEST_NORM)
+
+
+@computes("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(
+    b: Builder, x: Value, *, radius: int = 0, bias: float = 0, alpha: float = 0, beta: float = 0
+) -> Value:
+    return b.local_response_norm(x, radius, bias, alpha, beta)

@@ -1,9 +1,11 @@
-"""Bounding boxes: non-maximum suppression."""
+"""Ops on images and their bounding boxes: resizing and non-maximum suppression."""
 
 from __future__ import annotations
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.resize import resize_image
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.dialects.tfl.lower.operands import selects
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
@@ -25,3 +27,6 @@ def non_max_suppression(
     count, length = b.const(b.dim(chosen, 0)), b.size(most)
     results = [chosen, b.gather(scores, chosen)] if sigma else [chosen]
     return [*[b.reshape(b.pad(y, [(0, length - count)]), [length]) for y in results], count]
+
+
+selects("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")(resize_image)

@@ -1,16 +1,224 @@
-"""Bounding boxes: non-maximum suppression and drawing."""
+"""Ops on images: sampling at computed positions, colour spaces, and bounding boxes.
+
+Positions are computed in float32 and in the order of TensorFlow's kernels, since rounding decides
+on which side of the image's edge one falls.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
 
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.control import repeat
-from moco_nb.canonical.lowerings.elementwise import is_between
-from moco_nb.canonical.lowerings.operands import arange, cut_or_padded
+from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
+from moco_nb.canonical.lowerings.operands import arange, cut_or_padded, widened
+from moco_nb.canonical.lowerings.resize import clamped, is_inside
 from moco_nb.dialects.tf.dialect import tf
+from moco_nb.dialects.tf.lower.operands import as_float
+from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
+
+
+def _sampled(
+    b: Builder, x: Value, images: Value, grid: Sequence[Value], linear: bool, fill: Value | None
+) -> Value:
+    """Reads `x[images, *grid]` at real positions. Outside is `fill`, or else the nearest edge.
+
+    It interpolates by differences, so that a flat region keeps its exact value when it is cast back
+    to integers.
+    """
+    rows, columns = grid
+    _, height, width, channels = b.dims(x)
+    pixels, offsets = b.reshape(x, [-1, channels]), b.along(images, 0, 3) * height
+
+    def read(rows: Value, columns: Value) -> Value:
+        row, column = (
+            b.cast(clamped(b, *at), "int32") for at in ((rows, height), (columns, width))
+        )
+        found = b.gather(pixels, (offsets + row) * width + column)
+        return _within(b, x, (rows, columns), found, fill) if fill else found
+
+    def between(at: Value, read: Callable[[Value], Value]) -> Value:
+        below = b.floor(at)
+        low, share = read(below), b.unsqueeze(b.cast(at - below, x.dtype), [3])
+        return low + (read(below + 1) - low) * share
+
+    if linear:
+        return between(rows, lambda row: between(columns, partial(read, row)))
+    return read(round_half_away(b, rows), round_half_away(b, columns))
+
+
+def _within(b: Builder, x: Value, grid: Sequence[Value], y: Value, fill: Value) -> Value:
+    """Replaces the samples `y` whose positions are outside the images `x` by `fill`."""
+    is_kept = b.logical_and(*(is_inside(b, at, size) for at, size in zip(grid, b.dims(x)[1:])))
+    return b.where(b.unsqueeze(is_kept, [3]), y, fill)
+
+
+@tf.op("CropAndResize")
+def crop_and_resize(
+    b: Builder,
+    x: Value,
+    boxes: Value,
+    images: Value,
+    size: Value,
+    *,
+    method: str,
+    extrapolation_value: float,
+) -> Value:
+    corners, grid = b.split(boxes, 1, 4), []
+    for i, new in enumerate(b.elements(size)):
+        start, stop, last = corners[i], corners[i + 2], as_float(b, b.dim(x, i + 1) - 1)
+        step = (stop - start) * last / as_float(b, b.maximum(new - 1, 1))
+        spaced = start * last + arange(b, new, "float32") * step
+        centre = (start + stop) * 0.5 * last
+        grid.append(b.unsqueeze(b.where(b.greater(new, 1), spaced, centre), [2 - i]))
+    y = _sampled(b, as_float(b, x), images, grid, method == "bilinear", None)
+    return _within(b, x, grid, y, b.const(extrapolation_value))
+
+
+def _folded(b: Builder, at: Value, size: Size, mode: str) -> Value:
+    """A position outside the image, brought inside as a fill mode says."""
+    if mode == "CONSTANT":
+        return at
+    length, last = as_float(b, size), as_float(b, size - 1)
+    if mode == "WRAP":
+        # TensorFlow counts the turns by the last index, but moves by the length.
+        turns = b.floor(abs(at) / b.maximum(last, 1))
+        turns = b.where(b.less(at, 0), -1 - turns, b.where(b.greater(at, last), turns, 0))
+        at = at - turns * length
+    elif mode == "REFLECT":
+        period = length * 2
+        at = b.floor_mod(b.where(b.less(at, 0), -1 - at, at), period)
+        at = b.where(b.less(at, length), at, period - at - 1)
+    return clamp(b, at, 0, last)
+
+
+@tf.op("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+def projective_transform(
+    b: Builder,
+    x: Value,
+    transforms: Value,
+    size: Value,
+    fill: Value | None = None,
+    *,
+    interpolation: str,
+    fill_mode: str = "CONSTANT",
+) -> Value:
+    height, width = b.elements(size)
+    down, across = b.unsqueeze(arange(b, height, "float32"), [1]), arange(b, width, "float32")
+    terms = b.split(b.unsqueeze(transforms, [2]), 1, 8)
+    columns, rows, depth = (
+        terms[i] * across + terms[i + 1] * down + (*terms, 1)[i + 2] for i in (0, 3, 6)
+    )
+    is_flat = b.equal(depth, 0)
+    rows, columns = (
+        b.where(is_flat, -1, _folded(b, at / depth, b.dim(x, axis), fill_mode))
+        for axis, at in ((1, rows), (2, columns))
+    )
+    linear = interpolation == "BILINEAR"
+    pixels = as_float(b, x) if linear else x
+    outside = b.cast(b.cast(fill or 0, x.dtype), pixels.dtype)
+    y = _sampled(b, pixels, arange(b, b.dim(x, 0)), (rows, columns), linear, outside)
+    return b.cast(y, x.dtype)
+
+
+@tf.op("ExtractGlimpseV2")
+def extract_glimpse(
+    b: Builder,
+    x: Value,
+    size: Value,
+    offsets: Value,
+    *,
+    centered: bool,
+    normalized: bool,
+    uniform_noise: bool,
+    noise: str,
+) -> Value:
+    if noise != "zero" or uniform_noise:
+        raise Unsupported("it fills the outside with random noise")
+    grid = []
+    for i, (at, new) in enumerate(zip(b.split(offsets, 1, 2), b.elements(size))):
+        old = as_float(b, b.dim(x, i + 1))
+        at = at * old if normalized else at
+        if centered and normalized:
+            at = at / 2 + old / 2 - as_float(b, new) / 2
+        elif centered:
+            at = at + old / 2
+        first = as_float(b, b.cast(at, "int32"))
+        grid.append(b.unsqueeze(first + arange(b, new, "float32"), [2 - i]))
+    return _sampled(b, x, arange(b, b.dim(x, 0)), grid, False, b.const(0.0))
+
+
+def _hue_chroma_value(b: Builder, rgb: Value) -> tuple[Value, Value, Value]:
+    """Gives the hue, in sixths of a turn, then the chroma and the value."""
+    red, green, blue = b.split(rgb, -1, 3)
+    value = b.reduce_max(rgb, [-1], True)
+    chroma = value - b.reduce_min(rgb, [-1], True)
+    divisor = b.where(b.greater(chroma, 0), chroma, 1)
+    near_red, near_green, near_blue = (
+        (after - before) / divisor + centre
+        for centre, after, before in ((0, green, blue), (2, blue, red), (4, red, green))
+    )
+    hue = b.where(b.equal(green, value), near_green, near_blue)
+    hue = b.where(b.equal(red, value), near_red, hue)
+    return b.where(b.less(hue, 0), hue + 6, hue), chroma, value
+
+
+def _rgb(b: Builder, hue: Value, chroma: Value, value: Value) -> Value:
+    distances = abs(hue - [3, 2, 4])
+    lack = b.clip(distances * [-1, 1, 1] + np.array([2, -1, -1]), 0, 1)
+    return value - lack * chroma
+
+
+def _saturation(b: Builder, chroma: Value, value: Value) -> Value:
+    return b.where(b.greater(value, 0), chroma / value, 0)
+
+
+@tf.op("RGBToHSV")
+def rgb_to_hsv(b: Builder, rgb: Value) -> Value:
+    hue, chroma, value = _hue_chroma_value(b, rgb)
+    return b.concat([hue / 6, _saturation(b, chroma, value), value], -1)
+
+
+@tf.op("HSVToRGB")
+def hsv_to_rgb(b: Builder, hsv: Value) -> Value:
+    hue, saturation, value = b.split(hsv, -1, 3)
+    return _rgb(b, hue * 6, saturation * value, value)
+
+
+@tf.op("AdjustHue")
+def adjust_hue(b: Builder, rgb: Value, delta: Value) -> Value:
+    hue, chroma, value = _hue_chroma_value(b, widened(b, rgb))
+    hue = b.floor_mod(hue + delta * 6, 6)
+    return b.cast(_rgb(b, hue, chroma, value), rgb.dtype)
+
+
+@tf.op("AdjustSaturation")
+def adjust_saturation(b: Builder, rgb: Value, factor: Value) -> Value:
+    hue, chroma, value = _hue_chroma_value(b, widened(b, rgb))
+    saturation = b.clip(_saturation(b, chroma, value) * factor, 0, 1)
+    return b.cast(_rgb(b, hue, saturation * value, value), rgb.dtype)
+
+
+def _contrasted(b: Builder, x: Value, factor: Value) -> Value:
+    x = b.cast(x, "float32")
+    mean = b.reduce_mean(x, [-3, -2], True)
+    return (x - mean) * factor + mean
+
+
+@tf.op("AdjustContrastv2")
+def adjust_contrast(b: Builder, x: Value, factor: Value) -> Value:
+    return b.cast(_contrasted(b, x, factor), x.dtype)
+
+
+@tf.op("AdjustContrast")
+def adjust_contrast_v1(b: Builder, x: Value, factor: Value, low: Value, high: Value) -> Value:
+    return b.maximum(b.minimum(_contrasted(b, x, factor), high), low)
+
 
 _BOX_COLOURS = [
     (1, 1, 0, 1), (0, 0, 1, 1), (1, 0, 0, 1), (0, 1, 0, 1), (0.5, 0, 0.5, 1),

@@ -1,4 +1,4 @@
-"""Ops that read an image at positions computed at run time."""
+"""Ops that sample images at computed positions, and non-maximum suppression of their boxes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from moco_nb.canonical import Builder, Size, require
+from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
-from moco_nb.canonical.lowerings.operands import Ints, arange
+from moco_nb.canonical.lowerings.operands import Ints, arange, sizes_of
 from moco_nb.canonical.lowerings.resize import clamped, cubic_weights
 from moco_nb.canonical.windows import kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.convolution import window_of
-from moco_nb.dialects.onnx.lower.operands import one_of
+from moco_nb.dialects.onnx.lower.operands import one_of, unless_empty
+from moco_nb.dialects.onnx.lower.windows import window_of
 from moco_nb.ir import Value, forwards
 
 _Tap: TypeAlias = tuple[Value, Value]
@@ -214,3 +217,41 @@ def deform_conv(
     columns = b.reshape(b.move_axis(seen, -1, 1), [batch, channels * taps, *outputs])
     pointwise = b.reshape(weights, [b.dim(weights, 0), -1, *[1] * rank])
     return b.conv(columns, pointwise, bias, groups=group, channels_last=False)
+
+
+_MOST_UNROLLED_SUPPRESSIONS = 8
+
+
+@onnx.op("NonMaxSuppression")
+def non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    iou: Value | None = None,
+    least_score: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    if center_point_box:
+        centres, sizes = b.split(boxes, 2, [2, 2])
+        half = sizes * 0.5
+        boxes = b.concat([centres - half, centres + half], 2)
+    batch, classes, count = b.dims(scores)
+    (limit,) = sizes_of(b, unless_empty(most) or b.const(0))
+    limit = clamp(b, limit, 0, count)
+    thresholds = unless_empty(iou) or 0.0, unless_empty(least_score) or -np.inf
+
+    def rows(b: Builder, i: Value) -> Value:
+        image, label = i // classes, i % classes
+        own = b.gather(boxes, image), b.gather(b.gather(scores, image), label)
+        kept = b.non_max_suppression(*own, limit, *thresholds)
+        return b.stack([b.fill(b.shape(kept), image), b.fill(b.shape(kept), label), kept], 1)
+
+    def step(b: Builder, i: Value, found: Value) -> list[Value]:
+        return [b.concat([found, rows(b, i)], 0)]
+
+    total = b.product([batch, classes])
+    if isinstance(total, int) and 0 < total <= _MOST_UNROLLED_SUPPRESSIONS:
+        return b.cast(b.concat([rows(b, b.const(i)) for i in range(total)], 0), "int64")
+    return b.cast(repeat(b, total, step, [b.fill([0, 3], 0)])[0], "int64")

@@ -1,4 +1,4 @@
-"""Convolutions and their transposes."""
+"""Ops that slide a window: convolutions, their transposes, and pools."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.windows import Geometry, transposed_conv
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.lower.operands import on_reals, weighted_operands
+from moco_nb.dialects.tfl.lower.operands import on_reals, selects, weighted_operands
 from moco_nb.ir import Value, forwards
 
 _WEIGHT_ORDERS = {
@@ -73,3 +73,22 @@ def transpose_conv(
     b: Builder, shape: Value, weights: Value, x: Value, bias: Value | None = None, **attrs: Any
 ) -> Any:
     return conv(b, x, weights, bias, output_shape=shape, **attrs)
+
+
+@selects("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
+def pool(
+    b: Builder,
+    x: Value,
+    *,
+    op_name: str,
+    filter_height: int,
+    filter_width: int,
+    stride_h: int = 1,
+    stride_w: int = 1,
+    padding: str = "SAME",
+) -> Value:
+    kernel = filter_height, filter_width
+    geometry = {"strides": (stride_h, stride_w), "padding": padding.lower()}
+    if op_name == "L2_POOL_2D":
+        return b.sqrt(b.avg_pool(b.square(x), kernel, **geometry))
+    return (b.max_pool if op_name == "MAX_POOL_2D" else b.avg_pool)(x, kernel, **geometry)

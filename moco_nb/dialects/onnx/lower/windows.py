@@ -1,0 +1,277 @@
+"""Ops that slide a window: convolutions, their transposes, and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from moco_nb.canonical import END, Builder, Size, ops, require
+from moco_nb.canonical.lowerings.indexing import scatter_add
+from moco_nb.canonical.lowerings.operands import Ints, Types
+from moco_nb.canonical.lowerings.windows import MOST_TAPS, Geometry, argmax_pool
+from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
+from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import one_of
+from moco_nb.ir import Op, Value, dims, forwards
+from moco_nb.ir.dtypes import value_range
+
+
+def window_of(
+    kernel: Sequence[int], *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> tuple[Window, Pads]:
+    """Reads a window's attributes. ONNX lists the pads of every beginning, then of every end."""
+    count = len(kernel)
+    pads = pads or (0,) * 2 * count
+    require(count and len(pads) == 2 * count and min(pads) >= 0, "the pads {} do not fit", pads)
+    return Window.of(kernel, strides, dilations), tuple(zip(pads[:count], pads[count:]))
+
+
+def padding_of(x: Value, window: Window, auto_pad: str, pads: Pads) -> Padding:
+    """Reads a window's padding.
+
+    It is "same" only where dynamic shapes decide the amounts. The caller must then swap them for
+    SAME_LOWER.
+    """
+    one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    if not auto_pad.startswith("SAME"):
+        return ((0, 0),) * len(pads) if auto_pad == "VALID" else pads
+    same = window.same_pads(x.shape[2:])
+    if same and auto_pad == "SAME_LOWER":
+        return tuple((after, before) for before, after in same)
+    return same or "same"
+
+
+def _checked(bias: Value | None, weights: Value) -> Value | None:
+    if bias:
+        require(bias.rank == 1, "its bias is not a vector")
+        dims.unify(bias.shape[0], weights.shape[0])
+    return bias
+
+
+@onnx.op("Conv")
+@forwards(window_of)
+def conv(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "",
+    group: int = 1,
+    **attrs: Any,
+) -> Value:
+    window, pads = window_of(kernel_of(weights, False), **attrs)
+    padding: Padding | str = padding_of(x, window, auto_pad, pads)
+    if padding == "same" and auto_pad == "SAME_LOWER":
+        swapped = [(after, before) for before, after in b.window_pads(x, window, "same", False)]
+        x, padding = b.pad(x, [(0, 0), (0, 0), *swapped]), "valid"
+    geometry = Geometry(window.strides, window.dilations, padding, False)
+    return b.conv(x, weights, _checked(bias, weights), groups=group, **geometry._asdict())
+
+
+@onnx.op("ConvTranspose")
+@forwards(window_of)
+def conv_transpose(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "",
+    group: int = 1,
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    **attrs: Any,
+) -> Value:
+    (window, pads), count = window_of(kernel_of(weights, False), **attrs), weights.rank - 2
+    inputs, outputs = weights.static_dim(0) // group, weights.static_dim(1)
+    if group > 1:
+        weights = b.reshape(weights, [group, inputs, outputs, -1])
+        weights = b.reshape(b.move_axis(weights, 1, 2), [group * outputs, inputs, *window.kernel])
+    else:
+        weights = b.move_axis(weights, 0, 1)
+    extras, wanted = output_padding or (0,) * count, output_shape[-count:]
+    crops = [(0, 0)] * count if auto_pad == "VALID" else list(pads)
+    if wanted or auto_pad.startswith("SAME"):
+        for i, (extent, stride) in enumerate(zip(window.extents, window.strides)):
+            total = extent + extras[i] - stride
+            total = total + stride * x.static_dim(2 + i) - wanted[i] if wanted else max(total, 0)
+            before = max(total + (auto_pad != "SAME_UPPER"), 0) // 2
+            crops[i] = before, total - before
+    padding = tuple((before, after - n) for (before, after), n in zip(crops, extras, strict=True))
+    keywords = Geometry(window.strides, window.dilations, padding, False)._asdict()
+    return b.conv(x, weights, _checked(bias, weights), groups=group, transposed=True, **keywords)
+
+
+@onnx.op("Col2Im")
+@forwards(window_of)
+def col2im(b: Builder, x: Value, image_shape: Value, block_shape: Value, **attrs: Any) -> Value:
+    """Adds each element of each block to its place in the padded image."""
+    image, block = b.elements(image_shape), b.elements(block_shape)
+    (_, strides, dilations), pairs = window_of([1] * len(image), **attrs)
+    padded = [size + sum(pair) for size, pair in zip(image, pairs)]
+    taps = starts = b.const([0])
+    for size, kernel, stride, dilation in zip(padded, block, strides, dilations, strict=True):
+        offsets = b.range(0, kernel) * dilation
+        steps = b.range(0, size - (kernel - 1) * dilation, stride)
+        taps, starts = _outer_sum(b, taps * size, offsets), _outer_sum(b, starts * size, steps)
+    batch, rows, blocks = b.dims(x)
+    channels = rows // b.product(block)
+    planes = batch * channels
+    updates = b.transpose(b.reshape(x, [planes, b.product(block) * blocks]), (1, 0))
+    places = b.unsqueeze(_outer_sum(b, taps, starts), [1])
+    y = scatter_add(b, places, updates, b.vector([b.product(padded), planes]))
+    y = b.reshape(b.transpose(y, (1, 0)), [batch, channels, *padded])
+    ends = [size + before for size, (before, _) in zip(image, pairs)]
+    return b.slice(y, [0, 0, *(before for before, _ in pairs)], [END, END, *ends])
+
+
+def _outer_sum(b: Builder, slow: Value, fast: Value) -> Value:
+    return b.reshape(b.unsqueeze(slow, [1]) + fast, [-1])
+
+
+class _Pool:
+    """A pooling's geometry. `padding` includes what ceil_mode adds to the `stated` padding."""
+
+    @forwards(window_of)
+    def __init__(
+        self,
+        b: Builder,
+        x: Value,
+        *,
+        kernel_shape: Ints = (),
+        auto_pad: str = "",
+        ceil_mode: int = 0,
+        **attrs: Any,
+    ) -> None:
+        require(0 < len(kernel_shape) == x.rank - 2, "the window and the input differ in rank")
+        self.b, self._auto_pad = b, auto_pad
+        self.window, pads = window_of(kernel_shape, **attrs)
+        self.x = self.centred(x)
+        self.stated = self.padding = padding_of(self.x, self.window, auto_pad, pads)
+        self.is_swapped = self.stated == "same" and auto_pad == "SAME_LOWER"
+        if self.stated != "same":
+            self.padding = self._with_partial_window(self.stated, ceil_mode)
+
+    def centred(self, x: Value) -> Value:
+        """Skips the start of an axis where SAME pads negatively, as strides outrun the window."""
+        b, window = self.b, self.window
+        for axis, (extent, stride) in enumerate(zip(window.extents, window.strides), 2):
+            if self._auto_pad.startswith("SAME") and stride > extent + 1:
+                spare = b.floor_mod(b.dim(x, axis) - 1, stride) - (extent - 1)
+                spare = b.maximum(spare - int(self._auto_pad == "SAME_LOWER"), 0)
+                x = b.slice_axis(x, axis, b.floor_div(spare, 2))
+        return x
+
+    def _with_partial_window(self, pads: Pads, ceil_mode: int) -> Pads:
+        """Pads for a last window that starts inside the input and ends past the stated padding.
+
+        Without ceil_mode there is one only if no other fits, as ONNX rounds the count toward zero.
+        """
+        result = []
+        axes = zip(self.x.shape[2:], self.window.extents, self.window.strides, pads)
+        for size, extent, stride, (before, after) in axes:
+            most = max(min(after + stride - 1, extent - 1), after)
+            if not isinstance(size, int):
+                after = most if ceil_mode else after
+            elif ceil_mode or size + before + after < extent:
+                after = max(most - (size + before + most - extent) % stride, after)
+            result.append((before, after))
+        return tuple(result)
+
+    def pooled(self, op: Op, x: Value, padding: Padding | str) -> Value:
+        """Applies MaxPool or AvgPool, in which this padding takes no part."""
+        b = self.b
+        if not (self.is_swapped and padding == "same"):
+            return b.pool(op, x, **self.window._asdict(), padding=padding, channels_last=False)
+        if op is ops.MaxPool:
+            return self.pooled(op, self.padded(x, "same", value_range(x.dtype)[0]), "valid")
+        ones = b.fill([1, 1, *b.dims(x)[2:]], 1, x.dtype)
+        return b.div(*(self.pooled(op, self.padded(v, "same", 0), "valid") for v in (x, ones)))
+
+    def padded(self, x: Value, padding: Padding, fill: float) -> Value:
+        """Applies the padding as a Pad of its own."""
+        pairs = self.b.window_pads(x, self.window, padding, False)
+        pairs = [pair[::-1] if self.is_swapped else pair for pair in pairs]
+        if all(pair == (0, 0) for pair in pairs):
+            return x
+        return self.b.pad(x, [(0, 0), (0, 0), *pairs], fill)
+
+
+@onnx.op("MaxPool")
+@forwards(_Pool.__init__)
+def max_pool(
+    b: Builder, x: Value, *, output_types: Types, storage_order: int = 0, **attrs: Any
+) -> list[Value]:
+    """The second output has the flat index of the first maximum in each window."""
+    pool = _Pool(b, x, **attrs)
+    y = pool.pooled(ops.MaxPool, pool.x, pool.padding)
+    kernel, strides, dilations = pool.window
+    if len(output_types) < 2 or math.prod(kernel) > MOST_TAPS:
+        return [y]
+    order = [0, 1, *range(x.rank - 1, 1, -1)] if storage_order else range(x.rank)
+    stored = [b.dim(x, axis) for axis in order]
+    positions = b.transpose(b.reshape(b.range(0, b.product(stored)), stored), order)
+    positions = pool.padded(pool.centred(positions), pool.padding, -1)
+    x, geometry = pool.padded(pool.x, pool.padding, 0), Geometry(strides, dilations, "valid", False)
+    return [y, b.cast(argmax_pool(b, x, positions, y, kernel, geometry), "int64")]
+
+
+@onnx.op("AveragePool")
+@forwards(_Pool.__init__)
+def average_pool(b: Builder, x: Value, *, count_include_pad: int = 0, **attrs: Any) -> Value:
+    pool = _Pool(b, x, **attrs)
+    if not count_include_pad:
+        return pool.pooled(ops.AvgPool, pool.x, pool.padding)
+    uncounted: Padding | str = "valid"
+    if pool.padding != "same" and pool.stated != "same":
+        uncounted = tuple((0, a[1] - s[1]) for a, s in zip(pool.padding, pool.stated))
+    return pool.pooled(ops.AvgPool, pool.padded(pool.x, pool.stated, 0), uncounted)
+
+
+def _power(b: Builder, x: Value, p: float) -> Value:
+    if p == 1:
+        return x
+    return b.square(x) if p == 2 else b.sqrt(x) if p == 0.5 else b.pow(x, p)
+
+
+@onnx.op("LpPool")
+@forwards(_Pool.__init__)
+def lp_pool(b: Builder, x: Value, *, p: float = 2, **attrs: Any) -> Value:
+    pool = _Pool(b, x, **attrs)
+    powers = pool.padded(_power(b, abs(pool.x), p), pool.padding, 0)
+    mean = pool.pooled(ops.AvgPool, powers, "valid")
+    return _power(b, mean * math.prod(pool.window.kernel), 1 / p)
+
+
+@onnx.op("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(b: Builder, x: Value, *, op_name: str) -> Value:
+    op = ops.ReduceMax if op_name == "GlobalMaxPool" else ops.ReduceMean
+    return b.reduce(op, x, range(2, x.rank), True)
+
+
+@onnx.op("GlobalLpPool")
+def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
+    return _power(b, b.reduce_sum(_power(b, abs(x), p), range(2, x.rank), True), 1 / p)
+
+
+@onnx.op("MaxUnpool")
+def max_unpool(
+    b: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window, pairs = window_of(kernel_shape, pads=pads, strides=strides)
+    require(len(pairs) == x.rank - 2, "the window and the input differ in rank")
+    sizes: list[Size] = b.dims(x)
+    for axis, (kernel, stride, pair) in enumerate(zip(window.kernel, window.strides, pairs), 2):
+        sizes[axis] = sizes[axis] * stride + (kernel - stride - sum(pair))
+    sizes = b.elements(output_shape or sizes)
+    blank = b.fill([b.product(sizes)], 0, x.dtype)
+    return b.reshape(b.scatter_nd(blank, b.reshape(indices, [-1, 1]), b.reshape(x, [-1])), sizes)
