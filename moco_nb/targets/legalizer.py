@@ -6,7 +6,6 @@ every format: fit the dtype to the kernel, fit the rank, else decompose, else re
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial, wraps
 from itertools import takewhile
@@ -20,7 +19,7 @@ from moco_nb.rewrite import Log, Match, Replacement, Rule
 from moco_nb.rewrite.driver import Sweep
 from moco_nb.targets.profile import NO_KERNEL, Profile
 from moco_nb.targets.ranks import lower_rank, rank_limit_exceeded
-from moco_nb.targets.widening import data_operands, widen
+from moco_nb.targets.widening import data_dtype, data_operands, widen
 
 TargetRule: TypeAlias = Callable[["TargetMatch"], Replacement]
 Register: TypeAlias = Callable[[TargetRule], TargetRule]
@@ -50,8 +49,7 @@ class TargetMatch(Match):
     def has_kernel(self, operator: str) -> bool:
         """Whether the runtime runs this operator at the dtype and rank of the node's data."""
         kernel = self.profile.kernels.get(operator, NO_KERNEL)
-        has_dtype = data_operands(self.node)[0].dtype in kernel.dtypes
-        return has_dtype and not rank_limit_exceeded(self.node, kernel)
+        return data_dtype(self.node) in kernel.dtypes and not rank_limit_exceeded(self.node, kernel)
 
     def write(self, operator: str, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
         """Emits an operator that has the matched node's output types and regions."""
@@ -91,27 +89,22 @@ class Rules:
     """
 
     def __init__(self) -> None:
-        self._by_op = defaultdict[Op | None, list[TargetRule]](list)
-        self.optional_names: set[str] = set()
+        self.by_op: dict[Op, list[tuple[TargetRule, bool]]] = {}
+        """Each rule, and whether it is optional."""
 
-    def rule(self, *roots: Op) -> Register:
-        """Adds a rule for these ops. With none, it is tried first on every Canonical op."""
+    def rule(self, *roots: Op, is_optional: bool = False) -> Register:
+        """Adds a rule for these ops."""
 
         def register(rule: TargetRule) -> TargetRule:
-            for root in roots or (None,):
-                self._by_op[root].append(rule)
+            for root in roots:
+                self.by_op.setdefault(root, []).append((rule, is_optional))
             return rule
 
         return register
 
     def optional(self, *roots: Op) -> Register:
         """Adds a fast form or a workaround, which applies only if the profile lists its name."""
-
-        def register(rule: TargetRule) -> TargetRule:
-            self.optional_names.add(rule.__name__)
-            return self.rule(*roots)(rule)
-
-        return register
+        return self.rule(*roots, is_optional=True)
 
     def kernel(self, operators: Mapping[Op, Operator]) -> Register:
         """Adds a rule that writes each op as its operator, once the node fits that kernel."""
@@ -133,15 +126,6 @@ class Rules:
 
         return register
 
-    def for_op(self, op: Op, profile: Profile) -> list[TargetRule]:
-        """The rules that apply to this op under this profile."""
-        general = self._by_op.get(None, ()) if op.is_canonical else ()
-        return [
-            rule
-            for rule in (*general, *self._by_op.get(op, ()))
-            if rule.__name__ not in self.optional_names or profile.wants(rule.__name__)
-        ]
-
 
 def _fit(m: TargetMatch, choice: Operator, rule: TargetRule) -> Replacement:
     """Applies a kernel rule, or takes the node one step nearer to what the kernel takes."""
@@ -150,8 +134,7 @@ def _fit(m: TargetMatch, choice: Operator, rule: TargetRule) -> Replacement:
     runtime, kernel = m.profile.runtime, m.profile.kernels.get(operator, NO_KERNEL)
     if not (_takes(m, kernel.dtypes) or _takes(m, kernel.fallback_dtypes)):
         widened = widen(m, kernel.dtypes) or widen(m, kernel.fallback_dtypes)
-        dtype = data_operands(m.node)[0].dtype
-        return widened or m.fail(f"{runtime} has no kernel for {operator} in {dtype}")
+        return widened or m.fail(f"{runtime} has no kernel for {operator} in {data_dtype(m.node)}")
     for constraint in kernel.constraints:
         if not constraint.is_met(m):
             return m.fail(f"{runtime}'s {operator} needs {constraint.demand}")
@@ -167,12 +150,11 @@ def _takes(m: TargetMatch, dtypes: Collection[str]) -> bool:
     Canonical moves stored integers unchanged. A kernel that sees different scales on them would
     rescale them or fail, so such integers must be widened.
     """
-    operands = data_operands(m.node)
-    if (dtype := operands[0].dtype) not in dtypes:
+    if (dtype := data_dtype(m.node)) not in dtypes:
         return False
     if dtype not in _QUANTIZED or not m.profile.format.has_quantized_tensors:
         return True
-    return len({value.type.quantization for value in (*operands, m.output)}) == 1
+    return len({value.type.quantization for value in (*data_operands(m.node), m.output)}) == 1
 
 
 def decompose(m: TargetMatch) -> Replacement:
@@ -204,11 +186,17 @@ class TargetPass:
         self._rule_sets, self._profile, self._options = rule_sets, profile, options
 
     def _rules_for(self, op: Op) -> list[TargetRule]:
-        return [rule for rules in self._rule_sets for rule in rules.for_op(op, self._profile)]
+        return [
+            rule
+            for rules in self._rule_sets
+            for rule, is_optional in rules.by_op.get(op, ())
+            if not is_optional or self._profile.wants(rule.__name__)
+        ]
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep over the graph, unless it has no op that a rule is for."""
-        return self._sweep(graph, log, False) if any(map(self._rules_for, graph.ops)) else graph
+        is_idle = all(graph.ops.isdisjoint(rules.by_op) for rules in self._rule_sets)
+        return graph if is_idle else self._sweep(graph, log, records_refusals=False)
 
     def _sweep(self, graph: Graph, log: Log, records_refusals: bool) -> Graph:
         rules_for = cast("Callable[[Op], list[Rule]]", cache(self._rules_for))
@@ -224,4 +212,5 @@ class Legalizer(TargetPass):
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep, and gives a graph in the format's own dialect."""
-        return self._sweep(graph, log, True).replace(dialect=self._profile.format.dialects[-1].name)
+        legal = self._sweep(graph, log, records_refusals=True)
+        return legal.replace(dialect=self._profile.format.dialects[-1].name)

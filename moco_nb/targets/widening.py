@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from itertools import chain, repeat
+from operator import indexOf
 
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Node, Op, Value
@@ -21,21 +23,32 @@ _NEVER_WRAP = ops_with(Trait.MOVES) | ops_with(Trait.MERGES) | {ops.MaxPool, ops
 _SIGN_DEPENDENT = ops_with(Trait.WHOLE_DIVISION) | {ops.ReduceMean}
 
 
+def data_dtype(node: Node) -> str:
+    """The dtype that a kernel is chosen by, as opposed to those of sizes, indices and masks."""
+    dtype: str = node.inputs[_first_data_position(node.op)].dtype
+    return dtype
+
+
 def data_operands(node: Node) -> list[Value]:
-    """The operands whose dtype a kernel is chosen by, as opposed to sizes, indices and masks."""
+    """The operands that have that dtype by their op's declaration."""
     return [value for value, is_data in zip(node.inputs, _data_flags(node.op)) if value and is_data]
 
 
-def _data_flags(op: Op) -> Iterable[bool]:
-    if op.declaration is None:
-        return chain([True], repeat(False))
+def _data_flags(op: Op) -> Iterator[bool]:
+    """Whether each operand is data. The last one that is declared may repeat."""
+    assert op.declaration
     flags = [operand.is_data for operand in op.declaration.operands]
     return chain(flags, repeat(flags[-1]))
 
 
+@cache
+def _first_data_position(op: Op) -> int:
+    return indexOf(_data_flags(op), True)
+
+
 def widen(m: Match, dtypes: Collection[str]) -> list[Value] | None:
     """The node computed in one of these dtypes, if one gives the same results."""
-    dtype = data_operands(m.node)[0].dtype
+    dtype = data_dtype(m.node)
     if dtype == "uint64" and "int64" in dtypes and m.node.op not in _SIGN_DEPENDENT:
         return _as_signed(m)
     choices = _WIDER.get(dtype.partition("_")[0], ())

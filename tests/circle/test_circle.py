@@ -136,6 +136,21 @@ def test_an_output_that_is_read_again_keeps_its_value(batch):
     assert_close(got, [np.exp(x), np.sin(np.cos(np.tanh(np.exp(x))))])
 
 
+@pytest.mark.parametrize(
+    "shape", [[8], [3, 8], ["n", 8], [2, 3, 8], ["n", "t", 8], [2, 3, 4, 8], [2, 1, 3, 2, 8]]
+)
+@pytest.mark.parametrize("scale", [None, [1], [1, 8]])
+def test_rms_norm_is_one_operator(shape, scale):
+    b = mn.Builder()
+    x = b.input("x", "float32", shape)
+    factors = scale and b.const(sample(scale[-len(shape) :], seed=3))
+    graph = b.graph({"y": b.rms_norm(x, factors, [-1], 1e-5)})
+    result = assert_converts(graph, "circle")
+    assert "RMS_NORM" in op_names(result.graph)
+    assert not result.notes
+    assert_converts(graph, "circle", [array * 0 for array in samples_for(graph)])
+
+
 def _loop(b, state, factor):
     def body(b, i, state):
         return [i + 1, state * factor + 1]

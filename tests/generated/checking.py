@@ -30,7 +30,7 @@ class Runner:
         self.runtime, model = to, bytes(result)
         if to != "circle":
             self._run = {"tflite": tflite_runner, "onnx": onnx_runner}[to](model)
-        elif result is model or any("onert has no CPU kernel" in note for note in result.notes):
+        elif any("onert has no CPU kernel" in note for note in result.notes):
             self.runtime, self._run = INTERPRETED, partial(interpreter.run, mn.load(model))
         else:
             self._run = partial(run_circle, model)

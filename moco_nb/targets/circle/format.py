@@ -9,9 +9,8 @@ from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Model
 from moco_nb.options import Options
 from moco_nb.rewrite import Pass
-from moco_nb.targets.circle import aliasing, operators
+from moco_nb.targets.circle import aliasing, normalization, operators
 from moco_nb.targets.circle.dynamic_shapes import declares_dynamic_outputs
-from moco_nb.targets.circle.instance_norm import fuse_instance_norm
 from moco_nb.targets.legalizer import Legalizer, TargetPass
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.format import RULES, TFLITE
@@ -23,7 +22,8 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
     widens = profile.wants("widen_float16") and options.scheme.weights != "float16"
     rules = operators.rules, operators.borrowing_rules(profile), *RULES
     return [
-        fuse_instance_norm,
+        normalization.fuse_instance_norm,
+        TargetPass("fuse_rms_norm", "Writes RMS_NORM.", [normalization.rules], profile, options),
         *TFLITE.passes(profile, options),
         *[operators.widen_float16] * widens,
         Legalizer("fit_operators", "Keeps to the forms that can run.", rules, profile, options),

@@ -53,12 +53,6 @@ def softplus_of_float16(m: TargetMatch) -> Replacement:
     return computed_in(m, "float32") if m.output.dtype == "float16" else None
 
 
-@rules.rule(ops.Floor, ops.Ceil, ops.Round)
-def already_whole(m: TargetMatch) -> Replacement:
-    """Rounding does not change an integer."""
-    return None if m.output.dtype in FLOATS else m.inputs
-
-
 @rules.kernel(_OP_TYPES)
 def same_op(m: TargetMatch) -> Replacement:
     """The ops that are one operator, with the same operands and attributes."""
@@ -111,7 +105,7 @@ def truncated_remainder(m: TargetMatch) -> Replacement:
         return m.write("Mod", x, y, fmod=1)
     if not m.profile.has_kernel("Div", "int32"):
         raise Unsupported(f"{m.profile.runtime} has no kernel for Div in {x.dtype}")
-    return x - m.b.trunc_div(x, y) * y
+    return m.b.sub(x, m.b.trunc_div(x, y) * y)
 
 
 @rules.kernel({ops.Clip: "Clip"})
@@ -143,7 +137,7 @@ def gelu(m: TargetMatch) -> Replacement:
         gate = b.tanh((x + b.pow(x, 3) * GELU_CUBIC) * GELU_TANH_SCALE)
     else:
         gate = b.erf(x / math.sqrt(2))
-    return x * 0.5 * (gate + 1)
+    return b.mul(x * 0.5, gate + 1)
 
 
 @rules.optional(ops.ReduceMean, ops.ReduceMax)

@@ -10,6 +10,7 @@ from moco_nb.ir import Graph
 from moco_nb.ir.names import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
+from moco_nb.targets import trivial
 from moco_nb.targets.legalizer import Legalizer
 from moco_nb.targets.onnx import (
     bits,
@@ -36,6 +37,7 @@ from moco_nb.targets.onnx.writer import export
 from moco_nb.targets.profile import Format, Profile
 
 RULES = (
+    trivial.rules,
     float64.rules,
     quantization.rules,
     fusions.rules,

@@ -75,7 +75,7 @@ def update_slice(m: TargetMatch) -> Replacement:
     b, (x, update, begin) = m.b, m.inputs
     depth = max((i + 1 for i in range(x.rank) if x.shape[i] != update.shape[i]), default=0)
     if not depth:
-        return update
+        return [update]
     sizes = b.dims(update)[:depth]
     coordinates = [
         b.broadcast_to(b.along(b.range(0, size), axis, depth), sizes)
@@ -88,10 +88,7 @@ def update_slice(m: TargetMatch) -> Replacement:
 @rules.rule(ops.NonZero)
 def nonzero(m: TargetMatch) -> Replacement:
     """NonZero gives a row for each axis, where Canonical has a row for each element."""
-    (x,) = m.inputs
-    if not x.rank:
-        return m.b.slice_axis(m.b.nonzero(m.b.unsqueeze(x, [0])), 1, 0, 0)
-    return m.b.transpose(m.emit("NonZero", "int64", m.output.shape[::-1], x), (1, 0))
+    return m.b.transpose(m.emit("NonZero", "int64", m.output.shape[::-1], *m.inputs), (1, 0))
 
 
 @rules.kernel({ops.TopK: "TopK"})

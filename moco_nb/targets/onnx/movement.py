@@ -19,12 +19,6 @@ rules = Rules()
 _LONGEST_TABLE = 2**16
 
 
-@rules.rule(ops.Identity)
-def identity(m: TargetMatch) -> Replacement:
-    """It needs no operator."""
-    return m.inputs
-
-
 @rules.kernel({ops.ShapeOf: "Shape"})
 def shape_of(m: TargetMatch) -> Replacement:
     """Reads the integers behind a DequantizeLinear, which the runtime can then fuse away."""
@@ -181,7 +175,7 @@ def range_(m: TargetMatch) -> Replacement:
     if start.dtype not in FLOATS or not m.profile.wants("count_float_range"):
         return m.write("Range", *m.inputs)
     count = b.cast(b.ceil((stop - start) / step), "int64")
-    return start + b.cast(b.range(0, count), start.dtype) * step
+    return b.add(start, b.cast(b.range(0, count), start.dtype) * step)
 
 
 @rules.rule(ops.DepthToSpace, ops.SpaceToDepth)

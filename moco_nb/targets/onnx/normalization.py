@@ -68,4 +68,4 @@ def rms_normalization(m: TargetMatch) -> Replacement:
         return m.write("RMSNormalization", x, scale, axis=-1, epsilon=epsilon)
     if x.dtype != "float32":
         return None  # Unfused, the squares could overflow.
-    return scale * (x / b.sqrt(b.reduce_mean(b.pow(x, 2), axes, True) + epsilon))
+    return b.mul(scale, x / b.sqrt(b.reduce_mean(b.pow(x, 2), axes, True) + epsilon))

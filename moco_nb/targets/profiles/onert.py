@@ -107,7 +107,8 @@ PROFILE = Profile(
         operator: _kernel(operator, kernel)
         for operator, kernel in LITERT.kernels.items()
         if operator not in _ALWAYS_REWRITTEN
-    },
+    }
+    | {"RMS_NORM": Kernel(frozenset({"float32"}), max_rank=4)},
     integer=_INTEGER,
     low_bit=_LOW_BIT,
     native_integer={"int8": _IN_INT8, "uint8": _IN_UINT8},
@@ -116,6 +117,7 @@ PROFILE = Profile(
     fast_forms={
         "lift_to_two_dimensions": "It has no 1-D kernels, and reshapes between layers cancel.",
         "scale_before_relu": "It has no batch normalisation kernel.",
+        "rms_normalization": "Its fused kernel is about four times as fast as the parts.",
         "small_power": "POW is slower than a product or a square root.",
     },
     workarounds={name: LITERT.workarounds[name] for name in sorted(_SHARED_WITH_LITERT)}

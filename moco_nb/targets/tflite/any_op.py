@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import CANONICAL, ops
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
@@ -14,23 +14,22 @@ from moco_nb.targets.tflite.operands import is_empty
 
 rules = Rules()
 _COMPUTABLE = FLOATS | INTEGERS | {"bool"}
-_ANY_DTYPE_FAMILIES = "shape", "indexing", "quantization", "control"
+_ARITHMETIC = {
+    op
+    for op in CANONICAL.values()
+    if op.family not in ("shape", "indexing", "quantization", "control")
+} - {ops.Cast, ops.Bitcast, ops.Equal, ops.NotEqual}
 
 
-@rules.rule()
-def no_arithmetic(m: Match) -> Replacement:
-    """On a dtype that no kernel computes in, decompositions would lead into each other for ever."""
-    dtype = m.inputs[0].type.dtype
-    if dtype is None or dtype in _COMPUTABLE or m.node.op.family in _ANY_DTYPE_FAMILIES:
-        return None
-    if m.node.op in (ops.Cast, ops.Bitcast, ops.Equal, ops.NotEqual):
-        return None
-    raise Unsupported(f"TFLite has no arithmetic in {dtype}")
-
-
-@rules.rule()
+@rules.rule(*CANONICAL.values())
 def empty_tensors(m: Match) -> Replacement:
-    """Many kernels fail on a tensor with no elements, but such a tensor is a constant."""
+    """Many kernels fail on a tensor with no elements, but such a tensor is a constant.
+
+    Arithmetic in a dtype that no kernel computes in is refused here, before it is taken apart.
+    """
+    dtype = m.inputs[0].type.dtype if m.node.op in _ARITHMETIC else None
+    if dtype and dtype not in _COMPUTABLE:
+        raise Unsupported(f"TFLite has no arithmetic in {dtype}")
     if all(map(is_empty, m.node.outputs)) and all(v.is_static for v in m.node.outputs):
         return list(map(_empty_constant, m.node.outputs))
     if not any(map(is_empty, m.inputs)) or m.node.regions:

@@ -8,7 +8,7 @@ from moco_nb.canonical import CANONICAL, ops
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Op, Value
-from moco_nb.ir.dtypes import FLOATS, INTEGERS, UNSIGNED
+from moco_nb.ir.dtypes import FLOATS, UNSIGNED
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.legalizer import Operator, Rules, TargetMatch
 from moco_nb.targets.ranks import broadcast_sizes
@@ -73,12 +73,6 @@ def select_by_product(m: TargetMatch) -> Replacement:
 def built_in(m: TargetMatch) -> Replacement:
     """The ops that are one operator, with the same operands and attributes."""
     return m.write(m.operator, *m.inputs, **m.attrs)
-
-
-@rules.rule(ops.Floor, ops.Ceil, ops.Round)
-def already_whole(m: Match) -> Replacement:
-    """Rounding does not change an integer."""
-    return m.inputs if m.output.dtype in INTEGERS else None
 
 
 @rules.rule(ops.Sign)

@@ -8,6 +8,7 @@ from moco_nb.ir import Graph
 from moco_nb.options import Options
 from moco_nb.passes.narrowing import has_float64
 from moco_nb.rewrite import GraphPass, Log, Pass
+from moco_nb.targets import trivial
 from moco_nb.targets.legalizer import Legalizer, TargetPass
 from moco_nb.targets.profile import Format, Profile
 from moco_nb.targets.tflite import (
@@ -38,6 +39,7 @@ from moco_nb.targets.tflite.writer import write_model
 
 RULES = (
     any_op.rules,
+    trivial.rules,
     special_values.rules,
     elementwise.rules,
     integers.rules,

@@ -136,11 +136,8 @@ def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, 
 
 @rules.rule(ops.NonZero)
 def nonzero(m: TargetMatch) -> Replacement:
-    """WHERE needs at least one axis."""
-    b, (x,) = m.b, m.inputs
-    if x.type.shape == ():
-        return b.slice_axis(m.redo(b.reshape(x, [1])), 1, 0, 0)
-    return m.write("WHERE", x)
+    """With one operand, WHERE lists the coordinates."""
+    return m.write("WHERE", *m.inputs)
 
 
 @rules.kernel({ops.TopK: "TOPK_V2"})

@@ -15,12 +15,6 @@ VIEWS = tfl["RESHAPE"], tfl["SQUEEZE"], tfl["EXPAND_DIMS"]
 """The operators that change only a tensor's shape."""
 
 
-@rules.rule(ops.Identity)
-def identity(m: Match) -> Replacement:
-    """It needs no operator."""
-    return m.inputs
-
-
 @rules.rule(ops.ShapeOf)
 def shape(m: TargetMatch) -> Replacement:
     """SHAPE reads no elements, so it takes any dtype."""
