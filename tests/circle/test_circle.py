@@ -140,15 +140,26 @@ def test_an_output_that_is_read_again_keeps_its_value(batch):
     "shape", [[8], [3, 8], ["n", 8], [2, 3, 8], ["n", "t", 8], [2, 3, 4, 8], [2, 1, 3, 2, 8]]
 )
 @pytest.mark.parametrize("scale", [None, [1], [1, 8]])
-def test_rms_norm_is_one_operator(shape, scale):
+def test_rms_norm_is_one_operator_where_the_kernel_takes_it(shape, scale):
     b = mn.Builder()
     x = b.input("x", "float32", shape)
     factors = scale and b.const(sample(scale[-len(shape) :], seed=3))
     graph = b.graph({"y": b.rms_norm(x, factors, [-1], 1e-5)})
     result = assert_converts(graph, "circle")
-    assert "RMS_NORM" in op_names(result.graph)
+    assert ("RMS_NORM" in op_names(result.graph)) == (x.is_static and x.rank <= 4)
     assert not result.notes
     assert_converts(graph, "circle", [array * 0 for array in samples_for(graph)])
+
+
+def test_rms_norm_runs_inside_and_after_a_loop():
+    b = mn.Builder()
+    x = b.input("x", "float32", [1, 3, 8])
+
+    def body(b, i, state):
+        return [i + 1, b.rms_norm(state + 1, None, [-1], 1e-5)]
+
+    state = b.while_loop(lambda b, i, _: b.less(i, 3), body, [b.const(0), x])[1]
+    assert_converts(b.graph({"y": b.rms_norm(b.exp(state), None, [-1], 1e-5)}), "circle")
 
 
 def _loop(b, state, factor):

@@ -24,17 +24,16 @@ def instance_norm(m: Match) -> Replacement:
     return m.become(circle["INSTANCE_NORM"], x, *vectors, epsilon=m.attrs["epsilon"])
 
 
-@rules.optional(ops.RMSNorm)
+@rules.kernel({ops.RMSNorm: "RMS_NORM"})
 def rms_normalization(m: Match) -> Replacement:
     """The kernel normalises the last axis, at rank 3 or 4."""
     b, (x, scale) = m.b, m.inputs
-    if x.dtype != "float32" or m.attrs["axes"] != (x.rank - 1,) or not isinstance(x.shape[-1], int):
+    is_last = m.attrs["axes"] == (x.rank - 1,) and x.type.size
+    if not is_last or not (vector := _by_channel(m, scale, 1.0)):
         return None
-    if not x.shape[-1] or not (vector := _by_channel(m, scale, 1.0)):
-        return None
-    if x.rank in (3, 4):
-        return m.become(circle["RMS_NORM"], x, vector, epsilon=m.attrs["epsilon"])
-    return b.reshape(m.redo(b.reshape(x, [1, -1, x.shape[-1]]), vector, axes=(2,)), b.dims(x))
+    if x.rank < 3:
+        return b.reshape(m.redo(b.at_rank(x, 3), vector, axes=(2,)), x.static_shape)
+    return m.become(circle["RMS_NORM"], x, vector, epsilon=m.attrs["epsilon"])
 
 
 def _by_channel(m: Match, given: Value | None, neutral: float) -> Value | None:

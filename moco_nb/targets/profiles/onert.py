@@ -108,7 +108,7 @@ PROFILE = Profile(
         for operator, kernel in LITERT.kernels.items()
         if operator not in _ALWAYS_REWRITTEN
     }
-    | {"RMS_NORM": Kernel(frozenset({"float32"}), max_rank=4)},
+    | {"RMS_NORM": Kernel(frozenset({"float32"}), max_rank=4, constraints=(_STATIC_MODEL,))},
     integer=_INTEGER,
     low_bit=_LOW_BIT,
     native_integer={"int8": _IN_INT8, "uint8": _IN_UINT8},
