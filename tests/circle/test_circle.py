@@ -123,6 +123,7 @@ def test_other_norms_are_not_instance_norm(axes, parameters):
     ids=lambda case: case.op,
 )
 def test_circles_own_ops_mean_what_they_do_in_onert(case):
+    mn.dialect("circle")  # Its lowerings give the output its type.
     file = case.file("circle")
     assert_close(interpreter.run(mn.load(file), case.feeds), run_circle(file, case.feeds))
 
