@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,7 @@ def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report
         pair = ModelPair(source_runner(graphs[key], workspace), ResultRunner(parts[key], workspace))
         return Check(key, pair, own, parts[key]).report(samples)
 
-    with TemporaryDirectory(prefix="moco_nb-") as folder:
-        workspace = Workspace(folder, settings.timeout)
+    with (workspace := Workspace(settings.timeout)):
         return _check_each(graphs, inputs, settings, check)
 
 
@@ -82,11 +80,11 @@ def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
                     report.notes.append(f"The result lacks {key!r}, but {other!r} is the same.")
                     return report
         detail, graph = "the result has no such signature", graphs[key]
-        rows = [OutputRow(name, "differs", detail=detail) for name in graph.output_names]
+        rows = [OutputRow(name, "differs", detail=detail) for name in graph.output_names or [key]]
         return Report(key, graph, rows, notes=["signature= (--signature) picks what to compare."])
 
-    with TemporaryDirectory(prefix="moco_nb-") as folder:
-        paired = Signatures(a, b, keywords, Workspace(folder, settings.timeout))
+    with (workspace := Workspace(settings.timeout)):
+        paired = Signatures(a, b, keywords, workspace)
         graphs = {key: runner.graph for key, runner in paired.ours.items()}
         report = _check_each(graphs, samples, settings, check)
     if others := listed(map(repr, paired.left_out)):

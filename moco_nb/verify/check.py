@@ -74,14 +74,18 @@ class Check:
 
     def report(self, samples: Any) -> Report:
         """Runs both models on the samples, or on inputs of its own if there are none."""
-        if self._tasks and samples is None:
+        if samples is not None:
+            feeds, in_a_row = given_feeds(samples, self._pair)
+            self._comparison.run(feeds, in_a_row)
+            noun = "consecutive input" if in_a_row else "given input"
+        elif self._tasks:
             raise UsageError("labels= needs the samples that they belong to (--samples).")
-        noun = self._run_own_inputs() if samples is None else self._run_given(samples)
+        else:
+            noun = self._run_own_inputs()
         report = self._findings(noun)
         if samples is None and self._comparison.has_verdict("inconclusive"):
             report.notes.append("Real samples may show more: pass them as inputs= (--samples).")
-        has_noise = any(row.error > TOLERANCE for row in report.outputs)
-        if self._criterion.has_same_weights and has_noise:
+        if self._criterion.has_same_weights and any(row.error > 0 for row in report.outputs):
             return self._with_exact_activations(noun, report)
         return report
 
@@ -98,12 +102,6 @@ class Check:
         exact.quality, exact.is_import_checked = report.quality, report.is_import_checked
         exact.notes.append(_KEPT_WEIGHTS)
         return exact
-
-    def _run_given(self, samples: Any) -> str:
-        """Runs the user's samples, and says what they were."""
-        feeds, in_a_row = given_feeds(samples, self._pair)
-        self._comparison.run(feeds, in_a_row)
-        return "consecutive input" if in_a_row else "given input"
 
     def _run_own_inputs(self) -> str:
         """Runs calibration samples if there are any, else seeded inputs, and says which."""
@@ -157,41 +155,38 @@ class Check:
         reference, candidate = self._pair.reference, self._pair.candidate
         qualities = quality.measure(self._tasks, comparison, self._graph, self._settings.max_drop)
         rows = [quality.with_quality(row, qualities) for row in comparison.rows()]
-        values = dict(zip(self._graph.output_names, self._graph.outputs))
+        report = Report(self._key, self._graph, rows, criterion=self._criterion, quality=qualities)
+        self._locate(report)
+        if unstable := len(comparison.unstable):
+            reason = "rounding alone moves the source's own outputs as far"
+            notes.append(f"Differences on {unstable} of the inputs are left out: {reason}.")
+        if refusals := comparison.refusals:
+            notes.append(f"The source did not take {len(refusals)} of the inputs: {refusals[-1]}.")
+        report.runs = counted(len(comparison.trials) - comparison.edge_cases, noun)
+        if comparison.edge_cases:
+            report.runs += f" and {counted(comparison.edge_cases, 'edge case')}"
+        report.reference, report.runtime = reference.runtime, candidate.runtime
+        is_native = reference.runtime != INTERPRETER and not reference.has_stand_in
+        report.is_import_checked = is_native or not self._graph.provenance.source
+        report.notes = [*reference.notes, *candidate.notes, *notes]
+        return report
+
+    def _locate(self, report: Report) -> None:
+        """Gives the report its nodes and its fault."""
+        values, rows = dict(zip(self._graph.output_names, self._graph.outputs)), report.outputs
         failing = [values[row.output] for row in rows if row.verdict == "differs"]
-        nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
+        report.nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
         if cause := self._cause(rows):
             if not fault or cause.node:
                 fault = cause
             elif fault.node:
                 fault = cause._replace(node=fault.node, op=fault.op, covers=fault.covers)
             if not failing:
-                rows = [r._replace(verdict="differs", detail="before quantisation") for r in rows]
+                detail = "before quantisation"
+                report.outputs = [row._replace(verdict="differs", detail=detail) for row in rows]
         if failing and not self._settings.per_node and not (fault and fault.node):
-            notes.append("per_node=True (--per-node) finds the first node at fault.")
-        if unstable := len(comparison.unstable):
-            reason = "rounding alone moves the source's own outputs as far"
-            notes.append(f"Differences on {unstable} of the inputs are left out: {reason}.")
-        if refusals := comparison.refusals:
-            notes.append(f"The source did not take {len(refusals)} of the inputs: {refusals[-1]}.")
-        runs = counted(len(comparison.trials) - comparison.edge_cases, noun)
-        if comparison.edge_cases:
-            runs += f" and {counted(comparison.edge_cases, 'edge case')}"
-        is_native = reference.runtime != INTERPRETER and not reference.has_stand_in
-        return Report(
-            self._key,
-            self._graph,
-            rows,
-            reference=reference.runtime,
-            runtime=candidate.runtime,
-            criterion=self._criterion,
-            runs=runs,
-            nodes=nodes,
-            fault=fault,
-            notes=list(dict.fromkeys([*reference.notes, *candidate.notes, *notes])),
-            quality=qualities,
-            is_import_checked=is_native or not self._graph.provenance.source,
-        )
+            self._notes.append("per_node=True (--per-node) finds the first node at fault.")
+        report.fault = fault
 
     def _cause(self, rows: list[OutputRow]) -> Fault | None:
         """The pass at fault, if the candidate is our own conversion."""

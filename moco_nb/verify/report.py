@@ -206,6 +206,7 @@ class Report:
             report.quality = [row._replace(signature=key) for row in report.quality]
             report.nodes = {node: row._replace(signature=key) for node, row in report.nodes.items()}
             report.fault = report.fault and report.fault._replace(signature=key)
+            report.notes = list(dict.fromkeys(report.notes))
         worst_first = sorted(reports, key=lambda report: -_severity(report.verdict))
         notes = []
         for note in dict.fromkeys(note for report in reports for note in report.notes):

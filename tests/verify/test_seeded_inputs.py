@@ -1,7 +1,5 @@
 """The drawn inputs reach faults that show only on zeros, or at certain sizes."""
 
-from tempfile import TemporaryDirectory
-
 import numpy as np
 import pytest
 
@@ -19,8 +17,8 @@ from tests.verify.models import as_file, one_op
 def drawn(source, **keywords):
     """The ordinary feeds and the edge cases, each as {input name: array}."""
     graph = mn.load(source, **keywords)
-    with TemporaryDirectory() as folder:
-        runner = SourceRunner(graph, Workspace(folder, 60))
+    with (workspace := Workspace(60)):
+        runner = SourceRunner(graph, workspace)
         seeded = SeededInputs(ModelPair(runner, runner), 0)
         groups = seeded.ordinary(4), seeded.edge_cases()
     return [[dict(zip(graph.input_names, feed)) for feed in feeds] for feeds in groups]

@@ -49,6 +49,15 @@ def test_samples_that_bring_their_state_are_separate_calls():
     assert report.ok and report.runs == "20 given inputs"
 
 
+def test_a_sample_that_fits_as_it_is_keeps_its_batch_with_its_state():
+    b = mn.Builder()
+    x, total = b.input("x", "float32", ["n", 6]), b.input("total", "float32", [2, "n", 6])
+    graph = b.graph({"y": b.tanh(x), "total_next": b.add(total, x)})
+    graph = graph.replace(**STATE | {"first_state": {"total": np.zeros((2, 1, 6), "float32")}})
+    report = mn.convert(graph).verify({"x": sample([5, 6]), "total": sample([2, 5, 6])})
+    assert report.ok and report.runs == "1 given input"
+
+
 def test_labels_score_a_stream_without_its_state():
     totals = np.zeros((21, 1, 6))
     for i, frame in enumerate(FRAMES):

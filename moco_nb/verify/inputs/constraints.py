@@ -27,6 +27,10 @@ class Axis(NamedTuple):
     axis: int
 
 
+Named = Mapping[Axis, Dim]
+"""The axes whose sizes the user has named, with those names."""
+
+
 class Guess(NamedTuple):
     """A guess at the sizes that a graph takes: each input's shape, in terms of free sizes."""
 
@@ -75,7 +79,7 @@ class Solver:
     `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
     """
 
-    def __init__(self, graph: Graph, shapes: Sequence[Shape], declared: Mapping[Axis, Dim]) -> None:
+    def __init__(self, graph: Graph, shapes: Sequence[Shape], declared: Named) -> None:
         self._graph, self._shapes, self._declared = graph, shapes, declared
         self._dynamic = _dynamic_axes(shapes)
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from moco_nb.errors import UsageError
 from moco_nb.ir import Graph
-from moco_nb.quantize.samples import calibration_feeds, feeds
+from moco_nb.quantize.samples import Feed, calibration_feeds, feeds
 from moco_nb.verify.running.pair import ModelPair
-from moco_nb.verify.running.runner import Feed
 
 _LARGEST_BATCH_BYTES = 2**22
 
@@ -35,7 +34,7 @@ def given_feeds(samples: Any, pair: ModelPair) -> tuple[list[Feed], bool]:
 
 def _read(samples: Any, graph: Graph) -> tuple[list[Feed], int]:
     """The feeds, and how many inputs the samples gave. Any others have their first state."""
-    if not graph.first_state and (isinstance(samples, Mapping) or hasattr(samples, "__array__")):
+    if isinstance(samples, Mapping) or hasattr(samples, "__array__"):
         # Arrays that fit the inputs as they are make one run, unless they are a large stack.
         with suppress(UsageError):
             whole = list(feeds([samples], graph, "verification"))

@@ -47,9 +47,9 @@ def index_limits(graph: Graph) -> dict[int, int]:
     for node in reversed(list(flattened(graph.nodes))):
         if node.op in (ops.Gather, ops.GatherElements, ops.GatherND, ops.ScatterND):
             data, indices = node.inputs[:2]
-            if data.type.shape and indices.type.shape is not None:
-                axes = [node.attrs["axis"]] if "axis" in node.attrs else range(_depth(indices))
-                for dim in (data.shape[axis] for axis in axes):
+            if (sizes := data.type.shape) and (shape := indices.type.shape) is not None:
+                depth = shape[-1] if shape and isinstance(shape[-1], int) else 0
+                for dim in [sizes[node.attrs["axis"]]] if "axis" in node.attrs else sizes[:depth]:
                     limit(indices, dim if isinstance(dim, int) else 1)
         elif node.op is ops.Pow and node.output.type.dtype in INTEGERS:
             limit(node.inputs[1], _EXPONENT_LIMIT)
@@ -59,10 +59,6 @@ def index_limits(graph: Graph) -> dict[int, int]:
             for value in node.inputs:
                 limit(value, length)
     return {i: limits[value] for i, value in enumerate(graph.inputs) if value in limits}
-
-
-def _depth(indices: Value) -> int:
-    return depth if isinstance(depth := indices.shape[-1], int) else 0
 
 
 def calibrated_ranges(graph: Graph) -> dict[int, tuple[float, float]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import count, islice
 from typing import Any
 
@@ -40,13 +41,10 @@ class SeededInputs:
         self._first_state = self._graph.first_state
         ranges = meanings.calibrated_ranges(pair.candidate.graph)
         self._ranges = {j: ranges[i] for i, j in pair.input_sources.items() if i in ranges}
-        self._limits: dict[Sizes, dict[int, int]] = {}
-        self._can_run = True
+        self._index_limits, self._can_run = cache(meanings.index_limits), True
         shapes = list(map(self._shape, self._graph.inputs, pair.input_types()))
         declared = _declared_sizes(self._graph, pair.candidate.graph)
-        self._sizes = SizeSearch(
-            self._graph, shapes, declared, lambda sizes: self._takes(self._feed(sizes, 0))
-        )
+        self._sizes = SizeSearch(self._graph, shapes, declared, self._takes_sizes)
         self.has_one_size = len(self._sizes.usual) == 1 and not all(map(is_static, shapes))
 
     def _shape(self, value: Value, type_: TensorType) -> Shape:
@@ -75,6 +73,9 @@ class SeededInputs:
         zeroed = (self._zeroed(blank) for blank in (np.ones_like, _first_slices))
         feeds = [feed for feed in zeroed if feed and self._takes(feed)]
         return feeds + [self._feed(sizes, 0) for sizes in self._sizes.unusual()]
+
+    def _takes_sizes(self, sizes: Sizes) -> bool:
+        return self._takes(self._feed(sizes, 0))
 
     def _takes(self, feed: Feed) -> bool:
         """Whether the source runs on this feed. If it runs on none, it has no say."""
@@ -105,11 +106,9 @@ class SeededInputs:
         return feed if is_changed else None
 
     def _feed(self, sizes: Sizes, turn: int, span: Span | None = None) -> Feed:
-        if sizes not in self._limits:
-            self._limits[sizes] = meanings.index_limits(sizes.typed)
         feed, span = [], span or _RANGES[turn % len(_RANGES)]
         for i, (value, shape) in enumerate(zip(sizes.typed.inputs, sizes.shapes)):
-            limit = self._limits[sizes].get(i)
+            limit = self._index_limits(sizes.typed).get(i)
             if value.name in self._first_state:
                 data = self._first_state[value.name]
             elif meanings.is_padding_mask(value):

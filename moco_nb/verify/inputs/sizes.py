@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, cycle, islice
 from typing import NamedTuple, cast
 
 from moco_nb.errors import UsageError
-from moco_nb.ir import Dim, Graph
+from moco_nb.ir import Graph
 from moco_nb.ir.dims import Shape, Sym, is_static
 from moco_nb.ir.empty import EMPTY
 from moco_nb.verify.inputs.budget import Budget, Shapes, inferred_at
-from moco_nb.verify.inputs.constraints import Axis, Guess, Solver, family_of, resized
+from moco_nb.verify.inputs.constraints import Axis, Guess, Named, Solver, family_of, resized
 
 _USUAL = (5, 1), (12, 2), (32, 3), (64, 2), (128, 1), (224, 2), (256, 1), (320, 2), (1, 1), (1, 2)
 """Pairs of a length and a batch size, tried in this order."""
@@ -35,6 +35,9 @@ class Sizes(NamedTuple):
     """The graph as inferred at these shapes."""
     past: int = 0
     """How many positions the model's cache holds, if it has one."""
+
+
+Test = Callable[[Sizes], bool]
 
 
 class _Choice(NamedTuple):
@@ -80,13 +83,7 @@ class SizeSearch:
     `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        shapes: Sequence[Shape],
-        declared: Mapping[Axis, Dim],
-        is_taken: Callable[[Sizes], bool],
-    ) -> None:
+    def __init__(self, graph: Graph, shapes: list[Shape], declared: Named, is_taken: Test) -> None:
         self._graph, self._declared, self._is_taken = graph, declared, is_taken
         self._tried: set[Shapes] = set()
         self._choices: list[_Choice] = []

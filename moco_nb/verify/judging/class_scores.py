@@ -152,18 +152,17 @@ class Agreement:
         divergence = float((chances * (log_want - log_got)).sum(where=chances > 0))
         self._divergence += math.inf if math.isnan(divergence) else max(divergence, 0.0)
 
-    @property
-    def rows(self) -> int:
-        """How many rows of class scores were seen; none if the output is something else."""
+    def _mean(self, total: float) -> float:
+        """The mean for a row, or NaN if the output is something other than class scores."""
         is_wide = min(self._spreads, default=0) > _WIDEST_LOGITS
-        return 0 if self._is_ruled_out or is_wide else self._rows
+        return math.nan if self._is_ruled_out or is_wide or not self._rows else total / self._rows
 
     @property
     def top1(self) -> float:
         """The share of rows in which the candidate picks a class that the reference ranks first."""
-        return self._agreeing / self.rows if self.rows else math.nan
+        return self._mean(self._agreeing)
 
     @property
     def kl(self) -> float:
         """The mean Kullback-Leibler divergence of a row from the reference's, in nats."""
-        return self._divergence / self.rows if self.rows else math.nan
+        return self._mean(self._divergence)

@@ -47,12 +47,11 @@ def with_weights(graph: Graph, change: Callable[[Array, Node], Array]) -> Graph:
             changed[value] = Value.constant(change(value.array, node))
         return changed[value]
 
-    def rebuilt(part: Graph) -> Graph:
-        nodes = (node.map_regions(rebuilt) for node in live_part(part).nodes)
-        edited = [n.replace(inputs=tuple(operand(v, n) for v in n.inputs)) for n in nodes]
-        return part.replace(nodes=edited)
+    def rebuilt(node: Node) -> Node:
+        node = node.map_regions(lambda region: with_weights(region, change))
+        return node.replace(inputs=tuple(operand(value, node) for value in node.inputs))
 
-    return rebuilt(graph)
+    return graph.replace(nodes=map(rebuilt, live_part(graph).nodes))
 
 
 def perturbed(

@@ -126,6 +126,7 @@ class Judge:
         return _MATCH if self._error.snr >= _BURIED_DB else _HARDLY_VARIES
 
     def _of_noisy_floats(self, min_snr: float) -> Finding:
+        """Asks two things: whether the noise does harm, and whether it exceeds rounding's."""
         harm, runs, is_random = self._harm(min_snr), self._runs, self._simulations.is_random
         if not self._criterion.widths:
             return ("differs", harm) if harm else _MATCH
@@ -135,8 +136,10 @@ class Judge:
         excess = self._excess(runs, self._rounded)
         if (excess or is_random) and (finding := self._of_calibrated(harm, excess)):
             return finding
-        if excess or not harm:
-            return ("differs", harm or excess) if excess else _MATCH
+        if excess:
+            return "differs", harm or excess
+        if not harm:
+            return _MATCH
         # Rounding alone did the harm, which may not matter on inputs that move the output more.
         if is_random and self._criterion.has_same_weights:
             return _AMPLIFIED

@@ -36,6 +36,7 @@ class Job(NamedTuple):
     folder: str = ""
     """Where the model's other files are, if they are not beside it."""
     checkpoint: str = ""
+    """The prefix of the checkpoint in that folder."""
 
 
 class RunFailed(Exception):

@@ -76,13 +76,14 @@ class RuntimeProcess:
             process.stdin.flush()
             answer = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            ending = _ending(process.wait())
+            status = process.wait()
+            ending = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"
             self._log.seek(logged)
             last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.stop()
             if time.monotonic() >= deadline:
                 raise CannotRun(f"it ran past timeout={timeout:g} seconds") from None
-            raise failure(f"{ending}{': ' * bool(last_words)}{last_words[:200]}") from None
+            raise failure(f"its process {ending}: {last_words[:200]}".removesuffix(": ")) from None
         except BaseException:
             self.stop()  # Its late answer would be taken for the next one.
             raise
@@ -109,12 +110,6 @@ def _later(seconds: float, action: Any) -> threading.Timer:
     timer.daemon = True
     timer.start()
     return timer
-
-
-def _ending(status: int) -> str:
-    if status < 0:
-        return f"its process died ({signal.strsignal(-status)})"
-    return f"its process exited with status {status}"
 
 
 def process_for(package: str) -> RuntimeProcess:

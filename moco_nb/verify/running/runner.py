@@ -7,6 +7,7 @@ from copy import copy
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 from moco_nb import extensions
@@ -26,16 +27,16 @@ Tensors = dict[Value, Array]
 INTERPRETER = "moco_nb's interpreter"
 
 
-class Workspace:
+class Workspace(TemporaryDirectory[str]):
     """What the runners of one verification share: a temporary folder, and a limit on each run."""
 
-    def __init__(self, folder: str, timeout: float) -> None:
-        self._folder, self.timeout = Path(folder), timeout
-        self._numbers: dict[object, int] = {}
+    def __init__(self, timeout: float) -> None:
+        super().__init__(prefix="moco_nb-")
+        self.timeout, self._numbers = timeout, dict[object, int]()
 
     def path_for(self, owner: object) -> Path:
         """A path that is the same each time, so that all signatures of a model run one file."""
-        return self._folder / str(self._numbers.setdefault(owner, len(self._numbers)))
+        return Path(self.name, str(self._numbers.setdefault(owner, len(self._numbers))))
 
 
 class Runner:
@@ -84,13 +85,8 @@ class Runner:
 
     def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
         """Runs the model, and gives as many of these inner tensors as can be seen."""
-        wanted, seen = set(values), {}
-
-        def keep(value: Value, array: Array) -> None:
-            if value in wanted:
-                seen[value] = array
-
-        self.interpret(feed, keep)
+        wanted, seen = set(values), Tensors()
+        self.interpret(feed, lambda value, x: seen.update({value: x} if value in wanted else {}))
         return seen
 
     def fall_back(self, reason: str) -> bool:

@@ -16,7 +16,7 @@ from moco_nb.options import TARGETS, Options
 from moco_nb.targets import profile_for
 from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run, RunFailed, guarded
 from moco_nb.verify.running.runner import INTERPRETER, Feed, NativeRunner, Tensors, Workspace
-from moco_nb.verify.running.source_files import has_changed, write_checkpoint, write_model
+from moco_nb.verify.running.source_files import has_changed, write_model
 
 
 class SourceRunner(NativeRunner):
@@ -72,9 +72,8 @@ class SourceRunner(NativeRunner):
         if self._traced:
             return job
         folder = self._workspace.path_for(self._source)
-        path = write_model(self._source, origin.format, folder)
-        checkpoint = origin.checkpoint and write_checkpoint(self._source, origin.checkpoint, folder)
-        return job._replace(path=str(path), folder=str(folder), checkpoint=str(checkpoint or ""))
+        path, checkpoint = write_model(origin, folder), origin.checkpoint and origin.checkpoint.name
+        return job._replace(path=str(path), folder=str(folder), checkpoint=checkpoint or "")
 
     def _open(self, job: Job) -> Run:
         if not self._traced:

@@ -10,14 +10,19 @@ from pathlib import Path
 
 from moco_nb.errors import UsageError
 from moco_nb.formats.files import snapshot
-from moco_nb.ir.provenance import Source
+from moco_nb.ir.provenance import Provenance, Source
 
 _BINARY_SAVED_MODEL = b"\x08"
 
 
-def write_model(source: Source, format_name: str, folder: Path) -> Path:
+def write_model(origin: Provenance, folder: Path) -> Path:
     """Writes the model, and gives the path to open. Its other files go into `folder`."""
+    source, format_name = origin.source, origin.format
+    assert source
     folder.mkdir(exist_ok=True)
+    if prefix := origin.checkpoint:
+        shards = prefix.parent.glob(f"{glob.escape(prefix.name)}.*")
+        _write_files(source, prefix.parent, folder, shards)
     if format_name == "saved_model":
         if source.data is not None:
             is_binary = source.data[:1] == _BINARY_SAVED_MODEL
@@ -33,12 +38,6 @@ def write_model(source: Source, format_name: str, folder: Path) -> Path:
     if not path.exists():
         path.write_bytes(source.data)
     return path
-
-
-def write_checkpoint(source: Source, prefix: Path, folder: Path) -> Path:
-    """Writes a checkpoint's files into `folder`, and gives the prefix of the copy."""
-    _write_files(source, prefix.parent, folder, prefix.parent.glob(f"{glob.escape(prefix.name)}.*"))
-    return folder / prefix.name
 
 
 def _write_files(source: Source, root: Path, folder: Path, others: Iterable[Path] = ()) -> None:

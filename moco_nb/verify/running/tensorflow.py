@@ -128,7 +128,7 @@ def open_meta_graph(job: Job) -> Run:
     with tf.Graph().as_default():
         saver, session = v1.train.import_meta_graph(meta_graph, clear_devices=True), v1.Session()
         if saver:
-            saver.restore(session, job.checkpoint)
+            saver.restore(session, str(Path(job.folder, job.checkpoint)))
     return _restored(job, meta_graph, session)
 
 
