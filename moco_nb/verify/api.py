@@ -81,7 +81,7 @@ def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
                     return report
         detail, graph = "the result has no such signature", graphs[key]
         rows = [OutputRow(name, "differs", detail=detail) for name in graph.output_names or [key]]
-        return Report(key, graph, rows, notes=["signature= (--signature) picks what to compare."])
+        return Report(key, graph, rows, notes=["To leave it out, give signature= (--signature)."])
 
     with (workspace := Workspace(settings.timeout)):
         paired = Signatures(a, b, keywords, workspace)
