@@ -72,8 +72,9 @@ NO_KERNEL = Kernel(frozenset())
 class Workaround(NamedTuple):
     """A fault of a runtime that the converter steers around."""
 
-    seen_in: str
-    """The runtime and version that has the fault. Other versions have not been tried."""
+    seen_in: str | None
+    """The runtime and version in which the fault can be shown; no other has been tried. With None,
+    the workaround is only a precaution."""
     fault: str
 
 
@@ -182,6 +183,6 @@ def kernel_table(rows: Mapping[str, Kernel]) -> dict[str, Kernel]:
     }
 
 
-def workarounds(seen_in: str, **faults: str) -> dict[str, Workaround]:
+def workarounds(seen_in: str | None, **faults: str) -> dict[str, Workaround]:
     """Workarounds by name, for faults that were all seen in one version of one runtime."""
     return {name: Workaround(seen_in, fault) for name, fault in faults.items()}

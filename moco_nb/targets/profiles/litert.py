@@ -208,8 +208,8 @@ PROFILE = Profile(
         copy_before_overwriting="The memory planner misses the readers of a reshaped tensor.",
         copy_before_squaring="XNNPACK repacks a product's right operand, even if it is the left.",
         prepare_branch_when_taken="IF prepares both branches, at sizes that may suit only one.",
-        copy_early_branch_outputs="IF loses the outputs that follow from shapes alone.",
         resize_loop_state_late="WHILE overlooks a first size that goes from 0 to 1 or back.",
         copy_empty_outputs="The Python interface cannot read an empty tensor that once had memory.",
-    ),
+    )
+    | workarounds(None, copy_early_branch_outputs="IF may lose outputs that follow from shapes."),
 )

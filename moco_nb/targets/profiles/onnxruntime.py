@@ -135,7 +135,7 @@ PROFILE = Profile(
         softplus_of_float16="It expands float16 Softplus to log(exp(x) + 1), which overflows.",
         empty_result_as_constant="It drops an Expand from a size of 1 to 0.",
         count_float_range="Its Range counts in float64 and adds up the steps.",
-        remainder_by_division="Its Mod with fmod=1 rounds int64 through a double.",
         resize_after_transpose="It moves a Transpose past a linear Resize, which then fails.",
-    ),
+    )
+    | workarounds(None, remainder_by_division="Mod with fmod=1 may round int64 through a double."),
 )
