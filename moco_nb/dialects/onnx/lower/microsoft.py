@@ -10,11 +10,11 @@ from moco_nb.canonical.attention import Causal
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower import microsoft_blockwise, microsoft_quantized  # noqa: F401
-from moco_nb.dialects.onnx.lower.activations import named_activation, swish
-from moco_nb.dialects.onnx.lower.convolution import conv
+from moco_nb.dialects.onnx.lower.elementwise import named_activation, swish
 from moco_nb.dialects.onnx.lower.library import expand
 from moco_nb.dialects.onnx.lower.linear import gemm, scaled
-from moco_nb.dialects.onnx.lower.normalization import layer_normalization, rms_normalization
+from moco_nb.dialects.onnx.lower.reductions import layer_normalization, rms_normalization
+from moco_nb.dialects.onnx.lower.windows import conv
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value, dims
 from moco_nb.ir.lowering import forwards

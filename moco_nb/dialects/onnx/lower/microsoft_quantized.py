@@ -7,8 +7,6 @@ from typing import Any
 from moco_nb.canonical import Builder
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.linear import gemm
-from moco_nb.dialects.onnx.lower.normalization import softmax
-from moco_nb.dialects.onnx.lower.pooling import average_pool, global_pool
 from moco_nb.dialects.onnx.lower.quantization import (
     dequantize,
     dynamic_quantize,
@@ -17,6 +15,8 @@ from moco_nb.dialects.onnx.lower.quantization import (
     quantized_output,
     real_input,
 )
+from moco_nb.dialects.onnx.lower.reductions import softmax
+from moco_nb.dialects.onnx.lower.windows import average_pool, global_pool
 from moco_nb.ir import Value
 from moco_nb.ir.lowering import Rule, forwards
 

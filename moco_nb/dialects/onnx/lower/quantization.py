@@ -12,9 +12,9 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.linear import exact_product
 from moco_nb.canonical.registry import normal_axis, require
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.convolution import conv
 from moco_nb.dialects.onnx.lower.elementwise import converted
 from moco_nb.dialects.onnx.lower.operands import dtype_of, unless_empty
+from moco_nb.dialects.onnx.lower.windows import conv
 from moco_nb.errors import InvalidModel
 from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Quantization, Value, dims
