@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple, TypeAlias
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from moco_nb.displays import Drawable
 from moco_nb.errors import InvalidModel, MocoError, NotConstant, UnknownType, UsageError, suggestion
@@ -35,6 +36,7 @@ Role: TypeAlias = Literal["noise floor", "decides size"]
 An Add with the first role keeps a spectrum from exact zeros, and is dropped where a zero would do
 no harm. A node with the second computes a size or an index in float64, and is never narrowed.
 """
+_Item = TypeVar("_Item")
 
 
 def source_names(origin: Origin) -> list[str]:
@@ -81,21 +83,22 @@ class Value(Arithmetic):
     def __repr__(self) -> str:
         return f"<Value {self.name!r}: {self.type}>"
 
-    def _unknown(self, what: str) -> UnknownType:
-        return UnknownType(f"the {what} of {self.name or 'an operand'!r} is not known")
+    @property
+    def _label(self) -> str:
+        return repr(self.name or "an operand")
 
     @property
     def dtype(self) -> str:
         """The element type's name, such as "float32"."""
         if self.type.dtype is None:
-            raise self._unknown("dtype")
+            raise UnknownType(f"the dtype of {self._label} is not known")
         return self.type.dtype
 
     @property
     def shape(self) -> Shape:
         """The sizes, each a number or, in a dynamic shape, a symbol."""
         if self.type.shape is None:
-            raise self._unknown("shape")
+            raise UnknownType(f"the shape of {self._label} is not known")
         return self.type.shape
 
     @property
@@ -116,14 +119,14 @@ class Value(Arithmetic):
     def static_dim(self, axis: int) -> int:
         """The size on one axis, which must be a number."""
         if not isinstance(dim := self.shape[axis], int):
-            raise self._unknown(f"size on axis {axis}")
+            raise UnknownType(f"the size on axis {axis} of {self._label} is not known")
         return dim
 
     @property
     def array(self) -> Array:
         """A constant's data, read-only. A lazy constant is computed anew on each access."""
         if self.const is None:
-            raise NotConstant(f"{self.name or 'an operand'!r} must be a constant")
+            raise NotConstant(f"{self._label} must be a constant")
         return self.const.numpy()
 
     @property
@@ -135,32 +138,17 @@ class Value(Arithmetic):
     def item(self) -> Any:
         """The only element of a constant, as a Python number."""
         if (array := self._numbers()).size != 1:
-            raise InvalidModel(f"{self.name or 'an operand'!r} is {self.type}, not a single number")
+            raise InvalidModel(f"{self._label} is {self.type}, not a single number")
         return array.item()
 
     def _numbers(self) -> Array:
         if self.type.dtype == "string":
-            raise InvalidModel(f"{self.name or 'an operand'!r} holds text, not numbers")
+            raise InvalidModel(f"{self._label} holds text, not numbers")
         return self.array
 
 
 class Node:
     """One use of an op. An absent optional input is None."""
-
-    __slots__ = (
-        "attrs",
-        "blocker",
-        "declared",
-        "inputs",
-        "lowered",
-        "name",
-        "note",
-        "op",
-        "origin",
-        "outputs",
-        "regions",
-        "role",
-    )
 
     def __init__(
         self,
@@ -174,6 +162,8 @@ class Node:
         declared: tuple[TensorType, ...] | None = None,
         lowered: tuple[Node, ...] | None = None,
         blocker: MocoError | None = None,
+        note: str = "",
+        role: Role | None = None,
     ) -> None:
         self.op, self.outputs, self.attrs, self.regions = op, outputs, attrs, regions
         self.inputs = inputs
@@ -185,21 +175,26 @@ class Node:
         """The Canonical nodes that compute the same outputs, found by inference."""
         self.blocker = blocker
         """Why the node cannot be converted."""
-        self.note = ""
+        self.note = note
         """A text that tells users why the node is there. No pass reads it."""
-        self.role: Role | None = None
+        self.role = role
         """Like the note, it is inherited by the nodes that replace this one."""
+
+    __slots__ = tuple(name for name in __init__.__annotations__ if name != "return")
+    _fields = attrgetter(*__slots__)
 
     def replace(self, **changes: Any) -> Node:
         """A node that differs from this one in these fields. It shares the output values."""
-        node = Node(
-            self.op, self.inputs, self.outputs, self.attrs, self.regions,
-            self.name, self.origin, self.declared, self.lowered, self.blocker,
-        )  # fmt: skip
-        node.note, node.role = self.note, self.role
+        node = Node(*self._fields(self))
         for field, value in changes.items():
             setattr(node, field, value)
         return node
+
+    def with_inputs(self, new: Mapping[Value, Value]) -> Node:
+        """The node, reading the value that `new` has for each input. Gives this node if none."""
+        if new.keys().isdisjoint(self.inputs):
+            return self
+        return self.replace(inputs=tuple([new.get(value, value) for value in self.inputs]))
 
     def map_regions(self, change: Callable[[Graph], Graph]) -> Node:
         """Applies `change` to each region. Gives this node if none changes."""
@@ -308,9 +303,6 @@ class Graph(Drawable):
         """The name, dtype and quantisation of each input and each output, in order."""
         sides = zip(self.input_names, self.inputs), zip(self.output_names, self.outputs)
         return [[(name, v.type.dtype, v.type.quantization) for name, v in side] for side in sides]
-
-    def __copy__(self) -> Graph:
-        return self.replace()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         """The copy has its own nodes and values. It shares ops and the read-only weights."""
@@ -430,3 +422,15 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
             live.update(node.inputs)
             kept.append(node)
     return kept[::-1]
+
+
+def reachable(
+    roots: Iterable[_Item], neighbours: Callable[[_Item], Iterable[_Item]]
+) -> dict[_Item, None]:
+    """The roots and all that `neighbours` leads to from them, as an ordered set."""
+    found, pending = dict[_Item, None](), list(roots)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found[item] = None
+            pending += neighbours(item)
+    return found

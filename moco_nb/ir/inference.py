@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,10 @@ from moco_nb.ir.constant import Array, Constant, Lineage
 from moco_nb.ir.dims import Sym
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.graph import Origin, Value
-from moco_nb.ir.op import Op
+from moco_nb.ir.op import Attrs, Op, Rule
 from moco_nb.ir.types import TensorType
 
 Inputs = Sequence[Value | None]
-Attrs = Mapping[str, Any]
 
 EAGER_BYTES = 2**14
 """A folded constant of up to this size is computed at once. A larger one is lazy."""
@@ -47,14 +46,12 @@ def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple
     """New output values, which are constants if all inputs are and folding is worth the room."""
     types = output_types(op, inputs, attrs)
     outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
-    if not op.folds:
-        return outputs
-    for value in inputs:
-        if value is not None and value.const is None:
-            if op.symbolic:
-                _track_elements(op, inputs, attrs, outputs, origin)
-            return outputs
-    _fold(op, inputs, attrs, outputs, origin)
+    if op.folds and all(value.const for value in inputs if value):
+        _fold(op, inputs, attrs, outputs, origin)
+    elif op.folds and op.symbolic and all(map(_is_shape_sized, outputs)):
+        # Following shape arithmetic element by element resolves it even for dynamic shapes.
+        for value, elements in zip(outputs, _symbolic_results(op.symbolic, inputs, attrs)):
+            set_elements(value, np.asarray(elements, object), origin)
     return outputs
 
 
@@ -131,9 +128,7 @@ def _make_constant(value: Value, const: Constant, origin: Origin) -> None:
 
 
 def _is_shape_sized(value: Value) -> bool:
-    if value.type.dtype not in _SHAPE_DTYPES:
-        return False
-    size = value.type.size
+    size = value.type.size if value.type.dtype in _SHAPE_DTYPES else None
     return size is not None and size <= MOST_SYMBOLIC_ELEMENTS
 
 
@@ -164,17 +159,9 @@ def _plain(elements: Array) -> Array:
     return np.array(listed, object).reshape(elements.shape)
 
 
-def _track_elements(
-    op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin: Origin
-) -> None:
-    """Follows shape arithmetic element by element, which resolves it even for dynamic shapes."""
-    assert op.symbolic
-    if not all(map(_is_shape_sized, outputs)):
-        return
+def _symbolic_results(rule: Rule, inputs: Inputs, attrs: Attrs) -> list[Any]:
     try:
-        results = op.symbolic(*inputs, **attrs)
+        results = rule(*inputs, **attrs)
     except UnknownType:
-        return
-    if results is not None:
-        for value, result in zip(outputs, results if isinstance(results, list) else [results]):
-            set_elements(value, np.asarray(result, object), origin)
+        return []
+    return [] if results is None else results if isinstance(results, list) else [results]

@@ -1,17 +1,15 @@
-"""Weight sharing: which constants are the same, and how many users each has."""
+"""Weight sharing: which constants are the same."""
 
 from __future__ import annotations
 
 import zlib
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from itertools import islice, permutations
 from typing import Any
 
 import numpy as np
 
 from moco_nb.ir.constant import Array, Constant, squeezed, unbroadcast
-from moco_nb.ir.graph import Graph, Value
 
 SMALL = 256
 """A constant of up to this many elements takes about as much room as the operator that reads it."""
@@ -101,34 +99,3 @@ def _has_bits(const: Constant, array: Array) -> bool:
         return True
     bits = f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}"
     return np.array_equal(own.view(bits), array.view(bits).reshape(own.shape))
-
-
-class WeightUses:
-    """Counts the users of each weight in some graphs, such as a model's signatures.
-
-    Uses in regions count. So do the uses of its transposes, and of its dequantised form.
-    """
-
-    def __init__(self, graphs: Iterable[Graph], pool: ConstantPool | None = None) -> None:
-        self._pool = pool or ConstantPool()
-        self._counts: Counter[Constant] = Counter()
-        for graph in graphs:
-            self._count(graph)
-
-    def _count(self, graph: Graph) -> None:
-        for value in graph.outputs:
-            self._add(value, 1)
-        for node in graph.nodes:
-            is_expansion = node.outputs and all(value.const for value in node.inputs if value)
-            for value in filter(None, node.inputs):
-                self._add(value, graph.use_counts[node.output] if is_expansion else 1)
-            for region in node.regions:
-                self._count(region)
-
-    def _add(self, value: Value, uses: int) -> None:
-        if value.const:
-            self._counts[self._pool.weight_key(value.const)] += uses
-
-    def is_shared(self, value: Value) -> bool:
-        """Whether the value is a constant that has more than one user."""
-        return bool(value.const and self._counts[self._pool.weight_key(value.const)] > 1)

@@ -8,25 +8,29 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Op
 from moco_nb.options import Options
 from moco_nb.passes.broadcasts import sink_broadcasts
-from moco_nb.passes.cleanup import canonicalize, fold_constants, merge_duplicates, remove_dead_nodes
-from moco_nb.passes.formulas import recognise_functions
-from moco_nb.passes.identities import remove_identities
-from moco_nb.passes.layer_fusion import fold_into_layers
-from moco_nb.passes.layout import explain_transposes, layout_passes
-from moco_nb.passes.movement import (
-    merge_concats,
-    merge_reshapes,
-    merge_transposes,
-    move_stored_weights,
+from moco_nb.passes.cleanup import (
+    canonicalize,
+    fold_constants,
+    merge_duplicates,
+    remove_dead_nodes,
+    remove_identities,
 )
+from moco_nb.passes.formulas import recognise_functions
+from moco_nb.passes.layer_fusion import fold_into_layers
+from moco_nb.passes.layout import layout_passes
+from moco_nb.passes.layout.boundary import explain_transposes
+from moco_nb.passes.movement import merge_concats, merge_reshapes, merge_transposes
 from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.passes.norms import recognise_norms, recognise_rms_norm
 from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
-from moco_nb.passes.stored_weights import keep_stored_weights
+from moco_nb.passes.storage import (
+    keep_stored_weights,
+    move_stored_weights,
+    tie_weights,
+    unfold_constants,
+)
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
-from moco_nb.passes.tied_weights import tie_weights
-from moco_nb.passes.unfolding import unfold_constants
 from moco_nb.passes.windows import fold_padding, recognise_dilation
 from moco_nb.rewrite import History, Pass, RulePass
 from moco_nb.rewrite.history import run_together, settle
@@ -35,6 +39,8 @@ from moco_nb.rewrite.weights import Weights
 
 USER_PASSES: dict[str, Pass] = {}
 """What `moco_nb.rule` has registered, by name."""
+_MOST_ATTEMPTS = 4
+"""A scale that one layer's shared weights refuse may be offered to the next layer's, and so on."""
 
 
 def optimise(
@@ -63,12 +69,12 @@ def optimise(
     weights.rule_out_sharing([history.graph for history in histories])
     simplifications = _simplifications(kept_whole)
     starts = [len(history.records) for history in histories]
-    while True:
+    for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         settle(histories, "simplified", simplifications)
         for passes in layout_passes(channels_last, options.io_layout), [*tuning, unfold_constants]:
             run_together(histories, "laid out", passes)
             settle(histories, "laid out", simplifications)
-        if not weights.freeze_copied([history.graph for history in histories]):
+        if not attempts_left or not weights.freeze_copied([history.graph for history in histories]):
             break
         # Some folds have made copies of a shared weight, so start again without those.
         for history, start in zip(histories, starts):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Value, dims
+from moco_nb.ir import dims
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.passes.matching import ELEMENTWISE, scalar
 from moco_nb.rewrite import Match, Replacement, RulePass
@@ -24,15 +24,10 @@ def broadcast_matrices(m: Match) -> Replacement:
         if not spread or (small := spread.inputs[0]).shape[-2:] != spread.output.shape[-2:]:
             continue
         if dims.broadcast(small.shape[:-2], other.shape[:-2]) == m.output.shape[:-2]:
-            small = (
-                m.b.squeeze(small, range(small.rank - 2)) if _is_one_matrix(small, other) else small
-            )
+            if small.const and small.rank <= other.rank and set(small.shape[:-2]) == {1}:
+                small = m.b.squeeze(small, range(small.rank - 2))
             return m.redo(other, small) if position else m.redo(small)
     return None
-
-
-def _is_one_matrix(x: Value, other: Value) -> bool:
-    return bool(x.const and x.rank <= other.rank and set(x.shape[:-2]) == {1})
 
 
 @sink_broadcasts.rule(*ELEMENTWISE)

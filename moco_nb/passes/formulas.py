@@ -3,43 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
-from moco_nb.ir import Node, Op, Value
+from moco_nb.ir import Array, Node, Op, Value
 from moco_nb.ir.dtypes import float_limits
-from moco_nb.passes.matching import at_hand, either_order, is_float, scalar, with_constant
+from moco_nb.passes.matching import (
+    at_hand,
+    either_order,
+    is_float,
+    scalar,
+    with_constant,
+    with_scalar,
+)
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.bounds import bounds
 
 recognise_functions = RulePass(
     "recognise_functions", "Finds Rsqrt, SquaredDifference, GELU and other activations."
 )
-Polynomial = dict[int, float]
-"""The coefficient of each power."""
 _DEEPEST = 6
-_GELU_FORMS: dict[Op, tuple[Polynomial, Polynomial]] = {
-    ops.Erf: ({1: math.sqrt(0.5)}, {0: 0.5, 1: 0.5}),
-    ops.Erfc: ({1: -math.sqrt(0.5)}, {1: 0.5}),
-    ops.Tanh: ({1: GELU_TANH_SCALE, 3: GELU_TANH_SCALE * GELU_CUBIC}, {0: 0.5, 1: 0.5}),
+_GELU_FORMS = {
+    ops.Erf: ([math.sqrt(0.5), 0], [0.5, 0.5]),
+    ops.Erfc: ([-math.sqrt(0.5), 0], [0.5, 0]),
+    ops.Tanh: ([GELU_TANH_SCALE * GELU_CUBIC, 0, GELU_TANH_SCALE, 0], [0.5, 0.5]),
 }
-"""For each op, `inner` and `outer` such that GELU is x * outer(op(inner(x)))."""
+"""For each op, the polynomials with which GELU is x * outer(op(inner(x))), inner first."""
+_ON_POLYNOMIALS: dict[Op, Callable[..., Array | None]] = {
+    ops.Add: np.polyadd,
+    ops.Sub: np.polysub,
+    ops.Mul: np.convolve,
+    ops.Div: lambda a, b: a / b if len(b) == 1 and b[0] else None,
+    ops.Neg: np.negative,
+    ops.Square: lambda a: np.convolve(a, a),
+    ops.Pow: lambda a, b: np.convolve(a, np.convolve(a, a)) if list(b) == [3] else None,
+}
 _THROUGH_ZERO: dict[Op, Callable[[Any], Any]] = {
     ops.Neg: np.negative,
     ops.Abs: np.abs,
     ops.Relu: lambda y: np.maximum(y, 0),
+    ops.Minimum: lambda y: np.minimum(y, 0),
 }
-
-
-def with_scalar(node: Node | None) -> tuple[Value, float] | None:
-    """The run-time operand and the number of a float `x op number`."""
-    operands = with_constant(node) if node and is_float(node.output) else None
-    number = scalar(operands[1]) if operands else None
-    return None if not operands or number is None else (operands[0], number)
 
 
 @recognise_functions.rule(ops.Pow)
@@ -122,40 +130,28 @@ def leaky_relu(m: Match) -> Replacement:
     return None
 
 
-class _Slopes(NamedTuple):
-    """A function of x that is linear on each side of zero."""
+def _slopes(m: Match, value: Value, depth: int = 0) -> tuple[Value, Any, Any]:
+    """The value as a function of some x that is linear on each side of zero: x, and both slopes.
 
-    x: Value
-    below: Any
-    above: Any
-
-
-def _slopes(m: Match, node: Node | None, depth: int = 0) -> _Slopes | None:
-    """The slopes of a node's output, if it is built from sums, constant factors, Relu and Abs."""
-
-    def of(value: Value) -> _Slopes:
-        inner = _slopes(m, m.sole_producer(value), depth + 1) if depth < _DEEPEST else None
-        return inner or _Slopes(value, 1.0, 1.0)
-
-    if node is None:
-        return None
-    if node.op in (ops.Add, ops.Sub) and not any(value.const for value in node.inputs):
-        (a, b), sign = map(of, node.inputs), 1 if node.op is ops.Add else -1
-        return (
-            _Slopes(a.x, a.below + sign * b.below, a.above + sign * b.above) if a.x is b.x else None
-        )
-    if node.op is ops.Mul and (operands := with_constant(node)):
-        if (factor := at_hand(operands[1])) is None:
-            return None
-        x, below, above = of(operands[0])
-        factor = factor.astype(np.float64)
-        return _Slopes(x, below * factor, above * factor)
-    is_negative_part = node.op is ops.Minimum and (found := with_scalar(node)) and found[1] == 0
-    if node.op not in _THROUGH_ZERO and not is_negative_part:
-        return None
-    function = _THROUGH_ZERO.get(node.op, lambda y: np.minimum(y, 0))
-    x, below, above = of(next(value for value in node.inputs if not value.const))
-    return _Slopes(x, -function(-below), function(above))
+    It looks through sums, constant factors, Relu, Abs and min(y, 0).
+    """
+    node = m.sole_producer(value) if depth else m.node
+    if not node or depth > _DEEPEST:
+        return value, 1.0, 1.0
+    operands = with_constant(node) if node.op in (ops.Mul, ops.Minimum) else None
+    is_at_zero = operands and scalar(operands[1]) == 0
+    if node.op in (ops.Add, ops.Sub) and not any(each.const for each in node.inputs):
+        (x, *a), (y, *b) = (_slopes(m, each, depth + 1) for each in node.inputs)
+        if x is y:
+            combine = np.add if node.op is ops.Add else np.subtract
+            return x, combine(a[0], b[0]), combine(a[1], b[1])
+    elif node.op is ops.Mul and operands and (factor := at_hand(operands[1])) is not None:
+        x, below, above = _slopes(m, operands[0], depth + 1)
+        return x, below * factor.astype(np.float64), above * factor.astype(np.float64)
+    elif node.op in _THROUGH_ZERO and (node.op is not ops.Minimum or is_at_zero):
+        x, below, above = _slopes(m, (operands or node.inputs)[0], depth + 1)
+        return x, -_THROUGH_ZERO[node.op](-below), _THROUGH_ZERO[node.op](above)
+    return value, 1.0, 1.0
 
 
 @recognise_functions.rule(ops.Add, ops.Sub)
@@ -163,14 +159,12 @@ def parametric_relu(m: Match) -> Replacement:
     """Matches a PRelu in any spelling, such as relu(x) + alpha * (x - abs(x)) / 2."""
     if not is_float(m.output) or not any(m.sole_producer(v, ops.Relu) for v in m.inputs):
         return None
-    slopes = _slopes(m, m.node)
-    if not slopes or slopes.x.shape != m.output.shape or np.any(slopes.above != 1):
+    x, below, above = _slopes(m, m.output)
+    if x is m.output or x.shape != m.output.shape or np.any(above != 1):
         return None
-    if not float_limits(m.output.dtype).hold(slopes.below):
+    if not float_limits(m.output.dtype).hold(below):
         return m.fail(f"as a PRelu, its slopes would not fit in {m.output.dtype}")
-    if np.size(slopes.below) == 1:
-        return m.b.leaky_relu(slopes.x, np.asarray(slopes.below).item())
-    return m.b.prelu(slopes.x, slopes.below)
+    return m.b.leaky_relu(x, np.ravel(below).item()) if np.size(below) == 1 else m.b.prelu(x, below)
 
 
 def _factors(m: Match, node: Node, depth: int = 0) -> tuple[float, list[Value]]:
@@ -190,42 +184,24 @@ def _factors(m: Match, node: Node, depth: int = 0) -> tuple[float, list[Value]]:
     return coefficient, values
 
 
-def _polynomial(m: Match, value: Value, x: Value, depth: int = 0) -> Polynomial | None:
-    """The coefficient of each power of `x`, if `value` is a polynomial in it."""
+def _polynomial(m: Match, value: Value, x: Value, depth: int = 0) -> Array | None:
+    """The coefficients, from the highest power down, if `value` is a polynomial in `x`."""
     if value is x:
-        return {1: 1.0}
+        return np.array([1.0, 0.0])
     if (number := scalar(value)) is not None:
-        return {0: number}
-    node = m.producer(value, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Square, ops.Pow)
+        return np.array([number], float)
+    node = m.producer(value, *_ON_POLYNOMIALS)
     if not node or depth > _DEEPEST:
         return None
     parts = [_polynomial(m, operand, x, depth + 1) for operand in node.inputs]
-    a, b = parts[0], parts[-1]
-    if a is None or b is None:
-        return None
-    if node.op in (ops.Add, ops.Sub):
-        sign = 1 if node.op is ops.Add else -1
-        return {power: a.get(power, 0) + sign * b.get(power, 0) for power in a.keys() | b.keys()}
-    if node.op is ops.Pow:
-        return _times(a, _times(a, a)) if b == {0: 3} else None
-    if node.op is ops.Div:
-        return _times(a, {0: 1 / b[0]}) if b.keys() == {0} and b[0] else None
-    return _times(a, {0: -1} if node.op is ops.Neg else b)
+    return None if any(part is None for part in parts) else _ON_POLYNOMIALS[node.op](*parts)
 
 
-def _times(a: Polynomial, b: Polynomial) -> Polynomial:
-    product: Polynomial = {}
-    for i, p in a.items():
-        for j, q in b.items():
-            product[i + j] = product.get(i + j, 0) + p * q
-    return product
-
-
-def _equals(found: Polynomial, wanted: Polynomial) -> bool:
+def _equals(found: Array | None, wanted: Sequence[float], factor: float = 1) -> bool:
     """Whether they agree in as many digits as frameworks write their constants with."""
-    return found.keys() == wanted.keys() and all(
-        abs(found[power] - number) <= 2e-6 * abs(number) for power, number in wanted.items()
-    )
+    if found is None or len(found) != len(wanted):
+        return False
+    return all(abs(a * factor - b) <= 2e-6 * abs(b) for a, b in zip(found.tolist(), wanted))
 
 
 def _curve_in(m: Match, gate: Value) -> Node | None:
@@ -246,17 +222,15 @@ def gated_activation(m: Match) -> Replacement:
     coefficient, values = _factors(m, m.node) if is_float(m.output) else (1, [])
     for x, gate in (values, values[::-1]) if len(values) == 2 else ():
         curve = _curve_in(m, gate) if x.shape == m.output.shape else None
-        if not curve or not (inside := _polynomial(m, curve.inputs[0], x)):
+        if not curve or (inside := _polynomial(m, curve.inputs[0], x)) is None:
             continue
         if m.output.dtype == "float64":
             return m.fail("an activation's constants are matched only to the digits of float32")
-        outside = _times(_polynomial(m, gate, curve.output) or {}, {0: coefficient})
-        if curve.op is ops.Clip:
-            top = curve.attrs["high"] if curve.attrs["low"] == 0 else 0
-            wanted = ({0: top / 2, 1: top / 6}, {1: 1 / top}) if top > 0 else ({}, {})
-        else:
-            wanted = _GELU_FORMS[curve.op]
-        if _equals(inside, wanted[0]) and _equals(outside, wanted[1]):
+        top = curve.attrs["high"] if curve.attrs.get("low") == 0 else 0
+        hard_swish = ([top / 6, top / 2], [1 / top, 0]) if 0 < top < math.inf else ([], [])
+        inner, outer = _GELU_FORMS.get(curve.op, hard_swish)
+        outside = _polynomial(m, gate, curve.output)
+        if _equals(inside, inner) and _equals(outside, outer, coefficient):
             is_tanh = curve.op is ops.Tanh
             return m.b.hard_swish(x) if curve.op is ops.Clip else m.b.gelu(x, approximate=is_tanh)
         name = "hard swish" if curve.op is ops.Clip else "GELU"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.ir import Node, Op, Value, dims
+from moco_nb.ir import Array, Node, Op, Value, dims
 from moco_nb.ir.dims import fixed_sizes
+from moco_nb.ir.dtypes import float_limits
 from moco_nb.passes.clusters import is_clustered
 from moco_nb.passes.matching import (
     LAYERS,
@@ -16,11 +19,10 @@ from moco_nb.passes.matching import (
     is_float,
     is_weight,
     may_replace,
-    scalar,
     with_constant,
+    with_scalar,
 )
 from moco_nb.passes.movement import reshape_to
-from moco_nb.passes.scaling import weights_can_take
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 fold_into_layers = RulePass(
@@ -28,7 +30,12 @@ fold_into_layers = RulePass(
 )
 _ARITHMETIC = ops.Add, ops.Sub, ops.Mul, ops.Div
 _LONGEST_SCALED_CHAIN = 6
-_OVERFLOWS = "the folded bias would overflow"
+_SAMPLES = 256
+_FAR_FROM_LIMITS = 2.0**-50, 2.0**50
+_FEW_STEPS, _MILD_FACTORS = 4, (2.0**-12, 2.0**12)
+"""Weights far from the limits stay within them after this many factors in this range."""
+_DEAD_SHARE = 2.0**-10
+"""A channel whose weights are this much smaller than the largest may have died in training."""
 
 
 def channel_axis(layer: Node) -> int:
@@ -44,9 +51,7 @@ def per_channel(b: Builder, const: Value, like: Value, axis: int) -> Value | Non
     position = axis - like.rank + array.ndim
     if array.size != 1 and (position < 0 or not array.size == array.shape[position] == channels):
         return None
-    vector = b.const(
-        array.reshape(-1) if array.size == channels else np.full(channels, array.flat[0])
-    )
+    vector = b.const(array.ravel() if array.size == channels else np.full(channels, array.flat[0]))
     vector.origin = const.origin
     return vector
 
@@ -61,28 +66,27 @@ def _scaled_weights(m: Match, layer: Node, op: Op, factor: Value, axis: int) -> 
         return m.fail("a divisor is zero")
     input_axis = 1 if layer.op is ops.Dense else channel_axis(layer)
     factors = 1 / numbers if op is ops.Div else numbers
-    if not weights_can_take(weights, factors, axis, input_axis, m.weights.stored_as):
+    if not _can_take(weights, factors, axis, input_axis, m.weights.stored_as):
         return m.fail(f"the scaled weights of {layer.name!r} would overflow or lose digits")
     scaled = m.b.apply(op, weights, m.b.along(factor, axis, weights.rank))
     scaled.name = weights.name
     return scaled if may_replace(m, weights, scaled) else None
 
 
-def _with_scaled_outputs(m: Match, layer: Node, factor: Value) -> Value | None:
-    """The layer, with parameters that stand for the matched Mul or Div after it."""
-    x, _, bias = layer.inputs
-    if not _has_constant_bias(m, layer):
-        return None
-    scaled = _scaled_weights(m, layer, m.node.op, factor, 0)
-    bias = bias and m.b.apply(m.node.op, bias, factor)
-    return scaled and (m.b.redo(layer, x, scaled, bias) if is_finite(bias) else m.fail(_OVERFLOWS))
-
-
-def _has_constant_bias(m: Match, layer: Node) -> bool:
-    """Whether the bias is constant or absent. If not, the match fails with that reason."""
-    if (bias := layer.inputs[2]) and not bias.const:
-        m.fail(f"the bias of {layer.name!r} is not a plain constant")
-    return not bias or bool(bias.const)
+def _absorbing(m: Match, layer: Node, operand: Value) -> Value | None:
+    """The layer, with parameters that stand for the matched scale or shift after it."""
+    (x, weights, bias), op = layer.inputs, m.node.op
+    if bias and not bias.const:
+        return m.fail(f"the bias of {layer.name!r} is not a plain constant")
+    if op in (ops.Mul, ops.Div):
+        weights = _scaled_weights(m, layer, op, operand, 0)
+        bias = bias and m.b.apply(op, bias, operand)
+    else:
+        shift = -operand if op is ops.Sub else operand
+        bias = bias + shift if bias else shift
+    if weights and not is_finite(bias):
+        return m.fail("the folded bias would overflow")
+    return m.b.redo(layer, x, weights, bias) if weights else None
 
 
 @fold_into_layers.rule(ops.MatMul)
@@ -121,23 +125,15 @@ def bias_or_scale(m: Match) -> Replacement:
         return None
     if not (vector := per_channel(m.b, const, y, channel_axis(layer))):
         return m.fail(f"its constant is not one finite number for each channel of {layer.name!r}")
-    if m.node.op in (ops.Mul, ops.Div):
-        return _with_scaled_outputs(m, layer, vector)
-    if not _has_constant_bias(m, layer):
-        return None
-    x, weights, bias = layer.inputs
-    vector = -vector if m.node.op is ops.Sub else vector
-    total = bias + vector if bias else vector
-    return m.b.redo(layer, x, weights, total) if is_finite(total) else m.fail(_OVERFLOWS)
+    return _absorbing(m, layer, vector)
 
 
 @fold_into_layers.rule(*_ARITHMETIC, ops.Relu, ops.Clip)
 def across_reshape(m: Match) -> Replacement:
     """Moves an op to before a reshape, where it can join the layer."""
     operands = with_constant(m.node) if len(m.inputs) == 2 else (m.inputs[0], None)
-    if not operands or not (reshape := m.sole_producer(operands[0], *RESHAPES)):
-        return None
-    if not (layer := m.sole_producer(reshape.inputs[0], *LAYERS)):
+    reshape = operands and m.sole_producer(operands[0], *RESHAPES)
+    if not operands or not reshape or not (layer := m.sole_producer(reshape.inputs[0], *LAYERS)):
         return None
     y, const = layer.output, operands[1]
     if const is None:
@@ -173,22 +169,16 @@ def across_depth_to_space(m: Match) -> Replacement:
 @fold_into_layers.rule(ops.Mul, ops.Div)
 def distant_scale(m: Match) -> Replacement:
     """A scalar passes through linear ops to the layer before them, as in scaled attention."""
-    if not is_float(m.output) or not (operands := with_constant(m.node)):
-        return None
-    value, factor = operands
-    if not (number := scalar(factor)) or not np.isfinite(number):
+    value, number = with_scalar(m.node) or (m.output, 0)
+    if not number or not np.isfinite(number):
         return None
     chain: list[Node] = []
     while len(chain) < _LONGEST_SCALED_CHAIN:
         if chain and (layer := m.fusable_producer(value, *LAYERS)):
-            if not (scaled := _with_scaled_outputs(m, layer, m.b.scalar(factor))):
-                return None
-            for node in reversed(chain):
-                scaled = m.b.redo(node, scaled)
-            return scaled
-        if not (linear := m.sole_producer(value, ops.MatMul, ops.Transpose, *RESHAPES)):
-            return None
-        if linear.op is ops.MatMul and not _is_gentle(m, number):
+            scaled = _absorbing(m, layer, m.b.const(number, value.dtype))
+            return scaled and reduce(lambda x, node: m.b.redo(node, x), reversed(chain), scaled)
+        linear = m.sole_producer(value, ops.MatMul, ops.Transpose, *RESHAPES)
+        if not linear or (linear.op is ops.MatMul and not _is_gentle(m, number)):
             return None
         chain.append(linear)
         value = linear.inputs[0]
@@ -250,3 +240,44 @@ def permuted_features(m: Match) -> Replacement:
     if not (rows := reshape_to(m.b, x, m.inputs[0].shape)) or not may_replace(m, stored, permuted):
         return None
     return m.redo(rows, m.b.redo(expansion, permuted) if expansion else permuted)
+
+
+def _can_take(
+    weights: Value, factors: Array, axis: int, input_axis: int, stored_as: str | None
+) -> bool:
+    """Whether every input and output channel keeps its digits when the weights are scaled.
+
+    Even a channel of small weights matters, since it may meet large inputs. `factors` run along
+    `axis`, which is 0 for the outputs or `input_axis`. `stored_as` is the dtype that the file will
+    narrow the weights to, if any.
+    """
+    dtype, sizes = stored_as or weights.dtype, np.abs(factors)
+    if not weights.type.size or (dtype != "float16" and _is_far_from_limits(weights, sizes)):
+        return True
+    kernel_axes = tuple(set(range(weights.rank)) - {0, input_axis})
+    before = np.abs(weights.array).max(kernel_axes).astype(np.float64)
+    with np.errstate(all="ignore"):
+        after = before * (sizes if axis else sizes.reshape(-1, 1))
+    if not after.max() <= float_limits(dtype).largest:
+        return False
+    return not any(_underflows(before.max(i), after.max(i), dtype) for i in (0, 1))
+
+
+def _is_far_from_limits(weights: Value, sizes: Array) -> bool:
+    """Settles ordinary float32 layers from a sample, so that their weights need not be read."""
+    assert weights.const
+    if steps := weights.const.steps:  # Sampling a lazy constant would compute all of it.
+        return steps <= _FEW_STEPS and np.array_equal(sizes, sizes.clip(*_MILD_FACTORS))
+    sample = weights.array.flat[:: weights.const.size // _SAMPLES + 1]
+    low, high = _FAR_FROM_LIMITS
+    peak = float(np.abs(sample).max())
+    return low < peak * float(sizes.min()) and peak * float(sizes.max()) < high
+
+
+def _underflows(before: Array, after: Array, dtype: str) -> bool:
+    """Whether a live channel loses digits, given its largest weight before and after scaling."""
+    floor = float_limits(dtype).smallest_normal
+    if dtype != "float16":
+        floor *= 2**24  # Runtimes flush these types' subnormals, so all digits need to be above.
+    is_dead = (before < floor) & (before < _DEAD_SHARE * before.max())
+    return bool(((after > 0) & (after < np.minimum(before, floor)) & ~is_dead).any())

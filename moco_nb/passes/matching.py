@@ -45,8 +45,9 @@ def is_float(value: Value) -> bool:
 
 
 def either_order(node: Node) -> list[tuple[Value, ...]]:
-    """The two operands of a commutative op, in both orders."""
-    return [node.inputs, node.inputs[::-1]]
+    """The two operands: in both orders if the op is commutative, and else in their own."""
+    is_commutative = Trait.COMMUTATIVE in node.op.traits
+    return [node.inputs, node.inputs[::-1]] if is_commutative else [node.inputs]
 
 
 def with_constant(node: Node) -> tuple[Value, Value] | None:
@@ -69,3 +70,10 @@ def may_replace(m: Match, old: Value, new: Value) -> bool:
         weights = f"the weights {old.name!r}" if old.name else "the weights"
         m.fail(f"{weights} are shared, and a changed copy for this use would grow the file")
     return is_free
+
+
+def with_scalar(node: Node | None) -> tuple[Value, float] | None:
+    """The run-time operand and the number of a float `x op number`."""
+    operands = with_constant(node) if node and is_float(node.output) else None
+    number = scalar(operands[1]) if operands else None
+    return None if not operands or number is None else (operands[0], number)

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.ir import Dim, Node, Quantization, Shape, Value, dims
+from moco_nb.ir import Dim, Node, Shape, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.ir.sharing import SMALL
 from moco_nb.passes.matching import REDUCTIONS, RESHAPES
@@ -19,9 +19,6 @@ Perm = tuple[int, ...]
 merge_reshapes = RulePass("merge_reshapes", "Makes one reshape of several, with a fixed shape.")
 merge_transposes = RulePass("merge_transposes", "Makes one transpose of several.")
 merge_concats = RulePass("merge_concats", "Merges concats with each other, and with slices.")
-move_stored_weights = RulePass(
-    "move_stored_weights", "Reshapes and transposes quantised weights where they are stored."
-)
 _MOST_MERGED_PARTS = 64
 
 
@@ -74,9 +71,8 @@ def known_shape(m: Match) -> Replacement:
 
 @merge_transposes.rule(ops.Transpose)
 def transpose_of_transpose(m: Match) -> Replacement:
-    if inner := m.producer(0, ops.Transpose):
-        return m.b.transpose(inner.inputs[0], compose(inner.attrs["perm"], m.attrs["perm"]))
-    return None
+    inner = m.producer(0, ops.Transpose)
+    return inner and m.b.transpose(inner.inputs[0], compose(inner.attrs["perm"], m.attrs["perm"]))
 
 
 @merge_transposes.rule(ops.Transpose)
@@ -152,7 +148,7 @@ def nested_concat(m: Match) -> Replacement:
 @merge_concats.rule(ops.Split)
 def split_of_concat(m: Match) -> Replacement:
     inner, axis = m.producer(0, ops.Concat), m.attrs["axis"]
-    if not inner or inner.attrs["axis"] != axis or len(inner.inputs) != len(m.node.outputs):
+    if not inner or inner.attrs["axis"] != axis:
         return None
     return inner.inputs if tuple(p.shape[axis] for p in inner.inputs) == m.attrs["sizes"] else None
 
@@ -189,21 +185,3 @@ def slice_assignment(m: Match) -> Replacement:
         return None
     before, after = m.b.slice_axis(x, axis, 0, start), m.b.slice_axis(x, axis, start + block[axis])
     return m.b.concat([before, updates, after], axis)
-
-
-@move_stored_weights.rule(ops.Transpose, *RESHAPES)
-def move_before_widening(m: Match) -> Replacement:
-    """Moves the stored weights instead of their dequantised form, which needs no op."""
-    widening = m.producer(0, ops.Dequantize, ops.FakeQuant)
-    if not widening or not widening.inputs[0].const:
-        return None
-    stored: Quantization | None = widening.attrs["quantization"]
-    if stored:
-        perm, shapes = m.attrs.get("perm"), (m.inputs[0].shape, m.output.shape)
-        if not (stored := stored.transposed(perm) if perm else stored.reshaped(*shapes)):
-            return m.fail("it would break up the channels or blocks that share a scale")
-    moved = m.redo(widening.inputs[0])
-    moved.name = widening.inputs[0].name
-    if widening.inputs[0].type.quantization:
-        moved.type.quantization = stored
-    return m.b.redo(widening, moved, quantization=stored)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import float_limits
+from moco_nb.ir.graph import reachable
 from moco_nb.passes.matching import is_float
-from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.rewrite import Log, Match, Replacement, RulePass
+from moco_nb.rewrite.passes import graph_pass
 
 TAKE_ANY_FLOAT = {ops.Bitcast, ops.Dequantize, ops.If, ops.While}
 _STEP_FUNCTIONS = {*ops_with(Trait.ROUNDING), *ops_with(Trait.WHOLE_DIVISION), ops.Sign, ops.Range}
@@ -65,15 +67,11 @@ def dependence(graph: Graph) -> Dependence:
             # A size that only shapes a float tensor does not flow into its elements.
             if node.op.family != "shape" or is_float(source) or not is_float(result):
                 arithmetic[source].append(result)
-    on_data = _reached(graph.inputs, readers)
-    from_sizes = _reached(sizes, arithmetic) - on_data
-    decisions = [
-        value
-        for node in nodes
-        for value in node.outputs
-        if value in from_sizes and (node.op in _STEP_FUNCTIONS or not is_float(value))
-    ]
-    return Dependence(on_data, _reached(decisions, float_sources))
+    on_data = reachable(graph.inputs, readers.__getitem__).keys()
+    from_sizes = reachable(sizes, arithmetic.__getitem__).keys() - on_data
+    results = ((node, value) for node in nodes for value in node.outputs if value in from_sizes)
+    decisions = [v for node, v in results if node.op in _STEP_FUNCTIONS or not is_float(v)]
+    return Dependence(set(on_data), set(reachable(decisions, float_sources.__getitem__)))
 
 
 def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
@@ -94,18 +92,8 @@ def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
         yield from zip(node.regions[1].inputs, node.outputs)
 
 
-def _reached(start: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Value]:
-    reached = set(start)
-    pending = list(reached)
-    while pending:
-        for value in edges.get(pending.pop(), ()):
-            if value not in reached:
-                reached.add(value)
-                pending.append(value)
-    return reached
-
-
-def _note_float64_sizes(graph: Graph, log: Log) -> Graph:
+@graph_pass("Marks the float64 that decides a size or an index.")
+def note_float64_sizes(graph: Graph, log: Log) -> Graph:
     deciding = dependence(graph).deciding
 
     def noted(node: Node) -> Node:
@@ -118,9 +106,6 @@ def _note_float64_sizes(graph: Graph, log: Log) -> Graph:
     return graph.map_nodes(noted)
 
 
-note_float64_sizes = GraphPass(
-    "note_float64_sizes", "Marks the float64 that decides a size or an index.", _note_float64_sizes
-)
 narrow_float64 = RulePass(
     "narrow_float64", "Computes float64 in float32, unless it decides a size."
 )
@@ -130,9 +115,8 @@ narrow_float64 = RulePass(
 def float64_in_float32(m: Match) -> Replacement:
     """Puts a float64 op between casts, and drops the casts that meet."""
     node = m.node
-    if not node.op.is_canonical or node.op in TAKE_ANY_FLOAT or node.role == "decides size":
-        return None
-    if not any(map(is_float64, node.inputs)):
+    stays = not node.op.is_canonical or node.op in TAKE_ANY_FLOAT or node.role == "decides size"
+    if stays or not any(map(is_float64, node.inputs)):
         return None
 
     def narrow(value: Value) -> Value:

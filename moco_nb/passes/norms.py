@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Op, Value, dims
-from moco_nb.passes.formulas import with_scalar
-from moco_nb.passes.matching import either_order, is_float, with_constant
+from moco_nb.passes.matching import either_order, is_float, with_constant, with_scalar
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
@@ -31,18 +30,27 @@ class _Spread(NamedTuple):
 
 def _reduced(m: Match, value: Value, op: Op = ops.ReduceMean) -> _Statistic | None:
     node = m.producer(value, op)
-    return (
-        _Statistic(node.inputs[0], node.attrs["axes"]) if node and node.attrs["keepdims"] else None
-    )
+    keeps_rank = node and node.attrs["keepdims"]
+    return _Statistic(node.inputs[0], node.attrs["axes"]) if node and keeps_rank else None
 
 
-def _centred(
-    m: Match, value: Value, op: Op = ops.Sub, by: Op = ops.ReduceMean
-) -> _Statistic | None:
-    """Matches x - mean(x), or the same with another op or reduction."""
-    node = m.producer(value, op)
+def _centred(m: Match, y: Value, op: Op = ops.Sub, by: Op = ops.ReduceMean) -> _Statistic | None:
+    """Matches y = x - mean(x), or the same with another op or reduction."""
+    node = m.producer(y, op)
     mean = _reduced(m, node.inputs[1], by) if node else None
     return mean if node and mean and mean.x is node.inputs[0] else None
+
+
+def _mean_square(m: Match, value: Value) -> _Statistic | None:
+    mean = _reduced(m, value)
+    square = mean and m.producer(mean.x, ops.Square)
+    return _Statistic(square.inputs[0], mean.axes) if mean and square else None
+
+
+def _under_root(m: Match, value: Value, op: Op) -> tuple[Value, float] | None:
+    """Matches sqrt(y + epsilon) as the operand of a Div, or its reciprocal as that of a Mul."""
+    root = m.producer(value, ops.Sqrt if op is ops.Div else ops.Rsqrt)
+    return with_scalar(m.producer(root.inputs[0], ops.Add)) if root else None
 
 
 def _variance(m: Match, value: Value) -> _Statistic | None:
@@ -59,26 +67,20 @@ def _variance(m: Match, value: Value) -> _Statistic | None:
 
 def _difference_of_moments(m: Match, second: Value, first_squared: Value) -> _Statistic | None:
     """Matches mean(y * y) - mean(y) ** 2, where y is x or is x less its mean."""
-    moment, outer = _reduced(m, second), m.producer(first_squared, ops.Square)
-    inner = m.producer(moment.x, ops.Square) if moment else None
-    if not moment or not inner or not outer:
-        return None
-    y = _Statistic(inner.inputs[0], moment.axes)
-    if _reduced(m, outer.inputs[0]) != y:
+    y, outer = _mean_square(m, second), m.producer(first_squared, ops.Square)
+    if not y or not outer or _reduced(m, outer.inputs[0]) != y:
         return None
     shifted = _centred(m, y.x)
     return shifted if shifted and shifted.axes == y.axes else y
 
 
-def _spread(m: Match, value: Value, root_op: Op = ops.Rsqrt) -> _Spread | None:
+def _spread(m: Match, value: Value, op: Op = ops.Mul) -> _Spread | None:
     scale = None
-    if root_op is ops.Rsqrt and (scaling := m.producer(value, ops.Mul)):
+    if op is ops.Mul and (scaling := m.producer(value, ops.Mul)):
         value, scale = next(((a, b) for a, b in either_order(scaling) if b.const), (value, None))
-    root = m.producer(value, root_op)
-    shifted = with_scalar(m.producer(root.inputs[0], ops.Add)) if root else None
-    if not shifted or not (variance := _variance(m, shifted[0])):
-        return None
-    return _Spread(variance, shifted[1], scale)
+    shifted = _under_root(m, value, op)
+    variance = shifted and _variance(m, shifted[0])
+    return _Spread(variance, shifted[1], scale) if shifted and variance else None
 
 
 def _layer_norm(m: Match, spread: _Spread, offset: Value | None = None) -> Value | None:
@@ -92,10 +94,9 @@ def _layer_norm(m: Match, spread: _Spread, offset: Value | None = None) -> Value
 @recognise_norms.rule(ops.Mul, ops.Div)
 def centred_and_scaled(m: Match) -> Replacement:
     """Matches (x - mean) * rsqrt(variance + epsilon), or the same with a division."""
-    is_product = m.node.op is ops.Mul
-    for centred, other in either_order(m.node) if is_product else [m.inputs]:
+    for centred, other in either_order(m.node):
         if statistic := _centred(m, centred):
-            spread = _spread(m, other, ops.Rsqrt if is_product else ops.Sqrt)
+            spread = _spread(m, other, m.node.op)
             if spread and spread.of == statistic:
                 return _layer_norm(m, spread)
             if m.producer(other, ops.Rsqrt, ops.Sqrt, ops.Add):
@@ -108,9 +109,8 @@ def batch_normalization_form(m: Match) -> Replacement:
     """Matches x * spread + (offset - mean * spread), as tf.nn.batch_normalization writes it."""
     for left, right in either_order(m.node):
         scaled, shift = m.producer(left, ops.Mul), m.producer(right, ops.Sub)
-        if not scaled or not shift or not shift.inputs[0].const:
-            continue
-        if not (correction := m.producer(shift.inputs[1], ops.Mul)):
+        correction = shift and shift.inputs[0].const and m.producer(shift.inputs[1], ops.Mul)
+        if not scaled or not shift or not correction:
             continue
         for x, factor in either_order(scaled):
             spread = _spread(m, factor)
@@ -123,9 +123,8 @@ def batch_normalization_form(m: Match) -> Replacement:
 @recognise_norms.rule(ops.Mul, ops.Add)
 def scale_or_offset(m: Match) -> Replacement:
     """A LayerNorm takes a constant scale after it, and then a constant offset."""
-    if not (operands := with_constant(m.node)):
-        return None
-    if not (norm := m.fusable_producer(operands[0], ops.LayerNorm)):
+    operands = with_constant(m.node)
+    if not operands or not (norm := m.fusable_producer(operands[0], ops.LayerNorm)):
         return None
     (x, scale, offset), const = norm.inputs, operands[1]
     if offset or (scale and m.node.op is ops.Mul):
@@ -136,18 +135,15 @@ def scale_or_offset(m: Match) -> Replacement:
 @recognise_rms_norm.rule(ops.Mul, ops.Div)
 def rms_norm(m: Match) -> Replacement:
     """Matches x * rsqrt(mean(x * x) + epsilon) (Zhang and Sennrich 2019), and then its scale."""
-    is_product, root_op = m.node.op is ops.Mul, ops.Rsqrt if m.node.op is ops.Mul else ops.Sqrt
-    for x, other in either_order(m.node) if is_product else [m.inputs]:
-        norm = is_product and other.const and m.fusable_producer(x, ops.RMSNorm)
+    for x, other in either_order(m.node):
+        norm = m.node.op is ops.Mul and other.const and m.fusable_producer(x, ops.RMSNorm)
         if norm and not norm.inputs[1] and x.shape == m.output.shape:
             return m.b.redo(norm, norm.inputs[0], other)
-        root = m.producer(other, root_op)
-        shifted = root and with_scalar(m.producer(root.inputs[0], ops.Add))
-        mean = shifted and _reduced(m, shifted[0])
-        square = mean and m.producer(mean.x, ops.Square)
+        shifted = _under_root(m, other, m.node.op)
+        power = shifted and _mean_square(m, shifted[0])
         # With a centred x, this is a LayerNorm.
-        if shifted and mean and square and square.inputs[0] is x and not _centred(m, x):
-            return m.b.rms_norm(x, None, mean.axes, shifted[1])
+        if shifted and power and power.x is x and not _centred(m, x):
+            return m.b.rms_norm(x, None, power.axes, shifted[1])
     return None
 
 

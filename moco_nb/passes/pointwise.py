@@ -61,12 +61,10 @@ def before_smoothing_average(m: Match) -> Replacement:
     pool = m.sole_producer(0, ops.AvgPool)
     if not pool or not _is_pointwise(m.node) or math.prod(pool.attrs["strides"]) != 1:
         return None
-    axis = channel_axis(m.node)
-    if pool.inputs[0].shape != pool.output.shape:
+    (x,), axis = pool.inputs, channel_axis(m.node)
+    if x.shape != pool.output.shape or 2 * m.output.static_dim(axis) > x.static_dim(axis):
         return None
-    if 2 * m.output.static_dim(axis) > pool.output.static_dim(axis):
-        return None
-    return m.b.redo(pool, m.redo(pool.inputs[0]))
+    return m.b.redo(pool, m.redo(x))
 
 
 def _pointwise_readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:
@@ -97,10 +95,8 @@ def _subsampled(m: Match, node: Node | None, pads_explicitly: bool, depth: int =
     subsampled = {value: earlier(value) for value in images}
     if not any(subsampled.values()):
         return None
-    picking = {"strides": strides, "channels_last": channels_last}
-    parts = {
-        v: made or m.b.max_pool(v, (1,) * len(strides), **picking) for v, made in subsampled.items()
-    }
+    ones, picking = (1,) * len(strides), {"strides": strides, "channels_last": channels_last}
+    parts = {v: made or m.b.max_pool(v, ones, **picking) for v, made in subsampled.items()}
     return m.b.redo(node, *[parts.get(value, value) for value in node.inputs])
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.graph import reachable
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 trim_regions = RulePass(
@@ -13,15 +14,12 @@ trim_regions = RulePass(
 )
 
 
-def _inputs_behind(region: Graph, outputs: Sequence[Value], seen: set[Value]) -> list[int]:
-    """The positions of the inputs that these values depend on, less any already `seen`."""
-    pending, found = list(outputs), set()
-    while pending:
-        if (value := pending.pop()) and value not in seen:
-            seen.add(value)
-            found.add(value)
-            pending += region.producers[value].inputs if value in region.producers else ()
-    return [i for i, value in enumerate(region.inputs) if value in found]
+def _inputs_behind(region: Graph, values: Iterable[Value], is_loop: bool = False) -> set[int]:
+    """The positions of the inputs that these values depend on, in any iteration of a loop."""
+    sources = {value: node.inputs for value, node in region.producers.items()}
+    sources |= zip(region.inputs, zip(region.outputs)) if is_loop else ()
+    found = reachable(values, lambda value: sources.get(value, ()))
+    return {i for i, value in enumerate(region.inputs) if value in found}
 
 
 def _part(
@@ -48,12 +46,8 @@ def unused_by_branches(m: Match) -> Replacement:
     """Rebuilds an If without its unused results and arguments, and with its constants inside."""
     condition, *arguments = m.inputs
     used = [i for i, value in enumerate(m.node.outputs) if m.uses(value)]
-    read = {
-        position
-        for branch in m.node.regions
-        for position in _inputs_behind(branch, [branch.outputs[i] for i in used], set())
-    }
-    is_trim = len(used) == len(m.node.outputs) and len(read) == len(arguments)
+    first, second = (_inputs_behind(r, [r.outputs[i] for i in used]) for r in m.node.regions)
+    is_trim = len(used) == len(m.node.outputs) and len(first | second) == len(arguments)
     if (is_trim and not any(value.const for value in arguments)) or _has_kept_nodes(m.node):
         return None
     then, otherwise = (_part(branch, used, arguments) for branch in m.node.regions)
@@ -66,23 +60,15 @@ def unused_by_loop(m: Match) -> Replacement:
     """Rebuilds a While with only the state that changes and is needed, and its constants inside."""
     (condition, body), outputs = m.node.regions, m.node.outputs
     changing = {i for i, value in enumerate(body.outputs) if value is not body.inputs[i]}
-    read = {*_inputs_behind(condition, condition.outputs, set())}
-    fresh = read | {i for i in changing if m.uses(outputs[i])}
-    seen: set[Value] = set()
-    while fresh:
-        read |= fresh
-        fresh = {*_inputs_behind(body, [body.outputs[i] for i in fresh & changing], seen)} - read
+    wanted = _inputs_behind(condition, condition.outputs)
+    wanted |= {i for i in changing if m.uses(outputs[i])}
+    read = _inputs_behind(body, [body.inputs[i] for i in wanted], is_loop=True)
     state = sorted(read & changing)
     is_trim = len(state) == len(outputs) and len(read) == len(m.inputs)
-    if is_trim and not any(value.const for value in m.inputs[len(outputs) :]):
+    has_constants = any(value.const for value in m.inputs[len(outputs) :])
+    if (is_trim and not has_constants) or _has_kept_nodes(m.node):
         return None
-    if _has_kept_nodes(m.node):
-        return None
-    test = _part(condition, [0], m.inputs, state)
-    last = m.b.while_loop(
-        lambda *arguments: test(*arguments)[0],
-        _part(body, state, m.inputs, state),
-        [m.inputs[i] for i in state],
-    )
+    test, step = _part(condition, [0], m.inputs, state), _part(body, state, m.inputs, state)
+    last = m.b.while_loop(lambda *given: test(*given)[0], step, [m.inputs[i] for i in state])
     results = dict(zip(state, last))
     return [results.get(i, old) if i in changing else m.inputs[i] for i, old in enumerate(outputs)]

@@ -13,7 +13,9 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Dim, Graph, Sym, Value, dims
 from moco_nb.rewrite import Match, Replacement, RulePass
 
-fold_shapes = RulePass("fold_shapes", "Reads dynamic sizes from the inputs' shapes.", ops.ShapeOf)
+fold_shapes = RulePass(
+    "fold_shapes", "Reads dynamic sizes from the inputs' shapes.", lambda g: ops.ShapeOf in g.ops
+)
 
 
 class _InputSizes:

@@ -1,8 +1,7 @@
 """Rewrite rules, the driver that applies them, and the record of what they did."""
 
-from moco_nb.rewrite.driver import Match, Replacement, Rule
+from moco_nb.rewrite.driver import Decision, Log, Match, Replacement, Rewrite, Rule
 from moco_nb.rewrite.history import History, PassRecord
-from moco_nb.rewrite.log import Decision, Log, Rewrite
 from moco_nb.rewrite.passes import GraphPass, Pass, RulePass
 
 __all__ = [

@@ -57,8 +57,7 @@ def bounds(producer: Producer, value: Value) -> Bounds:
     def find(value: Value, depth: int) -> Bounds:
         if value.const:
             return _of_constant(value)
-        node = producer(value)
-        if value.type.dtype not in FLOATS or node is None:
+        if value.type.dtype not in FLOATS or not (node := producer(value)):
             return Bounds(*value_range(value.type.dtype or "float32"))
         found = depth < _DEEPEST and _of_node(node, lambda operand: of(operand, depth + 1))
         return found or _any_finite(value)
@@ -71,9 +70,7 @@ def arithmetic_before(producer: Producer, values: Iterable[Value]) -> list[Node]
     pending, found = list(values), dict[Node, None]()
     for value in pending:
         node = producer(value) if value.type.dtype in FLOATS else None
-        if not node or node in found or len(found) == _MOST_FOLLOWED:
-            continue
-        if node.op in _ONE_AT_A_TIME:
+        if node and node.op in _ONE_AT_A_TIME and node not in found and len(found) < _MOST_FOLLOWED:
             found[node] = None
             pending += filter(None, node.inputs)
     return list(found)
@@ -94,8 +91,7 @@ def _any_finite(value: Value) -> Bounds:
 
 
 def _of_constant(value: Value) -> Bounds:
-    assert value.const
-    if value.dtype not in FLOATS or not 0 < value.const.size <= _LARGEST_CONSTANT:
+    if value.dtype not in FLOATS or not 0 < (value.type.size or 0) <= _LARGEST_CONSTANT:
         return _any_finite(value)
     extremes = (float(extreme.reduce(value.array, None)) for extreme in (np.fmin, np.fmax))
     return Bounds(*extremes)
@@ -110,10 +106,8 @@ def _of_node(node: Node, of: Callable[[Value], Bounds]) -> Bounds | None:
     if node.op in (ops.ReduceSum, ops.AvgPool):
         # These may combine no elements at all, which gives zero.
         terms, finite = of(node.inputs[0]), _any_finite(node.output)
-        return Bounds(
-            0 if terms.low >= 0 else min(terms.low, finite.low),
-            0 if terms.high <= 0 else max(terms.high, finite.high),
-        )
+        low = 0 if terms.low >= 0 else min(terms.low, finite.low)
+        return Bounds(low, 0 if terms.high <= 0 else max(terms.high, finite.high))
     if node.op is ops.SquaredDifference:
         is_finite = all(of(operand).is_finite for operand in node.inputs)
         return Bounds(0, _any_finite(node.output).high if is_finite else math.inf)

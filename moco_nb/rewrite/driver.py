@@ -1,26 +1,71 @@
-"""Applies rules to a graph in one forward sweep over a worklist."""
+"""Applies rules to a graph in one forward sweep over a worklist, and logs what they do."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from moco_nb.canonical import Builder
 from moco_nb.errors import MALFORMED, InvalidModel, LimitExceeded, Unsupported
-from moco_nb.ir import Graph, Node, Op, Value
+from moco_nb.ir import Graph, Node, Op, TensorType, Value
 from moco_nb.ir.arithmetic import running_builder
 from moco_nb.ir.graph import needed
 from moco_nb.ir.lowering import is_built_in
-from moco_nb.ir.sharing import WeightUses
-from moco_nb.rewrite.log import Decision, Log, Rewrite
-from moco_nb.rewrite.weights import Weights
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.rewrite.weights import Weights, weight_uses
 
+Nodes: TypeAlias = tuple[Node, ...]
 Replacement: TypeAlias = Value | Sequence[Value] | None
 Rule: TypeAlias = Callable[["Match"], Replacement]
 """Gives the values that replace the matched node's outputs, or None to leave it."""
 
 _Found = TypeVar("_Found")
 _MOST_GENERATIONS = 500
+
+
+class Rewrite(NamedTuple):
+    """One change that a rule made."""
+
+    rule: str
+    removed: Nodes
+    added: Nodes
+    replaced: tuple[tuple[Value, Value], ...] = ()
+    """Each old value with the one that now stands for it."""
+
+
+class Decision(NamedTuple):
+    """What a step chose for a node without rewriting it, or why a rule left the node alone."""
+
+    rule: str
+    node: Node
+    text: str
+    is_declined: bool = False
+
+
+class Log:
+    """Collects one pass's rewrites, its decisions, and its notes to the user.
+
+    A pass that is being replayed stops after `limit` rewrites. `signatures` has the graphs that go
+    into the same file, the pass's own included, as they were before the pass.
+    """
+
+    def __init__(
+        self,
+        limit: int | None = None,
+        weights: Weights | None = None,
+        signatures: Sequence[Graph] = (),
+    ) -> None:
+        self.rewrites: list[Rewrite] = []
+        self.decisions: list[Decision] = []
+        self.notes: list[str] = []
+        self.analyses: dict[tuple[Any, ...], Any] = {}
+        """What `Match.cached` has computed in this run."""
+        self._limit, self.weights, self.signatures = limit, weights or Weights(), tuple(signatures)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a pass that is being replayed should stop here."""
+        return len(self.rewrites) == self._limit
 
 
 class Match:
@@ -53,18 +98,14 @@ class Match:
         return self._sweep.graph
 
     @property
-    def signatures(self) -> Sequence[Graph]:
-        """The graphs of all the signatures in the file, as they were before this pass."""
-        return self._sweep.log.signatures
-
-    @property
     def weights(self) -> Weights:
         """How the file will store its weights, and which of them a rule may replace."""
         return self._sweep.log.weights
 
     def is_shared(self, weight: Value) -> bool:
         """Whether a constant has several users, in any graph, region or signature of the file."""
-        return self.cached(WeightUses, self.signatures, self.weights.pool).is_shared(weight)
+        key = weight.const and self.weights.pool.weight_key(weight.const)
+        return bool(key and self.in_file(weight_uses)[key] > 1)
 
     def cached(self, analyse: Callable[..., _Found], *arguments: Any) -> _Found:
         """`analyse(*arguments)`, computed once for all the matches in this run of the pass."""
@@ -73,6 +114,10 @@ class Match:
             cache[key] = analyse(*arguments)
         found: _Found = cache[key]
         return found
+
+    def in_file(self, analyse: Callable[[ConstantPool, Sequence[Graph]], _Found]) -> _Found:
+        """A cached analysis of all the signatures' graphs, as they were before this pass."""
+        return self.cached(analyse, self.weights.pool, self._sweep.log.signatures)
 
     def uses(self, value: Value) -> int:
         """How many operands and graph outputs are this value."""
@@ -85,9 +130,8 @@ class Match:
 
     def sole_producer(self, value: Value | int, *ops: Op) -> Node | None:
         """Like `producer`, but only if nothing else uses the value, as operator fusion requires."""
-        value = self.inputs[value] if isinstance(value, int) else value
-        assert not isinstance(value, int)
-        return self.producer(value, *ops) if self.uses(value) == 1 else None
+        operand = self.inputs[value] if isinstance(value, int) else value
+        return self.producer(operand, *ops) if self.uses(operand) == 1 else None
 
     def fusable_producer(self, value: Value | int, *ops: Op) -> Node | None:
         """Like `sole_producer`, but if other users are what is in the way, it tells `fail` so."""
@@ -98,9 +142,8 @@ class Match:
     def canonical_producer(self, value: Value) -> Node | None:
         """Like `producer`, but gives the Canonical node that a target's own op stands for."""
         node = self._sweep.producers.get(value)
-        return (
-            self._sweep.stands_for.get(value, node) if node and not node.op.is_canonical else node
-        )
+        is_targets = node and not node.op.is_canonical
+        return self._sweep.stands_for.get(value, node) if is_targets else node
 
     def become(self, op: Op, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
         """Emits a node of another op, with the matched node's output types and regions."""
@@ -116,7 +159,9 @@ class Match:
 
         It always returns None. The reason is dropped if a later rewrite fuses or removes the node.
         """
-        self._sweep.log.decisions.append(Decision(self._sweep.rule_name, self.node, reason, True))
+        self._sweep.log.decisions.append(
+            Decision(self._sweep.rule.__name__, self.node, reason, True)
+        )
         return None
 
     def note(self, text: str) -> None:
@@ -150,13 +195,9 @@ class Sweep:
         self._pending: list[Node] = []
         self._generations: dict[tuple[Value, ...], int] = {}
         self._changed = False
-        self._rule: Rule
+        self.rule: Rule
+        """The rule that is being tried."""
         self._match: Match
-
-    @property
-    def rule_name(self) -> str:
-        """The name of the rule that is being tried."""
-        return self._rule.__name__
 
     def run(self) -> Graph:
         """The rewritten graph. Meanwhile, the operators of values emit into the current match."""
@@ -176,8 +217,10 @@ class Sweep:
             if node in dead:
                 continue
             if replaced and not replaced.keys().isdisjoint(node.inputs):
-                node, learnt = self._rewire(node)
-                if learnt and self._reinfer(node):
+                before, inputs = node.inputs, tuple(map(self._resolve, node.inputs))
+                node = self._update(node, inputs=inputs, lowered=None)
+                has_learnt = node.op.is_canonical and any(map(_says_more, inputs, before))
+                if has_learnt and self._reinfer(node):
                     continue
             if node.regions:
                 node = self._sweep_regions(node)
@@ -204,15 +247,8 @@ class Sweep:
     def _update(self, node: Node, **changes: Any) -> Node:
         node = node.replace(**changes)
         producers, _ = self._indexes()
-        for value in node.outputs:
-            producers[value] = node
+        producers |= dict.fromkeys(node.outputs, node)
         return node
-
-    def _rewire(self, node: Node) -> tuple[Node, bool]:
-        """The node on its new inputs, and whether more is known of them than of the old."""
-        inputs = tuple(map(self._resolve, node.inputs))
-        learnt = node.op.is_canonical and any(map(_says_more, inputs, node.inputs))
-        return self._update(node, inputs=inputs, lowered=None), learnt
 
     def _reinfer(self, node: Node) -> bool:
         """Replaces the node if its new inputs tell more about its outputs. Says whether it did."""
@@ -236,7 +272,7 @@ class Sweep:
             return node  # Rules may assume that a node is well formed.
         for rule in rules:
             match = self._match = self._new_match(self, node)
-            self._rule = rule
+            self.rule = rule
             try:
                 result = rule(match)
             except Unsupported as error:
@@ -246,38 +282,32 @@ class Sweep:
                 continue
             except Exception as error:
                 # A damaged model can cause the MALFORMED errors. Any other is a bug in the rule.
-                if isinstance(
-                    error, (InvalidModel, *MALFORMED) if is_built_in(rule) else InvalidModel
-                ):
+                blamed = (InvalidModel, *MALFORMED) if is_built_in(rule) else InvalidModel
+                if isinstance(error, blamed):
                     raise _invalid(node, f"{rule.__name__} failed on it", error) from error
                 error.add_note(f"This arose in the rule {rule.__name__}, at {node}.")
                 raise
             if result is not None:
-                results = (result,) if isinstance(result, Value) else tuple(result)
-                try:
-                    removed, added = self._commit(match, results)
-                except InvalidModel as error:
-                    raise InvalidModel(f"{rule.__name__} rewrote {node} wrongly: {error}") from None
-                self._count_generation(node, added, rule)
-                pairs = tuple(zip(node.outputs, results))
-                self.log.rewrites.append(Rewrite(rule.__name__, removed, added, pairs))
+                self._apply(match, (result,) if isinstance(result, Value) else tuple(result))
                 break
         return node
 
-    def _count_generation(self, node: Node, added: Sequence[Node], rule: Rule) -> None:
-        """Stops rules that keep rewriting their own results."""
-        generation = self._generations.pop(node.outputs, 0) + 1
-        if generation > _MOST_GENERATIONS:
+    def _apply(self, match: Match, results: tuple[Value, ...]) -> None:
+        """Commits and logs a rule's results. It stops rules that keep rewriting their own."""
+        node, name = match.node, self.rule.__name__
+        try:
+            removed, added = self._commit(match, results)
+        except InvalidModel as error:
+            raise InvalidModel(f"{name} rewrote {node} wrongly: {error}") from None
+        if (generation := self._generations.pop(node.outputs, 0) + 1) > _MOST_GENERATIONS:
             raise LimitExceeded(
                 f"Node {node.name!r} ({node.op.name} giving {node.output.type}) is rewritten "
-                f"without end, last by the rule {rule.__name__!r}."
+                f"without end, last by the rule {name!r}."
             )
-        for new in added:
-            self._generations[new.outputs] = generation
+        self._generations |= {new.outputs: generation for new in added}
+        self.log.rewrites.append(Rewrite(name, removed, added, tuple(zip(node.outputs, results))))
 
-    def _commit(
-        self, match: Match, results: Sequence[Value]
-    ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    def _commit(self, match: Match, results: Sequence[Value]) -> tuple[Nodes, Nodes]:
         """Puts the results in place of the matched outputs. Gives the removed and added nodes."""
         root, (producers, uses) = match.node, self._indexes()
         if len(results) != len(root.outputs):
@@ -287,8 +317,7 @@ class Sweep:
         live = [new for old, new in zip(root.outputs, results) if uses.get(old)]
         added = needed([n for n in built if not all(v.const for v in n.outputs)], live)
         for node in added:
-            for value in node.outputs:
-                producers[value] = node
+            producers |= dict.fromkeys(node.outputs, node)
             for value in node.inputs:
                 uses[value] = uses.get(value, 0) + 1
         for old, new in zip(root.outputs, results):
@@ -314,7 +343,7 @@ class Sweep:
         self._pending.extend(reversed(added))
         return removed, tuple(added)
 
-    def _remove(self, root: Node) -> tuple[Node, ...]:
+    def _remove(self, root: Node) -> Nodes:
         """Drops a node and all that only it needed; gives them earliest first."""
         producers, uses = self._indexes()
         removed = [root]
@@ -334,7 +363,7 @@ def _invalid(node: Node, what: str, error: Exception) -> InvalidModel:
     return InvalidModel(f"Node {node.name!r} ({node.op.name}): {what} ({error}).")
 
 
-def _merged(old: Value, new: Value) -> Any:
+def _merged(old: Value, new: Value) -> TensorType:
     """The new value's type, keeping the old symbols, which later nodes' types refer to."""
     merged = old.type.merge(new.type)
     merged.quantization = new.type.quantization or old.type.quantization

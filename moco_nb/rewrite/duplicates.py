@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from moco_nb.ir import Graph, Node, Op, Value
-from moco_nb.rewrite.driver import Match, Replacement, Sweep
-from moco_nb.rewrite.log import Log
+from moco_nb.rewrite.driver import Log, Match, Replacement, Sweep
 from moco_nb.rewrite.passes import GraphPass
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from moco_nb.errors import InvalidModel, UsageError, suggestion
 from moco_nb.ir import Graph, Value
 from moco_nb.ir.verifier import verify_graph
-from moco_nb.rewrite.log import Decision, Log, Rewrite
+from moco_nb.rewrite.driver import Decision, Log, Rewrite
 from moco_nb.rewrite.passes import Pass
 from moco_nb.rewrite.weights import Weights
 
@@ -61,7 +61,7 @@ class History:
         """The first run of each pass, and each later run that changed the graph."""
         self.notes: list[str] = []
         self.weights = Weights()
-        self._skip, self._skipped = skip, set[str]()
+        self._skip, self._pass_names = skip, set[str]()
         self._runs: list[tuple[PassRecord, int]] = []
         """Every run, even if it is not among the records, with the number of records before it."""
         self._last_results: dict[Pass, Graph] = {}
@@ -73,12 +73,11 @@ class History:
 
     def rewind(self, count: int) -> None:
         """Forgets all but the first `count` records, and goes back to the graph after those."""
-        self.graph, forgotten = self.records[count].before, self.records[count:]
-        del self.records[count:]
+        stale = {note for record in self.records[count:] for note in record.log.notes}
+        self.notes = [note for note in self.notes if note not in stale]
+        self.graph, self.records = self.records[count].before, self.records[:count]
         self._runs = [run for run in self._runs if run[1] < count]
         self._last_results = {record.pass_: record.after for record, _ in self._runs}
-        stale = {note for record in forgotten for note in record.log.notes}
-        self.notes = [note for note in self.notes if note not in stale]
 
     def decisions(self) -> Iterator[tuple[PassRecord, Decision]]:
         """What the passes chose, and the reasons for declining that still hold at the end.
@@ -100,18 +99,16 @@ class History:
     @staticmethod
     def check_skipped_names(histories: Sequence[History]) -> None:
         """Raises UsageError for a name to skip that no pass of any signature has."""
+        known = sorted({name for history in histories for name in history._pass_names})
         for name in histories[0]._skip:
-            if not any(name in history._skipped for history in histories):
-                known = [pass_.name for history in histories for pass_ in history._last_results]
+            if name not in known:
                 raise UsageError(f"No pass is named {name!r}.{suggestion(name, known)}")
 
     def _run(self, stage: str, pass_: Pass, signatures: Sequence[Graph]) -> bool:
         """Runs a pass unless the graph is its own last result. Says whether the graph changed."""
         before, last_result = self.graph, self._last_results.get(pass_)
-        if pass_.name in self._skip:
-            self._skipped.add(pass_.name)
-            return False
-        if last_result is before:
+        self._pass_names.add(pass_.name)
+        if pass_.name in self._skip or last_result is before:
             return False
         log, start = Log(None, self.weights, signatures), time.perf_counter()
         self.graph = pass_.run(before, log)

@@ -7,8 +7,7 @@ from typing import Protocol
 
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Op
-from moco_nb.rewrite.driver import Match, Replacement, Rule, Sweep
-from moco_nb.rewrite.log import Log, Rewrite
+from moco_nb.rewrite.driver import Log, Match, Replacement, Rewrite, Rule, Sweep
 
 
 class Pass(Protocol):
@@ -24,11 +23,13 @@ class Pass(Protocol):
 class RulePass:
     """Rules, indexed by the op at which each starts to match. Regions are rewritten too.
 
-    With `needs`, the pass leaves alone any graph that does not have that op.
+    `applies` is a quick test that spares the sweep for a graph in which no rule could match.
     """
 
-    def __init__(self, name: str, description: str, needs: Op | None = None) -> None:
-        self.name, self.description, self._needs = name, description, needs
+    def __init__(
+        self, name: str, description: str, applies: Callable[[Graph], bool] = lambda graph: True
+    ) -> None:
+        self.name, self.description, self._applies = name, description, applies
         self.rules: dict[Op, list[Rule]] = {}
         self._rules_for_any_op: list[Rule] = []
 
@@ -36,11 +37,9 @@ class RulePass:
         """Adds the decorated rule, for these ops or for all. Earlier rules are tried first."""
 
         def register(rule: Rule) -> Rule:
-            for root in roots:
-                self.rules.setdefault(root, [*self._rules_for_any_op]).append(rule)
-            if not roots:
-                for rules in (self._rules_for_any_op, *self.rules.values()):
-                    rules.append(rule)
+            lists = [self.rules.setdefault(root, [*self._rules_for_any_op]) for root in roots]
+            for rules in lists or [self._rules_for_any_op, *self.rules.values()]:
+                rules.append(rule)
             return rule
 
         return register
@@ -51,11 +50,9 @@ class RulePass:
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep over the graph."""
-        if self._needs and self._needs not in graph.ops:
-            return graph
-        if not self._rules_for_any_op and self.rules.keys().isdisjoint(graph.ops):
-            return graph
-        return Sweep(graph, self.rules_for, log).run()
+        has_rules = self._rules_for_any_op or not self.rules.keys().isdisjoint(graph.ops)
+        has_work = has_rules and self._applies(graph)
+        return Sweep(graph, self.rules_for, log).run() if has_work else graph
 
 
 def decompose(m: Match) -> Replacement:
@@ -81,3 +78,8 @@ class GraphPass:
             added = tuple([node for node in after.nodes if node not in old])
             log.rewrites.append(Rewrite(self.name, removed, added))
         return after
+
+
+def graph_pass(description: str) -> Callable[[Callable[[Graph, Log], Graph]], GraphPass]:
+    """Makes the decorated function a pass of the same name."""
+    return lambda run: GraphPass(run.__name__, description, run)

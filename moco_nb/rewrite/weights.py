@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from moco_nb.canonical import Trait, ops, ops_with
-from moco_nb.ir import Constant, Graph, Value
+from moco_nb.ir import Constant, Graph, Node, Value
 from moco_nb.ir.sharing import SMALL, ConstantPool
 
 _LAYERS = {*ops_with(Trait.WEIGHTED), ops.MatMul}
@@ -62,8 +62,7 @@ class Weights:
         for old, new in ((key(old), key(new)) for old, new in self._replacements):
             origins[new] |= {old} - {new}
         sizes = {const.size for pair in self._replacements for const in pair}
-        operands = {v for graph in graphs for node in graph.walk() for v in node.inputs if v}
-        needed = list({key(v.const) for v in operands if v.const and v.const.size in sizes})
+        needed = list({key(const) for _, const in constant_operands(graphs) if const.size in sizes})
         # A weight has a version for being read as it is, and one for each needed replacement.
         versions = Counter(needed)
         for weight in needed:
@@ -78,3 +77,24 @@ class Weights:
 def _glance(const: Constant) -> tuple[int, bytes]:
     """What a constant has in common with its copies and their transposes."""
     return const.size, b"" if const.steps else const.numpy().flat[:1].tobytes()
+
+
+def constant_operands(graphs: Iterable[Graph]) -> list[tuple[Node, Constant]]:
+    """Each read of a constant, in regions too, with the node that reads it."""
+    nodes = (node for graph in graphs for node in graph.walk())
+    return [(node, v.const) for node in nodes for v in node.inputs if v and v.const]
+
+
+def weight_uses(pool: ConstantPool, graphs: Sequence[Graph]) -> Counter[Constant]:
+    """The users of each `weight_key`, with those of its transposes and of its dequantised form."""
+    uses: Counter[Constant] = Counter()
+    for graph in graphs:
+        uses.update(pool.weight_key(value.const) for value in graph.outputs if value.const)
+        for node in graph.nodes:
+            uses.update(weight_uses(pool, node.regions))
+            is_expansion = node.op in (ops.Dequantize, ops.FakeQuant)
+            count = graph.use_counts[node.output] if is_expansion else 1
+            # A view that is yet to be folded is no user: the nodes that read it are.
+            if not (node.op.is_view and node.output.const):
+                uses.update({pool.weight_key(v.const): count for v in node.inputs if v and v.const})
+    return uses

@@ -5,7 +5,8 @@ import pytest
 
 import moco_nb as mn
 from moco_nb.ir import Constant, sharing
-from moco_nb.ir.sharing import ConstantPool, WeightUses
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.rewrite.weights import weight_uses
 from tests.support import sample
 
 W = sample([96, 80])
@@ -131,7 +132,13 @@ def test_uses_are_counted_in_regions_signatures_and_transposes():
 
     once = graph(lambda b, x, w: b.dense(x, w))
     weight = once.nodes[0].inputs[1]
-    assert not WeightUses([once]).is_shared(weight)
-    assert not WeightUses([once, graph(lambda b, x, w: b.add(x, W + 1))]).is_shared(weight)
-    assert WeightUses([once, graph(in_branch)]).is_shared(weight)
-    assert WeightUses([once, graph(lambda b, x, w: b.matmul(x, b.const(W.T)))]).is_shared(weight)
+
+    def uses(*graphs):
+        pool = ConstantPool()
+        return weight_uses(pool, graphs)[pool.weight_key(weight.const)]
+
+    assert uses(once) == 1
+    assert uses(once, graph(lambda b, x, w: b.add(x, W + 1))) == 1
+    assert uses(once, graph(in_branch)) == 2
+    assert uses(once, graph(lambda b, x, w: b.matmul(x, b.const(W.T)))) == 2
+    assert uses(graph(lambda b, x, w: b.matmul(x, b.transpose(b.identity(w), (1, 0))))) == 1

@@ -196,3 +196,49 @@ def test_a_slice_assignment_needs_no_table(start, is_shuffled, to):
     graph = graph_of(lambda b, x, y: b.scatter_nd(x, b.const(table), y), [2, 10, 20], [2, 4, 20])
     assert ("ScatterND" in op_names(optimised(graph))) == is_shuffled
     assert_converts(graph, to)
+
+
+def halves(b, *shape, low=-0.1):
+    return b.cast(b.const(sample(shape, "float16", low, 0.1)), "float32")
+
+
+def test_a_float16_bias_still_joins_its_layer():
+    graph = graph_of(lambda b, x: b.add(b.matmul(x, halves(b, 8, 1024)), halves(b, 1024)), [2, 8])
+    assert op_names(assert_converts(graph, "tflite").graph) == ["DEQUANTIZE", "FULLY_CONNECTED"]
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
+def test_int8_weights_with_float16_scales_stay_int8(to):
+    steps = sample([64, 1024], "int8", -128, 127)
+
+    def function(b, x):
+        return b.matmul(x, b.mul(b.cast(b.const(steps), "float32"), halves(b, 1024, low=0.01)))
+
+    assert assert_converts(graph_of(function, [2, 64]), to).nbytes < 1.4 * steps.nbytes
+
+
+def test_a_batch_norm_still_folds_into_a_float16_kernel():
+    def function(b, x):
+        return b.relu(b.add(b.mul(b.conv(x, halves(b, 32, 3, 3, 8)), factors(32, 0)), 0.5))
+
+    assert op_names(assert_converts(graph_of(function, [1, 5, 6, 8]), "tflite").graph) == [
+        "CONV_2D"
+    ]
+
+
+def test_attempts_end_although_a_rule_makes_new_weights_each_time():
+    attempts = []
+
+    @mn.rule("Tanh", name="mine")
+    def new_layers(m):
+        attempts.append(m.b.const(LARGE + len(attempts)))
+        assert len(attempts) < 10
+        first, second = (m.b.dense(x, attempts[-1]) for x in (m.inputs[0], -m.inputs[0]))
+        return first * factors(160, 0) + second * factors(160, 1)
+
+    try:
+        graph = graph_of(lambda b, x: b.tanh(b.dense(b.dense(x, w := b.const(LARGE)), w)), [2, 160])
+        assert "TANH" not in op_names(mn.convert(graph).graph)
+    finally:
+        mn.remove_rule("mine")
+    assert len(attempts) > 1

@@ -8,9 +8,10 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.windows import to_channels_first, to_channels_last
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.graph import IoPerms
-from moco_nb.passes.layout.axes import SPATIAL, axis_map, data_inputs
-from moco_nb.passes.movement import Perm, inverse
-from moco_nb.rewrite import Decision, GraphPass, Log
+from moco_nb.passes.layout.choice import SPATIAL, data_inputs
+from moco_nb.passes.movement import inverse
+from moco_nb.rewrite import Decision, Log
+from moco_nb.rewrite.passes import graph_pass
 
 _MOST_FOLLOWED = 32
 
@@ -38,8 +39,8 @@ def _joined(node: Node, value: Value, axis: int) -> Iterator[tuple[Value, int]]:
         perm = node.attrs["perm"]
         is_output = value is node.output
         yield (node.inputs[0], perm[axis]) if is_output else (node.output, perm.index(axis))
-    elif node.op.is_canonical and (mapping := axis_map(node)):
-        yield from ((other, axis) for other in (*data_inputs(node, mapping), *node.outputs))
+    elif data := data_inputs(node):
+        yield from ((other, axis) for other in (*data, *node.outputs))
 
 
 def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
@@ -52,37 +53,24 @@ def change_io_layout(graph: Graph, log: Log, channels_last: bool) -> Graph:
         input_axes[name] = output_axes[after] = input_axes[name] or output_axes[after]
     unwanted = 1 if channels_last else 3
     perm = to_channels_last(4) if channels_last else to_channels_first(4)
-    input_perms, output_perms = dict[str, Perm](), dict[str, Perm]()
-    restored: dict[Value, Value] = {}
-    for value in graph.inputs:
-        if input_axes[value.name] == unwanted:
-            input_perms[value.name] = perm
-            moved = b.input(value.name, Builder().transpose(value, perm).type)
-            restored[value] = b.transpose(moved, inverse(perm))
-        else:
-            b.inputs.append(value)
-    b.nodes += [
-        node.replace(inputs=tuple(restored.get(v, v) for v in node.inputs)) for node in graph.nodes
+    input_perms = {name: perm for name, axis in input_axes.items() if axis == unwanted}
+    output_perms = {name: perm for name, axis in output_axes.items() if axis == unwanted}
+    inputs = [
+        Value(Builder().transpose(old, perm).type, old.name) if old.name in input_perms else old
+        for old in graph.inputs
     ]
+    pairs = zip(graph.inputs, inputs)
+    restored = {old: b.transpose(new, inverse(perm)) for old, new in pairs if new is not old}
+    b.nodes += [node.with_inputs(restored) for node in graph.nodes]
     outputs = [restored.get(value, value) for value in graph.outputs]
     for i, name in enumerate(graph.output_names):
-        if output_axes[name] == unwanted:
-            output_perms[name] = perm
-            outputs[i] = b.transpose(outputs[i], perm)
+        outputs[i] = b.transpose(outputs[i], perm) if name in output_perms else outputs[i]
     names = ", ".join(map(repr, [*input_perms, *output_perms]))
     layout = "NHWC" if channels_last else "NCHW"
     log.notes.append(f"Now {layout}: {names}." if names else f"No image had to become {layout}.")
-    first_state = {
-        name: first.transpose(perm) if name in input_perms else first
-        for name, first in graph.first_state.items()
-    }
-    return graph.replace(
-        inputs=b.inputs,
-        nodes=b.nodes,
-        outputs=outputs,
-        io_perms=IoPerms(input_perms, output_perms),
-        first_state=first_state,
-    )
+    first = {n: x.transpose(perm) if n in input_perms else x for n, x in graph.first_state.items()}
+    graph = graph.replace(io_perms=IoPerms(input_perms, output_perms), first_state=first)
+    return graph.replace(inputs=inputs, nodes=b.nodes, outputs=outputs)
 
 
 def _fixed_neighbour(graph: Graph, transpose: Node, forwards: bool) -> Value | Node:
@@ -94,10 +82,9 @@ def _fixed_neighbour(graph: Graph, transpose: Node, forwards: bool) -> Value | N
             return value
         if not (node := next(iter(consumers), None) if forwards else graph.producers.get(value)):
             return value
-        if not node.op.is_canonical or not (mapping := axis_map(node)):
+        if not (data := data_inputs(node)):
             return node
-        data = [v for v in data_inputs(node, mapping) if not v.const] or [value]
-        value = node.output if forwards else data[0]
+        value = node.output if forwards else next((v for v in data if not v.const), value)
     return node or value
 
 
@@ -114,17 +101,17 @@ def _reason(graph: Graph, transpose: Node) -> str:
     return f"{reason}; io_layout= can change that" if is_avoidable else reason
 
 
-def _explain_transposes(graph: Graph, log: Log) -> Graph:
+@graph_pass("Notes on each remaining transpose why it is there.")
+def explain_transposes(graph: Graph, log: Log) -> Graph:
+    return _explained(graph, log)
+
+
+def _explained(graph: Graph, log: Log) -> Graph:
     def explained(node: Node) -> Node:
         if node.op is not ops.Transpose:
-            return node.map_regions(lambda region: _explain_transposes(region, log))
+            return node.map_regions(lambda region: _explained(region, log))
         node = node.replace(note=_reason(graph, node))
         log.decisions.append(Decision("explain_transposes", node, node.note, is_declined=True))
         return node
 
     return graph.replace(nodes=map(explained, graph.nodes)) if ops.Transpose in graph.ops else graph
-
-
-explain_transposes = GraphPass(
-    "explain_transposes", "Notes on each remaining transpose why it is there.", _explain_transposes
-)

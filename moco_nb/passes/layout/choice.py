@@ -1,4 +1,4 @@
-"""Chooses an axis order for each group of connected ops that work in any order."""
+"""Which ops work in any axis order, and the order that each connected group of them takes."""
 
 from __future__ import annotations
 
@@ -6,18 +6,44 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from moco_nb.canonical import ops
-from moco_nb.ir import Graph, Node, Value
-from moco_nb.passes.layout.axes import SOFTMAXES, axis_map, data_inputs, kept_axes
+from moco_nb.canonical import Trait, ops, ops_with
+from moco_nb.ir import AxisMap, Graph, Node, Value
+from moco_nb.ir.graph import reachable
 from moco_nb.passes.matching import LAYERS
 from moco_nb.passes.movement import Perm, compose, inverse, moves_only_units
 
+SPATIAL = ops_with(Trait.SPATIAL)
+SOFTMAXES = ops.Softmax, ops.LogSoftmax
 _RESHAPE_COST = 0.3
 """The cost of a transpose that only moves axes of size 1, where any other costs about 1."""
 _INNER_SOFTMAX_COST = 2.5
 """Runtimes take a softmax over the last axis, so any other axis costs two transposes."""
 _ASSUMED_DYNAMIC_SIZE = 16
 _SWEEPS = 3
+
+
+def axis_map(node: Node) -> AxisMap | None:
+    """How the node can be given another axis order, if it can."""
+    values = *node.inputs, *node.outputs
+    if not node.op.is_canonical or any(value and value.type.shape is None for value in values):
+        return None
+    if node.op is ops.Gather:
+        return AxisMap() if node.inputs[1].rank <= 1 and not node.attrs["batch_dims"] else None
+    return AxisMap() if node.op in SOFTMAXES or node.op is ops.ShapeOf else node.op.axis_map
+
+
+def data_inputs(node: Node) -> list[Value]:
+    """The operands that are transposed when the node takes another axis order, if it can."""
+    mapping = axis_map(node)
+    return [value for value in node.inputs[: mapping.data] if value] if mapping else []
+
+
+def kept_axes(node: Node, rank: int) -> list[int]:
+    """The data's axes that the outputs still have."""
+    if node.op is ops.ShapeOf:
+        return []
+    dropped = node.attrs.get("axes") or [node.attrs.get("axis")] if node.output.rank < rank else []
+    return [axis for axis in range(rank) if axis not in dropped]
 
 
 def output_perm(perm: Perm, kept: list[int]) -> Perm:
@@ -59,7 +85,6 @@ class _Group:
 
     def __init__(self, rank: int) -> None:
         self.perm: Perm = tuple(range(rank))
-        self.nodes: list[Node] = []
         self.reads: list[_View] = []
         self.makes: list[tuple[_Tensor, list[int]]] = []
         self.softmax_axes: list[int] = []
@@ -85,12 +110,9 @@ class _Group:
         """Takes the cheapest order among those of its neighbours. Says whether that is new."""
         tensors = list(dict.fromkeys(pair[0] for pair in (*self.reads, *self.makes)))
         start, rank = self.perm, len(self.perm)
-        candidates = [start]
-        for tensor, order in self.reads:
-            if len(order) == rank:
-                candidates.append(compose(inverse(order), tensor.made_in))
-        for tensor, kept in self.makes:
-            candidates += tensor.wanted_in if len(kept) == rank else ()
+        reads = [(tensor, order) for tensor, order in self.reads if len(order) == rank]
+        candidates = [start, *(compose(inverse(order), tensor.made_in) for tensor, order in reads)]
+        candidates += [p for made, kept in self.makes if len(kept) == rank for p in made.wanted_in]
         if len(set(candidates)) == 1:
             return False
 
@@ -105,29 +127,19 @@ class _Group:
 
 
 def _groups(graph: Graph) -> dict[Node, _Group]:
-    """The group of each node, found by union-find over producers and consumers of equal rank."""
-    ranks = {node: max(v.rank for v in data) for node in graph.nodes if (data := _data(node))}
-    leaders = {node: node for node, rank in ranks.items() if rank > 1}
-
-    def leader(node: Node) -> Node:
-        while leaders[node] is not node:
-            leaders[node] = leaders[leaders[node]]
-            node = leaders[node]
-        return node
-
-    for node in leaders:
-        for value in _data(node):
-            producer = graph.producers.get(value)
-            rank = ranks[producer] if producer in leaders else 0
-            if producer and rank == ranks[node] == len(kept_axes(producer, rank)):
-                leaders[leader(node)] = leader(producer)
-    groups = {node: _Group(ranks[node]) for node in leaders if leader(node) is node}
-    return {node: groups[leader(node)] for node in leaders}
-
-
-def _data(node: Node) -> list[Value]:
-    mapping = node.op.is_canonical and axis_map(node)
-    return data_inputs(node, mapping) if mapping else []
+    """The group of each node: its connected component among the nodes of equal rank."""
+    ranks = {node: max(v.rank for v in data) for node in graph.nodes if (data := data_inputs(node))}
+    neighbours: dict[Node, list[Node]] = {node: [] for node, rank in ranks.items() if rank > 1}
+    for node in neighbours:
+        for producer in filter(None, map(graph.producers.get, data_inputs(node))):
+            if ranks.get(producer) == ranks[node] == len(kept_axes(producer, ranks[node])):
+                neighbours[node].append(producer)
+                neighbours[producer].append(node)
+    groups: dict[Node, _Group] = {}
+    for node in neighbours:
+        if node not in groups:
+            groups |= dict.fromkeys(reachable([node], neighbours.__getitem__), _Group(ranks[node]))
+    return groups
 
 
 def choose_orders(graph: Graph) -> dict[Value, Perm]:
@@ -156,11 +168,10 @@ def choose_orders(graph: Graph) -> dict[Value, Perm]:
             views[node.output] = _View(tensor, compose(order, node.attrs["perm"]))
             continue
         group = groups.get(node)
-        data = _data(node) if group else []
+        data = data_inputs(node) if group else []
         for value in node.inputs[len(data) :]:
             want_as_is(value)
         if group:
-            group.nodes.append(node)
             group.reads += map(view, filter(is_tracked, data))
             kept = kept_axes(node, len(group.perm))
             group.makes += [(view(v).tensor, kept) for v in node.outputs if is_tracked(v)]
@@ -174,5 +185,4 @@ def choose_orders(graph: Graph) -> dict[Value, Perm]:
     for _ in range(_SWEEPS):
         if not sum(group.improve() for group in distinct):
             break
-    moved = (group for group in distinct if group.perm != tuple(sorted(group.perm)))
-    return {node.output: group.perm for group in moved for node in group.nodes}
+    return {n.output: g.perm for n, g in groups.items() if list(g.perm) != sorted(g.perm)}
