@@ -197,6 +197,25 @@ def test_the_fewest_operators(build, shape, expected):
     assert op_names(assert_runs(graph).graph) == expected.split()
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "is_subpixel"), [(12, 2, True), (2, 2, False), (12, 4, False)]
+)
+def test_a_shared_transposed_kernel_is_stored_in_one_form(size, stride, is_subpixel):
+    b, kernel = mn.Builder(), sample([16, 4, 4, 16], low=-0.2, high=0.2)
+    outputs = [
+        b.conv(
+            b.input(name, "float32", [1, n, n, 16]),
+            b.const(kernel),
+            strides=(s, s),
+            transposed=True,
+        )
+        for name, n, s in (("x", 16, 2), ("y", size, stride))
+    ]
+    result = assert_runs(b.graph(outputs))
+    assert ("DEPTH_TO_SPACE" in op_names(result.graph)) == is_subpixel
+    assert len(bytes(result)) < 1.3 * kernel.nbytes
+
+
 def test_a_loop_records_only_what_is_read():
     b = mn.Builder()
     x = b.input("x", "float32", [300, 1, 2])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from itertools import product
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from moco_nb.canonical import END, Builder, ops
 from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
-from moco_nb.ir import Shape, Value
+from moco_nb.ir import Constant, Graph, Node, Shape, Value
+from moco_nb.ir.sharing import SMALL, ConstantPool
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.ranks import on_middle_axis, with_unit_height
@@ -140,20 +142,41 @@ def _spread(b: Builder, x: Value, steps: tuple[int, ...]) -> Value:
     return x
 
 
+def _subpixel_block(node: Node) -> int | None:
+    """The stride of a transposed convolution that suits the sub-pixel form. None for any other."""
+    if node.op is not ops.TransposedConv or node.attrs["groups"] > 1:
+        return None
+    (x, weights, _), (block, *others) = node.inputs, node.attrs["strides"]
+    if others != [block] or block == 1 or x.dtype != "float32" or not weights.const:
+        return None
+    is_tiny = x.type.size is not None and x.type.size < _SMALLEST_SUBPIXEL_INPUT
+    is_regular = max(node.attrs["dilations"]) == 1 and min(weights.shape[1:-1]) >= block
+    return block if is_regular and not is_tiny else None
+
+
+def _blocks_by_weight(pool: ConstantPool, *graphs: Graph) -> dict[Constant, set[int | None]]:
+    """For each large constant, what `_subpixel_block` says of the nodes that read it."""
+    blocks = defaultdict[Constant, set[int | None]](set)
+    for node in (node for graph in graphs for node in graph.walk()):
+        for const in (x.const for x in node.inputs if x and x.const and x.const.size > SMALL):
+            blocks[pool.weight_key(const)].add(_subpixel_block(node))
+    return blocks
+
+
 @rules.optional(ops.TransposedConv)
-def subpixel_convolution(m: Match) -> Replacement:
+def subpixel_convolution(m: TargetMatch) -> Replacement:
     """Writes a convolution and a depth-to-space (Shi et al. 2016, sub-pixel convolution).
 
     Each place in a block of the output is a plain convolution with its share of the kernel.
     """
-    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
-    if x.rank != 4 or x.dtype != "float32" or m.attrs["groups"] > 1 or not weights.const:
+    b, (x, weights, bias) = m.b, m.inputs
+    if not (block := _subpixel_block(m.node)):
         return None
-    block, (outputs, *kernel, inputs) = window.strides[0], weights.static_shape
-    is_regular = window.strides[1] == block > 1 and window.extents == window.kernel
-    is_tiny = x.type.size is not None and x.type.size < _SMALLEST_SUBPIXEL_INPUT
-    if not is_regular or min(kernel) < block or is_tiny:
-        return None
+    if m.is_shared(weights):
+        blocks = m.cached(_blocks_by_weight, m.weights.pool, *m.signatures)
+        if blocks[m.weights.pool.weight_key(weights.const)] - {block}:
+            return m.fail("its weights have other users, so they would be stored twice")
+    outputs, *kernel, inputs = weights.static_shape
     spare = [(0, -size % block) for size in kernel]
     taps = [-(-size // block) for size in kernel]
     whole_blocks, crops = np.divmod(np.add(m.attrs["padding"], spare), block)
