@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moco_nb.canonical.elementwise import Elementwise, elementwise, method
+from moco_nb.canonical.registry import declare
 from moco_nb.ir import Array, Value
 from moco_nb.ir.declaration import Trait
 
@@ -22,7 +23,9 @@ GELU_CUBIC = 0.044715
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 
 
-def _decompose_gelu(b: Builder, x: Value, *, approximate: bool) -> Value:
+@declare(_activation)
+def Gelu(b: Builder, x: Value, *, approximate: bool) -> Value:
+    """x * (1 + erf(x / sqrt(2))) / 2, or its approximation by tanh (Hendrycks and Gimpel 2016)."""
     if approximate:
         cubic = x + b.square(x) * x * GELU_CUBIC
         gate = b.tanh(cubic * GELU_TANH_SCALE)
@@ -44,45 +47,41 @@ def _decompose_clip(b: Builder, x: Value, *, low: float, high: float) -> Value:
     return x if high == math.inf else b.minimum(x, high)
 
 
+@declare(_clamp, decompose=_decompose_clip)
+def Clip(x: Array, *, low: float, high: float) -> Array:
+    """min(max(x, low), high). Relu6 is Clip from 0 to 6."""
+    return np.clip(x, low, high)
+
+
+@declare(_activation, decompose=lambda b, x, alpha: b.relu(x) + b.expm1(b.minimum(x, 0)) * alpha)
+def Elu(x: Array, *, alpha: float) -> Array:
+    """(exp(x) - 1) * alpha where x is negative, and x elsewhere."""
+    return np.where(x < 0, np.expm1(x) * alpha, x)
+
+
+@declare(_monotonic, decompose=lambda b, x: b.relu(x) + b.log1p(b.exp(-abs(x))))
+def Softplus(x: Array) -> Any:
+    """log(1 + exp(x))."""
+    return np.logaddexp(x, 0)
+
+
+@declare(_activation, decompose=lambda b, x: x * (b.clip(x + 3, 0, 6) * (1 / 6)))
+def HardSwish(x: Array) -> Any:
+    """x * clip(x + 3, 0, 6) / 6."""
+    return x * np.clip(x + 3, 0, 6) / 6
+
+
 Relu = _clamp("Relu(x)", "max(x, 0).", lambda x: np.maximum(x, 0), lambda b, x: b.maximum(x, 0))
-Clip = _clamp(
-    "Clip(x, *, low, high)",
-    "min(max(x, low), high). Relu6 is Clip from 0 to 6.",
-    lambda x, low, high: np.clip(x, low, high),
-    _decompose_clip,
-)
 Tanh = _monotonic("Tanh(x)", "The hyperbolic tangent.", np.tanh)
 Sigmoid = _monotonic("Sigmoid(x)", "1 / (1 + exp(-x)).", lambda x: 1 / (1 + np.exp(-x)))
 _LEAKY = "x * alpha where x is negative, and x elsewhere.", _prelu, _decompose_prelu
 LeakyRelu = _monotonic("LeakyRelu(x, *, alpha)", *_LEAKY, dtypes="number")
 PRelu = _activation("PRelu(x, alpha)", *_LEAKY, dtypes="number")
-Elu = _activation(
-    "Elu(x, *, alpha)",
-    "(exp(x) - 1) * alpha where x is negative, and x elsewhere.",
-    lambda x, alpha: np.where(x < 0, np.expm1(x) * alpha, x),
-    lambda b, x, alpha: b.relu(x) + b.expm1(b.minimum(x, 0)) * alpha,
-)
-Softplus = _monotonic(
-    "Softplus(x)",
-    "log(1 + exp(x)).",
-    lambda x: np.logaddexp(x, 0),
-    lambda b, x: b.relu(x) + b.log1p(b.exp(-abs(x))),
-)
-HardSwish = _activation(
-    "HardSwish(x)",
-    "x * clip(x + 3, 0, 6) / 6.",
-    lambda x: x * np.clip(x + 3, 0, 6) / 6,
-    lambda b, x: x * (b.clip(x + 3, 0, 6) * (1 / 6)),
-)
-Gelu = _activation(
-    "Gelu(x, *, approximate)",
-    "x * (1 + erf(x / sqrt(2))) / 2, or its approximation by tanh (Hendrycks and Gimpel 2016).",
-    None,
-    _decompose_gelu,
-)
 
 
 class Activations(Elementwise):
+    """The builder's methods for activation functions."""
+
     relu = method(Relu)
     tanh = method(Tanh)
     sigmoid = method(Sigmoid)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import (
+    Mask,
     common_dtype,
-    define,
+    declare,
     require,
     require_broadcast,
     shape_at_rank,
@@ -21,9 +22,7 @@ if TYPE_CHECKING:
 Causal: TypeAlias = Literal["no", "top_left", "bottom_right"]
 
 
-def _attention_shape(
-    query: Value, key: Value, value: Value, mask: Value | None, **_: object
-) -> Shape:
+def _attention_shape(query: Value, key: Value, value: Value, mask: Value | None, **_: Any) -> Shape:
     q, k, v = (shape_at_rank(x, 4) for x in (query, key, value))
     batch, groups, length = map(dims.unify, k[:3], v[:3])
     batch = dims.unify(q[0], batch)
@@ -36,17 +35,25 @@ def _attention_shape(
     return batch, q[1], q[2], v[3]
 
 
-def _decompose_attention(
+@declare(family="linear", dtypes="float", shape=_attention_shape)
+def Attention(
     b: Builder,
     query: Value,
     key: Value,
     value: Value,
-    mask: Value | None,
+    mask: Mask | None,
     *,
     scale: float,
-    causal: Causal,
     soft_cap: float,
+    causal: Causal,
 ) -> Value:
+    """softmax(cap(query @ key.T * scale) + mask) @ value, each [batch, heads, length, size].
+
+    With fewer key and value heads, adjacent query heads share one. A `soft_cap` c other than 0
+    makes cap(s) c * tanh(s / c). The mask broadcasts to [batch, heads, queries, keys]; if bool, it
+    is true for the keys seen. `causal` hides the keys above the diagonal through that corner. Every
+    query must see a key.
+    """
     (batch, heads, queries, _), keys = b.dims(query), b.dim(key, 2)
 
     def by_group(x: Value, y: Value, transpose: bool) -> Value:
@@ -62,33 +69,19 @@ def _decompose_attention(
         query, scale = query * scale, 1
     scores = by_group(query, key, True)
     scores = b.tanh(scores * (scale / soft_cap)) * soft_cap if soft_cap else scores * scale
-    if mask and mask.dtype == "bool":
-        scores = scores + b.where(mask, b.const(0, scores.dtype), -math.inf)
-    elif mask:
-        scores = scores + mask
+    zero = b.const(0, scores.dtype)
+    if mask:
+        scores += b.where(mask, zero, -math.inf) if mask.dtype == "bool" else mask
     if causal != "no":
         first = 0 if causal == "top_left" else keys - queries
         is_later = b.greater(b.range(0, keys), b.unsqueeze(b.range(0, queries) + first, [1]))
-        scores = scores + b.where(is_later, -math.inf, b.const(0, scores.dtype))
+        scores += b.where(is_later, -math.inf, zero)
     return by_group(b.softmax(scores), value, False)
 
 
-Attention = define(
-    "Attention(query, key, value, mask?: any, "
-    "*, scale, soft_cap, causal: no|top_left|bottom_right)",
-    "softmax(cap(query @ key.T * scale) + mask) @ value, each [batch, heads, length, size]. With "
-    "fewer key and value heads, adjacent query heads share one. A `soft_cap` c other than 0 makes "
-    "cap(s) c * tanh(s / c). The mask broadcasts to [batch, heads, queries, keys]; if bool, it is "
-    "true for the keys seen. `causal` hides the keys above the diagonal through that corner. Every "
-    "query must see a key.",
-    "linear",
-    "float",
-    shape=_attention_shape,
-    decompose=_decompose_attention,
-)
-
-
 class Attending(Movement):
+    """The builder's method for attention."""
+
     def attention(
         self,
         query: Value,

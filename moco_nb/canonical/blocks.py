@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from moco_nb.canonical.arranging import END
-from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import define, require, same_quantization, shape_at_rank
-from moco_nb.canonical.windows import join_shape, split_shape, to_channels_first, to_channels_last
+from moco_nb.canonical.movement import END, Movement
+from moco_nb.canonical.registry import Ints, declare, require, same_quantization, shape_at_rank
+from moco_nb.canonical.windows import join_shape, split_shape
 from moco_nb.ir import Dim, Shape, Value
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.emitter import Operand
-from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
+
+_blocks = partial(declare, family="shape", traits={Trait.MOVES}, quantization=same_quantization)
 
 
 def _divide(dim: Dim, by: int) -> Dim:
@@ -35,43 +35,43 @@ def _space_to_depth_shape(x: Value, *, block: int, channels_last: bool) -> Shape
     return join_shape(n, (_divide(h, block), _divide(w, block)), c * block * block, channels_last)
 
 
-def _in_either_layout(decompose: Rule) -> Rule:
-    def wrapped(b: Builder, x: Value, *, block: int, channels_last: bool) -> Any:
-        if channels_last:
-            return decompose(b, x, block=block)
-        moved = decompose(b, b.transpose(x, to_channels_last(4)), block=block)
-        return b.transpose(moved, to_channels_first(4))
-
-    return wrapped
-
-
-def _decompose_depth_to_space(b: Builder, x: Value, *, block: int) -> Value:
+@_blocks(shape=_depth_to_space_shape)
+def DepthToSpace(b: Builder, x: Value, *, block: int, channels_last: bool) -> Value:
+    """Spreads each pixel's channels, ordered by row, column and depth, over a square of pixels."""
+    x = x if channels_last else b.move_axis(x, 1, -1)
     n, h, w, c = b.dims(x)
-    depth = b.floor_div(c, block * block)
+    depth = c // (block * block)
     rows = b.reshape(x, [n * h, w, block, depth * block])
-    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h * block, w * block, depth])
+    y = b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h * block, w * block, depth])
+    return y if channels_last else b.move_axis(y, -1, 1)
 
 
-def _decompose_space_to_depth(b: Builder, x: Value, *, block: int) -> Value:
+@_blocks(shape=_space_to_depth_shape)
+def SpaceToDepth(b: Builder, x: Value, *, block: int, channels_last: bool) -> Value:
+    """The inverse of DepthToSpace."""
+    x = x if channels_last else b.move_axis(x, 1, -1)
     n, h, w, c = b.dims(x)
-    h, w = b.floor_div(h, block), b.floor_div(w, block)
+    h, w = h // block, w // block
     rows = b.reshape(x, [n * h, block, w, c * block])
-    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h, w, c * (block * block)])
+    y = b.reshape(b.transpose(rows, (0, 2, 1, 3)), [n, h, w, c * (block * block)])
+    return y if channels_last else b.move_axis(y, -1, 1)
 
 
-def _space_to_batch_shape(x: Value, *, blocks: tuple[int, ...]) -> Shape:
+def _space_to_batch_shape(x: Value, *, blocks: Ints) -> Shape:
     require(x.rank > len(blocks), f"{x.type} has too few axes")
     spatial = map(_divide, x.shape[1:], blocks)
     return (x.shape[0] * math.prod(blocks), *spatial, *x.shape[len(blocks) + 1 :])
 
 
-def _batch_to_space_shape(x: Value, *, blocks: tuple[int, ...]) -> Shape:
+def _batch_to_space_shape(x: Value, *, blocks: Ints) -> Shape:
     require(x.rank > len(blocks), f"{x.type} has too few axes")
     spatial = (dim * block for dim, block in zip(x.shape[1:], blocks))
     return (_divide(x.shape[0], math.prod(blocks)), *spatial, *x.shape[len(blocks) + 1 :])
 
 
-def _decompose_space_to_batch(b: Builder, x: Value, *, blocks: tuple[int, ...]) -> Value:
+@_blocks(shape=_space_to_batch_shape)
+def SpaceToBatch(b: Builder, x: Value, *, blocks: Ints) -> Value:
+    """Moves the position in a block, on each axis after the first, to the front of the batch."""
     count, (batch, *sizes) = len(blocks), b.dims(x)
     small, rest = list(map(b.floor_div, sizes, blocks)), sizes[count:]
     x = b.reshape(x, [batch, *[n for pair in zip(small, blocks) for n in pair], *rest])
@@ -80,7 +80,9 @@ def _decompose_space_to_batch(b: Builder, x: Value, *, blocks: tuple[int, ...]) 
     return b.reshape(b.transpose(x, perm), [batch * math.prod(blocks), *small, *rest])
 
 
-def _decompose_batch_to_space(b: Builder, x: Value, *, blocks: tuple[int, ...]) -> Value:
+@_blocks(shape=_batch_to_space_shape)
+def BatchToSpace(b: Builder, x: Value, *, blocks: Ints) -> Value:
+    """The inverse of SpaceToBatch."""
     count, (batch, *sizes) = len(blocks), b.dims(x)
     batch = b.floor_div(batch, math.prod(blocks))
     x = b.reshape(x, [*blocks, batch, *sizes])
@@ -89,37 +91,9 @@ def _decompose_batch_to_space(b: Builder, x: Value, *, blocks: tuple[int, ...]) 
     return b.reshape(x, [batch, *map(b.mul, sizes, blocks), *sizes[count:]])
 
 
-_blocks = partial(define, family="shape", traits={Trait.MOVES}, quantization=same_quantization)
-
-DepthToSpace = _blocks(
-    "DepthToSpace(x, *, block, channels_last)",
-    "Spreads each pixel's channels, ordered by row, column and depth, over a square of pixels.",
-    traits={Trait.MOVES, Trait.SPATIAL},
-    shape=_depth_to_space_shape,
-    decompose=_in_either_layout(_decompose_depth_to_space),
-)
-SpaceToDepth = _blocks(
-    "SpaceToDepth(x, *, block, channels_last)",
-    "The inverse of DepthToSpace.",
-    traits={Trait.MOVES, Trait.SPATIAL},
-    shape=_space_to_depth_shape,
-    decompose=_in_either_layout(_decompose_space_to_depth),
-)
-SpaceToBatch = _blocks(
-    "SpaceToBatch(x, *, blocks)",
-    "Moves the position within a block, on each axis after the first, to the front of the batch.",
-    shape=_space_to_batch_shape,
-    decompose=_decompose_space_to_batch,
-)
-BatchToSpace = _blocks(
-    "BatchToSpace(x, *, blocks)",
-    "The inverse of SpaceToBatch.",
-    shape=_batch_to_space_shape,
-    decompose=_decompose_batch_to_space,
-)
-
-
 class Blocks(Movement):
+    """The builder's methods that move blocks of an image."""
+
     def depth_to_space(self, x: Value, block: int, channels_last: bool = True) -> Value:
         """Spreads each pixel's channels, ordered by row, column and depth, over a square."""
         return self.apply(DepthToSpace, x, block=block, channels_last=channels_last)
@@ -137,7 +111,6 @@ class Blocks(Movement):
         """The inverse of `space_to_batch`, with a pair of `crops` for each blocked axis."""
         x = self.apply(BatchToSpace, x, blocks=tuple(blocks))
         amounts, rest = self.elements(self.const(crops)), x.rank - 1 - len(blocks)
-        ends = [
-            END if n == 0 else self.sub(size, n) for size, n in zip(self.dims(x)[1:], amounts[1::2])
-        ]
+        cropped = zip(self.dims(x)[1:], amounts[1::2])
+        ends = [END if n == 0 else self.sub(size, n) for size, n in cropped]
         return self.slice(x, [0, *amounts[::2], *[0] * rest], [END, *ends, *[END] * rest])

@@ -6,7 +6,7 @@ from moco_nb.canonical.activations import Activations
 from moco_nb.canonical.attention import Attending
 from moco_nb.canonical.blocks import Blocks
 from moco_nb.canonical.convolution import Convolution
-from moco_nb.canonical.einsum import Einsum
+from moco_nb.canonical.linear import Linear
 from moco_nb.canonical.normalization import Normalization
 from moco_nb.canonical.pooling import Pooling
 from moco_nb.canonical.quantization import Quantizing
@@ -18,7 +18,7 @@ from moco_nb.ir.emitter import apply_hint
 
 class Builder(
     Recurrent,
-    Einsum,
+    Linear,
     Attending,
     Resizing,
     Convolution,

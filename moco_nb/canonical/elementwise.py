@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from moco_nb.canonical.registry import define, dtype_attribute, require, same_shape
+from moco_nb.canonical.registry import Flags, declare, define, require
 from moco_nb.ir import Array, AxisMap, Dim, Op, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, UNSIGNED, numpy_dtype
@@ -30,7 +30,7 @@ def _broadcast_shape(*operands: Value, **_: Any) -> Shape:
 def elementwise(
     signature: str,
     description: str,
-    evaluate: Rule | None,
+    evaluate: Rule | None = None,
     decompose: Rule | None = None,
     *,
     traits: Iterable[Trait] = (),
@@ -136,6 +136,12 @@ def _decompose_abs(b: Builder, x: Value) -> Value:
     return x if x.dtype in UNSIGNED else b.maximum(x, -x)
 
 
+@declare(elementwise, traits=_COMMUTATIVE, decompose=lambda b, x, y: b.square(x - y))
+def SquaredDifference(x: Array, y: Array) -> Any:
+    """(x - y) ** 2."""
+    return np.square(x - y)
+
+
 def _symbolic_where(condition: Value, x: Value, y: Value) -> Any:
     def choose(flag: Any, a: Any, b: Any) -> Any:
         return None if flag is None else a if flag else b
@@ -143,8 +149,20 @@ def _symbolic_where(condition: Value, x: Value, y: Value) -> Any:
     return np.frompyfunc(choose, 3, 1)(*map(elements_of, (condition, x, y)))
 
 
+@declare(elementwise, dtypes="any", traits={Trait.MERGES}, symbolic=_symbolic_where)
+def Where(condition: Flags, x: Array, y: Array) -> Array:
+    """x where the condition is true, and y elsewhere."""
+    return np.where(condition, x, y)
+
+
 def _symbolic_cast(x: Value, *, dtype: str) -> Array | None:
     return x.elements if dtype in INTEGERS else None
+
+
+@declare(elementwise, dtypes="any", traits=_MONOTONIC, symbolic=_symbolic_cast)
+def Cast(x: Array, *, dtype: str) -> Array:
+    """The same numbers in another dtype. Floats go to integers by truncation."""
+    return x.astype(numpy_dtype(dtype))
 
 
 def _bitcast_shape(x: Value, *, dtype: str) -> Shape:
@@ -157,20 +175,19 @@ def _bitcast_shape(x: Value, *, dtype: str) -> Shape:
     return x.shape if before == after else x.shape[:-1]
 
 
-def _bitcast(x: Array, *, dtype: str) -> Array:
-    shape = _bitcast_shape(Value.constant(x), dtype=dtype)
-    return np.ascontiguousarray(x).view(numpy_dtype(dtype)).reshape(shape)  # type: ignore[arg-type]
+@declare(family="math", shape=_bitcast_shape)
+def Bitcast(x: Array, *, dtype: str) -> Array:
+    """The same bytes as another dtype. A change of width adds or removes a last axis."""
+    shape: Any = _bitcast_shape(Value.constant(x), dtype=dtype)
+    return np.ascontiguousarray(x).view(numpy_dtype(dtype)).reshape(shape)
 
 
 _monotonic = partial(elementwise, traits=_MONOTONIC)
 _symmetric = partial(elementwise, traits=_MONOTONIC | _COMMUTATIVE)
 _division = partial(elementwise, traits={Trait.WHOLE_DIVISION})
 _rounding = partial(elementwise, traits={Trait.MONOTONIC, Trait.ROUNDING})
-_extreme = partial(
-    elementwise,
-    dtypes="ordered",
-    traits={Trait.EXTREME, Trait.ORDERING, *_MONOTONIC, *_COMMUTATIVE},
-)
+_CHOOSES = {Trait.EXTREME, Trait.ORDERING, Trait.MONOTONIC, Trait.COMMUTATIVE}
+_extreme = partial(elementwise, dtypes="ordered", traits=_CHOOSES)
 _logic = partial(elementwise, dtypes="bool", traits=_COMMUTATIVE)
 _bitwise = partial(elementwise, dtypes="bits", traits=_COMMUTATIVE)
 
@@ -192,13 +209,6 @@ TruncMod = _division("TruncMod(x, y)", "x mod y, with x's sign.", np.fmod, _deco
 Pow = _monotonic("Pow(x, y)", "x ** y.", np.power)
 Maximum = _extreme("Maximum(x, y)", "The larger of the two.", np.maximum, on_dims=_larger)
 Minimum = _extreme("Minimum(x, y)", "The smaller of the two.", np.minimum, on_dims=_smaller)
-SquaredDifference = elementwise(
-    "SquaredDifference(x, y)",
-    "(x - y) ** 2.",
-    lambda x, y: np.square(x - y),
-    lambda b, x, y: b.square(x - y),
-    traits=_COMMUTATIVE,
-)
 Square = _monotonic("Square(x)", "x * x.", np.square, lambda b, x: x * x)
 Abs = _monotonic("Abs(x)", "The absolute value.", np.abs, _decompose_abs)
 Neg = _monotonic("Neg(x)", "-x.", np.negative, lambda b, x: 0 - x, on_dims=operator.neg)
@@ -224,38 +234,9 @@ BitwiseOr = _bitwise("BitwiseOr(x, y)", "The bits that either has.", np.bitwise_
 BitwiseXor = _bitwise("BitwiseXor(x, y)", "The bits that just one has.", np.bitwise_xor)
 ShiftLeft = elementwise("ShiftLeft(x, y)", "x << y.", np.left_shift, dtypes="integer")
 ShiftRight = elementwise("ShiftRight(x, y)", "x >> y.", np.right_shift, dtypes="integer")
-Where = elementwise(
-    "Where(condition: bool, x, y)",
-    "x where the condition is true, and y elsewhere.",
-    np.where,
-    dtypes="any",
-    traits={Trait.MERGES},
-    symbolic=_symbolic_where,
-)
-Cast = _monotonic(
-    "Cast(x, *, dtype)",
-    "The same numbers in another dtype. Floats go to integers by truncation.",
-    lambda x, dtype: x.astype(numpy_dtype(dtype)),
-    dtypes="any",
-    shape=same_shape,
-    dtype=dtype_attribute,
-    symbolic=_symbolic_cast,
-)
-Bitcast = define(
-    "Bitcast(x, *, dtype)",
-    "The same bytes as another dtype. A change of width adds or removes a last axis.",
-    "math",
-    shape=_bitcast_shape,
-    dtype=dtype_attribute,
-    evaluate=_bitcast,
-)
 
 
-class _Method(Protocol):
-    def __get__(self, builder: Any, owner: Any = None) -> Callable[..., Value]: ...
-
-
-def method(op: Op, **defaults: Any) -> _Method:
+def method(op: Op, **defaults: Any) -> Callable[..., Value]:
     """The builder method of an elementwise op. Numbers take the dtype of the values beside them."""
 
     def emit(b: Elementwise, *operands: Operand, **attrs: Any) -> Value:
@@ -267,10 +248,12 @@ def method(op: Op, **defaults: Any) -> _Method:
     listed = ", ".join(["self", *names, "/", *["*"] * bool(keywords), *keywords])
     # `help` and completion show this signature, while a wrong call gets the op's own message.
     vars(emit)["__text_signature__"], emit.__doc__ = f"({listed})", op.description
-    return emit  # type: ignore[return-value,unused-ignore]
+    return emit
 
 
 class Elementwise(Emitter):
+    """The builder's methods for arithmetic, comparison and logic."""
+
     def alike(self, *operands: Operand) -> list[Value]:
         """The operands as values; data takes the dtype of the first that is a value already."""
         values = [x for x in operands if isinstance(x, Value)]

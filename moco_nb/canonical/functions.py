@@ -139,6 +139,8 @@ IsInf = _test(
 
 
 class Functions(Elementwise):
+    """The builder's methods for transcendental functions."""
+
     exp = method(Exp)
     log = method(Log)
     sqrt = method(Sqrt)

@@ -11,14 +11,15 @@ import numpy as np
 from moco_nb.canonical.movement import Size, Sizes
 from moco_nb.canonical.reductions import Reductions
 from moco_nb.canonical.registry import (
-    define,
+    Floats,
+    Integers,
+    declare,
     normal_axis,
     require,
     require_shape,
-    same_shape,
     shape_at_rank,
 )
-from moco_nb.canonical.reshaping import data_movement, sizes_in
+from moco_nb.canonical.reshaping import movement, sizes_in
 from moco_nb.ir import Array, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import INTEGERS
@@ -28,12 +29,11 @@ if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 Combine = Literal["replace", "add", "mul", "max", "min"]
-_COMBINERS: dict[str, Any] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-}
+_UFUNCS: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+_gathering = partial(movement, family="indexing")
+_indexing = partial(declare, family="indexing")
+_searching = partial(_indexing, traits={Trait.DATA_DEPENDENT_SHAPE})
 
 
 def _gather_shape(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Shape:
@@ -41,16 +41,8 @@ def _gather_shape(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Sh
     return (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
 
 
-def _gather(x: Array, indices: Array, *, axis: int, batch_dims: int) -> Any:
-    if not batch_dims:
-        return np.take(x, indices, axis)
-    return np.stack(
-        [_gather(*pair, axis=axis - 1, batch_dims=batch_dims - 1) for pair in zip(x, indices)]
-    )
-
-
 def _decompose_gather(b: Builder, x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value:
-    """Folds the batch axes into the gathered one."""
+    """Merges the batch axes into the gathered one, which leaves a Gather without batch axes."""
     require(batch_dims, "the target cannot gather this type")
     sizes = b.dims(x)
     batches = b.product(sizes[:batch_dims])
@@ -61,6 +53,16 @@ def _decompose_gather(b: Builder, x: Value, indices: Value, *, axis: int, batch_
     x = b.reshape(x, [*sizes[batch_dims:axis], batches * sizes[axis], *sizes[axis + 1 :]])
     y = b.gather(x, indices + offsets, len(between))
     return b.transpose(y, [*range(len(between), axis), *range(len(between)), *range(axis, y.rank)])
+
+
+@_gathering(shape=_gather_shape, decompose=_decompose_gather)
+def Gather(x: Array, indices: Integers, *, axis: int, batch_dims: int) -> Any:
+    """The slices at these indices along an axis. The first `batch_dims` axes of both are shared."""
+    if not batch_dims:
+        return np.take(x, indices, axis)
+    rows = [x[i].take(indices[i], axis - batch_dims) for i in np.ndindex(x.shape[:batch_dims])]
+    shape = *x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :]
+    return np.array(rows, x.dtype).reshape(shape)
 
 
 def _coordinates(indices: Array) -> tuple[Array, ...]:
@@ -79,25 +81,47 @@ def _decompose_gather_nd(b: Builder, x: Value, indices: Value) -> Value:
     return b.gather(rows, b.flat_indices(indices, sizes[:depth]))
 
 
-def _gather_elements(x: Array, indices: Array, *, axis: int) -> Any:
-    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
-    grid[axis] = indices
-    return x[tuple(grid)]
+@_gathering(shape=_gather_nd_shape, decompose=_decompose_gather_nd)
+def GatherND(x: Array, indices: Integers) -> Any:
+    """The slices whose leading coordinates are on the last axis of `indices`."""
+    return x[_coordinates(indices)]
 
 
-def _scatter_nd(x: Array, indices: Array, updates: Array, *, combine: str) -> Array:
+@_gathering(
+    shape=lambda x, indices, axis: shape_at_rank(indices, x.rank),
+    decompose=lambda b, x, indices, axis: b.gather_nd(x, b.element_coordinates(indices, axis)),
+)
+def GatherElements(x: Array, indices: Integers, *, axis: int) -> Any:
+    """For each index, the element of x at the same position, but for that index on `axis`."""
+    grid = np.indices(indices.shape, sparse=True)
+    return x[*grid[:axis], indices, *grid[axis + 1 :]]
+
+
+@_indexing()
+def ScatterND(x: Array, indices: Integers, updates: Array, *, combine: Combine) -> Array:
+    """x with updates combined into the slices that GatherND would read. The last replacement
+    wins.
+    """
     result = x.copy()
     if combine == "replace":
         result[_coordinates(indices)] = updates
     else:
-        _COMBINERS[combine].at(result, _coordinates(indices), updates)
+        _UFUNCS[combine].at(result, _coordinates(indices), updates)
     return result
 
 
-def _update_slice(x: Array, update: Array, begin: Array) -> Array:
+@_indexing(traits={Trait.MERGES})
+def UpdateSlice(x: Array, update: Array, begin: Integers) -> Array:
+    """x with a block of the same rank written over it, from the coordinates `begin`."""
     result = x.copy()
     result[tuple(map(slice, begin, begin + update.shape))] = update
     return result
+
+
+@_searching(shape=lambda x: (dims.unknown(), x.rank), dtype="int64")
+def NonZero(x: Array) -> Array:
+    """The int64 coordinates of the true elements, one in each row."""
+    return np.argwhere(x)
 
 
 def _top_k_shape(x: Value, k: Value) -> list[Shape]:
@@ -106,7 +130,9 @@ def _top_k_shape(x: Value, k: Value) -> list[Shape]:
     return [(*x.shape[:-1], *sizes_in(k))] * 2
 
 
-def _top_k(x: Array, k: Array) -> list[Array]:
+@_indexing(traits={Trait.ORDERING}, shape=_top_k_shape, dtype=lambda x, k: [x.type.dtype, "int32"])
+def TopK(x: Array, k: Integers) -> list[Array]:
+    """The k largest on the last axis, largest and earliest first, and their int32 indices."""
     order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., : k.item()]
     return [np.take_along_axis(x, order, -1), order]
 
@@ -118,82 +144,26 @@ def _overlap(a: Array, b: Array) -> float:
     return float(shared and shared / ((a_high - a_low).prod() + (b_high - b_low).prod() - shared))
 
 
-def _non_max_suppression(boxes: Array, scores: Array, most: Array, iou: Array, least: Array) -> Any:
+@_searching(dtypes="float", shape=lambda *_: (dims.unknown(),), dtype="int32")
+def NonMaxSuppression(
+    boxes: Floats, scores: Array, most: Integers, iou: Array, least_score: Array
+) -> Any:
+    """The int32 indices of the boxes kept, best first. Boxes are [n, 4], as two opposite corners.
+
+    The scalars are the most to keep, the largest overlap allowed and the score to exceed.
+    """
     chosen: list[int] = []
     for i in np.argsort(-scores, kind="stable"):
-        if len(chosen) >= most or not scores[i] > least:
+        if len(chosen) >= most or not scores[i] > least_score:
             break
         if all(_overlap(boxes[i], boxes[j]) <= iou for j in chosen):
             chosen.append(i)
     return np.array(chosen)
 
 
-_gathering = partial(data_movement, family="indexing")
-_indexing = partial(define, family="indexing")
-
-Gather = _gathering(
-    "Gather(x, indices: integer, *, axis, batch_dims)",
-    "The slices at these indices along an axis. Both operands share their first `batch_dims` axes.",
-    _gather,
-    shape=_gather_shape,
-    decompose=_decompose_gather,
-)
-GatherND = _gathering(
-    "GatherND(x, indices: integer)",
-    "The slices whose leading coordinates are on the last axis of `indices`.",
-    lambda x, indices: x[_coordinates(indices)],
-    shape=_gather_nd_shape,
-    decompose=_decompose_gather_nd,
-)
-GatherElements = _gathering(
-    "GatherElements(x, indices: integer, *, axis)",
-    "For each index, the element of x at the same position, but for that index on `axis`.",
-    _gather_elements,
-    shape=lambda x, indices, axis: shape_at_rank(indices, x.rank),
-    decompose=lambda b, x, indices, axis: b.gather_nd(x, b.element_coordinates(indices, axis)),
-)
-ScatterND = _indexing(
-    "ScatterND(x, indices: integer, updates, *, combine: replace|add|mul|max|min)",
-    "x with updates combined into the slices that GatherND would read. The last replacement wins.",
-    shape=same_shape,
-    evaluate=_scatter_nd,
-)
-UpdateSlice = _indexing(
-    "UpdateSlice(x, update, begin: integer)",
-    "x with a block of the same rank written over it, from the coordinates `begin`.",
-    traits={Trait.MERGES},
-    shape=same_shape,
-    evaluate=_update_slice,
-)
-NonZero = _indexing(
-    "NonZero(x)",
-    "The int64 coordinates of the true elements, one in each row.",
-    traits={Trait.DATA_DEPENDENT_SHAPE},
-    shape=lambda x: (dims.unknown(), x.rank),
-    dtype="int64",
-    evaluate=np.argwhere,
-)
-TopK = _indexing(
-    "TopK(x, k: integer)",
-    "The k largest on the last axis, largest and earliest first, and their int32 indices.",
-    traits={Trait.ORDERING},
-    shape=_top_k_shape,
-    dtype=lambda x, k: [x.type.dtype, "int32"],
-    evaluate=_top_k,
-)
-NonMaxSuppression = _indexing(
-    "NonMaxSuppression(boxes: float, scores, most: integer, iou, least_score)",
-    "The int32 indices of the boxes kept, best first. Boxes are [n, 4], as two opposite corners. "
-    "The scalars are the most to keep, the largest overlap allowed and the score to exceed.",
-    dtypes="float",
-    traits={Trait.DATA_DEPENDENT_SHAPE},
-    shape=lambda *_: (dims.unknown(),),
-    dtype="int32",
-    evaluate=_non_max_suppression,
-)
-
-
 class Indexing(Reductions):
+    """The builder's methods that read, write or find elements by index."""
+
     def wrap_indices(self, indices: Value, length: Operand) -> Value:
         """Turns indices that count from the end into plain ones."""
         require(indices.dtype in INTEGERS, "its indices are {}, not integers", indices.dtype)

@@ -1,37 +1,197 @@
-"""The builder's methods for moving data, and the arithmetic on sizes that they need."""
+"""Ops that reorder, join, cut and pad, and the builder's methods for moving data and for sizes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from moco_nb.canonical.arranging import END, Concat, Pad, Reverse, Slice, Split, Tile, Transpose
+import numpy as np
+
+from moco_nb.canonical import reshaping
 from moco_nb.canonical.elementwise import Elementwise
-from moco_nb.canonical.registry import normal_axes, normal_axis, require
-from moco_nb.canonical.reshaping import (
-    BroadcastTo,
-    Range,
-    Reshape,
-    ShapeOf,
-    Squeeze,
-    Unsqueeze,
-    check_parts,
+from moco_nb.canonical.registry import (
+    Integers,
+    Ints,
+    normal_axes,
+    normal_axis,
+    require,
+    require_shape,
 )
-from moco_nb.ir import Value
+from moco_nb.canonical.reshaping import check_parts, movement, sizes_in
+from moco_nb.ir import Array, AxisMap, Dim, Quantization, Shape, Value, dims
+from moco_nb.ir.declaration import Trait
 from moco_nb.ir.emitter import Operand
+from moco_nb.ir.inference import elements_of
+
+if TYPE_CHECKING:
+    from moco_nb.canonical import Builder
 
 Size: TypeAlias = int | Value
 """A number, or a scalar that holds one at run time."""
 Sizes: TypeAlias = Value | Sequence[Size]
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric"]
 
+END = 2**31 - 1
+"""As the end of a slice: through the last element. `-END` is the same for a negative step."""
+_ROW_PER_AXIS = AxisMap(per_axis=(1,))
+
+
+def _transposed_quantization(x: Value, *, perm: Ints) -> Quantization | None:
+    return x.type.quantization and x.type.quantization.transposed(perm)
+
+
+def _transpose_shape(x: Value, *, perm: Ints) -> Shape:
+    if x.type.shape is None:
+        return tuple(dims.unknown() for _ in perm)
+    require(sorted(perm) == list(range(x.rank)), "{} does not permute {}", list(perm), x.type)
+    return tuple([x.shape[axis] for axis in perm])
+
+
+@movement(shape=_transpose_shape, quantization=_transposed_quantization, is_view=True)
+def Transpose(x: Array, *, perm: Ints) -> Array:
+    """Axis i of the result is axis perm[i] of x."""
+    return x.transpose(perm)
+
+
+def _concat_shape(*parts: Value, axis: int) -> Shape:
+    shape = list(parts[0].shape)
+    for part in parts[1:]:
+        require(part.rank == len(shape), "its operands differ in rank")
+        for i, dim in enumerate(part.shape):
+            shape[i] = shape[i] + dim if i == axis else dims.unify(shape[i], dim)
+    return tuple(shape)
+
+
+@movement(data=None, traits={Trait.MERGES}, shape=_concat_shape, axis_map=AxisMap(data=None))
+def Concat(*parts: Array, axis: int) -> Array:
+    """Joins the parts along an axis."""
+    return np.concatenate(parts, axis)
+
+
+def _split_dtypes(x: Value, *, axis: int, sizes: Ints) -> list[str | None]:
+    return [x.type.dtype] * len(sizes)
+
+
+def _split_shape(x: Value, *, axis: int, sizes: Ints) -> list[Shape]:
+    require(sizes and min(sizes) >= 0, "it cannot split into parts of the sizes {}", list(sizes))
+    dims.unify(x.shape[axis], sum(sizes))
+    return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
+
+
+def _decompose_split(b: Builder, x: Value, *, axis: int, sizes: Ints) -> list[Value]:
+    return [b.slice_axis(x, axis, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
+
+
+@movement(shape=_split_shape, dtype=_split_dtypes, decompose=_decompose_split, axis_map=AxisMap())
+def Split(x: Array, *, axis: int, sizes: Ints) -> list[Array]:
+    """Cuts an axis into parts of these sizes, with an output for each."""
+    return np.split(x, list(accumulate(sizes[:-1])), axis)
+
+
+def _slice_length(dim: Dim, begin: Dim | None, end: Dim | None, step: int) -> Dim:
+    if begin is None or end is None:
+        return dims.unknown()
+    if isinstance(dim, int) and isinstance(begin, int) and isinstance(end, int):
+        return len(range(dim)[begin:end:step])
+    if step < 0:
+        starts_last = isinstance(begin, int) and (begin == -1 or begin >= END)
+        is_whole = starts_last and isinstance(end, int) and end <= -END
+        return (dim - step - 1) // -step if is_whole else dims.unknown()
+    if not dims.is_nonnegative(begin) or not dims.is_nonnegative(end):
+        return dims.unknown()
+    stop = dim if isinstance(end, int) and end >= END else dims.minimum(end, dim)
+    length = stop - dims.minimum(begin, stop)
+    return (length + step - 1) // step if dims.is_nonnegative(length) else dims.unknown()
+
+
+def _slice_shape(x: Value, begin: Value, end: Value, *, steps: Ints) -> Shape:
+    bounds = elements_of(begin).ravel().tolist(), elements_of(end).ravel().tolist(), steps
+    require({*map(len, bounds)} == {x.rank}, "{} needs bounds and a step for each axis", x.type)
+    return tuple(map(_slice_length, x.shape, *bounds))
+
+
+@movement(shape=_slice_shape, axis_map=AxisMap(1, (1, 2)), is_view=True)
+def Slice(x: Array, begin: Integers, end: Integers, *, steps: Ints) -> Any:
+    """Python's slicing, with an entry for every axis."""
+    bounds: Any = (*map(slice, begin.tolist(), end.tolist(), steps), ...)
+    return x[bounds]
+
+
+def _pad_shape(x: Value, pads: Value, fill: Value | None, *, mode: str) -> Shape:
+    amounts = sizes_in(pads)
+    require(len(amounts) == 2 * x.rank, "{} needs {} pairs of pads", x.type, x.rank)
+    require(all(map(dims.is_nonnegative, amounts)), "a pad is negative")
+    return tuple(d + amounts[2 * i] + amounts[2 * i + 1] for i, d in enumerate(x.shape))
+
+
+def _decompose_pad(b: Builder, x: Value, pads: Value, fill: Value | None, *, mode: str) -> Value:
+    for axis in range(x.rank):
+        before, after = b.elements(b.index(pads, axis))
+        if before == after == 0:
+            continue
+        sizes = b.dims(x)
+        if mode == "constant":
+            value = fill or b.const(0, x.dtype)
+            shapes = ([*sizes[:axis], n, *sizes[axis + 1 :]] for n in (before, after))
+            head, tail = (b.fill(shape, value) for shape in shapes)
+        else:
+            edge = int(mode == "reflect")
+            head = b.reverse(b.slice_axis(x, axis, edge, before + edge), [axis])
+            tail = b.slice_axis(b.reverse(x, [axis]), axis, edge, after + edge)
+        x = b.concat([*[head] * (before != 0), x, *[tail] * (after != 0)], axis)
+    return x
+
+
+@movement(traits={Trait.MERGES}, shape=_pad_shape, decompose=_decompose_pad, axis_map=_ROW_PER_AXIS)
+def Pad(x: Array, pads: Integers, fill: Array | None, *, mode: PadMode) -> Any:
+    """Extends each axis at both ends. `pads` is [rank, 2] and not negative; no `fill` is zero."""
+    extra: Any = {} if fill is None else {"constant_values": fill}
+    return np.pad(x, pads, mode, **extra) if x.ndim else x
+
+
+def _tile_shape(x: Value, repeats: Value) -> Shape:
+    require_shape(repeats, (x.rank,), "repeats")
+    counts = sizes_in(repeats)
+    require(all(map(dims.is_nonnegative, counts)), "a count is negative")
+    return tuple(size * count for size, count in zip(x.shape, counts))
+
+
+def _decompose_tile(b: Builder, x: Value, repeats: Value) -> Value:
+    for axis, count in enumerate(b.elements(repeats)):
+        if count != 1:
+            sizes = b.dims(x)
+            before, size, after = sizes[:axis], sizes[axis], sizes[axis + 1 :]
+            spread = b.broadcast_to(b.unsqueeze(x, [axis]), [*before, count, size, *after])
+            x = b.reshape(spread, [*before, count * size, *after])
+    return x
+
+
+@movement(shape=_tile_shape, decompose=_decompose_tile, axis_map=_ROW_PER_AXIS)
+def Tile(x: Array, repeats: Integers) -> Array:
+    """Repeats the whole of x along each axis."""
+    return np.tile(x, repeats)
+
+
+def _decompose_reverse(b: Builder, x: Value, *, axes: Ints) -> Value:
+    bounds = [(-1, -END, -1) if axis in axes else (0, END, 1) for axis in range(x.rank)]
+    return b.slice(x, *zip(*bounds))
+
+
+@movement(decompose=_decompose_reverse, axis_map=AxisMap(), is_view=True)
+def Reverse(x: Array, *, axes: Ints) -> Array:
+    """Reverses the order along these axes."""
+    return np.flip(x, axes)
+
 
 class Movement(Elementwise):
+    """The builder's methods for moving data, and the arithmetic on sizes that they need."""
+
     def shape(self, x: Value, dtype: str = "int32") -> Value:
         """The sizes of `x` as a vector, which is a constant if its shape is static."""
         if x.is_static:
             return self.const(x.shape, dtype)
-        return self.apply(ShapeOf, x, dtype=dtype)
+        return self.apply(reshaping.ShapeOf, x, dtype=dtype)
 
     def dim(self, x: Value, axis: int) -> Size:
         """A size of `x`: a number where it is fixed, else an int32 scalar."""
@@ -61,7 +221,7 @@ class Movement(Elementwise):
             return [self.size(size) for size in vector]
         check_parts(vector.type.size or 0)
         if vector.const:
-            return [self.size(size) for size in vector.ints]
+            return self.elements(vector.ints)
         vector = vector if vector.rank == 1 else self.reshape(vector, [-1])
         return [self.size(self.index(vector, i)) for i in range(vector.static_dim(0))]
 
@@ -80,17 +240,18 @@ class Movement(Elementwise):
 
     def reshape(self, x: Value, shape: Sizes) -> Value:
         """The same elements in another shape. One size may be -1."""
-        return self.apply(Reshape, x, self.vector(shape))
+        return self.apply(reshaping.Reshape, x, self.vector(shape))
 
     def squeeze(self, x: Value, axes: Iterable[int]) -> Value:
         """Removes these axes, which have size 1."""
         axes = normal_axes(axes, x.rank)
-        return self.apply(Squeeze, x, axes=axes) if axes else x
+        return self.apply(reshaping.Squeeze, x, axes=axes) if axes else x
 
     def unsqueeze(self, x: Value, axes: Iterable[int]) -> Value:
         """Adds axes of size 1, at these positions in the result."""
         axes = tuple(axes)
-        return self.apply(Unsqueeze, x, axes=normal_axes(axes, x.rank + len(axes))) if axes else x
+        axes = axes and normal_axes(axes, x.rank + len(axes))
+        return self.apply(reshaping.Unsqueeze, x, axes=axes) if axes else x
 
     def at_rank(self, x: Value, rank: int) -> Value:
         """Adds the leading axes that broadcasting to this rank would add."""
@@ -98,13 +259,12 @@ class Movement(Elementwise):
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
         """A vector shaped so that it broadcasts along one axis of a tensor of this rank."""
-        return self.unsqueeze(
-            vector, range(1, rank - normal_axis(axis, rank)) if vector.rank else ()
-        )
+        later_axes = range(1, rank - normal_axis(axis, rank)) if vector.rank else ()
+        return self.unsqueeze(vector, later_axes)
 
     def broadcast_to(self, x: Value, shape: Sizes) -> Value:
         """Repeats `x` along its axes of size 1, and along new leading axes."""
-        return self.apply(BroadcastTo, x, self.vector(shape))
+        return self.apply(reshaping.BroadcastTo, x, self.vector(shape))
 
     def fill(self, shape: Sizes, value: Operand, dtype: str | None = None) -> Value:
         """A tensor of this shape, with one value throughout."""
@@ -200,4 +360,4 @@ class Movement(Elementwise):
 
     def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Value:
         """The vector start, start + step, ... short of `stop`."""
-        return self.apply(Range, *map(self.scalar, self.alike(start, stop, step)))
+        return self.apply(reshaping.Range, *map(self.scalar, self.alike(start, stop, step)))

@@ -10,31 +10,29 @@ import numpy as np
 
 from moco_nb.canonical.functions import Functions
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import (
-    define,
-    normal_axes,
-    normal_axis,
-    require_broadcast,
-    same_shape,
-)
+from moco_nb.canonical.registry import Ints, declare, normal_axes, normal_axis, require_broadcast
 from moco_nb.ir import AxisMap, Shape, Value
-from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import float_limits
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-_normalization = partial(define, family="normalization", dtypes="float", shape=same_shape)
+Axes = Iterable[int]
+_normalization = partial(declare, family="normalization", dtypes="float")
 _FARTHEST_NARROW_MEAN = 8
 """A batch norm's mean this many standard deviations from zero cancels three bits."""
 
 
-def _decompose_softmax(b: Builder, x: Value, *, axis: int) -> Value:
+@_normalization()
+def Softmax(b: Builder, x: Value, *, axis: int) -> Value:
+    """exp(x) over its sum along an axis."""
     powers = b.exp(x - b.reduce_max(x, [axis], True))
     return powers / b.reduce_sum(powers, [axis], True)
 
 
-def _decompose_log_softmax(b: Builder, x: Value, *, axis: int) -> Value:
+@_normalization()
+def LogSoftmax(b: Builder, x: Value, *, axis: int) -> Value:
+    """The logarithm of Softmax."""
     shifted = x - b.reduce_max(x, [axis], True)
     return shifted - b.log(b.reduce_sum(b.exp(shifted), [axis], True))
 
@@ -45,21 +43,31 @@ def _norm_shape(x: Value, *factors: Value | None, **_: Any) -> Shape:
     return x.shape
 
 
-def _decompose_rms_norm(
-    b: Builder, x: Value, scale: Value | None, *, axes: tuple[int, ...], epsilon: float
-) -> Value:
+def _unit_rms(b: Builder, x: Value, scale: Value | None, axes: Ints, epsilon: float) -> Value:
     y = x * b.rsqrt(b.reduce_mean(b.square(x), axes, True) + epsilon)
     return y * scale if scale else y
 
 
-def _decompose_layer_norm(
-    b: Builder, x: Value, scale: Value | None, offset: Value | None, **attrs: Any
+@_normalization(shape=_norm_shape, axis_map=AxisMap(None))
+def RMSNorm(b: Builder, x: Value, scale: Value | None, *, axes: Ints, epsilon: float) -> Value:
+    """x / sqrt(mean(x * x) + epsilon) * scale (Zhang and Sennrich 2019). Scale broadcasts to x."""
+    return _unit_rms(b, x, scale, axes, epsilon)
+
+
+@_normalization(shape=_norm_shape, axis_map=AxisMap(None))
+def LayerNorm(
+    b: Builder, x: Value, scale: Value | None, offset: Value | None, *, axes: Ints, epsilon: float
 ) -> Value:
-    y = _decompose_rms_norm(b, x - b.reduce_mean(x, attrs["axes"], True), scale, **attrs)
+    """(x - mean) / sqrt(variance + epsilon) * scale + offset (Ba et al. 2016).
+
+    Scale and offset broadcast to x. Over the spatial axes this is instance normalisation.
+    """
+    y = _unit_rms(b, x - b.reduce_mean(x, axes, True), scale, axes, epsilon)
     return y + offset if offset else y
 
 
-def _decompose_lrn(
+@_normalization()
+def LocalResponseNorm(
     b: Builder,
     x: Value,
     *,
@@ -69,6 +77,7 @@ def _decompose_lrn(
     beta: float,
     channels_last: bool,
 ) -> Value:
+    """x / (bias + alpha * the sum of squares within `radius` channels) ** beta."""
     axis = x.rank - 1 if channels_last else 1
     squares = b.pad(b.square(x), [(radius * (i == axis),) * 2 for i in range(x.rank)])
     shifted = (b.slice_axis(squares, axis, n, b.dim(x, axis) + n) for n in range(2 * radius + 1))
@@ -83,36 +92,9 @@ def _fits(dtype: str, factor: Value, standard_mean: Value) -> bool:
     return is_near_zero and float_limits(dtype).hold(factor.array)
 
 
-Softmax = _normalization(
-    "Softmax(x, *, axis)", "exp(x) over its sum along an axis.", decompose=_decompose_softmax
-)
-LogSoftmax = _normalization(
-    "LogSoftmax(x, *, axis)", "The logarithm of Softmax.", decompose=_decompose_log_softmax
-)
-LayerNorm = _normalization(
-    "LayerNorm(x, scale?, offset?, *, axes, epsilon)",
-    "(x - mean) / sqrt(variance + epsilon) * scale + offset (Ba et al. 2016). Scale and offset "
-    "broadcast to x. Over the spatial axes this is instance normalisation.",
-    shape=_norm_shape,
-    decompose=_decompose_layer_norm,
-    axis_map=AxisMap(None),
-)
-RMSNorm = _normalization(
-    "RMSNorm(x, scale?, *, axes, epsilon)",
-    "x / sqrt(mean(x * x) + epsilon) * scale (Zhang and Sennrich 2019). Scale broadcasts to x.",
-    shape=_norm_shape,
-    decompose=_decompose_rms_norm,
-    axis_map=AxisMap(None),
-)
-LocalResponseNorm = _normalization(
-    "LocalResponseNorm(x, *, radius, bias, alpha, beta, channels_last)",
-    "x / (bias + alpha * the sum of squares within `radius` channels) ** beta.",
-    traits={Trait.SPATIAL},
-    decompose=_decompose_lrn,
-)
-
-
 class Normalization(Movement, Functions):
+    """The builder's methods for normalising."""
+
     def softmax(self, x: Value, axis: int = -1) -> Value:
         """exp(x) over its sum along an axis."""
         return self.apply(Softmax, x, axis=normal_axis(axis, x.rank))
@@ -122,18 +104,13 @@ class Normalization(Movement, Functions):
         return self.apply(LogSoftmax, x, axis=normal_axis(axis, x.rank))
 
     def layer_norm(
-        self,
-        x: Value,
-        scale: Value | None,
-        offset: Value | None,
-        axes: Iterable[int],
-        epsilon: float,
+        self, x: Value, scale: Value | None, offset: Value | None, axes: Axes, epsilon: float
     ) -> Value:
         """Gives zero mean and unit variance over these axes, and then scales and shifts."""
         axes = normal_axes(axes, x.rank)
         return self.apply(LayerNorm, x, scale, offset, axes=axes, epsilon=float(epsilon))
 
-    def rms_norm(self, x: Value, scale: Value | None, axes: Iterable[int], epsilon: float) -> Value:
+    def rms_norm(self, x: Value, scale: Value | None, axes: Axes, epsilon: float) -> Value:
         """Divides by the root mean square over these axes, and multiplies by `scale`."""
         return self.apply(RMSNorm, x, scale, axes=normal_axes(axes, x.rank), epsilon=float(epsilon))
 

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F403
 from moco_nb.canonical.activations import *
-from moco_nb.canonical.arranging import *
 from moco_nb.canonical.attention import *
 from moco_nb.canonical.blocks import *
 from moco_nb.canonical.control import *
@@ -11,6 +10,7 @@ from moco_nb.canonical.elementwise import *
 from moco_nb.canonical.functions import *
 from moco_nb.canonical.indexing import *
 from moco_nb.canonical.linear import *
+from moco_nb.canonical.movement import *
 from moco_nb.canonical.normalization import *
 from moco_nb.canonical.pooling import *
 from moco_nb.canonical.quantization import *
@@ -19,7 +19,6 @@ from moco_nb.canonical.reductions import *
 from moco_nb.canonical.reshaping import *
 from moco_nb.canonical.resize import *
 from moco_nb.ir import Op
-from moco_nb.ir.emitter import Identity as Identity
 
 __all__ = [name for name, value in list(globals().items()) if isinstance(value, Op)]
 

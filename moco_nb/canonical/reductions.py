@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import define, dtype_attribute, normal_axes, normal_axis, same_shape
+from moco_nb.canonical.registry import Ints, declare, define, normal_axes, normal_axis
 from moco_nb.ir import Array, AxisMap, Op, Shape, Value
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import FLOATS, dtype_name, value_range
@@ -17,29 +18,23 @@ from moco_nb.ir.lowering import Rule
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-Axes = tuple[int, ...]
+_define = partial(define, family="reduction", dtypes="number", axis_map=AxisMap())
 
 
-def _reduced_shape(x: Value, *, axes: Axes, keepdims: bool) -> Shape:
+def _reduced_shape(x: Value, *, axes: Ints, keepdims: bool) -> Shape:
     return tuple(1 if i in axes else d for i, d in enumerate(x.shape) if keepdims or i not in axes)
 
 
 def _reduction(name: str, description: str, function: Rule, *traits: Trait, **rules: Any) -> Op:
-    return define(
-        f"{name}(x, *, axes, keepdims)",
-        description,
-        "reduction",
-        traits={Trait.REDUCTION, *traits},
-        shape=_reduced_shape,
-        evaluate=lambda x, axes, keepdims: function(x, axis=axes, keepdims=keepdims),
-        axis_map=AxisMap(),
-        dtypes=rules.pop("dtypes", "number"),
-        **rules,
-    )
+    def evaluate(x: Array, *, axes: Ints, keepdims: bool) -> Any:
+        return function(x, axis=axes, keepdims=keepdims)
+
+    rules |= {"traits": {Trait.REDUCTION, *traits}, "shape": _reduced_shape, "evaluate": evaluate}
+    return _define(f"{name}(x, *, axes, keepdims)", description, **rules)
 
 
 def _on_dims(function: Rule) -> Rule:
-    def symbolic(x: Value, *, axes: Axes, keepdims: bool) -> Any:
+    def symbolic(x: Value, *, axes: Ints, keepdims: bool) -> Any:
         if x.elements is None or None in x.elements.flat:
             return None
         return function(x.elements, axis=axes, keepdims=keepdims)
@@ -60,7 +55,7 @@ def _mean(x: Array, **how: Any) -> Any:
     return x.mean(dtype=np.float64, **how)
 
 
-def _decompose_mean(b: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+def _decompose_mean(b: Builder, x: Value, *, axes: Ints, keepdims: bool) -> Value:
     count = b.cast(b.product(b.dim(x, axis) for axis in axes), x.dtype)
     return (b.div if x.dtype in FLOATS else b.trunc_div)(b.reduce_sum(x, axes, keepdims), count)
 
@@ -73,19 +68,19 @@ def _logical(name: str, description: str, function: Rule, on_integers: Op) -> Op
 
 
 def _arg_extreme(name: str, which: str, function: Rule) -> Op:
-    return define(
+    return _define(
         f"{name}(x, *, axis, dtype)",
         f"The index of the first {which} element along an axis, which goes away.",
-        "reduction",
+        dtypes="any",
         traits={Trait.ORDERING},
         shape=lambda x, axis, dtype: _reduced_shape(x, axes=(axis,), keepdims=False),
-        dtype=dtype_attribute,
         evaluate=lambda x, axis, dtype: function(x, axis),
-        axis_map=AxisMap(),
     )
 
 
-def _cumsum(x: Array, *, axis: int, exclusive: bool, reverse: bool) -> Array:
+@declare(_define)
+def CumSum(x: Array, *, axis: int, exclusive: bool, reverse: bool) -> Array:
+    """The running sums along an axis. An `exclusive` sum leaves its own element out."""
     x = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
     sums = np.cumulative_sum(x, axis=0, dtype=x.dtype, include_initial=exclusive)[: len(x)]
     return np.moveaxis(sums[:: -1 if reverse else 1], 0, axis)
@@ -102,15 +97,6 @@ ReduceAny = _logical("ReduceAny", "Whether any element is true.", np.any, Reduce
 ReduceAll = _logical("ReduceAll", "Whether every element is true.", np.all, ReduceMin)
 ArgMax = _arg_extreme("ArgMax", "largest", np.argmax)
 ArgMin = _arg_extreme("ArgMin", "smallest", np.argmin)
-CumSum = define(
-    "CumSum(x, *, axis, exclusive, reverse)",
-    "The running sums along an axis. An `exclusive` sum leaves its own element out.",
-    "reduction",
-    "number",
-    shape=same_shape,
-    evaluate=_cumsum,
-    axis_map=AxisMap(),
-)
 
 
 def _method(op: Op) -> Callable[..., Value]:
@@ -122,6 +108,8 @@ def _method(op: Op) -> Callable[..., Value]:
 
 
 class Reductions(Movement):
+    """The builder's methods that combine elements along axes."""
+
     def reduce(
         self, op: Op, x: Value, axes: Iterable[int] | None = None, keepdims: bool = False
     ) -> Value:

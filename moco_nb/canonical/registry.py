@@ -2,34 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from moco_nb.errors import InvalidModel
-from moco_nb.ir import Array, Op, Quantization, Shape, Value, dims
+from moco_nb.ir import Array, Op, Quantization, Rule, Shape, Value, dims
 from moco_nb.ir.declaration import Declaration, Kind, Trait
 from moco_nb.ir.op import OPS, Family
 
 CANONICAL = OPS["canonical"]
 
+Ints: TypeAlias = tuple[int, ...]
+Integers: TypeAlias = Array
+Floats: TypeAlias = Array
+Flags: TypeAlias = Array
+Mask: TypeAlias = Value
+_OPERAND_TEXTS = {
+    "Array | None": "?",
+    "Value | None": "?",
+    "Integers": ": integer",
+    "Floats": ": float",
+    "Flags": ": bool",
+    "Mask | None": "?: any",
+}
+"""What each annotation of an operand declares, in the notation of `Declaration`."""
+_HAS_VARIADIC = 0x04  # This is inspect.CO_VARARGS, but `inspect` is slow to import.
+
 
 def define(
     signature: str, description: str, family: Family = "other", dtypes: Kind = "any", **rules: Any
 ) -> Op:
-    """Registers a new Canonical op.
+    """Registers a new Canonical op. It suits a row in a table of similar ops; see also `declare`.
 
-    `Declaration` explains `signature` and `dtypes`, and `rules` are the keywords of `Op`. By
-    default the result has the dtype of the data, and a composite is evaluated by decomposing it.
+    `Declaration` explains `signature` and `dtypes`, and `rules` are the fields of `Op`. By default
+    the result has the shape of the first operand, and the dtype of the data or the one that the
+    attribute `dtype` names. A composite is evaluated by decomposing it.
     """
     declared = Declaration(signature, dtypes)
-    if not declared.operands[0].is_data or sum(p.is_data for p in declared.operands) > 1:
-        rules.setdefault("dtype", declared.data_dtype)
-    rules |= {"declaration": declared, "description": description}
-    op = Op("canonical", declared.name, family, **rules)
+    op = Op("canonical", declared.name, family, **{"shape": same_shape} | rules)
+    op.declaration, op.description, op.module = declared, description, __name__
     op.evaluate = op.evaluate or partial(_evaluate_by_parts, op)
-    CANONICAL[op.name], op.module = op, __name__
+    if "dtype" in declared.attributes:
+        op.dtype = lambda *_, dtype, **__: dtype
+    elif not declared.operands[0].is_data or sum(p.is_data for p in declared.operands) > 1:
+        op.dtype = op.dtype or declared.data_dtype
+    if "channels_last" in declared.attributes:
+        op.traits = {*op.traits, Trait.SPATIAL}
+    facts = f"dtypes: {dtypes}\ntraits: {op.trait_names or 'none'}"
+    op.__doc__ = f"{signature}\n\n{description}\n\n{facts}"
+    CANONICAL[op.name] = op
     return op
+
+
+def declare(definer: Callable[..., Op] = define, **rules: Any) -> Callable[[Rule], Op]:
+    """Turns the function that computes an op into that op, by calling `define` or a variant of it.
+
+    The function evaluates the op on arrays, or decomposes it if it first takes a builder `b`. Its
+    positional parameters are the operands, and its keywords the attributes, whose choices a Literal
+    may list. Its docstring is the description.
+    """
+
+    def register(function: Rule) -> Op:
+        code, hints, parts = function.__code__, function.__annotations__, []
+        for name in filter(lambda name: name not in ("b", "return"), hints):
+            hint = function.__globals__.get(hints[name])
+            choices = ": " + "|".join(get_args(hint)) if get_origin(hint) is Literal else ""
+            parts.append(name + _OPERAND_TEXTS.get(hints[name], choices))
+        if (count := code.co_argcount - ("b" in hints)) < len(parts):
+            parts[count] = ("*" if code.co_flags & _HAS_VARIADIC else "*, ") + parts[count]
+        description = " ".join((function.__doc__ or "").split())
+        computes = {"decompose" if "b" in hints else "evaluate": function}
+        return definer(f"{function.__name__}({', '.join(parts)})", description, **rules, **computes)
+
+    return register
 
 
 def ops_with(trait: Trait) -> frozenset[Op]:
@@ -88,11 +134,8 @@ def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 
 def same_shape(x: Value, *_: Any, **__: Any) -> Shape:
+    """The shape rule of an op whose result is shaped like its first operand."""
     return x.shape
-
-
-def dtype_attribute(x: Value, *, dtype: str, **_: Any) -> str:
-    return dtype
 
 
 def same_quantization(x: Value, *_: Any, **__: Any) -> Quantization | None:

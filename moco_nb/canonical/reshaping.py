@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from moco_nb import limits
-from moco_nb.canonical.registry import define, dtype_attribute, require, same_quantization
+from moco_nb.canonical.registry import Integers, Ints, declare, define, require, same_quantization
 from moco_nb.errors import LimitExceeded
-from moco_nb.ir import Array, Dim, Op, Shape, Value, dims
+from moco_nb.ir import Array, AxisMap, Dim, Op, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.ir.inference import elements_of
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 
-def data_movement(
+def define_movement(
     signature: str, description: str, evaluate: Rule, data: int | None = 1, **rules: Any
 ) -> Op:
     """Defines an op that only moves the elements of its first `data` inputs.
@@ -33,11 +33,9 @@ def data_movement(
 
     def symbolic(*values: Value | None, **attrs: Any) -> Any:
         moved = [value for value in values[:data] if value]
-        others = [
-            value and value.array for value in values[len(moved) :] if not value or value.const
-        ]
-        if len(moved) + len(others) < len(values):
+        if not all(value.const for value in values[len(moved) :] if value):
             return None
+        others = [value and value.array for value in values[len(moved) :]]
         return evaluate(*map(elements_of, moved), *others, **attrs)
 
     how: dict[str, Any] = {"family": "shape", "traits": {Trait.MOVES}, "symbolic": symbolic}
@@ -45,12 +43,14 @@ def data_movement(
     return define(signature, description, evaluate=evaluate, **how)
 
 
+movement = partial(declare, define_movement)
+_reshaping = partial(movement, traits={Trait.MOVES, Trait.RESHAPE})
+
+
 def check_parts(count: int) -> None:
     """Raises LimitExceeded if so many parts of one tensor would each need a node."""
     if count > limits.PARTS:
-        raise LimitExceeded(
-            f"A tensor would be taken in {count} parts; the limit is {limits.PARTS}."
-        )
+        raise LimitExceeded(f"A tensor would be cut in {count} parts; the limit is {limits.PARTS}.")
 
 
 def sizes_in(vector: Value) -> list[Dim]:
@@ -85,24 +85,42 @@ def _reshape_shape(x: Value, shape: Value) -> Shape:
     return tuple(target)
 
 
-def _squeeze_shape(x: Value, *, axes: tuple[int, ...]) -> Shape:
+@_reshaping(shape=_reshape_shape)
+def Reshape(x: Array, shape: Integers) -> Array:
+    """The same elements in another shape. One size may be -1, and a zero means zero."""
+    return x.reshape(shape)
+
+
+def _squeeze_shape(x: Value, *, axes: Ints) -> Shape:
     for axis in axes:
         dims.unify(x.shape[axis], 1)
     return tuple(d for axis, d in enumerate(x.shape) if axis not in axes)
 
 
-def _unsqueeze_shape(x: Value, *, axes: tuple[int, ...]) -> Shape:
+def _decompose_squeeze(b: Builder, x: Value, *, axes: Ints) -> Value:
+    return b.reshape(x, [d for axis, d in enumerate(b.dims(x)) if axis not in axes])
+
+
+@_reshaping(shape=_squeeze_shape, decompose=_decompose_squeeze, is_view=True)
+def Squeeze(x: Array, *, axes: Ints) -> Array:
+    """Removes these axes, which have size 1."""
+    return x.squeeze(axes)
+
+
+def _unsqueeze_shape(x: Value, *, axes: Ints) -> Shape:
     rest = iter(x.shape)
     return tuple(1 if axis in axes else next(rest) for axis in range(x.rank + len(axes)))
 
 
-def _decompose_squeeze(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
-    return b.reshape(x, [d for axis, d in enumerate(b.dims(x)) if axis not in axes])
-
-
-def _decompose_unsqueeze(b: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
+def _decompose_unsqueeze(b: Builder, x: Value, *, axes: Ints) -> Value:
     rest = iter(b.dims(x))
     return b.reshape(x, [1 if axis in axes else next(rest) for axis in range(x.rank + len(axes))])
+
+
+@_reshaping(shape=_unsqueeze_shape, decompose=_decompose_unsqueeze, is_view=True)
+def Unsqueeze(x: Array, *, axes: Ints) -> Array:
+    """Adds axes of size 1, at these positions in the result."""
+    return np.expand_dims(x, axes)
 
 
 def _broadcast_to_shape(x: Value, shape: Value) -> Shape:
@@ -114,6 +132,12 @@ def _broadcast_to_shape(x: Value, shape: Value) -> Shape:
             if isinstance(dim, int) and dim != 1:
                 target[axis] = dims.unify(dim, target[axis])
     return tuple(target)
+
+
+@movement(shape=_broadcast_to_shape, is_view=True)
+def BroadcastTo(x: Array, shape: Integers) -> Array:
+    """Repeats x along its axes of size 1, and along new leading axes."""
+    return np.broadcast_to(x, shape.tolist())
 
 
 def _range_shape(start: Value, stop: Value, step: Value) -> Shape:
@@ -129,56 +153,24 @@ def _range_shape(start: Value, stop: Value, step: Value) -> Shape:
     return (dims.unknown(),)
 
 
-def _range(start: Array, stop: Array, step: Array) -> Any:
+@declare(family="shape", dtypes="number", shape=_range_shape)
+def Range(start: Array, stop: Array, step: Array) -> Any:
+    """start, start + step, ... short of stop, from three scalars."""
     length: Any = _range_shape(*map(Value.constant, (start, stop, step)))[0]
     return start + np.arange(length, dtype=start.dtype) * step
 
 
-_reshaping = partial(data_movement, traits={Trait.MOVES, Trait.RESHAPE})
+@_reshaping(quantization=lambda x: x.type.quantization, axis_map=AxisMap(), is_view=True)
+def Identity(x: Array) -> Array:
+    """x itself, as a value with a name of its own."""
+    return x
+
 
 ShapeOf = define(
     "Shape(x, *, dtype)",
     "The sizes of x, as a vector.",
     "shape",
     shape=lambda x, dtype: (dims.unknown() if x.type.shape is None else x.rank,),
-    dtype=dtype_attribute,
     evaluate=lambda x, dtype: x.shape,
     symbolic=lambda x, dtype: x.shape,
-)
-Reshape = _reshaping(
-    "Reshape(x, shape: integer)",
-    "The same elements in another shape. One size may be -1, and a zero means zero.",
-    lambda x, shape: x.reshape(shape),
-    shape=_reshape_shape,
-)
-Squeeze = _reshaping(
-    "Squeeze(x, *, axes)",
-    "Removes these axes, which have size 1.",
-    lambda x, axes: x.squeeze(axes),
-    shape=_squeeze_shape,
-    decompose=_decompose_squeeze,
-    is_view=True,
-)
-Unsqueeze = _reshaping(
-    "Unsqueeze(x, *, axes)",
-    "Adds axes of size 1, at these positions in the result.",
-    lambda x, axes: np.expand_dims(x, axes),
-    shape=_unsqueeze_shape,
-    decompose=_decompose_unsqueeze,
-    is_view=True,
-)
-BroadcastTo = data_movement(
-    "BroadcastTo(x, shape: integer)",
-    "Repeats x along its axes of size 1, and along new leading axes.",
-    lambda x, shape: np.broadcast_to(x, shape.tolist()),
-    shape=_broadcast_to_shape,
-    is_view=True,
-)
-Range = define(
-    "Range(start, stop, step)",
-    "start, start + step, ... short of stop, from three scalars.",
-    "shape",
-    "number",
-    shape=_range_shape,
-    evaluate=_range,
 )

@@ -11,14 +11,13 @@ import numpy as np
 from moco_nb.errors import InvalidCall, InvalidModel, LimitExceeded, Unsupported, UsageError
 from moco_nb.ir.arithmetic import hand_builders, running_builder
 from moco_nb.ir.constant import Array
-from moco_nb.ir.declaration import Declaration, Trait
 from moco_nb.ir.dims import Dim
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import Graph, Node, Origin, Value
-from moco_nb.ir.inference import elements_of, infer_outputs
+from moco_nb.ir.inference import infer_outputs
 from moco_nb.ir.names import UniqueNames
-from moco_nb.ir.op import OPS, AxisMap, Op
+from moco_nb.ir.op import OPS, Op
 from moco_nb.ir.types import UNKNOWN, TensorType
 
 Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
@@ -26,21 +25,6 @@ Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
 
 StateAxis: TypeAlias = tuple[int, int | None]
 """A position in a loop's state, and an axis of that tensor, or None for its rank."""
-
-Identity = OPS["canonical"]["Identity"] = Op(
-    "canonical",
-    "Identity",
-    "shape",
-    declaration=Declaration("Identity(x)"),
-    description="x itself, as a value with a name of its own.",
-    traits={Trait.MOVES, Trait.RESHAPE},
-    shape=lambda x: x.shape,
-    evaluate=lambda x: x,
-    symbolic=elements_of,
-    quantization=lambda x: x.type.quantization,
-    axis_map=AxisMap(),
-    is_view=True,
-)
 
 _Built = TypeVar("_Built")
 _PYTHON_DTYPES = {"f": "float32", "i": "int32"}
@@ -113,7 +97,7 @@ class Emitter:
 
     def identity(self, x: Value) -> Value:
         """`x` itself, as a value that can have a name of its own."""
-        return self.apply(Identity, x)
+        return self.apply(OPS["canonical"]["Identity"], x)
 
     def emit(
         self,
@@ -200,12 +184,10 @@ class Emitter:
 
     def replay(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
         """`graph` with these inputs in place of its own, and every type inferred afresh."""
-        inner = self.child()
         new: dict[Value | None, Value] = dict(zip(graph.inputs, inputs, strict=True))
-        for _ in inner.replay_nodes(graph, new):
-            pass
+        nodes = list(self.child().replay_nodes(graph, new))
         results = [new.get(value, value) for value in graph.outputs]
-        return graph.replace(inputs=inputs, nodes=inner.nodes, outputs=results)
+        return graph.replace(inputs=inputs, nodes=nodes, outputs=results)
 
     def replay_nodes(self, graph: Graph, new: dict[Value | None, Value]) -> Iterator[Node]:
         """Emits the nodes of `graph` one at a time. `new` maps its inputs, and gains the rest."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -56,50 +56,37 @@ class Op:
     other op has only a `lowering` to Canonical, or is opaque.
     """
 
-    def __init__(
-        self,
-        dialect: str,
-        name: str,
-        family: Family = "other",
-        *,
-        declaration: Declaration | None = None,
-        description: str = "",
-        traits: Iterable[Trait] = (),
-        shape: Rule | None = None,
-        dtype: Rule | str | None = None,
-        evaluate: Rule | None = None,
-        decompose: Rule | None = None,
-        symbolic: Rule | None = None,
-        quantization: Rule | None = None,
-        axis_map: AxisMap | None = None,
-        is_view: bool = False,
-        folds: bool = True,
-    ) -> None:
+    declaration: Declaration | None = None
+    description = ""
+    traits: Collection[Trait] = ()
+    shape: Rule | None = None
+    dtype: Rule | str | None = None
+    """A rule, a fixed dtype, or None for the first input's."""
+    evaluate: Rule | None = None
+    decompose: Rule | None = None
+    symbolic: Rule | None = None
+    """Called like `shape`; gives the elements of a small integer output, as far as known."""
+    quantization: Rule | None = None
+    """Called like `shape`; gives the output's quantisation."""
+    axis_map: AxisMap | None = None
+    is_view = False
+    """Whether evaluating it usually copies nothing."""
+    folds = True
+    """Whether constant folding applies to it."""
+    lowering: Lowering | None = None
+    home: Dialect | None = None
+    """The dialect that its lowering was registered in."""
+    module: str | None = None
+    """The module whose import defines the op, or registers its lowering."""
+
+    def __init__(self, dialect: str, name: str, family: Family = "other", **fields: Any) -> None:
+        assert fields.keys() <= vars(Op).keys(), f"{name} is given a field that ops do not have"
         self.dialect, self.name, self.family = dialect, name, family
         self.is_canonical = dialect == "canonical"
-        self.declaration, self.description, self.traits = declaration, description, set(traits)
-        self.shape, self.evaluate, self.decompose = shape, evaluate, decompose
-        self.dtype = dtype
-        """A rule, a fixed dtype, or None for the first input's."""
-        self.symbolic = symbolic
-        """Called like `shape`; gives the elements of a small integer output, as far as known."""
-        self.quantization = quantization
-        """Called like `shape`; gives the output's quantisation."""
-        self.axis_map = axis_map
-        self.is_view = is_view
-        """Whether evaluating it usually copies nothing."""
-        self.folds = folds
-        """Whether constant folding applies to it."""
-        self.lowering: Lowering | None = None
-        self.home: Dialect | None = None
-        """The dialect that its lowering was registered in."""
-        self.module: str | None = None
-        """The module whose import defines the op, or registers its lowering."""
         self.harmless: set[str] = set()
         """The attributes that do not affect its result, so that no lowering need name them."""
-        if declaration:
-            facts = f"dtypes: {declaration.dtypes}\ntraits: {self.trait_names or 'none'}"
-            self.__doc__ = f"{declaration.text}\n\n{description}\n\n{facts}"
+        for field, value in fields.items():
+            setattr(self, field, value)
 
     @property
     def trait_names(self) -> str:
@@ -113,8 +100,13 @@ class Op:
         """
         if not (lowering := self.lowering) or not (dialect := self.home):
             raise Unsupported("there is no lowering for this op")
-        if lowering.keywords is not None:
-            dialect.check_unread(self, attrs.keys() - lowering.keywords - self.harmless, attrs)
+        read = attrs.keys() if lowering.keywords is None else lowering.keywords
+        unread = attrs.keys() - read - self.harmless
+        if ignored := [name for name in unread if not dialect.is_harmless(self.name, name, attrs)]:
+            raise Unsupported(
+                f"its lowering does not read the attribute {min(ignored)!r}; if that cannot change "
+                f"the result, add it to moco_nb.dialect({dialect.name!r})[{self.name!r}].harmless"
+            )
         arguments = lowering.arguments(attrs, **{"op_name": self.name} | context)
         try:
             if (results := builder.build(lowering.function, *inputs, **arguments)) is None:
@@ -195,14 +187,6 @@ class Dialect:
             return function
 
         return register
-
-    def check_unread(self, op: Op, unread: Iterable[str], attrs: Attrs) -> None:
-        """Raises Unsupported unless it is safe to ignore these attributes of a node."""
-        if ignored := [name for name in unread if not self.is_harmless(op.name, name, attrs)]:
-            raise Unsupported(
-                f"its lowering does not read the attribute {min(ignored)!r}; if that cannot change "
-                f"the result, add it to moco_nb.dialect({self.name!r})[{op.name!r}].harmless"
-            )
 
     def supported(self) -> list[str]:
         """The names of the ops that can be converted."""
