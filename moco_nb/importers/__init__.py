@@ -45,8 +45,6 @@ def typed_part(graph: Graph, selection: Selection) -> Graph:
     for node in graph.nodes:
         if isinstance(node.blocker, InvalidModel):
             types = ", ".join(str(value.type) for value in node.inputs[:6] if value)
-            message = (
-                f"Node {node.name!r} ({node.op.name} of {types}) is not valid: {node.blocker}."
-            )
-            raise InvalidModel(message) from node.blocker.__cause__
+            where = f"Node {node.name!r} ({node.op.name} of {types})"
+            raise InvalidModel(f"{where} is not valid: {node.blocker}.") from node.blocker.__cause__
     return graph

@@ -13,19 +13,12 @@ from moco_nb.ir.provenance import Source
 
 _ONNX_GRAPH_FIELD = 7
 _NOT_MODELS = {
-    b"version https://git-lfs": "is a Git LFS pointer; fetch the model with `git lfs pull`",
-    b"<!doctype html": "is a web page, not a model; download the raw file",
-    b"<html": "is a web page, not a model; download the raw file",
-    b"\x1f\x8b": "is a gzip archive; unpack it first",
-    b"\x80\x02": "is a Python pickle; export the model to ONNX first",
-    b"\x80\x04": "is a Python pickle; export the model to ONNX first",
+    (b"version https://git-lfs",): "is a Git LFS pointer; fetch the model with `git lfs pull`",
+    (b"<!doctype html", b"<html"): "is a web page, not a model; download the raw file",
+    (b"\x1f\x8b",): "is a gzip archive; unpack it first",
+    (b"\x80\x02", b"\x80\x04"): "is a Python pickle; export the model to ONNX first",
 }
-_LIVE_IMPORTERS = {
-    "onnx": "onnx",
-    "keras": "keras",
-    "tf_keras": "keras",
-    "tensorflow": "tensorflow",
-}
+_LIVE_PACKAGES = "onnx", "keras", "tf_keras", "tensorflow"
 
 
 def read_file(source: Source, path: Path) -> memoryview:
@@ -46,9 +39,8 @@ def open_source(given: Any) -> Source:
             return Source("keras" if is_keras else "tensorflow", path=path)
         return _recognise(snapshot(path), path)
     packages = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}
-    for package, importer in _LIVE_IMPORTERS.items():
-        if package in packages:
-            return _open_live(importer, given)
+    if package := next((name for name in _LIVE_PACKAGES if name in packages), None):
+        return _open_live(package.removeprefix("tf_"), given)
     raise UsageError(
         f"Cannot load a {type(given).__name__}. Give a path, bytes, a GraphDef, an ONNX "
         "ModelProto, a Keras model, a tf.function or a tf.Module."

@@ -13,7 +13,8 @@ from moco_nb.ir.constant import Array, Constant, Lineage
 from moco_nb.ir.dims import Sym
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.graph import Origin, Value
-from moco_nb.ir.op import Attrs, Op, Rule
+from moco_nb.ir.lowering import Rule
+from moco_nb.ir.op import Attrs, Op
 from moco_nb.ir.types import TensorType
 
 Inputs = Sequence[Value | None]

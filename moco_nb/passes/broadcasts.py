@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from moco_nb.canonical import ops
-from moco_nb.ir import dims
-from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir import Node, Value, dims
 from moco_nb.passes.matching import ELEMENTWISE, scalar
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 sink_broadcasts = RulePass(
     "sink_broadcasts", "Broadcasts after elementwise ops, or not at all; drops idle dropout."
 )
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN, _MONOTONIC = 9, (ops.Clip, ops.Add, ops.Sub, ops.Mul)
 
 
 @sink_broadcasts.rule(ops.MatMul)
@@ -51,22 +48,18 @@ def decided_by_range(m: Match) -> Replacement:
 
     That is so for the mask of a dropout layer that keeps everything.
     """
-    chain = [m.node]
-    while all(scalar(value) is not None for value in chain[-1].inputs[1:]):
-        earlier = m.producer(chain[-1].inputs[0], ops.Clip, ops.Add, ops.Sub, ops.Mul)
-        if not earlier or len(chain) > _LONGEST_CHAIN:
-            return None
-        if earlier.op is not ops.Clip:
-            is_swapped = earlier.op is not ops.Sub and earlier.inputs[0].const
-            chain.append(earlier.replace(inputs=earlier.inputs[::-1]) if is_swapped else earlier)
-            continue
-        draw = m.producer(earlier.inputs[0])
-        if not draw or not draw.blocker:
-            return None
-        limits = earlier.attrs["low"], earlier.attrs["high"]
-        extremes = m.b.const(np.array(limits, numpy_dtype(earlier.output.dtype)))
-        for node in reversed(chain):
-            extremes = m.b.redo(node, extremes)
-        low, high = extremes.array.ravel()
-        return m.b.fill(m.output.static_shape, low) if low == high else None
-    return None
+    if not (extremes := _extremes_of_draw(m, m.node)):
+        return None
+    low, high = extremes.array.ravel()
+    return m.b.fill(m.output.static_shape, low) if low == high else None
+
+
+def _extremes_of_draw(m: Match, node: Node, depth: int = 0) -> Value | None:
+    """The node's results on the two limits of a draw, if only scalars have been applied since."""
+    x, *others = [value for value in node.inputs if scalar(value) is None] or node.inputs
+    if others or depth > _LONGEST_CHAIN or not (earlier := m.producer(x)):
+        return None
+    if node.op is ops.Clip and earlier.blocker:
+        return m.b.const([node.attrs["low"], node.attrs["high"]], x.dtype)
+    inner = _extremes_of_draw(m, earlier, depth + 1) if earlier.op in _MONOTONIC else None
+    return inner and m.b.redo(node.with_inputs({x: inner}))

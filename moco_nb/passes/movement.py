@@ -71,8 +71,9 @@ def known_shape(m: Match) -> Replacement:
 
 @merge_transposes.rule(ops.Transpose)
 def transpose_of_transpose(m: Match) -> Replacement:
-    inner = m.producer(0, ops.Transpose)
-    return inner and m.b.transpose(inner.inputs[0], compose(inner.attrs["perm"], m.attrs["perm"]))
+    if inner := m.producer(0, ops.Transpose):
+        return m.b.transpose(inner.inputs[0], compose(inner.attrs["perm"], m.attrs["perm"]))
+    return None
 
 
 @merge_transposes.rule(ops.Transpose)

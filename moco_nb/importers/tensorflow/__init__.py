@@ -9,6 +9,7 @@ from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.formats.tensorflow import graphs
 from moco_nb.importers.source import read_file
 from moco_nb.importers.tensorflow.program import Program, to_graph
+from moco_nb.importers.tensorflow.scopes import Library
 from moco_nb.ir import Graph
 from moco_nb.ir.provenance import Provenance, Selection, Source
 
@@ -26,25 +27,21 @@ def _program(source: Source, selection: Selection) -> Program:
         from moco_nb.importers.tensorflow.live import trace
 
         traced = trace(source.live, selection)
-        source.traces[traced.signature] = traced
+        source.traces[traced.provenance.signature] = traced
         return traced.program("function")
     try:
         kind, message, payload = graphs.parse(data)
     except InvalidModel as error:
         raise InvalidModel(f"{path or source.label} is not a readable model: {error}.") from None
-    if kind == "GraphDef":
-        if not message.node:
-            raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
-        if selection.signature not in (None, "*") or selection.tags:
-            raise UsageError("A GraphDef has no signatures or tags; use inputs= and outputs=.")
-        return Program(message, payload, Provenance("graphdef"))
-    from moco_nb.importers.tensorflow import saved_model
+    if kind != "GraphDef":
+        from moco_nb.importers.tensorflow.saved_model import saved_program
 
-    if kind == "MetaGraphDef":
-        return saved_model.from_meta_graph(message, payload, path, read, selection)
-    folder = path and path.parent
-    program = saved_model.from_saved_model(message, payload, folder, read, selection)
-    return program._replace(name=path.parent.name if path else "")
+        return saved_program(message, payload, path, read, selection)
+    if not message.node:
+        raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
+    if selection.signature not in (None, "*") or selection.tags:
+        raise UsageError("A GraphDef has no signatures or tags; use inputs= and outputs=.")
+    return Program(Library(message, payload), Provenance("graphdef"))
 
 
 def _saved_model_file(folder: Path) -> Path:

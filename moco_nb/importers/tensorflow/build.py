@@ -10,7 +10,7 @@ import numpy as np
 from moco_nb.dialects.tf import tf
 from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.errors import InvalidModel, UsageError
-from moco_nb.importers.tensorflow.definitions import (
+from moco_nb.importers.tensorflow.dataflow import (
     Body,
     Definition,
     Tensor,
@@ -78,9 +78,8 @@ class GraphBuilder:
         if op == "Const":
             return [Value.constant(step.attrs["value"], name)]
         if not caller and name in self._weights:
-            variable = Value.constant(np.asarray(self._weights[name]()), name)
-            self.variables.append(variable)
-            return [variable]
+            self.variables.append(Value.constant(np.asarray(self._weights[name]()), name))
+            return self.variables[-1:]
         if op in PLACEHOLDERS:
             if self._depth:
                 raise UsageError(f"{name!r} is inside a loop, so it cannot be an input.")
@@ -92,9 +91,7 @@ class GraphBuilder:
         if op == "NoOp":
             return ()
         arguments = inputs[1:] if op.endswith(("If", "Case")) else inputs
-        regions = tuple(
-            self._region(body, arguments, name if body.function else caller) for body in step.bodies
-        )
+        regions = tuple([self._region(body, arguments, name, caller) for body in step.bodies])
         outputs = tuple([Value(t, tensor_name(name, i)) for i, t in enumerate(step.types)])
         attrs = step.attrs
         if op in _INDICES_AT and self._counts_up(inputs[_INDICES_AT[op]]):
@@ -128,11 +125,10 @@ class GraphBuilder:
 
     def _note_concatenation(self, node: Node) -> None:
         """Tells a loop that a list that it fills is concatenated afterwards."""
-        self._loop_of |= {
-            new: self._loop_of[old] for new, old in forwarded(node) if old in self._loop_of
-        }
+        loop_of = self._loop_of
+        loop_of |= {new: loop_of[old] for new, old in forwarded(node) if old in loop_of}
         if node.op.name.startswith(("TensorListConcat", "TensorArrayConcat")):
-            for loop in filter(None, map(self._loop_of.get, node.inputs)):
+            for loop in filter(None, map(loop_of.get, node.inputs)):
                 loop.attrs = {**loop.attrs, "is_concatenated": True}
 
     def _rename(self, result: Value, call: str, index: int) -> Value:
@@ -141,14 +137,14 @@ class GraphBuilder:
         self._add(Node(tf["Identity"], (result,), (value,), name=value.name))
         return value
 
-    def _region(self, body: Body, arguments: Sequence[Value], caller: str) -> Graph:
+    def _region(self, body: Body, arguments: Sequence[Value], node: str, caller: str) -> Graph:
         outer, self.nodes = self.nodes, []
         names = (tensor_name(bare(name), index) for name, index in body.parameters)
         parameters = [Value(UNKNOWN, name) for name in names]
         self._flows.update(p for p, given in zip(parameters, arguments) if given in self._flows)
         self._depth += 1
         check_nesting(self._depth)
-        results = self.run(body, parameters, caller)
+        results = self.run(body, parameters, node if body.function else caller)
         self._depth -= 1
         region = Graph(parameters, self.nodes, results, name=body.function, dialect="tf")
         self.nodes = outer

@@ -1,26 +1,115 @@
-"""Turns TF1's dataflow control, its frames and its Switch and Merge pairs, into While and If."""
+"""Nodes that still refer to each other by name, put in order and given structured control flow.
+
+TF1's frames become While nodes, and its Switch and Merge pairs become If or Case nodes.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+from moco_nb import limits
 from moco_nb.dialects.tf.lower.control import SWITCHES
-from moco_nb.errors import InvalidModel, UsageError
-from moco_nb.importers.tensorflow.definitions import (
-    Body,
-    Definition,
-    Tensor,
-    check_nesting,
-    ordered,
-)
+from moco_nb.errors import InvalidModel, LimitExceeded, UsageError
+from moco_nb.ir import TensorType
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.graph import reachable
 from moco_nb.ir.names import UniqueNames
 
-Definitions: TypeAlias = dict[str, Definition]
+Tensor: TypeAlias = tuple[str, int]
+"""A node's name, and which of its outputs."""
+Definitions: TypeAlias = "dict[str, Definition]"
 Guard: TypeAlias = frozenset[tuple[Tensor, int]]
 """The values that predicates must have for a tensor to be computed."""
 
 _REFERENCE_FORMS = {f"Ref{op}": op for op in ("Enter", "Exit", "Merge", "NextIteration", "Switch")}
-_ALWAYS: Guard = frozenset()
+
+
+def parse_tensor(text: str) -> Tensor:
+    name, colon, index = text.rpartition(":")
+    is_indexed = colon and index.isascii() and index.isdigit() and len(index) < 10
+    return (name, int(index)) if is_indexed else (text, 0)
+
+
+def tensor_name(node: str, index: int) -> str:
+    return f"{node}:{index}" if index else node
+
+
+class Definition:
+    """A validated NodeDef. Its inputs and bodies are filled in once it is needed."""
+
+    def __init__(
+        self, name: str, op: str, types: list[TensorType], attrs: Mapping[str, Any] = EMPTY
+    ) -> None:
+        self.name, self.op, self.types, self.attrs = name, op, types, attrs
+        self.inputs: list[Tensor] = []
+        self.controls: list[str] = []
+        self.bodies: list[Body] = []
+
+    @property
+    def predecessors(self) -> list[str]:
+        """The names of the nodes that must run before this one."""
+        return [name for name, _ in self.inputs] + self.controls
+
+
+class Body:
+    """A function, or a part of a graph. Its steps are in an order in which they can run."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        steps: Sequence[Definition],
+        results: Sequence[Tensor],
+        function: str = "",
+    ) -> None:
+        self.parameters, self.steps, self.results = parameters, steps, results
+        self.function = function
+        inner = [body for step in steps for body in step.bodies]
+        self.size: int = len(steps) + len(results) + sum(body.size for body in inner)
+        self.depth: int = max((body.depth + 1 for body in inner), default=0)
+        check_nesting(self.depth)
+        check_size(self.size)
+
+
+def check_size(size: int) -> None:
+    if size > limits.NODES:
+        raise LimitExceeded(
+            f"With its functions inlined the model has over {limits.NODES} nodes, the limit."
+        )
+
+
+def check_nesting(depth: int) -> None:
+    if depth > limits.NESTING:
+        raise LimitExceeded(
+            f"Calls, branches and loops are nested over {limits.NESTING} deep, the limit."
+        )
+
+
+def ordered(
+    definitions: Mapping[str, Definition], roots: Iterable[str], given: Collection[str] = ()
+) -> list[Definition]:
+    """The roots and what they depend on, short of the `given` nodes, each after its own inputs."""
+    order, done = [], set(given)
+    for root in roots:
+        path = {} if root in done else {root: iter(definitions[root].predecessors)}
+        while path:
+            name = next(reversed(path))
+            earlier = next((p for p in path[name] if p not in done), None)
+            if earlier is None:
+                path.popitem()
+                done.add(name)
+                order.append(definitions[name])
+            elif earlier in path:
+                raise _cycle(list(path), earlier)
+            else:
+                path[earlier] = iter(definitions[earlier].predecessors)
+    return order
+
+
+def _cycle(path: list[str], start: str) -> InvalidModel:
+    names = [repr(name) for name in (start, *path[path.index(start) :][::-1])]
+    shown = names if len(names) <= 12 else [*names[:10], "...", names[-1]]
+    return InvalidModel(f"The graph has a cycle that is not a loop: {' -> '.join(shown)}.")
 
 
 def structure(definitions: Definitions) -> None:
@@ -31,7 +120,14 @@ def structure(definitions: Definitions) -> None:
         names = UniqueNames(definitions)
         loops = [_close_frame(definitions, frame, names) for frame in _frames(definitions)]
         _close_branches(definitions, names)
-        _fill_loops(definitions, loops)
+        # Only now that the conds inside a loop are If nodes can its steps be put in order.
+        for loop in loops:
+            loop.bodies = [_filled(definitions, body) for body in loop.bodies]
+
+
+def _filled(definitions: Definitions, body: Body) -> Body:
+    given, roots = ([name for name, _ in tensors] for tensors in (body.parameters, body.results))
+    return Body(body.parameters, ordered(definitions, roots, given), body.results)
 
 
 class _Frame(NamedTuple):
@@ -43,15 +139,6 @@ class _Frame(NamedTuple):
     switches: list[Definition]
     exits: list[tuple[Definition, Definition]]
     """Each Exit, with the Merge whose last value it gives."""
-
-
-class _Loop(NamedTuple):
-    """A While whose bodies are filled in once the conds inside them have become If nodes."""
-
-    node: Definition
-    parameters: list[Tensor]
-    condition: Tensor
-    results: list[Tensor]
 
 
 def _frames(definitions: Definitions) -> list[_Frame]:
@@ -82,8 +169,8 @@ def _frames(definitions: Definitions) -> list[_Frame]:
     return [frame for frame in frames.values() if frame.merges]
 
 
-def _close_frame(definitions: Definitions, frame: _Frame, names: UniqueNames) -> _Loop:
-    """Cuts the frame's nodes off from the rest of the graph, with a While in their place."""
+def _close_frame(definitions: Definitions, frame: _Frame, names: UniqueNames) -> Definition:
+    """Cuts the frame's nodes off from the rest of the graph, with an empty While in their place."""
     conditions = {switch.inputs[1] for switch in frame.switches}
     if not frame.exits:
         raise UsageError(
@@ -97,14 +184,10 @@ def _close_frame(definitions: Definitions, frame: _Frame, names: UniqueNames) ->
     started = set(starts)
     invariants = [enter for enter in frame.enters if enter not in started]
     enters, parameters = [*starts, *invariants], [*frame.merges, *invariants]
-    node = Definition(
-        names.claim(frame.name.removesuffix("/while_context").rstrip("/")),
-        "While",
-        [enter.types[0] for enter in enters],
-        [enter.inputs[0] for enter in enters],
-        [name for enter in enters for name in enter.controls],
-    )
-    definitions[node.name] = node
+    name = names.claim(frame.name.removesuffix("/while_context").rstrip("/"))
+    node = definitions[name] = Definition(name, "While", [enter.types[0] for enter in enters])
+    node.inputs = [enter.inputs[0] for enter in enters]
+    node.controls = [control for enter in enters for control in enter.controls]
     position = {merge: index for index, merge in enumerate(frame.merges)}
     for exit_, merge in frame.exits:
         exit_.inputs, exit_.controls = [(node.name, position[merge])], []
@@ -114,16 +197,9 @@ def _close_frame(definitions: Definitions, frame: _Frame, names: UniqueNames) ->
         switch.op, switch.inputs = "IdentityN", [switch.inputs[0]] * 2
     for parameter in parameters:
         parameter.op, parameter.inputs, parameter.controls = "_Parameter", [], []
-    return _Loop(node, [(p.name, 0) for p in parameters], conditions.pop(), results)
-
-
-def _fill_loops(definitions: Definitions, loops: list[_Loop]) -> None:
-    for loop in loops:
-        given = [name for name, _ in loop.parameters]
-        loop.node.bodies = [
-            Body(loop.parameters, ordered(definitions, [n for n, _ in results], given), results)
-            for results in ([loop.condition], loop.results)
-        ]
+    state = [(parameter.name, 0) for parameter in parameters]
+    node.bodies = [Body(state, [], list(conditions)), Body(state, [], results)]
+    return node
 
 
 def _through_identities(definitions: Definitions, tensor: Tensor) -> Tensor:
@@ -162,16 +238,13 @@ class _Guards:
                 self.indices.add(self._predicates[node.name])
             guards = [*map(self.of_tensor, node.inputs), *[self.of_node[n] for n in node.controls]]
             if node.op == "Merge" and (count := len(node.inputs)) > 1:
-                self.of_node[node.name] = self._merge(node, guards[:count]).union(*guards[count:])
-            else:
-                self.of_node[node.name] = _ALWAYS.union(*guards)
+                guards[:count] = [self._merge(node, guards[:count])]
+            self.of_node[node.name] = frozenset().union(*guards)
             check_nesting(len(self.of_node[node.name]))
 
     def of_tensor(self, tensor: Tensor) -> Guard:
-        name, index = tensor
-        if name in self._predicates:
-            return self.of_node[name] | {(self._predicates[name], index)}
-        return self.of_node[name]
+        guard, predicate = self.of_node[tensor[0]], self._predicates.get(tensor[0])
+        return guard | {(predicate, tensor[1])} if predicate else guard
 
     def _close_branches_read_by(self, node: Definition) -> None:
         """A later Merge may depend on `node`, so it cannot join an If that `node` reads."""
@@ -204,25 +277,21 @@ def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
         is_case = branch.predicate in guards.indices
         order = range(branch.sides) if is_case else (1, 0)
         sides = [[merge.inputs[side] for merge in merges] for side in order]
-        insides = [
-            _inside(definitions, guards, results, (branch.predicate, side))
-            for side, results in zip(order, sides)
-        ]
-        captured: dict[Tensor, None] = {}
-        controls = [name for merge in merges for name in merge.controls]
-        for results, inside in zip(sides, insides):
+        name = names.claim(merges[0].name.rpartition("/")[0] or "cond")
+        node = Definition(name, "Case" if is_case else "If", [merge.types[0] for merge in merges])
+        node.controls = [control for merge in merges for control in merge.controls]
+        insides, captured = [], dict[Tensor, None]()
+        for side, results in zip(order, sides):
+            inside = _inside(definitions, guards, results, (branch.predicate, side))
             read = [*results, *(tensor for step in inside.values() for tensor in step.inputs)]
             captured |= {tensor: None for tensor in read if tensor[0] not in inside}
-            controls += [n for step in inside.values() for n in step.controls if n not in inside]
-        bodies = []
+            node.controls += [n for s in inside.values() for n in s.controls if n not in inside]
+            insides.append(inside)
         for results, inside in zip(sides, insides):
-            given = [*controls, *(name for name, _ in captured if name not in inside)]
+            given = [*node.controls, *(name for name, _ in captured if name not in inside)]
             steps = ordered(definitions, [name for name, _ in results], given)
-            bodies.append(Body(list(captured), steps, results))
-        scope = merges[0].name.rpartition("/")[0]
-        types = [merge.types[0] for merge in merges]
-        name, op = names.claim(scope or "cond"), "Case" if is_case else "If"
-        node = Definition(name, op, types, [branch.predicate, *captured], controls, None, bodies)
+            node.bodies.append(Body(list(captured), steps, results))
+        node.inputs = [branch.predicate, *captured]
         definitions[node.name], guards.of_node[node.name] = node, branch.guard
         for index, merge in enumerate(merges):
             merge.inputs, merge.controls = [(node.name, index)], []
@@ -232,11 +301,10 @@ def _inside(
     definitions: Definitions, guards: _Guards, results: list[Tensor], side: tuple[Tensor, int]
 ) -> Definitions:
     """The nodes that the results need and that run on this side only."""
-    inside: Definitions = {}
-    pending = [name for name, _ in results]
-    while pending:
-        name = pending.pop()
-        if name not in inside and side in guards.of_node[name]:
-            inside[name] = definitions[name]
-            pending += inside[name].predecessors
-    return inside
+
+    def on_side(names: Iterable[str]) -> list[str]:
+        return [name for name in names if side in guards.of_node[name]]
+
+    roots = on_side(name for name, _ in results)
+    found = reachable(roots, lambda name: on_side(definitions[name].predecessors))
+    return {name: definitions[name] for name in found}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,10 +13,9 @@ import tensorflow as tf
 
 from moco_nb.errors import MocoError, Unsupported, UsageError
 from moco_nb.formats.tensorflow import graphs
-from moco_nb.importers.tensorflow.effects import assigned_variables
-from moco_nb.importers.tensorflow.markers import MARKERS
 from moco_nb.importers.tensorflow.program import Program
-from moco_nb.importers.tensorflow.scopes import Library, Scope
+from moco_nb.importers.tensorflow.scopes import MARKERS, Library, Scope
+from moco_nb.importers.tensorflow.state import assigned_variables
 from moco_nb.ir import Array, TensorType
 from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.model import DEFAULT_SIGNATURE, no_such_signature
@@ -35,9 +34,7 @@ class Traced:
         """In the model's own order, each with its position among the function's."""
         graph = function.graph
         unique = UniqueNames([*inputs, *(op.name for op in graph.get_operations())])
-        self.signature: str | None = None
-        self.signatures: tuple[str, ...] = ()
-        """The keys of its module's signatures, of which `signature` is its own."""
+        self.provenance = Provenance(key=DEFAULT_SIGNATURE)
         self.siblings: list[Any] = []
         """The other concrete functions of its module, which may update the same variables."""
         self.variables = {unique.claim(bare(v.name)): v for v in function.variables}
@@ -54,14 +51,10 @@ class Traced:
         try:
             for name, variable in state.items():
                 variable.assign(feeds[name])
-            specs = tf.nest.flatten(self.function.structured_input_signature)
-            tensors = (
-                tf.constant(feeds[n]) for n in sorted(self.inputs, key=self.inputs.__getitem__)
-            )
-            filled = [next(tensors) if isinstance(s, tf.TensorSpec) else s for s in specs]
-            args, kwargs = tf.nest.pack_sequence_as(
-                self.function.structured_input_signature, filled
-            )
+            structure, names = self.function.structured_input_signature, self.inputs
+            tensors = (tf.constant(feeds[name]) for name in sorted(names, key=names.__getitem__))
+            filled = [next(tensors) if _is_dense(s) else s for s in tf.nest.flatten(structure)]
+            args, kwargs = tf.nest.pack_sequence_as(structure, filled)
             results = [r for r in tf.nest.flatten(self.function(*args, **kwargs)) if r is not None]
             outputs = {name: results[position] for name, position in self.outputs.items()}
             outputs |= {f"{name}_next": variable for name, variable in state.items()}
@@ -91,35 +84,25 @@ class Traced:
                 node.attr["shape"].shape.CopyFrom(self.variables[node.name].shape.as_proto())
             node.input[:] = [renamed.get(text, text) for text in node.input]
         _, message, payload = graphs.parse(memoryview(graph_def.SerializeToString()))
+        sharing = [f for f in self.siblings if by_handle.keys() & map(id, f.captured_inputs)]
+        assigned = {handle for f in sharing for handle in Traced(f, {}, {})._assigned()}
         return Program(
-            message,
-            payload,
-            Provenance(
-                format_name,
-                signature=self.signature,
-                key=DEFAULT_SIGNATURE,
-                signatures=self.signatures,
-            ),
+            Library(message, payload),
+            self.provenance._replace(format=format_name),
             {name: _described(graph.inputs[position]) for name, position in self.inputs.items()},
             {name: graph.outputs[position].name for name, position in self.outputs.items()},
             weights,
             tuple(op.name for op in graph.control_outputs),
             self.name,
-            self._assigned_by_siblings(),
+            {name for handle, name in by_handle.items() if handle in assigned},
         )
 
-    def _assigned_by_siblings(self) -> set[str]:
-        names = {id(variable.handle): name for name, variable in self.variables.items()}
-        assigned = set()
-        for function in self.siblings:
-            if not names.keys().isdisjoint(map(id, function.captured_inputs)):
-                sibling = Traced(function, {}, {})
-                program = sibling.program("function")
-                scope = Scope(program.graph_def.node, Library(program.graph_def, program.payload))
-                ops = [*program.effects, *(tensor.name for tensor in function.graph.outputs)]
-                for name in assigned_variables(scope, ops) & sibling.variables.keys():
-                    assigned.add(id(sibling.variables[name].handle))
-        return {name for handle, name in names.items() if handle in assigned}
+    def _assigned(self) -> set[int]:
+        """The ids of the handles of the variables that it updates."""
+        program = self.program("function")
+        ops = [*program.effects, *(tensor.name for tensor in self.function.graph.outputs)]
+        names = assigned_variables(Scope(program.library), ops)
+        return {id(variable.handle) for name, variable in self.variables.items() if name in names}
 
 
 def _described(tensor: Any) -> tuple[str, TensorType]:
@@ -143,14 +126,11 @@ def concrete_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     except MocoError:
         raise
     except Exception as error:  # The model's own code may raise anything.
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise UsageError(
-            f"TensorFlow cannot trace the model ({_one_line(error)}). If it lacks input shapes, "
+            f"TensorFlow cannot trace the model ({reason}). If it lacks input shapes, "
             "give them as in inputs={'x': [None, 224, 224, 3]}."
         ) from error
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 def _paths(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -178,14 +158,9 @@ def named_positions(structure: Any, unnamed: Sequence[str] = ()) -> dict[str, in
 
 
 def _methods(module: Any) -> dict[str, Any]:
-    members = {
-        name: getattr(type(module), name, None) or vars(module).get(name) for name in dir(module)
-    }
-    return {
-        name: getattr(module, name)
-        for name, member in members.items()
-        if hasattr(member, "get_concrete_function")
-    }
+    """Its tf.functions. They are looked for in a way that runs none of its properties."""
+    members = ((n, getattr(type(module), n, None) or vars(module).get(n)) for n in dir(module))
+    return {n: getattr(module, n) for n, each in members if hasattr(each, "get_concrete_function")}
 
 
 def _signatures(module: Any) -> dict[str, Any]:
@@ -195,12 +170,6 @@ def _signatures(module: Any) -> dict[str, Any]:
         for name, method in _methods(module).items()
         if method.input_signature is not None or not inspect.signature(method).parameters
     }
-
-
-def _traceable(functions: Iterable[Any]) -> Iterator[Any]:
-    for function in functions:
-        with suppress(UsageError):  # What cannot be traced cannot run either.
-            yield _concrete(function, Selection())
 
 
 def _function_of(module: Any, asked: str | None) -> tuple[str, Any]:
@@ -251,10 +220,8 @@ def trace(live: Any, selection: Selection) -> Traced:
     if not function._attrs.keys().isdisjoint(MARKERS):
         function = _called(function)
     parts = tf.nest.flatten([function.structured_input_signature, function.structured_outputs])
-    if any(
-        isinstance(p, tf.TypeSpec | tf.__internal__.CompositeTensor) and not _is_dense(p)
-        for p in parts
-    ):
+    composite = tf.TypeSpec | tf.__internal__.CompositeTensor
+    if any(isinstance(part, composite) and not _is_dense(part) for part in parts):
         raise Unsupported("The function takes or gives a sparse or ragged tensor.")
     placeholders = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     specs = [s for s in tf.nest.flatten(function.structured_input_signature) if _is_dense(s)]
@@ -264,9 +231,10 @@ def trace(live: Any, selection: Selection) -> Traced:
     traced = Traced(function, inputs, named_positions(function.structured_outputs))
     if not is_function:
         signatures = _signatures(live)
-        traced.signature, traced.signatures = key, tuple(signatures)
-        if function.variables:
-            traced.siblings = [f for f in _traceable(signatures.values()) if f is not function]
+        traced.provenance = traced.provenance._replace(signature=key, signatures=tuple(signatures))
+        for other in signatures.values() if function.variables else ():
+            with suppress(UsageError):  # What cannot be traced cannot run either.
+                traced.siblings += {_concrete(other, Selection())} - {function}
     return traced
 
 

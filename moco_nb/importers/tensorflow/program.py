@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,26 +13,34 @@ import numpy as np
 from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import MocoError, UsageError, suggestion
 from moco_nb.formats.tensorflow.signatures import attr_value
-from moco_nb.formats.tensorflow.tensors import Payload
 from moco_nb.importers.selection import inferred_types
 from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weights
-from moco_nb.importers.tensorflow.definitions import Tensor, parse_tensor, tensor_name
-from moco_nb.importers.tensorflow.outputs import default_outputs
+from moco_nb.importers.tensorflow.dataflow import Tensor, parse_tensor, tensor_name
 from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.importers.tensorflow.state import Variable, with_explicit_state
 from moco_nb.ir import Graph, TensorType, Value
 from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.graph import reachable
 from moco_nb.ir.names import bare
 from moco_nb.ir.provenance import Provenance, Selection
 
 _ONE_USEFUL_OUTPUT = ("FusedBatchNorm", "Merge", "RefMerge")
+_HOUSEKEEPING_OPS = re.compile(
+    r"NoOp|Assert|ControlTrigger|Print(V2)?|Save(V2|Slices)?|Restore(V2|Slice)?|MergeV2Checkpoints"
+    r"|ShardedFile\w+|Assign\w*|(Resource)?(Sparse)?Apply\w+|\w*Summary\w*|VarIsInitializedOp"
+    r"|IsVariableInitialized|InitializeTable\w*|LookupTableImport\w*|MakeIterator|Queue(En|Cl)\w+"
+    r"|IteratorToStringHandle|TensorArrayClose\w*"
+)
+_HOUSEKEEPING_SCOPES = re.compile(
+    r"(^|/)(gradients|gradient_tape|save|report_uninitialized_\w+)(_\d+)?/|^saver_filename$"
+)
+_INPUT_OPS = (*PLACEHOLDERS, "IteratorGetNext")
 
 
 class Program(NamedTuple):
     """A GraphDef with what its container adds: a signature, and the values of its variables."""
 
-    graph_def: Any
-    payload: Payload
+    library: Library
     provenance: Provenance
     inputs: Mapping[str, tuple[str, TensorType]] = EMPTY
     """A signature's inputs: for each public name, the tensor and its type."""
@@ -45,10 +55,11 @@ class Program(NamedTuple):
 
 def to_graph(program: Program, selection: Selection) -> Graph:
     """Builds only the nodes that the selection needs, so that the rest may be unreadable."""
-    scope = Scope(program.graph_def.node, Library(program.graph_def, program.payload))
+    scope = Scope(program.library)
     inputs = _inputs(program, scope, selection)
     parameters = [scope.feed(tensor, value.type) for tensor, value in inputs.items()]
-    outputs = _outputs(program, scope, selection)
+    fed = list(filter(None, [_find(program, scope, name) for name in selection.inputs or ()]))
+    outputs = _outputs(program, scope, selection, [node for node, _ in fed])
     results = [scope.tensor(tensor, name) for name, tensor in outputs.items()]
     hinted = [_find(program, scope, name) for name in selection.hints]
     kept = [tensor[0] for tensor in hinted if tensor and tensor not in inputs]
@@ -60,30 +71,17 @@ def to_graph(program: Program, selection: Selection) -> Graph:
     if program.outputs is None and selection.outputs is None:
         placeholders = _unused_placeholders(scope, inputs, placeholders) | placeholders
     in_file_order = [placeholders[name] for name in scope.protos if name in placeholders]
-    graph = Graph(
-        [*inputs.values(), *in_file_order],
-        builder.nodes,
-        values,
-        outputs,
-        name=program.name,
-        dialect="tf",
-        provenance=program.provenance,
-    )
-    fed = [_find(program, scope, name) for name in selection.inputs or ()]
-    nodes = {value: value.name for value in builder.variables} | {
-        inputs[tensor]: tensor[0]
-        for tensor in filter(None, fed)
-        if tensor[0] in program.weights or scope.protos[tensor[0]].op in VARIABLES
-    }
-    variables = {
-        value: Variable(
-            node,
-            scope.header(node).attrs.get("shape"),
-            program.weights.get(node),
-            node in program.assigned_elsewhere,
-        )
-        for value, node in nodes.items()
-    }
+    graph = Graph([*inputs.values(), *in_file_order], builder.nodes, values, outputs, dialect="tf")
+    graph = graph.replace(name=program.name, provenance=program.provenance)
+
+    def variable(node: str) -> Variable:
+        shape, read = scope.header(node).attrs.get("shape"), program.weights.get(node)
+        return Variable(node, shape, read, node in program.assigned_elsewhere)
+
+    variables = {value: variable(value.name) for value in builder.variables}
+    for node, index in fed:
+        if node in program.weights or scope.protos[node].op in VARIABLES:
+            variables[inputs[node, index]] = variable(node)
     return with_explicit_state(graph, variables, selection)
 
 
@@ -127,9 +125,8 @@ def _inferred_type(program: Program, tensor: Tensor) -> TensorType:
     """The type that the part of the graph before a cut gives, less the names of open sizes."""
     before = to_graph(program, Selection(outputs=(tensor_name(*tensor),)))
     (type_,) = inferred_types(before, before.outputs[:1])
-    return TensorType(
-        type_.dtype, type_.shape and [d if isinstance(d, int) else None for d in type_.shape]
-    )
+    sizes = type_.shape and [size if isinstance(size, int) else None for size in type_.shape]
+    return TensorType(type_.dtype, sizes)
 
 
 def _declared_type(program: Program, scope: Scope, tensor: Tensor) -> TensorType:
@@ -150,7 +147,9 @@ def _declared_type(program: Program, scope: Scope, tensor: Tensor) -> TensorType
     return declared
 
 
-def _outputs(program: Program, scope: Scope, selection: Selection) -> dict[str, str]:
+def _outputs(
+    program: Program, scope: Scope, selection: Selection, fed: list[str]
+) -> dict[str, str]:
     """The tensors to compute, by the names that the selection will look for."""
     public = program.outputs or {}
     outputs, is_complete = {}, selection.outputs is not None
@@ -165,8 +164,7 @@ def _outputs(program: Program, scope: Scope, selection: Selection) -> dict[str, 
         return outputs
     if program.outputs is not None:
         return outputs | dict(public)
-    fed = filter(None, [_find(program, scope, name) for name in selection.inputs or ()])
-    for node in (sinks := default_outputs(scope.protos, [node for node, _ in fed])):
+    for node in (sinks := _default_outputs(scope.protos, fed)):
         header = scope.header(node)
         count = 1 if header.op.startswith(_ONE_USEFUL_OUTPUT) else len(header.types)
         outputs |= {tensor_name(node, i): tensor_name(node, i) for i in range(count)}
@@ -179,11 +177,36 @@ def _unused_placeholders(
     scope: Scope, inputs: Mapping[Tensor, Value], used: Mapping[str, Value]
 ) -> dict[str, Value]:
     """The inputs that nothing reads at all. Those that only training reads are left out."""
-    spare = [
-        name
-        for name, proto in scope.protos.items()
-        if proto.op in PLACEHOLDERS and name not in used and (name, 0) not in inputs
-    ]
+    placeholders = (name for name, proto in scope.protos.items() if proto.op in PLACEHOLDERS)
+    spare = [name for name in placeholders if name not in used and (name, 0) not in inputs]
     protos = scope.protos.values() if spare else ()
     read = {parse_tensor(text)[0] for proto in protos for text in proto.input}
     return {name: Value(scope.header(name).types[0], name) for name in spare if name not in read}
+
+
+def _default_outputs(protos: Mapping[str, Any], fed: Collection[str]) -> list[str]:
+    """The nodes that nothing consumes, less savers, initialisers, summaries and training ops."""
+    consumers, awaited = defaultdict[str, list[str]](list), set()
+    for name, proto in protos.items():
+        for text in proto.input:
+            if text[:1] == "^":
+                awaited.add(text[1:])
+            else:
+                consumers[parse_tensor(text)[0]].append(name)
+    ops = {name: proto.op for name, proto in protos.items()}
+    housekeeping_ops = set(filter(_HOUSEKEEPING_OPS.fullmatch, set(ops.values())))
+    scoped = reachable(filter(_HOUSEKEEPING_SCOPES.search, ops), consumers.__getitem__)
+    housekeeping = {name for name in ops if name in scoped or ops[name] in housekeeping_ops}
+    # A summary or a gradient reads the model's results without being part of it.
+    observers = {n for n in housekeeping if ops[n] not in housekeeping_ops or "Summary" in ops[n]}
+    unread = (name for name in ops if name not in housekeeping and observers >= {*consumers[name]})
+    sinks = [name for name in unread if name not in awaited or consumers[name]]
+    inputs = fed or [name for name in ops if ops[name] in _INPUT_OPS]
+    computed = reachable(inputs, consumers.__getitem__)
+    # TF1's cond leaves an unread Identity on each side of its Switch, which it calls a pivot.
+    switches = [name for name in ops if ops[name] in ("Switch", "RefSwitch")]
+    pivots = {name for switch in switches for name in consumers[switch] if ops[name] == "Identity"}
+    # Each kind of unlikely output is dropped, unless nothing else would be left.
+    sinks = [n for n in sinks if n not in pivots and ops[n] not in ("Switch", *_INPUT_OPS)] or sinks
+    sinks = [name for name in sinks if name in computed] or sinks
+    return [name for name in sinks if ops[name] != "Exit"] or sinks

@@ -1,43 +1,82 @@
-"""SavedModels, and MetaGraphDefs beside their checkpoints."""
+"""SavedModels, and MetaGraphDefs beside their checkpoints.
+
+Which saved tensor each variable takes is found by reading the graph's own restore op.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from moco_nb.canonical import infer
+from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import InvalidModel, Unsupported, UsageError
+from moco_nb.formats.tensorflow.checkpoint import Checkpoint
 from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
-from moco_nb.importers.tensorflow.checkpoints import checkpoint_beside
-from moco_nb.importers.tensorflow.definitions import parse_tensor
-from moco_nb.importers.tensorflow.effects import assigned_variables
+from moco_nb.importers.tensorflow.build import Weights
+from moco_nb.importers.tensorflow.dataflow import parse_tensor
 from moco_nb.importers.tensorflow.program import Program
 from moco_nb.importers.tensorflow.scopes import CALLS, Library, Scope
-from moco_nb.importers.tensorflow.weights import ReadFile, init_ops, saved_weights
-from moco_nb.ir import TensorType
+from moco_nb.importers.tensorflow.state import assigned_variables, computed_from, graph_of
+from moco_nb.ir import Array, Graph, TensorType, Value
 from moco_nb.ir.model import DEFAULT_SIGNATURE, no_such_signature
 from moco_nb.ir.provenance import Provenance, Selection
 
+_CHECKPOINT_FILE = re.compile(r"(.+)\.(index|data-\d+-of-\d+)")
+_STEP = re.compile(r"-(\d+)$")
+_LISTED = re.compile(rb'model_checkpoint_paths?: *"(?:[^"]*[/\\])?([^"]*)"')
+"""A line of the file "checkpoint", in which a saver lists what it wrote, the latest first."""
+ReadFile = Callable[[Path], memoryview]
 
-def from_saved_model(
-    saved_model: Any, payload: Payload, folder: Path | None, read: ReadFile, selection: Selection
+_INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_REDRAWN = (
+    "On loading, TensorFlow overwrites some of this model's variables with new random values. "
+    "The conversion has their saved values."
+)
+
+
+def saved_program(
+    message: Any, payload: Payload, path: Path | None, read: ReadFile, selection: Selection
 ) -> Program:
-    """The selected signature, with the variables that are saved in `folder`."""
-    meta_graph = _tagged(saved_model.meta_graphs, selection.tags)
-    provenance = Provenance("saved_model", tags=tuple(meta_graph.meta_info_def.tags))
-    prefix = folder and folder / "variables" / "variables"
-    return _program(meta_graph, payload, prefix, read, selection, provenance)
-
-
-def from_meta_graph(
-    meta_graph: Any, payload: Payload, path: Path | None, read: ReadFile, selection: Selection
-) -> Program:
-    """The selected signature, with the variables of the checkpoint beside `path`."""
-    prefix, notes = checkpoint_beside(path) if path else (None, [])
-    provenance = Provenance("meta_graph", checkpoint=prefix)
-    program = _program(meta_graph, payload, prefix, read, selection, provenance)
-    notes = [*program.provenance.notes, *(notes if program.weights else ())]
-    return program._replace(provenance=program.provenance._replace(notes=tuple(notes)))
+    """The selected signature of the SavedModel or MetaGraphDef at `path`, with its variables."""
+    if is_saved_model := hasattr(message, "meta_graphs"):
+        meta_graph = _tagged(message.meta_graphs, selection.tags)
+        prefix = path and path.parent / "variables" / "variables"
+        provenance = Provenance("saved_model", tags=tuple(meta_graph.meta_info_def.tags))
+    else:
+        meta_graph, prefix = message, path and path.with_name(_checkpoint_beside(path))
+        provenance = Provenance("meta_graph", checkpoint=prefix)
+    keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
+    key, scope = _signature_key(keys, selection), Scope(Library(meta_graph.graph_def, payload))
+    weights, notes = _saved_weights(meta_graph, scope, prefix, read)
+    if weights and path and prefix and not is_saved_model and prefix.name != path.stem:
+        only = f"the only checkpoint beside {path.name!r}"
+        notes.append(f"The variables are from {prefix.name!r}, {only}.")
+    provenance = provenance._replace(signature=key, signatures=tuple(keys), notes=tuple(notes))
+    name = path.parent.name if path and is_saved_model else ""
+    program = Program(scope.library, provenance, weights=weights, name=name)
+    if key is None:
+        if meta_graph.HasField("object_graph_def") and selection.outputs is None:
+            raise UsageError(
+                "The SavedModel has no signature. Save it again with signatures=, or pass one of "
+                "the functions that tf.saved_model.load gives."
+            )
+        return program
+    signature = meta_graph.signature_def[key]
+    inputs, outputs = sorted(signature.inputs.items()), sorted(signature.outputs.items())
+    for name, info in (*inputs, *outputs):
+        if not info.name:
+            raise Unsupported(f"The signature's {name!r} is a sparse or ragged tensor.")
+    others = _other_entry_points(meta_graph, scope, keys, key) if weights and keys[1:] else []
+    return program._replace(
+        inputs={name: (info.name, _type_of(info)) for name, info in inputs},
+        outputs={name: info.name for name, info in outputs},
+        assigned_elsewhere=assigned_variables(scope, others) if others else (),
+    )
 
 
 def _tagged(meta_graphs: Sequence[Any], tags: tuple[str, ...] | None) -> Any:
@@ -54,12 +93,10 @@ def _tagged(meta_graphs: Sequence[Any], tags: tuple[str, ...] | None) -> Any:
 
 def _signature_key(keys: list[str], selection: Selection) -> str | None:
     asked = selection.signature
-    if asked is not None and asked != "*":
-        if asked not in keys:
-            raise no_such_signature(asked, keys)
-        return asked
-    if DEFAULT_SIGNATURE in keys:
-        return DEFAULT_SIGNATURE
+    if asked not in (None, "*", *keys):
+        raise no_such_signature(asked, keys)
+    if asked in keys or DEFAULT_SIGNATURE in keys:
+        return asked if asked in keys else DEFAULT_SIGNATURE
     if len(keys) == 1 or (keys and asked):
         return keys[0]
     if keys and selection.outputs is None:
@@ -69,51 +106,14 @@ def _signature_key(keys: list[str], selection: Selection) -> str | None:
     return None
 
 
-def _program(
-    meta_graph: Any,
-    payload: Payload,
-    prefix: Path | None,
-    read: ReadFile,
-    selection: Selection,
-    provenance: Provenance,
-) -> Program:
-    keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
-    key = _signature_key(keys, selection)
-    scope = Scope(meta_graph.graph_def.node, Library(meta_graph.graph_def, payload))
-    weights, notes = saved_weights(meta_graph, scope, prefix, read)
-    provenance = provenance._replace(signature=key, signatures=tuple(keys), notes=tuple(notes))
-    program = Program(meta_graph.graph_def, payload, provenance, weights=weights)
-    if key is None:
-        if meta_graph.HasField("object_graph_def") and selection.outputs is None:
-            raise UsageError(
-                "The SavedModel has no signature. Save it again with signatures=, or pass one of "
-                "the functions that tf.saved_model.load gives."
-            )
-        return program
-    signature = meta_graph.signature_def[key]
-    inputs, outputs = sorted(signature.inputs.items()), sorted(signature.outputs.items())
-    for name, info in (*inputs, *outputs):
-        if not info.name:
-            raise Unsupported(f"The signature's {name!r} is a sparse or ragged tensor.")
-    if weights and len(keys) > 1:
-        others = _other_entry_points(meta_graph, scope, keys, key)
-        program = program._replace(assigned_elsewhere=assigned_variables(scope, others))
-    return program._replace(
-        inputs={name: (info.name, _type_of(info)) for name, info in inputs},
-        outputs={name: info.name for name, info in outputs},
-    )
-
-
 def _other_entry_points(meta_graph: Any, scope: Scope, keys: list[str], chosen: str) -> list[str]:
     """The nodes that the other signatures run."""
-    nodes = {
-        key: {parse_tensor(info.name)[0] for info in meta_graph.signature_def[key].outputs.values()}
-        for key in keys
-    }
+    outputs = {key: meta_graph.signature_def[key].outputs.values() for key in keys}
+    nodes = {key: {parse_tensor(info.name)[0] for info in outputs[key]} for key in keys}
     others = {node for key in keys if key != chosen for node in nodes[key]}
     if meta_graph.HasField("object_graph_def"):
         # A TF2 signature is one call, which nothing names if the signature has no outputs.
-        loading = scope.body([], [], [parse_tensor(op)[0] for op in init_ops(meta_graph)])
+        loading = scope.body([], [], [parse_tensor(op)[0] for op in _init_ops(meta_graph)])
         saver = meta_graph.saver_def.save_tensor_name, meta_graph.saver_def.restore_op_name
         calls = {name for name, proto in scope.protos.items() if proto.op in CALLS}
         calls -= {*(step.name for step in loading.steps), *(parse_tensor(op)[0] for op in saver)}
@@ -124,3 +124,116 @@ def _other_entry_points(meta_graph: Any, scope: Scope, keys: list[str], chosen: 
 def _type_of(info: Any) -> TensorType:
     shape = shape_of(info.tensor_shape) if info.HasField("tensor_shape") else None
     return TensorType(dtype_of(info.dtype), shape)
+
+
+def _checkpoint_beside(meta: Path) -> str:
+    """The name of the checkpoint that a .meta file takes its variables from, usually its own.
+
+    Another name is taken only where nothing in the folder suggests that it is another step's.
+    """
+    own, files = meta.stem, [path.name for path in meta.parent.glob("*")]
+    found = {match[1] for match in map(_CHECKPOINT_FILE.fullmatch, files) if match}
+    other = found.pop() if len(found) == 1 else own
+    is_taken = other == own or f"{other}.meta" in files or _is_another_step(meta.parent, own, other)
+    return own if is_taken else other
+
+
+def _is_another_step(folder: Path, own: str, other: str) -> bool:
+    """A number at the end of `own` is no step if `other` goes on from it, as after a date."""
+    step = _STEP.search(own)
+    if step and not (other.endswith(step[0]) or other.startswith((f"{own}.", f"{own}-"))):
+        return True
+    listing = folder / "checkpoint"
+    saved = _LISTED.findall(listing.read_bytes()) if listing.is_file() else []
+    names = [name.decode(errors="replace") for name in saved]
+    return own in names or (other in names and other != names[0])
+
+
+def _saved_weights(
+    meta_graph: Any, scope: Scope, prefix: Path | None, read: ReadFile
+) -> tuple[Weights, list[str]]:
+    """The variables' values after loading, and any notes on them."""
+    variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
+    if not variables:
+        return {}, []
+
+    @cache
+    def checkpoint() -> Checkpoint:
+        if prefix is None:
+            raise InvalidModel("The model's variables are in other files, so load it by its path.")
+        if not Path(f"{prefix}.index").is_file():
+            raise InvalidModel(
+                f"The model's variables are missing: there is no {prefix}.index. To use a "
+                f"checkpoint of another name, rename its files to start with {prefix.name!r}."
+            )
+        return Checkpoint(prefix, read)
+
+    def restore(key: bytes, part: bytes = b"") -> Array:
+        return _part_of(checkpoint().read(key), part)
+
+    weights: dict[str, Callable[[], Array]] = {}
+    if restore_op := meta_graph.saver_def.restore_op_name:
+        graph = graph_of(scope, [restore_op])
+        for name, value in _assignments(graph):
+            if (node := graph.producers.get(value)) and node.op.name == "RestoreV2":
+                index = node.outputs.index(value)
+                weights[name] = partial(restore, *(_text(x, index) for x in node.inputs[1:]))
+    else:
+        weights = {name: partial(restore, name.encode()) for name in variables}
+    notes = []
+    for graph in [graph_of(scope, [op]) for op in _init_ops(meta_graph)]:
+        random = computed_from(graph, ("Random", "Truncated"))
+        for name, value in _assignments(graph):
+            if value in random and name in weights:
+                notes = [_REDRAWN]
+            else:
+                weights[name] = partial(_initial_value, name, value, graph)
+    return weights, notes
+
+
+def _text(strings: Value, index: int) -> bytes:
+    if not strings.const or strings.dtype != "string" or index >= strings.const.size:
+        raise InvalidModel("The model's restore op does not name what it restores.")
+    return bytes(strings.array.flat[index])
+
+
+def _part_of(whole: Array, spec: bytes) -> Array:
+    """A partitioned variable's part is written "8 4 0,4:-": the shape, then a start and length."""
+    if not spec:
+        return whole
+    try:
+        extents = [extent.partition(b",") for extent in spec.split()[-1].split(b":")]
+        place = [slice(int(at), int(at) + int(n)) if n else slice(None) for at, _, n in extents]
+        return whole[tuple(place)]
+    except (ValueError, IndexError):
+        raise InvalidModel(f"The model restores the slice {spec!r}, which is not valid.") from None
+
+
+def _init_ops(meta_graph: Any) -> list[str]:
+    """What TensorFlow runs on loading, after the restore op."""
+    if _INIT_SIGNATURE in meta_graph.signature_def:
+        return [info.name for info in meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()]
+    collections = meta_graph.collection_def
+    found = [collections[key].node_list.value for key in _INIT_COLLECTIONS if key in collections]
+    return list(found[0]) if found else []
+
+
+def _initial_value(name: str, value: Value, graph: Graph) -> Array:
+    (result,) = infer(graph.replace(outputs=[value], output_names=[name]).pruned()).outputs
+    if not result.const:
+        raise Unsupported(f"The variable {name!r} is computed when the model is loaded.")
+    return result.array
+
+
+def _assignments(graph: Graph) -> Iterator[tuple[str, Value]]:
+    """Each variable that the graph assigns, by name, with the value."""
+
+    def source(value: Value) -> Value:
+        while (node := graph.producers.get(value)) and node.op.name == "Identity":
+            value = node.inputs[0]
+        return value
+
+    for node in graph.nodes:
+        if node.op.name in ("Assign", "AssignVariableOp"):
+            variable, value = map(source, node.inputs)
+            yield variable.name, value

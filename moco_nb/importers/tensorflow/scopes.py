@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from moco_nb.dialects.tf.lower.state import is_handle
-from moco_nb.dialects.tf.lower.stubs import DETECTION
+from moco_nb.dialects.tf.lower.stubs import DETECTION, STUB
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
 from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
 from moco_nb.formats.tensorflow.tensors import Payload
-from moco_nb.importers.tensorflow.dataflow import structure
-from moco_nb.importers.tensorflow.definitions import (
+from moco_nb.importers.tensorflow.dataflow import (
     Body,
     Definition,
     Tensor,
     check_nesting,
     ordered,
     parse_tensor,
+    structure,
 )
-from moco_nb.importers.tensorflow.markers import stub_of
 from moco_nb.ir import TensorType
+from moco_nb.ir.graph import reachable
 from moco_nb.ir.types import UNKNOWN
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -30,7 +31,13 @@ _BODY_ATTRS = {
     **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
     **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
 }
-_LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS = 21
+_LAST_WITHOUT_SCALAR_PLACEHOLDERS = 21
+MARKERS = ("_implements", "api_implements")
+_FUSABLE = "tfl_fusable_op"
+_LIBRARIES = ("addons:", "tftext:")
+"""Prefixes of the ops that TFLite's converter replaces by rules of its own."""
+_PASSING_ON = ("Identity", "IdentityN", "StopGradient", "Snapshot", "Cast", "Reshape")
+_READING_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 def _declared(dtype: str | None, argument: str = "") -> TensorType:
@@ -39,11 +46,11 @@ def _declared(dtype: str | None, argument: str = "") -> TensorType:
 
 
 class Library:
-    """A GraphDef's functions, each read when it is first called."""
+    """A GraphDef's nodes, and its functions, each of which is read when it is first called."""
 
     def __init__(self, graph_def: Any, payload: Payload) -> None:
         self.protos = {proto.signature.name: proto for proto in graph_def.library.function}
-        self.payload, self.producer = payload, graph_def.versions.producer
+        self.graph_def, self.payload = graph_def, payload
         self._bodies: dict[str, Body] = {}
         self._reading: list[str] = []
 
@@ -63,7 +70,7 @@ class Library:
         return self._bodies[name]
 
     def _read(self, name: str, proto: Any) -> Body:
-        signature, scope = Signature(proto.signature), Scope(proto.node_def, self)
+        signature, scope = Signature(proto.signature), Scope(self, proto.node_def)
         parameters = [scope.feed((a.name, 0), _declared(a.dtype)) for a in signature.inputs]
         if any(output.name not in proto.ret for output in signature.outputs):
             raise InvalidModel(f"The function {name!r} does not return all its outputs.")
@@ -75,10 +82,11 @@ class Library:
 class Scope:
     """The symbol table of one graph or function. Nodes may come in any order."""
 
-    def __init__(self, protos: Iterable[Any], library: Library) -> None:
+    def __init__(self, library: Library, protos: Iterable[Any] | None = None) -> None:
+        """Without the `protos` of a function, it has the GraphDef's own nodes."""
         self.library = library
         self.protos: dict[str, Any] = {}
-        for proto in protos:
+        for proto in library.graph_def.node if protos is None else protos:
             if self.protos.setdefault(proto.name, proto) is not proto:
                 raise InvalidModel(f"Two nodes are named {proto.name!r}.")
         self._headers: dict[str, Definition] = {}
@@ -114,19 +122,14 @@ class Scope:
     def has_output(self, name: str, index: int) -> bool:
         """An unknown op has whichever outputs are asked of it."""
         header = self.header(name)
-        if index >= len(header.types) and index < MOST_OUTPUTS and self._is_unknown(header):
+        if len(header.types) <= index < MOST_OUTPUTS and signature_of(header.op) is None:
             header.types += [UNKNOWN] * (index + 1 - len(header.types))
         return index < len(header.types)
 
-    def _is_unknown(self, header: Definition) -> bool:
-        return signature_of(header.op) is None and header.op not in self.library.protos
-
     def _require(self, name: str, user: str) -> None:
         if name not in self.protos:
-            raise InvalidModel(
-                f"Node {user!r} has the input {name!r}, which is not in the graph."
-                + suggestion(name, list(self.protos))
-            )
+            complaint = f"Node {user!r} has the input {name!r}, which is not in the graph."
+            raise InvalidModel(complaint + suggestion(name, list(self.protos)))
 
     def header(self, name: str) -> Definition:
         """A node's op, attributes and output types, without its inputs."""
@@ -146,23 +149,23 @@ class Scope:
         try:
             attrs = self._attrs(proto.attr, signature)
         except Unsupported as reason:
-            return Definition(name, "_Refused", [UNKNOWN], attrs={"reason": str(reason)})
+            return Definition(name, "_Refused", [UNKNOWN], {"reason": str(reason)})
         if op == DETECTION and signature is None:
-            return Definition(name, op, [UNKNOWN] * 4, attrs={**attrs, "_tflite_op": op})
+            return Definition(name, op, [UNKNOWN] * 4, {**attrs, "_tflite_op": op})
         if signature is None:
-            return Definition(name, op, [UNKNOWN], attrs=attrs)
+            return Definition(name, op, [UNKNOWN], attrs)
         signature.check(attrs, sum([text[:1] != "^" for text in proto.input]))
         types: list[TensorType] = []
         for output in signature.outputs:
             starts[output.name] = len(types)
             types += [_declared(dtype, output.name) for dtype in output.dtypes(attrs)]
         if op in ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"):
-            is_old = library.producer <= _LAST_VERSION_WITHOUT_SCALAR_PLACEHOLDERS
+            is_old = library.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_PLACEHOLDERS
             is_shapeless = op == "Placeholder" and is_old and attrs["shape"] == ()
             types = [TensorType(attrs["dtype"], None if is_shapeless else attrs["shape"])]
         if function is not None:
             op, attrs = CALLS[0], {"f": op}
-        return Definition(name, op, types, attrs=attrs)
+        return Definition(name, op, types, attrs)
 
     def _attrs(self, protos: Mapping[str, Any], signature: Signature | None) -> dict[str, Any]:
         attrs, kinds = (dict(signature.defaults), signature.kinds) if signature else ({}, {})
@@ -177,8 +180,8 @@ class Scope:
     def _wire(self, name: str) -> Definition:
         """The node's whole definition: its header, its inputs and the functions that it calls."""
         header = self.header(name)
-        definition = Definition(name, header.op, (), attrs=header.attrs)
-        definition.types = header.types  # The list is shared, since an unknown op's grows.
+        # The list of types is shared, since an unknown op's grows.
+        definition = Definition(name, header.op, header.types, header.attrs)
         for text in self.protos[name].input:
             if text[:1] != "^":
                 definition.inputs.append(self.tensor(text, name))
@@ -199,34 +202,64 @@ class Scope:
         except Unsupported as reason:
             definition.op, definition.attrs = "_Refused", {"reason": str(reason)}
             return
-        is_loop = definition.op.endswith("While")
         arguments = len(definition.inputs) - definition.op.endswith(("If", "Case"))
         wanted = [(arguments, len(definition.types))] * len(names)
-        if is_loop:
+        if definition.op.endswith("While"):
             wanted[0] = arguments, 1
         if not names or wanted != [(len(b.parameters), len(b.results)) for b in definition.bodies]:
             raise InvalidModel(f"Node {definition.name!r} does not fit the functions it calls.")
         function, body = self.library.protos[names[0]], definition.bodies[0]
-        if definition.op in CALLS and (stub := stub_of(function, body, self.library.payload)):
+        if definition.op in CALLS and (stub := _stub_of(function, body, self.library.payload)):
             definition.op, definition.attrs = stub
 
     def body(
-        self,
-        parameters: list[Tensor],
-        results: list[Tensor],
-        effects: list[str],
-        function: str = "",
+        self, parameters: list[Tensor], results: list[Tensor], effects: list[str], name: str = ""
     ) -> Body:
         """All that the results and the nodes named in `effects` need, with structured control."""
-        for name in effects:
-            self._require(name, function)
+        for effect in effects:
+            self._require(effect, name)
         fed = {definition.name: definition for definition in self._fed.values()}
-        found, roots = dict(fed), [*(name for name, _ in results), *effects]
-        pending = list(roots)
-        while pending:
-            if (name := pending.pop()) not in found:
-                found[name] = self._wire(name)
-                pending += found[name].predecessors
-        definitions = fed | {name: found[name] for name in self.protos if name in found}
+        wire, roots = cache(self._wire), [*(node for node, _ in results), *effects]
+        found = reachable(roots, lambda node: () if node in fed else wire(node).predecessors)
+        definitions = fed | {node: wire(node) for node in self.protos if node in found}
         structure(definitions)
-        return Body(parameters, ordered(definitions, roots, fed), results, function)
+        return Body(parameters, ordered(definitions, roots, fed), results, name)
+
+
+def _stub_of(function: Any, body: Body, payload: Payload) -> tuple[str, dict[str, Any]] | None:
+    """The op and attributes of a call of this FunctionDef, or None if its body is to be inlined.
+
+    A function may be marked as implementing an op. Most compute it, but a stub leaves that to us.
+    """
+    marker = next((function.attr[key] for key in MARKERS if key in function.attr), None)
+    if marker is None:
+        return None
+    name = marker.func.name or marker.s.decode(errors="replace")
+    attrs = {key: attr_value(given, payload) for key, given in sorted(marker.func.attr.items())}
+    is_fusable, is_from_library = attrs.pop(_FUSABLE, False), name.startswith(_LIBRARIES)
+    if name == DETECTION:
+        return DETECTION, {**attrs, "_tflite_op": name}
+    if not _is_stub(body, is_replaced_by_tflite=is_fusable or is_from_library):
+        return None
+    custom = {"_tflite_op": name} if is_fusable and not is_from_library else {}
+    return STUB, {**attrs, **custom, "_implements": name}
+
+
+def _is_stub(body: Body, is_replaced_by_tflite: bool) -> bool:
+    """Whether the body only stands in for an op, and does not compute it.
+
+    Any body that ignores the values of all its arguments is a stub. One that TFLite would replace
+    is also a stub if it only passes them on, or has no use at all for one of them.
+    """
+    arguments: set[Tensor] = set(body.parameters)
+    used, is_computing = set(body.results), False
+    for step in body.steps:
+        used.update(step.inputs)
+        if step.op in _PASSING_ON:
+            data = enumerate(step.inputs[: len(step.types)])
+            arguments.update((step.name, i) for i, tensor in data if tensor in arguments)
+        elif step.op not in _READING_SHAPES and not arguments.isdisjoint(step.inputs):
+            is_computing = True
+    if is_replaced_by_tflite:
+        return not is_computing or not used.issuperset(body.parameters)
+    return bool(body.parameters) and not is_computing and arguments.isdisjoint(body.results)

@@ -1,9 +1,9 @@
-"""Variables that a model updates become explicit inputs and outputs."""
+"""Finds the variables that a model updates, and makes them explicit inputs and outputs."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
+from moco_nb.importers.tensorflow.build import GraphBuilder
+from moco_nb.importers.tensorflow.dataflow import parse_tensor
+from moco_nb.importers.tensorflow.scopes import Scope
 from moco_nb.ir import Array, Graph, Node, Shape, TensorType, Value
 from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.provenance import Selection
@@ -35,97 +38,72 @@ class Variable(NamedTuple):
     is_assigned_elsewhere: bool
 
 
-class _UpdatesToDataflow:
-    """Puts variables in SSA form: it walks the nodes, and gives each read the latest value."""
+class _SsaForm:
+    """A `graph` whose updates are plain dataflow: each read takes its variable's latest value."""
 
-    def __init__(self, variable_of: dict[Value, Value], current: dict[Value, Value]) -> None:
-        self.variable_of, self.current = variable_of, current
-        self.updated: dict[Value, None] = {}
+    def __init__(self, graph: Graph, variable_of: dict[Value, Value]) -> None:
+        """`variable_of` maps handles to variables. Each variable starts at its last handle."""
+        self.variable_of = variable_of
+        self.current = {variable: value for value, variable in variable_of.items()}
+        self.updated: dict[Value, Value] = {}
+        """The last value of each variable that the graph updates."""
+        nodes = [self._visit(node) for node in graph.nodes]
+        self.graph = graph.replace(nodes=nodes, outputs=map(self._now, graph.outputs))
 
-    def now(self, value: Value) -> Value:
+    def _now(self, value: Value) -> Value:
         """The latest value of the variable that this value refers to, if it refers to one."""
         return self.current[self.variable_of[value]] if value in self.variable_of else value
-
-    def run(self, graph: Graph) -> Graph:
-        nodes = [self._visit(node) for node in graph.nodes]
-        return graph.replace(nodes=nodes, outputs=map(self.now, graph.outputs))
-
-    def _set(self, variable: Value, value: Value) -> None:
-        self.current[variable], self.updated[variable] = value, None
 
     def _visit(self, node: Node) -> Node:
         name, inputs = node.op.name, node.inputs
         for alias, source in forwarded(node):
             if source in self.variable_of:
                 self.variable_of[alias] = self.variable_of[source]
-        node = node.replace(inputs=tuple(map(self.now, inputs)))
+        node = node.replace(inputs=tuple(map(self._now, inputs)))
         if node.regions:
-            return self._visit_regions(node, inputs if name in LOOPS else inputs[1:])
+            arguments = enumerate(inputs if name in LOOPS else inputs[1:])
+            passed = {i: self.variable_of[x] for i, x in arguments if x in self.variable_of}
+            inners = [_SsaForm(r, {r.inputs[i]: passed[i] for i in passed}) for r in node.regions]
+            return (
+                self._loop(node, passed, *inners) if name in LOOPS else self._branch(node, inners)
+            )
         if _UPDATES.fullmatch(name) and inputs:
             if (variable := self.variable_of.get(inputs[0])) is None:
                 raise Unsupported(f"Node {node.name!r} updates a variable chosen at run time.")
             node.outputs = node.outputs or (Value(name=node.name),)
             self.variable_of[node.output] = variable
-            self._set(variable, node.output)
+            self.current[variable] = self.updated[variable] = node.output
         return node
 
-    def _visit_regions(self, node: Node, arguments: tuple[Value, ...]) -> Node:
-        passed = {i: self.variable_of[x] for i, x in enumerate(arguments) if x in self.variable_of}
-        inners = [
-            _UpdatesToDataflow(
-                {region.inputs[i]: variable for i, variable in passed.items()},
-                {variable: region.inputs[i] for i, variable in passed.items()},
-            )
-            for region in node.regions
-        ]
-        regions = [inner.run(region) for inner, region in zip(inners, node.regions)]
-        updated = list({variable: None for inner in inners for variable in inner.updated})
-        if node.op.name in LOOPS:
-            return self._finish_loop(node, passed, inners, regions)
-        extra = [Value(name=f"{node.name}/{variable.name}") for variable in updated]
-        for variable, value in zip(updated, extra):
-            self._set(variable, value)
-        regions = [
-            region.replace(
-                outputs=[*region.outputs, *map(inner.current.get, updated)], output_names=None
-            )
-            for inner, region in zip(inners, regions)
-        ]
-        return node.replace(regions=tuple(regions), outputs=(*node.outputs, *extra))
+    def _branch(self, node: Node, inners: list[_SsaForm]) -> Node:
+        """Each variable that any branch updates becomes an extra output of all of them."""
+        extra = {v: Value(name=f"{node.name}/{v.name}") for inner in inners for v in inner.updated}
+        self.current |= extra
+        self.updated |= extra
+        regions = []
+        for inner in inners:
+            results = [*inner.graph.outputs, *map(inner.current.get, extra)]
+            regions.append(inner.graph.replace(outputs=results, output_names=None))
+        return node.replace(regions=tuple(regions), outputs=(*node.outputs, *extra.values()))
 
-    def _finish_loop(
-        self,
-        node: Node,
-        passed: dict[int, Value],
-        inners: list[_UpdatesToDataflow],
-        regions: list[Graph],
-    ) -> Node:
-        if inners[0].updated:
+    def _loop(self, node: Node, passed: dict[int, Value], test: _SsaForm, body: _SsaForm) -> Node:
+        """Each variable that the body updates is carried where its handle was."""
+        if test.updated:
             raise Unsupported(f"The condition of the loop {node.name!r} updates a variable.")
-        body, before = inners[1], node.regions[1].outputs
-        results = list(regions[1].outputs)
+        results = list(body.graph.outputs)
         for i, variable in passed.items():
-            if body.variable_of.get(before[i]) is variable:
+            if body.variable_of.get(node.regions[1].outputs[i]) is variable:
                 self.variable_of[node.outputs[i]] = variable
                 if variable in body.updated:
-                    self._set(variable, node.outputs[i])
+                    self.current[variable] = self.updated[variable] = node.outputs[i]
                 else:
-                    results[i] = regions[1].inputs[i]
+                    results[i] = body.graph.inputs[i]
             elif variable in body.updated or list(passed.values()).count(variable) > 1:
                 raise Unsupported(f"The loop {node.name!r} both replaces and shares a variable.")
-        return node.replace(regions=(regions[0], regions[1].replace(outputs=results)))
+        return node.replace(regions=(test.graph, body.graph.replace(outputs=results)))
 
 
-def _as_dataflow(
-    graph: Graph, first_values: dict[Value, Value]
-) -> tuple[Graph, dict[Value, Value]]:
-    """The graph with its updates as plain dataflow, and the last value of each updated variable."""
-    walk = _UpdatesToDataflow({variable: variable for variable in first_values}, dict(first_values))
-    pure = walk.run(graph)
-    return pure, {variable: walk.current[variable] for variable in walk.updated}
-
-
-def update_targets(graph: Graph) -> set[Value]:
+def _update_targets(graph: Graph) -> set[Value]:
     """The variables that the graph updates, with each alias by which an update reaches one."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -135,7 +113,7 @@ def update_targets(graph: Graph) -> set[Value]:
         elif node.regions:
             skipped = name not in LOOPS
             for region in node.regions:
-                inner = update_targets(region)
+                inner = _update_targets(region)
                 found.update(x for x, p in zip(node.inputs[skipped:], region.inputs) if p in inner)
         aliases = zip(node.outputs, node.inputs) if name in LOOPS else forwarded(node)
         found.update([source for alias, source in aliases if alias in found])
@@ -150,12 +128,10 @@ def with_explicit_state(
     if not shared and not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
         return graph
     producers = graph.producers
-    roots = {
-        value: value
-        for value in (*update_targets(graph), *shared)
-        if value not in producers or producers[value].op.name in VARIABLES
-    }
-    pure, last = _as_dataflow(graph, roots)
+    targets = *_update_targets(graph), *shared
+    roots = {v: v for v in targets if v not in producers or producers[v].op.name in VARIABLES}
+    ssa = _SsaForm(graph, dict(roots))
+    pure, last = ssa.graph, ssa.updated
     # Keras 3 advances its dropout seeds even for inference, where nothing reads them.
     read = pure.pruned().use_counts
     updated = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
@@ -169,13 +145,12 @@ def with_explicit_state(
         v: Value(_changing_type(v, variables[v]), unique.claim(v.name)) if v.const else v
         for v in lasting
     }
-    pure, last = _as_dataflow(graph, roots | inputs)
-    states = []
+    ssa, states = _SsaForm(graph, roots | {start: v for v, start in inputs.items()}), []
     for value, start in inputs.items():
         saved = variables[value].read
-        states.append(State(start, last.get(value, start), np.asarray(saved()) if saved else None))
+        states.append(State(start, ssa.current[value], np.asarray(saved()) if saved else None))
     nodes = {start.name: variables[value].node for value, start in inputs.items()}
-    return with_state(pure.with_provenance(variable_nodes=nodes), states)
+    return with_state(ssa.graph.with_provenance(variable_nodes=nodes), states)
 
 
 def _changing_type(first: Value, variable: Variable) -> TensorType:
@@ -191,11 +166,31 @@ def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) 
     if not all(variable.const for variable in last):
         return False
     names = [f"next {i}" for i in range(len(last))]
-    trial = graph.replace(
-        outputs=[*last.values(), *graph.outputs], output_names=[*names, *graph.output_names]
-    )
+    outputs = [*last.values(), *graph.outputs]
+    trial = graph.replace(outputs=outputs, output_names=[*names, *graph.output_names])
     results = infer(select(trial, selection._replace(outputs=tuple(names), hints={}))).outputs
-    return all(
-        result.const and np.array_equal(result.array, variable.array)
-        for variable, result in zip(last, results)
-    )
+    return all(y.const and np.array_equal(x.array, y.array) for x, y in zip(last, results))
+
+
+def graph_of(scope: Scope, ops: Iterable[str]) -> Graph:
+    """The nodes that running these ops or tensors runs. Variables are left without values."""
+    builder = GraphBuilder(scope.protos, {})
+    builder.run(scope.body([], [], [parse_tensor(op)[0] for op in ops]), [])
+    return Graph(builder.placeholders, builder.nodes, ())
+
+
+def computed_from(graph: Graph, op_prefixes: tuple[str, ...]) -> set[Value]:
+    """The values that depend on an op whose name starts with one of these."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if node.op.name.startswith(op_prefixes) or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def assigned_variables(scope: Scope, ops: Iterable[str]) -> set[str]:
+    """The nodes of the variables that these ops update, other than from a checkpoint."""
+    graph = graph_of(scope, ops)
+    restored = computed_from(graph, ("Restore",))
+    others = [node for node in graph.nodes if node.regions or restored.isdisjoint(node.inputs[1:])]
+    return {value.name for value in _update_targets(graph.replace(nodes=others))}

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import moco_nb.dialects.circle.lower
 import moco_nb.dialects.tfl.lower  # noqa: F401  (registers the lowerings)
+from moco_nb.canonical import infer
+from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.errors import Unsupported
-from moco_nb.formats import state
+from moco_nb.formats import state as records
 from moco_nb.formats.flatbuffer_reader import Table
+from moco_nb.importers.selection import select
 from moco_nb.importers.state import with_recorded_state
-from moco_nb.importers.tflite.archive import appended_zip
-from moco_nb.importers.tflite.batches import with_batches_of_state
-from moco_nb.importers.tflite.model_file import ModelFile
+from moco_nb.importers.tflite.model_file import ModelFile, appended_zip
 from moco_nb.importers.tflite.sub_byte import widening_notes
-from moco_nb.importers.tflite.subgraphs import Keys, SubgraphReader, Subgraphs
-from moco_nb.ir import Graph
+from moco_nb.importers.tflite.subgraphs import SubgraphReader, Subgraphs
+from moco_nb.importers.tflite.tensors import initial_state
+from moco_nb.ir import Graph, TensorType, Value
 from moco_nb.ir.model import no_such_signature
 from moco_nb.ir.provenance import Extras, Selection, Source
 from moco_nb.ir.state import without_state
@@ -69,7 +71,7 @@ def _extras(model: ModelFile, data: memoryview, graph: Graph, is_first: bool) ->
     entries = {
         name: bytes(content)
         for name, content in model.metadata.items()
-        if not name.startswith(state.KEY) and name not in _ABOUT_THE_WRITER
+        if not name.startswith(records.KEY) and name not in _ABOUT_THE_WRITER
     }
     described = without_state(graph, graph.provenance.runtime_state).interface
     return Extras(entries, described if is_first else None, bytes(appended_zip(data) or b""))
@@ -77,16 +79,14 @@ def _extras(model: ModelFile, data: memoryview, graph: Graph, is_first: bool) ->
 
 def _graph(subgraphs: Subgraphs, signature: Table | None, selection: Selection) -> Graph:
     model, key, index = subgraphs.model, None, 0
-    names: list[Keys] = []
     if signature:
         key, index = signature["signature_key"], signature["subgraph_index"]
-        names = [
-            [(t["name"], t["tensor_index"]) for t in signature[s]] for s in ("inputs", "outputs")
-        ]
+    sides = (signature["inputs"], signature["outputs"]) if signature else ()
+    names = [[(table["name"], table["tensor_index"]) for table in side] for side in sides]
     reader = SubgraphReader(subgraphs, index, selection.cuts)
-    graph = with_batches_of_state(reader.read(*names), selection)
-    if described := model.metadata.get(state.KEY):
-        own = [record for record in state.decode(bytes(described)) if record.signature == key]
+    graph = _with_batches_of_state(reader.read(*names), selection)
+    if described := model.metadata.get(records.KEY):
+        own = [record for record in records.decode(bytes(described)) if record.signature == key]
         graph = with_recorded_state(graph, own, model.metadata.get)
     return graph.with_provenance(
         format=model.format,
@@ -94,3 +94,31 @@ def _graph(subgraphs: Subgraphs, signature: Table | None, selection: Selection) 
         notes=tuple(widening_notes(model.subgraph(index))),
         is_hybrid=subgraphs.is_hybrid,
     )
+
+
+def _with_batches_of_state(graph: Graph, selection: Selection) -> Graph:
+    """Retypes the state inputs of a newly read graph, if its batch may have changed.
+
+    A fused op's state has a row for each item of the batch, whatever size the file gave it.
+    """
+    inputs = set(graph.inputs)
+    fused = [node for node in graph.nodes if node.op.name in STATEFUL]
+    states = [node.inputs[i] for node in fused for i in node.attrs.get("state_inputs", ())]
+    states = [s for s in states if s in inputs and s.rank == 2 and isinstance(s.shape[1], int)]
+    if not states or (not selection.inputs and all(value.is_static for value in inputs)):
+        return graph
+    for state in states:
+        _set_batch(state, None)
+    typed = infer(select(graph, selection))
+    outputs, first_state = dict(zip(typed.output_names, typed.outputs)), {}
+    for state in states:
+        after = outputs.get(graph.state[state.name])
+        batch = after.shape[0] if after and after.type.shape else None
+        _set_batch(state, batch if isinstance(batch, int) else None)
+        rows = batch if isinstance(batch, int) else 1
+        first_state[state.name] = initial_state(state.type, (rows, state.static_dim(1))).numpy()
+    return graph.replace(first_state={**graph.first_state, **first_state})
+
+
+def _set_batch(state: Value, batch: int | None) -> None:
+    state.type = TensorType(state.dtype, [batch, state.shape[1]], state.type.quantization)

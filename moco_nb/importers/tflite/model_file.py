@@ -1,4 +1,4 @@
-"""A TFLite or Circle file's own tables: its subgraphs, operators and buffers."""
+"""A TFLite or Circle file's own tables, and the zip of associated files that may follow them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from moco_nb import limits
 from moco_nb.dialects.circle import circle
 from moco_nb.dialects.tfl.dialect import tfl
+from moco_nb.errors import LimitExceeded
 from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.importers.tflite.tensors import buffer_content, entry
 from moco_nb.ir import Op
 
 _CIRCLE_SPELLINGS = {"adjoint_lhs": "adj_x", "adjoint_rhs": "adj_y"}
+_END_MARK = b"PK\x05\x06"
+_LONGEST_END = 22 + 2**16
 
 
 class Operator(NamedTuple):
@@ -88,11 +92,8 @@ class ModelFile:
     def _options(self, op: Op, operator: Table) -> Iterator[tuple[str, Any]]:
         if op.name == "CUSTOM":
             offset, size = (operator[f"large_custom_options_{p}"] for p in ("offset", "size"))
-            is_after = offset > 1
-            yield (
-                "custom_options",
-                self.file.view(offset, size) if is_after else operator["custom_options"],
-            )
+            options = self.file.view(offset, size) if offset > 1 else operator["custom_options"]
+            yield "custom_options", options
         for union in ("builtin_options", "builtin_options_2"):
             # The runtimes ignore options of another op's type.
             if operator[f"{union}_type"] == self.file.schema.options.get(op.name):
@@ -102,3 +103,26 @@ class ModelFile:
                     if field.enum and isinstance(value, int):
                         raise damaged(f"the {name} of a {op.name} is the unknown number {value}")
                     yield name, value
+
+
+def appended_zip(data: memoryview) -> memoryview | None:
+    """The archive at the end of the file, if there is one, checked to be readable."""
+    if _END_MARK not in bytes(data[-_LONGEST_END:]):
+        return None
+    import io
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = archive.infolist()
+            size = sum(member.file_size for member in members)
+            faulty = size > limits.SPLAT_BYTES or archive.testzip()
+    except zipfile.BadZipFile:
+        return None  # Some weights happen to spell the mark.
+    except Exception as error:  # Each compression method raises errors of its own.
+        raise damaged(f"its appended files cannot be read ({error})") from None
+    if size > limits.SPLAT_BYTES:
+        raise LimitExceeded(f"The appended files unpack to over {limits.SPLAT_BYTES} bytes.")
+    if faulty:
+        raise damaged(f"the appended file {faulty!r} cannot be read")
+    return data[min(member.header_offset for member in members) :] if members else None

@@ -74,15 +74,12 @@ class SubgraphReader:
         self._tensors, self._operators = self._subgraph["tensors"], self._model.operators[index]
         self._named_inputs = {bare(name) for name in named_inputs}
         self._call, self._is_initialiser = call, False
-        self._handles = subgraphs.variables.accesses(
-            index, dict(call.handles if call else ())
-        ).handles
+        self._handles = subgraphs.variables.accesses(index, call.handles if call else ()).handles
         self._names = UniqueNames(())
-        self._values: dict[int, Value] = {}
+        self._values: dict[int | str, Value] = {}
+        """The latest value of each tensor, by its index, and of each resource variable, by name."""
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
-        self._variables: dict[str, Value] = {}
-        """The latest value of each resource variable."""
         self._starts: dict[str | int, tuple[Value, Array]] = {}
         """The input and first value of each state, by its variable's name or its tensor's index."""
         self.size = 0
@@ -91,32 +88,28 @@ class SubgraphReader:
         keys = {index: key for key, index in input_keys}
         for index in self._without_handles(self._subgraph["inputs"]):
             tensor = entry(self._tensors, index, "tensor")
-            is_named = self._is_named(tensor["name"])
+            is_named = bare(tensor["name"]) in self._named_inputs
             name = self._name(index, None if is_named else keys.get(index))
             self._values[index] = Value(tensor_type(tensor), name)
             self._inputs.append(self._values[index])
         for variable in self._call.variables if self._call else ():
-            self._variables[variable] = Value(name=self._names.claim(variable))
-            self._inputs.append(self._variables[variable])
+            self._values[variable] = Value(name=self._names.claim(variable))
+            self._inputs.append(self._values[variable])
         self._add_operators()
         named, unique = self._named_outputs(output_keys), UniqueNames()
         if self._call and self._call.returns_variables:
-            named += [(variable, self._variables[variable]) for variable in self._call.variables]
-        graph = Graph(
-            self._inputs,
-            self._nodes,
-            [value for _, value in named],
-            [unique.claim(name) for name, _ in named],
-            dialect="circle" if self._model.format == "circle" else tfl.name,
-        )
+            named += [(variable, self._values[variable]) for variable in self._call.variables]
+        outputs, names = [value for _, value in named], [unique.claim(name) for name, _ in named]
+        dialect = "circle" if self._model.format == "circle" else tfl.name
+        graph = Graph(self._inputs, self._nodes, outputs, names, dialect=dialect)
         return self._with_state(graph) if self._starts else graph
 
     def assignments(self, earlier: dict[str, Value]) -> dict[str, Value]:
         """Reads an initialiser, and gives the values that it leaves in the variables."""
-        self._variables, self._is_initialiser = dict(earlier), True
+        self._values, self._is_initialiser = dict(earlier.items()), True
         self._add_operators()
-        graph = infer(Graph((), self._nodes, self._variables.values()).pruned())
-        return dict(zip(self._variables, graph.outputs))
+        left = {name: value for name, value in self._values.items() if isinstance(name, str)}
+        return dict(zip(left, infer(Graph((), self._nodes, left.values()).pruned()).outputs))
 
     def _add_operators(self) -> None:
         for operator in self._operators:
@@ -128,7 +121,7 @@ class SubgraphReader:
             elif name == "ASSIGN_VARIABLE":
                 if not self._is_initialiser:
                     self._current(self._handles[inputs[0]])  # It is state even if never read.
-                self._variables[self._handles[inputs[0]]] = self._value(inputs[1])
+                self._values[self._handles[inputs[0]]] = self._value(inputs[1])
             elif name not in ("VAR_HANDLE", "CALL_ONCE"):
                 self._add(operator)
 
@@ -147,19 +140,13 @@ class SubgraphReader:
         return named + [(key, self._value(i)) for i, others in unused.items() for key in others]
 
     def _with_state(self, graph: Graph) -> Graph:
-        states = [
-            State(start, self._values[key] if isinstance(key, int) else self._variables[key], first)
-            for key, (start, first) in self._starts.items()
-        ]
+        states = [State(x, self._values[key], first) for key, (x, first) in self._starts.items()]
         inside = {
             start.name: key if isinstance(key, int) else None
             for key, (start, _) in self._starts.items()
             if start not in self._inputs
         }
         return with_state(graph.with_provenance(runtime_state=inside), states)
-
-    def _is_named(self, name: str) -> bool:
-        return bare(name) in self._named_inputs
 
     def _name(self, index: int, name: str | None = None) -> str:
         return self._names.claim(name or self._tensors[index]["name"] or f"tensor_{index}")
@@ -189,8 +176,8 @@ class SubgraphReader:
 
     def _current(self, variable: str) -> Value:
         """A resource variable's value at this point. Until it is assigned, that is an input."""
-        if variable in self._variables:
-            return self._variables[variable]
+        if variable in self._values:
+            return self._values[variable]
         initial = None if self._is_initialiser else self._subgraphs.initial_values.get(variable)
         if self._is_initialiser or (initial and not initial.const):
             raise Unsupported(f"The variable {variable!r} is computed when the model is loaded.")
@@ -205,7 +192,7 @@ class SubgraphReader:
             first = initial.array if initial else initial_state(type_, tensor["shape"]).numpy()
             value = Value(type_, name)
             self._starts[variable] = value, first
-        self._variables[variable] = value
+        self._values[variable] = value
         return value
 
     def _add(self, operator: Operator) -> None:
@@ -219,9 +206,8 @@ class SubgraphReader:
         if operator.intermediates:
             tensors = (entry(self._tensors, i, "tensor") for i in operator.intermediates)
             attrs["intermediates"] = tuple(map(tensor_type, tensors))
-        inputs = [
-            None if i == -1 else self._value(i) for i in self._without_handles(operator.inputs)
-        ]
+        indices = self._without_handles(operator.inputs)
+        inputs = [None if index == -1 else self._value(index) for index in indices]
         if inputs and inputs[0] and inputs[0].type.dtype == "float32":
             self._subgraphs.is_hybrid |= any(v and v.type.quantization for v in inputs)
         outputs = [self._output(operator, index) for index in own_outputs]
@@ -232,7 +218,7 @@ class SubgraphReader:
             inputs.append(self._current(variable))
             outputs.append(Value(name=self._names.claim(f"{variable}/updated")))
             if variable in assigned:
-                self._variables[variable] = outputs[-1]
+                self._values[variable] = outputs[-1]
         regions, name = self._regions(operator, call), outputs[0].name
         node = Node(operator.op, tuple(inputs), tuple(outputs), attrs, regions, name)
         self._nodes += saturating(node, [self._tensors[i] for i in own_outputs], self._names)
@@ -251,11 +237,8 @@ class SubgraphReader:
         """The positions of the inputs that are variable tensors, which this op updates in place."""
         if self._call or operator.op.name not in (*STATEFUL, "CUSTOM"):
             return ()
-        return tuple(
-            position
-            for position, index in enumerate(operator.inputs)
-            if index != -1 and self._tensors[index]["is_variable"]
-        )
+        inputs = enumerate(operator.inputs)
+        return tuple(at for at, i in inputs if i != -1 and self._tensors[i]["is_variable"])
 
     def _overwrite(self, index: int) -> Value:
         """The variable tensor's next value, which is an extra output of the op that updates it."""

@@ -10,13 +10,14 @@ from moco_nb.formats.flatbuffer_reader import damaged
 from moco_nb.importers.tflite.model_file import ModelFile, Operator
 
 Handles = Mapping[int, str]
+Arguments = tuple[tuple[int, str], ...]
+"""The position of each argument that is a handle, with its variable."""
 
 
 class Call(NamedTuple):
     """How variables pass through a branch or a loop: as values, in place of their handles."""
 
-    handles: tuple[tuple[int, str], ...] = ()
-    """The position of each argument that is a handle, with its variable."""
+    handles: Arguments = ()
     variables: tuple[str, ...] = ()
     """The variables whose values are extra arguments."""
     returns_variables: bool = False
@@ -45,10 +46,10 @@ class _ChosenAtRunTime(Exception):
     """A handle goes somewhere that it cannot be followed."""
 
 
-def _handle_arguments(operator: Operator, handles: Handles) -> dict[int, str]:
+def _handle_arguments(operator: Operator, handles: Handles) -> Arguments:
     """The variables whose handles an op passes to its subgraphs, by their parameters' positions."""
     arguments = operator.inputs[operator.op.name == "IF" :]
-    return {position: handles[i] for position, i in enumerate(arguments) if i in handles}
+    return tuple((position, handles[i]) for position, i in enumerate(arguments) if i in handles)
 
 
 class Variables:
@@ -56,7 +57,7 @@ class Variables:
 
     def __init__(self, model: ModelFile) -> None:
         self._model = model
-        self._found: dict[tuple[object, ...], Accesses] = {}
+        self._found: dict[tuple[int, Arguments], Accesses] = {}
         self._depth = 0
         self.typical_tensors: dict[str, tuple[int, int]] = {}
         """For each variable, the subgraph and index of a tensor that has its type."""
@@ -72,21 +73,21 @@ class Variables:
         """The variables that some signature assigns, other than from a checkpoint."""
         try:
             for index in sorted(signed | (set(range(len(model.operators))) - called)):
-                self.changing |= self.accesses(index, {}).assigned
+                self.changing |= self.accesses(index, ()).assigned
             for index in self.initialisers:
-                self.accesses(index, {})
+                self.accesses(index, ())
         except _ChosenAtRunTime:
             self.are_followed = False
 
     def restores_constants(self, subgraph: int) -> bool:
         """Whether the subgraph loads a checkpoint into variables that are otherwise constants."""
-        return not self.accesses(subgraph, {}).restored <= self.changing
+        return not self.accesses(subgraph, ()).restored <= self.changing
 
-    def accesses(self, subgraph: int, arguments: Handles) -> Accesses:
+    def accesses(self, subgraph: int, arguments: Arguments) -> Accesses:
         """`arguments` says which of the subgraph's parameters are handles."""
         if not self.are_followed:
             return Accesses()
-        if (key := (subgraph, *arguments.items())) not in self._found:
+        if (key := (subgraph, arguments)) not in self._found:
             if self._depth > limits.NESTING or len(self._found) > limits.NODES:
                 raise _ChosenAtRunTime
             self._depth += 1
@@ -99,13 +100,12 @@ class Variables:
         arguments, inner = _handle_arguments(operator, handles), Accesses()
         for subgraph in operator.subgraphs:
             inner.include(self.accesses(subgraph, arguments))
-        call = Call(tuple(arguments.items()), tuple(inner.used), returns_variables=True)
-        return call, inner.assigned | inner.restored
+        return Call(arguments, tuple(inner.used), True), inner.assigned | inner.restored
 
-    def _follow(self, subgraph: int, arguments: Handles) -> Accesses:
+    def _follow(self, subgraph: int, arguments: Arguments) -> Accesses:
         parameters = enumerate(self._model.subgraph(subgraph)["inputs"])
-        found = Accesses()
-        found.handles = {i: arguments[at] for at, i in parameters if at in arguments}
+        found, given = Accesses(), dict(arguments)
+        found.handles = {i: given[at] for at, i in parameters if at in given}
         from_checkpoint: set[int] = set()
         for operator in self._model.operators[subgraph]:
             name, inputs = operator.op.name, operator.inputs
@@ -135,16 +135,15 @@ class Variables:
     def _follow_call(self, operator: Operator, found: Accesses) -> None:
         """Every branch must give back the same handles, and a loop those that it was given."""
         arguments, is_loop = _handle_arguments(operator, found.handles), operator.op.name == "WHILE"
-        returned = [arguments] if is_loop else []
+        returned = [dict(arguments)] if is_loop else []
         for position, subgraph in enumerate(operator.subgraphs):
             inner = self.accesses(subgraph, arguments)
             found.include(inner)
-            if is_loop and position == 0:
-                if inner.assigned or inner.restored:
-                    raise _ChosenAtRunTime
-            else:
+            if position or not is_loop:
                 results = enumerate(self._model.subgraph(subgraph)["outputs"])
                 returned.append({at: inner.handles[i] for at, i in results if i in inner.handles})
+            elif inner.assigned or inner.restored:  # A loop's condition cannot give them back.
+                raise _ChosenAtRunTime
         if any(handles != returned[0] for handles in returned):
             raise _ChosenAtRunTime
         outputs = enumerate(operator.outputs)
