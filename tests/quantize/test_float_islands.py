@@ -153,3 +153,26 @@ def test_each_step_says_what_it_decided_and_keeps_no_statistics():
         assert record.pass_.run(record.before, mn.rewrite.Log()).nodes == record.after.nodes
     gc.collect()
     assert not any(type(each) is TensorStatistics for each in gc.get_objects())
+
+
+def test_state_after_an_unknown_operator_must_be_in_the_samples_and_stays_float():
+    graph = mn.load(around("mine.Mystery"))
+    graph = graph.replace(state={"x": "y"}, first_state={"x": SAMPLES[0]})
+    keywords = {"quantize": "int8", "io_dtype": "int8", "custom_ops": "mine.Mystery"}
+    with pytest.raises(mn.UsageError, match="Give the state in every sample"):
+        mn.convert(graph, calibration=[{}] * 4, **keywords)
+    result = mn.convert(graph, calibration=SAMPLES, **keywords)
+    assert [v.dtype for v in (*result.graph.inputs, *result.graph.outputs)] == ["float32"] * 2
+    assert layer_dtypes(result) == ["int8", "float32"]
+
+
+def test_an_int4_table_is_not_stored_again_as_int8():
+    integers = sample([40, 1024], "int8", -7, 7).astype("int4")
+    stored = mn.Quantization(sample([40], low=0.1, high=0.2), 0, 0)
+
+    def body(b, ids):
+        return b.linear(b.gather(b.dequantize(b.const(integers), stored), ids), 2)
+
+    graph = network(body, [20], "int32")
+    result = quantized(graph)
+    assert result.nbytes < 0.9 * integers.size and snr(result, graph) > 28
