@@ -46,11 +46,6 @@ class TargetMatch(Match):
         assert self.profile.opset
         return self.profile.opset
 
-    @property
-    def signatures(self) -> Sequence[Graph]:
-        """The graphs of all the signatures in the file, as they were before this pass."""
-        return self._sweep.log.signatures
-
     def has_kernel(self, operator: str) -> bool:
         """Whether the runtime runs this operator at the dtype and rank of the node's data."""
         kernel = self.profile.kernels.get(operator, NO_KERNEL)

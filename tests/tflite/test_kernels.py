@@ -216,6 +216,29 @@ def test_a_shared_transposed_kernel_is_stored_in_one_form(size, stride, is_subpi
     assert len(bytes(result)) < 1.3 * kernel.nbytes
 
 
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda b, x, conv: {"y": b.relu(conv), "conv": conv}, "has other users"),
+        (lambda b, x, conv: {"y": b.sigmoid(conv)}, "can absorb only RELU"),
+        (lambda b, x, conv: {"y": b.clip(conv, 1, 3)}, "can absorb only RELU"),
+        (lambda b, x, conv: {"y": b.relu(b.sin(x))}, "SIN has no option"),
+        (lambda b, x, conv: {"y": b.max_pool(x, (3, 3), padding=[(2, 0), (0, 1)])}, "neither SAME"),
+        (
+            lambda b, x, conv: {
+                "y": b.conv(x, b.const(sample([2, 3, 3, 2])), padding=[(2, 0), (0, 3)])
+            },
+            "neither SAME",
+        ),
+    ],
+)
+def test_trace_says_why_an_operator_was_not_fused(build, reason):
+    b = mn.Builder()
+    x = b.input("x", "float32", [1, 6, 6, 2])
+    result = mn.convert(b.graph(build(b, x, b.conv(x, b.const(sample([2, 3, 3, 2], seed=1))))))
+    assert reason in result.trace("y").to_csv()
+
+
 def test_a_loop_records_only_what_is_read():
     b = mn.Builder()
     x = b.input("x", "float32", [300, 1, 2])

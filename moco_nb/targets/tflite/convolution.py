@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -18,6 +19,7 @@ from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.ranks import on_middle_axis, with_unit_height
 
 rules = Rules()
+NEEDS_PAD = "its padding is neither SAME nor VALID, so that takes an operator of its own"
 _SMALLEST_SUBPIXEL_INPUT = 2**10
 """Below this many elements, TRANSPOSE_CONV takes microseconds and is the plainer form."""
 _MOST_SUBPIXEL_ZEROS = 2**18
@@ -84,6 +86,7 @@ def convolution(m: TargetMatch) -> Replacement:
     b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
     padding = named_padding(window, x.shape[1:-1], m.attrs["padding"])
     if padding is None:
+        m.fail(NEEDS_PAD)
         x, padding = _pad_or_crop(b, x, m.attrs["padding"]), "VALID"
     options = {"padding": padding, **stride_options(window.strides, window.dilations)}
     bias = bias or b.fill([b.dim(weights, 0)], 0, x.dtype)
@@ -154,7 +157,9 @@ def _subpixel_block(node: Node) -> int | None:
     return block if is_regular and not is_tiny else None
 
 
-def _blocks_by_weight(pool: ConstantPool, *graphs: Graph) -> dict[Constant, set[int | None]]:
+def _blocks_by_weight(
+    pool: ConstantPool, graphs: Sequence[Graph]
+) -> dict[Constant, set[int | None]]:
     """For each large constant, what `_subpixel_block` says of the nodes that read it."""
     blocks = defaultdict[Constant, set[int | None]](set)
     for node in (node for graph in graphs for node in graph.walk()):
@@ -164,7 +169,7 @@ def _blocks_by_weight(pool: ConstantPool, *graphs: Graph) -> dict[Constant, set[
 
 
 @rules.optional(ops.TransposedConv)
-def subpixel_convolution(m: TargetMatch) -> Replacement:
+def subpixel_convolution(m: Match) -> Replacement:
     """Writes a convolution and a depth-to-space (Shi et al. 2016, sub-pixel convolution).
 
     Each place in a block of the output is a plain convolution with its share of the kernel.
@@ -173,7 +178,7 @@ def subpixel_convolution(m: TargetMatch) -> Replacement:
     if not (block := _subpixel_block(m.node)):
         return None
     if m.is_shared(weights):
-        blocks = m.cached(_blocks_by_weight, m.weights.pool, *m.signatures)
+        blocks = m.in_file(_blocks_by_weight)
         if blocks[m.weights.pool.weight_key(weights.const)] - {block}:
             return m.fail("its weights have other users, so they would be stored twice")
     outputs, *kernel, inputs = weights.static_shape

@@ -17,6 +17,7 @@ _ON_SIZES = {
 }
 """The operators that legalization repeats, as each rule reads dynamic sizes for itself."""
 _ACTIVATION = "fused_activation_function"
+_OTHER_ACTIVATIONS = "LOGISTIC TANH LEAKY_RELU PRELU ELU GELU HARD_SWISH MAXIMUM MINIMUM"
 _MOVES = (*VIEWS, tfl["DEPTH_TO_SPACE"], tfl["SLICE"], tfl["STRIDED_SLICE"])
 _HOSTS = [
     tfl[name]
@@ -37,6 +38,8 @@ def fuse_activation(m: Match) -> Replacement:
     x, moves = m.inputs[0], list[Node]()
     while move := m.sole_producer(x, *_MOVES):
         x, moves = move.inputs[0], [move, *moves]
+    if (source := m.producer(x)) and source.op not in (*_HOSTS, *_MOVES):
+        return m.fail(f"{source.op.name} has no option for a fused activation")
     host = m.fusable_producer(x, *_HOSTS)
     if not host or host.output.dtype != "float32":
         return None
@@ -48,6 +51,14 @@ def fuse_activation(m: Match) -> Replacement:
         m.b.name = move.name
         fused = m.b.redo(move, fused)
     return fused
+
+
+@fuse_operators.rule(*map(tfl.__getitem__, _OTHER_ACTIVATIONS.split()))
+def unfused_activation(m: Match) -> Replacement:
+    """Changes nothing. It says why an activation after a layer stays an operator of its own."""
+    if m.producer(0, *_HOSTS):
+        return m.fail("an operator can absorb only RELU, RELU6 and RELU_N1_TO_1")
+    return None
 
 
 @fuse_operators.rule(*VIEWS)

@@ -11,7 +11,7 @@ from moco_nb.ir import Value
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.ranks import merge_axes, with_unit_height
-from moco_nb.targets.tflite.convolution import named_padding, stride_options
+from moco_nb.targets.tflite.convolution import NEEDS_PAD, named_padding, stride_options
 from moco_nb.targets.tflite.operands import int32
 
 rules = Rules()
@@ -35,6 +35,7 @@ def pool(m: TargetMatch) -> Replacement:
     def padded_pool(value: Value, fill: float) -> Value:
         return m.redo(b.pad(value, [(0, 0), *pads, (0, 0)], fill), padding=((0, 0), (0, 0)))
 
+    m.fail(NEEDS_PAD)
     if m.node.op is ops.MaxPool:
         is_rectified = m.producer(0, tfl["RELU"], tfl["RELU6"])  # XNNPACK pads only with 0.
         always_sees_data = all(max(pair) < size for pair, size in zip(pads, window.kernel))
