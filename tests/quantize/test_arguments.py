@@ -100,6 +100,10 @@ def test_an_integer_model_is_not_quantised_twice():
         mn.convert(bytes(quantized(GRAPH)), quantize="int8", calibration=STACK)
 
 
+def test_an_integer_model_keeps_its_integer_kernels_in_the_dynamic_range_scheme():
+    assert not float_kernels(mn.convert(bytes(quantized(GRAPH)), quantize="dynamic"))
+
+
 def test_a_float16_file_can_go_on_to_int8():
     result = mn.convert(bytes(quantized(GRAPH, "float16")), quantize="int8", calibration=STACK)
     assert not float_kernels(result) and snr(result, GRAPH) > 30

@@ -12,6 +12,7 @@ from moco_nb.ir import Array, Quantization, Value
 from moco_nb.ir.types import UNKNOWN
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.tflite.quantized.tensors import (
+    QUANTIZE,
     dequantized,
     integers_behind,
     quantization_of,
@@ -51,6 +52,9 @@ def hybrid_kernel(m: Match) -> Replacement:
     layer, attrs = LAYERS.get(name, LayerOperands()), dict(m.attrs)
     if not (weights := integers_behind(m, given)) or not weights.const:
         return None
+    readers = m.graph.consumers.get(m.output, ())
+    if integers_behind(m, x) and [reader.op for reader in readers] == [QUANTIZE]:
+        return None  # Its activations are quantised already, so it can have an integer kernel.
     quantization = quantization_of(weights.type)
     is_per_channel = quantization.axis is not None
     if not takes_weights(layer, weights, "int8") or (name == "BATCH_MATMUL" and is_per_channel):
