@@ -21,7 +21,7 @@ from moco_nb.importers.selection import select
 from moco_nb.importers.state import with_recorded_state
 from moco_nb.ir import Array, Graph, Node
 from moco_nb.ir.names import bare
-from moco_nb.ir.provenance import Extras, Provenance, Selection, Source
+from moco_nb.ir.provenance import Extras, Selection, Source
 
 _MOST_TRIED = 32
 
@@ -47,7 +47,8 @@ def read(source: Source, selection: Selection) -> Graph:
     if (described := properties.pop(state.KEY, None)) is not None:
         graph = with_recorded_state(graph, state.decode(described), partial(_weight, graph))
     extras = Extras(onnx_properties=properties)
-    return graph.replace(provenance=Provenance("onnx", extras=extras, notes=notes))
+    hybrid = frozenset([n.name for n in graph.walk() if n.attrs.get("accuracy_level") == 4])
+    return graph.with_provenance(format="onnx", extras=extras, notes=notes, hybrid_nodes=hybrid)
 
 
 def _weight(graph: Graph, name: str) -> Array | None:

@@ -121,3 +121,5 @@ class Provenance(NamedTuple):
     """The states that a TFLite runtime keeps inside itself, with the index of a variable tensor."""
     is_hybrid: bool = False
     """Whether a TFLite source has dynamic-range kernels, which take float data and int8 weights."""
+    hybrid_nodes: frozenset[str] = frozenset()
+    """The nodes of an ONNX source whose `accuracy_level` lets a kernel round data to 8 bits."""
