@@ -14,11 +14,13 @@ from moco_nb.canonical import END, Builder, Size, Trait, ops, ops_with
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Node, Op, Shape, Value
 from moco_nb.rewrite import Match
-from moco_nb.targets.profile import Kernel
+from moco_nb.targets.profile import ANY_RANK, Kernel
 
 
 def rank_limit_exceeded(node: Node, kernel: Kernel) -> int | None:
     """The kernel's highest rank, if the node's first operand or its result has more axes."""
+    if kernel.max_rank == kernel.max_broadcast_rank == ANY_RANK:
+        return None
     shape = node.output.type.shape or ()
     if len(shape) > kernel.max_broadcast_rank and any(x.shape != shape for x in node.inputs):
         return min(kernel.max_broadcast_rank, kernel.max_rank)

@@ -30,6 +30,8 @@ def empty_tensors(m: Match) -> Replacement:
     dtype = m.inputs[0].type.dtype if m.node.op in _ARITHMETIC else None
     if dtype and dtype not in _COMPUTABLE:
         raise Unsupported(f"TFLite has no arithmetic in {dtype}")
+    if 0 not in [n for x in (*m.inputs, *m.node.outputs) if x for n in x.type.shape or ()]:
+        return None
     if all(map(is_empty, m.node.outputs)) and all(v.is_static for v in m.node.outputs):
         return list(map(_empty_constant, m.node.outputs))
     if not any(map(is_empty, m.inputs)) or m.node.regions:

@@ -30,6 +30,8 @@ def named_padding(window: Window, sizes: Shape, padding: Padding) -> str | None:
     """SAME or VALID, if either places the same windows as `padding`."""
     if padding == "same":
         return "SAME"
+    if not any(map(any, padding)):
+        return "VALID"
     outputs = window.output_sizes(sizes, padding)
     if not any(before for before, _ in padding):
         unpadded = [(n - e) // s + 1 for n, e, s in zip(sizes, window.extents, window.strides)]
