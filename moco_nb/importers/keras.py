@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moco_nb.errors import InvalidModel, MocoError, Unsupported, UsageError
-from moco_nb.importers.tensorflow.program import to_graph
+from moco_nb.importers.tensorflow import to_graph
 from moco_nb.ir import Graph
 from moco_nb.ir.provenance import Selection, Source
 

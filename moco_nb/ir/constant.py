@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from moco_nb.ir.dtypes import dtype_name, numpy_dtype
 
 Array: TypeAlias = NDArray[Any]
+Sizes: TypeAlias = tuple[int, ...]
+_Read: TypeAlias = Callable[[], Array]
 
 
 class Lineage:
@@ -41,9 +44,8 @@ class Lineage:
         seen, pending, total = {self}, [self], 0
         while pending and self.at_least < count:
             lineage = pending.pop()
-            if not lineage.parents:
-                total += lineage.at_least
-                self.at_least = max(self.at_least, total)
+            total += 0 if lineage.parents else lineage.at_least
+            self.at_least = max(self.at_least, total)
             pending += [parent for parent in lineage.parents if parent not in seen]
             seen.update(lineage.parents)
         return self.at_least >= count
@@ -69,11 +71,7 @@ class Constant:
     __slots__ = ("_source", "dtype", "lineage", "shape", "steps")
 
     def __init__(
-        self,
-        dtype: str,
-        shape: tuple[int, ...],
-        source: Array | Computation | Callable[[], Array],
-        steps: int = 1,
+        self, dtype: str, shape: Sizes, source: Array | Computation | _Read, steps: int = 1
     ) -> None:
         self.dtype, self.shape, self._source = dtype, shape, source
         self.steps = steps
@@ -89,9 +87,7 @@ class Constant:
         return Constant(dtype_name(array.dtype), array.shape, view, 0)
 
     @staticmethod
-    def lazy(
-        dtype: str, shape: tuple[int, ...], function: Callable[..., Array], *arguments: Any
-    ) -> Constant:
+    def lazy(dtype: str, shape: Sizes, function: Callable[..., Array], *arguments: Any) -> Constant:
         """`function(*arguments)`, computed whenever it is read.
 
         A Constant among the arguments is passed as its array. The others must be arrays or
@@ -107,7 +103,7 @@ class Constant:
         """The call behind a constant that `lazy` made."""
         return self._source if isinstance(self._source, Computation) else None
 
-    def reshaped(self, shape: tuple[int, ...]) -> Constant:
+    def reshaped(self, shape: Sizes) -> Constant:
         """The same elements in another shape, with nothing copied yet."""
         source = self._undo(np.reshape)[0]
         if shape == source.shape:
@@ -144,12 +140,10 @@ class Constant:
         pinned.traced().may_grow = False
         return pinned
 
-    def _moved(
-        self, shape: tuple[int, ...], move: Callable[..., Array], how: tuple[int, ...]
-    ) -> Constant:
+    def _moved(self, shape: Sizes, move: Callable[..., Array], how: Sequence[int]) -> Constant:
         return Constant(self.dtype, shape, Computation(move, (self, how)), max(self.steps, 1))
 
-    def _undo(self, move: Callable[..., Array]) -> tuple[Constant, tuple[int, ...]]:
+    def _undo(self, move: Callable[..., Array]) -> tuple[Constant, Sequence[int]]:
         """The operand and the argument, if this is a lazy reshape or transpose. Else itself."""
         last = self.computation
         return last.arguments if last and last.function is move else (self, ())
@@ -163,11 +157,17 @@ class Constant:
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A lazy constant's function may not be picklable, so its result is pickled."""
-        return self.dtype, self.shape, self.steps, self.lineage, _View.of(self.numpy())
+        return (
+            self.dtype,
+            self.shape,
+            self.steps,
+            self.lineage,
+            _for_pickling(np.asarray(self.numpy())),
+        )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype, self.shape, self.steps, self.lineage, view = state
-        self._source = view.array if self.steps else view.array()
+        self.dtype, self.shape, self.steps, self.lineage, read = state
+        self._source = read if self.steps else read()
 
     def traced(self) -> Lineage:
         """The lineage. For a constant that was not folded, that is its own stored elements."""
@@ -187,33 +187,22 @@ class Constant:
         return self.size * numpy_dtype(self.dtype).itemsize
 
 
-class _View(NamedTuple):
-    """An array to pickle. Broadcasts stay small, and views of one weight share its elements."""
-
-    elements: Array
-    stored_shape: tuple[int, ...]
-    axes: list[int]
-    shape: tuple[int, ...]
-
-    @staticmethod
-    def of(array: Array) -> _View:
-        array = np.asarray(array)
-        compact = unbroadcast(array)
-        order = _memory_order(compact)
-        stored, base = compact.transpose(order), array.base
-        elements = stored
-        if isinstance(base, np.ndarray) and (base.dtype, base.size) == (stored.dtype, stored.size):
-            elements = base if base.flags.c_contiguous and stored.flags.c_contiguous else stored
-        return _View(elements, stored.shape, np.argsort(order).tolist(), array.shape)
-
-    def array(self) -> Array:
-        compact = self.elements.reshape(self.stored_shape).transpose(self.axes)
-        view = compact if compact.shape == self.shape else np.broadcast_to(compact, self.shape)
-        view.flags.writeable = False
-        return view
+def _for_pickling(array: Array) -> _Read:
+    """Gives the array back. Broadcasts stay small, and views of one weight share its elements."""
+    compact = unbroadcast(array)
+    order = _memory_order(compact)
+    elements = stored = compact.transpose(order)
+    base = array.base
+    if isinstance(base, np.ndarray) and (base.dtype, base.size) == (stored.dtype, stored.size):
+        elements = base if base.flags.c_contiguous and stored.flags.c_contiguous else stored
+    return partial(_unpickled, elements, stored.shape, np.argsort(order).tolist(), array.shape)
 
 
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _unpickled(elements: Array, stored: Sizes, axes: list[int], shape: Sizes) -> Array:
+    return np.broadcast_to(elements.reshape(stored).transpose(axes), shape)
+
+
+def squeezed(shape: Sizes) -> Sizes:
     """The shape without its axes of size 1."""
     return tuple([size for size in shape if size != 1])
 

@@ -7,29 +7,14 @@ from collections.abc import Collection, Sequence
 from moco_nb.canonical import ops
 from moco_nb.ir import Op
 from moco_nb.options import Options
-from moco_nb.passes.broadcasts import sink_broadcasts
-from moco_nb.passes.cleanup import (
-    canonicalize,
-    fold_constants,
-    merge_duplicates,
-    remove_dead_nodes,
-    remove_identities,
-)
-from moco_nb.passes.formulas import recognise_functions
+from moco_nb.passes import cleanup, storage
+from moco_nb.passes.formulas import recognise_functions, recognise_norms, recognise_rms_norm
 from moco_nb.passes.layer_fusion import fold_into_layers
 from moco_nb.passes.layout import layout_passes
 from moco_nb.passes.layout.boundary import explain_transposes
 from moco_nb.passes.movement import merge_concats, merge_reshapes, merge_transposes
 from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
-from moco_nb.passes.norms import recognise_norms, recognise_rms_norm
-from moco_nb.passes.regions import trim_regions
 from moco_nb.passes.shapes import fold_shapes
-from moco_nb.passes.storage import (
-    keep_stored_weights,
-    move_stored_weights,
-    tie_weights,
-    unfold_constants,
-)
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
 from moco_nb.passes.windows import fold_padding, recognise_dilation
 from moco_nb.rewrite import History, Pass, RulePass
@@ -62,16 +47,17 @@ def optimise(
     decomposing = RulePass("decompose_composites", "Takes apart the ops that the target lacks.")
     for op in {ops.Attention, ops.RMSNorm}.difference(kept_whole):
         decomposing.rule(op)(decompose)
-    folding: list[Pass] = [keep_stored_weights, fold_constants, decomposing, fold_shapes]
-    run_together(histories, "canonical", [canonicalize])
+    folding = storage.keep_stored_weights, cleanup.fold_constants, decomposing, fold_shapes
+    run_together(histories, "canonical", [cleanup.canonicalize])
     run_together(histories, "simplified", [*folding, widen_sub_byte_integers])
 
     weights.rule_out_sharing([history.graph for history in histories])
     simplifications = _simplifications(kept_whole)
+    laying_out = layout_passes(channels_last, options.io_layout)
     starts = [len(history.records) for history in histories]
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         settle(histories, "simplified", simplifications)
-        for passes in layout_passes(channels_last, options.io_layout), [*tuning, unfold_constants]:
+        for passes in laying_out, [*tuning, storage.unfold_constants]:
             run_together(histories, "laid out", passes)
             settle(histories, "laid out", simplifications)
         if not attempts_left or not weights.freeze_copied([history.graph for history in histories]):
@@ -80,26 +66,25 @@ def optimise(
         for history, start in zip(histories, starts):
             history.rewind(start)
 
-    run_together(histories, "laid out", [tie_weights, explain_transposes])
-    for history in histories:
-        if has_float64(history.graph):
-            narrowing = [narrow_float64] if options.scheme.narrows_float64 else []
-            history.run("laid out", [note_float64_sizes, *narrowing])
+    run_together(histories, "laid out", [storage.tie_weights, explain_transposes])
+    narrowing = [narrow_float64] if options.scheme.narrows_float64 else []
+    with_float64 = [history for history in histories if has_float64(history.graph)]
+    run_together(with_float64, "laid out", [note_float64_sizes, *narrowing])
 
 
 def _simplifications(kept_whole: Collection[Op]) -> list[Pass]:
     """The passes that are repeated until none changes anything."""
     return [
-        remove_identities,
-        sink_broadcasts,
+        cleanup.remove_identities,
+        cleanup.sink_broadcasts,
         merge_reshapes,
-        remove_dead_nodes,
-        trim_regions,
-        merge_duplicates,
+        cleanup.remove_dead_nodes,
+        cleanup.trim_regions,
+        cleanup.merge_duplicates,
         *USER_PASSES.values(),
         merge_transposes,
         merge_concats,
-        move_stored_weights,
+        storage.move_stored_weights,
         recognise_functions,
         recognise_norms,
         *([recognise_rms_norm] if ops.RMSNorm in kept_whole else []),

@@ -1,14 +1,16 @@
-"""Lowering to Canonical, and the classic passes that remove what need not run."""
+"""Lowering to Canonical, and the passes that remove what need not run."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+
 import numpy as np
 
-from moco_nb.canonical import ops
-from moco_nb.ir import Graph, Node, Value
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Graph, Node, Value, dims
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
-from moco_nb.ir.graph import needed
-from moco_nb.passes.matching import REDUCTIONS, RESHAPES, is_all, scalar, with_constant
+from moco_nb.ir.graph import needed, reachable
+from moco_nb.passes.matching import ELEMENTWISE, REDUCTIONS, RESHAPES, is_all, scalar, with_constant
 from moco_nb.rewrite import Log, Match, Replacement, Rewrite, RulePass
 from moco_nb.rewrite.duplicates import merging_duplicates
 from moco_nb.rewrite.passes import graph_pass
@@ -17,6 +19,13 @@ merge_duplicates = merging_duplicates("merge_duplicates", lambda op: op.is_canon
 remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
 _NEUTRAL = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0}
 _MOST_FOLLOWED = 256
+sink_broadcasts = RulePass(
+    "sink_broadcasts", "Broadcasts after elementwise ops, or not at all; drops idle dropout."
+)
+_LONGEST_CHAIN, _MONOTONIC = 9, (ops.Clip, ops.Add, ops.Sub, ops.Mul)
+trim_regions = RulePass(
+    "trim_regions", "Drops unused loop state and branch results, and moves constants inside."
+)
 
 
 @graph_pass("Lowers each source op to Canonical.")
@@ -143,3 +152,115 @@ def decided_branch(m: Match) -> Replacement:
     """An If with a constant condition is one of its branches."""
     condition, *arguments = m.inputs
     return m.b.inline(m.node.regions[not condition.item], arguments) if condition.const else None
+
+
+@sink_broadcasts.rule(ops.MatMul)
+def broadcast_matrices(m: Match) -> Replacement:
+    """A matrix product broadcasts its leading axes itself."""
+    for position, other in enumerate(m.inputs[::-1]):
+        spread = m.producer(position, ops.BroadcastTo)
+        if not spread or (small := spread.inputs[0]).shape[-2:] != spread.output.shape[-2:]:
+            continue
+        if dims.broadcast(small.shape[:-2], other.shape[:-2]) == m.output.shape[:-2]:
+            if small.const and small.rank <= other.rank and set(small.shape[:-2]) == {1}:
+                small = m.b.squeeze(small, range(small.rank - 2))
+            return m.redo(other, small) if position else m.redo(small)
+    return None
+
+
+@sink_broadcasts.rule(*ELEMENTWISE)
+def broadcast_operand(m: Match) -> Replacement:
+    """An elementwise op broadcasts its operands itself, or can run before the broadcast."""
+    for position in range(len(m.inputs)):
+        if not (spread := m.producer(position, ops.BroadcastTo)):
+            continue
+        operands = list(m.inputs)
+        small = operands[position] = spread.inputs[0]
+        if dims.broadcast(*(value.shape for value in operands)) == m.output.shape:
+            return m.redo(*operands)
+        if all(value is small or value.shape == () for value in operands):
+            return m.b.redo(spread, m.redo(*operands))
+    return None
+
+
+@sink_broadcasts.rule(ops.Floor, ops.GreaterEqual, ops.Greater, ops.Less, ops.LessEqual)
+def decided_by_range(m: Match) -> Replacement:
+    """A random draw cannot be converted, but its range may decide the result all the same.
+
+    That is so for the mask of a dropout layer that keeps everything.
+    """
+    if not (extremes := _extremes_of_draw(m, m.node)):
+        return None
+    low, high = extremes.array.ravel()
+    return m.b.fill(m.output.static_shape, low) if low == high else None
+
+
+def _extremes_of_draw(m: Match, node: Node, depth: int = 0) -> Value | None:
+    """The node's results on the two limits of a draw, if only scalars have been applied since."""
+    x, *others = [value for value in node.inputs if scalar(value) is None] or node.inputs
+    if others or depth > _LONGEST_CHAIN or not (earlier := m.producer(x)):
+        return None
+    if node.op is ops.Clip and earlier.blocker:
+        return m.b.const([node.attrs["low"], node.attrs["high"]], x.dtype)
+    inner = _extremes_of_draw(m, earlier, depth + 1) if earlier.op in _MONOTONIC else None
+    return inner and m.b.redo(node.with_inputs({x: inner}))
+
+
+def _inputs_behind(region: Graph, values: Iterable[Value], is_loop: bool = False) -> set[int]:
+    """The positions of the inputs that these values depend on, in any iteration of a loop."""
+    sources = {value: node.inputs for value, node in region.producers.items()}
+    sources |= zip(region.inputs, zip(region.outputs)) if is_loop else ()
+    found = reachable(values, lambda value: sources.get(value, ()))
+    return {i for i, value in enumerate(region.inputs) if value in found}
+
+
+def _part(
+    region: Graph, outputs: Sequence[int], arguments: Sequence[Value], state: Sequence[int] = ()
+) -> Callable[..., list[Value]]:
+    """Some of a region's outputs, as a function of a builder and of the inputs at `state`."""
+    part = Graph(region.inputs, region.nodes, [region.outputs[i] for i in outputs]).pruned()
+
+    def build(b: Builder, *values: Value) -> list[Value]:
+        given = dict(zip(state, values))
+        return b.inline(part, [given.get(i, value) for i, value in enumerate(arguments)])
+
+    return build
+
+
+def _has_kept_nodes(node: Node) -> bool:
+    """Whether a region has nodes that a target keeps as they are, which inlining would lower."""
+    inside = (inner for region in node.regions for inner in region.walk())
+    return any(not inner.op.is_canonical and not inner.blocker for inner in inside)
+
+
+@trim_regions.rule(ops.If)
+def unused_by_branches(m: Match) -> Replacement:
+    """Rebuilds an If without its unused results and arguments, and with its constants inside."""
+    condition, *arguments = m.inputs
+    used = [i for i, value in enumerate(m.node.outputs) if m.uses(value)]
+    first, second = (_inputs_behind(r, [r.outputs[i] for i in used]) for r in m.node.regions)
+    is_trim = len(used) == len(m.node.outputs) and len(first | second) == len(arguments)
+    if (is_trim and not any(value.const for value in arguments)) or _has_kept_nodes(m.node):
+        return None
+    then, otherwise = (_part(branch, used, arguments) for branch in m.node.regions)
+    results = dict(zip(used, m.b.cond(condition, then, otherwise)))
+    return [results.get(i, value) for i, value in enumerate(m.node.outputs)]
+
+
+@trim_regions.rule(ops.While)
+def unused_by_loop(m: Match) -> Replacement:
+    """Rebuilds a While with only the state that changes and is needed, and its constants inside."""
+    (condition, body), outputs = m.node.regions, m.node.outputs
+    changing = {i for i, value in enumerate(body.outputs) if value is not body.inputs[i]}
+    wanted = _inputs_behind(condition, condition.outputs)
+    wanted |= {i for i in changing if m.uses(outputs[i])}
+    read = _inputs_behind(body, [body.inputs[i] for i in wanted], is_loop=True)
+    state = sorted(read & changing)
+    is_trim = len(state) == len(outputs) and len(read) == len(m.inputs)
+    has_constants = any(value.const for value in m.inputs[len(outputs) :])
+    if (is_trim and not has_constants) or _has_kept_nodes(m.node):
+        return None
+    test, step = _part(condition, [0], m.inputs, state), _part(body, state, m.inputs, state)
+    last = m.b.while_loop(lambda *given: test(*given)[0], step, [m.inputs[i] for i in state])
+    results = dict(zip(state, last))
+    return [results.get(i, old) if i in changing else m.inputs[i] for i, old in enumerate(outputs)]

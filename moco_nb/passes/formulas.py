@@ -1,17 +1,18 @@
-"""Recognises activations and other functions that were written out as arithmetic."""
+"""Recognises activations, norms and other functions that were written out as arithmetic."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
-from moco_nb.ir import Array, Node, Op, Value
+from moco_nb.ir import Array, Node, Op, Value, dims
 from moco_nb.ir.dtypes import float_limits
+from moco_nb.ir.inference import evaluate
 from moco_nb.passes.matching import (
     at_hand,
     either_order,
@@ -42,12 +43,9 @@ _ON_POLYNOMIALS: dict[Op, Callable[..., Array | None]] = {
     ops.Square: lambda a: np.convolve(a, a),
     ops.Pow: lambda a, b: np.convolve(a, np.convolve(a, a)) if list(b) == [3] else None,
 }
-_THROUGH_ZERO: dict[Op, Callable[[Any], Any]] = {
-    ops.Neg: np.negative,
-    ops.Abs: np.abs,
-    ops.Relu: lambda y: np.maximum(y, 0),
-    ops.Minimum: lambda y: np.minimum(y, 0),
-}
+_THROUGH_ZERO = ops.Add, ops.Sub, ops.Neg, ops.Abs, ops.Relu
+recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
+recognise_rms_norm = RulePass("recognise_rms_norm", "Finds RMSNorm, for a target that has it.")
 
 
 @recognise_functions.rule(ops.Pow)
@@ -94,12 +92,10 @@ def idle_limit(m: Match) -> Replacement:
 
 
 def _limits(node: Node | None) -> tuple[Value, float, float] | None:
-    """The operand and the range of a node that clamps."""
-    if node is None or not is_float(node.output):
-        return None
-    if node.op in (ops.Relu, ops.Clip):
+    """The operand and the range of a node that clamps floats."""
+    if node and node.op in (ops.Relu, ops.Clip) and is_float(node.output):
         return node.inputs[0], node.attrs.get("low", 0.0), node.attrs.get("high", math.inf)
-    if node.op not in (ops.Maximum, ops.Minimum) or not (found := with_scalar(node)):
+    if not node or node.op not in (ops.Maximum, ops.Minimum) or not (found := with_scalar(node)):
         return None
     x, limit = found
     return (x, limit, math.inf) if node.op is ops.Maximum else (x, -math.inf, limit)
@@ -130,28 +126,23 @@ def leaky_relu(m: Match) -> Replacement:
     return None
 
 
-def _slopes(m: Match, value: Value, depth: int = 0) -> tuple[Value, Any, Any]:
-    """The value as a function of some x that is linear on each side of zero: x, and both slopes.
-
-    It looks through sums, constant factors, Relu, Abs and min(y, 0).
-    """
+def _at_units(m: Match, value: Value, depth: int = 0) -> tuple[Value, Any, Any]:
+    """The value as f(x), where f is linear on each side of zero. Gives x, f(-1) and f(1)."""
     node = m.sole_producer(value) if depth else m.node
-    if not node or depth > _DEEPEST:
-        return value, 1.0, 1.0
-    operands = with_constant(node) if node.op in (ops.Mul, ops.Minimum) else None
-    is_at_zero = operands and scalar(operands[1]) == 0
-    if node.op in (ops.Add, ops.Sub) and not any(each.const for each in node.inputs):
-        (x, *a), (y, *b) = (_slopes(m, each, depth + 1) for each in node.inputs)
-        if x is y:
-            combine = np.add if node.op is ops.Add else np.subtract
-            return x, combine(a[0], b[0]), combine(a[1], b[1])
-    elif node.op is ops.Mul and operands and (factor := at_hand(operands[1])) is not None:
-        x, below, above = _slopes(m, operands[0], depth + 1)
-        return x, below * factor.astype(np.float64), above * factor.astype(np.float64)
-    elif node.op in _THROUGH_ZERO and (node.op is not ops.Minimum or is_at_zero):
-        x, below, above = _slopes(m, (operands or node.inputs)[0], depth + 1)
-        return x, -_THROUGH_ZERO[node.op](-below), _THROUGH_ZERO[node.op](above)
-    return value, 1.0, 1.0
+    if node and depth <= _DEEPEST and _keeps_linear(node):
+        numbers = [each.array.astype(np.float64) for each in node.inputs if each.const]
+        xs, *ends = zip(*[_at_units(m, each, depth + 1) for each in node.inputs if not each.const])
+        if len(set(xs)) == 1:
+            low, high = (evaluate(node.op, [*end, *numbers], {}, ["float64"])[0] for end in ends)
+            return xs[0], low, high
+    return value, np.array(-1.0), np.array(1.0)
+
+
+def _keeps_linear(node: Node) -> bool:
+    """Whether it is a sum, a constant factor, Neg, Abs, Relu or min(y, 0)."""
+    if node.op in (ops.Mul, ops.Minimum) and (pair := with_constant(node)):
+        return at_hand(pair[1]) is not None if node.op is ops.Mul else scalar(pair[1]) == 0
+    return node.op in _THROUGH_ZERO and not any(each.const for each in node.inputs)
 
 
 @recognise_functions.rule(ops.Add, ops.Sub)
@@ -159,12 +150,12 @@ def parametric_relu(m: Match) -> Replacement:
     """Matches a PRelu in any spelling, such as relu(x) + alpha * (x - abs(x)) / 2."""
     if not is_float(m.output) or not any(m.sole_producer(v, ops.Relu) for v in m.inputs):
         return None
-    x, below, above = _slopes(m, m.output)
-    if x is m.output or x.shape != m.output.shape or np.any(above != 1):
+    x, low, high = _at_units(m, m.output)
+    if x is m.output or x.shape != m.output.shape or np.any(high != 1):
         return None
-    if not float_limits(m.output.dtype).hold(below):
+    if not float_limits(m.output.dtype).hold(low):
         return m.fail(f"as a PRelu, its slopes would not fit in {m.output.dtype}")
-    return m.b.leaky_relu(x, np.ravel(below).item()) if np.size(below) == 1 else m.b.prelu(x, below)
+    return m.b.leaky_relu(x, 0 - low.item()) if low.size == 1 else m.b.prelu(x, 0 - low)
 
 
 def _factors(m: Match, node: Node, depth: int = 0) -> tuple[float, list[Value]]:
@@ -204,16 +195,11 @@ def _equals(found: Array | None, wanted: Sequence[float], factor: float = 1) -> 
     return all(abs(a * factor - b) <= 2e-6 * abs(b) for a, b in zip(found.tolist(), wanted))
 
 
-def _curve_in(m: Match, gate: Value) -> Node | None:
+def _curve_in(m: Match, gate: Value, depth: int = 0) -> Node | None:
     """The Erf, Erfc, Tanh or Clip of which the gate is a shifted and scaled form."""
-    for _ in range(3):
-        node = m.producer(gate)
-        if node is None or node.op in (*_GELU_FORMS, ops.Clip):
-            return node
-        if node.op not in (ops.Add, ops.Mul) or not (found := with_scalar(node)):
-            return None
-        gate = found[0]
-    return None
+    if depth < 2 and (found := with_scalar(m.producer(gate, ops.Add, ops.Mul))):
+        return _curve_in(m, found[0], depth + 1)
+    return m.producer(gate, *_GELU_FORMS, ops.Clip)
 
 
 @recognise_functions.rule(ops.Mul, ops.Div)
@@ -236,3 +222,144 @@ def gated_activation(m: Match) -> Replacement:
         name = "hard swish" if curve.op is ops.Clip else "GELU"
         m.fail(f"the constants around {curve.op.name} {curve.name!r} are not those of {name}")
     return None
+
+
+class _Statistic(NamedTuple):
+    """The tensor that a mean or a variance is taken of, and the axes that it is taken over."""
+
+    x: Value
+    axes: tuple[int, ...]
+
+
+class _Spread(NamedTuple):
+    """The factor scale / sqrt(variance + epsilon)."""
+
+    of: _Statistic
+    epsilon: float
+    scale: Value | None = None
+
+
+def _reduced(m: Match, value: Value, op: Op = ops.ReduceMean) -> _Statistic | None:
+    node = m.producer(value, op)
+    keeps_rank = node and node.attrs["keepdims"]
+    return _Statistic(node.inputs[0], node.attrs["axes"]) if node and keeps_rank else None
+
+
+def _centred(m: Match, y: Value, op: Op = ops.Sub, by: Op = ops.ReduceMean) -> _Statistic | None:
+    """Matches y = x - mean(x), or the same with another op or reduction."""
+    node = m.producer(y, op)
+    mean = _reduced(m, node.inputs[1], by) if node else None
+    return mean if node and mean and mean.x is node.inputs[0] else None
+
+
+def _mean_square(m: Match, value: Value) -> _Statistic | None:
+    mean = _reduced(m, value)
+    square = mean and m.producer(mean.x, ops.Square)
+    return _Statistic(square.inputs[0], mean.axes) if mean and square else None
+
+
+def _under_root(m: Match, value: Value, op: Op) -> tuple[Value, float] | None:
+    """Matches sqrt(y + epsilon) as the operand of a Div, or its reciprocal as that of a Mul."""
+    root = m.producer(value, ops.Sqrt if op is ops.Div else ops.Rsqrt)
+    return with_scalar(m.producer(root.inputs[0], ops.Add)) if root else None
+
+
+def _variance(m: Match, value: Value) -> _Statistic | None:
+    """Matches mean((x - mean(x)) ** 2), or mean(y * y) - mean(y) ** 2 with y = x or x - mean(x)."""
+    if floor := m.producer(value, ops.Relu):
+        value = floor.inputs[0]
+    if moments := m.producer(value, ops.Sub):
+        y, outer = _mean_square(m, moments.inputs[0]), m.producer(moments.inputs[1], ops.Square)
+        if not y or not outer or _reduced(m, outer.inputs[0]) != y:
+            return None
+        return shifted if (shifted := _centred(m, y.x)) and shifted.axes == y.axes else y
+    if not (mean := _reduced(m, value)):
+        return None
+    square = m.producer(mean.x, ops.Square)
+    found = _centred(m, square.inputs[0]) if square else _centred(m, mean.x, ops.SquaredDifference)
+    return found if found and found.axes == mean.axes else None
+
+
+def _spread(m: Match, value: Value, op: Op = ops.Mul) -> _Spread | None:
+    scale = None
+    if op is ops.Mul and (scaling := m.producer(value, ops.Mul)):
+        value, scale = next(((a, b) for a, b in either_order(scaling) if b.const), (value, None))
+    shifted = _under_root(m, value, op)
+    variance = shifted and _variance(m, shifted[0])
+    return _Spread(variance, shifted[1], scale) if shifted and variance else None
+
+
+def _layer_norm(m: Match, spread: _Spread, offset: Value | None = None) -> Value | None:
+    x, axes = spread.of
+    shapes = [value.shape for value in (x, spread.scale, offset) if value]
+    if not is_float(x) or dims.broadcast(*shapes) != x.shape:
+        return m.fail("a LayerNorm needs floats, and a scale and an offset no larger than its data")
+    return m.b.layer_norm(x, spread.scale, offset, axes, spread.epsilon)
+
+
+@recognise_norms.rule(ops.Mul, ops.Div)
+def centred_and_scaled(m: Match) -> Replacement:
+    """Matches (x - mean) * rsqrt(variance + epsilon), or the same with a division."""
+    for centred, other in either_order(m.node):
+        if statistic := _centred(m, centred):
+            spread = _spread(m, other, m.node.op)
+            if spread and spread.of == statistic:
+                return _layer_norm(m, spread)
+            if m.producer(other, ops.Rsqrt, ops.Sqrt, ops.Add):
+                m.fail("unlike a LayerNorm, it does not divide by sqrt(its variance + a constant)")
+    return None
+
+
+@recognise_norms.rule(ops.Add)
+def batch_normalization_form(m: Match) -> Replacement:
+    """Matches x * spread + (offset - mean * spread), as tf.nn.batch_normalization writes it."""
+    for left, right in either_order(m.node):
+        scaled, shift = m.producer(left, ops.Mul), m.producer(right, ops.Sub)
+        correction = shift and shift.inputs[0].const and m.producer(shift.inputs[1], ops.Mul)
+        if not scaled or not shift or not correction:
+            continue
+        for x, factor in either_order(scaled):
+            spread = _spread(m, factor)
+            means = (_reduced(m, a) for a, b in either_order(correction) if b is factor)
+            if spread and spread.of.x is x and spread.of in means:
+                return _layer_norm(m, spread, shift.inputs[0])
+    return None
+
+
+@recognise_norms.rule(ops.Mul, ops.Add)
+def scale_or_offset(m: Match) -> Replacement:
+    """A LayerNorm takes a constant scale after it, and then a constant offset."""
+    operands = with_constant(m.node)
+    if not operands or not (norm := m.fusable_producer(operands[0], ops.LayerNorm)):
+        return None
+    (x, scale, offset), const = norm.inputs, operands[1]
+    if offset or (scale and m.node.op is ops.Mul):
+        return m.fail(f"LayerNorm {norm.name!r} has {'an offset' if offset else 'a scale'} already")
+    return m.b.redo(norm, x, scale, const) if m.node.op is ops.Add else m.b.redo(norm, x, const)
+
+
+@recognise_rms_norm.rule(ops.Mul, ops.Div)
+def rms_norm(m: Match) -> Replacement:
+    """Matches x * rsqrt(mean(x * x) + epsilon) (Zhang and Sennrich 2019), and then its scale."""
+    for x, other in either_order(m.node):
+        norm = m.node.op is ops.Mul and other.const and m.fusable_producer(x, ops.RMSNorm)
+        if norm and not norm.inputs[1] and x.shape == m.output.shape:
+            return m.b.redo(norm, norm.inputs[0], other)
+        shifted = _under_root(m, other, m.node.op)
+        power = shifted and _mean_square(m, shifted[0])
+        # With a centred x, this is a LayerNorm.
+        if shifted and power and power.x is x and not _centred(m, x):
+            return m.b.rms_norm(x, None, power.axes, shifted[1])
+    return None
+
+
+@recognise_norms.rule(ops.Div)
+def softmax(m: Match) -> Replacement:
+    """Matches exp(x - max(x)) divided by its sum."""
+    powers, total = m.producer(0, ops.Exp), _reduced(m, m.inputs[1], ops.ReduceSum)
+    if not powers or not total or total.x is not powers.output:
+        return None
+    shifted = _centred(m, powers.inputs[0], by=ops.ReduceMax)
+    if not shifted or shifted.axes != total.axes or len(total.axes) != 1:
+        return m.fail("a Softmax subtracts the maximum, and takes it and the sum over one axis")
+    return m.b.softmax(shifted.x, total.axes[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -96,31 +97,22 @@ def transposes_around_reshape(m: Match) -> Replacement:
 
 
 def _reshape_first(shape: Shape, perm: Perm, target: Shape) -> tuple[Shape, Perm] | None:
-    """A reshape and then a transpose that do what transposing and then reshaping does."""
-    sources = [axis for axis in perm if shape[axis] != 1]
-    blocks: list[tuple[int, list[int]]] = []  # Runs of target axes, by their place in `shape`.
-    given: Dim = 1
-    taken: Dim = 1
-    previous = -1
-    for axis, size in enumerate(target):
-        if not blocks or (given == taken and size != 1):
-            blocks.append((sources[0] if sources and size != 1 else -1, []))
-            given, taken, previous = 1, 1, -1
-        blocks[-1][1].append(axis)
-        taken *= size
-        while dims.divide_exactly(given, taken) is None:
-            if not sources or (previous >= 0 and not _adjoin(shape, previous, sources[0])):
-                return None
-            previous = sources.pop(0)
-            given *= shape[previous]
-    if sources or given != taken:
+    """A reshape and then a transpose that do what transposing and then reshaping does.
+
+    The transpose moves runs of adjacent axes. Each run must begin where an axis of `target` does,
+    and both are told by the product of the sizes before them.
+    """
+    axes = [axis for axis in perm if shape[axis] != 1]
+    products = accumulate([shape[axis] for axis in axes], mul, initial=1)
+    before = dict(zip(sorted(axes)[1:], sorted(axes)))
+    runs = {p: a for p, a, last in zip(products, axes, [-1, *axes]) if before.get(a) != last}
+    sources = [-1]  # For each axis of `target`, the first axis of its run.
+    for size, product in zip(target, accumulate(target, mul, initial=1)):
+        sources.append(sources[-1] if size == 1 else runs.pop(product, sources[-1]))
+    if runs or dims.product(shape) != dims.product(target):
         return None
-    order = [axis for _, axes in sorted(blocks) for axis in axes]
+    order = sorted(range(len(target)), key=lambda axis: sources[axis + 1])
     return tuple(target[axis] for axis in order), inverse(order)
-
-
-def _adjoin(shape: Shape, first: int, second: int) -> bool:
-    return first < second and all(size == 1 for size in shape[first + 1 : second])
 
 
 @merge_transposes.rule(ops.MatMul)

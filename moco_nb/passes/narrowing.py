@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from moco_nb.canonical import Trait, ops, ops_with
@@ -37,10 +38,8 @@ def computed_in_float32(
 ) -> list[Value]:
     """The matched op on what `narrow` makes of its operands, with its results widened again."""
     results = m.b.emit(m.node.op, [value and narrow(value) for value in m.inputs], m.attrs)
-    return [
-        new if new.dtype == old.dtype else widen(new, old.dtype)
-        for new, old in zip(results, m.node.outputs)
-    ]
+    dtypes = [old.dtype for old in m.node.outputs]
+    return [new if new.dtype == dtype else widen(new, dtype) for new, dtype in zip(results, dtypes)]
 
 
 class Dependence(NamedTuple):
@@ -76,20 +75,18 @@ def dependence(graph: Graph) -> Dependence:
 
 def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
     """Pairs of a value and one that is computed from it, into and out of regions too."""
-    if node.op not in (ops.If, ops.While):
-        for first in node.outputs[:1]:  # It stands for all, so that a wide node takes few pairs.
-            yield from ((value, first) for value in node.inputs if value)
-            for other in node.outputs[1:]:
-                yield from ((first, other), (other, first))
-        return
-    for region in node.regions:
-        yield from zip(node.inputs[node.op is ops.If :], region.inputs)
-        if node.op is ops.If:
-            yield from zip(region.outputs, node.outputs)
-        else:
+    if node.op is ops.If:
+        for branch in node.regions:
+            yield from chain(zip(node.inputs[1:], branch.inputs), zip(branch.outputs, node.outputs))
+    elif node.op is ops.While:
+        for region in node.regions:
+            yield from zip(node.inputs, region.inputs)
             yield from zip(node.regions[1].outputs, region.inputs)
-    if node.op is ops.While:
         yield from zip(node.regions[1].inputs, node.outputs)
+    elif node.outputs:  # The first output stands for all, so that a wide node takes few pairs.
+        yield from ((value, node.output) for value in node.inputs if value)
+        for other in node.outputs[1:]:
+            yield from ((node.output, other), (other, node.output))
 
 
 @graph_pass("Marks the float64 that decides a size or an index.")

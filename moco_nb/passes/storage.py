@@ -88,6 +88,7 @@ def _must_take_a_scale(m: Match) -> bool:
     return any(node and node.op.family == "convolution" for node in scaled)
 
 
+@keep_stored_weights.rule(ops.Transpose, *RESHAPES)
 @move_stored_weights.rule(ops.Transpose, *RESHAPES)
 def move_before_widening(m: Match) -> Replacement:
     """Moves the stored weights instead of their dequantised form, which needs no op."""
@@ -106,36 +107,27 @@ def move_before_widening(m: Match) -> Replacement:
     return m.b.redo(widening, moved, quantization=stored)
 
 
-@keep_stored_weights.rule(ops.Transpose, *RESHAPES)
-def moved_weights(m: Match) -> Replacement:
-    """Only a node after `cast_weights` has a constant output and a Dequantize for its input."""
-    return move_before_widening(m) if m.output.const else None
-
-
 @keep_stored_weights.rule(ops.Sub, ops.Mul)
 def scaled_weights(m: Match) -> Replacement:
     """After `cast_weights`, a subtraction is the zero point and a product is the scale."""
-    if not m.output.const:
+    if not m.output.const or not (operands := with_constant(m.node)):
         return None
-    is_scale = m.node.op is ops.Mul
-    for weights, other in either_order(m.node):
-        node, numbers = m.producer(weights, ops.Dequantize), at_hand(other)
-        old = node and node.attrs["quantization"]
-        if not node or not old or numbers is None or weights.shape != m.output.shape:
-            continue
-        axes = {a for a, n in enumerate(numbers.shape, weights.rank - numbers.ndim) if n != 1}
-        axes |= {old.axis} - {None}
-        numbers, low, high = numbers.ravel(), *value_range(node.inputs[0].dtype)
-        if is_scale:
-            fits, parameters = numbers == numbers.clip(*_NORMAL), (numbers, old.zero_points)
-        else:
-            points = numbers + old.zero_points
-            fits, parameters = points == points.round().clip(low, high), (old.scales, points)
-        if len(axes) < 2 and fits.all() and (old.scales == 1).all():
-            scales, points = np.broadcast_arrays(*parameters)
-            axis = min(axes, default=None)
-            return m.b.redo(node, quantization=Quantization(scales, points, axis))
-    return None
+    weights, numbers = operands[0], at_hand(operands[1])
+    node = m.producer(weights, ops.Dequantize)
+    if not node or not (old := node.attrs["quantization"]) or numbers is None:
+        return None
+    axes = {a for a, n in enumerate(numbers.shape, weights.rank - numbers.ndim) if n != 1}
+    axes |= {old.axis} - {None}
+    if len(axes) > 1 or (old.scales != 1).any():
+        return None
+    if m.node.op is ops.Mul:
+        scales, points = np.broadcast_arrays(numbers.ravel(), old.zero_points)
+        fits = scales == scales.clip(*_NORMAL)
+    else:
+        scales, points = np.broadcast_arrays(old.scales, numbers.ravel() + old.zero_points)
+        fits = points == points.round().clip(*value_range(node.inputs[0].dtype))
+    axis = min(axes, default=None)
+    return m.b.redo(node, quantization=Quantization(scales, points, axis)) if fits.all() else None
 
 
 @keep_stored_weights.rule(*LAYERS, ops.MatMul)

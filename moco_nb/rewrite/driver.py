@@ -50,10 +50,7 @@ class Log:
     """
 
     def __init__(
-        self,
-        limit: int | None = None,
-        weights: Weights | None = None,
-        signatures: Sequence[Graph] = (),
+        self, weights: Weights | None = None, signatures: Sequence[Graph] = (), limit: int = -1
     ) -> None:
         self.rewrites: list[Rewrite] = []
         self.decisions: list[Decision] = []
@@ -159,9 +156,8 @@ class Match:
 
         It always returns None. The reason is dropped if a later rewrite fuses or removes the node.
         """
-        self._sweep.log.decisions.append(
-            Decision(self._sweep.rule.__name__, self.node, reason, True)
-        )
+        declined = Decision(self._sweep.rule.__name__, self.node, reason, is_declined=True)
+        self._sweep.log.decisions.append(declined)
         return None
 
     def note(self, text: str) -> None:

@@ -47,7 +47,7 @@ class PassRecord(NamedTuple):
         """The graph once the first `count` rewrites are made, found by replaying the pass."""
         if count >= len(self.rewrites):
             return self.after
-        replay = Log(count, self.log.weights, self.log.signatures)
+        replay = Log(self.log.weights, self.log.signatures, limit=count)
         return self.pass_.run(self.before, replay) if count else self.before
 
 
@@ -110,7 +110,7 @@ class History:
         self._pass_names.add(pass_.name)
         if pass_.name in self._skip or last_result is before:
             return False
-        log, start = Log(None, self.weights, signatures), time.perf_counter()
+        log, start = Log(self.weights, signatures), time.perf_counter()
         self.graph = pass_.run(before, log)
         record = PassRecord(pass_, stage, before, self.graph, log, time.perf_counter() - start)
         log.analyses.clear()

@@ -36,16 +36,11 @@ class Weights:
 
         That is so for most models, and far cheaper to find out than which weights are the same.
         """
-        uses: Counter[object] = Counter()
-        for graph in graphs:
-            if not graph.ops.isdisjoint(_HIDE_USES):
-                return
-            for value, count in graph.use_counts.items():
-                if value and value.const and value.const.size > SMALL:
-                    uses[_glance(value.const)] += count
-        layers = (node for graph in graphs for node in graph.nodes if node.op in _LAYERS)
-        weights = filter(None, (layer.inputs[1].const for layer in layers))
-        self.may_be_shared = any(w.size > SMALL and uses[_glance(w)] > 1 for w in weights)
+        if all(graph.ops.isdisjoint(_HIDE_USES) for graph in graphs):
+            large = [pair for pair in constant_operands(graphs) if pair[1].size > SMALL]
+            uses = Counter(_glance(const) for _, const in large)
+            weights = (w for node, w in large if node.op in _LAYERS and w is node.inputs[1].const)
+            self.may_be_shared = any(uses[_glance(w)] > 1 for w in weights)
 
     def may_replace(self, old: Value, new: Value) -> bool:
         """Whether a node may read `new`, which a rule has computed from the weight `old`."""

@@ -10,14 +10,8 @@ import numpy as np
 from moco_nb.dialects.tf import tf
 from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.errors import InvalidModel, UsageError
-from moco_nb.importers.tensorflow.dataflow import (
-    Body,
-    Definition,
-    Tensor,
-    check_nesting,
-    check_size,
-    tensor_name,
-)
+from moco_nb.importers import check_nesting, check_size
+from moco_nb.importers.tensorflow.dataflow import Body, Definition, Tensor, tensor_name
 from moco_nb.importers.tensorflow.scopes import CALLS
 from moco_nb.ir import Array, Constant, Graph, Node, Value
 from moco_nb.ir.names import UniqueNames, bare

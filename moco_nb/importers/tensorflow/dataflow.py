@@ -5,12 +5,12 @@ TF1's frames become While nodes, and its Switch and Merge pairs become If or Cas
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from moco_nb import limits
 from moco_nb.dialects.tf.lower.control import SWITCHES
-from moco_nb.errors import InvalidModel, LimitExceeded, UsageError
+from moco_nb.errors import InvalidModel, UsageError
+from moco_nb.importers import check_nesting, check_size
 from moco_nb.ir import TensorType
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import reachable
@@ -18,6 +18,7 @@ from moco_nb.ir.names import UniqueNames
 
 Tensor: TypeAlias = tuple[str, int]
 """A node's name, and which of its outputs."""
+Tensors: TypeAlias = list[Tensor]
 Definitions: TypeAlias = "dict[str, Definition]"
 Guard: TypeAlias = frozenset[tuple[Tensor, int]]
 """The values that predicates must have for a tensor to be computed."""
@@ -42,7 +43,7 @@ class Definition:
         self, name: str, op: str, types: list[TensorType], attrs: Mapping[str, Any] = EMPTY
     ) -> None:
         self.name, self.op, self.types, self.attrs = name, op, types, attrs
-        self.inputs: list[Tensor] = []
+        self.inputs: Tensors = []
         self.controls: list[str] = []
         self.bodies: list[Body] = []
 
@@ -56,11 +57,7 @@ class Body:
     """A function, or a part of a graph. Its steps are in an order in which they can run."""
 
     def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        steps: Sequence[Definition],
-        results: Sequence[Tensor],
-        function: str = "",
+        self, parameters: Tensors, steps: list[Definition], results: Tensors, function: str = ""
     ) -> None:
         self.parameters, self.steps, self.results = parameters, steps, results
         self.function = function
@@ -69,20 +66,6 @@ class Body:
         self.depth: int = max((body.depth + 1 for body in inner), default=0)
         check_nesting(self.depth)
         check_size(self.size)
-
-
-def check_size(size: int) -> None:
-    if size > limits.NODES:
-        raise LimitExceeded(
-            f"With its functions inlined the model has over {limits.NODES} nodes, the limit."
-        )
-
-
-def check_nesting(depth: int) -> None:
-    if depth > limits.NESTING:
-        raise LimitExceeded(
-            f"Calls, branches and loops are nested over {limits.NESTING} deep, the limit."
-        )
 
 
 def ordered(
@@ -122,12 +105,10 @@ def structure(definitions: Definitions) -> None:
         _close_branches(definitions, names)
         # Only now that the conds inside a loop are If nodes can its steps be put in order.
         for loop in loops:
-            loop.bodies = [_filled(definitions, body) for body in loop.bodies]
-
-
-def _filled(definitions: Definitions, body: Body) -> Body:
-    given, roots = ([name for name, _ in tensors] for tensors in (body.parameters, body.results))
-    return Body(body.parameters, ordered(definitions, roots, given), body.results)
+            given = [name for name, _ in loop.bodies[0].parameters]
+            for i, body in enumerate(loop.bodies):
+                steps = ordered(definitions, [name for name, _ in body.results], given)
+                loop.bodies[i] = Body(body.parameters, steps, body.results)
 
 
 class _Frame(NamedTuple):
@@ -223,6 +204,7 @@ class _Guards:
     """When each node runs, and which Merges belong together."""
 
     def __init__(self, definitions: Definitions) -> None:
+        self._definitions = definitions
         self.of_node: dict[str, Guard] = {}
         self.branches: list[_Branch] = []
         self.indices: set[Tensor] = set()
@@ -231,7 +213,10 @@ class _Guards:
         self._unread: dict[tuple[Tensor, Guard, int], _Branch] = {}
         self._branch_of: dict[str, _Branch] = {}
         for node in ordered(definitions, definitions):
-            self._close_branches_read_by(node)
+            # A later Merge may depend on this node, so it cannot join an If that this node reads.
+            for branch in filter(None, map(self._branch_of.get, node.predecessors)):
+                if self._unread.get(branch[:3]) is branch:
+                    del self._unread[branch[:3]]
             if node.op in SWITCHES:
                 self._predicates[node.name] = _through_identities(definitions, node.inputs[1])
             if node.op == "_SwitchN":
@@ -246,12 +231,15 @@ class _Guards:
         guard, predicate = self.of_node[tensor[0]], self._predicates.get(tensor[0])
         return guard | {(predicate, tensor[1])} if predicate else guard
 
-    def _close_branches_read_by(self, node: Definition) -> None:
-        """A later Merge may depend on `node`, so it cannot join an If that `node` reads."""
-        for name in node.predecessors:
-            branch = self._branch_of.get(name)
-            if branch and self._unread.get(branch[:3]) is branch:
-                del self._unread[branch[:3]]
+    def inside(self, results: Tensors, side: tuple[Tensor, int]) -> Definitions:
+        """The nodes that the results need and that run on this side only."""
+
+        def on_side(names: Iterable[str]) -> list[str]:
+            return [name for name in names if side in self.of_node[name]]
+
+        roots = on_side(name for name, _ in results)
+        found = reachable(roots, lambda name: on_side(self._definitions[name].predecessors))
+        return {name: self._definitions[name] for name in found}
 
     def _merge(self, merge: Definition, guards: list[Guard]) -> Guard:
         """Adds the Merge to the branch whose sides it joins, and gives the guard that remains."""
@@ -282,7 +270,7 @@ def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
         node.controls = [control for merge in merges for control in merge.controls]
         insides, captured = [], dict[Tensor, None]()
         for side, results in zip(order, sides):
-            inside = _inside(definitions, guards, results, (branch.predicate, side))
+            inside = guards.inside(results, (branch.predicate, side))
             read = [*results, *(tensor for step in inside.values() for tensor in step.inputs)]
             captured |= {tensor: None for tensor in read if tensor[0] not in inside}
             node.controls += [n for s in inside.values() for n in s.controls if n not in inside]
@@ -295,16 +283,3 @@ def _close_branches(definitions: Definitions, names: UniqueNames) -> None:
         definitions[node.name], guards.of_node[node.name] = node, branch.guard
         for index, merge in enumerate(merges):
             merge.inputs, merge.controls = [(node.name, index)], []
-
-
-def _inside(
-    definitions: Definitions, guards: _Guards, results: list[Tensor], side: tuple[Tensor, int]
-) -> Definitions:
-    """The nodes that the results need and that run on this side only."""
-
-    def on_side(names: Iterable[str]) -> list[str]:
-        return [name for name in names if side in guards.of_node[name]]
-
-    roots = on_side(name for name, _ in results)
-    found = reachable(roots, lambda name: on_side(definitions[name].predecessors))
-    return {name: definitions[name] for name in found}

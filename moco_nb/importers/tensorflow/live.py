@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from moco_nb.errors import MocoError, Unsupported, UsageError
 from moco_nb.formats.tensorflow import graphs
-from moco_nb.importers.tensorflow.program import Program
+from moco_nb.importers.tensorflow import Program
 from moco_nb.importers.tensorflow.scopes import MARKERS, Library, Scope
 from moco_nb.importers.tensorflow.state import assigned_variables
 from moco_nb.ir import Array, TensorType
@@ -32,8 +32,7 @@ class Traced:
         self.function, self.name = function, name
         self.inputs, self.outputs = inputs, outputs
         """In the model's own order, each with its position among the function's."""
-        graph = function.graph
-        unique = UniqueNames([*inputs, *(op.name for op in graph.get_operations())])
+        unique = UniqueNames([*inputs, *(op.name for op in function.graph.get_operations())])
         self.provenance = Provenance(key=DEFAULT_SIGNATURE)
         self.siblings: list[Any] = []
         """The other concrete functions of its module, which may update the same variables."""
@@ -176,13 +175,11 @@ def _function_of(module: Any, asked: str | None) -> tuple[str, Any]:
     """The name and the function of the signature or method that is asked for."""
     functions = dict(getattr(module, "signatures", {}))
     functions |= {} if asked in functions else _methods(module)
-    if asked is not None and asked != "*":
-        if asked not in functions:
-            raise no_such_signature(asked, sorted(functions))
-        return asked, functions[asked]
-    fallbacks = functions if len(functions) == 1 else _signatures(module) if asked else ()
-    for name in (DEFAULT_SIGNATURE, "__call__", *fallbacks):
-        if name in functions:
+    if asked not in (None, "*", *functions):
+        raise no_such_signature(asked, sorted(functions))
+    fallbacks = functions if len(functions) == 1 else _signatures(module) if asked == "*" else ()
+    for name in (asked, DEFAULT_SIGNATURE, "__call__", *fallbacks):
+        if name is not None and name in functions:
             return name, functions[name]
     if callable(module):
         return "__call__", tf.function(module.__call__)
@@ -225,16 +222,16 @@ def trace(live: Any, selection: Selection) -> Traced:
         raise Unsupported("The function takes or gives a sparse or ragged tensor.")
     placeholders = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     specs = [s for s in tf.nest.flatten(function.structured_input_signature) if _is_dense(s)]
-    unique = UniqueNames()
-    names = [unique.claim(spec.name or x.op.name) for spec, x in zip(specs, placeholders)]
-    inputs = {name: i for i, name in enumerate(names)}
+    unique, pairs = UniqueNames(), enumerate(zip(specs, placeholders))
+    inputs = {unique.claim(spec.name or x.op.name): i for i, (spec, x) in pairs}
     traced = Traced(function, inputs, named_positions(function.structured_outputs))
     if not is_function:
         signatures = _signatures(live)
         traced.provenance = traced.provenance._replace(signature=key, signatures=tuple(signatures))
         for other in signatures.values() if function.variables else ():
             with suppress(UsageError):  # What cannot be traced cannot run either.
-                traced.siblings += {_concrete(other, Selection())} - {function}
+                if (sibling := _concrete(other, Selection())) is not function:
+                    traced.siblings.append(sibling)
     return traced
 
 

@@ -16,9 +16,9 @@ from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import InvalidModel, Unsupported, UsageError
 from moco_nb.formats.tensorflow.checkpoint import Checkpoint
 from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
+from moco_nb.importers.tensorflow import Program
 from moco_nb.importers.tensorflow.build import Weights
 from moco_nb.importers.tensorflow.dataflow import parse_tensor
-from moco_nb.importers.tensorflow.program import Program
 from moco_nb.importers.tensorflow.scopes import CALLS, Library, Scope
 from moco_nb.importers.tensorflow.state import assigned_variables, computed_from, graph_of
 from moco_nb.ir import Array, Graph, TensorType, Value

@@ -11,15 +11,9 @@ from moco_nb.dialects.tf.lower.stubs import DETECTION, STUB
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
 from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
 from moco_nb.formats.tensorflow.tensors import Payload
-from moco_nb.importers.tensorflow.dataflow import (
-    Body,
-    Definition,
-    Tensor,
-    check_nesting,
-    ordered,
-    parse_tensor,
-    structure,
-)
+from moco_nb.importers import check_nesting
+from moco_nb.importers.tensorflow import dataflow
+from moco_nb.importers.tensorflow.dataflow import Body, Definition, Tensor, parse_tensor
 from moco_nb.ir import TensorType
 from moco_nb.ir.graph import reachable
 from moco_nb.ir.types import UNKNOWN
@@ -222,8 +216,8 @@ class Scope:
         wire, roots = cache(self._wire), [*(node for node, _ in results), *effects]
         found = reachable(roots, lambda node: () if node in fed else wire(node).predecessors)
         definitions = fed | {node: wire(node) for node in self.protos if node in found}
-        structure(definitions)
-        return Body(parameters, ordered(definitions, roots, fed), results, name)
+        dataflow.structure(definitions)
+        return Body(parameters, dataflow.ordered(definitions, roots, fed), results, name)
 
 
 def _stub_of(function: Any, body: Body, payload: Payload) -> tuple[str, dict[str, Any]] | None:

@@ -14,9 +14,9 @@ from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
 from moco_nb.importers.tensorflow.build import GraphBuilder
-from moco_nb.importers.tensorflow.dataflow import parse_tensor
+from moco_nb.importers.tensorflow.dataflow import Definition, parse_tensor
 from moco_nb.importers.tensorflow.scopes import Scope
-from moco_nb.ir import Array, Graph, Node, Shape, TensorType, Value
+from moco_nb.ir import Array, Graph, Node, TensorType, Value
 from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.provenance import Selection
 from moco_nb.ir.state import State, with_state
@@ -30,9 +30,7 @@ _UPDATES = re.compile(
 class Variable(NamedTuple):
     """A value that lasts from one call to the next."""
 
-    node: str
-    shape: Shape | None
-    """As declared. A size that is open may change with an update."""
+    node: Definition
     read: Callable[[], Array] | None
     """Gives the saved value, if there is one."""
     is_assigned_elsewhere: bool
@@ -64,9 +62,7 @@ class _SsaForm:
             arguments = enumerate(inputs if name in LOOPS else inputs[1:])
             passed = {i: self.variable_of[x] for i, x in arguments if x in self.variable_of}
             inners = [_SsaForm(r, {r.inputs[i]: passed[i] for i in passed}) for r in node.regions]
-            return (
-                self._loop(node, passed, *inners) if name in LOOPS else self._branch(node, inners)
-            )
+            return self._loop(node, passed, *inners) if name in LOOPS else self._if(node, inners)
         if _UPDATES.fullmatch(name) and inputs:
             if (variable := self.variable_of.get(inputs[0])) is None:
                 raise Unsupported(f"Node {node.name!r} updates a variable chosen at run time.")
@@ -75,7 +71,7 @@ class _SsaForm:
             self.current[variable] = self.updated[variable] = node.output
         return node
 
-    def _branch(self, node: Node, inners: list[_SsaForm]) -> Node:
+    def _if(self, node: Node, inners: list[_SsaForm]) -> Node:
         """Each variable that any branch updates becomes an extra output of all of them."""
         extra = {v: Value(name=f"{node.name}/{v.name}") for inner in inners for v in inner.updated}
         self.current |= extra
@@ -120,58 +116,6 @@ def _update_targets(graph: Graph) -> set[Value]:
     return found
 
 
-def with_explicit_state(
-    graph: Graph, variables: Mapping[Value, Variable], selection: Selection
-) -> Graph:
-    """Makes state of each variable that this graph updates, or reads while another updates it."""
-    shared = [value for value, variable in variables.items() if variable.is_assigned_elsewhere]
-    if not shared and not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
-        return graph
-    producers = graph.producers
-    targets = *_update_targets(graph), *shared
-    roots = {v: v for v in targets if v not in producers or producers[v].op.name in VARIABLES}
-    ssa = _SsaForm(graph, dict(roots))
-    pure, last = ssa.graph, ssa.updated
-    # Keras 3 advances its dropout seeds even for inference, where nothing reads them.
-    read = pure.pruned().use_counts
-    updated = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
-    if updated and _never_change(pure, {v: last[v] for v in updated}, selection):
-        updated = [value for value in updated if value in shared]
-    lasting = dict.fromkeys([*updated, *(value for value in shared if value in read)])
-    if not lasting:
-        return pure
-    unique = UniqueNames(graph.input_names)
-    inputs = {
-        v: Value(_changing_type(v, variables[v]), unique.claim(v.name)) if v.const else v
-        for v in lasting
-    }
-    ssa, states = _SsaForm(graph, roots | {start: v for v, start in inputs.items()}), []
-    for value, start in inputs.items():
-        saved = variables[value].read
-        states.append(State(start, ssa.current[value], np.asarray(saved()) if saved else None))
-    nodes = {start.name: variables[value].node for value, start in inputs.items()}
-    return with_state(ssa.graph.with_provenance(variable_nodes=nodes), states)
-
-
-def _changing_type(first: Value, variable: Variable) -> TensorType:
-    """The first value's type, with each size open that the variable does not declare."""
-    declared = [None] * first.rank if variable.shape is None else variable.shape
-    if len(declared) != first.rank:  # The oldest graphs declare every variable a scalar.
-        return first.type
-    return TensorType(first.dtype, [size if isinstance(size, int) else None for size in declared])
-
-
-def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) -> bool:
-    """True where the updates are all in branches that constants rule out, such as training's."""
-    if not all(variable.const for variable in last):
-        return False
-    names = [f"next {i}" for i in range(len(last))]
-    outputs = [*last.values(), *graph.outputs]
-    trial = graph.replace(outputs=outputs, output_names=[*names, *graph.output_names])
-    results = infer(select(trial, selection._replace(outputs=tuple(names), hints={}))).outputs
-    return all(y.const and np.array_equal(x.array, y.array) for x, y in zip(last, results))
-
-
 def graph_of(scope: Scope, ops: Iterable[str]) -> Graph:
     """The nodes that running these ops or tensors runs. Variables are left without values."""
     builder = GraphBuilder(scope.protos, {})
@@ -194,3 +138,55 @@ def assigned_variables(scope: Scope, ops: Iterable[str]) -> set[str]:
     restored = computed_from(graph, ("Restore",))
     others = [node for node in graph.nodes if node.regions or restored.isdisjoint(node.inputs[1:])]
     return {value.name for value in _update_targets(graph.replace(nodes=others))}
+
+
+def with_explicit_state(
+    graph: Graph, variables: Mapping[Value, Variable], selection: Selection
+) -> Graph:
+    """Makes state of each variable that this graph updates, or reads while another updates it."""
+    shared = [value for value, variable in variables.items() if variable.is_assigned_elsewhere]
+    if not shared and not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
+        return graph
+    producers = graph.producers
+    targets = *_update_targets(graph), *shared
+    roots = {v: v for v in targets if v not in producers or producers[v].op.name in VARIABLES}
+    ssa = _SsaForm(graph, dict(roots))
+    pure, last = ssa.graph, ssa.updated
+    # Keras 3 advances its dropout seeds even for inference, where nothing reads them.
+    read = pure.pruned().use_counts
+    updated = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
+    if updated and _never_change(pure, {v: last[v] for v in updated}, selection):
+        updated = [value for value in updated if value in shared]
+    lasting = dict.fromkeys([*updated, *(value for value in shared if value in read)])
+    if not lasting:
+        return pure
+    unique = UniqueNames(graph.input_names)
+    inputs = {
+        v: Value(_changing_type(v, variables[v].node), unique.claim(v.name)) if v.const else v
+        for v in lasting
+    }
+    ssa, states = _SsaForm(graph, roots | {start: v for v, start in inputs.items()}), []
+    for value, start in inputs.items():
+        saved = variables[value].read
+        states.append(State(start, ssa.current[value], np.asarray(saved()) if saved else None))
+    nodes = {start.name: variables[value].node.name for value, start in inputs.items()}
+    return with_state(ssa.graph.with_provenance(variable_nodes=nodes), states)
+
+
+def _changing_type(first: Value, node: Definition) -> TensorType:
+    """The first value's type, with each size open that the variable does not declare."""
+    declared = [None] * first.rank if node.attrs.get("shape") is None else node.attrs["shape"]
+    if len(declared) != first.rank:  # The oldest graphs declare every variable a scalar.
+        return first.type
+    return TensorType(first.dtype, [size if isinstance(size, int) else None for size in declared])
+
+
+def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) -> bool:
+    """True where the updates are all in branches that constants rule out, such as training's."""
+    if not all(variable.const for variable in last):
+        return False
+    names = [f"next {i}" for i in range(len(last))]
+    outputs = [*last.values(), *graph.outputs]
+    trial = graph.replace(outputs=outputs, output_names=[*names, *graph.output_names])
+    results = infer(select(trial, selection._replace(outputs=tuple(names), hints={}))).outputs
+    return all(y.const and np.array_equal(x.array, y.array) for x, y in zip(last, results))

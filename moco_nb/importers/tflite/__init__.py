@@ -81,10 +81,10 @@ def _graph(subgraphs: Subgraphs, signature: Table | None, selection: Selection) 
     model, key, index = subgraphs.model, None, 0
     if signature:
         key, index = signature["signature_key"], signature["subgraph_index"]
-    sides = (signature["inputs"], signature["outputs"]) if signature else ()
-    names = [[(table["name"], table["tensor_index"]) for table in side] for side in sides]
-    reader = SubgraphReader(subgraphs, index, selection.cuts)
-    graph = _with_batches_of_state(reader.read(*names), selection)
+    sides = (signature["inputs"], signature["outputs"]) if signature else ((), ())
+    inputs, outputs = ([(t["name"], t["tensor_index"]) for t in side] for side in sides)
+    graph = SubgraphReader(subgraphs, index).read(inputs, outputs, selection.cuts)
+    graph = _with_batches_of_state(graph, selection)
     if described := model.metadata.get(records.KEY):
         own = [record for record in records.decode(bytes(described)) if record.signature == key]
         graph = with_recorded_state(graph, own, model.metadata.get)

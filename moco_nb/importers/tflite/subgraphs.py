@@ -2,25 +2,162 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 from moco_nb import limits
 from moco_nb.canonical import infer
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
-from moco_nb.errors import LimitExceeded, Unsupported
+from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_reader import damaged
+from moco_nb.importers import check_nesting, check_size
 from moco_nb.importers.tflite.model_file import ModelFile, Operator
 from moco_nb.importers.tflite.sub_byte import saturating
 from moco_nb.importers.tflite.tensors import constant_value, entry, initial_state, tensor_type
-from moco_nb.importers.tflite.variables import Call, Variables
 from moco_nb.ir import Array, Graph, Node, TensorType, Value
 from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.state import State, with_state
 
+Use = Literal["read", "assign", "restore"]
+Arguments = tuple[tuple[int, str], ...]
+"""The position of each argument that is a handle, with its variable."""
 Keys = Sequence[tuple[str, int]]
 """A signature's names, each with its tensor's index."""
+
+
+class Call(NamedTuple):
+    """How variables pass through a branch or a loop: as values, in place of their handles."""
+
+    handles: Arguments = ()
+    variables: tuple[str, ...] = ()
+    """The variables whose values are extra arguments."""
+    returns_variables: bool = False
+    """Whether their values are extra results too, as they are of all but a loop's condition."""
+
+
+class Accesses(NamedTuple):
+    """What a subgraph does with variables, with all that it calls."""
+
+    handles: dict[int, str]
+    """The variable that each resource tensor stands for, by the tensor's index."""
+    uses: dict[tuple[str, Use], None]
+    """Each variable with each way in which it is used, in order. A restore loads a checkpoint."""
+
+    def variables(self, *kinds: Use) -> set[str]:
+        """The variables that it uses in any of these ways."""
+        return {variable for variable, kind in self.uses if kind in kinds}
+
+
+class _ChosenAtRunTime(Exception):
+    """A handle goes somewhere that it cannot be followed."""
+
+
+def _handle_arguments(operator: Operator, handles: Mapping[int, str]) -> Arguments:
+    """The variables whose handles an op passes to its subgraphs, by their parameters' positions."""
+    arguments = operator.inputs[operator.op.name == "IF" :]
+    return tuple((position, handles[i]) for position, i in enumerate(arguments) if i in handles)
+
+
+class Variables:
+    """Finds which variable each resource handle stands for, and which variables ever change."""
+
+    def __init__(self, model: ModelFile) -> None:
+        self._model = model
+        self._found: dict[tuple[int, Arguments], Accesses] = {}
+        self._depth = 0
+        self.typical_tensors: dict[str, tuple[int, int]] = {}
+        """For each variable, the subgraph and index of a tensor that has its type."""
+        operators = [operator for listed in model.operators for operator in listed]
+        once = [operator for operator in operators if operator.op.name == "CALL_ONCE"]
+        self.initialisers = sorted({index for operator in once for index in operator.subgraphs})
+        """The subgraphs that run once, before the first call."""
+        self.are_followed = any(operator.op.name == "VAR_HANDLE" for operator in operators)
+        """Whether there are variables, and it is known which one each handle stands for."""
+        called = {index for operator in operators for index in operator.subgraphs}
+        signed = {0, *(table["subgraph_index"] for table in model.root["signature_defs"])}
+        self.changing: set[str] = set()
+        """The variables that some signature assigns, other than from a checkpoint."""
+        try:
+            for index in sorted(signed | (set(range(len(model.operators))) - called)):
+                self.changing |= self.accesses(index, ()).variables("assign")
+            for index in self.initialisers:
+                self.accesses(index, ())
+        except _ChosenAtRunTime:
+            self.are_followed = False
+
+    def restores_constants(self, subgraph: int) -> bool:
+        """Whether the subgraph loads a checkpoint into variables that are otherwise constants."""
+        return not self.accesses(subgraph, ()).variables("restore") <= self.changing
+
+    def accesses(self, subgraph: int, arguments: Arguments) -> Accesses:
+        """`arguments` says which of the subgraph's parameters are handles."""
+        if not self.are_followed:
+            return Accesses({}, {})
+        if (key := (subgraph, arguments)) not in self._found:
+            if self._depth > limits.NESTING or len(self._found) > limits.NODES:
+                raise _ChosenAtRunTime
+            self._depth += 1
+            self._found[key] = self._follow(subgraph, arguments)
+            self._depth -= 1
+        return self._found[key]
+
+    def call(self, operator: Operator, handles: Mapping[int, str]) -> tuple[Call, set[str]]:
+        """How an op passes variables to its subgraphs, and which of them it may assign."""
+        arguments = _handle_arguments(operator, handles)
+        uses = [use for index in operator.subgraphs for use in self.accesses(index, arguments).uses]
+        call = Call(arguments, tuple(dict(uses)), returns_variables=True)
+        return call, {variable for variable, kind in uses if kind != "read"}
+
+    def _follow(self, subgraph: int, arguments: Arguments) -> Accesses:
+        parameters = enumerate(self._model.subgraph(subgraph)["inputs"])
+        given, from_checkpoint = dict(arguments), set[int]()
+        found = Accesses({i: given[at] for at, i in parameters if at in given}, {})
+        for operator in self._model.operators[subgraph]:
+            name, inputs = operator.op.name, operator.inputs
+            is_restore = operator.attrs.get("custom_code", "").startswith("FlexRestore")
+            if is_restore or not from_checkpoint.isdisjoint(inputs):
+                from_checkpoint.update(operator.outputs)
+            if name == "VAR_HANDLE":
+                found.handles.update(dict.fromkeys(operator.outputs, _name(operator)))
+            elif name in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+                tensors, is_assignment = (*inputs, *operator.outputs), name == "ASSIGN_VARIABLE"
+                if (len(inputs), len(tensors)) != (1 + is_assignment, 2):
+                    raise damaged(f"a {name} has the wrong number of tensors")
+                if inputs[0] not in found.handles:
+                    raise _ChosenAtRunTime
+                variable = found.handles[inputs[0]]
+                self.typical_tensors.setdefault(variable, (subgraph, tensors[1]))
+                write: Use = "restore" if tensors[1] in from_checkpoint else "assign"
+                found.uses[variable, write if is_assignment else "read"] = None
+            elif operator.subgraphs and name != "CALL_ONCE":
+                self._follow_call(operator, found)
+            elif not found.handles.keys().isdisjoint(inputs):
+                raise _ChosenAtRunTime
+        return found
+
+    def _follow_call(self, operator: Operator, found: Accesses) -> None:
+        """Every branch must give back the same handles, and a loop those that it was given."""
+        arguments, is_loop = _handle_arguments(operator, found.handles), operator.op.name == "WHILE"
+        returned = [dict(arguments)] if is_loop else []
+        for position, subgraph in enumerate(operator.subgraphs):
+            inner = self.accesses(subgraph, arguments)
+            found.uses.update(inner.uses)
+            if position or not is_loop:
+                results = enumerate(self._model.subgraph(subgraph)["outputs"])
+                returned.append({at: inner.handles[i] for at, i in results if i in inner.handles})
+            elif inner.variables("assign", "restore"):  # A loop's condition cannot give them back.
+                raise _ChosenAtRunTime
+        if any(handles != returned[0] for handles in returned):
+            raise _ChosenAtRunTime
+        outputs = enumerate(operator.outputs)
+        found.handles.update({i: returned[0][at] for at, i in outputs if at in returned[0]})
+
+
+def _name(handle: Operator) -> str:
+    parts = handle.attrs.get("container"), handle.attrs.get("shared_name") or "variable"
+    return "/".join(filter(None, parts))
 
 
 class Subgraphs:
@@ -40,8 +177,7 @@ class Subgraphs:
         """The graph, and how many nodes it has with those of its own regions."""
         if index in self._open:
             raise damaged(f"subgraph {index} calls itself")
-        if len(self._open) >= limits.NESTING:
-            raise LimitExceeded(f"Subgraphs are nested more than {limits.NESTING} deep.")
+        check_nesting(len(self._open) + 1)
         if (index, call) not in self._regions:
             self._open.append(index)
             reader = SubgraphReader(self, index, call=call)
@@ -61,18 +197,11 @@ class Subgraphs:
 class SubgraphReader:
     """Reads one subgraph, turning its reads and writes of variables into dataflow."""
 
-    def __init__(
-        self,
-        subgraphs: Subgraphs,
-        index: int,
-        named_inputs: Collection[str] = (),
-        call: Call | None = None,
-    ) -> None:
+    def __init__(self, subgraphs: Subgraphs, index: int, call: Call | None = None) -> None:
         """With a `call`, the subgraph is read as a region."""
         self._subgraphs, self._model = subgraphs, subgraphs.model
         self._subgraph = self._model.subgraph(index)
         self._tensors, self._operators = self._subgraph["tensors"], self._model.operators[index]
-        self._named_inputs = {bare(name) for name in named_inputs}
         self._call, self._is_initialiser = call, False
         self._handles = subgraphs.variables.accesses(index, call.handles if call else ()).handles
         self._names = UniqueNames(())
@@ -84,24 +213,24 @@ class SubgraphReader:
         """The input and first value of each state, by its variable's name or its tensor's index."""
         self.size = 0
 
-    def read(self, input_keys: Keys = (), output_keys: Keys = ()) -> Graph:
-        keys = {index: key for key, index in input_keys}
+    def read(self, inputs: Keys = (), outputs: Keys = (), cuts: Iterable[str] = ()) -> Graph:
+        """An input goes by its signature's key, unless `cuts` calls it by its tensor's name."""
+        keys, asked = {index: key for key, index in inputs}, set(map(bare, cuts))
         for index in self._without_handles(self._subgraph["inputs"]):
             tensor = entry(self._tensors, index, "tensor")
-            is_named = bare(tensor["name"]) in self._named_inputs
-            name = self._name(index, None if is_named else keys.get(index))
+            name = self._name(index, None if bare(tensor["name"]) in asked else keys.get(index))
             self._values[index] = Value(tensor_type(tensor), name)
             self._inputs.append(self._values[index])
         for variable in self._call.variables if self._call else ():
             self._values[variable] = Value(name=self._names.claim(variable))
             self._inputs.append(self._values[variable])
         self._add_operators()
-        named, unique = self._named_outputs(output_keys), UniqueNames()
+        named, unique = self._named_outputs(outputs), UniqueNames()
         if self._call and self._call.returns_variables:
             named += [(variable, self._values[variable]) for variable in self._call.variables]
-        outputs, names = [value for _, value in named], [unique.claim(name) for name, _ in named]
+        results, names = [value for _, value in named], [unique.claim(name) for name, _ in named]
         dialect = "circle" if self._model.format == "circle" else tfl.name
-        graph = Graph(self._inputs, self._nodes, outputs, names, dialect=dialect)
+        graph = Graph(self._inputs, self._nodes, results, names, dialect=dialect)
         return self._with_state(graph) if self._starts else graph
 
     def assignments(self, earlier: dict[str, Value]) -> dict[str, Value]:
@@ -140,30 +269,26 @@ class SubgraphReader:
         return named + [(key, self._value(i)) for i, others in unused.items() for key in others]
 
     def _with_state(self, graph: Graph) -> Graph:
-        states = [State(x, self._values[key], first) for key, (x, first) in self._starts.items()]
-        inside = {
-            start.name: key if isinstance(key, int) else None
-            for key, (start, _) in self._starts.items()
-            if start not in self._inputs
-        }
+        states, inside = [], {}
+        for key, (start, first) in self._starts.items():
+            states.append(State(start, self._values[key], first))
+            if start not in self._inputs:
+                inside[start.name] = key if isinstance(key, int) else None
         return with_state(graph.with_provenance(runtime_state=inside), states)
 
     def _name(self, index: int, name: str | None = None) -> str:
         return self._names.claim(name or self._tensors[index]["name"] or f"tensor_{index}")
 
     def _value(self, index: int) -> Value:
-        if index in self._values:
-            return self._values[index]
-        tensor = entry(self._tensors, index, "tensor")
-        name = self._name(index)
-        if tensor["is_variable"]:
-            value = self._variable_tensor(index, Value(tensor_type(tensor), name))
-        elif stored := constant_value(self._tensors, index, self._model.buffer, name):
-            value = stored
-        else:
-            raise damaged(f"tensor {name!r} has no data, and is used before any node makes it")
-        self._values[index] = value
-        return value
+        if index not in self._values:
+            tensor, name = entry(self._tensors, index, "tensor"), self._name(index)
+            if tensor["is_variable"]:
+                self._values[index] = self._variable_tensor(index, Value(tensor_type(tensor), name))
+            elif stored := constant_value(self._tensors, index, self._model.buffer, name):
+                self._values[index] = stored
+            else:
+                raise damaged(f"tensor {name!r} has no data, and is used before any node makes it")
+        return self._values[index]
 
     def _variable_tensor(self, index: int, value: Value) -> Value:
         """A tensor that starts as zeros, and that an op then overwrites in place."""
@@ -229,8 +354,7 @@ class SubgraphReader:
             calls[:1] = [call._replace(returns_variables=False)]
         regions = list(map(self._subgraphs.region, operator.subgraphs, calls))
         self.size += 1 + sum(size for _, size in regions)
-        if self.size > limits.NODES:
-            raise LimitExceeded(f"The model has more than {limits.NODES} nodes.")
+        check_size(self.size)
         return tuple([graph for graph, _ in regions])
 
     def _overwritten(self, operator: Operator) -> tuple[int, ...]:

@@ -18,12 +18,8 @@ _MOST_FOLLOWED = 32
 
 def _channel_axes(graph: Graph) -> dict[Value, int]:
     """The channel axis of each image: a rank-4 value that an axis map joins to a spatial op."""
-    pending = [
-        (value, 3 if node.attrs["channels_last"] else 1)
-        for node in graph.nodes
-        if node.op in SPATIAL
-        for value in (node.inputs[0], node.output)
-    ]
+    layers = [(n, 3 if n.attrs["channels_last"] else 1) for n in graph.nodes if n.op in SPATIAL]
+    pending = [(value, axis) for node, axis in layers for value in (node.inputs[0], node.output)]
     found: dict[Value, int] = {}
     for value, axis in pending:
         if value not in found and not value.const and len(value.type.shape or ()) == 4:
@@ -78,9 +74,8 @@ def _fixed_neighbour(graph: Graph, transpose: Node, forwards: bool) -> Value | N
     value = transpose.output if forwards else transpose.inputs[0]
     for _ in range(_MOST_FOLLOWED):
         consumers = graph.consumers.get(value, ())
-        if forwards and graph.use_counts[value] > len(consumers):
-            return value
-        if not (node := next(iter(consumers), None) if forwards else graph.producers.get(value)):
+        node = next(iter(consumers), None) if forwards else graph.producers.get(value)
+        if not node or (forwards and graph.use_counts[value] > len(consumers)):
             return value
         if not (data := data_inputs(node)):
             return node

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import TypeAlias
 
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import AxisMap, Graph, Node, Value
@@ -13,7 +14,7 @@ from moco_nb.passes.matching import LAYERS
 from moco_nb.passes.movement import Perm, compose, inverse, moves_only_units
 
 SPATIAL = ops_with(Trait.SPATIAL)
-SOFTMAXES = ops.Softmax, ops.LogSoftmax
+_SOFTMAXES = ops.Softmax, ops.LogSoftmax
 _RESHAPE_COST = 0.3
 """The cost of a transpose that only moves axes of size 1, where any other costs about 1."""
 _INNER_SOFTMAX_COST = 2.5
@@ -29,7 +30,7 @@ def axis_map(node: Node) -> AxisMap | None:
         return None
     if node.op is ops.Gather:
         return AxisMap() if node.inputs[1].rank <= 1 and not node.attrs["batch_dims"] else None
-    return AxisMap() if node.op in SOFTMAXES or node.op is ops.ShapeOf else node.op.axis_map
+    return AxisMap() if node.op in _SOFTMAXES or node.op is ops.ShapeOf else node.op.axis_map
 
 
 def data_inputs(node: Node) -> list[Value]:
@@ -73,11 +74,8 @@ class _Tensor:
         )
 
 
-class _View(NamedTuple):
-    """A value, as a tensor in some axis order."""
-
-    tensor: _Tensor
-    order: Perm
+_View: TypeAlias = tuple[_Tensor, Perm]
+"""A value, as a tensor in some axis order."""
 
 
 class _Group:
@@ -89,15 +87,13 @@ class _Group:
         self.makes: list[tuple[_Tensor, list[int]]] = []
         self.softmax_axes: list[int] = []
 
-    def _wanted(self, view: _View) -> Perm:
-        """An operand of lower rank broadcasts, so only the order of its own axes matters."""
-        missing = len(self.perm) - len(view.order)
-        return compose(view.order, [axis - missing for axis in self.perm if axis >= missing])
-
     def count(self, change: int) -> None:
         """Adds the group's reads to the orders that their tensors are wanted in, or takes them."""
-        for view in self.reads:
-            view.tensor.wanted_in[self._wanted(view)] += change
+        for tensor, order in self.reads:
+            # An operand of lower rank broadcasts, so only the order of its own axes matters.
+            missing = len(self.perm) - len(order)
+            own = [axis - missing for axis in self.perm if axis >= missing]
+            tensor.wanted_in[compose(order, own)] += change
 
     def take(self, perm: Perm) -> None:
         self.count(-1)
@@ -144,40 +140,33 @@ def _groups(graph: Graph) -> dict[Node, _Group]:
 
 def choose_orders(graph: Graph) -> dict[Value, Perm]:
     """For the first output of each node that should change, the permutation of its data."""
-    if ops.Transpose not in graph.ops:
-        return {}
-    groups = _groups(graph)
+    groups = _groups(graph) if ops.Transpose in graph.ops else {}
     views: dict[Value, _View] = {}
 
-    def view(value: Value) -> _View:
-        if value not in views:
-            tensor = _Tensor(value, graph.producers.get(value))
-            views[value] = _View(tensor, tensor.made_in)
-        return views[value]
+    def views_of(values: Iterable[Value | None]) -> list[_View]:
+        """Constants and vectors are left out, as they cost nothing to transpose."""
+        tracked = [v for v in values if v and not v.const and len(v.type.shape or ()) > 1]
+        for value in tracked:
+            if value not in views:
+                tensor = _Tensor(value, graph.producers.get(value))
+                views[value] = tensor, tensor.made_in
+        return [views[value] for value in tracked]
 
-    def is_tracked(value: Value | None) -> bool:
-        return bool(value and not value.const and len(value.type.shape or ()) > 1)
-
-    def want_as_is(value: Value | None) -> None:
-        if value and is_tracked(value):
-            view(value).tensor.wanted_in[view(value).order] += 1
-
-    for node in graph.nodes:
-        if node.op is ops.Transpose and is_tracked(node.inputs[0]):
-            tensor, order = view(node.inputs[0])
-            views[node.output] = _View(tensor, compose(order, node.attrs["perm"]))
-            continue
-        group = groups.get(node)
-        data = data_inputs(node) if group else []
-        for value in node.inputs[len(data) :]:
-            want_as_is(value)
-        if group:
-            group.reads += map(view, filter(is_tracked, data))
-            kept = kept_axes(node, len(group.perm))
-            group.makes += [(view(v).tensor, kept) for v in node.outputs if is_tracked(v)]
-            group.softmax_axes += [node.attrs["axis"]] if node.op in SOFTMAXES else []
-    for value in graph.outputs:
-        want_as_is(value)
+    fixed_reads = []
+    for node in graph.nodes if groups else ():
+        if node.op is ops.Transpose:
+            for tensor, order in views_of(node.inputs):
+                views[node.output] = tensor, compose(order, node.attrs["perm"])
+        elif group := groups.get(node):
+            data, kept = data_inputs(node), kept_axes(node, len(group.perm))
+            fixed_reads += views_of(node.inputs[len(data) :])
+            group.reads += views_of(data)
+            group.makes += [(tensor, kept) for tensor, _ in views_of(node.outputs)]
+            group.softmax_axes += [node.attrs["axis"]] if node.op in _SOFTMAXES else []
+        else:
+            fixed_reads += views_of(node.inputs)
+    for tensor, order in fixed_reads + views_of(graph.outputs):
+        tensor.wanted_in[order] += 1
 
     distinct = list(dict.fromkeys(groups.values()))
     for group in distinct:
