@@ -7,7 +7,12 @@ from moco_nb.extensions import dialect
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 TITLES = {"tf": "TensorFlow", "onnx": "ONNX", "tfl": "TFLite", "circle": "Circle, beyond TFLite's"}
-SHARED_FAMILIES = {"operands": "movement", "elimination": "linear"}
+SHARED_FAMILIES = {
+    "operands": "movement",
+    "elimination": "linear",
+    "lower": "layers",
+    "resize": "images",
+}
 """The families of the lowerings that dialects share, by the modules that they are in."""
 INTRODUCTION = """\
 # Formats and ops
@@ -28,8 +33,8 @@ CANONICAL_INTRODUCTION = """\
 Each op is declared once, and the builder and the verifier check every node against that. The same
 text is in `help(mn.ops.Conv)`. An operand with `?` may be `None`, one with `*` may repeat, and the
 attributes follow a `*`. The operands with no kind of their own share one dtype, of the kind in the
-table; `ordered` is the numbers and bool, and `bits` the integers and bool. A composite is
-decomposed where a target has no kernel."""
+table; `ordered` is the numbers and bool, `bits` the integers and bool, and `real` the numbers that
+are not complex. A composite is decomposed where a target has no kernel."""
 
 
 def section(title: str, families: dict[str, list[str]]) -> str:

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
-from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import (
-    Mask,
-    common_dtype,
-    declare,
-    require,
-    require_broadcast,
-    shape_at_rank,
-)
+from moco_nb.canonical.linear import Linear
+from moco_nb.canonical.registry import common_dtype, declare, require, require_shape, shape_at_rank
 from moco_nb.ir import Shape, Value, dims
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
+Mask: TypeAlias = Annotated[Value, "any"]
 Causal: TypeAlias = Literal["no", "top_left", "bottom_right"]
 
 
@@ -31,7 +25,7 @@ def _attention_shape(query: Value, key: Value, value: Value, mask: Value | None,
         require(groups and q[1] % groups == 0, "{} heads cannot share {} keys", q[1], groups)
     if mask and mask.type.dtype != "bool":
         common_dtype(query, mask)
-    require_broadcast(mask, (batch, q[1], q[2], length))
+    require_shape(mask, (batch, q[1], q[2], length), "mask", broadcasts=True)
     return batch, q[1], q[2], v[3]
 
 
@@ -79,7 +73,7 @@ def Attention(
     return by_group(b.softmax(scores), value, False)
 
 
-class Attending(Movement):
+class Attending(Linear):
     """The builder's method for attention."""
 
     def attention(

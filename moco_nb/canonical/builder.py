@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical.activations import Activations
 from moco_nb.canonical.attention import Attending
 from moco_nb.canonical.blocks import Blocks
-from moco_nb.canonical.convolution import Convolution
-from moco_nb.canonical.linear import Linear
 from moco_nb.canonical.normalization import Normalization
-from moco_nb.canonical.pooling import Pooling
 from moco_nb.canonical.quantization import Quantizing
 from moco_nb.canonical.recurrent import Recurrent
 from moco_nb.canonical.resize import Resizing
+from moco_nb.canonical.window_layers import Windows
 from moco_nb.ir import Graph, Value
 from moco_nb.ir.emitter import apply_hint
 
 
-class Builder(
-    Recurrent,
-    Linear,
-    Attending,
-    Resizing,
-    Convolution,
-    Pooling,
-    Normalization,
-    Blocks,
-    Activations,
-    Quantizing,
-):
+class Builder(Recurrent, Attending, Resizing, Windows, Normalization, Blocks, Quantizing):
     """Makes graphs by hand, and the replacements in lowerings and rules.
 
     >>> b = Builder()

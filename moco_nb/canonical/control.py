@@ -2,62 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import common_dtype, define, require
-from moco_nb.ir import Graph, Op, Shape, TensorType, Value, dims
+from moco_nb.canonical.registry import define, require
+from moco_nb.ir import Graph, Op, Rule, TensorType, Value, dims
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.emitter import StateAxis, flattened
-from moco_nb.ir.lowering import Rule
 
-
-def _if_types(then: Graph, otherwise: Graph) -> list[TensorType]:
-    return [a.type.widen(b.type) for a, b in zip(then.outputs, otherwise.outputs, strict=True)]
-
-
-def _while_types(condition: Graph, body: Graph) -> list[TensorType]:
-    return [value.type for value in body.inputs[: len(body.outputs)]]
+Values: TypeAlias = Sequence[Value]
 
 
 def _control(signature: str, description: str, types: Rule, *traits: Trait) -> Op:
-    def outputs(regions: Sequence[Graph]) -> Any:
-        require(len(regions) == 2, "it needs 2 regions, but has {}", len(regions))
-        return types(*regions)
+    """Defines an op whose outputs have the types that `types` finds in its two regions."""
 
-    return define(
-        signature,
-        description,
-        "control",
-        traits=traits,
-        shape=lambda *inputs, regions=(): [type_.shape for type_ in outputs(regions)],
-        dtype=lambda *inputs, regions=(): [type_.dtype for type_ in outputs(regions)],
-        folds=False,
-    )
+    def rule(part: str, *inputs: Value, regions: Sequence[Graph] = ()) -> list[Any]:
+        require(len(regions) == 2, "it needs 2 regions, but has {}", len(regions))
+        return [getattr(type_, part) for type_ in types(*regions)]
+
+    rules = {"shape": partial(rule, "shape"), "dtype": partial(rule, "dtype")}
+    return define(signature, description, "control", "any", traits=traits, folds=False, **rules)
 
 
 If = _control(
     "If(condition: bool, *arguments?: any)",
     "Runs one of the regions then and else on the arguments. The condition is a scalar.",
-    _if_types,
+    lambda a, b: [x.type.widen(y.type) for x, y in zip(a.outputs, b.outputs, strict=True)],
 )
 While = _control(
     "While(*operands: any)",
     "Runs the region body while the region condition gives true. Both take the operands: the "
     "state, then the invariants. The body gives the next state, whose shapes may change.",
-    _while_types,
+    lambda condition, body: [value.type for value in body.inputs[: len(body.outputs)]],
     Trait.DATA_DEPENDENT_SHAPE,
 )
 
 
 class Control(Movement):
+    """The builder's methods for branches and loops."""
+
     def cond(
-        self,
-        condition: Value,
-        then: Callable[[Self], Sequence[Value]],
-        otherwise: Callable[[Self], Sequence[Value]],
-    ) -> Sequence[Value]:
+        self, condition: Value, then: Callable[[Self], Values], otherwise: Callable[[Self], Values]
+    ) -> Values:
         """Emits an If. Each branch is called with a builder, and may use any outer value."""
         if condition.const:
             return (then if condition.item else otherwise)(self)
@@ -68,10 +56,10 @@ class Control(Movement):
     def while_loop(
         self,
         condition: Callable[..., Value],
-        body: Callable[..., Sequence[Value]],
-        state: Sequence[Value],
+        body: Callable[..., Values],
+        state: Values,
         region: Graph | None = None,
-    ) -> Sequence[Value]:
+    ) -> Values:
         """Emits a While. Both functions take `(builder, *state)`, and may use any outer value.
 
         A size of the state is kept only if the body provably gives it back. Any other is made
@@ -83,22 +71,15 @@ class Control(Movement):
             types = [_in_every_turn(value.type, i, changing) for i, value in enumerate(state)]
             step = self._trace(body, types)
             require(len(step.outputs) == len(state), "its body does not give its state back")
-            pairs = list(zip(step.inputs, step.outputs))
-            for pair in pairs:
-                common_dtype(*pair)
-            found = {
-                (i, axis)
-                for i, (before, after) in enumerate(pairs)
-                for axis in _changed_axes(before.type.shape, after.type.shape)
-            }
-            if found <= changing:
+            if (found := set(_changed_axes(step))) <= changing:
                 break
             changing |= found
         test = self._trace(lambda b, *values: [b.scalar(condition(b, *values))], types)
         regions, captured = _close([test, step])
         return self.emit(While, [*state, *captured], regions=regions)
 
-    def _trace(self, function: Callable[..., Sequence[Value]], types: list[TensorType]) -> Graph:
+    def _trace(self, function: Callable[..., Values], types: list[TensorType]) -> Graph:
+        """What the function emits for inputs of these types. It may still use outer values."""
         inner = self.child()
         inner._typed_regions = self._typed_regions
         inputs = [Value(type_, basis="inferred") for type_ in types]
@@ -107,12 +88,13 @@ class Control(Movement):
         return Graph(inputs, nodes, outputs).pruned()
 
 
-def _changed_axes(before: Shape | None, after: Shape | None) -> list[int | None]:
-    if before is None:
-        return []
-    if after is None or len(before) != len(after):
-        return [None]
-    return [axis for axis, (old, new) in enumerate(zip(before, after)) if old != new]
+def _changed_axes(body: Graph) -> Iterator[StateAxis]:
+    """The sizes and ranks of its state that a loop's body does not provably give back."""
+    for i, (before, after) in enumerate(zip(body.inputs, body.outputs)):
+        old, either = before.type.shape, before.type.widen(after.type).shape
+        if old is not None and either is None:
+            yield i, None
+        yield from ((i, axis) for axis, n in enumerate(either or ()) if n != before.shape[axis])
 
 
 def _in_every_turn(type_: TensorType, position: int, changing: set[StateAxis]) -> TensorType:

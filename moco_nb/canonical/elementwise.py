@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from moco_nb.canonical.registry import Flags, declare, define, require
+from moco_nb.canonical.registry import declare, define, require
+from moco_nb.errors import InvalidCall, suggestion
 from moco_nb.ir import Array, AxisMap, Dim, Op, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, UNSIGNED, numpy_dtype
@@ -20,6 +21,7 @@ from moco_nb.ir.lowering import Rule
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
+Flags = Annotated[Array, "bool"]
 _MONOTONIC, _COMMUTATIVE = {Trait.MONOTONIC}, {Trait.COMMUTATIVE}
 
 
@@ -86,14 +88,10 @@ def _smaller(a: Dim, b: Dim) -> Dim | None:
     return a if _is_at_most(a, b) else b if _is_at_most(b, a) else None
 
 
-def _comparison(
-    name: str, sign: str, evaluate: Rule, on_dims: Rule, decompose: Rule | None = None
-) -> Op:
-    is_equality = sign in ("==", "!=")
-    traits = Trait.COMPARISON, Trait.COMMUTATIVE if is_equality else Trait.ORDERING
-    rules: dict[str, Any] = {"traits": traits, "on_dims": on_dims, "dtype": "bool"}
-    rules["dtypes"] = "any" if is_equality else "ordered"
-    return elementwise(f"{name}(x, y)", f"x {sign} y.", evaluate, decompose, **rules)
+def _comparison(name: str, sign: str, evaluate: Rule, on_dims: Rule, **rules: Any) -> Op:
+    traits = Trait.COMPARISON, Trait.COMMUTATIVE if sign in ("==", "!=") else Trait.ORDERING
+    rules |= {"dtypes": "any", "dtype": "bool", "on_dims": on_dims}
+    return elementwise(f"{name}(x, y)", f"x {sign} y.", evaluate, traits=traits, **rules)
 
 
 def _floor_div(x: Array, y: Array) -> Any:
@@ -126,6 +124,10 @@ def _decompose_floor_mod(b: Builder, x: Value, y: Value) -> Value:
     rest = b.trunc_mod(x, y)
     wraps = b.logical_and(b.not_equal(rest, 0), b.logical_xor(b.less(rest, 0), b.less(y, 0)))
     return b.where(wraps, rest + y, rest)
+
+
+def _decompose_unequal(b: Builder, x: Value, y: Value) -> Value:
+    return b.logical_not(b.equal(x, y))
 
 
 def _decompose_xor(b: Builder, x: Value, y: Value) -> Value:
@@ -183,20 +185,17 @@ def Bitcast(x: Array, *, dtype: str) -> Array:
 
 
 _monotonic = partial(elementwise, traits=_MONOTONIC)
-_symmetric = partial(elementwise, traits=_MONOTONIC | _COMMUTATIVE)
-_division = partial(elementwise, traits={Trait.WHOLE_DIVISION})
-_rounding = partial(elementwise, traits={Trait.MONOTONIC, Trait.ROUNDING})
-_CHOOSES = {Trait.EXTREME, Trait.ORDERING, Trait.MONOTONIC, Trait.COMMUTATIVE}
-_extreme = partial(elementwise, dtypes="ordered", traits=_CHOOSES)
+_symmetric = partial(elementwise, dtypes="ordered", traits=_MONOTONIC | _COMMUTATIVE)
+_division = partial(elementwise, dtypes="real", traits={Trait.WHOLE_DIVISION})
+_rounding = partial(elementwise, dtypes="real", traits={Trait.MONOTONIC, Trait.ROUNDING})
+_extreme = partial(_symmetric, traits={Trait.ORDERING, Trait.MONOTONIC, Trait.COMMUTATIVE})
 _logic = partial(elementwise, dtypes="bool", traits=_COMMUTATIVE)
 _bitwise = partial(elementwise, dtypes="bits", traits=_COMMUTATIVE)
 
-Add = _symmetric("Add(x, y)", "x + y.", np.add, on_dims=operator.add)
+Add = _symmetric("Add(x, y)", "x + y; it joins text.", np.add, dtypes="any", on_dims=operator.add)
 Sub = _monotonic("Sub(x, y)", "x - y.", np.subtract, on_dims=operator.sub)
 Mul = _symmetric("Mul(x, y)", "x * y.", np.multiply, on_dims=operator.mul)
-Div = _monotonic(
-    "Div(x, y)", "x / y. Integers use FloorDiv or TruncDiv.", np.divide, dtypes="float"
-)
+Div = _monotonic("Div(x, y)", "x / y. For integers, see TruncDiv.", np.divide, dtypes="float")
 # The floor and truncating forms decompose into each other: a target has one form of each.
 FloorDiv = _division(
     "FloorDiv(x, y)", "x / y, rounded down.", _floor_div, _decompose_floor_div, on_dims=_quotient
@@ -218,9 +217,7 @@ Ceil = _rounding("Ceil(x)", "Rounds up.", np.ceil, lambda b, x: -b.floor(-x))
 Round = _rounding("Round(x)", "Rounds to the nearest, and halves to the even neighbour.", np.rint)
 
 Equal = _comparison("Equal", "==", np.equal, _is_equal)
-NotEqual = _comparison(
-    "NotEqual", "!=", np.not_equal, _is_unequal, lambda b, x, y: b.logical_not(b.equal(x, y))
-)
+NotEqual = _comparison("NotEqual", "!=", np.not_equal, _is_unequal, decompose=_decompose_unequal)
 Less = _comparison("Less", "<", np.less, _is_less)
 LessEqual = _comparison("LessEqual", "<=", np.less_equal, _is_at_most)
 Greater = _comparison("Greater", ">", np.greater, lambda a, b: _is_less(b, a))
@@ -251,7 +248,35 @@ def method(op: Op, **defaults: Any) -> Callable[..., Value]:
     return emit
 
 
-class Elementwise(Emitter):
+def _explaining(method: Rule) -> Rule:
+    """Wraps a method, so that it raises InvalidCall for arguments that do not fit its signature."""
+
+    @wraps(method)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(*arguments, **keywords)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise  # The method was entered, so its arguments did fit.
+            known = [name for name in method.__annotations__ if name != "return"]
+            nearest = "".join(suggestion(name, known) for name in keywords if name not in known)
+            raise InvalidCall(f"{error}. It takes {', '.join(known)}.{nearest}") from None
+
+    return call
+
+
+class Methods(Emitter):
+    """A group of the builder's methods. Each is given its name, and explains a wrong call."""
+
+    def __init_subclass__(cls) -> None:
+        for name in [name for name in vars(cls) if not name.startswith("_")]:
+            member = vars(cls)[name]
+            member.__name__, member.__qualname__ = name, f"Builder.{name}"
+            if member.__code__.co_argcount > 1:  # Bare `*operands` are checked by their op.
+                setattr(cls, name, _explaining(member))
+
+
+class Elementwise(Methods):
     """The builder's methods for arithmetic, comparison and logic."""
 
     def alike(self, *operands: Operand) -> list[Value]:
@@ -264,7 +289,6 @@ class Elementwise(Emitter):
     add = method(Add)
     sub = method(Sub)
     mul = method(Mul)
-    div = method(Div)
     floor_div = method(FloorDiv)
     trunc_div = method(TruncDiv)
     floor_mod = method(FloorMod)
@@ -295,6 +319,11 @@ class Elementwise(Emitter):
     bitwise_xor = method(BitwiseXor)
     shift_left = method(ShiftLeft)
     shift_right = method(ShiftRight)
+
+    def div(self, x: Operand, y: Operand, /) -> Value:
+        """x / y, which for integers is rounded to zero."""
+        x, y = self.alike(x, y)
+        return self.emit(TruncDiv if x.type.dtype in INTEGERS else Div, (x, y))[0]
 
     def where(self, condition: Operand, x: Operand, y: Operand) -> Value:
         """`x` where the condition is true, and `y` elsewhere."""

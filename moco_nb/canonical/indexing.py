@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
 from moco_nb.canonical.movement import Size, Sizes
 from moco_nb.canonical.reductions import Reductions
 from moco_nb.canonical.registry import (
-    Floats,
     Integers,
     declare,
     normal_axis,
@@ -28,6 +27,7 @@ from moco_nb.ir.emitter import Operand
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
+Boxes = Annotated[Array, "float"]
 Combine = Literal["replace", "add", "mul", "max", "min"]
 _UFUNCS: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -146,7 +146,7 @@ def _overlap(a: Array, b: Array) -> float:
 
 @_searching(dtypes="float", shape=lambda *_: (dims.unknown(),), dtype="int32")
 def NonMaxSuppression(
-    boxes: Floats, scores: Array, most: Integers, iou: Array, least_score: Array
+    boxes: Boxes, scores: Array, most: Integers, iou: Array, least_score: Array
 ) -> Any:
     """The int32 indices of the boxes kept, best first. Boxes are [n, 4], as two opposite corners.
 

@@ -26,7 +26,7 @@ def _matmul_shape(x: Value, y: Value, *, transpose_x: bool, transpose_y: bool) -
     return (*dims.broadcast(x.shape[:-2], y.shape[:-2]), rows, columns)
 
 
-@_linear(shape=_matmul_shape)
+@_linear(dtypes="ordered", shape=_matmul_shape)
 def MatMul(x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Any:
     """The matrix product over the last two axes. The leading axes broadcast."""
     return (x.mT if transpose_x else x) @ (y.mT if transpose_y else y)

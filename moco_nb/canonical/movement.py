@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Size: TypeAlias = int | Value
 """A number, or a scalar that holds one at run time."""
 Sizes: TypeAlias = Value | Sequence[Size]
+Pairs: TypeAlias = Sequence[tuple[Size, Size]]
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric"]
 
 END = 2**31 - 1
@@ -334,18 +335,15 @@ class Movement(Elementwise):
         return self.squeeze(self.slice_axis(x, axis, position, position + 1 or END), [axis])
 
     def pad(
-        self,
-        x: Value,
-        pads: Value | Sequence[tuple[Size, Size]],
-        fill: Operand | None = None,
-        mode: PadMode = "constant",
+        self, x: Value, pads: Value | Pairs, fill: Operand | None = None, mode: PadMode = "constant"
     ) -> Value:
         """Extends each axis by a pair of amounts, before and after. The default fill is zero."""
         if not isinstance(pads, Value):
             pads = self.reshape(self.vector([n for pair in pads for n in pair]), [len(pads), 2])
+        fill = 0 if fill is None and x.type.dtype == "string" else fill
         fill = fill if mode == "constant" else None
         value = None if fill is None else self.scalar(self.const(fill, x.dtype))
-        if value and value.const and value.item == 0:
+        if value and value.const and value.array == 0:
             value = None
         return self.apply(Pad, x, pads, value, mode=mode)
 

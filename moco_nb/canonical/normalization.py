@@ -10,7 +10,7 @@ import numpy as np
 
 from moco_nb.canonical.functions import Functions
 from moco_nb.canonical.movement import Movement
-from moco_nb.canonical.registry import Ints, declare, normal_axes, normal_axis, require_broadcast
+from moco_nb.canonical.registry import Ints, declare, normal_axes, normal_axis, require_shape
 from moco_nb.ir import AxisMap, Shape, Value
 from moco_nb.ir.dtypes import float_limits
 
@@ -39,7 +39,7 @@ def LogSoftmax(b: Builder, x: Value, *, axis: int) -> Value:
 
 def _norm_shape(x: Value, *factors: Value | None, **_: Any) -> Shape:
     for factor in factors:
-        require_broadcast(factor, x.shape)
+        require_shape(factor, x.shape, "scale or offset", broadcasts=True)
     return x.shape
 
 

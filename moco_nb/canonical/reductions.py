@@ -12,13 +12,13 @@ from moco_nb.canonical.movement import Movement
 from moco_nb.canonical.registry import Ints, declare, define, normal_axes, normal_axis
 from moco_nb.ir import Array, AxisMap, Op, Shape, Value
 from moco_nb.ir.declaration import Trait
-from moco_nb.ir.dtypes import FLOATS, dtype_name, value_range
+from moco_nb.ir.dtypes import dtype_name, value_range
 from moco_nb.ir.lowering import Rule
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
-_define = partial(define, family="reduction", dtypes="number", axis_map=AxisMap())
+_define = partial(define, family="reduction", dtypes="ordered", axis_map=AxisMap())
 
 
 def _reduced_shape(x: Value, *, axes: Ints, keepdims: bool) -> Shape:
@@ -48,16 +48,16 @@ def _extreme(name: str, description: str, function: Rule, end: int) -> Op:
     def evaluate(x: Array, **how: Any) -> Any:
         return function(x, initial=value_range(dtype_name(x.dtype))[end], **how)
 
-    return _reduction(name, description, evaluate, Trait.EXTREME, Trait.ORDERING, dtypes="ordered")
+    return _reduction(name, description, evaluate, Trait.ORDERING)
 
 
 def _mean(x: Array, **how: Any) -> Any:
     return x.mean(dtype=np.float64, **how)
 
 
-def _decompose_mean(b: Builder, x: Value, *, axes: Ints, keepdims: bool) -> Value:
+def _mean_by_sum(b: Builder, x: Value, *, axes: Ints, keepdims: bool) -> Value:
     count = b.cast(b.product(b.dim(x, axis) for axis in axes), x.dtype)
-    return (b.div if x.dtype in FLOATS else b.trunc_div)(b.reduce_sum(x, axes, keepdims), count)
+    return b.reduce_sum(x, axes, keepdims) / count
 
 
 def _logical(name: str, description: str, function: Rule, on_integers: Op) -> Op:
@@ -89,7 +89,7 @@ def CumSum(x: Array, *, axis: int, exclusive: bool, reverse: bool) -> Array:
 ReduceSum = _reduction("ReduceSum", "The sum.", np.sum, symbolic=_on_dims(np.sum))
 ReduceProd = _reduction("ReduceProd", "The product.", np.prod, symbolic=_on_dims(np.prod))
 ReduceMean = _reduction(
-    "ReduceMean", "The mean, which is truncated for integers.", _mean, decompose=_decompose_mean
+    "ReduceMean", "The mean; integers truncate.", _mean, dtypes="number", decompose=_mean_by_sum
 )
 ReduceMax = _extreme("ReduceMax", "The largest element.", np.max, 0)
 ReduceMin = _extreme("ReduceMin", "The smallest element.", np.min, 1)

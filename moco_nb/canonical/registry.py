@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Literal, TypeAlias, get_args, get_origin
+from typing import Annotated, Any, TypeAlias, get_args
 
 from moco_nb.errors import InvalidModel
 from moco_nb.ir import Array, Op, Quantization, Rule, Shape, Value, dims
@@ -14,19 +14,10 @@ from moco_nb.ir.op import OPS, Family
 CANONICAL = OPS["canonical"]
 
 Ints: TypeAlias = tuple[int, ...]
-Integers: TypeAlias = Array
-Floats: TypeAlias = Array
-Flags: TypeAlias = Array
-Mask: TypeAlias = Value
-_OPERAND_TEXTS = {
-    "Array | None": "?",
-    "Value | None": "?",
-    "Integers": ": integer",
-    "Floats": ": float",
-    "Flags": ": bool",
-    "Mask | None": "?: any",
-}
-"""What each annotation of an operand declares, in the notation of `Declaration`."""
+Integers: TypeAlias = Annotated[Array, "integer"]
+"""An operand that holds indices or sizes, and so does not share the dtype of the data."""
+_WIDER = {"float16": "float32"}
+"""Kernels compute a composite in float32, where a sum of squares does not overflow."""
 _HAS_VARIADIC = 0x04  # This is inspect.CO_VARARGS, but `inspect` is slow to import.
 
 
@@ -41,7 +32,7 @@ def define(
     """
     declared = Declaration(signature, dtypes)
     op = Op("canonical", declared.name, family, **{"shape": same_shape} | rules)
-    op.declaration, op.description, op.module = declared, description, __name__
+    op.declaration, op.description, op.module = declared, " ".join(description.split()), __name__
     op.evaluate = op.evaluate or partial(_evaluate_by_parts, op)
     if "dtype" in declared.attributes:
         op.dtype = lambda *_, dtype, **__: dtype
@@ -50,7 +41,7 @@ def define(
     if "channels_last" in declared.attributes:
         op.traits = {*op.traits, Trait.SPATIAL}
     facts = f"dtypes: {dtypes}\ntraits: {op.trait_names or 'none'}"
-    op.__doc__ = f"{signature}\n\n{description}\n\n{facts}"
+    op.__doc__ = f"{signature}\n\n{op.description}\n\n{facts}"
     CANONICAL[op.name] = op
     return op
 
@@ -59,21 +50,24 @@ def declare(definer: Callable[..., Op] = define, **rules: Any) -> Callable[[Rule
     """Turns the function that computes an op into that op, by calling `define` or a variant of it.
 
     The function evaluates the op on arrays, or decomposes it if it first takes a builder `b`. Its
-    positional parameters are the operands, and its keywords the attributes, whose choices a Literal
-    may list. Its docstring is the description.
+    positional parameters are the operands, and its keywords the attributes. An alias of `Annotated`
+    gives an operand a kind of its own, and one of `Literal` lists an attribute's choices. The
+    docstring is the description.
     """
 
     def register(function: Rule) -> Op:
-        code, hints, parts = function.__code__, function.__annotations__, []
-        for name in filter(lambda name: name not in ("b", "return"), hints):
-            hint = function.__globals__.get(hints[name])
-            choices = ": " + "|".join(get_args(hint)) if get_origin(hint) is Literal else ""
-            parts.append(name + _OPERAND_TEXTS.get(hints[name], choices))
-        if (count := code.co_argcount - ("b" in hints)) < len(parts):
+        code, hints = function.__code__, function.__annotations__
+        count, parts = code.co_argcount - ("b" in hints), list[str]()
+        for name in [name for name in hints if name not in ("b", "return")]:
+            hint = function.__globals__.get(hints[name].removesuffix(" | None"))
+            kinds = [kind for kind in get_args(hint) if isinstance(kind, str)]
+            mark = "?" if len(parts) < count and hints[name].endswith(" | None") else ""
+            parts.append(name + mark + (f": {'|'.join(kinds)}" if kinds else ""))
+        if count < len(parts):
             parts[count] = ("*" if code.co_flags & _HAS_VARIADIC else "*, ") + parts[count]
-        description = " ".join((function.__doc__ or "").split())
         computes = {"decompose" if "b" in hints else "evaluate": function}
-        return definer(f"{function.__name__}({', '.join(parts)})", description, **rules, **computes)
+        signature = f"{function.__name__}({', '.join(parts)})"
+        return definer(signature, function.__doc__ or "", **rules, **computes)
 
     return register
 
@@ -88,7 +82,8 @@ def _evaluate_by_parts(op: Op, *arrays: Array | None, **attrs: Any) -> Any:
 
     assert op.decompose, f"{op} has neither an evaluation nor a decomposition"
     b = Builder()
-    results = b.build(op.decompose, *[None if a is None else b.const(a) for a in arrays], **attrs)
+    inputs = [a if a is None else b.const(a, _WIDER.get(a.dtype.name)) for a in arrays]
+    results = b.build(op.decompose, *inputs, **attrs)
     results = [results] if isinstance(results, Value) else results
     return interpreter.run(b.graph({str(i): value for i, value in enumerate(results)}), [])
 
@@ -99,21 +94,14 @@ def require(condition: object, complaint: str, *parts: object) -> None:
         raise InvalidModel(complaint.format(*parts) if parts else complaint)
 
 
-def require_shape(value: Value | None, shape: Shape, name: str) -> None:
-    """Raises InvalidModel if an operand is present and cannot have this shape."""
+def require_shape(value: Value | None, shape: Shape, name: str, broadcasts: bool = False) -> None:
+    """Raises InvalidModel if an operand is present and cannot have, or broadcast to, this shape."""
     if value and value.type.shape not in (None, shape):
-        fits = all(a == b or not dims.is_static((a, b)) for a, b in zip(value.shape, shape))
-        complaint = "its {} is {}, but must have the shape {}"
-        require(fits and value.rank == len(shape), complaint, name, value.type, list(shape))
-
-
-def require_broadcast(value: Value | None, shape: Shape) -> None:
-    """Raises InvalidModel if an operand is present and cannot be broadcast to this shape."""
-    if value and value.type.shape is not None:
-        pairs = zip(value.shape[::-1], shape[::-1])
-        fits = all(a in (1, b) or not dims.is_static((a, b)) for a, b in pairs)
-        complaint = "{} does not broadcast to {}"
-        require(fits and value.rank <= len(shape), complaint, value.type, list(shape))
+        pairs = [(a, b) for a, b in zip(value.shape[::-1], shape[::-1]) if dims.is_static((a, b))]
+        fits = all(a == b or (broadcasts and a == 1) for a, b in pairs)
+        fits &= value.rank <= len(shape) if broadcasts else value.rank == len(shape)
+        fault = "does not broadcast to" if broadcasts else "must have the shape"
+        require(fits, "its {} is {}, but {} {}", name, value.type, fault, list(shape))
 
 
 def shape_at_rank(x: Value, rank: int) -> Shape:
@@ -146,9 +134,6 @@ def same_quantization(x: Value, *_: Any, **__: Any) -> Quantization | None:
 
 def common_dtype(*values: Value | None, **_: Any) -> str | None:
     """The dtype that the values must share, or None if none of theirs is known."""
-    dtype = None
-    for value in values:
-        if value and (other := value.type.dtype) and other != dtype:
-            require(dtype is None, "its operands are {} and {}, but must be alike", dtype, other)
-            dtype = other
-    return dtype
+    dtypes = list(dict.fromkeys(v.type.dtype for v in values if v and v.type.dtype))
+    require(len(dtypes) < 2, "its operands are {} and {}, but must be alike", *dtypes)
+    return dtypes[0] if dtypes else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from moco_nb import limits
 from moco_nb.canonical.registry import Integers, Ints, declare, define, require, same_quantization
-from moco_nb.errors import LimitExceeded
+from moco_nb.errors import InvalidModel, LimitExceeded
 from moco_nb.ir import Array, AxisMap, Dim, Op, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
 from moco_nb.ir.dtypes import INTEGERS
@@ -36,7 +36,10 @@ def define_movement(
         if not all(value.const for value in values[len(moved) :] if value):
             return None
         others = [value and value.array for value in values[len(moved) :]]
-        return evaluate(*map(elements_of, moved), *others, **attrs)
+        try:
+            return evaluate(*map(elements_of, moved), *others, **attrs)
+        except IndexError as error:
+            raise InvalidModel(f"an index is out of range ({error})") from None
 
     how: dict[str, Any] = {"family": "shape", "traits": {Trait.MOVES}, "symbolic": symbolic}
     how |= {"quantization": same_quantization} | rules

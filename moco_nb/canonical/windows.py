@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,10 +16,12 @@ Padding: TypeAlias = Pads | Literal["same"]
 
 
 def to_channels_last(rank: int) -> tuple[int, ...]:
+    """The permutation from NCHW to NHWC, at any rank."""
     return (0, *range(2, rank), 1)
 
 
 def to_channels_first(rank: int) -> tuple[int, ...]:
+    """The permutation from NHWC to NCHW, at any rank."""
     return (0, rank - 1, *range(1, rank - 1))
 
 
@@ -30,10 +32,12 @@ def split_shape(shape: Shape, channels_last: bool) -> tuple[Dim, Shape, Dim]:
 
 
 def join_shape(batch: Dim, spatial: Sequence[Dim], channels: Dim, channels_last: bool) -> Shape:
+    """The inverse of `split_shape`."""
     return (batch, *spatial, channels) if channels_last else (batch, channels, *spatial)
 
 
 def kernel_of(weights: Value, channels_last: bool) -> tuple[int, ...]:
+    """The spatial sizes of a convolution's weights, which must be static."""
     first = 1 if channels_last else 2
     return tuple([weights.static_dim(first + i) for i in range(weights.rank - 2)])
 
@@ -104,28 +108,21 @@ class Window(NamedTuple):
         require(all(not isinstance(n, int) or n >= 0 for n in outputs), "the padding is too large")
         return tuple(outputs)
 
-    def _padded(self, x: Array, padding: Padding, fill: Any) -> Array:
-        pads = self.padding(x.shape[1:-1], padding)
-        assert pads != "same"
-        return np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill) if np.any(pads) else x
+    def patches(self, x: Array, padding: Padding, fill: Any = 0) -> Array:
+        """What the window sees of a channels-last array, as [batch, *steps, channels, *kernel].
 
-    def taps(self, x: Array, padding: Padding, fill: Any = 0) -> Iterator[tuple[Any, Array]]:
-        """For each kernel position, what it sees of a channels-last array at every step."""
-        counts: Any = self.output_sizes(x.shape[1:-1], self.padding(x.shape[1:-1], padding))
-        x = self._padded(x, padding, fill)
-        for position in np.ndindex(self.kernel):
-            yield position, x[self.view(position, counts)]
-
-    def patches(self, x: Array, padding: Padding) -> Array | None:
-        """A view as [batch, *steps, channels, *kernel]; None if the window never fits."""
-        x = self._padded(x, padding, 0)
-        if any(size < extent for size, extent in zip(x.shape[1:], self.extents)):
-            return None
+        Without padding, it is a view of `x`.
+        """
+        pads: Any = self.padding(x.shape[1:-1], padding)
+        steps: Any = self.output_sizes(x.shape[1:-1], pads)
+        if 0 in steps:
+            return np.empty((len(x), *steps, x.shape[-1], *self.kernel), x.dtype)
+        x = np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill) if np.any(pads) else x
         axes: Any = tuple(range(1, x.ndim - 1))
-        windows = np.lib.stride_tricks.sliding_window_view(x, self.extents, axes)
+        windows = np.lib.stride_tricks.sliding_window_view(x, self.extents, axes, writeable=True)
         return windows[tuple(slice(None, None, n) for n in (1, *self.strides, 1, *self.dilations))]
 
-    def view(self, position: Sequence[int], counts: Sequence[int]) -> tuple[slice, ...]:
-        """The index of what one kernel position sees in `counts` steps, with channels last."""
-        axes = zip(position, self.dilations, self.strides, counts)
-        return (slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in axes))
+    def taps(self, x: Array, padding: Padding, fill: Any = 0) -> dict[Any, Array]:
+        """For each position in the kernel, its part of the `patches`."""
+        patches = self.patches(x, padding, fill)
+        return {position: patches[..., *position] for position in np.ndindex(self.kernel)}

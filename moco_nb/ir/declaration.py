@@ -21,7 +21,6 @@ class Trait(Enum):
     ROUNDING = "It rounds to a whole number."
     WHOLE_DIVISION = "It gives a whole quotient or a remainder, so it has jumps."
     ORDERING = "It depends on which of its elements are larger."
-    EXTREME = "Each result is the largest or the smallest of some elements."
     RESHAPE = "It keeps its first operand's elements, in their order."
     MOVES = "Each result is a copy of an element of its first operand, chosen by position."
     MERGES = "Each result is a copy of an element of one of several operands."
@@ -31,13 +30,14 @@ class Trait(Enum):
     DATA_DEPENDENT_SHAPE = "The shape of a result depends on the values of its data."
 
 
-Kind: TypeAlias = Literal["any", "ordered", "number", "float", "integer", "bits", "bool"]
-"""A set of dtypes. "float" includes the complex dtypes."""
+Kind: TypeAlias = Literal["any", "ordered", "number", "real", "float", "integer", "bits", "bool"]
+"""A set of dtypes. "number" and "float" include the complex dtypes."""
 _FLOATS, _INTEGERS = ("float", "bfloat", "complex"), ("int", "uint")
 _KINDS: dict[str, tuple[tuple[str, ...], str]] = {
     "any": (("",), "anything"),
     "ordered": ((*_FLOATS, *_INTEGERS, "bool"), "a number or bool"),
     "number": (_FLOATS + _INTEGERS, "a number"),
+    "real": (("float", "bfloat", *_INTEGERS), "a real number"),
     "float": (_FLOATS, "a float"),
     "integer": (_INTEGERS, "an integer"),
     "bits": ((*_INTEGERS, "bool"), "an integer or bool"),
@@ -69,20 +69,16 @@ class Declaration:
     def __init__(self, text: str, dtypes: Kind = "any") -> None:
         self.text, self.dtypes = text, dtypes
         self.name, _, listed = text.removesuffix(")").partition("(")
-        self.operands: list[Parameter] = []
-        self.is_variadic = False
-        parts = iter(listed.split(", "))
-        for part in parts:
-            name, _, kind = part.partition(": ")
-            if name != "*":
-                operand = Parameter(name.strip("*?"), kind or dtypes, not kind, "?" in name)
-                self.operands.append(operand)
-            if name.startswith("*"):
-                self.is_variadic = name != "*"
-                break
-        attributes = [part.partition(": ") for part in parts]
-        self.attributes = dict.fromkeys([name for name, _, _ in attributes]).keys()
-        self._choices = [(name, choices.split("|")) for name, _, choices in attributes if choices]
+        parts = [part.partition(": ")[::2] for part in listed.split(", ")]
+        end = next((i + 1 for i, (name, _) in enumerate(parts) if "*" in name), len(parts))
+        self.operands = [
+            Parameter(name.strip("*?"), kind or dtypes, not kind, "?" in name)
+            for name, kind in parts[:end]
+            if name != "*"
+        ]
+        self.is_variadic = len(self.operands) == end and "*" in listed
+        self.attributes = dict(parts[end:]).keys()
+        self._choices = [(name, choices.split("|")) for name, choices in parts[end:] if choices]
 
     def check(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
         """Raises InvalidCall if a node has the wrong form, and InvalidModel for wrong types."""

@@ -26,7 +26,8 @@ class _Symbol(str):
     label: str | None = None
     is_only_of_label: bool = False
     """Whether every symbol that has this flag and this label is the same size."""
-    minimum_of: tuple[Dim, Dim] | None = None
+    uncapped: Dim | None = None
+    """For min(n, whole) with a number n above 1, `whole`: either is 1 only if both are."""
     broadcast_of: frozenset[Sym] = frozenset()
     """The sizes that were broadcast against each other to give this one."""
 
@@ -186,10 +187,8 @@ def symbols_in(dim: Dim) -> list[Sym]:
 
 def substituted(dim: Dim, sizes: Mapping[Sym, Dim]) -> Dim:
     """The polynomial with these sizes in place of some of its symbols."""
-    total: Dim = 0
-    for symbols, n in _terms(dim).items():
-        total += n * product(sizes.get(part, part) for part in map(_dim_of, symbols))
-    return total
+    terms = [(n, map(_dim_of, symbols)) for symbols, n in _terms(dim).items()]
+    return sum(n * product(sizes.get(part, part) for part in parts) for n, parts in terms)
 
 
 def is_nonnegative(dim: Dim) -> bool:
@@ -205,20 +204,14 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return b
     a, b = sorted((a, b), key=lambda dim: (-knowledge(dim), str(dim), _text(dim)))
     symbol = _derived("min({},{})", a, b)
-    symbol.minimum_of = a, b
+    symbol.uncapped = b if isinstance(a, int) and a > 1 else None
     return _dim_of(symbol)
 
 
-def _uncapped(dim: Sym) -> Sym | None:
-    """If the size is min(n, whole) with n above 1, gives `whole`: either is 1 only if both are."""
-    symbol = _as_symbol(dim)
-    cap, whole = symbol.minimum_of if symbol and symbol.minimum_of else (0, 0)
-    return whole if isinstance(cap, int) and cap > 1 and isinstance(whole, Sym) else None
-
-
-def _as_symbol(dim: Sym) -> _Symbol | None:
+def _as_symbol(dim: Sym) -> _Symbol:
+    """The symbol that the size is, or else a blank one."""
     (symbols, n), *more = dim.terms.items()
-    return symbols[0] if not more and n == 1 and len(symbols) == 1 else None
+    return symbols[0] if not more and n == 1 and len(symbols) == 1 else _Symbol()
 
 
 def largest_magnitude(dim: Dim) -> int:
@@ -286,7 +279,7 @@ def _broadcast_dynamic(a: Sym, b: Sym) -> Sym:
     It remembers its parts, so that adding one mask in layer after layer gives one size.
     """
     both = {*broadcast_parts(a), *broadcast_parts(b)}
-    parts = [dim for dim in both if _uncapped(dim) not in both]
+    parts = [dim for dim in both if _as_symbol(dim).uncapped not in both]
     if len(parts) == 1:
         return parts[0]
     is_labelled = knowledge(parts[0]) and all(look_alike(dim, parts[0]) for dim in parts)
@@ -299,8 +292,7 @@ def _broadcast_dynamic(a: Sym, b: Sym) -> Sym:
 
 def broadcast_parts(dim: Sym) -> frozenset[Sym]:
     """The dynamic sizes whose broadcast this one is; for most sizes, just itself."""
-    symbol = _as_symbol(dim)
-    return symbol.broadcast_of if symbol and symbol.broadcast_of else frozenset([dim])
+    return _as_symbol(dim).broadcast_of or frozenset([dim])
 
 
 def fixed_sizes(shape: Sequence[Dim] | None) -> list[int] | None:

@@ -15,14 +15,16 @@ from moco_nb.ir.dims import Dim
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import Graph, Node, Origin, Value
-from moco_nb.ir.inference import infer_outputs
+from moco_nb.ir.inference import Inputs, infer_outputs
 from moco_nb.ir.names import UniqueNames
-from moco_nb.ir.op import OPS, Op
+from moco_nb.ir.op import OPS, Attrs, Op
 from moco_nb.ir.types import UNKNOWN, TensorType
 
 Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[Any]"
 """A value, or data for a constant."""
 
+Types: TypeAlias = Iterable[TensorType]
+Regions: TypeAlias = tuple[Graph, ...]
 StateAxis: TypeAlias = tuple[int, int | None]
 """A position in a loop's state, and an axis of that tensor, or None for its rank."""
 
@@ -49,12 +51,6 @@ class Emitter:
         """The name and the origin that the nodes emitted next are given."""
         self._typed_regions: dict[Graph, Graph] = {}
         self.regions_seen = RegionsSeen({}, {})
-
-    def __init_subclass__(cls) -> None:
-        """Names the methods that a factory has made, for `help` and for tracebacks."""
-        for name, member in vars(cls).items():
-            if "<locals>" in getattr(member, "__qualname__", ""):
-                member.__name__, member.__qualname__ = name, f"Builder.{name}"
 
     def child(self) -> Self:
         """An empty builder for a lowering or a region, which shares `regions_seen`."""
@@ -89,7 +85,12 @@ class Emitter:
             raise InvalidCall("None cannot be an operand here")
         if dtype is None and not isinstance(data, np.ndarray | np.generic):
             dtype = _PYTHON_DTYPES.get(np.asarray(data).dtype.kind)
-        return Value.constant(np.asarray(data, numpy_dtype(dtype) if dtype else None))
+        if dtype == "string" and isinstance(data, int) and not data:
+            data = b""  # As in TensorFlow, the zero of strings is the empty one.
+        try:
+            return Value.constant(np.asarray(data, numpy_dtype(dtype) if dtype else None))
+        except OverflowError as error:
+            raise InvalidModel(f"a number does not fit its dtype ({error})") from None
 
     def apply(self, op: Op, *inputs: Value | None, **attrs: Any) -> Value:
         """Emits a node that has one output."""
@@ -102,62 +103,48 @@ class Emitter:
     def emit(
         self,
         op: Op,
-        inputs: Sequence[Value | None],
-        attrs: Mapping[str, Any] = EMPTY,
-        regions: tuple[Graph, ...] = (),
+        inputs: Inputs,
+        attrs: Attrs = EMPTY,
+        regions: Regions = (),
         declared: tuple[TensorType, ...] = (UNKNOWN,),
     ) -> tuple[Value, ...]:
         """Emits a node of any dialect. Outside Canonical, `declared` has a type for each output."""
-        inputs = tuple(inputs)
-        if not op.is_canonical:
-            self.nodes.append(self._lower(op, inputs, attrs, regions, declared))
-            return self.nodes[-1].outputs
+        node = Node(op, tuple(inputs), (), attrs, regions, self.name, self.origin)
         if op.declaration:
-            op.declaration.check(inputs, attrs)
-        rule_attrs = {**attrs, "regions": regions} if regions else attrs
-        outputs = infer_outputs(op, inputs, rule_attrs, self.origin)
-        self.nodes.append(Node(op, inputs, outputs, attrs, regions, self.name, self.origin))
-        return outputs
+            op.declaration.check(node.inputs, attrs)
+            rule_attrs = {**attrs, "regions": regions} if regions else attrs
+            node.outputs = infer_outputs(op, node.inputs, rule_attrs, self.origin)
+        else:
+            self._lower(node, declared)
+        self.nodes.append(node)
+        return node.outputs
 
     def emit_typed(
-        self,
-        op: Op,
-        inputs: Sequence[Value | None],
-        attrs: Mapping[str, Any],
-        types: Iterable[TensorType],
-        regions: tuple[Graph, ...] = (),
+        self, op: Op, inputs: Inputs, attrs: Attrs, types: Types, regions: Regions = ()
     ) -> tuple[Value, ...]:
         """Emits a node whose output types the caller knows, with no inference or folding."""
         outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
         self.nodes.append(Node(op, tuple(inputs), outputs, attrs, regions, self.name, self.origin))
         return outputs
 
-    def _lower(
-        self,
-        op: Op,
-        inputs: tuple[Value | None, ...],
-        attrs: Mapping[str, Any],
-        regions: tuple[Graph, ...],
-        declared: tuple[TensorType, ...],
-    ) -> Node:
-        """A framework's node, with its Canonical nodes or else the reason that it has none."""
-        node = Node(op, inputs, (), attrs, regions, self.name, self.origin, declared)
-        inner = self.child()
+    def _lower(self, node: Node, declared: tuple[TensorType, ...]) -> None:
+        """Gives a framework's node its outputs, and its Canonical nodes or else a blocker."""
+        node.declared = declared
+        inner, context = self.child(), {"regions": node.regions, "output_types": declared}
         try:
-            results = op.lower(inner, inputs, attrs, regions=regions, output_types=declared)
+            results = node.op.lower(inner, node.inputs, node.attrs, **context)
             node.outputs = inner._own(results, declared)
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
             node.blocker = type(error)(*error.args)  # A traceback would keep the model alive.
             node.blocker.__cause__ = error.__cause__
         except MemoryError:
-            complaint = f"Node {self.name!r} ({op.name}) is too large for memory."
+            complaint = f"Node {self.name!r} ({node.op.name}) is too large for memory."
             raise LimitExceeded(complaint) from None
         if node.blocker:
             node.outputs = tuple([Value(type_) for type_ in declared])
-        if regions:
+        if regions := node.regions:
             node.regions = tuple(inner._typed_regions.get(region, region) for region in regions)
-        return node
 
     def _own(self, results: Any, declared: tuple[TensorType, ...]) -> tuple[Value, ...]:
         """A lowering's results as distinct new values, which can take the source's names."""
@@ -201,7 +188,7 @@ class Emitter:
                     apply_hint(value, hints[old.name])
             yield self.nodes[-1]
 
-    def copy(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
+    def copy(self, node: Node, inputs: Inputs) -> tuple[Value, ...]:
         """Emits the op of `node` on other inputs."""
         declared = node.declared or tuple([value.type for value in node.outputs])
         outputs = self.emit(node.op, inputs, node.attrs, node.regions, declared)

@@ -12,15 +12,8 @@ Rule: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Rule)
 
 _VARIABLE_KEYWORDS = 0x08  # This is inspect.CO_VARKEYWORDS, but `inspect` is slow to import.
-_ATTRIBUTE_KINDS: dict[str, type | tuple[type, ...]] = {
-    "int": int,
-    "bool": int,
-    "float": (int, float),
-    "str": str,
-    "Ints": (tuple, list),
-    "tuple": (tuple, list),
-    "Sequence": (tuple, list),
-}
+_ATTRIBUTE_KINDS: dict[str, Any] = {"int": int, "bool": int, "float": int | float, "str": str}
+_ATTRIBUTE_KINDS |= dict.fromkeys(["Ints", "tuple", "Sequence"], tuple | list)
 """For each annotation of a keyword, the types in which a file's attribute may arrive."""
 
 
@@ -76,7 +69,9 @@ class Lowering:
     ) -> MocoError | None:
         """Why the node is at fault for an error in the function, or None if the code is.
 
-        Only a failure pays for this search. A user's function may just not cover a valid node.
+        Only a failure pays for this search. A user's function may just not cover a valid node. In
+        one of ours, a MALFORMED error is taken for a check that it lacks: users are told that the
+        node is invalid, but the tests on damaged files do not accept that answer.
         """
         mismatch = self._mismatch(inputs, arguments)
         if not is_built_in(self.function):
@@ -99,7 +94,8 @@ class Lowering:
         if len(inputs) > len(operands) and not rest:
             return f"it has {len(inputs)} inputs, but takes at most {len(operands)}"
         for index, (value, p) in enumerate(zip(inputs, operands + rest * len(inputs))):
-            if value is None and p.annotation in ("Value", "Size"):
+            is_needed = p.annotation in ("Value", "Size") or p.annotation is p.default is p.empty
+            if value is None and is_needed:
                 return f"it lacks its input {index} ({p.name})"
         for p in (p for p in parameters if p.kind is p.KEYWORD_ONLY):
             kind = str(p.annotation).removesuffix(" | None")

@@ -37,6 +37,7 @@ WRONG_NODES = [
     (ops.Softmax, [X], {"axis": 2}, "axis 2 does not exist"),
     (ops.If, [value(dtype="bool")], {}, "needs 2 regions"),
     (ops.Exp, [INTS], {}, "x is int32, but must be a float"),
+    (ops.Floor, [value(2, dtype="complex64")], {}, "complex64, but must be a real number"),
     (ops.And, [X, X], {}, "x is float32, but must be bool"),
     (ops.Gather, [X, X], {"axis": 0, "batch_dims": 0}, "indices is float32, but must be an int"),
     (ops.Add, [X, INTS], {}, "float32 and int32, but must be alike"),
@@ -67,11 +68,28 @@ def test_the_builder_and_the_verifier_refuse_a_wrong_node(op, inputs, attrs, mes
         (lambda b: b.add(X, None), "None cannot be an operand"),
         (lambda b: b.gelu(X, aproximate=True), "Did you mean 'approximate'"),
         (lambda b: b.apply(ops.Add, X, 1), "y is of type int, but must be a value"),
+        (lambda b: b.conv(X, X, stride=[2]), r"Builder.conv\(\) got .* Did you mean 'strides'"),
+        (lambda b: b.max_pool(X, [2], stride=[2]), "Did you mean 'strides'"),
+        (lambda b: b.reshape(X), r"Builder.reshape\(\) missing .* It takes x, shape"),
+        (lambda b: b.reduce_sum(X, keep_dims=True), "Did you mean 'keepdims'"),
     ],
 )
 def test_a_wrong_call_is_not_called_an_invalid_model(call, message):
     with pytest.raises(mn.UsageError, match=message):
         call(mn.Builder())
+
+
+def test_a_type_error_inside_a_method_stays_what_it_is():
+    with pytest.raises(TypeError) as caught:
+        mn.Builder().transpose(X, 1)
+    assert type(caught.value) is TypeError
+
+
+def test_a_function_declares_its_op():
+    pad = "Pad(x, pads: integer, fill?, *, mode: constant|reflect|symmetric)"
+    assert ops.Pad.declaration.text == pad and ops.Pad.description.startswith("Extends each")
+    assert ops.Concat.declaration.text == "Concat(*parts, axis)"
+    assert ops.Attention.declaration.text.startswith("Attention(query, key, value, mask?: any, *")
 
 
 def test_help_shows_each_op_and_each_builder_method():
@@ -80,6 +98,7 @@ def test_help_shows_each_op_and_each_builder_method():
     b = mn.Builder()
     assert "add(x, y, /)" in pydoc.render_doc(b.add, renderer=pydoc.plaintext)
     assert str(inspect.signature(b.elu)) == "(x, /, *, alpha=1.0)"
+    assert "strides: 'Sequence[int] | None' = None" in str(inspect.signature(b.conv))
     assert {getattr(ops, name) for name in dir(ops)} == set(CANONICAL.values())
     assert [
         name for name in dir(mn.Builder) if name[0] != "_" and not getattr(b, name).__doc__
@@ -150,3 +169,10 @@ def test_rms_norm_computes_its_formula():
     graph = b.graph(b.rms_norm(b.input("x", "float32", x.shape), b.const(scale), [1], 0.5))
     want = x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5) * scale
     np.testing.assert_allclose(interpreter.run(graph, [x])[0], want, 1e-5)
+
+
+def test_a_float16_composite_is_evaluated_without_overflow():
+    b, x = mn.Builder(), np.float16([[3000, -4000]])
+    y = b.rms_norm(b.const(x), None, [1], 0)
+    assert y.dtype == "float16"
+    np.testing.assert_allclose(y.array, np.float32([[3, -4]]) / 12.5**0.5, 1e-3)

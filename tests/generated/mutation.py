@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import moco_nb as mn
 from moco_nb.errors import InvalidCall
@@ -73,7 +74,9 @@ def _convert_damaged(kind, rng):
         return bytes(mn.convert(folder, to))
 
 
+@patch("moco_nb.ir.lowering.MALFORMED", ())
 def check_mutation(kind, seed):
+    """A lowering must find a fault by a check, so here no IndexError passes for InvalidModel."""
     try:
         _convert_damaged(kind, random.Random(seed))
     except InvalidCall:  # This one is a bug in a lowering or a rule.
