@@ -214,7 +214,7 @@ Neg = _monotonic("Neg(x)", "-x.", np.negative, lambda b, x: 0 - x, on_dims=opera
 Sign = elementwise("Sign(x)", "-1, 0 or 1, as x is negative, zero or positive.", np.sign)
 Floor = _rounding("Floor(x)", "Rounds down.", np.floor)
 Ceil = _rounding("Ceil(x)", "Rounds up.", np.ceil, lambda b, x: -b.floor(-x))
-Round = _rounding("Round(x)", "Rounds to the nearest, and halves to the even neighbour.", np.rint)
+Round = _rounding("Round(x)", "Rounds to the nearest, and ties to even.", np.rint, dtypes="number")
 
 Equal = _comparison("Equal", "==", np.equal, _is_equal)
 NotEqual = _comparison("NotEqual", "!=", np.not_equal, _is_unequal, decompose=_decompose_unequal)

@@ -97,8 +97,8 @@ class Declaration:
             if dtype is None or (is_data and dtype == shared):
                 continue
             if not dtype.startswith(_KINDS[kind][0]):
-                # Frameworks do add strings and lists, so such a model is not invalid.
-                error = Unsupported if dtype in OPAQUE else InvalidModel
+                # Frameworks allow more ops on these than we do, so such a model is not invalid.
+                error = Unsupported if dtype in OPAQUE or "complex" in dtype else InvalidModel
                 raise error(f"{self.name}'s {name} is {dtype}, but must be {_KINDS[kind][1]}")
             if is_data and shared:
                 raise InvalidModel(f"its operands are {shared} and {dtype}, but must be alike")

@@ -37,7 +37,6 @@ WRONG_NODES = [
     (ops.Softmax, [X], {"axis": 2}, "axis 2 does not exist"),
     (ops.If, [value(dtype="bool")], {}, "needs 2 regions"),
     (ops.Exp, [INTS], {}, "x is int32, but must be a float"),
-    (ops.Floor, [value(2, dtype="complex64")], {}, "complex64, but must be a real number"),
     (ops.And, [X, X], {}, "x is float32, but must be bool"),
     (ops.Gather, [X, X], {"axis": 0, "batch_dims": 0}, "indices is float32, but must be an int"),
     (ops.Add, [X, INTS], {}, "float32 and int32, but must be alike"),

@@ -50,3 +50,9 @@ def test_a_gather_with_an_empty_batch_is_folded():
     b = mn.Builder()
     y = b.gather(b.const(np.zeros((0, 3))), np.zeros((0, 2), np.int32), 1, 1)
     assert y.array.shape == (0, 2)
+
+
+def test_complex_numbers_have_no_floor():
+    b = mn.Builder()
+    with pytest.raises(mn.Unsupported, match="complex64, but must be a real number"):
+        b.floor(b.const(np.complex64([1j])))
