@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from moco_nb import displays
+from moco_nb import collector, displays
 from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
 
 if TYPE_CHECKING:
@@ -73,7 +73,9 @@ displays.attach(lambda: import_module("moco_nb.notebook"))
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'moco_nb' has no attribute {name!r}")
-    return getattr(import_module(f"moco_nb.{_HOMES[name]}"), name)
+    with collector.seldom(many=1000):
+        found = globals()[name] = getattr(import_module(f"moco_nb.{_HOMES[name]}"), name)
+    return found
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

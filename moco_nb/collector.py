@@ -38,15 +38,15 @@ as_usual = partial(_requesting, "as usual")
 
 
 @contextmanager
-def seldom() -> Iterator[None]:
-    """For code that builds graphs."""
+def seldom(many: int = _MANY_OBJECTS) -> Iterator[None]:
+    """For code that builds graphs or imports modules. Past `many` new objects, none is scanned."""
     if gc.isenabled() and gc.get_threshold()[0] and not _requests["seldom"]:
         gc.collect(0)  # The caller's fresh garbage must not grow old along with the graphs.
     with _requesting("seldom"):
         yield
         is_alone = gc.isenabled() and gc.get_threshold() == _ALONE
-        if is_alone and gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
-            # Nothing else ran, so the young objects are graphs. This ages them without a scan.
+        if is_alone and gc.get_count()[0] > many and not gc.get_freeze_count():
+            # Nothing else ran, so the young objects are ours. This ages them without a scan.
             gc.freeze()
             gc.unfreeze()
 
