@@ -14,20 +14,21 @@ from moco_nb.ir.declaration import Declaration, Trait
 from moco_nb.ir.lowering import Lowering, Rule
 
 Family: TypeAlias = Literal[
+    "recurrent",
+    "control",
     "convolution",
     "linear",
     "pooling",
     "normalization",
+    "reduction",
+    "indexing",
     "activation",
     "math",
-    "reduction",
     "shape",
-    "indexing",
-    "recurrent",
     "quantization",
-    "control",
     "other",
 ]
+"""What kind of work an op does. A node that lowers to several ops is of their earliest family."""
 Attrs: TypeAlias = Mapping[str, Any]
 _Function = TypeVar("_Function", bound=Rule)
 
