@@ -16,7 +16,7 @@ from moco_nb.canonical.registry import Ints, define, require, require_shape
 from moco_nb.canonical.windows import Padding, Pads, Window, join_shape, kernel_of, split_shape
 from moco_nb.ir import Array, Op, Rule, Shape, Value, dims
 from moco_nb.ir.declaration import Trait
-from moco_nb.ir.dtypes import dtype_name, value_range
+from moco_nb.ir.dtypes import INTEGERS, dtype_name, value_range
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -139,8 +139,9 @@ def _decompose_pool(
     if is_max:
         return pooled(x, b.maximum, value_range(x.dtype)[0])
     spatial = range(first, first + len(pads))
-    ones = b.fill([n if i in spatial else 1 for i, n in enumerate(b.dims(x))], 1, x.dtype)
-    return pooled(x, b.add, 0) / pooled(ones, b.add, 0)
+    dtype = "int64" if x.dtype in INTEGERS else x.dtype  # A sum of narrow integers would wrap.
+    ones = b.fill([n if i in spatial else 1 for i, n in enumerate(b.dims(x))], 1, dtype)
+    return b.cast(pooled(b.cast(x, dtype), b.add, 0) / pooled(ones, b.add, 0), x.dtype)
 
 
 _by_maxima, _by_sums = partial(_decompose_pool, True), partial(_decompose_pool, False)
@@ -156,6 +157,7 @@ def MaxPool(x: Array, *, padding: Padding, **window: Ints) -> Any:
 @_pool(shape=_pool_shape, decompose=_by_sums)
 def AvgPool(x: Array, *, padding: Padding, **window: Ints) -> Any:
     """The mean of each window. Padding takes no part; to count it as zeros, use Pad first."""
+    x = x.astype(float) if x.dtype.kind in "iu" else x
     ones = np.ones((1, *x.shape[1:-1], 1), x.dtype)
     total, count = (sum(Window(**window).taps(a, padding).values()) for a in (x, ones))
     return total / count

@@ -16,6 +16,11 @@ CASES = {
     "sum": (FLAGS, lambda b, x: b.reduce_sum(x, [0]), FLAGS.any(0)),
     "cumsum": (FLAGS, lambda b, x: b.cumsum(x, 0), FLAGS.cumsum(0) > 0),
     "max_pool": (FLAGS[None], lambda b, x: b.max_pool(x, [2]), [FLAGS[1:] | FLAGS[:-1]]),
+    "avg_pool": (
+        np.int8([[[100], [120], [-127]]]),
+        lambda b, x: b.avg_pool(x, [2]),
+        [[[110], [-3]]],
+    ),
     "div": (INTS, lambda b, x: b.div(x, 2), np.trunc(INTS / 2)),
 }
 
