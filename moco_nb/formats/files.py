@@ -9,8 +9,8 @@ import os
 import stat
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import accumulate
+from contextlib import contextmanager, suppress
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -46,12 +46,19 @@ def result_name(source: Path, target: str) -> str:
     return f"{source.parent.name if source.name == 'saved_model.pb' else source.stem}.{target}"
 
 
+@contextmanager
+def _trying_to(action: str) -> Iterator[None]:
+    """Turns an error of the file system into a UsageError that says what could not be done."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot {action}: {error.strerror}.") from None
+
+
 def make_folder(folder: Path) -> None:
     """Makes the folder and its parents, or raises UsageError."""
-    try:
+    with _trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.") from None
 
 
 def snapshot(path: Path) -> memoryview:
@@ -60,23 +67,16 @@ def snapshot(path: Path) -> memoryview:
     Mapping the file itself would change a result, or kill the process, once it is overwritten.
     A large file is copied on disk, so that the system can page it out.
     """
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size <= _LARGEST_IN_MEMORY:
-                return np.fromfile(file, np.uint8).data.toreadonly()
-            return _map_copy(file)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    with _trying_to(f"read {path}"), path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= _LARGEST_IN_MEMORY:
+            return np.fromfile(file, np.uint8).data.toreadonly()
+        import shutil
+        import tempfile
 
-
-def _map_copy(file: BinaryIO) -> memoryview:
-    import shutil
-    import tempfile
-
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy, 2**22)
-        copy.flush()
-        return memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy, 2**22)
+            copy.flush()
+            return memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def chunk_size(chunk: Chunk) -> int:
@@ -112,15 +112,11 @@ def write_chunks(file: BinaryIO, chunks: Sequence[Chunk]) -> None:
     if offsets[-1] < _SMALLEST_THREADED:
         write_stream(file, chunks)
         return
-    jobs, lock, failures = list(zip(chunks, offsets))[::-1], threading.Lock(), list[BaseException]()
+    jobs, lock, failures = iter([*zip(chunks, offsets)]), threading.Lock(), list[BaseException]()
 
     def work() -> None:
         try:
-            while True:
-                with lock:
-                    if failures or not jobs:
-                        return
-                    chunk, offset = jobs.pop()
+            for chunk, offset in takewhile(lambda _: not failures, jobs):
                 for piece in _pieces(chunk):
                     with lock:
                         file.seek(offset)
@@ -165,15 +161,13 @@ def only_file(files: Files) -> Sequence[Chunk]:
 def save_atomically(folder: Path, files: Files) -> None:
     """Replaces regular files only once all are complete. A pipe or a device is streamed to."""
     model = folder / next(iter(files))
-    try:
+    with _trying_to(f"write {model}"):
         if (stream := _stream_at(model)) is None:
             _replace_files(folder, files)
         else:
             chunks = only_file(files)
             with open(stream, "wb", closefd=isinstance(stream, Path)) as file:
                 write_stream(file, chunks)
-    except OSError as error:
-        raise UsageError(f"Cannot write {model}: {error.strerror}.") from None
 
 
 def _stream_at(path: Path) -> Path | int | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moco_nb.errors import InvalidModel
-from moco_nb.formats.flatbuffer_schema import STRUCT_CODES, Field, Schema
+from moco_nb.formats.flatbuffer_schema import STRUCT_CODES, Schema
 
 _SCALARS = {kind: Struct(f"<{code}") for kind, code in STRUCT_CODES.items()}
 _MOST_READS_PER_BYTE = 32
@@ -74,7 +74,8 @@ class Table:
     """One table of a flatbuffer, whose fields are read by name.
 
     `table[field]` is a number, an enum's name, a string, a memoryview of bytes, a tuple, a Table,
-    or None for an absent table. An absent vector or string is empty.
+    or None for an absent table. An absent vector or string is empty, and an enum's number that the
+    schema does not know stays a number.
     """
 
     __slots__ = ("_buffer", "_offsets", "_position", "fields")
@@ -90,7 +91,8 @@ class Table:
         offset = self._offsets[field.slot] if field.slot < len(self._offsets) else 0
         position, kind = self._position + offset, field.kind
         if kind in _SCALARS:
-            return self._named(field, buffer.scalar(kind, position) if offset else field.default)
+            number = buffer.scalar(kind, position) if offset else field.default
+            return buffer.schema.names(field.enum).get(number, number) if field.enum else number
         if kind == "union":
             kind = self[f"{name}_type"]
             if kind == "NONE" or not isinstance(kind, str):
@@ -110,10 +112,6 @@ class Table:
     def as_dict(self) -> dict[str, Any]:
         """The table and all that it refers to, in the form that the writer takes."""
         return {name: _plain(value) for name in self.fields if (value := self[name]) is not None}
-
-    def _named(self, field: Field, number: Any) -> Any:
-        """The name of an enum's number. One that the schema does not know stays a number."""
-        return self._buffer.schema.names(field.enum).get(number, number) if field.enum else number
 
 
 def _plain(value: Any) -> Any:

@@ -49,21 +49,11 @@ class Schema:
         self.enums: dict[str, dict[str, int]] = description["enums"]
         """Each enum's numbers by name. The names of "TensorType" are dtypes."""
         self.enums["TensorType"] = {k.lower(): n for k, n in self.enums["TensorType"].items()}
-        self._tables = description["tables"]
-        self._fields: dict[str, dict[str, Field]] = {}
-        self._names: dict[str, dict[int, str]] = {}
-
-    def fields(self, table: str) -> dict[str, Field]:
-        """A table's fields by name."""
-        if table not in self._fields:
-            self._fields[table] = {row[0]: Field(*row) for row in self._tables[table]}
-        return self._fields[table]
-
-    def names(self, enum: str) -> dict[int, str]:
-        """An enum's names by number."""
-        if enum not in self._names:
-            self._names[enum] = {number: name for name, number in self.enums[enum].items()}
-        return self._names[enum]
+        tables, enums = description["tables"], self.enums
+        self.fields = cache(lambda table: {row[0]: Field(*row) for row in tables[table]})
+        """Gives a table's fields by name."""
+        self.names = cache(lambda enum: {number: name for name, number in enums[enum].items()})
+        """Gives an enum's names by number."""
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from struct import Struct, calcsize, pack
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,10 +23,10 @@ class _Layout(NamedTuple):
     vtable: int
     struct: Struct
     alignment: int
-    fields: list[tuple[str, dict[str, int] | None]]
-    """The name of each field in stored order, with its enum if it has one."""
-    references: list[tuple[int, int, Field]]
-    """The index and byte offset of each field that is not a scalar."""
+    scalars: list[tuple[str, dict[str, int] | None]]
+    """The name of each scalar field in stored order, with its enum if it has one."""
+    references: list[tuple[int, Field]]
+    """The other fields, each with its byte offset. `struct` leaves gaps for them."""
 
 
 def serialize(schema: Schema, root: str, table: Table) -> list[Chunk]:
@@ -55,13 +56,11 @@ class _Writer:
         """Writes a table and all that it refers to, and gives its position."""
         key, out = (name, *table), self.out
         layout = self._layouts.get(key) or self._layouts.setdefault(key, self._layout(name, table))
-        values = [enum[table[field]] if enum else table[field] for field, enum in layout.fields]
-        for index, _, _ in layout.references:
-            values[index] = 0
+        values = [enum[table[field]] if enum else table[field] for field, enum in layout.scalars]
         out += bytes(-(len(out) + 4) % layout.alignment)
         start = len(out)
         out += layout.struct.pack(start - layout.vtable, *values)
-        for _, offset, field in layout.references:
+        for offset, field in layout.references:
             kind = table[f"{field.name}_type"] if field.kind == "union" else field.kind
             self._refer(start + offset, kind, table[field.name])
         return start
@@ -72,29 +71,21 @@ class _Writer:
             self.byte_vectors.append((reference, value))
             return
         if kind == "string":
-            start = self._string(value)
+            start, text = len(self.out), value.encode(errors="replace")
+            self.out += _UINT32.pack(len(text)) + text + bytes(4 - len(text) % 4)
         elif kind[0] == "[":
             start = self._vector(kind[1:-1], value)
         else:
             start = self.table(kind, value)
         _UINT32.pack_into(self.out, reference, start - reference)
 
-    def _string(self, text: str) -> int:
-        start, data = len(self.out), text.encode(errors="replace")
-        self.out += _UINT32.pack(len(data)) + data + bytes(4 - len(data) % 4)
-        return start
-
     def _vector(self, kind: str, items: Sequence[Any]) -> int:
-        out, count = self.out, len(items)
-        if code := STRUCT_CODES.get(kind):
-            out += bytes(-(len(out) + 4) % calcsize(code))
-            start = len(out)
-            out += pack(f"<I{count}{code}", count, *items)
-            out += bytes(-len(out) % 4)
-            return start
+        out, count, code = self.out, len(items), STRUCT_CODES.get(kind)
+        out += bytes(-(len(out) + 4) % calcsize(code or "I"))
         start = len(out)
-        out += _UINT32.pack(count) + bytes(4 * count)
-        for index, item in enumerate(items, 1):
+        out += pack(f"<I{count}{code}", count, *items) if code else pack(f"<I{4 * count}x", count)
+        out += bytes(-len(out) % 4)
+        for index, item in enumerate(() if code else items, 1):
             self._refer(start + 4 * index, kind, item)
         return start
 
@@ -103,14 +94,14 @@ class _Writer:
         fields = [self.schema.fields(name)[key] for key in table]
         fields.sort(key=lambda field: -calcsize(STRUCT_CODES.get(field.kind, "I")))
         offsets = [0] * max([field.slot + 1 for field in fields], default=0)
-        codes, references = "<i", []
-        for index, field in enumerate(fields):
-            offsets[field.slot] = calcsize(codes)
-            codes += STRUCT_CODES.get(field.kind, "I")
-            if field.kind not in STRUCT_CODES:
-                references.append((index, offsets[field.slot], field))
-        struct, vtable = Struct(codes + "x" * (-calcsize(codes) % 4)), len(self.out)
+        codes = ["i", *[STRUCT_CODES.get(field.kind, "4x") for field in fields]]
+        for field, offset in zip(fields, accumulate(map(calcsize, codes))):
+            offsets[field.slot] = offset
+        packed = "<" + "".join(codes)
+        struct, vtable = Struct(packed + "x" * (-calcsize(packed) % 4)), len(self.out)
         self.out += pack(f"<{len(offsets) + 2}H", 4 + 2 * len(offsets), struct.size, *offsets)
         self.out += bytes(-len(self.out) % 4)
-        enums = [(f.name, self.schema.enums[f.enum] if f.enum else None) for f in fields]
-        return _Layout(vtable, struct, max(4, calcsize(codes[2:3])), enums, references)
+        enums = self.schema.enums
+        scalars = [(f.name, enums.get(f.enum or "")) for f in fields if f.kind in STRUCT_CODES]
+        references = [(offsets[f.slot], f) for f in fields if f.kind not in STRUCT_CODES]
+        return _Layout(vtable, struct, max(map(calcsize, codes)), scalars, references)

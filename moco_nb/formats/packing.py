@@ -1,4 +1,4 @@
-"""Constants that files store compactly: sparse ones, and those of under 8 bits an element.
+"""Constants as files store them: plain, sparse, or packed at under 8 bits an element.
 
 ONNX and TFLite both put the first element of a byte in its lowest bits.
 """
@@ -6,16 +6,45 @@ ONNX and TFLite both put the first element of a byte in its lowest bits.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
 
-from moco_nb.ir import Array, Constant
+from moco_nb import limits
+from moco_nb.errors import InvalidModel, LimitExceeded
+from moco_nb.ir import Array, Constant, Quantization, Value
 from moco_nb.ir.dtypes import bit_width, byte_count, dtype_name, numpy_dtype
 
 GGML_BLOCK = 32
 _GGML_Q4_0 = np.dtype([("scale", "<f2"), ("halves", np.uint8, GGML_BLOCK // 2)])
 """A block of Circle's GGML_Q4_0. Byte i holds element i, then element i + 16, each plus 8."""
+
+
+def checked_shape(sizes: Iterable[int], name: str = "") -> tuple[int, ...]:
+    """The shape that a file gives a constant, unless no array could have it."""
+    shape, label = tuple(sizes), f"the tensor {name!r}" if name else "a tensor"
+    if len(shape) > limits.RANK:
+        raise LimitExceeded(f"{label} has {len(shape)} axes; the limit is {limits.RANK}")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
+        raise InvalidModel(f"{label} has the impossible shape {list(shape)}")
+    return shape
+
+
+def check_implied_size(shape: tuple[int, ...], item_size: int, what: str) -> None:
+    """A file that does not hold all of a tensor's elements could make it any size."""
+    if item_size * math.prod(filter(None, shape)) > limits.SPLAT_BYTES:
+        raise LimitExceeded(
+            f"{what} has the shape {list(shape)}; the limit is {limits.SPLAT_BYTES} bytes."
+        )
+
+
+def stored(data: Any, dtype: str, shape: tuple[int, ...]) -> Constant:
+    """The constant at the start of a buffer, without a copy. Too few bytes raise ValueError."""
+    flat = np.frombuffer(data, np.uint8, byte_count(dtype, math.prod(shape)))
+    if bit_width(dtype) < 8:
+        return unpacked(Constant.of(flat), dtype, shape)
+    return Constant.of(flat.view(numpy_dtype(dtype)).reshape(shape))
 
 
 def unpacked(data: Constant, dtype: str, shape: tuple[int, ...]) -> Constant:
@@ -35,10 +64,15 @@ def packed(const: Constant) -> Constant:
     return Constant.lazy("uint8", (size,), _repack, flat, bits, 8, size)
 
 
-def from_ggml_q4_0(data: Array, shape: tuple[int, ...]) -> tuple[Constant, Array]:
-    """The int4 elements and the scales that GGML_Q4_0 bytes hold."""
-    scales = data.view(_GGML_Q4_0)["scale"].reshape(*shape[:-1], shape[-1] // GGML_BLOCK)
-    return Constant.lazy("int4", shape, _ggml_integers, data, shape), scales
+def from_ggml_q4_0(content: memoryview, shape: tuple[int, ...], name: str) -> Value:
+    """The blockwise int4 constant that GGML_Q4_0 bytes hold."""
+    data, count = np.frombuffer(content, np.uint8), math.prod(checked_shape(shape, name))
+    size = count // GGML_BLOCK * _GGML_Q4_0.itemsize
+    if not size or shape[-1] % GGML_BLOCK or len(data) != size:
+        raise InvalidModel(f"the data of {name!r} is not a ggml_q4_0{list(shape)}")
+    scales = data.view(_GGML_Q4_0)["scale"].reshape(*shape[:-1], -1)
+    integers = Constant.lazy("int4", shape, _ggml_integers, data, shape)
+    return Value.constant(integers, name, Quantization(scales, 0, len(shape) - 1, GGML_BLOCK))
 
 
 def to_ggml_q4_0(integers: Constant, scales: Array) -> Constant:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from moco_nb.errors import InvalidModel
@@ -31,13 +32,11 @@ def encode(records: Iterable[StateRecord]) -> str:
 
 def decode(text: str | bytes) -> list[StateRecord]:
     """The records in a metadata entry. Raises InvalidModel if it is damaged."""
-    try:
+    with suppress(ValueError, TypeError, RecursionError):
         records = [StateRecord(**fields) for fields in json.loads(text)]
-        if not all(map(_is_valid, records)):
-            raise ValueError
-    except (ValueError, TypeError, RecursionError):
-        raise InvalidModel(f"The model's metadata entry {KEY!r} is damaged.") from None
-    return records
+        if all(map(_is_valid, records)):
+            return records
+    raise InvalidModel(f"The model's metadata entry {KEY!r} is damaged.")
 
 
 def _is_valid(record: StateRecord) -> bool:

@@ -25,11 +25,8 @@ def current_extras(model: Model) -> tuple[Extras, list[str]]:
     stale = dict.fromkeys(_BY_NUMBER, "it refers to the source's tensors or operators by number")
     if any(graph.io_perms or ()) or extras.described_interface != graph.interface:
         stale[_DESCRIPTION] = "the inputs and outputs that it describes have changed"
-    entries = extras.tflite_metadata
-    notes = [
-        f"The metadata {name!r} is left out, since {stale[name]}."
-        for name in entries
-        if name in stale
-    ]
-    kept = {name: content for name, content in entries.items() if name not in stale}
+    kept, notes = dict(extras.tflite_metadata), []
+    for name in [name for name in kept if name in stale]:
+        del kept[name]
+        notes.append(f"The metadata {name!r} is left out, since {stale[name]}.")
     return extras._replace(tflite_metadata=kept), notes

@@ -24,18 +24,8 @@ _DTYPE_NAMES = (
 DTYPES = dict(enumerate(_DTYPE_NAMES, 1))
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
-
-def message(name: str) -> Any:
-    """The class of a message, such as "ModelProto"."""
-    return SCHEMA[name]
-
-
-def _weights_route() -> dict[int, Any]:
-    """The field numbers that lead from a ModelProto to the bytes of its tensors."""
-    tensor = {9: None}  # raw_data
-    graph: dict[int, Any] = {5: tensor}  # initializer
-    graph[1] = node = {5: {5: tensor, 6: graph}}  # node.attribute.t and .g
-    return {7: graph, 25: {7: node}}  # graph, functions.node
-
-
-WEIGHTS_ROUTE = _weights_route()
+_TENSOR = {9: None}  # raw_data
+_GRAPH: dict[int, Any] = {5: _TENSOR}  # initializer
+_NODE = _GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # node.attribute.t and .g
+WEIGHTS_ROUTE: dict[int, Any] = {7: _GRAPH, 25: {7: _NODE}}  # graph, functions.node
+"""The field numbers that lead from a ModelProto to the bytes of its tensors."""

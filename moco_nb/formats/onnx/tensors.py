@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb import limits
-from moco_nb.errors import InvalidModel, LimitExceeded, UsageError
+from moco_nb.errors import InvalidModel, UsageError
 from moco_nb.formats.files import snapshot
 from moco_nb.formats.onnx import DTYPES
-from moco_nb.formats.packing import SparseLayout, packed, unpacked
+from moco_nb.formats.packing import SparseLayout, check_implied_size, checked_shape, packed, stored
 from moco_nb.ir import Array, Constant
 from moco_nb.ir.dtypes import bit_width, byte_count, numpy_dtype
 
-_EXTERNAL = 1
 _TYPED_FIELDS = {
     "float32": ("float_data", "float32"),
     "complex64": ("float_data", "float32"),
@@ -48,12 +46,13 @@ class Tensors:
 
     def constant(self, tensor: Any) -> Constant:
         """A TensorProto as a constant. Elements of under 8 bits stay packed."""
-        dtype, shape = _dtype(tensor), _shape(tensor.name, tensor.dims)
-        count = math.prod(shape)
-        size, data = byte_count(dtype, count), tensor.raw_data
+        if not (dtype := DTYPES.get(tensor.data_type)):
+            raise InvalidModel(f"{tensor.name!r} has the unknown element type {tensor.data_type}")
+        shape = checked_shape(tensor.dims, tensor.name)
+        size, data = byte_count(dtype, math.prod(shape)), tensor.raw_data
         if dtype == "string":
-            size, data = count, tensor.string_data
-        elif tensor.data_location == _EXTERNAL:
+            size, data = math.prod(shape), tensor.string_data
+        elif tensor.data_location == tensor.EXTERNAL:
             data = self._external(tensor, size)
         else:
             data = self._payload(data) if data else _listed_bytes(tensor, dtype)
@@ -61,27 +60,17 @@ class Tensors:
             raise InvalidModel(f"the data of {tensor.name!r} does not fit its shape {list(shape)}")
         if dtype == "string":
             return Constant.of(np.array(list(data), object).reshape(shape))
-        if bit_width(dtype) < 8:
-            return unpacked(Constant.of(np.frombuffer(data, np.uint8)), dtype, shape)
-        return Constant.of(np.frombuffer(data, numpy_dtype(dtype)).reshape(shape))
+        return stored(data, dtype, shape)
 
     def sparse(self, tensor: Any) -> Constant:
         """A SparseTensorProto as a constant, which is dense only while it is being read."""
-        name = tensor.values.name
-        shape = _shape(name, tensor.dims)
+        name, shape = tensor.values.name, checked_shape(tensor.dims, tensor.values.name)
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
-        count = math.prod(shape)
-        if count * values.itemsize > limits.SPLAT_BYTES:
-            raise LimitExceeded(
-                f"The sparse tensor {name!r} is larger than {limits.SPLAT_BYTES:,} bytes."
-            )
+        check_implied_size(shape, values.itemsize, f"The sparse tensor {name!r}")
         is_flat = indices.ndim == 1
-        if (
-            indices.dtype.kind != "i"
-            or values.ndim != 1
-            or indices.shape != ((values.size,) if is_flat else (values.size, len(shape)))
-            or ((indices < 0) | (indices >= (count if is_flat else shape))).any()
-        ):
+        each, ends = ((), math.prod(shape)) if is_flat else ((len(shape),), shape)
+        fits = values.ndim == 1 and indices.shape == (values.size, *each)
+        if not fits or indices.dtype.kind != "i" or ((indices < 0) | (indices >= ends)).any():
             raise InvalidModel(f"the indices of the sparse tensor {name!r} are not valid")
         positions = indices if is_flat else np.ravel_multi_index(indices.T, shape)
         return SparseLayout(np.asarray(positions), shape).constant(values)
@@ -122,28 +111,13 @@ class Tensors:
         return self._files[named]
 
 
-def _dtype(tensor: Any) -> str:
-    if tensor.data_type not in DTYPES:
-        raise InvalidModel(f"{tensor.name!r} has the unknown element type {tensor.data_type}")
-    return DTYPES[tensor.data_type]
-
-
-def _shape(name: str, sizes: Any) -> tuple[int, ...]:
-    shape = tuple(sizes)
-    if len(shape) > limits.RANK:
-        raise LimitExceeded(f"{name!r} has {len(shape)} axes; the limit is {limits.RANK}.")
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
-        raise InvalidModel(f"{name!r} has the impossible shape {list(shape)}")
-    return shape
-
-
 def _listed_bytes(tensor: Any, dtype: str) -> Array:
     """The bytes that `raw_data` would hold, of a tensor that lists its elements as numbers.
 
     Narrow types have their bits in wider integers. Those of 2 and 4 bits are packed already.
     """
-    field, stored = _TYPED_FIELDS.get(dtype, ("int32_data", "int32"))
-    numbers = np.asarray(getattr(tensor, field), stored)
+    field, listed_as = _TYPED_FIELDS.get(dtype, ("int32_data", "int32"))
+    numbers = np.asarray(getattr(tensor, field), listed_as)
     if numbers.dtype.kind != "f":
         numbers = numbers.astype(bool if dtype == "bool" else f"u{numpy_dtype(dtype).itemsize}")
     if bit_width(dtype) == 6:

@@ -9,9 +9,9 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from moco_nb import limits
-from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.formats.files import snapshot
+from moco_nb.formats.packing import check_implied_size
 from moco_nb.formats.tensorflow import SCHEMA, TABLE_MAGIC
 from moco_nb.formats.tensorflow.tensors import layout_of, read_varints, view
 from moco_nb.formats.wire import read_varint
@@ -142,8 +142,7 @@ class Checkpoint:
             pieces.append((place, self._stored(self._entry(_slice_key(name, extents)))))
         if sum(piece.size for _, piece in pieces) != np.prod(shape, dtype=object):
             raise InvalidModel("its slices do not add up to the whole")
-        if sum(piece.nbytes for _, piece in pieces) > limits.SPLAT_BYTES:
-            raise LimitExceeded(f"A variable saved in slices has over {limits.SPLAT_BYTES} bytes.")
+        check_implied_size(shape, numpy_dtype(dtype).itemsize, "A variable saved in slices")
         whole = np.zeros(shape, numpy_dtype(dtype))
         for place, piece in pieces:
             whole[place] = piece

@@ -12,13 +12,10 @@ from moco_nb.formats.tensorflow import SCHEMA
 from moco_nb.formats.tensorflow.tensors import Payload, constant_of, dtype_of, shape_of
 
 MOST_OUTPUTS = 2**16
-_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
-"""The AttrValue field for each kind of attribute, where the two are not named alike."""
+_KINDS = {"s": "string", "i": "int", "f": "float", "b": "bool"}
+"""The kind of attribute in each field of an AttrValue, where the two are not named alike."""
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "s": lambda text: text.decode(errors="surrogateescape"),
-    "i": int,
-    "f": float,
-    "b": bool,
     "type": dtype_of,
     "shape": shape_of,
     "func": lambda function: function.name,
@@ -28,29 +25,23 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 def attr_value(proto: Any, payload: Payload, wanted: str | None = None) -> Any:
     """An AttrValue in plain Python. `wanted` is its declared kind, such as "list(int)"."""
     field = proto.WhichOneof("value")
-    if field == "list":
-        filled = proto.list.ListFields()
-        field, elements = (filled[0][0].name, filled[0][1]) if filled else (None, ())
-        is_right = wanted is None or (wanted.startswith("list") and _holds(field, wanted[5:-1]))
-        value: Any = tuple([_element(field, element, payload) for element in elements])
-    elif field is None:
-        is_right, value = wanted is None or wanted.startswith("list"), ()
+    if field not in ("list", None):
+        kind, value = _KINDS.get(field, field), _element(field, getattr(proto, field), payload)
+    elif filled := proto.list.ListFields():
+        field, elements = filled[0][0].name, filled[0][1]
+        kind = f"list({_KINDS.get(field, field)})"
+        value = tuple([_element(field, element, payload) for element in elements])
     else:
-        is_right = wanted is None or _holds(field, wanted)
-        value = _element(field, getattr(proto, field), payload)
-    if not is_right:
+        kind, value = "list", ()  # An empty list suits every kind of list.
+    if wanted and not wanted.startswith(kind):
         raise InvalidModel(f"it must be of the kind {wanted}")
     return value
 
 
-def _holds(field: str | None, kind: str) -> bool:
-    return field is None or field == _FIELDS.get(kind, kind)
-
-
-def _element(field: Any, proto: Any, payload: Payload) -> Any:
+def _element(field: str, proto: Any, payload: Payload) -> Any:
     if field == "tensor":
         return constant_of(proto, payload)
-    return _DECODERS.get(field, str)(proto)
+    return _DECODERS[field](proto) if field in _DECODERS else proto
 
 
 class Argument(NamedTuple):

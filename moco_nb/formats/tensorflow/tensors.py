@@ -11,6 +11,7 @@ import numpy as np
 
 from moco_nb import limits
 from moco_nb.errors import InvalidModel, LimitExceeded, Unsupported
+from moco_nb.formats.packing import check_implied_size, checked_shape
 from moco_nb.formats.wire import read_varint
 from moco_nb.ir import Array, Constant
 from moco_nb.ir.dtypes import numpy_dtype
@@ -62,13 +63,9 @@ def shape_of(proto: Any) -> tuple[int | None, ...] | None:
 
 def layout_of(dtype_number: int, shape_proto: Any) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape of stored data, which must both be complete."""
-    dtype, shape = dtype_of(dtype_number), shape_of(shape_proto)
-    sizes = tuple([size for size in shape or () if size is not None])
-    if dtype is None or sizes != shape:
+    if (dtype := dtype_of(dtype_number)) is None or shape_proto.unknown_rank:
         raise InvalidModel("a tensor's dtype or shape is missing")
-    if math.prod(filter(None, sizes)) >= 2**58:
-        raise LimitExceeded(f"A tensor has the shape {list(sizes)}, which no memory can hold.")
-    return dtype, sizes
+    return dtype, checked_shape(dim.size for dim in shape_proto.dim)
 
 
 def view(content: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -108,11 +105,7 @@ def constant_of(proto: Any, payload: Payload) -> Constant:
     listed, size = _listed_elements(proto, dtype), math.prod(shape)
     if len(listed) >= size:
         return Constant.of(listed[:size].reshape(shape))
-    if size * listed.itemsize > limits.SPLAT_BYTES:
-        raise LimitExceeded(
-            f"A constant repeats one element to fill a {dtype}{list(shape)}; the limit is "
-            f"{limits.SPLAT_BYTES} bytes."
-        )
+    check_implied_size(shape, listed.itemsize, "A constant that repeats one element")
     if len(listed) > 1:
         padding = (0, size - len(listed))  # The last element repeats.
         return Constant.lazy(dtype, (size,), np.pad, listed, padding, "edge").reshaped(shape)

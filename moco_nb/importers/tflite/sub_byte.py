@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moco_nb.canonical import Builder
 from moco_nb.canonical.quantization import UNIT, real_limits
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import KEEP_RANGE
@@ -26,11 +25,9 @@ def saturating(node: Node, tensors: Sequence[Table], names: UniqueNames) -> list
     x, type_, added = next(iter(node.inputs), None), tensor_type(narrow), list[Node]()
 
     def add(op_name: str, *operands: Value | None, **attrs: object) -> Value:
-        name = names.claim(f"{node.name}/{op_name.lower()}")
-        added.append(
-            Node(tfl[op_name], operands, (Value(TensorType("float32"), name),), attrs, (), name)
-        )
-        return added[-1].output
+        y = Value(TensorType("float32"), names.claim(f"{node.name}/{op_name.lower()}"))
+        added.append(Node(tfl[op_name], operands, (y,), attrs, (), y.name))
+        return y
 
     if node.op.name == "GATHER" and x and x.const and x.type.quantization and type_.quantization:
         # Read as real numbers, the table stays packed.
@@ -53,9 +50,7 @@ def saturating(node: Node, tensors: Sequence[Table], names: UniqueNames) -> list
 def _widened(x: Value | None) -> Value | None:
     if not x or x.type.dtype not in SUB_BYTE:
         return x
-    wide = Builder().cast(x, in_bytes(x.dtype))
-    assert wide.const
-    return Value.constant(wide.const, x.name, x.type.quantization)
+    return Value.constant(x.array.astype(in_bytes(x.dtype)), x.name, x.type.quantization)
 
 
 def widening_notes(subgraph: Table) -> list[str]:

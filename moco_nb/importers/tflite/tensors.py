@@ -10,20 +10,17 @@ from typing import TypeVar
 import numpy as np
 
 from moco_nb import limits
-from moco_nb.errors import LimitExceeded, Unsupported
+from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_reader import Flatbuffer, Table, damaged
-from moco_nb.formats.packing import GGML_BLOCK, SparseLayout, from_ggml_q4_0, unpacked
-from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
-from moco_nb.ir.dtypes import (
-    FLOATS,
-    INTEGERS,
-    OPAQUE,
-    SUB_BYTE,
-    byte_count,
-    in_bytes,
-    numpy_dtype,
-    value_range,
+from moco_nb.formats.packing import (
+    SparseLayout,
+    check_implied_size,
+    checked_shape,
+    from_ggml_q4_0,
+    stored,
 )
+from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, OPAQUE, SUB_BYTE, in_bytes, numpy_dtype, value_range
 
 _Item = TypeVar("_Item")
 
@@ -95,7 +92,7 @@ def constant_value(
 
     tensor = entry(tensors, index, "tensor")
     if tensor["type"] == "ggml_q4_0":
-        return _ggml_value(tensor, buffer(tensor["buffer"]), name)
+        return from_ggml_q4_0(buffer(tensor["buffer"]), tensor["shape"], name)
     if not (data := data_of(index)):
         return None
     parameters = tensor["quantization"]
@@ -132,17 +129,6 @@ def _blockwise(tensor: Table, data_of: Callable[[int], Constant | None]) -> Quan
     return Quantization(parameter(details["scales"]), zero_points, axis, sizes[axis])
 
 
-def _ggml_value(tensor: Table, content: memoryview, name: str) -> Value:
-    shape = tensor["shape"]
-    try:
-        if not 0 < len(shape) <= limits.RANK or min(shape) < 1 or shape[-1] % GGML_BLOCK:
-            raise ValueError
-        integers, scales = from_ggml_q4_0(np.frombuffer(content, np.uint8), shape)
-    except ValueError:
-        raise damaged(f"the data of tensor {name!r} is not a ggml_q4_0{list(shape)}") from None
-    return Value.constant(integers, name, Quantization(scales, 0, len(shape) - 1, GGML_BLOCK))
-
-
 def constant(tensor: Table, content: memoryview) -> Constant | None:
     """A view of the tensor's data in the file, or None if it has none."""
     if tensor.get("external_buffer"):
@@ -158,15 +144,11 @@ def constant(tensor: Table, content: memoryview) -> Constant | None:
             raise ValueError
         if dtype == "string":
             return Constant.of(_strings(content).reshape(shape))
+        if not (sparsity := tensor["sparsity"]):
+            return stored(content, dtype, shape)
         if dtype in SUB_BYTE:
-            if tensor["sparsity"]:
-                raise _unreadable(tensor, f"is both sparse and {dtype}")
-            data = np.frombuffer(content, np.uint8, byte_count(dtype, math.prod(shape)))
-            return unpacked(Constant.of(data), dtype, shape)
-        if sparsity := tensor["sparsity"]:
-            return _densified(np.frombuffer(content, numpy_dtype(dtype)), sparsity, shape)
-        flat = np.frombuffer(content, numpy_dtype(dtype), math.prod(shape))
-        return Constant.of(flat.reshape(shape))
+            raise _unreadable(tensor, f"is both sparse and {dtype}")
+        return _densified(np.frombuffer(content, numpy_dtype(dtype)), sparsity, shape)
     except (ValueError, IndexError, OverflowError):
         name = tensor["name"]
         raise damaged(f"the data of tensor {name!r} is not a {dtype}{list(shape)}") from None
@@ -174,20 +156,11 @@ def constant(tensor: Table, content: memoryview) -> Constant | None:
 
 def initial_state(type_: TensorType, shape: tuple[int, ...]) -> Constant:
     """The zeros that a variable tensor starts from."""
-    if min(shape, default=0) < 0 or type_.dtype in OPAQUE or len(shape) > limits.RANK:
+    if type_.dtype in OPAQUE:
         raise damaged(f"a variable tensor is {type_.dtype}{list(shape)}")
-    _check_implied_size(shape)
+    check_implied_size(checked_shape(shape), 4, "A variable tensor")
     zero = type_.quantization.zero_point if type_.quantization else 0
     return Constant.of(np.broadcast_to(np.array(zero).astype(numpy_dtype(type_.dtype)), shape))
-
-
-def _check_implied_size(shape: tuple[int, ...]) -> None:
-    """A file that does not hold a tensor's elements could make it any size."""
-    if 4 * math.prod(size or 1 for size in shape) > limits.SPLAT_BYTES:
-        raise LimitExceeded(
-            f"A tensor of shape {list(shape)} is declared without its elements; the limit for "
-            f"that is {limits.SPLAT_BYTES} bytes."
-        )
 
 
 def _strings(content: memoryview) -> Array:
@@ -201,7 +174,7 @@ def _strings(content: memoryview) -> Array:
 
 def _densified(values: Array, sparsity: Table, shape: tuple[int, ...]) -> Constant:
     """Each level of the sparse tree, dense or compressed, gives one coordinate of every value."""
-    _check_implied_size(shape)
+    check_implied_size(shape, 4, "A sparse tensor")
     order, blocked = sparsity["traversal_order"], sparsity["block_map"]
     levels = sparsity["dim_metadata"]
     if sorted(order) != list(range(len(shape) + len(blocked))) or len(order) > 2 * limits.RANK:

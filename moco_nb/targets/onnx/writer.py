@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
+
+import numpy as np
 
 from moco_nb import __version__
 from moco_nb.errors import UnknownType, Unsupported
 from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, Files, chunk_size
-from moco_nb.formats.onnx import DTYPE_CODES, message
-from moco_nb.formats.packing import packed
+from moco_nb.formats.onnx import DTYPE_CODES, SCHEMA
+from moco_nb.formats.packing import packed, sparse_form
 from moco_nb.formats.wire import field_header
-from moco_nb.ir import Constant, Dim, Graph, Model, Node, Value
+from moco_nb.ir import Array, Constant, Graph, Model, Node, Value
+from moco_nb.ir.constant import squeezed
 from moco_nb.ir.dims import plain_shape
+from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.names import UniqueNames
+from moco_nb.ir.op import Attrs
 from moco_nb.ir.sharing import ConstantPool
-from moco_nb.targets.onnx.initializers import SmallerForms
 from moco_nb.targets.onnx.opsets import DEFAULT_OPSET
 from moco_nb.targets.state import state_records
+
+Names = Sequence[str]
 
 LARGEST_FILE = 2**31 - 1
 """Protobuf's limit. Past it the weights go in a file of their own."""
@@ -30,6 +36,8 @@ _IR_VERSIONS = {13: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
 """By the first opset of each: the oldest that will do lets the most runtimes read the file."""
 _DTYPE_OPSETS = {name: 21 if code < 23 else 25 for name, code in DTYPE_CODES.items() if code > 16}
 """An opset that has the dtype, for those that came after bfloat16."""
+_MOVABLE = "float16", "float32", "float64", "int8", "uint8", "int16", "uint16", "int32", "int64"
+"""The dtypes that onnxruntime can transpose and scatter in every opset."""
 _SUBGRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
 
@@ -37,14 +45,14 @@ _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
 def export(model: Model, file_name: str) -> Files:
     """The model's file, and a data file beside it if the weights do not fit."""
     graph = model.graph
-    writer, body = _Writer(graph), message("GraphProto")()
-    writer.write(body, graph, graph.input_names, graph.output_names)
+    writer, body = _Writer(graph), SCHEMA["GraphProto"]()
+    writer.write(body, graph, graph.input_names, graph.output_names, captures=0)
     opset, properties = graph.opset or DEFAULT_OPSET, model.extras.onnx_properties
     if records := list(state_records(graph, partial(writer.write_first_value, body))):
         properties = {**properties, state.KEY: state.encode(records)}
     # onnxruntime's own ops may read a dtype that the standard ops of this opset lack.
     newest = max([opset, *(_DTYPE_OPSETS.get(c.dtype, 0) for c in writer.initializers.values())])
-    header = message("ModelProto")(
+    header = SCHEMA["ModelProto"](
         ir_version=max(version for first, version in _IR_VERSIONS.items() if first <= newest),
         producer_name="moco_nb",
         producer_version=__version__,
@@ -52,21 +60,23 @@ def export(model: Model, file_name: str) -> Files:
         metadata_props=[{"key": key, "value": text} for key, text in properties.items()],
     )
 
-    def assemble(initializers: list[list[Chunk]]) -> list[Chunk]:
-        fields = [chunk for tensor in initializers for chunk in _field(_GRAPH_INITIALIZER, tensor)]
+    def assemble(places: Mapping[str, Mapping[str, object]]) -> list[Chunk]:
         # A parser joins the nodes of two messages that follow each other.
-        parts = [writer.prelude.SerializeToString(), body.SerializeToString(), *fields]
+        parts: list[Chunk] = [writer.prelude.SerializeToString(), body.SerializeToString()]
+        for name, const in writer.initializers.items():
+            parts += _field(_GRAPH_INITIALIZER, _tensor(name, const, places.get(name)))
         return [header.SerializeToString(), *_field(_MODEL_GRAPH, parts)]
 
-    whole = assemble([_inline(*pair) for pair in writer.initializers.items()])
-    if sum(map(chunk_size, whole)) <= LARGEST_FILE:
+    if sum(map(chunk_size, whole := assemble({}))) <= LARGEST_FILE:
         return {file_name: whole}
-    data_name = f"{file_name}.data"
-    data: list[Chunk] = []
-    return {
-        file_name: assemble(list(_external(writer.initializers, data_name, data))),
-        data_name: data,
-    }
+    data_name, data, places, end = f"{file_name}.data", list[Chunk](), {}, 0
+    for name, const in writer.initializers.items():
+        if const.dtype != "string" and const.nbytes > _SMALL_BYTES:
+            raw, gap = packed(const), -end % _PAGE  # Aligned, it can be mapped into memory.
+            places[name] = {"location": data_name, "offset": end + gap, "length": raw.nbytes}
+            data += bytes(gap), raw
+            end += gap + raw.nbytes
+    return {file_name: assemble(places), data_name: data}
 
 
 def _field(number: int, chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -79,36 +89,19 @@ def _dtype_code(value: Value | Constant, name: str) -> int:
     return DTYPE_CODES[value.dtype]
 
 
-def _header(name: str, const: Constant) -> Any:
-    return message("TensorProto")(name=name, data_type=_dtype_code(const, name), dims=const.shape)
-
-
-def _inline(name: str, const: Constant) -> list[Chunk]:
-    tensor = _header(name, const)
-    if const.dtype == "string":
+def _tensor(name: str, const: Constant, place: Mapping[str, object] | None) -> list[Chunk]:
+    """A TensorProto that holds the constant, or says at which place another file does."""
+    tensor = SCHEMA["TensorProto"](name=name, data_type=_dtype_code(const, name), dims=const.shape)
+    if place:
+        tensor.data_location = tensor.EXTERNAL
+        for key, entry in place.items():
+            tensor.external_data.add(key=key, value=str(entry))
+    elif const.dtype == "string":
         texts = const.numpy().flat
         tensor.string_data.extend(s.encode() if isinstance(s, str) else bytes(s) for s in texts)
-        return [tensor.SerializeToString()]
-    return [tensor.SerializeToString(), *_field(_TENSOR_RAW_DATA, [packed(const)])]
-
-
-def _external(
-    initializers: dict[str, Constant], location: str, data: list[Chunk]
-) -> Iterator[list[Chunk]]:
-    """Yields each initializer, and appends large ones to `data`, aligned for memory mapping."""
-    offset = 0
-    for name, const in initializers.items():
-        if const.dtype == "string" or const.nbytes <= _SMALL_BYTES:
-            yield _inline(name, const)
-            continue
-        tensor, raw, gap = _header(name, const), packed(const), -offset % _PAGE
-        tensor.data_location = tensor.EXTERNAL
-        entries = {"location": location, "offset": offset + gap, "length": raw.nbytes}
-        for key, entry in entries.items():
-            tensor.external_data.add(key=key, value=str(entry))
-        data += bytes(gap), raw
-        offset += gap + raw.nbytes
-        yield [tensor.SerializeToString()]
+    else:
+        return [tensor.SerializeToString(), *_field(_TENSOR_RAW_DATA, [packed(const)])]
+    return [tensor.SerializeToString()]
 
 
 class _Writer:
@@ -117,44 +110,31 @@ class _Writer:
     def __init__(self, graph: Graph) -> None:
         self._main = graph
         self.initializers: dict[str, Constant] = {}
-        self.prelude = message("GraphProto")()
+        self.prelude = SCHEMA["GraphProto"]()
         """The nodes that make constants from initializers. They go before all others."""
         self.domains = {"": None}
         self._pool = ConstantPool()
-        self._smaller_forms = SmallerForms(graph, self._pool)
+        self._first_of_weight: dict[Constant, Constant] = {}
+        # Only a sparse source pays for counting the zeros in every weight.
+        operands = (value for node in graph.walk() for value in node.inputs if value)
+        self._is_sparse = any(_has_sparse_source(value.const) for value in operands)
         self._constant_names: dict[object, str] = {}
         self._tensors = UniqueNames(["", *graph.input_names, *graph.output_names])
         self._nodes = UniqueNames()
         sizes = {dim for value in graph.inputs for dim in value.type.shape or ()}
-        self._labels = UniqueNames(k for k, n in Counter(map(str, sizes)).items() if n > 1)
-        self._inner_labels: dict[Dim, str] = {}
+        labels = UniqueNames(k for k, n in Counter(map(str, sizes)).items() if n > 1)
+        self._inner_label = cache(lambda dim: labels.claim(str(dim)))
+        """Gives sizes that may differ different labels, such as "batch_1" and "batch_2", since
+        onnxruntime shares memory between inner tensors whose sizes have the same labels."""
 
-    def write(
-        self,
-        proto: Any,
-        graph: Graph,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        captures: int = 0,
-    ) -> None:
+    def write(self, proto: Any, graph: Graph, inputs: Names, outputs: Names, captures: int) -> None:
         """The last `captures` of `inputs` name tensors of the enclosing graph."""
         proto.name = self._nodes.claim(graph.name or "graph")
         names, is_interface = dict(zip(graph.inputs, inputs, strict=True)), graph is self._main
         for value in graph.inputs[: len(inputs) - captures]:
             self._describe(proto.input, names[value], value, is_interface)
         claimed = dict(zip(graph.outputs[::-1], outputs[::-1]))
-        self._write_nodes(proto, graph.nodes, names, claimed)
-        for value, name in zip(graph.outputs, outputs):
-            if (source := self._name(value, names)) != name:
-                node_name = self._nodes.claim(name)
-                proto.node.add(op_type="Identity", name=node_name, input=[source], output=[name])
-            self._describe(proto.output, name, value, is_interface)
-
-    def _write_nodes(
-        self, proto: Any, nodes: Sequence[Node], names: dict[Value, str], claimed: dict[Value, str]
-    ) -> None:
-        """Adds the nodes' outputs to `names`. Those in `claimed` have their names already."""
-        for node in nodes:
+        for node in graph.nodes:
             for value in node.outputs:
                 if value in claimed:
                     names[value] = claimed[value]
@@ -162,6 +142,10 @@ class _Writer:
                     names[value] = self._tensors.claim(value.name or f"{node.name}/{node.op.name}")
                     self._describe(proto.value_info, names[value], value, is_interface=False)
             self._write_node(proto, node, names)
+        for value, name in zip(graph.outputs, outputs):
+            if (source := self._name(value, names)) != name:
+                self._add(proto, "Identity", name, [source], [name])
+            self._describe(proto.output, name, value, is_interface)
 
     def _describe(self, infos: Any, name: str, value: Value, is_interface: bool) -> None:
         if value.type.dtype is None:
@@ -177,53 +161,84 @@ class _Writer:
                 else:
                     add(dim_param=size if is_interface or size is None else self._inner_label(dim))
 
-    def _inner_label(self, dim: Dim) -> str:
-        """Gives sizes that may differ different labels, such as "batch_1" and "batch_2".
-
-        onnxruntime shares memory between inner tensors whose sizes have the same labels.
-        """
-        if dim not in self._inner_labels:
-            self._inner_labels[dim] = self._labels.claim(str(dim))
-        return self._inner_labels[dim]
-
     def write_first_value(self, proto: Any, input_name: str, first: Constant) -> str:
         """Stores a state's first value. A node reads it, or else onnxruntime would warn."""
         name = self._tensors.claim(f"{input_name}_first")
         self.initializers[name] = first
-        node_name, copy = self._nodes.claim(name), self._tensors.claim(name)
-        proto.node.add(op_type="Identity", name=node_name, input=[name], output=[copy])
+        self._add(proto, "Identity", name, [name], [self._tensors.claim(name)])
         return name
 
     def _name(self, value: Value | None, names: dict[Value, str]) -> str:
-        if value is None or value in names:
-            return names[value] if value else ""
-        const = value.const
-        assert const, f"{value} is used before it is defined"
+        if value and value not in names:
+            assert value.const, f"{value} is used before it is defined"
+            return self._constant(value.const, value.name)
+        return names[value] if value else ""
+
+    def _constant(self, const: Constant, name: str = "") -> str:
+        """The name of the one tensor that has this constant's elements."""
         if (key := self._pool.key(const)) not in self._constant_names:
-            if nodes := self._smaller_forms.nodes_for(const):
-                nodes[-1].output.name = value.name
-                self._write_nodes(self.prelude, nodes, names, {})
-                self._constant_names[key] = names[nodes[-1].output]
-            else:
-                self._constant_names[key] = self._tensors.claim(value.name or "constant")
-                self.initializers[self._constant_names[key]] = const
+            if not (made := self._from_less_data(const)):
+                made = self._tensors.claim(name or "constant")
+                self.initializers[made] = const
+            self._constant_names[key] = made
         return self._constant_names[key]
+
+    def _from_less_data(self, const: Constant) -> str | None:
+        """Computes a tied weight's transpose, or a sparse weight, if that makes the file smaller.
+
+        onnxruntime folds these nodes as it loads the file, so they cost nothing as the model runs.
+        """
+        if const.dtype not in _MOVABLE or const.nbytes <= _SMALL_BYTES:
+            return None
+        first = self._first_of_weight.setdefault(self._pool.weight_key(const), const)
+        if first is not const and (perm := self._pool.permutation(first, const)):
+            x, shape = self._constant(first), first.shape
+            if list(perm) != sorted(perm):
+                x = self._fold("Squeeze", x) if 1 in shape else x
+                x = self._fold("Transpose", x, perm=perm)
+                shape = tuple([squeezed(shape)[axis] for axis in perm])
+            return x if shape == const.shape else self._fold("Reshape", x, _sizes(*const.shape))
+        return self._scattered(const) if self._is_sparse else None
+
+    def _scattered(self, const: Constant) -> str | None:
+        """Stores the elements that are not zero, and a mask with one bit for each element."""
+        flat, fold = const.numpy().ravel(), self._fold
+        is_stored = flat.view(f"u{flat.itemsize}") != 0
+        mask, values = np.packbits(is_stored), flat[is_stored][None]
+        if not values.size or mask.nbytes + values.nbytes > flat.nbytes - _SMALL_BYTES:
+            return None
+        bits_of_byte = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1).astype(bool)
+        bits = fold("Gather", bits_of_byte, fold("Cast", mask, to=DTYPE_CODES["int32"]))
+        places = fold("NonZero", fold("Reshape", bits, _sizes(-1)))
+        zeros = fold("Expand", np.zeros((), flat.dtype), _sizes(1, flat.size))
+        dense = fold("ScatterElements", zeros, places, values, axis=1)
+        return fold("Reshape", dense, _sizes(*const.shape))
+
+    def _fold(self, op: str, *operands: str | Array, **attrs: Any) -> str:
+        """Adds a node on constants to the prelude, and gives the name of its output."""
+        inputs = [x if isinstance(x, str) else self._constant(Constant.of(x)) for x in operands]
+        name = self._tensors.claim(f"constant/{op}")
+        self._add(self.prelude, op, name, inputs, [name], attrs)
+        return name
+
+    def _add(
+        self, graph: Any, op: str, name: str, inputs: Names, outputs: Names, attrs: Attrs = EMPTY
+    ) -> Any:
+        domain, _, op_type = op.rpartition(".")
+        self.domains[domain], name = None, self._nodes.claim(name)
+        proto = graph.node.add(
+            op_type=op_type, domain=domain or None, name=name, input=inputs, output=outputs
+        )
+        for key in sorted(attrs.keys() - {"opset", "captures"}):
+            proto.attribute.add(name=key, **_attribute(attrs[key]))
+        return proto
 
     def _write_node(self, graph: Any, node: Node, names: dict[Value, str]) -> None:
         inputs = [self._name(value, names) for value in node.inputs]
-        own = len(inputs) - node.attrs.get("captures", 0)
-        domain, _, op_type = node.op.name.rpartition(".")
-        self.domains[domain] = None
-        proto = graph.node.add(
-            op_type=op_type,
-            domain=domain or None,
-            name=self._nodes.claim(_title(node)),
-            input=inputs[:own],
-            output=[names[value] for value in node.outputs],
-        )
-        for key, given in sorted(node.attrs.items()):
-            if key not in ("opset", "captures"):
-                proto.attribute.add(name=key, **_attribute(given))
+        own, outputs = len(inputs) - node.attrs.get("captures", 0), [names[v] for v in node.outputs]
+        # A node that only prepares an operand of the source's node has its op added to its name.
+        name = node.name if node.name and node.output.name else f"{node.name}/{node.op.name}"
+        proto = self._add(graph, node.op.name, name, inputs[:own], outputs, node.attrs)
         for key, region in zip(_SUBGRAPHS.get(node.op.name, ()), node.regions, strict=True):
             captured = inputs[own:]
             parameters = region.inputs[: len(region.inputs) - len(captured)]
@@ -235,9 +250,14 @@ class _Writer:
             self.write(subgraph, region, [*given, *captured], results, len(captured))
 
 
-def _title(node: Node) -> str:
-    """A node's name. One that only prepares an operand of the source's node has its op added."""
-    return node.name if node.name and node.output.name else f"{node.name}/{node.op.name}"
+def _sizes(*sizes: int) -> Array:
+    return np.array(sizes, np.int64)
+
+
+def _has_sparse_source(const: object) -> bool:
+    if not isinstance(const, Constant) or not const.computation:
+        return False
+    return bool(sparse_form(const)) or any(map(_has_sparse_source, const.computation.arguments))
 
 
 def _attribute(given: Any) -> dict[str, Any]:

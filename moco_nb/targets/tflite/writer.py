@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -26,10 +26,7 @@ from moco_nb.targets.tflite.versions import operator_version
 LARGEST_FLATBUFFER = 2**31 - 2**26
 """Past this many bytes of weights, they go after the flatbuffer."""
 _LARGEST_SIZE = 2**31 - 1
-_SUBGRAPH_FIELDS = {
-    "IF": ("then_subgraph_index", "else_subgraph_index"),
-    "WHILE": ("cond_subgraph_index", "body_subgraph_index"),
-}
+_SUBGRAPH_FIELDS = {"IF": ("then", "else"), "WHILE": ("cond", "body")}
 _CIRCLE_SPELLINGS = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 _NOT_OPTIONS = {"version", "variable_inputs", "intermediates"}
 
@@ -160,12 +157,11 @@ class _File:
             each._replace(input=inputs[each.input], output=outputs[each.output], signature=key)
             for each in state_records(graph, store)
         ]
-        return {
-            "inputs": _tensor_maps(inputs.values(), self.subgraphs[index]["inputs"]),
-            "outputs": _tensor_maps(outputs.values(), self.subgraphs[index]["outputs"]),
-            "signature_key": key,
-            "subgraph_index": index,
-        }
+        signature: dict[str, Any] = {}
+        for side, keys in ("inputs", inputs), ("outputs", outputs):
+            pairs = zip(keys.values(), self.subgraphs[index][side], strict=True)
+            signature[side] = [{"name": name, "tensor_index": tensor} for name, tensor in pairs]
+        return {**signature, "signature_key": key, "subgraph_index": index}
 
     def add_subgraph(self, graph: Graph, name: str, names: Mapping[Value, str]) -> int:
         index, tensors = len(self.subgraphs), _Tensors(self, names)
@@ -203,28 +199,21 @@ class _File:
             table["intermediates"] = [tensors.index(Value(type_), node) for type_ in types]
         if attrs.get("custom_options"):
             table["custom_options"] = attrs["custom_options"]
-        if kind := self.schema.options.get(name):
-            if name == "BATCH_MATMUL" and self.schema.name == "circle":
-                attrs = {_CIRCLE_SPELLINGS.get(key, key): value for key, value in attrs.items()}
-            for field, region in zip(_SUBGRAPH_FIELDS.get(name, ()), node.regions):
-                title = f"{node.name}/{field.removesuffix('_subgraph_index')}"
-                attrs = {**attrs, field: self.add_subgraph(region, title, {})}
-            union = "builtin_options" + "_2" * (kind not in self.schema.enums["BuiltinOptions"])
-            table[f"{union}_type"] = kind
-            table[union] = {
-                k: v for k, v in attrs.items() if k not in _NOT_OPTIONS and v is not None
-            }
-        return table
+        if not (kind := self.schema.options.get(name)):
+            return table
+        spelt = _CIRCLE_SPELLINGS if self.schema.name == "circle" else {}
+        given = {spelt.get(k, k): v for k, v in attrs.items() if k not in _NOT_OPTIONS}
+        for field, region in zip(_SUBGRAPH_FIELDS.get(name, ()), node.regions):
+            given[f"{field}_subgraph_index"] = self.add_subgraph(region, f"{node.name}/{field}", {})
+        union = "builtin_options" + "_2" * (kind not in self.schema.enums["BuiltinOptions"])
+        options = {key: value for key, value in given.items() if value is not None}
+        return {**table, f"{union}_type": kind, union: options}
 
 
 def _keys(names: tuple[str, ...]) -> dict[str, str]:
     """Each name as a signature has it: without ":0", so that it can be a keyword argument."""
     keys = {name: bare(name) for name in names}
     return keys if len(set(keys.values())) == len(keys) else dict(zip(names, names))
-
-
-def _tensor_maps(keys: Iterable[str], indexes: list[int]) -> list[Table]:
-    return [{"name": key, "tensor_index": index} for key, index in zip(keys, indexes, strict=True)]
 
 
 class _Tensors:
@@ -254,7 +243,11 @@ class _Tensors:
         """Adds a tensor that no other operand shares, with these fields on top of the usual."""
         if (quantization := value.type.quantization) and "quantization" not in fields:
             fields["quantization"] = self._quantization(quantization, value.name)
-        self.tables.append({**self._table(value, buffer, self._name(value, user)), **fields})
+        name = self._names.get(value, value.name)
+        if value not in self._names and (not name or (user and name in self._taken)):
+            name = f"{name or (user.name if user else 'tensor')};{len(self.tables)}"
+        self._taken.add(name)
+        self.tables.append({**self._table(value, buffer, name), **fields})
         return len(self.tables) - 1
 
     def _quantization(self, quantization: Quantization, name: str) -> Table:
@@ -267,23 +260,12 @@ class _Tensors:
             return self.index(Value.constant(narrowed(numbers, dtype), f"{name}_{role}"))
 
         # The parameters of blocks are tensors of their own.
-        details: dict[str, Any] = {
-            "scales": tensor(scales, "float16", "scales"),
-            "block_size": size,
-        }
+        details: dict[str, Any] = {"scales": tensor(scales, "float16", "scales")}
+        details["block_size"] = size
         details["zero_points"] = tensor(zero_points, "int32", "zeros") if zero_points.any() else -1
         if axis != scales.ndim - 1:
             details["block_shape"] = [size if i == axis else 1 for i in range(scales.ndim)]
         return {"details_type": "BlockwiseQuantization", "details": details}
-
-    def _name(self, value: Value, user: Node | None) -> str:
-        if value in self._names:
-            return self._names[value]
-        name = value.name
-        if not name or (user and name in self._taken):
-            name = f"{name or (user.name if user else 'tensor')};{len(self.tables)}"
-        self._taken.add(name)
-        return name
 
     def _table(self, value: Value, buffer: int, name: str) -> Table:
         type_ = value.type
@@ -309,9 +291,8 @@ class _Tensors:
 def _is_ggml_q4_0(const: Constant, quantization: Quantization) -> bool:
     """Whether Circle's block type, the only one that onert reads, holds a constant exactly."""
     layout = const.dtype, quantization.block_size, quantization.axis
-    if layout != ("int4", GGML_BLOCK, len(const.shape) - 1) or const.shape[-1] % GGML_BLOCK:
-        return False
-    return is_symmetric_float16(quantization)
+    has_blocks = layout == ("int4", GGML_BLOCK, len(const.shape) - 1)
+    return has_blocks and const.shape[-1] % GGML_BLOCK == 0 and is_symmetric_float16(quantization)
 
 
 def _stored(const: Constant) -> Chunk:
