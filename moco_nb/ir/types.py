@@ -44,9 +44,7 @@ class Quantization:
             points = given.astype(np.float32 if block_size else np.int64, copy=False)
             self.zero_points: NDArray[Any] = np.broadcast_to(points, self.scales.shape)
         except (TypeError, ValueError):
-            raise UsageError(
-                "Give numbers as scales, and one zero point or one for each."
-            ) from None
+            raise UsageError("Give numbers as scales, and a zero point for all or each.") from None
         if axis is not None and not (isinstance(axis, int | np.integer) and axis >= 0):
             raise UsageError(f"axis={axis!r} is not the number of an axis, counted from 0.")
         if block_size is None:
@@ -207,11 +205,9 @@ class TensorType:
         """The type of a tensor that may have either type, such as the result of a branch."""
         if self.dtype and other.dtype and self.dtype != other.dtype:
             raise InvalidModel(f"one value is both {self} and {other}")
-        shape = None
-        if self.shape is not None and other.shape is not None:  # noqa: SIM102
-            if len(self.shape) == len(other.shape):
-                pairs = zip(self.shape, other.shape)
-                shape = tuple(a if a == b else dims.unknown() for a, b in pairs)
+        ours, theirs, shape = self.shape, other.shape, None
+        if ours is not None and theirs is not None and len(ours) == len(theirs):
+            shape = tuple(a if a == b else dims.unknown() for a, b in zip(ours, theirs))
         return TensorType.of(self.dtype or other.dtype, shape, self.quantization)
 
     @property

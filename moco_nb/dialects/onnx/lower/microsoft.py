@@ -8,8 +8,9 @@ from typing import Any
 from moco_nb.canonical import Builder
 from moco_nb.canonical.attention import Causal
 from moco_nb.canonical.lowerings.operands import Types
+from moco_nb.canonical.registry import Ints
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower import microsoft_blockwise, microsoft_quantized  # noqa: F401
+from moco_nb.dialects.onnx.lower import microsoft_quantized  # noqa: F401
 from moco_nb.dialects.onnx.lower.elementwise import named_activation, swish
 from moco_nb.dialects.onnx.lower.library import expand
 from moco_nb.dialects.onnx.lower.linear import gemm, scaled
@@ -181,12 +182,7 @@ def _attend(
 @onnx.op("com.microsoft.Attention", harmless=["past_present_share_buffer", "rotary_embedding_dim"])
 @forwards(_attend)
 def attention(
-    b: Builder,
-    x: Value,
-    weights: Value,
-    *rest: Value | None,
-    qkv_hidden_sizes: Sequence[int] = (),
-    **attrs: Any,
+    b: Builder, x: Value, weights: Value, *rest: Any, qkv_hidden_sizes: Ints = (), **attrs: Any
 ) -> Value:
     bias, mask, past, score_bias = [*rest, None, None, None, None][:4]
     _refuse(past=past or len(rest) > 4)

@@ -15,7 +15,6 @@ from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.elementwise import converted
 from moco_nb.dialects.onnx.lower.operands import dtype_of, unless_empty
 from moco_nb.dialects.onnx.lower.windows import conv
-from moco_nb.errors import InvalidModel
 from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Quantization, Value, dims
 from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, value_range
@@ -120,21 +119,22 @@ def dynamic_quantize(b: Builder, x: Value) -> list[Value]:
     return [quantize(b, x, scale, zero), scale, zero]
 
 
+def first_inputs(inputs: Sequence[Value | None], count: int) -> list[Any]:
+    """This many inputs, with None for each that the node leaves out at its end."""
+    return [*inputs, *[None] * count][:count]
+
+
 def real_input(b: Builder, inputs: Sequence[Value | None], first: int, **attrs: int) -> Value:
     """Dequantises the input at this position, whose scale and zero point come next."""
-    x, scale, zero = [*inputs[first:], None, None, None][:3]
-    if not x or not scale:
-        raise InvalidModel(f"it lacks its input {first + bool(x)}")
+    x, scale, zero = first_inputs(inputs[first:], 3)
+    require(x and scale, f"it lacks its input {first + bool(x)}")
     return dequantize(b, x, scale, zero, **attrs)
 
 
-def quantized_output(
-    b: Builder, y: Value, inputs: Sequence[Any], first: int, **attrs: int
-) -> Value:
+def quantized_output(b: Builder, y: Value, inputs: Sequence[Any], at: int, **attrs: int) -> Value:
     """Quantises with the scale and zero point at this position, by default to the input's dtype."""
-    scale, zero = [*inputs[first:], None, None][:2]
-    if not scale:
-        raise InvalidModel(f"it lacks its input {first}")
+    scale, zero = first_inputs(inputs[at:], 2)
+    require(scale, f"it lacks its input {at}")
     return quantize(b, y, scale, zero or b.const(0, inputs[0].dtype), **attrs)
 
 
@@ -176,17 +176,8 @@ def matmul_integer(
 
 @onnx.op("ConvInteger")
 @forwards(conv)
-def conv_integer(
-    b: Builder,
-    x: Value,
-    weights: Value,
-    x_zero: Value | None = None,
-    weights_zero: Value | None = None,
-    **attrs: Any,
-) -> Value:
-    x, weights = (
-        _without_zero_point(b, x, x_zero, 1),
-        _without_zero_point(b, weights, weights_zero, 0),
-    )
-    terms = math.prod(weights.static_shape[1:])
+def conv_integer(b: Builder, x: Value, weights: Value, *zeros: Value | None, **attrs: Any) -> Value:
+    x_zero, weights_zero = zeros + (None,) * (2 - len(zeros))
+    weights = _without_zero_point(b, weights, weights_zero, 0)
+    x, terms = _without_zero_point(b, x, x_zero, 1), math.prod(weights.static_shape[1:])
     return exact_product(b, lambda x: conv(b, x, weights, **attrs), x, terms)
