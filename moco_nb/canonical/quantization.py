@@ -6,13 +6,14 @@ integer kernels fuse the three. Only constants can be quantised blockwise.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moco_nb.canonical.elementwise import Elementwise
-from moco_nb.canonical.registry import define, require, same_shape
+from moco_nb.canonical.registry import Ints, declare, require
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, AxisMap, Quantization, Value
 from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, narrowed, value_range
@@ -24,6 +25,7 @@ UNIT = Quantization(1.0)
 """Dequantising with it turns integers into floats, and unlike a Cast is never folded."""
 _FEWEST_NARROWED = 128
 """Fewer scales than this would save less, as float16, than their Dequantize node takes."""
+_conversion = partial(declare, family="quantization", dtypes="float", axis_map=AxisMap())
 
 
 def parameters(quantization: Quantization, rank: int) -> tuple[Array, Array]:
@@ -34,7 +36,7 @@ def parameters(quantization: Quantization, rank: int) -> tuple[Array, Array]:
     return quantization.scales.reshape(shape), zero_points.reshape(shape)
 
 
-def real_limits(quantization: Quantization, levels: tuple[float, float], rank: int) -> list[Array]:
+def real_limits(quantization: Quantization, levels: Iterable[float], rank: int) -> list[Array]:
     """The real numbers that the lowest and the highest level stand for, shaped to broadcast."""
     scales, zero_points = parameters(quantization, rank)
     return [(level - zero_points) * scales for level in levels]
@@ -47,18 +49,6 @@ def _parameters_for(x: Array, q: Quantization) -> tuple[Array, Array]:
     return q.scales.take(blocks, q.axis), q.zero_points.take(blocks, q.axis)
 
 
-def _quantize(x: Array, *, dtype: str, quantization: Quantization) -> Any:
-    scales, zero_points = _parameters_for(x, quantization)
-    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *value_range(dtype))
-
-
-def _dequantize(x: Array, *, quantization: Quantization | None) -> Any:
-    if quantization is None:
-        return x
-    scales, zero_points = _parameters_for(x, quantization)
-    return (x.astype(np.float32) - zero_points) * scales
-
-
 def compact_constant(b: Builder, numbers: Array, dtypes: tuple[str, ...] = ()) -> Value:
     """Float32 numbers, stored in the first of `dtypes` and float16 that holds them exactly."""
     for dtype in (*dtypes, "float16") if numbers.size >= _FEWEST_NARROWED else ():
@@ -68,22 +58,19 @@ def compact_constant(b: Builder, numbers: Array, dtypes: tuple[str, ...] = ()) -
 
 
 def scale_blocks(
-    b: Builder,
-    steps: Value,
-    quantization: Quantization,
-    dtype: str,
-    select: Callable[[Value], Value] = lambda parameter: parameter,
+    b: Builder, steps: Value, quantization: Quantization, dtype: str, rows: Value | None = None
 ) -> Value:
     """Dequantises blockwise the integers of `dtype` that `steps` holds as floats.
 
-    If `steps` has only some of the tensor's rows, `select` picks the same rows of each parameter.
+    If `steps` has only some of the tensor's rows, `rows` holds their indices.
     """
     axis, zero_points = quantization.axis, quantization.zero_points
     assert axis is not None
     assert quantization.block_size
 
     def parameter(numbers: Array, *dtypes: str) -> Value:
-        return select(compact_constant(b, np.expand_dims(numbers, axis + 1), dtypes))
+        whole = compact_constant(b, np.expand_dims(numbers, axis + 1), dtypes)
+        return b.gather(whole, rows) if rows else whole
 
     sizes, length = b.dims(steps), steps.static_dim(axis)
     count, block = quantization.scales.shape[axis], min(quantization.block_size, length)
@@ -111,50 +98,34 @@ def _decompose_dequantize(b: Builder, x: Value, *, quantization: Quantization | 
     return (b.cast(x, "float32") - zero_points) * scales
 
 
-def _decompose_fake_quant(
-    b: Builder, x: Value, *, quantization: Quantization, levels: tuple[int, int]
-) -> Value:
+@_conversion(decompose=_decompose_quantize, quantization=lambda x, **attrs: attrs["quantization"])
+def Quantize(x: Array, *, dtype: str, quantization: Quantization) -> Any:
+    """Rounds float32 to integers, with halves going to the even neighbour, and saturates."""
+    scales, zero_points = _parameters_for(x, quantization)
+    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *value_range(dtype))
+
+
+@_conversion(decompose=_decompose_dequantize, dtypes="number", dtype="float32", folds=False)
+def Dequantize(x: Array, *, quantization: Quantization | None) -> Any:
+    """Gives the float32 that integers stand for, or without a quantisation widens float16.
+
+    It is never folded, so weights stay small.
+    """
+    if quantization is None:
+        return x
+    scales, zero_points = _parameters_for(x, quantization)
+    return (x.astype(np.float32) - zero_points) * scales
+
+
+@_conversion()
+def FakeQuant(b: Builder, x: Value, *, quantization: Quantization, levels: Ints) -> Value:
+    """Rounds to the reals that the integers from `levels[0]` to `levels[1]` stand for, with halves
+    going up, as TensorFlow's FakeQuant ops do.
+    """
     scales, _ = parameters(quantization, x.rank)
     low, high = real_limits(quantization, levels, x.rank)
     steps = (b.minimum(b.maximum(x, low), high) - low) * (1 / scales)
     return b.floor(steps + 0.5) * scales + low
-
-
-Quantize = define(
-    "Quantize(x, *, dtype, quantization)",
-    "Rounds float32 to integers, with halves going to the even neighbour, and saturates.",
-    "quantization",
-    "float",
-    shape=same_shape,
-    dtype=lambda x, dtype, quantization: dtype,
-    quantization=lambda x, dtype, quantization: quantization,
-    evaluate=_quantize,
-    decompose=_decompose_quantize,
-    axis_map=AxisMap(),
-)
-Dequantize = define(
-    "Dequantize(x, *, quantization)",
-    "Gives the float32 that integers stand for, or without a quantisation widens float16. It is "
-    "never folded, so weights stay small.",
-    "quantization",
-    "number",
-    shape=same_shape,
-    dtype="float32",
-    evaluate=_dequantize,
-    decompose=_decompose_dequantize,
-    axis_map=AxisMap(),
-    folds=False,
-)
-FakeQuant = define(
-    "FakeQuant(x, *, quantization, levels)",
-    "Rounds to the reals that the integers from `levels[0]` to `levels[1]` stand for, with halves "
-    "going up, as TensorFlow's FakeQuant ops do.",
-    "quantization",
-    "float",
-    shape=same_shape,
-    decompose=_decompose_fake_quant,
-    axis_map=AxisMap(),
-)
 
 
 class Quantizing(Elementwise):

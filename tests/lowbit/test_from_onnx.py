@@ -78,9 +78,51 @@ def test_the_exact_form_names_the_fast_one():
     assert any('quantize="dynamic"' in note for note in mn.convert(layer(FORMS["plain"])[0]).notes)
 
 
-def test_the_accuracy_level_is_kept():
+@pytest.mark.parametrize("to", ["tflite", "circle"])
+@pytest.mark.parametrize("name", ["plain", "zero points"])
+def test_accuracy_level_4_allows_the_blockwise_kernel(name, to):
+    source, x, want = layer(FORMS[name], level=4)
+    result = check(source, to, x, want, FORMS[name].nbytes, HYBRID)
+    kernel = next(node for node in result.graph.nodes if node.op.name == "FULLY_CONNECTED")
+    assert kernel.inputs[1].type.is_blockwise
+    assert any("accuracy_level=4" in note for note in result.notes)
+    check(source, "tflite", x, want, FORMS[name].nbytes, skip_passes="low_bit_weights")
+
+
+def test_only_the_layers_with_accuracy_level_4_round_their_data():
+    w, x = FORMS["plain"], sample([3, 512])
+    fast = models.matmul_n_bits_node(w, level=4)
+    exact = models.matmul_n_bits_node(w, level=1).replace(", w, s,", ", v, t,")
+    other = w._replace(integers=15 - w.integers, scales=w.scales * 3)
+    operands = models.packed_operands(other)
+    source = models.onnx_file(
+        f"(float[3, 512] x) => (y, z) {{ y = {exact} z = {fast} }}",
+        v=operands["w"],
+        t=operands["s"],
+        **models.packed_operands(w),
+    )
+    result = mn.convert(source)
+    y, z = RUN["tflite"](bytes(result), [x])
+    assert_close([y], [x @ other.reals.T], EXACT)
+    assert_close([z], [x @ w.reals.T], HYBRID)
+    assert operators(result).count("BATCH_MATMUL") == 1
+
+
+@pytest.mark.parametrize("shape", [[512], [1, 512], [1, 1, 512]])
+@pytest.mark.parametrize("block", [32, None])
+def test_one_row_needs_no_matrix_product(block, shape):
+    w, b, x = weights("int4", block=block or 512), mn.Builder(), sample(shape)
+    own = mn.Quantization(w.scales, 0, 1, 32) if block else mn.Quantization(w.scales.ravel(), 0, 0)
+    matrix, bias = b.dequantize(b.const(w.integers, "int4"), own), sample([96], seed=1)
+    graph = b.graph({"y": b.dense(b.input("x", "float32", shape), matrix, b.const(bias))})
+    result = check(graph, "tflite", x, x @ w.reals.T + bias, w.nbytes + 800)
+    assert "BATCH_MATMUL" not in operators(result)
+
+
+@pytest.mark.parametrize("skipped", [None, "keep_operators"])
+def test_the_accuracy_level_is_kept(skipped):
     source, x, _ = layer(FORMS["plain"], level=4)
-    result = mn.convert(source, "onnx")
+    result = mn.convert(source, "onnx", skip_passes=skipped)
     np.testing.assert_array_equal(run_onnx(bytes(result), [x]), run_onnx(source, [x]))
 
 

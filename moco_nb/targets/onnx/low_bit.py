@@ -10,13 +10,7 @@ from moco_nb.ir.dtypes import INTEGERS, SUB_BYTE, bit_width, narrowed
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
-from moco_nb.targets.low_bit import (
-    BlockKernel,
-    labelled,
-    low_bit_matrix,
-    quantization_of,
-    with_sign,
-)
+from moco_nb.targets.low_bit import BlockKernel, labelled, low_bit_matrix, with_sign
 from moco_nb.targets.onnx.operands import int64
 from moco_nb.targets.onnx.quantization import LAST_OPSET, opset_for_quantization
 from moco_nb.targets.profile import Profile
@@ -65,13 +59,12 @@ def matmul_n_bits(m: TargetMatch) -> Replacement:
         return None
     if m.producer(x, ops.Dequantize) and not matrix.type.is_blockwise:
         return m.fail("it is an integer layer, which stays in QDQ form")
-    if not (weights := _in_blocks(matrix, kernel)):
-        return m.fail("the kernel does not take these blocks or zero points")
-    (rows, length), count = weights.static_shape, quantization_of(weights).scales.shape[1]
-    data, scales, zeros = _operands(m, weights, (rows, count, -1))
-    level = {"accuracy_level": _INT8_ACCURACY} if m.options.scheme.is_hybrid else {}
-    inputs = [x, data, scales, zeros, None, bias]
-    return _write(m, kernel, weights, inputs, K=length, N=rows, **level)
+    if not (operands := _operands(m, matrix, kernel, is_split=True)):
+        return None
+    (data, scales, zeros, attrs), (rows, length) = operands, matrix.static_shape
+    if m.options.scheme.is_hybrid or m.graph.provenance.hybrid_nodes.intersection(m.node.sources):
+        attrs["accuracy_level"] = _INT8_ACCURACY
+    return m.write(kernel.operator, x, data, scales, zeros, None, bias, K=length, N=rows, **attrs)
 
 
 @rules.rule(ops.Gather)
@@ -80,43 +73,33 @@ def gather_block_quantized(m: TargetMatch) -> Replacement:
     (given, indices), kernel = m.inputs, m.profile.low_bit.lookup
     if not kernel or m.attrs["axis"] or not (matrix := low_bit_matrix(m, given)):
         return None
-    if not (table := _in_blocks(matrix, kernel)):
-        return m.fail("the kernel does not take these blocks or zero points")
-    data, scales, zeros = _operands(m, table, (table.static_dim(0), -1))
+    if not (operands := _operands(m, matrix, kernel, is_split=False)):
+        return None
+    data, scales, zeros, attrs = operands
     indices = indices if indices.dtype == "int64" else m.b.cast(indices, "int32")
-    return _write(m, kernel, table, [data, indices, scales, zeros])
+    return m.write(kernel.operator, data, indices, scales, zeros, **attrs)
 
 
-def _in_blocks(matrix: Value, kernel: BlockKernel) -> Value | None:
-    """The matrix as unsigned integers, if it can be quantised in blocks that the kernel takes."""
-    blocks = kernel.fitted(matrix := with_sign(matrix, False))
-    fits = blocks and narrowed(blocks.zero_points, matrix.dtype) is not blocks.zero_points
-    return labelled(matrix, blocks) if fits else None
+def _operands(
+    m: TargetMatch, matrix: Value, kernel: BlockKernel, is_split: bool
+) -> tuple[Value, Value, Value | None, dict[str, int]] | None:
+    """The packed integers, scales, packed zero points and attributes, if the kernel takes them.
 
-
-def _write(
-    m: TargetMatch, kernel: BlockKernel, weights: Value, inputs: list[Value | None], **attrs: int
-) -> Replacement:
+    With `is_split`, the integers have an axis for their blocks.
+    """
+    b, bits, matrix = m.b, bit_width(matrix.dtype), with_sign(matrix, False)
+    blocks = kernel.fitted(matrix)
+    if not blocks or (points := narrowed(blocks.zero_points, matrix.dtype)) is blocks.zero_points:
+        return m.fail("the kernel does not take these blocks or zero points")
     m.note(
         f"Low-bit weights are read by onnxruntime's {kernel.operator}. For standard ops only, "
         'give skip_passes="low_bit_weights" (--skip-pass).'
     )
-    while inputs[-1] is None:
-        inputs.pop()
-    bits, size = bit_width(weights.dtype), quantization_of(weights).block_size
-    return m.write(kernel.operator, *inputs, bits=bits, block_size=size, **attrs)
-
-
-def _operands(
-    m: TargetMatch, matrix: Value, shape: tuple[int, ...]
-) -> tuple[Value, Value, Value | None]:
-    """The packed integers in this shape, the scales, and the packed zero points if any."""
-    b, blocks, bits = m.b, quantization_of(matrix), bit_width(matrix.dtype)
-    data = b.reshape(_packed_rows(b, labelled(matrix, None), blocks.block_size or 1), shape)
-    zeros = None
-    if (blocks.zero_points != 2 ** (bits - 1)).any():
-        zeros = _packed_rows(b, b.const(narrowed(blocks.zero_points, matrix.dtype)), 8 // bits)
-    return labelled(data, None, matrix), _scales(m, blocks.scales), zeros
+    size, is_usual = blocks.block_size or 1, (blocks.zero_points == 2 ** (bits - 1)).all()
+    data = _packed_rows(b, labelled(matrix, None), size)
+    data = labelled(b.reshape(data, [*points.shape, -1]) if is_split else data, None, matrix)
+    zeros = None if is_usual else _packed_rows(b, b.const(points), 8 // bits)
+    return data, _scales(m, blocks.scales), zeros, {"bits": bits, "block_size": size}
 
 
 def _packed_rows(b: Builder, matrix: Value, multiple: int) -> Value:
@@ -133,6 +116,5 @@ def _scales(m: TargetMatch, scales: Array) -> Value:
     dtype, is_by_row = m.output.dtype, scales.shape[1] > 1 and (scales == scales[:, :1]).all()
     stored = scales[:, :1] if is_by_row else scales
     value = compact_constant(m.b, stored) if dtype == "float32" else m.b.const(stored, dtype)
-    return (
-        m.emit("Expand", dtype, scales.shape, value, int64(m, scales.shape)) if is_by_row else value
-    )
+    shape = scales.shape
+    return m.emit("Expand", dtype, shape, value, int64(m, shape)) if is_by_row else value

@@ -6,7 +6,6 @@ operators dequantise it.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,12 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import UNIT, scale_blocks
 from moco_nb.ir import Array, Constant, Graph, Quantization, Value
 from moco_nb.ir.dtypes import bit_width
+from moco_nb.ir.provenance import Provenance
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Match, Pass, Replacement
 from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
 from moco_nb.targets.low_bit import (
+    BlockKernel,
     is_low_bit,
     is_symmetric_float16,
     labelled,
@@ -41,12 +42,9 @@ def low_bit_weights(profile: Profile, options: Options) -> Pass:
     def run(graph: Graph, log: Log) -> Graph:
         if ops.Dequantize not in graph.ops:
             return graph
-        # Circle's kernel rounds its data block by block, which is finer than TFLite's.
-        source = graph.provenance
-        was_hybrid = source.is_hybrid and source.format in ("tflite", options.to)
-        rules, layers = Rules(), _DenseLayers(options.scheme.is_hybrid, was_hybrid)
+        rules, layers = Rules(), _DenseLayers(options, graph.provenance)
         rules.rule(ops.Dequantize)(signed_weights)
-        rules.rule(ops.Dequantize)(scales_for_kernel)
+        rules.rule(ops.Dequantize)(layers.scales_for_kernel)
         rules.rule(ops.Dense)(layers.blockwise_dense)
         rules.rule(ops.Dense)(layers.exact_dense)
         rules.rule(ops.Gather)(lookup)
@@ -64,32 +62,10 @@ def signed_weights(m: Match) -> Replacement:
     return None if signed.dtype == x.dtype else m.b.dequantize(signed)
 
 
-def scales_for_kernel(m: TargetMatch) -> Replacement:
-    """With quantize="dynamic", gives blocks the float16 scales that the dense kernel takes.
-
-    A negative scale is made positive by inverting the block's bits, as s(q - z) = -s(~q - ~z).
-    This is done for all the readers of a matrix, so that a tied table is still stored once.
-    """
-    (x,), own, kernel = m.inputs, m.attrs["quantization"], m.profile.low_bit.dense
-    if not (kernel and m.options.scheme.is_hybrid and own and own.block_size and own.axis == 1):
-        return None
-    if x.rank != 2 or not kernel.fitted(labelled(x, own)):
-        return None
-    is_inverted = (own.scales < 0) & kernel.needs_positive_scales
-    exact = np.where(is_inverted, -own.scales, own.scales)
+def _kernel_scales(kernel: BlockKernel, scales: Array) -> Array:
+    """The nearest scales that the dense kernel takes."""
     least = _SMALLEST_SCALE if kernel.needs_positive_scales else -_LARGEST_SCALE
-    scales = exact.clip(least, _LARGEST_SCALE).astype(np.float16)
-    if np.abs(scales - exact).max() > 2**-10 * np.abs(exact).max():
-        return m.fail("its scales are outside float16's range")
-    if np.array_equal(scales, own.scales):
-        return None
-    integers, zero_points = x, np.where(is_inverted, -1 - own.zero_points, own.zero_points)
-    if is_inverted.any():
-        arguments = x.const, is_inverted, own.block_size
-        integers = Value.constant(Constant.lazy(x.dtype, x.static_shape, _inverted, *arguments))
-    return m.b.dequantize(
-        labelled(integers, Quantization(scales, zero_points, 1, own.block_size), x)
-    )
+    return scales.clip(least, _LARGEST_SCALE).astype(np.float16)
 
 
 def _inverted(integers: Array, is_inverted: Array, block_size: int) -> Array:
@@ -99,10 +75,44 @@ def _inverted(integers: Array, is_inverted: Array, block_size: int) -> Array:
 
 
 class _DenseLayers(NamedTuple):
-    is_dynamic: bool
-    """Whether the user asked for hybrid kernels, which quantise their data as it comes."""
-    was_hybrid: bool
-    """Whether the source's own kernels are hybrid."""
+    """The rules that depend on whether a kernel may be hybrid, and round its data to 8 bits."""
+
+    options: Options
+    source: Provenance
+
+    def _may_round(self, m: Match) -> bool:
+        """Whether the user asked for hybrid kernels, or this node's source allows one."""
+        allowed = self.source.hybrid_nodes
+        return self.options.scheme.is_hybrid or not allowed.isdisjoint(m.node.sources)
+
+    @property
+    def _was_hybrid(self) -> bool:
+        """Circle's kernel rounds block by block, so it is no excuse for TFLite's coarser one."""
+        return self.source.is_hybrid and self.source.format in ("tflite", self.options.to)
+
+    def scales_for_kernel(self, m: TargetMatch) -> Replacement:
+        """Gives blocks the float16 scales that the dense kernel takes.
+
+        A negative scale is made positive by inverting the block's bits, as s(q - z) = -s(~q - ~z).
+        This is done for all the readers of a matrix, so that a tied table is still stored once.
+        """
+        (x,), own, kernel = m.inputs, m.attrs["quantization"], m.profile.low_bit.dense
+        is_matrix = own and own.block_size and x.rank == 2 and x.type.size
+        if not (kernel and is_matrix and self._may_round(m) and kernel.fitted(labelled(x, own))):
+            return None
+        is_inverted = (own.scales < 0) & kernel.needs_positive_scales
+        exact = np.where(is_inverted, -own.scales, own.scales)
+        scales = _kernel_scales(kernel, exact)
+        if np.abs(scales - exact).max() > 2**-10 * np.abs(exact).max():
+            return m.fail("its scales are outside float16's range")
+        if np.array_equal(scales, own.scales):
+            return None
+        integers, zero_points = x, np.where(is_inverted, -1 - own.zero_points, own.zero_points)
+        if is_inverted.any():
+            arguments = _inverted, x.const, is_inverted, own.block_size
+            integers = Value.constant(Constant.lazy(x.dtype, x.static_shape, *arguments))
+        blocks = own.replace(scales=scales, zero_points=zero_points)
+        return m.b.dequantize(labelled(integers, blocks, x))
 
     def blockwise_dense(self, m: TargetMatch) -> Replacement:
         """The kernel rounds its data to 8 bits, and has float16 scales and no zero points."""
@@ -113,17 +123,19 @@ class _DenseLayers(NamedTuple):
         if not (blocks := kernel.fitted(weights)) or not 0 < len(x.type.shape or ()) <= _MAX_RANK:
             return m.fail("the blockwise kernel does not take this dtype, block size or shape")
         scales, symmetric = blocks.scales, blocks.replace(zero_points=0)
-        fits = is_symmetric_float16(symmetric) and (
-            scales.min() > 0 or not kernel.needs_positive_scales
-        )
-        if self.is_dynamic and not (fits and np.abs(scales).max() <= _LARGEST_SCALE):
-            return m.fail("its scales are outside float16's range")
-        if not (self.is_dynamic or (self.was_hybrid and fits and blocks == symmetric)):
+        if not (self._may_round(m) or (self._was_hybrid and blocks == symmetric)):
             m.note(
                 "Blockwise weights are dequantised on every call, which is exact. With "
                 'quantize="dynamic", a faster kernel rounds its data to 8 bits.'
             )
             return m.fail("the blockwise kernel would round more than the source does")
+        if not np.array_equal(scales, _kernel_scales(kernel, scales)):
+            return m.fail("the blockwise kernel does not take these scales")
+        if self.source.hybrid_nodes and not self.options.scheme.is_hybrid:
+            m.note(
+                "As accuracy_level=4 allows, blockwise layers round their data to 8 bits, and "
+                'their scales to 16. For exact results, give skip_passes="low_bit_weights".'
+            )
         weights = labelled(weights, symmetric)
         (y,) = m.write(kernel.operator, x, weights, bias, keep_num_dims=x.rank != 2)
         if not (offsets := scales * blocks.zero_points).any():
@@ -138,11 +150,17 @@ class _DenseLayers(NamedTuple):
         b, (x, given, bias), kernels = m.b, m.inputs, m.profile.low_bit
         if x.type.shape is None or not (weights := low_bit_matrix(m, given)):
             return None
-        has_kernel = self.is_dynamic or self.was_hybrid or m.producer(x, ops.Dequantize)
-        if has_kernel and not weights.type.is_blockwise:
+        has_kernel = self.options.scheme.is_hybrid or self._was_hybrid
+        if not weights.type.is_blockwise and (has_kernel or m.producer(x, ops.Dequantize)):
             return None
         if not kernels.delegates_computed_weights:
-            y = b.matmul(x, given, transpose_y=True)
+            # A matrix product repacks computed weights on each call, which one row does not repay.
+            if x.type.size != weights.shape[1]:
+                y = b.matmul(x, given, transpose_y=True)
+            elif weights.type.is_blockwise:
+                y = b.reshape(b.reduce_sum(given * b.reshape(x, [-1]), [1]), m.output.static_shape)
+            else:
+                return None
             return y + bias if bias else y
         # Without a DEQUANTIZE for packed weights, looking up every row does the same.
         if not kernels.sub_byte and kernels.lookup and kernels.lookup.fitted(weights):
@@ -159,24 +177,21 @@ def lookup(m: TargetMatch) -> Replacement:
     own, length = quantization_of(table), table.static_dim(1)
     if length * bit_width(table.dtype) % 8:
         return m.fail("the kernel needs each row to start at a whole byte")
-    flat = b.reshape(b.cast(indices, "int32"), [b.product(b.dims(indices))])
     blocks, operator = kernel.fitted(table), kernel.operator
     takes_scale = (operator, "float32") in m.profile.low_bit.sub_byte
+    flat = b.reshape(b.cast(indices, "int32"), [b.product(b.dims(indices))])
+
+    def look_up(quantization: Quantization) -> Value:
+        operands = [labelled(table, quantization), flat][:: 1 if operator == "GATHER" else -1]
+        return m.emit(operator, "float32", (flat.shape[0], length), *operands)
+
     if takes_scale and not (own.block_size or own.axis or own.zero_points.any()):
-        rows = _look_up(m, operator, table, flat)
+        rows = look_up(own)
     elif blocks and is_symmetric_float16(blocks):
-        rows = _look_up(m, operator, labelled(table, blocks), flat)
+        rows = look_up(blocks)
     else:
         unit = UNIT if takes_scale else kernel.fitted(labelled(table, UNIT))
         if not unit or bit_width(table.dtype) > 8 or not (blocks := row_blocks(table)):
             return m.fail("the kernel does not take this table, or its scales are by column")
-        steps = _look_up(m, operator, labelled(table, unit), flat)
-        is_all = flat.const and np.array_equal(flat.array, np.arange(table.static_dim(0)))
-        select = b.identity if is_all else partial(b.gather, indices=flat)
-        rows = scale_blocks(b, steps, blocks, table.dtype, select)
+        rows = scale_blocks(b, look_up(unit), blocks, table.dtype, flat)
     return b.reshape(rows, [*b.dims(indices), length])
-
-
-def _look_up(m: TargetMatch, operator: str, table: Value, indices: Value) -> Value:
-    operands = (table, indices) if operator == "GATHER" else (indices, table)
-    return m.emit(operator, "float32", (indices.shape[0], table.shape[1]), *operands)

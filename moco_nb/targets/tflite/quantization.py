@@ -26,9 +26,8 @@ def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
 
 @rules.rule(ops.Quantize)
 def quantize(m: Match) -> Replacement:
-    if m.inputs[0].dtype == "float32" and _has_kernel(m.attrs["dtype"], m.attrs["quantization"]):
-        return m.become(tfl["QUANTIZE"], *m.inputs)
-    return None
+    has_kernel = m.inputs[0].dtype == "float32" and _has_kernel(**m.attrs)
+    return m.become(tfl["QUANTIZE"], *m.inputs) if has_kernel else None
 
 
 @rules.rule(ops.Dequantize)

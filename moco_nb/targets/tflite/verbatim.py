@@ -29,7 +29,8 @@ def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
     keeps_kernels = has_every_kernel and not (options.scheme.weights or options.io_layout)
 
     def must_stay(node: Node) -> bool:
-        return isinstance(node.blocker, Unsupported) and (has_every_kernel or _is_custom(node))
+        is_runnable = has_every_kernel or node.op.name == "CUSTOM"
+        return is_runnable and isinstance(node.blocker, Unsupported)
 
     def is_kept(node: Node) -> bool:
         if not _is_writable(node):
@@ -46,10 +47,6 @@ def keep_operators(options: Options, has_every_kernel: bool = True) -> Pass:
         return _keeping(_keeping_sparse(graph) if keeps_kernels else graph, is_kept)
 
     return GraphPass("keep_operators", "Leaves quantised, fused and custom ops as they are.", run)
-
-
-def _is_custom(node: Node) -> bool:
-    return node.op.name == "CUSTOM"
 
 
 def _is_writable(node: Node) -> bool:
