@@ -1,12 +1,14 @@
 """Recurrent layers, and the cells from which every dialect builds its own variants of them.
 
-Sequences are [time, batch, features] and states are [batch, units].
+Sequences are [time, batch, features] and states are [batch, units]. A cell takes its options as
+keywords. The cells are not NamedTuples, as those would add a millisecond to every start.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from moco_nb.canonical.activations import Activations
 from moco_nb.canonical.control import Control
@@ -24,7 +26,7 @@ Values: TypeAlias = Sequence[Value]
 _sigmoid, _tanh = Activations.sigmoid, Activations.tanh
 
 
-def _define_layer(signature: str, description: str, gates: int, states: int, decompose: Rule) -> Op:
+def _define_layer(signature: str, text: str, gates: int, states: int, **rules: Any) -> Op:
     def shape(x: Value, h: Value, *operands: Value, **_: Any) -> list[Shape]:
         (steps, batch, features), (rows, units) = shape_at_rank(x, 3), shape_at_rank(h, 2)
         (w, r, *biases), state = operands[states - 1 :], (dims.unify(batch, rows), units)
@@ -37,11 +39,10 @@ def _define_layer(signature: str, description: str, gates: int, states: int, dec
     def dtype(*inputs: Value | None, **_: Any) -> list[str | None]:
         return [common_dtype(*inputs)] * (1 + states)
 
-    rules = {"shape": shape, "dtype": dtype, "decompose": decompose}
-    return define(signature, description, "recurrent", "float", **rules)
+    return define(signature, text, "recurrent", "float", shape=shape, dtype=dtype, **rules)
 
 
-class RnnCell(NamedTuple):
+class RnnCell(SimpleNamespace):
     """The plain (Elman) cell: h = activation(x @ w.T + h @ r.T + bias)."""
 
     activation: Activation
@@ -56,7 +57,7 @@ class RnnCell(NamedTuple):
         return b.recur(step, b.dense(x, w, bias), states, **how)
 
 
-class LstmCell(NamedTuple):
+class LstmCell(SimpleNamespace):
     """The LSTM cell (Hochreiter and Schmidhuber 1997). Each default gives the usual form."""
 
     gates: str = "ifgo"
@@ -114,14 +115,14 @@ class LstmCell(NamedTuple):
 
     def layer(self, b: Builder, x: Value, states: Values, weights: Values, **how: Any) -> Values:
         """As `RnnCell.layer`. The usual form becomes an LSTM node, as targets have kernels."""
-        is_usual = not any(self[1:]) and set(self.gates) == set("ifgo") and weights[1].rank == 2
-        if how.get("lengths") or not is_usual:
+        has_options = any(value for name, value in vars(self).items() if name != "gates")
+        if has_options or how.get("lengths") or {*self.gates} != {*"ifgo"} or weights[1].rank != 2:
             return self.loop(b, x, states, weights, **how)
         packed = [repacked(b, part, self.gates, "ifgo") for part in _with_one_bias(*weights)]
         return b.lstm(x, *states, *packed, reverse=how.get("reverse", False))
 
 
-class GruCell(NamedTuple):
+class GruCell(SimpleNamespace):
     """The GRU cell (Cho et al. 2014)."""
 
     gates: str = "zrn"
@@ -131,9 +132,7 @@ class GruCell(NamedTuple):
     activations: Sequence[Activation] = ()
     """The functions of the first two gates and of the new one: sigmoid and tanh."""
 
-    def step(
-        self, b: Builder, sums: Value, new_sum: Callable[[Value], Value], h: Value
-    ) -> dict[str, Value]:
+    def step(self, b: Builder, sums: Value, new_sum: Rule, h: Value) -> dict[str, Value]:
         """One step from the first two gates' sums, and the new gate's as a function of the reset.
 
         Gives h and each gate.
@@ -183,14 +182,8 @@ def _with_one_bias(w: Value, r: Value, *biases: Value) -> tuple[Value, Value, An
     return w, r, sum(biases[1:], biases[0]) if biases else None
 
 
-def _decompose_lstm(b: Builder, x: Value, *operands: Value, reverse: bool) -> Values:
-    return LstmCell().loop(b, x, operands[:2], operands[2:], reverse=reverse)
-
-
-def _decompose_gru(
-    b: Builder, x: Value, h: Value, *weights: Value, reset_after: bool, reverse: bool
-) -> Values:
-    return GruCell(reset_after=reset_after).loop(b, x, [h], weights, reverse=reverse)
+def _decompose_gru(b: Builder, x: Value, *operands: Value, reset_after: bool, **how: Any) -> Values:
+    return GruCell(reset_after=reset_after).loop(b, x, operands[:1], operands[1:], **how)
 
 
 LSTM = _define_layer(
@@ -199,7 +192,7 @@ LSTM = _define_layer(
     "order input, forget, cell, output. Gives every h, the last h and the last c.",
     gates=4,
     states=2,
-    decompose=_decompose_lstm,
+    decompose=lambda b, x, h, c, *weights, **how: LstmCell().loop(b, x, [h, c], weights, **how),
 )
 GRU = _define_layer(
     "GRU(x, h, w, r, w_bias, r_bias, *, reset_after, reverse)",
@@ -223,9 +216,9 @@ class Recurrent(Control, Indexing):
 
     def recur(
         self,
-        step: Callable[..., Sequence[Value]],
+        step: Rule,
         x: Value,
-        states: Sequence[Value],
+        states: Values,
         reverse: bool = False,
         lengths: Value | None = None,
     ) -> list[Value]:
@@ -237,7 +230,7 @@ class Recurrent(Control, Indexing):
         count = self.const(self.dim(x, 0))
         lengths = lengths and self.unsqueeze(self.cast(lengths, "int32"), [1])
 
-        def advance(b: Self, t: Value, old: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+        def advance(b: Self, t: Value, old: Values) -> tuple[Value, Values]:
             new = step(b, b.gather(x, t), *old)
             if lengths is None:
                 return b.unsqueeze(new[0], [0]), new

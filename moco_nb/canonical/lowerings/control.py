@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from moco_nb.canonical import Builder, Size, normal_axis
+from moco_nb.canonical.lowerings.operands import Values
 from moco_nb.errors import InvalidModel
 from moco_nb.ir import Graph, Shape, Value
+
+Regions = Sequence[Graph]
+_Truth = Callable[[Builder, Value], Value]
 
 
 def on_axis(b: Builder, axis: Value, rank: int, build: Callable[[Builder, int], Value]) -> Value:
@@ -23,7 +27,7 @@ def on_axis(b: Builder, axis: Value, rank: int, build: Callable[[Builder, int], 
             return False
         return True
 
-    def branches(b: Builder, axes: list[int]) -> Sequence[Value]:
+    def branches(b: Builder, axes: list[int]) -> Values:
         if len(axes) == 1:
             return [build(b, axes[0])]
         first, rest = partial(branches, axes=axes[:1]), partial(branches, axes=axes[1:])
@@ -32,18 +36,16 @@ def on_axis(b: Builder, axis: Value, rank: int, build: Callable[[Builder, int], 
     return branches(b, list(filter(fits, range(rank))) or [0])[0]
 
 
-def repeat(
-    b: Builder, count: Size, step: Callable[..., Sequence[Value]], state: Sequence[Value]
-) -> Sequence[Value]:
+def repeat(b: Builder, count: Size, step: Callable[..., Values], state: Values) -> Values:
     """Runs `step(builder, i, *state)` for each i below `count`."""
-    return b.while_loop(
-        lambda b, i, *_: b.less(i, count),
-        lambda b, i, *rest: [i + 1, *step(b, i, *rest)],
-        [b.const(0), *state],
-    )[1:]
+
+    def body(b: Builder, i: Value, *rest: Value) -> Values:
+        return [i + 1, *step(b, i, *rest)]
+
+    return b.while_loop(lambda b, i, *_: b.less(i, count), body, [b.const(0), *state])[1:]
 
 
-def sizes_outside(b: Builder, shape: Shape, outer: Sequence[Value]) -> list[Size] | None:
+def sizes_outside(b: Builder, shape: Shape, outer: Values) -> list[Size] | None:
     """A shape found inside a region, as sizes of `outer` values; None if they do not have one."""
     sources = {dim: (x, axis) for x in outer for axis, dim in enumerate(x.type.shape or ())}
     if all(isinstance(dim, int) or dim in sources for dim in shape):
@@ -51,19 +53,15 @@ def sizes_outside(b: Builder, shape: Shape, outer: Sequence[Value]) -> list[Size
     return None
 
 
-def replaced(values: Sequence[Value], places: Iterable[int], new: Iterable[Value]) -> list[Value]:
+def replaced(values: Values, places: Iterable[int], new: Iterable[Value]) -> list[Value]:
     """Gives `values` with new ones at these places."""
     changes = dict(zip(places, new))
     return [changes.get(i, value) for i, value in enumerate(values)]
 
 
 def while_regions(
-    b: Builder,
-    regions: Sequence[Graph],
-    start: Sequence[Value],
-    changing: Sequence[int],
-    truth: Callable[[Builder, Value], Value],
-) -> Sequence[Value]:
+    b: Builder, regions: Regions, start: Values, changing: Sequence[int], truth: _Truth
+) -> Values:
     """Runs a source's condition and body, and gives the last values at the places `changing`.
 
     The other values are loop invariants, and are left outside so that constants stay constant.

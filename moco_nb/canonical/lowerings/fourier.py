@@ -14,6 +14,8 @@ from moco_nb.ir import Array, Value
 
 Pair = tuple[Value, Value]
 """A complex tensor, as its real and its imaginary part."""
+Signal = tuple[Value, Value | None]
+"""As Pair, but the imaginary part is None where it is zero."""
 Residue = Callable[[int, int], Array]
 """Gives a correction to a real signal's table of sines, from the length and the number of bins."""
 
@@ -42,14 +44,10 @@ def _twiddles(b: Builder, rows: Size, columns: Size, length: Size, sign: int, dt
 
 
 def _transform(
-    b: Builder,
-    real: Value,
-    imag: Value | None,
-    sign: int,
-    bins: Size,
-    residue: Residue | None = None,
+    b: Builder, z: Signal, sign: int, bins: Size, residue: Residue | None = None
 ) -> Pair:
-    """The first `bins` bins of an unscaled transform. An absent `imag` is zero."""
+    """The first `bins` bins of an unscaled transform."""
+    real, imag = z
     *batch, length = b.dims(real)
     if isinstance(length, int) and _LONGEST_DIRECT < length <= _MOST_TWIDDLES:
         rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
@@ -62,11 +60,11 @@ def _transform(
             def grid(x: Value) -> Value:
                 return swapped(b.reshape(x, [-1, rows, columns]))
 
-            inner = _transform(b, grid(real), imag and grid(imag), sign, rows)
+            inner = _transform(b, (grid(real), imag and grid(imag)), sign, rows)
             real, imag = multiply(inner, _twiddles(b, columns, rows, length, sign, real.dtype))
             real, imag = (
                 cut_or_padded(b, b.reshape(swapped(part), [*batch, length]), bins)
-                for part in _transform(b, swapped(real), swapped(imag), sign, columns)
+                for part in _transform(b, (swapped(real), swapped(imag)), sign, columns)
             )
             return real, imag
     cos, sin = _twiddles(b, length, bins, length, sign, real.dtype)
@@ -93,20 +91,15 @@ def _with_noise_floor(b: Builder, bins: Value, real: Value, imag: Value | None) 
 
 
 def dft(
-    b: Builder,
-    real: Value,
-    imag: Value | None,
-    inverse: bool = False,
-    one_sided: bool = False,
-    residue: Residue | None = None,
+    b: Builder, z: Signal, inverse: int = 0, one_sided: int = 0, residue: Residue | None = None
 ) -> Pair:
     """Computes numpy's `fft` or `ifft`. `one_sided` keeps the first n // 2 + 1 bins."""
-    length = b.dim(real, -1)
-    bins = b.size(b.floor_div(length, 2) + 1) if one_sided else length
-    spectrum = _transform(b, real, imag, 1 if inverse else -1, bins, None if inverse else residue)
+    length = b.dim(z[0], -1)
+    bins = b.size(length // 2 + 1) if one_sided else length
+    spectrum = _transform(b, z, 1 if inverse else -1, bins, None if inverse else residue)
     if not inverse:
-        return _with_noise_floor(b, spectrum[0], real, imag), spectrum[1]
-    count = b.cast(length, real.dtype)
+        return _with_noise_floor(b, spectrum[0], *z), spectrum[1]
+    count = b.cast(length, z[0].dtype)
     return spectrum[0] / count, spectrum[1] / count
 
 
@@ -116,4 +109,4 @@ def inverse_real_dft(b: Builder, real: Value, imag: Value, length: Size) -> Valu
     is_alone = b.logical_or(b.equal(twice, 0), b.equal(twice, length))
     weights = b.where(is_alone, 1, b.where(b.less(twice, length), 2, 0))
     real, imag = (cut_or_padded(b, x, length) * b.cast(weights, x.dtype) for x in (real, imag))
-    return dft(b, real, imag, inverse=True)[0]
+    return dft(b, (real, imag), inverse=True)[0]

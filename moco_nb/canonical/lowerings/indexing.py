@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from moco_nb.canonical import END, Builder, Size, normal_axis, require
 from moco_nb.canonical.lowerings.elementwise import clamp
-from moco_nb.canonical.lowerings.operands import arange, as_indices, sizes_of
+from moco_nb.canonical.lowerings.operands import Values, arange, as_indices, sizes_of
 from moco_nb.ir import Value
 
 
@@ -73,7 +72,7 @@ def scatter_add(b: Builder, indices: Value, updates: Value, shape: Value) -> Val
     return b.cast(sums, updates.dtype)
 
 
-def split_by_sizes(b: Builder, x: Value, axis: int, sizes: Value) -> Sequence[Value]:
+def split_by_sizes(b: Builder, x: Value, axis: int, sizes: Value) -> Values:
     """Splits an axis into pieces whose sizes may be computed at run time."""
     if sizes.const:
         return b.split(x, axis, sizes.ints)
@@ -81,7 +80,7 @@ def split_by_sizes(b: Builder, x: Value, axis: int, sizes: Value) -> Sequence[Va
     return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
 
 
-def split_with_rest(b: Builder, x: Value, sizes: Value, axis: Value) -> Sequence[Value]:
+def split_with_rest(b: Builder, x: Value, sizes: Value, axis: Value) -> Values:
     """As `split_by_sizes`, but one size may be -1, which stands for the rest of the axis."""
     at, sizes = normal_axis(axis.item, x.rank), b.cast(sizes, "int32")
     rest = b.dim(x, at) - b.reduce_sum(b.maximum(sizes, 0))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import add_n
-from moco_nb.canonical.lowerings.operands import arange, merge_leading, widened
+from moco_nb.canonical.lowerings.operands import Values, arange, merge_leading, widened
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
@@ -47,7 +47,7 @@ def swap_order(b: Builder, count: Size, first: Value, others: Value) -> Value:
     return b.where(b.equal(places, first), others, b.where(b.equal(places, others), first, places))
 
 
-def lu(b: Builder, x: Value) -> Sequence[Value]:
+def lu(b: Builder, x: Value) -> Values:
     """LU decomposition with partial pivoting.
 
     Gives both factors in one matrix, the order of the rows, and the sign of that permutation.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from moco_nb import limits
@@ -12,6 +13,7 @@ from moco_nb.ir import Dim, TensorType, Value, dims
 from moco_nb.ir.inference import elements_of
 
 Ints: TypeAlias = tuple[int, ...]
+Values: TypeAlias = Sequence[Value]
 Types: TypeAlias = tuple[TensorType, ...]
 Axes: TypeAlias = Ints | Value
 """Axes that are not negative, or an int32 vector of them that is known only at run time."""

@@ -8,7 +8,7 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.lowerings.control import on_axis, repeat
 from moco_nb.canonical.lowerings.elementwise import clamp
 from moco_nb.canonical.lowerings.operands import Axes, arange, axis_flags, without_axes
-from moco_nb.ir import Op, Value
+from moco_nb.ir import Op, Rule, Value
 from moco_nb.ir.dtypes import INTEGERS
 
 
@@ -39,48 +39,43 @@ def arg_extreme(b: Builder, x: Value, axis: Value, is_max: bool, dtype: str) -> 
     return b.cast(on_axis(b, axis, x.rank, lambda b, at: find(b, x, at, found_as)), dtype)
 
 
-def cumsum(
-    b: Builder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
-) -> Value:
-    """The running sum along an axis."""
-    return on_axis(b, axis, x.rank, lambda b, at: b.cumsum(x, at, exclusive, reverse))
+def _on_any_axis(total: Rule) -> Rule:
+    """Makes a lowering of `total(b, x, axis, exclusive, reverse)`, with the axis as an operand."""
+
+    def lower(b: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        return on_axis(b, axis, x.rank, lambda b, at: total(b, x, at, exclusive, reverse))
+
+    return lower
 
 
-def scan(
-    b: Builder,
-    x: Value,
-    axis: int,
-    combine: Callable[[Builder, Value, Value], Value],
-    neutral: float,
-    exclusive: bool = False,
-    reverse: bool = False,
-) -> Value:
-    """A prefix scan (Hillis and Steele 1986): each round combines elements twice as far apart."""
-    size = b.dim(x, axis)
-    positions = arange(b, size)
+def running(combine: Callable[[Builder, Value, Value], Value], neutral: float) -> Rule:
+    """Makes a lowering like `cumsum` for another associative function and its neutral element.
 
-    def shifted(b: Builder, y: Value, distance: Value) -> Value:
-        sources = (b.add if reverse else b.sub)(positions, distance)
-        inside = clamp(b, sources, 0, size - 1)
-        is_inside = b.along(b.equal(sources, inside), axis, y.rank)
-        return b.where(is_inside, b.gather(y, inside, axis), neutral)
+    It is a prefix scan (Hillis and Steele 1986): each round combines elements twice as far apart.
+    """
 
-    def double(b: Builder, _: Value | None, distance: Value, y: Value) -> list[Value]:
-        return [distance * 2, combine(b, y, shifted(b, y, distance))]
+    def scan(b: Builder, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
+        size = b.dim(x, axis)
+        positions = arange(b, size)
 
-    state = [b.const(1), shifted(b, x, b.const(1)) if exclusive else x]
-    if not isinstance(size, int):
-        rounds = b.reduce_sum(b.cast(b.less([2**n for n in range(31)], size), "int32"))
-        return b.reshape(repeat(b, rounds, double, state)[1], b.shape(x))
-    for _ in range(max(size - 1, 0).bit_length()):
-        state = double(b, None, *state)
-    return state[1]
+        def shifted(b: Builder, y: Value, distance: Value) -> Value:
+            sources = positions + distance if reverse else positions - distance
+            inside = clamp(b, sources, 0, size - 1)
+            is_inside = b.along(b.equal(sources, inside), axis, y.rank)
+            return b.where(is_inside, b.gather(y, inside, axis), neutral)
+
+        def double(b: Builder, _: Value | None, distance: Value, y: Value) -> list[Value]:
+            return [distance * 2, combine(b, y, shifted(b, y, distance))]
+
+        state = [b.const(1), shifted(b, x, b.const(1)) if exclusive else x]
+        if not isinstance(size, int):
+            rounds = b.reduce_sum(b.cast(b.less([2**n for n in range(31)], size), "int32"))
+            return b.reshape(repeat(b, rounds, double, state)[1], b.shape(x))
+        for _ in range(max(size - 1, 0).bit_length()):
+            state = double(b, None, *state)
+        return state[1]
+
+    return _on_any_axis(scan)
 
 
-def cumprod(
-    b: Builder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
-) -> Value:
-    """The running product along an axis."""
-    return on_axis(
-        b, axis, x.rank, lambda b, at: scan(b, x, at, Builder.mul, 1, exclusive, reverse)
-    )
+cumsum, cumprod = _on_any_axis(Builder.cumsum), running(Builder.mul, 1)

@@ -16,30 +16,11 @@ from moco_nb.ir import Dialect
 from moco_nb.ir.op import Attrs
 
 _HARMLESS = {
-    # The reader adds these, for the lowerings that need them.
-    "opset", "captures",
+    # The reader and the importer add these, for the lowerings that need them.
+    "opset", "captures", "only_branch",
     # This was a hint for reusing memory.
     "consumed_inputs",
 }  # fmt: skip
-_HARMLESS_IN = {
-    # This allows operands of different shapes, and changes nothing where they are valid without it.
-    "Add And Div Equal Gemm Greater Less Mul Or Pow Sub Xor": "broadcast",
-    # These restate the shapes of the weights, and runtimes fail if they do not agree.
-    "Conv ConvInteger ConvTranspose DeformConv QLinearConv com.microsoft.FusedConv": "kernel_shape",
-    "RNN GRU LSTM BatchNormalization": "hidden_size spatial",
-    # These restate the type of the tensors that will be put in.
-    "Optional SequenceEmpty": "type dtype",
-    # This makes an output optional. The node's own outputs say whether it is there.
-    "RNN GRU LSTM": "output_sequence",
-    # This only sets how finely the statistics are rounded. Ours are in float32 at least.
-    "GroupNormalization RMSNormalization SimplifiedLayerNormalization": "stash_type",
-    # This applies only to float8_e8m0, a cast to which is refused.
-    "Cast CastLike": "round_mode",
-    # Training mode is refused, so the seed is never used.
-    "Dropout": "seed",
-    # Where this is 0 the order is unspecified, so sorting will do.
-    "TopK": "sorted",
-}
 
 
 def schema_of(op_name: str, attrs: Attrs) -> Any:
@@ -52,28 +33,25 @@ def schema_of(op_name: str, attrs: Attrs) -> Any:
 
 
 def _is_harmless(op_name: str, attribute: str, attrs: Attrs) -> bool:
-    """An attribute at its default is harmless too, and so is a tool's own, which starts with __."""
-    if attribute in _HARMLESS or attribute.startswith("__"):
+    """Empty lists and defaults are harmless too, as are tools' own attributes, which start __."""
+    value = attrs[attribute]
+    if attribute in _HARMLESS or attribute.startswith("__") or (type(value) is tuple and not value):
         return True
     from onnx import helper
 
-    schema, value = schema_of(op_name, attrs), attrs[attribute]
-    if not schema or attribute not in schema.attributes or not isinstance(value, int | float | str):
+    schema = schema_of(op_name, attrs)
+    if not (declared := schema and schema.attributes.get(attribute)):
         return False
-    return bool(
-        schema.attributes[attribute].default_value == helper.make_attribute(attribute, value)
-    )
+    is_simple = isinstance(value, int | float | str)
+    return is_simple and declared.default_value == helper.make_attribute(attribute, value)
 
 
 def _find_fault(op_name: str, inputs: Sequence[Any], attrs: Attrs) -> str | None:
     """How a node breaks its schema, if it does."""
     if not (schema := schema_of(op_name, attrs)):
         return None
-    if (
-        not schema.min_input
-        <= (count := len(inputs) - attrs.get("captures", 0))
-        <= schema.max_input
-    ):
+    count = len(inputs) - attrs.get("captures", 0)
+    if not schema.min_input <= count <= schema.max_input:
         return f"it cannot have {count} inputs"
     for value, formal in zip(inputs, schema.inputs):
         if value is None and formal.option != formal.option.Optional:
@@ -85,6 +63,3 @@ def _find_fault(op_name: str, inputs: Sequence[Any], attrs: Attrs) -> str | None
 
 
 onnx = Dialect("onnx", _is_harmless, _find_fault)
-for _ops, _attributes in _HARMLESS_IN.items():
-    for _op in _ops.split():
-        onnx[_op].harmless.update(_attributes.split())

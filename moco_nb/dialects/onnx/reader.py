@@ -310,9 +310,8 @@ def _check_attributes(node: Any) -> None:
     """Refuses attributes of a type that no standard op gives them, and absurd window sizes."""
     for attr in node.attribute:
         is_mistyped = attr.type not in ATTRIBUTE_TYPES.get(attr.name, (attr.type,))
-        if is_mistyped or (
-            attr.name in _GEOMETRY and any(abs(n) > _LARGEST_SIZE for n in attr.ints)
-        ):
+        is_huge = attr.name in _GEOMETRY and any(abs(n) > _LARGEST_SIZE for n in attr.ints)
+        if is_mistyped or is_huge:
             where = f"{node.op_type} node {node.name or node.output[0]!r}"
             raise InvalidModel(f"the attribute {attr.name!r} of the {where} is not valid")
 

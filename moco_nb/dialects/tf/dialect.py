@@ -17,41 +17,12 @@ _HARMLESS = {
     # These only make the op fail on inputs that are not valid, or restate its results' shapes.
     "validate_indices", "validate_shape", "clear_after_read", "identical_element_shapes",
     "output_shapes",
-    # The importer has made regions of these.
+    # The importer has made regions of these, or adds them for the lowerings that need them.
     "body", "cond", "branches", "then_branch", "else_branch", "frame_name", "is_constant",
+    "is_range", "is_concatenated",
     # These are the usual names of operands' dtypes and counts, for the ops that have no OpDef here.
-    "T", "N", "Tindices", "dtype", "num_args",
+    "T", "N", "Tidx", "Tin", "Tindices", "Tout", "Tshape", "dtype", "num_args",
 }  # fmt: skip
-_HARMLESS_IN = {
-    # These say what to log and where. The op passes its input on, or has no output.
-    "Assert CheckNumerics CheckNumericsV2 PreventGradient Print PrintV2": (
-        "message summarize first_n end output_stream"
-    ),
-    "Copy CopyHost DebugIdentity DebugIdentityV2 DebugIdentityV3": """tensor_name device_name
-        debug_ops_spec debug_urls gated_grpc io_index io_of_node is_input op_name output_slot
-        circular_buffer_size tensor_debug_mode tfdbg_context_id tfdbg_run_id""",
-    # These place a tensor on devices.
-    "XlaSharding": "sharding unspecified_dims",
-    # These identify and describe a resource, which the importer has already followed.
-    "VarHandleOp Variable VariableV2": "container shared_name debug_name shape",
-    "TensorArrayV3": "tensor_array_name",
-    # These restate what the operands are, and TensorFlow fails if they do not agree.
-    "AccumulateNV2 ParallelConcat PlaceholderWithDefault": "shape",
-    "TensorListStack TensorListConcatLists": "num_elements element_dtype",
-    # Its operand says where each maximum was, so the kernel does not look at the window.
-    "MaxPoolGradWithArgmax": "ksize strides padding",
-    # The kernels do not read these.
-    "QuantizedMatMul": "Tactivation",
-    "UniformDequantize": "quantization_min_val quantization_max_val",
-    # Where these are false the order or the content is unspecified, so sorting or zeros will do.
-    "TopK TopKV2 Empty": "sorted init",
-    # Dropout is refused where it is active, so its seeds are never used.
-    "CudnnRNN CudnnRNNV2 CudnnRNNV3": "seed seed2",
-    # The packed parameters are opaque. The CudnnRNN that reads them has the same attributes.
-    "CudnnRNNCanonicalToParams CudnnRNNCanonicalToParamsV2": (
-        "rnn_mode input_mode direction dropout num_proj seed seed2"
-    ),
-}
 
 
 @cache
@@ -62,9 +33,7 @@ def _implied(op_name: str) -> frozenset[str]:
     """
     signature = signature_of(op_name)
     arguments = (*signature.inputs, *signature.outputs) if signature else ()
-    return frozenset(
-        name for a in arguments for name in (a.dtype_attr, a.count_attr, a.dtypes_attr)
-    )
+    return frozenset(key for a in arguments for key in (a.dtype_attr, a.count_attr, a.dtypes_attr))
 
 
 def _is_harmless(op_name: str, attribute: str, attrs: Attrs) -> bool:
@@ -76,6 +45,3 @@ def _is_harmless(op_name: str, attribute: str, attrs: Attrs) -> bool:
 
 
 tf = Dialect("tf", _is_harmless)
-for _ops, _attributes in _HARMLESS_IN.items():
-    for _op in _ops.split():
-        tf[_op].harmless.update(_attributes.split())

@@ -22,8 +22,10 @@ _HARMLESS = {
     "validate_indices",
     # These describe a composite, whose subgraph computes the same by definition.
     "name", "composite_attributes", "composite_attributes_format",
-    # This says which states are written in place. Their values are operands all the same.
-    "variable_inputs",
+    # These say which states are written in place. Their values are operands all the same.
+    "variable_inputs", "state_inputs",
+    # These are raw bytes, and only the author of a custom op's lowering can tell what they say.
+    "custom_options",
 }  # fmt: skip
 
 

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from moco_nb.canonical import Builder, Size, require
-from moco_nb.canonical.lowerings.control import sizes_outside
-from moco_nb.canonical.lowerings.operands import Ints, sizes_of
+from moco_nb.canonical.lowerings.control import Regions, sizes_outside
+from moco_nb.canonical.lowerings.operands import Ints, Values, sizes_of
 from moco_nb.dialects.onnx.dialect import onnx
+from moco_nb.dialects.onnx.lower.operands import optional
 from moco_nb.dialects.onnx.lower.sequences import TensorSequence, hold, identity, listed, stacked
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Graph, Value
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.graph import needed
 
-Regions = tuple[Graph, ...]
-_Step = Callable[[Builder, Value, Sequence[Value]], Sequence[Value]]
+_Step = Callable[[Builder, Value, Values], Values]
 _MOST_UNROLLED = 256
 _DEEPEST_LOOPS = 6
 
 
-def run_region(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Value]:
+def run_region(b: Builder, region: Graph, arguments: Values) -> list[Value]:
     """Inlines a region, and fails with the first reason that its outputs cannot be converted."""
     require(len(arguments) == len(region.inputs), "its subgraph takes other inputs than it gives")
     start = len(b.nodes)
@@ -37,7 +38,7 @@ def run_region(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Va
 @onnx.op("If")
 def if_(
     b: Builder, condition: Value, *captured: Value, regions: Regions, only_branch: int | None = None
-) -> Sequence[Value]:
+) -> Values:
     """The importer sets `only_branch` where the model fails whenever it takes the other."""
     require(len(regions) == 2, "it needs two branches")
     taken = int(not condition.item) if condition.const else only_branch
@@ -90,7 +91,7 @@ def _only_body(regions: Regions) -> Graph:
 class _Collector:
     """Stacks the value that each turn of a loop gives, in a few tensors of loop state."""
 
-    def __init__(self, b: Builder, sample: Value, count: Size | None, outer: Sequence[Value]):
+    def __init__(self, b: Builder, sample: Value, count: Size | None, outer: Values):
         self._shape, sizes = sample.shape, sizes_outside(b, sample.shape, outer)
         self._allocated: list[Size] = []
         if count is not None and sizes is not None:
@@ -101,12 +102,12 @@ class _Collector:
             shape = sizes or [n if isinstance(n, int) else 0 for n in sample.shape]
             self.start = [b.fill([0], 0, sample.dtype), b.vector([1, *shape])]
 
-    def add(self, b: Builder, turn: Value, x: Value, state: Sequence[Value]) -> list[Value]:
+    def add(self, b: Builder, turn: Value, x: Value, state: Values) -> list[Value]:
         if self._allocated:
             return [b.update_slice(state[0], b.unsqueeze(x, [0]), [turn, *[0] * x.rank])]
         return [b.concat([state[0], b.reshape(x, [-1])], 0), b.vector([1, *b.dims(x)])]
 
-    def result(self, b: Builder, turns: Value, state: Sequence[Value]) -> Value:
+    def result(self, b: Builder, turns: Value, state: Values) -> Value:
         if self._allocated:
             return b.reshape(b.slice_axis(state[0], 0, 0, self._allocated[0]), self._allocated)
         found = b.elements(state[1])[1:]
@@ -115,12 +116,7 @@ class _Collector:
 
 
 def _iterate(
-    b: Builder,
-    step: _Step,
-    limit: Size | None,
-    state: Sequence[Value],
-    captured: Sequence[Value],
-    collected: int,
+    b: Builder, step: _Step, limit: Size | None, state: Values, captured: Values, collected: int
 ) -> list[Value]:
     """Runs `step(builder, turn, state)`, which gives the next state and the values to collect.
 
@@ -142,10 +138,10 @@ def _iterate(
     collectors = [_Collector(b, x, count, outer) for x in sample[size:]]
     start = [_as_tensor(b, x, after, outer) for x, after in zip(state, sample)]
 
-    def held(b: Builder, tensors: Sequence[Value]) -> list[Value]:
+    def held(b: Builder, tensors: Values) -> list[Value]:
         return [hold(b, x) if is_sequence else x for x, is_sequence in zip(tensors, are_sequences)]
 
-    def shares(tensors: Sequence[Value]) -> list[list[Value]]:
+    def shares(tensors: Values) -> list[list[Value]]:
         rest = iter(tensors[size:])
         return [list(islice(rest, len(collector.start))) for collector in collectors]
 
@@ -165,7 +161,7 @@ def _iterate(
     return [*held(b, last)[1:], *stacks]
 
 
-def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]) -> Value:
+def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Values) -> Value:
     """Loop state as a tensor. An empty sequence takes the shape of what the loop puts in."""
     if not isinstance(x, TensorSequence):
         return x
@@ -179,9 +175,7 @@ def _as_tensor(b: Builder, x: Value, after_a_turn: Value, outer: Sequence[Value]
     return b.fill([0, *sizes], 0, filled.dtype)
 
 
-def _unrolled(
-    b: Builder, step: _Step, limit: Size | None, state: Sequence[Value]
-) -> list[Value] | None:
+def _unrolled(b: Builder, step: _Step, limit: Size | None, state: Values) -> list[Value] | None:
     """Unrolls a short loop of fixed length, so that a sequence's tensors may differ in shape."""
     if not isinstance(limit, int) or not 0 < limit <= _MOST_UNROLLED:
         return None
@@ -197,21 +191,15 @@ def _unrolled(
 
 
 @onnx.op("Loop")
-def loop(
-    b: Builder,
-    trips: Value | None = None,
-    condition: Value | None = None,
-    *rest: Value,
-    regions: Regions,
-    captures: int = 0,
-) -> list[Value]:
+def loop(b: Builder, *inputs: Any, regions: Regions, captures: int = 0) -> list[Value]:
     """The operands after the condition are the state, and then what the body captures."""
+    (trips, condition), rest = optional(b, inputs[:2], None, True, dtype="bool"), inputs[2:]
     body, size = _only_body(regions), len(rest) - captures
     state, captured = rest[:size], rest[size:]
     require(all(rest), "a value that it carries is absent")
     require(len(body.outputs) > size, "its body gives too few outputs")
 
-    def step(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
+    def step(b: Builder, turn: Value, state: Values) -> list[Value]:
         counters = [
             b.reshape(x, [1]) if declared.type.shape == (1,) else x
             for x, declared in zip((b.cast(turn, "int64"), state[0]), body.inputs)
@@ -220,7 +208,7 @@ def loop(
         return [b.scalar(go), *results]
 
     limit = sizes_of(b, trips)[0] if trips else None
-    go = b.scalar(condition) if condition else b.const(True, "bool")
+    go = b.scalar(condition)
     return _iterate(b, step, limit, [go, *state], captured, len(body.outputs) - size - 1)
 
 
@@ -245,15 +233,14 @@ def scan(
     require(0 <= size < len(own), "num_scan_inputs does not fit its inputs")
     collected = len(body.outputs) - size
 
-    def scan_example(b: Builder, own: Sequence[Value]) -> list[Value]:
+    def scan_example(b: Builder, own: Values) -> list[Value]:
         scanned = []
         for i, x in enumerate(own[size:]):
             x = b.move_axis(x, _entry(scan_input_axes, i), 0)
-            scanned.append(
-                b.reverse(x, [0]) if _entry(scan_input_directions or directions, i) else x
-            )
+            is_reversed = _entry(scan_input_directions or directions, i)
+            scanned.append(b.reverse(x, [0]) if is_reversed else x)
 
-        def step(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
+        def step(b: Builder, turn: Value, state: Values) -> list[Value]:
             slices = [b.gather(x, turn) for x in scanned]
             return [state[0], *run_region(b, body, [*state[1:], *slices, *captured])]
 
@@ -269,7 +256,7 @@ def scan(
     if inputs[0] is not None:
         raise Unsupported("opset 8's sequence_lens leaves the rest of each output undefined")
 
-    def each_example(b: Builder, turn: Value, state: Sequence[Value]) -> list[Value]:
+    def each_example(b: Builder, turn: Value, state: Values) -> list[Value]:
         return [state[0], *scan_example(b, [b.gather(x, turn) for x in own])]
 
     return _iterate(b, each_example, b.dim(own[0], 0), [b.const(True, "bool")], inputs[1:], 1)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from functools import reduce
-
-import numpy as np
+from typing import Any
 
 from moco_nb.canonical import CANONICAL, Builder, ops
 from moco_nb.canonical.lowerings.elementwise import add_n, bit_width, divide, shift_amount, softsign
-from moco_nb.canonical.lowerings.operands import widened
+from moco_nb.canonical.lowerings.operands import Values, widened
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import dtype_of, one_of, operand, unless_empty
+from moco_nb.dialects.onnx.lower.operands import dtype_of, one_of, optional, unless_empty
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Rule, Value
 from moco_nb.ir.dtypes import FLOATS, SIGNED, float_limits, value_range
@@ -29,7 +28,19 @@ _LARGEST = {
 """The largest finite value of each narrow float type."""
 
 
+onnx.op("Softsign")(softsign)
 onnx.op("Sum")(add_n)
+onnx.op("Mod")(lambda b, x, y, *, fmod=0: b.trunc_mod(x, y) if fmod else b.floor_mod(x, y))
+onnx.op("Reciprocal")(lambda b, x: 1 / x)
+onnx.op("Mean")(lambda b, *operands: add_n(b, *operands) / len(operands))
+onnx.op("Where")(lambda b, condition, x, y: b.where(condition, x, y))
+onnx.op("BitCast")(lambda b, x, *, to: b.bitcast(x, dtype_of(to)))
+onnx.op("LeakyRelu")(lambda b, x, *, alpha=0.01: b.leaky_relu(x, alpha))
+onnx.op("Elu")(lambda b, x, *, alpha=1.0: b.elu(x, alpha=alpha))
+onnx.op("Selu")(lambda b, x, *, alpha=1.67326319, gamma=1.05070102: b.elu(x, alpha=alpha) * gamma)
+onnx.op("ThresholdedRelu")(lambda b, x, *, alpha=1.0: b.where(b.greater(x, alpha), x, 0))
+onnx.op("ScaledTanh")(lambda b, x, *, alpha=1.0, beta=1.0: b.tanh(x * beta) * alpha)
+onnx.op("Mish")(lambda b, x: x * b.tanh(b.softplus(x)))
 
 
 @onnx.op(*_UNARY)
@@ -38,28 +49,20 @@ def unary(b: Builder, x: Value, *, op_name: str) -> Value:
 
 
 def _aligned(b: Builder, x: Value, y: Value, axis: int | None) -> Value:
-    """Lines `y` up with `x`. Before opset 7, `axis` said where the second operand's axes start."""
-    if axis is None:
-        return y
-    return b.unsqueeze(y, range(y.rank, x.rank - axis % x.rank))
+    """Lines `y` up with `x`. Before opset 7, `axis` said where the second operand's axes start.
+
+    The attribute `broadcast` then only allowed the shapes to differ, so it is harmless.
+    """
+    return y if axis is None else b.unsqueeze(y, range(y.rank, x.rank - axis % x.rank))
 
 
-@onnx.op(*_BINARY)
+@onnx.op(*_BINARY, "Div", harmless=["broadcast"])
 def binary(b: Builder, x: Value, y: Value, *, op_name: str, axis: int | None = None) -> Value:
-    return b.apply(_BINARY[op_name], x, _aligned(b, x, y, axis))
+    y = _aligned(b, x, y, axis)
+    return divide(b, x, y) if op_name == "Div" else b.apply(_BINARY[op_name], x, y)
 
 
-@onnx.op("Div")
-def div(b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
-    return divide(b, x, _aligned(b, x, y, axis))
-
-
-@onnx.op("Mod")
-def mod(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
-    return b.trunc_mod(x, y) if fmod else b.floor_mod(x, y)
-
-
-@onnx.op("Pow")
+@onnx.op("Pow", harmless=["broadcast"])
 def power(b: Builder, x: Value, y: Value, *, axis: int | None = None) -> Value:
     """The result has the base's dtype. An integer to a negative power is truncated."""
     y = _aligned(b, x, y, axis)
@@ -82,33 +85,16 @@ def erf(b: Builder, x: Value) -> Value:
     return b.erf(x) if x.dtype in FLOATS else b.cast(b.erf(b.cast(x, "float32")), x.dtype)
 
 
-@onnx.op("Reciprocal")
-def reciprocal(b: Builder, x: Value) -> Value:
-    return 1 / x
-
-
 @onnx.op("Max", "Min")
 def extreme(b: Builder, *operands: Value, op_name: str) -> Value:
     return reduce(b.maximum if op_name == "Max" else b.minimum, operands)
 
 
-@onnx.op("Mean")
-def mean(b: Builder, *operands: Value) -> Value:
-    return add_n(b, *operands) / len(operands)
-
-
-@onnx.op("Where")
-def where(b: Builder, condition: Value, x: Value, y: Value) -> Value:
-    return b.where(condition, x, y)
-
-
 @onnx.op("IsInf")
 def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
-    if detect_negative and detect_positive:
-        return b.is_inf(x)
-    if detect_negative or detect_positive:
-        return b.equal(x, np.inf if detect_positive else -np.inf)
-    return b.fill(b.shape(x), False, "bool")
+    if bool(detect_negative) != bool(detect_positive):
+        return b.equal(x, math.inf if detect_positive else -math.inf)
+    return b.is_inf(x) if detect_positive else b.fill(b.shape(x), False, "bool")
 
 
 @onnx.op("BitwiseNot")
@@ -144,54 +130,29 @@ def converted(b: Builder, x: Value, dtype: str, saturate: int = 1) -> Value:
     return b.cast_weights(x, dtype)
 
 
-@onnx.op("Cast")
+# `round_mode` applies only to float8_e8m0, a cast to which is refused.
+@onnx.op("Cast", harmless=["round_mode"])
 def cast(b: Builder, x: Value, *, to: int, saturate: int = 1) -> Value:
     return converted(b, x, dtype_of(to), saturate)
 
 
-@onnx.op("CastLike")
+@onnx.op("CastLike", harmless=["round_mode"])
 def cast_like(b: Builder, x: Value, like: Value, *, saturate: int = 1) -> Value:
     return converted(b, x, like.dtype, saturate)
 
 
-@onnx.op("BitCast")
-def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
-    return b.bitcast(x, dtype_of(to))
-
-
-@onnx.op("Dropout")
-def dropout(
-    b: Builder,
-    x: Value,
-    given_ratio: Value | None = None,
-    training_mode: Value | None = None,
-    *,
-    ratio: float = 0.5,
-    is_test: int = 1,
-) -> list[Value]:
-    """Before opset 7, a node that says `is_test=0` is in training mode."""
-    share = given_ratio or b.const(ratio)
-    drops_none = share.const and not share.item
-    if not drops_none and (training_mode.item if training_mode else not is_test):
+@onnx.op("Dropout", harmless=["seed"])  # Training mode is refused, so the seed is never used.
+def dropout(b: Builder, x: Value, *rest: Any, ratio: float = 0.5, is_test: int = 1) -> Values:
+    """The ratio is an input from opset 12. Before opset 7, `is_test=0` means training mode."""
+    share, is_training = optional(b, rest, ratio, not is_test, dtype="float32")
+    if not (share.const and not share.item) and is_training.item:
         raise Unsupported("in training mode it drops elements at random")
     return [x, b.fill(b.shape(x), True, "bool")]
 
 
-onnx.op("Softsign")(softsign)
-
-
 @onnx.op("Clip")
-def clip(
-    b: Builder,
-    x: Value,
-    low: Value | None = None,
-    high: Value | None = None,
-    *,
-    min: float | None = None,
-    max: float | None = None,
-) -> Value:
-    low = unless_empty(operand(b, low, min, x.dtype))
-    high = unless_empty(operand(b, high, max, x.dtype))
+def clip(b: Builder, x: Value, *bounds: Any, min: Any = None, max: Any = None) -> Value:
+    low, high = map(unless_empty, optional(b, bounds, min, max, dtype=x.dtype))
     if x.dtype in FLOATS and all(bound.const for bound in (low, high) if bound):
         # An absent bound still makes an infinity finite. The passes drop it where none can come.
         largest = float_limits(x.dtype).largest if x.dtype == "float32" else math.inf
@@ -202,11 +163,6 @@ def clip(
     return b.minimum(x, b.scalar(high)) if high else x
 
 
-@onnx.op("LeakyRelu")
-def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
-    return b.leaky_relu(x, alpha)
-
-
 @onnx.op("PRelu")
 def prelu(b: Builder, x: Value, slope: Value, *, opset: int = 7) -> Value:
     if opset < 7 and slope.rank == 1 and x.rank > 1:
@@ -214,26 +170,11 @@ def prelu(b: Builder, x: Value, slope: Value, *, opset: int = 7) -> Value:
     return b.prelu(x, slope)
 
 
-@onnx.op("Elu")
-def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return b.elu(x, alpha=alpha)
-
-
-@onnx.op("Selu")
-def selu(b: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
-    return b.elu(x, alpha=alpha) * gamma
-
-
 @onnx.op("Celu")
 def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     if alpha > 0:
         return b.elu(x / alpha) * alpha
     return b.relu(x) + b.minimum(b.expm1(x / alpha) * alpha, 0)
-
-
-@onnx.op("ThresholdedRelu")
-def thresholded_relu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return b.where(b.greater(x, alpha), x, 0)
 
 
 @onnx.op("HardSigmoid")
@@ -244,16 +185,6 @@ def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5)
 @onnx.op("Affine")
 def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return x * alpha + beta
-
-
-@onnx.op("ScaledTanh")
-def scaled_tanh(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return b.tanh(x * beta) * alpha
-
-
-@onnx.op("Mish")
-def mish(b: Builder, x: Value) -> Value:
-    return x * b.tanh(b.softplus(x))
 
 
 @onnx.op("Swish")

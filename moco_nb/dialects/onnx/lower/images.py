@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
@@ -17,7 +15,7 @@ from moco_nb.canonical.lowerings.operands import Ints, arange, sizes_of
 from moco_nb.canonical.lowerings.resize import clamped, cubic_weights
 from moco_nb.canonical.windows import kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import one_of, unless_empty
+from moco_nb.dialects.onnx.lower.operands import one_of, optional, unless_empty
 from moco_nb.dialects.onnx.lower.windows import window_of
 from moco_nb.ir import Value, forwards
 
@@ -37,13 +35,14 @@ def _read(b: Builder, x: Value, images: Value, axes: Sequence[Sequence[_Tap]]) -
     """
     batch, channels, *sizes = b.dims(x)
     pixels = b.reshape(b.move_axis(x, 1, -1), [b.product([batch, *sizes]), channels])
-    choices: list[list[tuple[Value, Value]]] = []
-    for i, (taps, size) in enumerate(zip(axes, sizes, strict=True)):
-        choices.append([])
-        for at, weight in taps:
-            inside = clamped(b, at, size)
-            offset = b.cast(inside, "int32") * b.product(sizes[i + 1 :])
-            choices[-1].append((offset, b.where(b.equal(at, inside), weight, 0)))
+
+    def placed(i: int, at: Value, weight: Value) -> tuple[Value, Value]:
+        inside = clamped(b, at, sizes[i])
+        offset = b.cast(inside, "int32") * b.product(sizes[i + 1 :])
+        return offset, b.where(b.equal(at, inside), weight, 0)
+
+    require(len(axes) == len(sizes), "its positions and its input differ in rank")
+    choices = [[placed(i, *tap) for tap in taps] for i, taps in enumerate(axes)]
     first, parts = images * b.product(sizes), []
     for choice in itertools.product(*choices):
         offsets, weights = zip(*choice)
@@ -206,9 +205,8 @@ def deform_conv(
     for i, (shift, (before, _)) in enumerate(zip(b.unstack(shifts, 2), pads, strict=True)):
         in_kernel = b.range(0, taps) // math.prod(window.kernel[i + 1 :]) % window.kernel[i]
         starts = b.range(0, outputs[i]) * window.strides[i] - before
-        regular = b.along(in_kernel * window.dilations[i], 1, x.rank) + b.along(
-            starts, 2 + i, x.rank
-        )
+        spread = b.along(in_kernel * window.dilations[i], 1, x.rank)
+        regular = spread + b.along(starts, 2 + i, x.rank)
         axes.append(_linear_taps(b, shift + b.cast(regular, shift.dtype)))
     grouped = b.reshape(x, [planes, channels // offset_group, *sizes])
     seen = reduce(b.add, _read(b, grouped, b.along(b.range(0, planes), 0, x.rank), axes))
@@ -224,34 +222,25 @@ _MOST_UNROLLED_SUPPRESSIONS = 8
 
 @onnx.op("NonMaxSuppression")
 def non_max_suppression(
-    b: Builder,
-    boxes: Value,
-    scores: Value,
-    most: Value | None = None,
-    iou: Value | None = None,
-    least_score: Value | None = None,
-    *,
-    center_point_box: int = 0,
+    b: Builder, boxes: Value, scores: Value, *limits: Any, center_point_box: int = 0
 ) -> Value:
+    most, iou, least_score = map(unless_empty, optional(b, limits, None, None, None))
     if center_point_box:
         centres, sizes = b.split(boxes, 2, [2, 2])
         half = sizes * 0.5
         boxes = b.concat([centres - half, centres + half], 2)
     batch, classes, count = b.dims(scores)
-    (limit,) = sizes_of(b, unless_empty(most) or b.const(0))
+    (limit,) = sizes_of(b, most or b.const(0))
     limit = clamp(b, limit, 0, count)
-    thresholds = unless_empty(iou) or 0.0, unless_empty(least_score) or -np.inf
 
     def rows(b: Builder, i: Value) -> Value:
         image, label = i // classes, i % classes
         own = b.gather(boxes, image), b.gather(b.gather(scores, image), label)
-        kept = b.non_max_suppression(*own, limit, *thresholds)
+        kept = b.non_max_suppression(*own, limit, iou or 0.0, least_score or -math.inf)
         return b.stack([b.fill(b.shape(kept), image), b.fill(b.shape(kept), label), kept], 1)
-
-    def step(b: Builder, i: Value, found: Value) -> list[Value]:
-        return [b.concat([found, rows(b, i)], 0)]
 
     total = b.product([batch, classes])
     if isinstance(total, int) and 0 < total <= _MOST_UNROLLED_SUPPRESSIONS:
         return b.cast(b.concat([rows(b, b.const(i)) for i in range(total)], 0), "int64")
-    return b.cast(repeat(b, total, step, [b.fill([0, 3], 0)])[0], "int64")
+    (found,) = repeat(b, total, lambda b, i, y: [b.concat([y, rows(b, i)], 0)], [b.fill([0, 3], 0)])
+    return b.cast(found, "int64")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder, Size, normal_axis, require
 from moco_nb.canonical.lowerings.indexing import one_hot, reverse_sequence, unique
+from moco_nb.canonical.lowerings.operands import Values
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.elementwise import bitwise_not
-from moco_nb.dialects.onnx.lower.operands import flat_around, one_of
+from moco_nb.dialects.onnx.lower.operands import flat_around, one_of, optional
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import INTEGERS
+
+onnx.op("NonZero")(lambda b, x: b.transpose(b.nonzero(b.at_rank(x, 1)), (1, 0)))
 
 
 def _checked_indices(b: Builder, indices: Value, length: Size | Value) -> Value:
@@ -76,16 +78,10 @@ def scatter_elements(
 
 @onnx.op("TensorScatter")
 def tensor_scatter(
-    b: Builder,
-    cache: Value,
-    update: Value,
-    starts: Value | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
+    b: Builder, cache: Value, update: Value, *rest: Any, axis: int = -2, mode: str = "linear"
 ) -> Value:
     one_of("mode", mode, "linear", "circular")
-    axis = normal_axis(axis, cache.rank)
+    (starts,), axis = optional(b, rest, None), normal_axis(axis, cache.rank)
     positions = b.range(0, b.dim(update, axis))
     if starts:
         positions = positions + b.along(b.cast(starts, "int32"), 0, axis + 1)
@@ -102,11 +98,6 @@ def one_hot_(b: Builder, indices: Value, depth: Value, values: Value, *, axis: i
     return one_hot(b, b.wrap_indices(indices, b.size(depth)), depth, on, off, axis=axis)
 
 
-@onnx.op("NonZero")
-def nonzero(b: Builder, x: Value) -> Value:
-    return b.transpose(b.nonzero(b.at_rank(x, 1)), (1, 0))
-
-
 @onnx.op("Compress")
 def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (b.reshape(x, [-1]), 0) if axis is None else (x, axis)
@@ -114,7 +105,7 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None)
     return b.gather(x, b.squeeze(chosen, [1]), axis)
 
 
-def _ordered(b: Builder, x: Value, count: Size, largest: bool) -> Sequence[Value]:
+def _ordered(b: Builder, x: Value, count: Size, largest: bool) -> Values:
     """Gives the largest or smallest on the last axis, in order, with their int32 indices."""
     if largest:
         return b.top_k(x, count)
@@ -123,17 +114,9 @@ def _ordered(b: Builder, x: Value, count: Size, largest: bool) -> Sequence[Value
     return flip(b, values), indices
 
 
-@onnx.op("TopK")
-def top_k(
-    b: Builder,
-    x: Value,
-    count: Value | None = None,
-    *,
-    axis: int = -1,
-    k: int = 1,
-    largest: int = 1,
-) -> list[Value]:
-    size, length = b.size(count or k), x.shape[axis]
+@onnx.op("TopK", harmless=["sorted"])  # Where this is 0 the order is free, so sorting will do.
+def top_k(b: Builder, x: Value, *rest: Any, axis: int = -1, k: int = 1, largest: int = 1) -> Values:
+    size, length = b.size(*optional(b, rest, k)), x.shape[axis]
     if isinstance(size, int) and isinstance(length, int):
         require(0 <= size <= length, f"it takes {size} of {length} elements")
     values, indices = _ordered(b, b.move_axis(x, axis, -1), size, bool(largest))

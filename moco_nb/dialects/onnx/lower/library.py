@@ -9,6 +9,7 @@ from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import diagonal_offsets
 from moco_nb.dialects.onnx.dialect import onnx, schema_of
 from moco_nb.dialects.onnx.lower.control import run_region
+from moco_nb.dialects.onnx.lower.operands import optional
 from moco_nb.dialects.onnx.reader import Reader
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.formats.onnx import DTYPE_CODES, NEWEST_OPSET
@@ -34,7 +35,7 @@ def expand(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
     require(schema := schema_of(name, attrs), f"opset {opset} has no {name}")
     given = {key: attrs[key] for key in schema.attributes if key in attrs}
     for key in attrs.keys() - given.keys() - _CONTEXT:
-        if not key.startswith("__"):
+        if not onnx.is_harmless(name, key, attrs):
             raise Unsupported(f"opset {opset} gives it no attribute {key!r}")
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((n for n in versions if n <= opset), default=min(versions))
@@ -53,11 +54,8 @@ def expand(b: Builder, *inputs: Value | None, **attrs: Any) -> list[Value]:
     function = FunctionProto.FromString(body)
     if not function.node:
         raise Unsupported("ONNX does not define it for these types and attributes")
-    defaults = {
-        key: reader.attribute(attr.default_value)
-        for key, attr in schema.attributes.items()
-        if attr.default_value.type
-    }
+    stated = {key: attr.default_value for key, attr in schema.attributes.items()}
+    defaults = {key: reader.attribute(value) for key, value in stated.items() if value.type}
     graph = reader.body(function, list(map(bool, inputs)), count, defaults | given)
     return run_region(b, graph, list(filter(None, inputs)))
 
@@ -72,7 +70,7 @@ def _type_message(x: Value) -> bytes:
 @onnx.op("Attention")
 def attention(b: Builder, query: Value, key: Value, value: Value, *rest: Any, **attrs: Any) -> Any:
     """Canonical's Attention. Sliding windows, padded caches and debug outputs are expanded."""
-    mask, past_key, past_value, lengths = rest + (None,) * (4 - len(rest))
+    mask, past_key, past_value, lengths = optional(b, rest, None, None, None, None)
     is_plain = attrs.keys() <= _PLAIN_ATTENTION and len(attrs["output_types"]) < 4 and not lengths
     if not (is_plain and isinstance(query.shape[-1], int) and query.dtype == value.dtype):
         return expand(b, query, key, value, *rest, **attrs)

@@ -10,10 +10,9 @@ from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import FLOATS
 
-
-@onnx.op("MatMul")
-def matmul(b: Builder, x: Value, y: Value) -> Value:
-    return b.matmul(x, y)
+onnx.op("Det")(determinant)
+onnx.op("MatMul")(lambda b, x, y: b.matmul(x, y))
+onnx.op("Einsum")(lambda b, *operands, equation: b.einsum(equation, operands))
 
 
 def scaled(b: Builder, x: Value, factor: float) -> Value:
@@ -23,7 +22,7 @@ def scaled(b: Builder, x: Value, factor: float) -> Value:
     return x if factor == 1 else x * factor
 
 
-@onnx.op("Gemm")
+@onnx.op("Gemm", harmless=["broadcast"])  # This only allowed c to have another shape.
 def gemm(
     b: Builder,
     x: Value,
@@ -45,11 +44,3 @@ def gemm(
         return b.cast(b.dense(x, weights, bias), dtype)
     product = scaled(b, b.matmul(x, y, transpose_y=bool(transB)), alpha)
     return b.cast(product + bias if bias else product, dtype)
-
-
-@onnx.op("Einsum")
-def einsum(b: Builder, *operands: Value, equation: str) -> Value:
-    return b.einsum(equation, operands)
-
-
-onnx.op("Det")(determinant)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from moco_nb.canonical.lowerings.indexing import split_by_sizes, stepped_positio
 from moco_nb.canonical.lowerings.operands import (
     Ints,
     Types,
+    Values,
     axes_of,
     diagonal_offsets,
     known_elements,
@@ -27,10 +29,13 @@ from moco_nb.dialects.onnx.lower.operands import (
     dtype_of,
     flat_around,
     one_of,
-    operand,
+    optional,
     unless_empty,
 )
 from moco_nb.ir import Array, Value, dims
+
+onnx.op("Size")(lambda b, x: b.reduce_prod(b.shape(x, "int64"), [0]))
+onnx.op("Tile")(lambda b, x, repeats: b.tile(x, repeats))
 
 
 @onnx.op("Shape")
@@ -39,11 +44,6 @@ def shape_of(b: Builder, x: Value, *, start: int = 0, end: int | None = None) ->
     if start == 0 and end is None:
         return shape
     return b.slice_axis(shape, 0, start, x.rank if end is None else end)
-
-
-@onnx.op("Size")
-def size_of(b: Builder, x: Value) -> Value:
-    return b.reduce_prod(b.shape(x, "int64"), [0])
 
 
 @onnx.op("ConstantOfShape")
@@ -70,10 +70,8 @@ def trilu(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Va
 
 
 @onnx.op("Reshape")
-def reshape(
-    b: Builder, x: Value, target: Value | None = None, *, shape: Ints = (), allowzero: int = 0
-) -> Value:
-    target = target or b.const(shape, "int64")
+def reshape(b: Builder, x: Value, *rest: Any, shape: Ints = (), allowzero: int = 0) -> Value:
+    (target,) = optional(b, rest, shape)
     known = known_elements(target)
     if allowzero or not (0 in known or None in known):
         return b.reshape(x, target if known else [])
@@ -132,11 +130,6 @@ def expand(b: Builder, x: Value, shape: Value) -> Value:
     return b.broadcast_to(x, sizes)
 
 
-@onnx.op("Tile")
-def tile(b: Builder, x: Value, repeats: Value) -> Value:
-    return b.tile(x, repeats)
-
-
 def _swap_channel_factors(b: Builder, x: Value, first: Size, second: Size) -> Value:
     """Reorders the channels by reading them as a `first` by `second` matrix and transposing it."""
     order = b.transpose(b.reshape(b.range(0, first * second), [first, second]), (1, 0))
@@ -161,28 +154,17 @@ def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
 
 @onnx.op("Slice", "DynamicSlice")
 def slice_(
-    b: Builder,
-    x: Value,
-    given_starts: Value | None = None,
-    given_ends: Value | None = None,
-    given_axes: Value | None = None,
-    given_steps: Value | None = None,
-    *,
-    starts: Ints = (),
-    ends: Ints = (),
-    axes: Ints | None = None,
+    b: Builder, x: Value, *rest: Any, starts: Ints = (), ends: Ints = (), axes: Ints = ()
 ) -> Value:
-    chosen = unless_empty(operand(b, given_axes, axes))
+    firsts, lasts, chosen, strides = optional(b, rest, starts, ends, axes, None)
 
     def spread(vector: Value | None, default: int) -> list[Size]:
         if vector is None:
             return [default] * x.rank
-        return _per_axis(b, chosen, sizes_of(b, vector), x.rank, default)
+        return _per_axis(b, unless_empty(chosen), sizes_of(b, vector), x.rank, default)
 
-    begin = spread(given_starts or b.const(starts, "int64"), 0)
-    end = spread(given_ends or b.const(ends, "int64"), END)
-    steps = []
-    for axis, step in enumerate(spread(unless_empty(given_steps), 1)):
+    begin, end, steps = spread(firsts, 0), spread(lasts, END), list[int]()
+    for axis, step in enumerate(spread(unless_empty(strides), 1)):
         if isinstance(step, Value) or step < 0:
             if begin[axis] != -1:  # Even backwards, a start before the first element is that one.
                 begin[axis] = b.maximum(begin[axis], -b.dim(x, axis))
@@ -204,20 +186,18 @@ def split_(
     *,
     output_types: Types,
     axis: int = 0,
-    split: Ints | None = None,
+    split: Ints = (),
     num_outputs: int = 0,
-) -> Sequence[Value]:
-    if given := unless_empty(operand(b, given, split)):
-        return split_by_sizes(b, x, axis, given)
+) -> Values:
+    if sizes := unless_empty(given or b.const(split, "int64")):
+        return split_by_sizes(b, x, axis, sizes)
     if not num_outputs:
         return b.split(x, axis, len(output_types))
     require(num_outputs == len(output_types), "num_outputs is not its number of outputs")
     length = b.dim(x, axis)
     chunk = (length + (num_outputs - 1)) // num_outputs
     if isinstance(length, int) and isinstance(chunk, int):
-        return b.split(
-            x, axis, [max(min(chunk, length - i * chunk), 0) for i in range(num_outputs)]
-        )
+        return b.split(x, axis, np.clip(length - chunk * np.arange(num_outputs), 0, chunk).tolist())
     bounds = [chunk * i for i in range(num_outputs + 1)]
     return [b.slice_axis(x, axis, *pair) for pair in pairwise(bounds)]
 
@@ -226,17 +206,14 @@ def split_(
 def pad(
     b: Builder,
     x: Value,
-    given: Value | None = None,
-    fill: Value | None = None,
-    axes: Value | None = None,
-    *,
+    *rest: Any,
     mode: str = "constant",
     pads: Ints = (),
     paddings: Ints = (),
     value: float | None = None,
 ) -> Value:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
-    given = given or b.const(pads or paddings, "int64")  # `paddings` is opset 1's name.
+    given, fill, axes = optional(b, rest, pads or paddings, None, None)  # Opset 1 has `paddings`.
     amounts = b.elements(given)
     half = len(amounts) // 2
     require(axes or half == x.rank, f"it has {len(amounts)} pads for {x.rank} axes")
@@ -244,12 +221,10 @@ def pad(
     may_crop = any(n is None or not dims.is_nonnegative(n) for n in known_elements(given))
     if may_crop and mode != "constant":
         x = _cropped(b, x, before, after)
-    pairs = [
-        (b.size(b.maximum(n, 0)), b.size(b.maximum(m, 0))) if may_crop else (n, m)
-        for n, m in zip(before, after)
-    ]
+    grown = ([b.size(b.maximum(n, 0)) if may_crop else n for n in side] for side in (before, after))
+    pairs: list[tuple[Size, Size]] = list(zip(*grown))
     if mode == "constant":
-        x = b.pad(x, pairs, unless_empty(operand(b, fill, value, x.dtype)))
+        x = b.pad(x, pairs, unless_empty(fill) or value)
         return _cropped(b, x, before, after) if may_crop else x
     if mode == "reflect" and not any(map(_outgrows, b.dims(x), pairs)):
         return b.pad(x, pairs, mode="reflect")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from moco_nb.canonical import Builder, require
@@ -25,9 +27,14 @@ def unless_empty(x: Value | None) -> Value | None:
     return None if x is None or x.type.size == 0 else x
 
 
-def operand(b: Builder, given: Value | None, attr: Any, dtype: str = "int64") -> Value | None:
-    """An input, or the attribute that stands for it in older opsets, or None."""
-    return given or (None if attr is None else b.const(attr, dtype))
+def optional(b: Builder, inputs: Sequence[Any], *defaults: Any, dtype: str = "int64") -> list[Any]:
+    """Reads a node's optional inputs, for each of which there is a default.
+
+    A default is None, or a constant's data: often the attribute that older opsets have instead.
+    """
+    require(len(inputs) <= len(defaults), "it has too many inputs")
+    pairs = zip_longest(inputs, defaults)
+    return [x or (None if default is None else b.const(default, dtype)) for x, default in pairs]
 
 
 def flat_around(b: Builder, x: Value, axis: int) -> Value:

@@ -10,7 +10,7 @@ from moco_nb.canonical.lowerings.operands import known_elements
 from moco_nb.canonical.recurrent import GruCell, LstmCell, RnnCell
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.elementwise import named_activation
-from moco_nb.dialects.onnx.lower.operands import one_of
+from moco_nb.dialects.onnx.lower.operands import one_of, optional
 from moco_nb.ir import Value, forwards
 
 _ACTIVATIONS = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
@@ -34,27 +34,23 @@ def _cell(
     if clip is not None:  # The LSTM's third activation, on the cell state, is not clipped.
         functions[:2] = [lambda b, x, f=f: f(b, b.clip(x, -clip, clip)) for f in functions[:2]]
     if kind == "RNN":
-        return RnnCell(*functions)
+        return RnnCell(activation=functions[0])
     unusual = functions if clip is not None or names != _ACTIVATIONS[kind] else ()
     if kind == "GRU":
-        return GruCell("zrn", bool(linear_before_reset), unusual)
+        return GruCell(reset_after=bool(linear_before_reset), activations=unusual)
     looks = dict(zip("iof", b.split(peepholes, 0, 3))) if peepholes else {}
-    return LstmCell("io-g" if input_forget else "iofg", unusual, looks)
+    return LstmCell(gates="io-g" if input_forget else "iofg", activations=unusual, peepholes=looks)
 
 
-@onnx.op(*_GATES)
+# `hidden_size` restates the weights' shape, and `output_sequence` whether there is a first output.
+@onnx.op(*_GATES, harmless=["hidden_size", "output_sequence"])
 @forwards(_cell)
 def layer(
     b: Builder,
     x: Value,
     w: Value,
     r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
-    peepholes: Value | None = None,
-    *,
+    *rest: Any,
     op_name: str,
     direction: str = "forward",
     layout: int = 0,
@@ -64,6 +60,7 @@ def layer(
     **attrs: Any,
 ) -> list[Value]:
     """The weights and states have a leading axis for the directions. Layout 1 is batch-first."""
+    bias, lengths, h, c, peepholes = optional(b, rest, *[None] * 5)
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     count, units = 1 + (direction == "bidirectional"), r.static_dim(2)
     rows, usual = _GATES[op_name] * units, _ACTIVATIONS[op_name]
@@ -87,10 +84,8 @@ def layer(
     names = tuple(map(str.lower, activations or usual * count))
     parameters, runs = (list(activation_alpha), list(activation_beta)), []
     for i in range(count):
-        own_names = names[i * len(usual) :][: len(usual)]
-        cell = _cell(
-            b, op_name, own_names, parameters, peepholes and b.index(peepholes, i), **attrs
-        )
+        own, looks = names[i * len(usual) :][: len(usual)], peepholes and b.index(peepholes, i)
+        cell = _cell(b, op_name, own, parameters, looks, **attrs)
         weights = b.index(w, i), b.index(r, i), *b.split(b.index(bias, i), 0, [rows, rows])
         start, reverse = [b.index(state, i) for state in states], i == 1 or direction == "reverse"
         runs.append(cell.layer(b, x, start, weights, reverse=reverse, lengths=lengths))

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
+from typing import Any
 
-from moco_nb.canonical import Builder, normal_axis, ops, require
+from moco_nb.canonical import CANONICAL, Builder, normal_axis, ops, require
 from moco_nb.canonical.lowerings.operands import Ints, Types, axes_of, widened
 from moco_nb.canonical.lowerings.reductions import cumprod, cumsum, reduce_over
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around, operand, unless_empty
+from moco_nb.dialects.onnx.lower.operands import dtype_of, flat_around
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Op, Value
+from moco_nb.ir import Rule, Value
 from moco_nb.ir.dtypes import FLOATS
 
-_Reduce = Callable[[Op, Value], Value]
-_PLAIN = {op.name: op for op in (ops.ReduceSum, ops.ReduceProd, ops.ReduceMean)}
-_EXTREMES = {
-    "ReduceMax": (ops.ReduceMax, ops.ReduceAny),
-    "ReduceMin": (ops.ReduceMin, ops.ReduceAll),
-}
+_PLAIN = "ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin"
+_ON_BOOLS = {"ReduceMax": ops.ReduceAny, "ReduceMin": ops.ReduceAll}
 
 
 onnx.op("CumSum")(cumsum)
@@ -30,82 +27,68 @@ def _in_floats(b: Builder, function: Callable[[Value], Value], x: Value) -> Valu
     return function(x) if x.dtype in FLOATS else b.cast(function(b.cast(x, "float64")), x.dtype)
 
 
-def _log_sum_exp(b: Builder, x: Value, reduce: _Reduce, keep: _Reduce) -> Value:
-    """`reduce` applies a reduction as the op asks, and `keep` does so with keepdims."""
-    peak = keep(ops.ReduceMax, x)
-    peak = b.where(b.is_inf(peak), 0, peak)
-    total = reduce(ops.ReduceSum, b.exp(x - peak))
-    return b.log(total) + b.reshape(peak, b.shape(total))
-
-
-@onnx.op(
-    *_PLAIN, *_EXTREMES, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum",
-    "ReduceLogSumExp",
-)  # fmt: skip
+@onnx.op(*_PLAIN, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
 def reduction(
     b: Builder,
     x: Value,
     given: Value | None = None,
     *,
     op_name: str,
-    axes: Ints | None = None,
-    keepdims: int = 1,
+    axes: Ints = (),
+    keepdims: bool = True,
     noop_with_empty_axes: int = 0,
 ) -> Value:
-    if given := unless_empty(operand(b, given, axes)):
-        chosen = axes_of(b, given, x.rank)
-    else:
-        chosen = () if noop_with_empty_axes else tuple(range(x.rank))
-
-    def reduce(op: Op, x: Value, keepdims: int = keepdims) -> Value:
+    chosen = axes_of(b, given or b.const(axes, "int64"), x.rank)
+    chosen = chosen if chosen or noop_with_empty_axes else tuple(range(x.rank))
+    if op_name in _PLAIN:
+        op = (x.dtype == "bool" and _ON_BOOLS.get(op_name)) or CANONICAL[op_name]
         return reduce_over(b, op, x, chosen, bool(keepdims))
 
-    if op_name in _PLAIN:
-        return reduce(_PLAIN[op_name], x)
-    if op_name in _EXTREMES:
-        return reduce(_EXTREMES[op_name][x.dtype == "bool"], x)
+    def total(x: Value) -> Value:
+        return reduce_over(b, ops.ReduceSum, x, chosen, bool(keepdims))
+
+    def log_sum_exp(x: Value) -> Value:
+        peak = reduce_over(b, ops.ReduceMax, x, chosen, True)
+        peak = b.where(b.is_inf(peak), 0, peak)
+        sums = total(b.exp(x - peak))
+        return b.log(sums) + b.reshape(peak, b.shape(sums))
+
     wide = widened(b, x)
     if op_name == "ReduceLogSumExp":
-        y = _in_floats(b, lambda x: _log_sum_exp(b, x, reduce, partial(reduce, keepdims=1)), wide)
+        y = _in_floats(b, log_sum_exp, wide)
     elif op_name == "ReduceLogSum":
-        y = _in_floats(b, b.log, reduce(ops.ReduceSum, wide))
+        y = _in_floats(b, b.log, total(wide))
     else:
-        y = reduce(ops.ReduceSum, abs(wide) if op_name == "ReduceL1" else b.square(wide))
+        y = total(abs(wide) if op_name == "ReduceL1" else b.square(wide))
         y = _in_floats(b, b.sqrt, y) if op_name == "ReduceL2" else y
     return b.cast(y, x.dtype)
 
 
-@onnx.op("ArgMax", "ArgMin")
-def arg_extreme(
-    b: Builder,
-    x: Value,
-    *,
-    op_name: str,
-    axis: int = 0,
-    keepdims: int = 1,
-    select_last_index: int = 0,
-) -> Value:
-    find = b.argmax if op_name == "ArgMax" else b.argmin
-    if select_last_index:
-        from_end = find(b.reverse(x, [axis]), axis, "int64")
-        found = b.cast(b.dim(x, axis) - 1, "int64") - from_end
-    else:
-        found = find(x, axis, "int64")
-    return b.unsqueeze(found, [axis]) if keepdims else found
+def _position(find: Rule) -> Rule:
+    """Makes the lowering of ArgMax or ArgMin from the builder's method."""
+
+    def lower(
+        b: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Any:
+        found = find(b, b.reverse(x, [axis]) if select_last_index else x, axis, "int64")
+        found = b.cast(b.dim(x, axis) - 1, "int64") - found if select_last_index else found
+        return b.unsqueeze(found, [axis]) if keepdims else found
+
+    return lower
+
+
+onnx.op("ArgMax")(_position(Builder.argmax))
+onnx.op("ArgMin")(_position(Builder.argmin))
 
 
 _LEAST_VARIANCE = 1e-36
 """An epsilon whose only effect is that equal numbers normalise to zeros instead of NaN."""
 
 
-def _hardmax(b: Builder, x: Value, axis: int) -> Value:
-    return b.cast(b.one_hot(b.argmax(x, axis), b.dim(x, axis), axis), x.dtype)
-
-
-_SOFTMAXES: dict[str, Callable[..., Value]] = {
+_SOFTMAXES: dict[str, Callable[[Builder, Value, int], Value]] = {
     "Softmax": Builder.softmax,
     "LogSoftmax": Builder.log_softmax,
-    "Hardmax": _hardmax,
+    "Hardmax": lambda b, x, at: b.cast(b.one_hot(b.argmax(x, at), b.dim(x, at), at), x.dtype),
 }
 
 
@@ -129,15 +112,11 @@ def _moments(b: Builder, x: Value, axes: Ints | range, keepdims: bool) -> tuple[
     return b.reduce_mean(x, axes, keepdims), b.reduce_mean(squares, axes, keepdims)
 
 
-@onnx.op("BatchNormalization")
+@onnx.op("BatchNormalization", harmless=["spatial"])  # The parameters' rank says the same.
 def batch_normalization(
     b: Builder,
     x: Value,
-    scale: Value,
-    offset: Value,
-    mean: Value,
-    variance: Value,
-    *,
+    *parameters: Value,
     output_types: Types,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
@@ -145,6 +124,7 @@ def batch_normalization(
     is_test: int | None = None,
 ) -> list[Value]:
     """`is_test` states the mode until opset 6, the outputs until 13, and then `training_mode`."""
+    scale, offset, mean, variance = parameters
     dtype = "float64" if x.dtype == "float64" else "float32"
     statistics, running = [b.cast(mean, dtype), b.cast(variance, dtype)], []
     if training_mode or (len(output_types) > 1 if is_test is None else not is_test):
@@ -171,7 +151,8 @@ def instance_normalization(
     return b.layer_norm(x, scale, offset, range(2, x.rank), epsilon)
 
 
-@onnx.op("GroupNormalization")
+# `stash_type` sets how finely the statistics are rounded, and ours are in float32 at least.
+@onnx.op("GroupNormalization", harmless=["stash_type"])
 def group_normalization(
     b: Builder, x: Value, scale: Value, offset: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
@@ -205,7 +186,7 @@ def layer_normalization(
     return [y, mean, b.rsqrt(variance + epsilon)]
 
 
-@onnx.op("RMSNormalization", "SimplifiedLayerNormalization")
+@onnx.op("RMSNormalization", "SimplifiedLayerNormalization", harmless=["stash_type"])
 def rms_normalization(
     b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Value]:

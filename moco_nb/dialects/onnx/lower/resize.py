@@ -7,13 +7,17 @@ from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from moco_nb.canonical import Builder, Size, normal_axis, require
-from moco_nb.canonical.lowerings.operands import Ints, arange, known_elements
-from moco_nb.canonical.lowerings.resize import clamped, cubic_weights, is_inside, resample
+from moco_nb.canonical.lowerings.operands import Ints, arange, flat, known_elements
+from moco_nb.canonical.lowerings.resize import (
+    clamped,
+    cubic_weights,
+    is_inside,
+    normalized,
+    resample,
+)
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import one_of, unless_empty
+from moco_nb.dialects.onnx.lower.operands import one_of, optional, unless_empty
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Value, dims, forwards
 from moco_nb.ir.dtypes import FLOATS
@@ -28,7 +32,7 @@ _HALF_PIXELS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 class _Method(NamedTuple):
     """The attributes that say how to compute an output, whatever its size."""
 
-    mode: str = "nearest"
+    mode: Any = "nearest"
     coordinate_transformation_mode: str = "half_pixel"
     nearest_mode: str = "round_prefer_floor"
     cubic_coeff_a: float = -0.75
@@ -78,7 +82,7 @@ def resize(
     one_of("mode", how.mode, "nearest", "linear", "cubic")
     if how.mode != "nearest" and x.dtype not in FLOATS:
         raise Unsupported(f"runtimes round interpolated {x.dtype} in different ways")
-    roi, factors, sizes = map(unless_empty, [*operands, None, None, None][:3])
+    roi, factors, sizes = map(unless_empty, optional(b, operands, None, None, None))
     chosen = [normal_axis(i, x.rank) for i in axes or range(x.rank)]
     if sizes:
         plan = _from_sizes(b, x, chosen, sizes, keep_aspect_ratio_policy)
@@ -143,10 +147,8 @@ def _from_sizes(
         return axes
     pick = b.minimum if policy == "not_larger" else b.maximum
     scale = reduce(pick, [axis.scale for axis in axes.values()])
-    return {
-        i: _Axis(axis.old, b.size(b.cast(axis.old, "float32") * scale + 0.5), scale, False)
-        for i, axis in axes.items()
-    }
+    scaled = {i: b.size(b.cast(axis.old, "float32") * scale + 0.5) for i, axis in axes.items()}
+    return {i: _Axis(axes[i].old, new, scale, False) for i, new in scaled.items()}
 
 
 def _as_canonical(b: Builder, x: Value, axes: dict[int, _Axis], how: _Method) -> Value | None:
@@ -160,8 +162,7 @@ def _as_canonical(b: Builder, x: Value, axes: dict[int, _Axis], how: _Method) ->
     if not forms:
         return None
     sizes = [axes[i].new if i in axes else b.dim(x, i) for i in spatial]
-    mode: Any = how.mode
-    return b.resize(x, sizes, mode, forms[0], channels_last)
+    return b.resize(x, sizes, how.mode, forms[0], channels_last)
 
 
 def _equal_forms(b: Builder, axis: _Axis, how: _Method) -> set[str]:
@@ -191,12 +192,8 @@ def _forms_that_pick(b: Builder, axis: _Axis, how: _Method) -> set[str]:
     wanted = _nearest(b, _positions(b, axis, how), axis, how)
     counts = b.reshape(b.range(0, axis.old), [1, -1, 1])
     forms: Any = _CANONICAL_COORDINATES
-    picks = {form: b.resize(counts, [axis.new], "nearest", form) for form in forms}
-    return {
-        form
-        for form, picked in picks.items()
-        if wanted.const and picked.const and np.array_equal(picked.array.ravel(), wanted.array)
-    }
+    same = (b.equal(flat(b, b.resize(counts, [axis.new], "nearest", f)), wanted) for f in forms)
+    return {form for form, is_same in zip(forms, same) if is_same.const and is_same.array.all()}
 
 
 def _positions(b: Builder, axis: _Axis, how: _Method) -> Value:
@@ -270,7 +267,9 @@ def _interpolated(b: Builder, x: Value, i: int, at: Value, axis: _Axis, how: _Me
     distance = abs(taps - at) * narrowing
     is_cubic = how.mode == "cubic"
     weights = cubic_weights(b, distance, how.cubic_coeff_a) if is_cubic else b.relu(1 - distance)
-    return resample(b, x, i, taps, weights, bool(how.exclude_outside), bool(how.antialias))
+    is_used = is_inside(b, taps, axis.old) if how.exclude_outside else None
+    weights = normalized(b, weights, is_used) if is_used or how.antialias else weights
+    return resample(b, x, i, taps, weights)
 
 
 def _filtered(b: Builder, x: Value, axes: dict[int, _Axis], how: _Method) -> Value:

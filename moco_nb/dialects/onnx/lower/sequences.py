@@ -16,6 +16,9 @@ _Holding = Op("moco", "Sequence")
 _MOST_ITEMS = 4096
 
 
+onnx.op("SequenceLength")(lambda b, sequence: b.cast(_length(b, sequence), "int64"))
+
+
 class TensorSequence(Value):
     """A sequence or an optional. Ops take its tensors directly, so no output should need it.
 
@@ -86,14 +89,10 @@ def identity(b: Builder, x: Value) -> Value:
     return hold(b, items_of(x), isinstance(x, TensorSequence) and x.is_optional)
 
 
-@onnx.op("SequenceConstruct", "SequenceEmpty", "Optional")
+@onnx.op("SequenceConstruct", "SequenceEmpty", "Optional", harmless=["type", "dtype"])
 def construct(b: Builder, *items: Value, op_name: str) -> Value:
+    """The attributes restate the type of the tensors that will be put in."""
     return hold(b, items, op_name == "Optional")
-
-
-@onnx.op("SequenceLength")
-def length(b: Builder, sequence: Value) -> Value:
-    return b.cast(_length(b, sequence), "int64")
 
 
 @onnx.op("SequenceAt")
@@ -126,8 +125,7 @@ def erase(b: Builder, sequence: Value, position: Value | None = None) -> Value:
         del items[position.ints[0]]
         return hold(b, items)
     whole, cut = stacked(b, sequence), _position(b, position, sequence)
-    parts = b.slice_axis(whole, 0, 0, cut), b.slice_axis(whole, 0, cut + 1)
-    return hold(b, b.concat(parts, 0))
+    return hold(b, b.concat([b.slice_axis(whole, 0, 0, cut), b.slice_axis(whole, 0, cut + 1)], 0))
 
 
 @onnx.op("SplitToSequence")

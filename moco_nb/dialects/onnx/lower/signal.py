@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from moco_nb import limits
 from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings import fourier
 from moco_nb.canonical.lowerings.control import on_axis
-from moco_nb.canonical.lowerings.operands import cut_or_padded
+from moco_nb.canonical.lowerings.operands import Values, cut_or_padded
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.dialects.onnx.lower.operands import dtype_of
+from moco_nb.dialects.onnx.lower.operands import dtype_of, optional
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Value
 
@@ -18,7 +20,7 @@ _TWIDDLE_DRIFT = 4.5e-7
 """The measured angle by which rounded twiddle factors turn the results of onnxruntime's FFT."""
 
 
-def _parts(b: Builder, x: Value) -> tuple[Value, Value | None]:
+def _parts(b: Builder, x: Value) -> fourier.Signal:
     """The real part of a signal, and its imaginary part if it has one."""
     require(x.static_dim(-1) in (1, 2), "its last axis must have size 1 or 2")
     real, *imaginary = b.unstack(x, -1)
@@ -44,53 +46,36 @@ def _onnxruntime_residue(length: int, bins: int) -> Array:
 
 @onnx.op("DFT")
 def dft(
-    b: Builder,
-    x: Value,
-    given_length: Value | None = None,
-    given_axis: Value | None = None,
-    *,
-    opset: int = 20,
-    axis: int = 1,
-    inverse: int = 0,
-    onesided: int = 0,
+    b: Builder, x: Value, *rest: Any, opset: int, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Value:
-    def along(b: Builder, axis: int) -> Value:
-        real, imaginary = _parts(b, b.move_axis(x, axis, -2))
-        length = b.dim(real, -1)
+    given_length, chosen = optional(b, rest, None, axis if opset < 20 else -2, dtype="int32")
+
+    def transform(b: Builder, real: Value, imag: Value | None) -> Values:
         if inverse and onesided:
-            length = b.size(given_length or b.maximum((length - 1) * 2, 1))
-            parts = [fourier.inverse_real_dft(b, real, imaginary or b.fill_like(real, 0), length)]
-        else:
-            if given_length:
-                real = cut_or_padded(b, real, b.size(given_length))
-                imaginary = imaginary and cut_or_padded(b, imaginary, b.size(given_length))
-            parts = list(
-                fourier.dft(b, real, imaginary, bool(inverse), bool(onesided), _onnxruntime_residue)
-            )
+            length = b.size(given_length or b.maximum((b.dim(real, -1) - 1) * 2, 1))
+            return [fourier.inverse_real_dft(b, real, imag or b.fill_like(real, 0), length)]
+        if given_length:
+            real = cut_or_padded(b, real, b.size(given_length))
+            imag = imag and cut_or_padded(b, imag, b.size(given_length))
+        return fourier.dft(b, (real, imag), inverse, onesided, _onnxruntime_residue)
+
+    def along(b: Builder, axis: int) -> Value:
+        parts = transform(b, *_parts(b, b.move_axis(x, axis, -2)))
         return b.move_axis(b.stack(parts, -1), -2, axis)
 
-    chosen = b.wrap_indices(given_axis or b.const(axis if opset < 20 else -2), x.rank)
-    return on_axis(b, chosen, x.rank - 1, along)
+    return on_axis(b, b.wrap_indices(chosen, x.rank), x.rank - 1, along)
 
 
 @onnx.op("STFT")
-def stft(
-    b: Builder,
-    signal: Value,
-    step: Value,
-    window: Value | None = None,
-    frame_length: Value | None = None,
-    *,
-    onesided: int = 1,
-) -> Value:
+def stft(b: Builder, signal: Value, step: Value, *rest: Any, onesided: int = 1) -> Value:
+    window, frame_length = optional(b, rest, None, None)
     signal = signal if signal.rank == 3 else b.unsqueeze(signal, [2])
     total = b.dim(signal, 1)
     length = b.dim(window, 0) if window else b.size(frame_length or total)
     starts = b.range(0, total - length + 1, b.size(step))
     frames = b.gather(signal, b.unsqueeze(starts, [1]) + b.range(0, length), 1)
     frames = frames * b.unsqueeze(window, [1]) if window else frames
-    spectrum = fourier.dft(b, *_parts(b, frames), False, bool(onesided), _onnxruntime_residue)
-    return b.stack(spectrum, -1)
+    return b.stack(fourier.dft(b, _parts(b, frames), False, onesided, _onnxruntime_residue), -1)
 
 
 @onnx.op("MelWeightMatrix")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import END, Builder, Size, ops, require
@@ -13,64 +12,67 @@ from moco_nb.canonical.lowerings.windows import MOST_TAPS, Geometry, argmax_pool
 from moco_nb.canonical.windows import Padding, Pads, Window, kernel_of
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of
-from moco_nb.ir import Op, Value, dims, forwards
+from moco_nb.ir import Op, Value, forwards
 from moco_nb.ir.dtypes import value_range
 
 
 def window_of(
-    kernel: Sequence[int], *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+    k: Ints, *, kernel_shape: Ints = (), dilations: Ints = (), pads: Ints = (), strides: Ints = ()
 ) -> tuple[Window, Pads]:
-    """Reads a window's attributes. ONNX lists the pads of every beginning, then of every end."""
-    count = len(kernel)
+    """Reads a window's attributes. ONNX lists the pads of every beginning, then of every end.
+
+    Where weights give the kernel `k`, `kernel_shape` only restates it.
+    """
+    count = len(kernel := k or kernel_shape)
     pads = pads or (0,) * 2 * count
     require(count and len(pads) == 2 * count and min(pads) >= 0, "the pads {} do not fit", pads)
     return Window.of(kernel, strides, dilations), tuple(zip(pads[:count], pads[count:]))
 
 
-def padding_of(x: Value, window: Window, auto_pad: str, pads: Pads) -> Padding:
-    """Reads a window's padding.
+class _Sliding:
+    """A window and its `stated` padding, which is "same" only if dynamic shapes decide the amounts.
 
-    It is "same" only where dynamic shapes decide the amounts. The caller must then swap them for
-    SAME_LOWER.
+    Canonical's "same" is SAME_UPPER, so for SAME_LOWER those amounts must then be swapped.
     """
-    one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    if not auto_pad.startswith("SAME"):
-        return ((0, 0),) * len(pads) if auto_pad == "VALID" else pads
-    same = window.same_pads(x.shape[2:])
-    if same and auto_pad == "SAME_LOWER":
-        return tuple((after, before) for before, after in same)
-    return same or "same"
+
+    @forwards(window_of)
+    def __init__(self, b: Builder, x: Value, kernel: Ints, *, auto_pad: str = "", **attrs: Any):
+        one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+        self.b, self.auto_pad, (self.window, pads) = b, auto_pad, window_of(kernel, **attrs)
+        require(len(pads) == x.rank - 2, "the window and the input differ in rank")
+        self.x = self.centred(x)
+        self.stated: Padding = ((0, 0),) * len(pads) if auto_pad == "VALID" else pads
+        if auto_pad.startswith("SAME"):
+            same = self.window.same_pads(self.x.shape[2:]) or ()
+            swapped = tuple((after, before) for before, after in same)
+            self.stated = (swapped if auto_pad == "SAME_LOWER" else same) or "same"
+        self.is_swapped = self.stated == "same" and auto_pad == "SAME_LOWER"
+
+    def centred(self, x: Value) -> Value:
+        """The part of the input that the window slides over, which for a Conv is all of it."""
+        return x
+
+    def padded(self, x: Value, padding: Padding, fill: float) -> Value:
+        """Applies the padding as a Pad of its own."""
+        pairs = self.b.window_pads(x, self.window, padding, False)
+        pairs = [pair[::-1] if self.is_swapped else pair for pair in pairs]
+        if all(pair == (0, 0) for pair in pairs):
+            return x
+        return self.b.pad(x, [(0, 0), (0, 0), *pairs], fill)
 
 
-def _checked(bias: Value | None, weights: Value) -> Value | None:
-    if bias:
-        require(bias.rank == 1, "its bias is not a vector")
-        dims.unify(bias.shape[0], weights.shape[0])
-    return bias
-
-
-@onnx.op("Conv")
-@forwards(window_of)
+@onnx.op("Conv", harmless=["kernel_shape"])
+@forwards(_Sliding.__init__)
 def conv(
-    b: Builder,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "",
-    group: int = 1,
-    **attrs: Any,
+    b: Builder, x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **attrs: Any
 ) -> Value:
-    window, pads = window_of(kernel_of(weights, False), **attrs)
-    padding: Padding | str = padding_of(x, window, auto_pad, pads)
-    if padding == "same" and auto_pad == "SAME_LOWER":
-        swapped = [(after, before) for before, after in b.window_pads(x, window, "same", False)]
-        x, padding = b.pad(x, [(0, 0), (0, 0), *swapped]), "valid"
-    geometry = Geometry(window.strides, window.dilations, padding, False)
-    return b.conv(x, weights, _checked(bias, weights), groups=group, **geometry._asdict())
+    slide = _Sliding(b, x, kernel_of(weights, False), **attrs)
+    x, padding = (slide.padded(x, "same", 0), "valid") if slide.is_swapped else (x, slide.stated)
+    geometry = Geometry(slide.window.strides, slide.window.dilations, padding, False)
+    return b.conv(x, weights, bias, groups=group, **geometry._asdict())
 
 
-@onnx.op("ConvTranspose")
+@onnx.op("ConvTranspose", harmless=["kernel_shape"])
 @forwards(window_of)
 def conv_transpose(
     b: Builder,
@@ -101,7 +103,7 @@ def conv_transpose(
             crops[i] = before, total - before
     padding = tuple((before, after - n) for (before, after), n in zip(crops, extras, strict=True))
     keywords = Geometry(window.strides, window.dilations, padding, False)._asdict()
-    return b.conv(x, weights, _checked(bias, weights), groups=group, transposed=True, **keywords)
+    return b.conv(x, weights, bias, groups=group, transposed=True, **keywords)
 
 
 @onnx.op("Col2Im")
@@ -109,7 +111,7 @@ def conv_transpose(
 def col2im(b: Builder, x: Value, image_shape: Value, block_shape: Value, **attrs: Any) -> Value:
     """Adds each element of each block to its place in the padded image."""
     image, block = b.elements(image_shape), b.elements(block_shape)
-    (_, strides, dilations), pairs = window_of([1] * len(image), **attrs)
+    (_, strides, dilations), pairs = window_of((1,) * len(image), **attrs)
     padded = [size + sum(pair) for size, pair in zip(image, pairs)]
     taps = starts = b.const([0])
     for size, kernel, stride, dilation in zip(padded, block, strides, dilations, strict=True):
@@ -131,36 +133,22 @@ def _outer_sum(b: Builder, slow: Value, fast: Value) -> Value:
     return b.reshape(b.unsqueeze(slow, [1]) + fast, [-1])
 
 
-class _Pool:
+class _Pool(_Sliding):
     """A pooling's geometry. `padding` includes what ceil_mode adds to the `stated` padding."""
 
-    @forwards(window_of)
-    def __init__(
-        self,
-        b: Builder,
-        x: Value,
-        *,
-        kernel_shape: Ints = (),
-        auto_pad: str = "",
-        ceil_mode: int = 0,
-        **attrs: Any,
-    ) -> None:
-        require(0 < len(kernel_shape) == x.rank - 2, "the window and the input differ in rank")
-        self.b, self._auto_pad = b, auto_pad
-        self.window, pads = window_of(kernel_shape, **attrs)
-        self.x = self.centred(x)
-        self.stated = self.padding = padding_of(self.x, self.window, auto_pad, pads)
-        self.is_swapped = self.stated == "same" and auto_pad == "SAME_LOWER"
-        if self.stated != "same":
-            self.padding = self._with_partial_window(self.stated, ceil_mode)
+    @forwards(_Sliding.__init__)
+    def __init__(self, b: Builder, x: Value, *, ceil_mode: int = 0, **attrs: Any) -> None:
+        super().__init__(b, x, (), **attrs)
+        pads = self.stated
+        self.padding = pads if pads == "same" else self._with_partial_window(pads, ceil_mode)
 
     def centred(self, x: Value) -> Value:
         """Skips the start of an axis where SAME pads negatively, as strides outrun the window."""
         b, window = self.b, self.window
         for axis, (extent, stride) in enumerate(zip(window.extents, window.strides), 2):
-            if self._auto_pad.startswith("SAME") and stride > extent + 1:
+            if self.auto_pad.startswith("SAME") and stride > extent + 1:
                 spare = b.floor_mod(b.dim(x, axis) - 1, stride) - (extent - 1)
-                spare = b.maximum(spare - int(self._auto_pad == "SAME_LOWER"), 0)
+                spare = b.maximum(spare - int(self.auto_pad == "SAME_LOWER"), 0)
                 x = b.slice_axis(x, axis, b.floor_div(spare, 2))
         return x
 
@@ -189,14 +177,6 @@ class _Pool:
             return self.pooled(op, self.padded(x, "same", value_range(x.dtype)[0]), "valid")
         ones = b.fill([1, 1, *b.dims(x)[2:]], 1, x.dtype)
         return b.div(*(self.pooled(op, self.padded(v, "same", 0), "valid") for v in (x, ones)))
-
-    def padded(self, x: Value, padding: Padding, fill: float) -> Value:
-        """Applies the padding as a Pad of its own."""
-        pairs = self.b.window_pads(x, self.window, padding, False)
-        pairs = [pair[::-1] if self.is_swapped else pair for pair in pairs]
-        if all(pair == (0, 0) for pair in pairs):
-            return x
-        return self.b.pad(x, [(0, 0), (0, 0), *pairs], fill)
 
 
 @onnx.op("MaxPool")
@@ -257,21 +237,15 @@ def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
 
 
 @onnx.op("MaxUnpool")
+@forwards(window_of)
 def max_unpool(
-    b: Builder,
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
+    b: Builder, x: Value, indices: Value, shape: Value | None = None, **attrs: Any
 ) -> Value:
-    window, pairs = window_of(kernel_shape, pads=pads, strides=strides)
+    window, pairs = window_of((), **attrs)
     require(len(pairs) == x.rank - 2, "the window and the input differ in rank")
     sizes: list[Size] = b.dims(x)
-    for axis, (kernel, stride, pair) in enumerate(zip(window.kernel, window.strides, pairs), 2):
+    for axis, (kernel, stride, pair) in enumerate(zip(window.extents, window.strides, pairs), 2):
         sizes[axis] = sizes[axis] * stride + (kernel - stride - sum(pair))
-    sizes = b.elements(output_shape or sizes)
+    sizes = b.elements(shape or sizes)
     blank = b.fill([b.product(sizes)], 0, x.dtype)
     return b.reshape(b.scatter_nd(blank, b.reshape(indices, [-1, 1]), b.reshape(x, [-1])), sizes)

@@ -44,9 +44,7 @@ def joined(b: Builder, real: Value, imag: Value) -> Value:
     return b.bitcast(b.stack([real, imag], -1), _WHOLE[real.dtype])
 
 
-@tf.op("Real", "Imag")
-def part(b: Builder, z: Value, *, op_name: str) -> Value:
-    return parts(b, z)[op_name == "Imag"]
+tf.op("Real", "Imag")(lambda b, z, *, op_name: parts(b, z)[op_name == "Imag"])
 
 
 def squared_magnitude(b: Builder, z: Pair) -> Value:
@@ -72,32 +70,25 @@ def conjugate(b: Builder, z: Value) -> Value:
     return joined(b, real, -imag)
 
 
-@tf.op("ConjugateTranspose")
-def conjugate_transpose(b: Builder, z: Value, perm: Value) -> Value:
-    return conjugate(b, b.emit(tf["Transpose"], [z, perm])[0])
+tf.op("ConjugateTranspose")(lambda b, z, perm: conjugate(b, b.emit(tf["Transpose"], [z, perm])[0]))
 
 
-def _extends(*names: str) -> Callable[[Rule], Rule]:
+def _extends(*names: str) -> Callable[[Rule], None]:
     """Makes `function(real_form, builder, *inputs, **attrs)` lower these ops on complex inputs."""
 
-    def extend(name: str, function: Rule) -> None:
-        lowering = tf[name].lowering
-        assert lowering
-        real_form = lowering.function
-
+    def either(function: Rule, real_form: Rule) -> Rule:
         @wraps(real_form)
-        def either(b: Builder, *inputs: Value, **attrs: Any) -> Any:
+        def lower(b: Builder, *inputs: Value, **attrs: Any) -> Any:
             for value in inputs:
                 if value.type.dtype in _PART:
                     return function(real_form, b, *inputs, **attrs)
             return real_form(b, *inputs, **attrs)
 
-        lowering.function = either
+        return lower
 
-    def register(function: Rule) -> Rule:
-        for name in names:
-            extend(name, function)
-        return function
+    def register(function: Rule) -> None:
+        for lowering in filter(None, [tf[name].lowering for name in names]):
+            lowering.function = either(function, lowering.function)
 
     return register
 

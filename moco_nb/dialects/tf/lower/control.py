@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.control import replaced, sizes_outside, while_regions
-from moco_nb.canonical.lowerings.operands import Types
+from moco_nb.canonical.lowerings.control import Regions, replaced, sizes_outside, while_regions
+from moco_nb.canonical.lowerings.operands import Types, Values
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.sequences import is_blank, is_filled, sized
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Dim, Graph, Node, TensorType, Value, dims
 from moco_nb.ir.inference import MOST_SYMBOLIC_ELEMENTS
 
-Regions = tuple[Graph, ...]
 LOOPS = ("While", "StatelessWhile")
 SWITCHES = ("Switch", "_SwitchN")
 _DATAFLOW = ("Enter", "Exit", "LoopCond", "NextIteration")
@@ -36,9 +35,7 @@ def switch(b: Builder, x: Value, choice: Value, *, output_types: Types) -> list[
     return [x] * len(output_types)
 
 
-@tf.op(*_DATAFLOW)
-def forward(b: Builder, x: Value) -> Value:
-    return x
+tf.op(*_DATAFLOW)(lambda b, x: x)
 
 
 @tf.op("Merge")
@@ -62,9 +59,7 @@ def _truth(b: Builder, x: Value) -> Value:
     return x if x.dtype == "bool" else b.not_equal(x, 0)
 
 
-def _branches(
-    b: Builder, regions: Regions, arguments: Sequence[Value]
-) -> list[Callable[[Builder], list[Value]]]:
+def _branches(b: Builder, regions: Regions, arguments: Values) -> list[Callable[[Builder], Values]]:
     """Gives a function for each branch. If one starts a list, the others take its item shape."""
     filled: dict[int, Value] = {}
     for region in regions if any(map(is_blank, arguments)) else ():
@@ -84,17 +79,17 @@ def _branches(
 
 
 @tf.op("If", "StatelessIf")
-def if_(b: Builder, condition: Value, *arguments: Value, regions: Regions) -> Sequence[Value]:
+def if_(b: Builder, condition: Value, *arguments: Value, regions: Regions) -> Values:
     return b.cond(_truth(b, condition), *_branches(b, regions, arguments))
 
 
 @tf.op("Case", "StatelessCase")
-def case(b: Builder, index: Value, *arguments: Value, regions: Regions) -> Sequence[Value]:
+def case(b: Builder, index: Value, *arguments: Value, regions: Regions) -> Values:
     """An index out of range takes the last branch."""
     branches, last = _branches(b, regions, arguments), len(regions) - 1
     index = b.where(b.less(index, 0), last, index)
 
-    def choose(b: Builder, low: int, high: int) -> Sequence[Value]:
+    def choose(b: Builder, low: int, high: int) -> Values:
         if low == high:
             return branches[low](b)
         middle = (low + high) // 2
@@ -118,9 +113,7 @@ def _passes_through(body: Graph, position: int) -> bool:
     return value is body.inputs[position]
 
 
-def _with_lists_sized(
-    b: Builder, body: Graph, inputs: Sequence[Value], may_differ: bool
-) -> list[Value]:
+def _with_lists_sized(b: Builder, body: Graph, inputs: Values, may_differ: bool) -> list[Value]:
     """A list whose item shape is not known starts with the shape that the body writes."""
     start = list(inputs)
     if not any(map(is_blank, inputs)):
@@ -138,9 +131,7 @@ def _with_lists_sized(
 
 
 @tf.op(*LOOPS)
-def while_(
-    b: Builder, *inputs: Value, regions: Regions, is_concatenated: bool = False
-) -> list[Value]:
+def while_(b: Builder, *inputs: Value, regions: Regions, is_concatenated: bool = False) -> Values:
     """The importer sets `is_concatenated` if a list that this fills may hold uneven items."""
     # Most models have no loop, and need not pay for this import.
     from moco_nb.dialects.tf.lower.recurrent_loops import as_recurrent_layer
@@ -153,7 +144,7 @@ def while_(
     return replaced(start, changing, as_recurrent_layer(b, b.nodes[-1]) or last)
 
 
-def _trial_results(b: Builder, region: Graph, arguments: Sequence[Value]) -> list[Value]:
+def _trial_results(b: Builder, region: Graph, arguments: Values) -> list[Value]:
     """Runs a region without emitting it, and gives values that have its results' types.
 
     Every enclosing region is run once as a trial and once for real, so without remembering the

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.elementwise import is_between
 from moco_nb.canonical.lowerings.linear import diagonal
@@ -51,16 +53,8 @@ def matrix_set_diag(
 
 
 @tf.op("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", "BatchMatrixDiag")
-def matrix_diag(
-    b: Builder,
-    packed: Value,
-    k: Value | None = None,
-    rows: Size = -1,
-    columns: Size = -1,
-    fill: Value | None = None,
-    *,
-    align: str = "LEFT_LEFT",
-) -> Value:
+def matrix_diag(b: Builder, packed: Value, *rest: Any, align: str = "LEFT_LEFT") -> Value:
+    k, rows, columns, fill = rest or (None, -1, -1, None)
     (low, high), (*batch, width) = _band(k), b.dims(packed)
     rows, columns = b.size(rows), b.size(columns)
     fewest_rows, fewest_columns = width - min(high, 0), width + max(low, 0)
@@ -72,15 +66,12 @@ def matrix_diag(
     return matrix_set_diag(b, b.fill(shape, fill or 0, packed.dtype), packed, k, align=align)
 
 
+tf.op("Diag")(lambda b, x: b.reshape(matrix_diag(b, flat(b, x)), b.dims(x) * 2))
+
+
 @tf.op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3", "BatchMatrixDiagPart")
-def matrix_diag_part(
-    b: Builder,
-    x: Value,
-    k: Value | None = None,
-    fill: Value | None = None,
-    *,
-    align: str = "LEFT_LEFT",
-) -> Value:
+def matrix_diag_part(b: Builder, x: Value, *rest: Value, align: str = "LEFT_LEFT") -> Value:
+    k, fill = rest or (None, None)
     (low, high), (*_, rows, columns) = _band(k), b.dims(x)
     if low == high == 0:
         return diagonal(b, x)
@@ -93,11 +84,6 @@ def matrix_diag_part(
     return b.where(is_real, b.gather(_last_two_merged(b, x), places, -1), fill or 0)
 
 
-@tf.op("Diag")
-def diag(b: Builder, x: Value) -> Value:
-    return b.reshape(matrix_diag(b, flat(b, x)), b.dims(x) * 2)
-
-
 @tf.op("DiagPart")
 def diag_part(b: Builder, x: Value) -> Value:
     sizes = b.dims(x)[: x.rank // 2]
@@ -107,8 +93,6 @@ def diag_part(b: Builder, x: Value) -> Value:
 @tf.op("MatrixBandPart", "BatchMatrixBandPart")
 def matrix_band_part(b: Builder, x: Value, below: Value, above: Value) -> Value:
     offsets = diagonal_offsets(b, b.dim(x, -2), b.dim(x, -1))
-    is_near = (
-        b.logical_or(b.less(b.size(limit), 0), b.less_equal(distance, b.size(limit)))
-        for distance, limit in ((-offsets, below), (offsets, above))
-    )
+    sides = (-offsets, b.size(below)), (offsets, b.size(above))
+    is_near = (b.logical_or(b.less(most, 0), b.less_equal(away, most)) for away, most in sides)
     return b.where(b.logical_and(*is_near), x, 0)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.indexing import mirror_pad
+from moco_nb.canonical.lowerings.operands import Values
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import geometry_of
 from moco_nb.dialects.tf.lower.reductions import fused_batch_norm
 from moco_nb.dialects.tf.lower.windows import conv, depthwise_conv
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value, forwards
+from moco_nb.ir import Rule, Value, forwards
 from moco_nb.ir.lowering import Lowering
 
 _ARGUMENT_COUNTS = {"BiasAdd": 1, "Add": 1, "Prelu": 1, "FusedBatchNorm": 4}
@@ -22,7 +25,7 @@ _ACTIVATIONS = "Identity", "Relu", "Relu6", "Elu", "Tanh", "Sigmoid"
 def _finish(
     b: Builder,
     y: Value,
-    arguments: Sequence[Value],
+    arguments: Values,
     axis: int,
     *,
     fused_ops: Sequence[str],
@@ -32,25 +35,21 @@ def _finish(
     """Applies the fused ops, each of which takes its further operands from `arguments`."""
     if (wanted := sum(_ARGUMENT_COUNTS.get(name, 0) for name in fused_ops)) != len(arguments):
         raise Unsupported(f"{list(fused_ops)} takes {wanted} more inputs, not {len(arguments)}")
-    pending = list(arguments)
+    steps: dict[str, Rule] = {
+        "BiasAdd": lambda y, bias: y + b.along(bias, axis, y.rank),
+        "Add": b.add,
+        "Prelu": b.prelu,
+        "FusedBatchNorm": partial(b.batch_norm, epsilon=epsilon, axis=axis),
+        "LeakyRelu": partial(b.leaky_relu, alpha=leakyrelu_alpha),
+        "GeluExact": b.gelu,
+        "GeluApproximate": partial(b.gelu, approximate=True),
+    }
+    pending = iter(arguments)
     for name in fused_ops:
-        if name == "BiasAdd":
-            y = y + b.along(pending.pop(0), axis, y.rank)
-        elif name == "Add":
-            y = y + pending.pop(0)
-        elif name == "Prelu":
-            y = b.prelu(y, pending.pop(0))
-        elif name == "FusedBatchNorm":
-            scale, offset, mean, variance, *pending = pending
-            y = b.batch_norm(y, scale, offset, mean, variance, epsilon, axis)
-        elif name == "LeakyRelu":
-            y = b.leaky_relu(y, leakyrelu_alpha)
-        elif name in _ACTIVATIONS:
-            y = tf[name].lower(b, [y], {})
-        elif name in ("GeluExact", "GeluApproximate"):
-            y = b.gelu(y, approximate=name == "GeluApproximate")
-        else:
+        if name not in (*steps, *_ACTIVATIONS):
             raise Unsupported(f"a fused {name} is not supported")
+        operands = y, *islice(pending, _ARGUMENT_COUNTS.get(name, 0))
+        y = steps[name](*operands) if name in steps else tf[name].lower(b, operands, {})
     return y
 
 

@@ -65,11 +65,11 @@ def broadcast_gradient_args(b: Builder, *shapes: Value) -> list[Value]:
     return [b.cast(true_positions(b, mask), shapes[0].dtype) for mask in masks]
 
 
-@tf.op("MaxPoolGradWithArgmax")
+@tf.op("MaxPoolGradWithArgmax", harmless=["ksize", "strides", "padding"])
 def unpool(
     b: Builder, x: Value, gradient: Value, places: Value, *, include_batch_in_index: bool
 ) -> Value:
-    """Adds each gradient at the flat index where its window's maximum was."""
+    """Adds each gradient at the flat index where its maximum was, whatever the window."""
     places = b.cast(places, "int32")
     if not include_batch_in_index:
         batch, *image = b.dims(x)

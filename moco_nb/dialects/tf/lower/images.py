@@ -7,7 +7,7 @@ on which side of the image's edge one falls.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -15,16 +15,16 @@ import numpy as np
 from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
-from moco_nb.canonical.lowerings.operands import arange, cut_or_padded, widened
+from moco_nb.canonical.lowerings.operands import Values, arange, cut_or_padded, widened
 from moco_nb.canonical.lowerings.resize import clamped, is_inside
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import as_float
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
+from moco_nb.ir import Rule, Value
 
 
 def _sampled(
-    b: Builder, x: Value, images: Value, grid: Sequence[Value], linear: bool, fill: Value | None
+    b: Builder, x: Value, images: Value, grid: Values, linear: bool, fill: Value | None
 ) -> Value:
     """Reads `x[images, *grid]` at real positions. Outside is `fill`, or else the nearest edge.
 
@@ -36,9 +36,8 @@ def _sampled(
     pixels, offsets = b.reshape(x, [-1, channels]), b.along(images, 0, 3) * height
 
     def read(rows: Value, columns: Value) -> Value:
-        row, column = (
-            b.cast(clamped(b, *at), "int32") for at in ((rows, height), (columns, width))
-        )
+        row = b.cast(clamped(b, rows, height), "int32")
+        column = b.cast(clamped(b, columns, width), "int32")
         found = b.gather(pixels, (offsets + row) * width + column)
         return _within(b, x, (rows, columns), found, fill) if fill else found
 
@@ -52,23 +51,15 @@ def _sampled(
     return read(round_half_away(b, rows), round_half_away(b, columns))
 
 
-def _within(b: Builder, x: Value, grid: Sequence[Value], y: Value, fill: Value) -> Value:
+def _within(b: Builder, x: Value, grid: Values, y: Value, fill: Value) -> Value:
     """Replaces the samples `y` whose positions are outside the images `x` by `fill`."""
     is_kept = b.logical_and(*(is_inside(b, at, size) for at, size in zip(grid, b.dims(x)[1:])))
     return b.where(b.unsqueeze(is_kept, [3]), y, fill)
 
 
 @tf.op("CropAndResize")
-def crop_and_resize(
-    b: Builder,
-    x: Value,
-    boxes: Value,
-    images: Value,
-    size: Value,
-    *,
-    method: str,
-    extrapolation_value: float,
-) -> Value:
+def crop_and_resize(b: Builder, *inputs: Value, method: str, extrapolation_value: float) -> Value:
+    x, boxes, images, size = inputs
     corners, grid = b.split(boxes, 1, 4), []
     for i, new in enumerate(b.elements(size)):
         start, stop, last = corners[i], corners[i + 2], as_float(b, b.dim(x, i + 1) - 1)
@@ -98,16 +89,8 @@ def _folded(b: Builder, at: Value, size: Size, mode: str) -> Value:
 
 
 @tf.op("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
-def projective_transform(
-    b: Builder,
-    x: Value,
-    transforms: Value,
-    size: Value,
-    fill: Value | None = None,
-    *,
-    interpolation: str,
-    fill_mode: str = "CONSTANT",
-) -> Value:
+def projective_transform(b: Builder, *inputs: Value, interpolation: str, fill_mode: str) -> Value:
+    x, transforms, size, *fill = inputs
     height, width = b.elements(size)
     down, across = b.unsqueeze(arange(b, height, "float32"), [1]), arange(b, width, "float32")
     terms = b.split(b.unsqueeze(transforms, [2]), 1, 8)
@@ -121,23 +104,16 @@ def projective_transform(
     )
     linear = interpolation == "BILINEAR"
     pixels = as_float(b, x) if linear else x
-    outside = b.cast(b.cast(fill or 0, x.dtype), pixels.dtype)
+    outside = b.cast(b.cast(fill[0] if fill else 0, x.dtype), pixels.dtype)
     y = _sampled(b, pixels, arange(b, b.dim(x, 0)), (rows, columns), linear, outside)
     return b.cast(y, x.dtype)
 
 
 @tf.op("ExtractGlimpseV2")
 def extract_glimpse(
-    b: Builder,
-    x: Value,
-    size: Value,
-    offsets: Value,
-    *,
-    centered: bool,
-    normalized: bool,
-    uniform_noise: bool,
-    noise: str,
+    b: Builder, *inputs: Value, centered: bool, normalized: bool, uniform_noise: bool, noise: str
 ) -> Value:
+    x, size, offsets = inputs
     if noise != "zero" or uniform_noise:
         raise Unsupported("it fills the outside with random noise")
     grid = []
@@ -210,9 +186,7 @@ def _contrasted(b: Builder, x: Value, factor: Value) -> Value:
     return (x - mean) * factor + mean
 
 
-@tf.op("AdjustContrastv2")
-def adjust_contrast(b: Builder, x: Value, factor: Value) -> Value:
-    return b.cast(_contrasted(b, x, factor), x.dtype)
+tf.op("AdjustContrastv2")(lambda b, x, factor: b.cast(_contrasted(b, x, factor), x.dtype))
 
 
 @tf.op("AdjustContrast")
@@ -237,13 +211,7 @@ def _overlaps_with(b: Builder, boxes: Value, index: Value) -> Value:
     return b.where(b.greater(shared, 0), shared / union, 0)
 
 
-def _select(
-    b: Builder,
-    scores: Value,
-    most: Value,
-    least: Value,
-    rescore: Callable[[Builder, Value, Value, Value], Value],
-) -> list[Value]:
+def _select(b: Builder, scores: Value, most: Value, least: Value, rescore: Rule) -> list[Value]:
     """The indices chosen and their last scores, as TensorFlow's queue of candidates gives them.
 
     `rescore(builder, index, score, is_rival)` is the best candidate's score given the boxes chosen
@@ -276,52 +244,28 @@ def _select(
     return [chosen, b.gather(scores, chosen)]
 
 
-@tf.op("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
+@tf.op("NonMaxSuppression", *[f"NonMaxSuppressionV{version}" for version in (2, 3, 4, 5)])
 def non_max_suppression(
-    b: Builder,
-    boxes: Value,
-    scores: Value,
-    most: Size,
-    iou: Value | None = None,
-    least: Value | None = None,
-    *,
-    iou_threshold: float = 0.5,
-) -> Value:
-    boxes, scores = b.cast(boxes, "float32"), b.cast(scores, "float32")
-    return b.non_max_suppression(boxes, scores, most, iou or iou_threshold, least or -math.inf)
-
-
-@tf.op("NonMaxSuppressionV4", "NonMaxSuppressionV5")
-def padded_non_max_suppression(
-    b: Builder,
-    boxes: Value,
-    scores: Value,
-    most: Value,
-    iou: Value,
-    least: Value,
-    sigma: Value | None = None,
-    *,
-    pad_to_max_output_size: bool,
-) -> list[Value]:
-    """A positive `sigma` asks for Soft-NMS (Bodla et al. 2017), with Gaussian decay."""
+    b: Builder, *inputs: Value, iou_threshold: float = 0.5, pad_to_max_output_size: bool = False
+) -> Values:
+    """Later versions have more inputs. A positive sigma asks for Soft-NMS (Bodla et al. 2017)."""
+    boxes, scores, most, *limits = inputs
+    iou, least, sigma = (*limits, None, None, None)[:3]
+    least = least or b.const(-math.inf)
 
     def hard(b: Builder) -> list[Value]:
-        chosen = non_max_suppression(b, boxes, scores, most, iou, least)
+        reals = b.cast(boxes, "float32"), b.cast(scores, "float32")
+        chosen = b.non_max_suppression(*reals, most, iou or iou_threshold, least)
         return [chosen, b.gather(scores, chosen)] if sigma else [chosen]
 
     def decay(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
         squares = b.where(is_rival, b.square(_overlaps_with(b, boxes, index)), 0)
         return score * b.exp(b.reduce_sum(squares) * b.div(-0.5, sigma))
 
-    def soft(b: Builder) -> list[Value]:
-        return _select(b, scores, most, least, decay)
-
+    soft = partial(_select, scores=scores, most=most, least=least, rescore=decay)
     found = b.cond(b.greater(sigma, 0), soft, hard) if sigma else hard(b)
-    count = b.const(b.dim(found[0], 0))
-    return [
-        *(cut_or_padded(b, x, b.size(most)) if pad_to_max_output_size else x for x in found),
-        count,
-    ]
+    padded = [cut_or_padded(b, x, b.size(most)) for x in found] if pad_to_max_output_size else found
+    return [*padded, b.const(b.dim(found[0], 0))]
 
 
 @tf.op("NonMaxSuppressionWithOverlaps")
@@ -337,18 +281,10 @@ def suppression_with_overlaps(
 
 @tf.op("CombinedNonMaxSuppression")
 def combined_non_max_suppression(
-    b: Builder,
-    boxes: Value,
-    scores: Value,
-    most_per_class: Value,
-    most: Value,
-    iou: Value,
-    least: Value,
-    *,
-    pad_per_class: bool,
-    clip_boxes: bool,
+    b: Builder, boxes: Value, scores: Value, *limits: Value, pad_per_class: bool, clip_boxes: bool
 ) -> list[Value]:
     """Suppresses within each image and class, then keeps each image's best."""
+    most_per_class, most, iou, least = limits
     batch, count, classes = b.dims(scores)
     each, shapes = b.size(b.minimum(most_per_class, count)), b.dim(boxes, 2)
     total = b.size(b.minimum(most, most_per_class * classes) if pad_per_class else most)
@@ -370,9 +306,8 @@ def combined_non_max_suppression(
     rows = b.reshape(rows, [batch, classes * each, 7])
     keys = b.where(b.greater(b.index(rows, 6, 2), 0), b.index(rows, 4, 2), -math.inf)
     best = b.top_k(keys, b.minimum(total, b.dim(rows, 1)))[1]
-    found, *columns = b.split(
-        cut_or_padded(b, b.gather(rows, best, 1, 1), total, 1), 2, [4, 1, 1, 1]
-    )
+    rows = cut_or_padded(b, b.gather(rows, best, 1, 1), total, 1)
+    found, *columns = b.split(rows, 2, [4, 1, 1, 1])
     best_scores, labels, ones = (b.squeeze(column, [2]) for column in columns)
     found = b.clip(found, 0, 1) if clip_boxes else found
     return [found, best_scores, labels, b.cast(b.reduce_sum(ones, [1]), "int32")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from moco_nb.canonical import Builder, Size
@@ -24,12 +25,8 @@ _COMBINES: dict[str, Combine] = {
     "Update": "replace", "Add": "add", "Sub": "add", "Mul": "mul", "Max": "max", "Min": "min"
 }  # fmt: skip
 _ROW_SCATTERS = [f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _COMBINES]
-_ND_SCATTERS = [
-    f"{kind}{how}"
-    for kind in ("TensorScatter", "ScatterNd", "ResourceScatterNd")
-    for how in _COMBINES
-    if how != "Mul"
-]
+_ND_KINDS = "TensorScatter", "ScatterNd", "ResourceScatterNd"
+_ND_SCATTERS = [kind + how for kind in _ND_KINDS for how in _COMBINES if how != "Mul"]
 """An op that updates a variable gives its next value, so it is lowered as one on a tensor is."""
 
 tf.op("OneHot")(one_hot)
@@ -40,10 +37,8 @@ tf.op("ReverseSequence")(reverse_sequence)
 def gather_(
     b: Builder, x: Value, indices: Value, axis: Value | None = None, *, batch_dims: int = 0
 ) -> Value:
-    def along(b: Builder, axis: int) -> Value:
-        return gather(b, x, indices, axis=axis, batch_dims=batch_dims)
-
-    return on_axis(b, axis or b.const(0), x.rank, along)
+    along = partial(gather, x=x, indices=indices, batch_dims=batch_dims)
+    return on_axis(b, axis or b.const(0), x.rank, lambda b, axis: along(b, axis=axis))
 
 
 def _pointing_inside(b: Builder, x: Value, indices: Value, rank: int) -> tuple[Value, Value]:
@@ -67,15 +62,9 @@ def gather_nd(b: Builder, x: Value, indices: Value, *, bad_indices_policy: str =
 
 @tf.op(*_ND_SCATTERS, "ScatterNdNonAliasingAdd")
 def tensor_scatter(
-    b: Builder,
-    x: Value,
-    indices: Value,
-    updates: Value,
-    *,
-    op_name: str,
-    bad_indices_policy: str = "",
+    b: Builder, x: Value, at: Value, updates: Value, *, op_name: str, bad_indices_policy: str = ""
 ) -> Value:
-    indices = as_indices(b, indices)
+    indices = as_indices(b, at)
     combine = next(c for how, c in _COMBINES.items() if op_name.endswith(how))
     if indices.rank == 1 and updates.rank != x.rank - indices.static_dim(0):
         indices = b.unsqueeze(indices, [1])
@@ -110,9 +99,7 @@ def inplace(b: Builder, x: Value, rows: Value, updates: Value, *, op_name: str) 
 
 @tf.op("Where")
 def where(b: Builder, x: Value) -> Value:
-    if x.rank == 0:
-        return b.slice_axis(b.nonzero(flat(b, x)), 1, 0, 0)
-    return b.nonzero(x)
+    return b.nonzero(x) if x.rank else b.slice_axis(b.nonzero(flat(b, x)), 1, 0, 0)
 
 
 @tf.op("InvertPermutation")
@@ -146,7 +133,7 @@ def dynamic_stitch(b: Builder, *operands: Value) -> Value:
     return b.gather(rows, b.scatter_nd(b.fill([count], 0), b.unsqueeze(places, [1]), numbers))
 
 
-@tf.op("TopK", "TopKV2")
+@tf.op("TopK", "TopKV2", harmless=["sorted"])  # An unsorted result may be in any order.
 def top_k(
     b: Builder, x: Value, count: Size | None = None, *, k: int = 0, index_type: str = "int32"
 ) -> list[Value]:

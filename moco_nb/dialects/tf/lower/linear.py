@@ -5,15 +5,13 @@ Where a factor's sign is free, it is the one that TensorFlow gives.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings import linear
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.linear import diagonal, identity_matrix, line, stacked, unstacked
-from moco_nb.canonical.lowerings.operands import Types, arange, diagonal_offsets
+from moco_nb.canonical.lowerings.operands import Types, Values, arange, diagonal_offsets
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
@@ -27,6 +25,9 @@ _SMALLEST_DIVIDED_SVD = 16
 tf.op("MatrixDeterminant", "BatchMatrixDeterminant")(linear.determinant)
 
 
+tf.op("Einsum", "XlaEinsum")(lambda b, *operands, equation: b.einsum(equation, operands))
+
+
 @tf.op("MatMul")
 def matmul(b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
     require(x.rank == y.rank == 2, "its operands must be matrices")
@@ -36,11 +37,6 @@ def matmul(b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bo
 @tf.op("SparseMatMul")
 def sparse_matmul(b: Builder, x: Value, y: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
     return b.matmul(b.cast(x, "float32"), b.cast(y, "float32"), transpose_a, transpose_b)
-
-
-@tf.op("Einsum", "XlaEinsum")
-def einsum(b: Builder, *operands: Value, equation: str) -> Value:
-    return b.einsum(equation, operands)
 
 
 @tf.op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -145,7 +141,7 @@ def tridiagonal_matmul(b: Builder, above: Value, middle: Value, below: Value, rh
     return b.matmul(_dense_tridiagonal(b, above, middle, below), rhs)
 
 
-def _householder(b: Builder, x: Value, pivoting: bool) -> Sequence[Value]:
+def _householder(b: Builder, x: Value, pivoting: bool) -> Values:
     """QR decomposition by Householder reflections: Q, R and the permutation P of X P = Q R."""
     _, height, width = b.dims(x)
     rows = b.unsqueeze(arange(b, height), [1])
@@ -180,10 +176,10 @@ def qr(b: Builder, x: Value, *, full_matrices: bool) -> list[Value]:
     return [unstacked(b, q, x), unstacked(b, r, x)]
 
 
-def _rotations(b: Builder, block: Value) -> Sequence[Value]:
+def _rotations(b: Builder, block: Value) -> Values:
     """The L and R for which L' B R is diagonal, for each 2 x 2 block B."""
 
-    def entries(block: Value) -> Sequence[Value]:
+    def entries(block: Value) -> Values:
         return b.split(b.reshape(block, [-1, 4]), 1, 4)
 
     def rotation(cotangent: Value, is_needed: Value) -> Value:
@@ -203,7 +199,7 @@ def _rotations(b: Builder, block: Value) -> Sequence[Value]:
     return b.matmul(symmetrising, right, True), right
 
 
-def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
+def _jacobi(b: Builder, x: Value) -> Values:
     """The SVD of stacked square matrices, by two-sided Jacobi rotations."""
     if (size := x.static_dim(1)) > _LARGEST_JACOBI:
         raise Unsupported(f"matrices of more than {_LARGEST_JACOBI} rows and columns are too large")
@@ -250,7 +246,7 @@ def _jacobi(b: Builder, x: Value) -> Sequence[Value]:
     return values, b.gather(u, order, 2, 1), b.gather(v, order, 2, 1)
 
 
-def _svd(b: Builder, x: Value, full: bool) -> Sequence[Value]:
+def _svd(b: Builder, x: Value, full: bool) -> Values:
     rows, columns = x.static_dim(1), x.static_dim(2)
     if rows == columns:
         return _jacobi(b, x)

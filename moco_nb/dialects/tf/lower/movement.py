@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import END, Builder, require
@@ -15,28 +14,54 @@ from moco_nb.canonical.lowerings.indexing import (
     split_with_rest,
     strided_slice,
 )
-from moco_nb.canonical.lowerings.operands import Ints, arange, axis_flags, flat, squeeze, unsqueeze
+from moco_nb.canonical.lowerings.operands import (
+    Values,
+    arange,
+    axis_flags,
+    flat,
+    squeeze,
+    unsqueeze,
+)
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import TensorType, Value, forwards
 
+_LOGGING = """message summarize first_n end output_stream tensor_name device_name debug_ops_spec
+    debug_urls gated_grpc io_index io_of_node is_input op_name output_slot circular_buffer_size
+    tensor_debug_mode tfdbg_context_id tfdbg_run_id""".split()  # noqa: SIM905
+"""These attributes say what to log and where, so they do not affect any result."""
 
-@tf.op("Identity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst")
-@tf.op("CheckNumerics", "CheckNumericsV2", "Print", "PlaceholderWithDefault", "RefIdentity")
-@tf.op("DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugGradientIdentity")
-@tf.op("Copy", "CopyHost", "XlaSharding", "XlaClusterOutput", "ReadVariableOp")
+
+tf.op("XlaDynamicUpdateSlice")(dynamic_update_slice)
+tf.op("SplitV")(split_with_rest)
+tf.op("StridedSlice")(strided_slice)
+tf.op("Slice")(slice_by_size)
+tf.op("MirrorPad")(mirror_pad)
+tf.op("IdentityN", "XlaOptimizationBarrier")(lambda b, *values: values)
+tf.op("Size")(lambda b, x, *, out_type: b.reduce_prod(b.shape(x, out_type)))
+tf.op("Rank")(lambda b, x: b.const(b.dim(b.shape(x), 0)))
+tf.op("Empty", harmless=["init"])(lambda b, shape, *, dtype: b.fill(shape, 0, dtype))
+tf.op("ZerosLike", "OnesLike")(lambda b, x, *, op_name: b.fill_like(x, op_name == "OnesLike"))
+tf.op("Range")(lambda b, start, limit, delta: b.range(start, limit, delta))
+tf.op("ExpandDims")(lambda b, x, axis: unsqueeze(b, x, axis if axis.const else b.scalar(axis)))
+tf.op("Squeeze")(lambda b, x, *, squeeze_dims: squeeze(b, x, tuple(squeeze_dims)))
+tf.op("BroadcastTo")(lambda b, x, shape: b.broadcast_to(x, shape))
+tf.op("Tile")(lambda b, x, multiples: x if x.type.shape == () else b.tile(x, multiples))
+tf.op("ParallelConcat", harmless=["shape"])(lambda b, *parts: b.concat(parts, 0))
+tf.op("Pack")(lambda b, *parts, axis: b.stack(parts, axis))
+tf.op("Unpack")(lambda b, x, *, num, axis: b.unstack(x, axis, num) if num else [])
+
+
+@tf.op("Identity", "StopGradient", "Snapshot", "DeepCopy", "GuaranteeConst", "RefIdentity")
+@tf.op("DebugGradientIdentity", "XlaClusterOutput", "ReadVariableOp")
+@tf.op("DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "Copy", "CopyHost", harmless=_LOGGING)
+@tf.op("CheckNumerics", "CheckNumericsV2", "Print", "PreventGradient", harmless=_LOGGING)
+@tf.op("PlaceholderWithDefault", "XlaSharding", harmless=["shape", "sharding", "unspecified_dims"])
 def identity(b: Builder, x: Value, *_: Value) -> Value:
     return x
 
 
-@tf.op("IdentityN", "XlaOptimizationBarrier")
-def identity_n(b: Builder, *values: Value) -> Sequence[Value]:
-    return values
-
-
-@tf.op("NoOp", "Assert", "PrintV2", "ControlTrigger")
-def no_op(b: Builder, *_: Value) -> Sequence[Value]:
-    return ()
+tf.op("NoOp", "Assert", "PrintV2", "ControlTrigger", harmless=_LOGGING)(lambda b, *_: ())
 
 
 @tf.op("EnsureShape")
@@ -54,17 +79,7 @@ def shape_of(b: Builder, *values: Value, out_type: str) -> list[Value]:
     return [b.shape(x, out_type) for x in values]
 
 
-@tf.op("Size")
-def size_of(b: Builder, x: Value, *, out_type: str) -> Value:
-    return b.reduce_prod(b.shape(x, out_type))
-
-
-@tf.op("Rank")
-def rank_of(b: Builder, x: Value) -> Value:
-    return b.const(b.dim(b.shape(x), 0))
-
-
-def at_one_rank(b: Builder, shapes: Sequence[Value]) -> list[Value]:
+def at_one_rank(b: Builder, shapes: Values) -> list[Value]:
     """Pads shape vectors with the leading ones that broadcasting would add."""
     rank = max(shape.static_dim(0) for shape in shapes)
     return [b.pad(shape, [(rank - shape.static_dim(0), 0)], 1) for shape in shapes]
@@ -101,21 +116,6 @@ def fill(b: Builder, shape: Value, value: Value) -> Value:
     return b.fill(flat(b, shape), b.scalar(value))
 
 
-@tf.op("Empty")
-def empty(b: Builder, shape: Value, *, dtype: str) -> Value:
-    return b.fill(shape, 0, dtype)
-
-
-@tf.op("ZerosLike", "OnesLike")
-def constant_like(b: Builder, x: Value, *, op_name: str) -> Value:
-    return b.fill_like(x, op_name == "OnesLike")
-
-
-@tf.op("Range")
-def range_(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
-    return b.range(start, limit, delta)
-
-
 @tf.op("LinSpace")
 def lin_space(b: Builder, start: Value, stop: Value, num: Value) -> Value:
     counts = arange(b, b.size(num), start.dtype)
@@ -127,26 +127,6 @@ def lin_space(b: Builder, start: Value, stop: Value, num: Value) -> Value:
 @tf.op("Reshape")
 def reshape(b: Builder, x: Value, shape: Value) -> Value:
     return b.reshape(x, b.unsqueeze(shape, [0]) if shape.type.shape == () else shape)
-
-
-@tf.op("ExpandDims")
-def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
-    return unsqueeze(b, x, axis if axis.const else b.scalar(axis))
-
-
-@tf.op("Squeeze")
-def squeeze_(b: Builder, x: Value, *, squeeze_dims: Ints) -> Value:
-    return squeeze(b, x, tuple(squeeze_dims))
-
-
-@tf.op("BroadcastTo")
-def broadcast_to(b: Builder, x: Value, shape: Value) -> Value:
-    return b.broadcast_to(x, shape)
-
-
-@tf.op("Tile")
-def tile(b: Builder, x: Value, multiples: Value) -> Value:
-    return x if x.type.shape == () else b.tile(x, multiples)
 
 
 @tf.op("Transpose")
@@ -161,30 +141,13 @@ def transpose(b: Builder, x: Value, perm: Value) -> Value:
     return b.gather(flat(b, x), positions)
 
 
-@tf.op("ConcatV2")
-def concat_v2(b: Builder, *operands: Value) -> Value:
-    return concat(b, operands[-1], *operands[:-1])
-
-
 @tf.op("Concat")
 def concat(b: Builder, axis: Value, *parts: Value) -> Value:
     parts = tuple(b.unsqueeze(part, [0]) if part.rank == 0 else part for part in parts)
     return on_axis(b, axis, parts[0].rank, lambda b, axis: b.concat(parts, axis))
 
 
-@tf.op("ParallelConcat")
-def parallel_concat(b: Builder, *parts: Value) -> Value:
-    return b.concat(parts, 0)
-
-
-@tf.op("Pack")
-def pack(b: Builder, *parts: Value, axis: int) -> Value:
-    return b.stack(parts, axis)
-
-
-@tf.op("Unpack")
-def unpack(b: Builder, x: Value, *, num: int, axis: int) -> list[Value]:
-    return b.unstack(x, axis, num) if num else []
+tf.op("ConcatV2")(lambda b, *operands: concat(b, operands[-1], *operands[:-1]))
 
 
 @tf.op("Reverse")
@@ -219,34 +182,18 @@ def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
 
 
 @tf.op("DepthToSpace", "SpaceToDepth")
-def depth_and_space(
-    b: Builder, x: Value, *, op_name: str, block_size: int, data_format: str
-) -> Value:
+def depth_blocks(b: Builder, x: Value, *, op_name: str, block_size: int, data_format: str) -> Value:
     move = b.depth_to_space if op_name == "DepthToSpace" else b.space_to_depth
     return move(x, block_size, is_channels_last(data_format))
 
 
-@tf.op("SpaceToBatchND", "BatchToSpaceND")
-def batch_and_space_nd(
-    b: Builder, x: Value, blocks: Value, amounts: Value, *, op_name: str
-) -> Value:
-    require(min(blocks.ints, default=1) > 0, "a block size is not positive")
+@tf.op("SpaceToBatch", "BatchToSpace", "SpaceToBatchND", "BatchToSpaceND")
+def batch_blocks(b: Builder, x: Value, *rest: Value, op_name: str, block_size: int = 0) -> Value:
+    """The last input has the pads or the crops. The ND ops have the block sizes before it."""
+    blocks = rest[0].ints if op_name.endswith("ND") else [block_size] * 2
+    require(min(blocks, default=1) > 0, "a block size is not positive")
     move = b.space_to_batch if op_name.startswith("Space") else b.batch_to_space
-    return move(x, blocks.ints, amounts)
-
-
-@tf.op("SpaceToBatch", "BatchToSpace")
-def batch_and_space(
-    b: Builder, x: Value, amounts: Value, *, op_name: str, block_size: int
-) -> Value:
-    return batch_and_space_nd(b, x, b.const([block_size] * 2), amounts, op_name=op_name)
-
-
-tf.op("MirrorPad")(mirror_pad)
-tf.op("Slice")(slice_by_size)
-tf.op("StridedSlice")(strided_slice)
-tf.op("SplitV")(split_with_rest)
-tf.op("XlaDynamicUpdateSlice")(dynamic_update_slice)
+    return move(x, blocks, rest[-1])
 
 
 @tf.op("TensorStridedSliceUpdate", "StridedSliceAssign", "ResourceStridedSliceAssign")
@@ -271,13 +218,14 @@ def dynamic_slice(b: Builder, x: Value, begin: Value, size: Value) -> Value:
 
 
 @tf.op("Split")
-def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Sequence[Value]:
+def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Values:
     if axis.const:
         return b.split(x, axis.item, num_split)
-    return [
-        on_axis(b, axis, x.rank, lambda b, axis, i=i: b.split(x, axis, num_split)[i])  # type: ignore[misc]
-        for i in range(num_split)
-    ]
+
+    def part(i: int) -> Value:
+        return on_axis(b, axis, x.rank, lambda b, axis: b.split(x, axis, num_split)[i])
+
+    return list(map(part, range(num_split)))
 
 
 @tf.op("Pad", "PadV2")

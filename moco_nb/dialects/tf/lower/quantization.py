@@ -7,21 +7,20 @@ often found at run time, so the ops become plain arithmetic, rounded as the kern
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from moco_nb.canonical import Builder, Size, normal_axis, require
+from moco_nb.canonical import Builder, normal_axis, require
 from moco_nb.canonical.lowerings.elementwise import clamp, round_half_away, round_half_up
 from moco_nb.canonical.lowerings.linear import exact_product
-from moco_nb.canonical.lowerings.operands import Types
+from moco_nb.canonical.lowerings.operands import Types, Values
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.movement import reshape
 from moco_nb.dialects.tf.lower.operands import geometry_of
 from moco_nb.dialects.tf.lower.windows import avg_pool, conv, max_pool
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Quantization, Value, forwards
+from moco_nb.ir import Quantization, Rule, Value, forwards
 from moco_nb.ir.dtypes import value_range
 
 _HUGE = float(np.finfo(np.float32).max)
@@ -59,34 +58,33 @@ def fake_quant_args(b: Builder, x: Value, *, min: float, max: float, **attrs: An
 
 def _symmetric_scale(b: Builder, low: Value, high: Value, first: Value, last: Value) -> Value:
     """The most levels per unit at which both ends of a range fit between `first` and `last`."""
-    sides = (
-        b.where(b.greater(level * end, 0), level / end, _HUGE)
-        for level, end in ((first, low), (last, high))
-    )
-    return b.minimum(*sides)
+    sides = (first, low), (last, high)
+    return b.minimum(*(b.where(b.greater(n * end, 0), n / end, _HUGE) for n, end in sides))
 
 
 @tf.op("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4")
+@tf.op("QuantizeAndDequantize")
 def quantize_and_dequantize(
     b: Builder,
     x: Value,
-    low: Value,
-    high: Value,
-    bits: Size | None = None,
-    *,
+    *limits: Value,
     signed_input: bool,
     range_given: bool,
+    input_min: float = 0,
+    input_max: float = 0,
     num_bits: int = 8,
     round_mode: str = "HALF_TO_EVEN",
     narrow_range: bool = False,
     axis: int = -1,
 ) -> Value:
+    """The first version has its range as attributes, and the third has its bits as an input."""
+    low, high, *bits = limits or (b.const(input_min, x.dtype), b.const(input_max, x.dtype))
     if not range_given:
         others = [i for i in range(x.rank) if axis == -1 or i != normal_axis(axis, x.rank)]
         low, high = b.reduce_min(x, others), b.reduce_max(x, others)
     if axis != -1:
         low, high = b.along(low, axis, x.rank), b.along(high, axis, x.rank)
-    levels = b.round(b.pow(2, b.cast((bits or num_bits) - int(signed_input), x.dtype)))
+    levels = b.round(b.pow(2, b.cast((bits[0] if bits else num_bits) - int(signed_input), x.dtype)))
     first = int(narrow_range) - levels if signed_input else b.const(0, x.dtype)
     last = levels - 1
     scale = _symmetric_scale(b, low, high, first, last)
@@ -94,15 +92,6 @@ def quantize_and_dequantize(
         x = clamp(b, x, first / scale, last / scale)
     steps = x * scale
     return (round_half_up(b, steps) if round_mode == "HALF_UP" else b.round(steps)) / scale
-
-
-@tf.op("QuantizeAndDequantize")
-@forwards(quantize_and_dequantize)
-def quantize_and_dequantize_v1(
-    b: Builder, x: Value, *, input_min: float, input_max: float, **attrs: Any
-) -> Value:
-    low, high = b.const(input_min, x.dtype), b.const(input_max, x.dtype)
-    return quantize_and_dequantize(b, x, low, high, **attrs)
 
 
 def _steps(dtype: str) -> float:
@@ -125,6 +114,10 @@ def _levels(b: Builder, x: Value | float, low: Value, high: Value, dtype: str) -
     return b.where(b.equal(low, high), value_range(dtype)[0], levels)
 
 
+def _quantized(b: Builder, x: Value | float, low: Value, high: Value, dtype: str) -> Value:
+    return _stored(b, _levels(b, x, low, high, dtype), dtype)
+
+
 def _reals(b: Builder, x: Value, low: Value, high: Value) -> Value:
     """Dequantises integers as MIN_FIRST mode does."""
     scale = (high - low) / _steps(x.dtype)
@@ -142,9 +135,7 @@ def _along_axis(b: Builder, x: Value, axis: int, *limits: Value) -> list[Value]:
 def quantize(
     b: Builder,
     x: Value,
-    low: Value,
-    high: Value,
-    *,
+    *limits: Value,
     mode: str,
     round_mode: str,
     narrow_range: bool,
@@ -154,7 +145,7 @@ def quantize(
 ) -> list[Value]:
     dtype, shape = str(output_types[0].dtype), [] if axis == -1 else [-1]
     first, last = value_range(dtype)
-    low, high = _along_axis(b, x, axis, low, high)
+    low, high = _along_axis(b, x, axis, *limits)
     least_span = b.maximum(b.maximum(abs(low), abs(high)), 1) * ensure_minimum_range
     low = b.minimum(low, 0)
     high = b.relu(b.maximum(high, low + least_span))
@@ -221,9 +212,7 @@ def shrink_range(b: Builder, x: Value, *limits: Value, output_types: Types) -> l
     return requantize(b, x, *limits, *used, output_types=output_types)
 
 
-def _product(
-    b: Builder, multiply: Callable[[Value, Value], Value], terms: int, *operands: Value
-) -> list[Value]:
+def _product(b: Builder, multiply: Rule, terms: int, *operands: Value) -> Values:
     """Sums `terms` products of quantised values, exactly in int32, with float kernels."""
     x, y, *limits = operands
     ranges = [(b.scalar(limits[i]), b.scalar(limits[i + 1])) for i in (0, 2)]
@@ -238,22 +227,18 @@ def _product(
 
 @tf.op("QuantizedConv2D")
 @forwards(geometry_of)
-def quantized_conv(b: Builder, *operands: Value, **attrs: Any) -> list[Value]:
+def quantized_conv(b: Builder, *operands: Value, **attrs: Any) -> Values:
     terms = math.prod(operands[1].static_shape[:-1])
     return _product(b, lambda x, y: conv(b, x, y, **attrs), terms, *operands)
 
 
-@tf.op("QuantizedMatMul")
-def quantized_matmul(
-    b: Builder, *operands: Value, transpose_a: bool, transpose_b: bool
-) -> list[Value]:
+@tf.op("QuantizedMatMul", harmless=["Tactivation"])  # The kernel does not read this.
+def quantized_matmul(b: Builder, *operands: Value, transpose_a: bool, transpose_b: bool) -> Values:
     terms = operands[1].static_dim(int(transpose_b))
     return _product(b, lambda x, y: b.matmul(x, y, transpose_a, transpose_b), terms, *operands)
 
 
-@tf.op("QuantizedMul")
-def quantized_mul(b: Builder, *operands: Value) -> list[Value]:
-    return _product(b, b.mul, 1, *operands)
+tf.op("QuantizedMul")(lambda b, *operands: _product(b, b.mul, 1, *operands))
 
 
 @tf.op(*_ADDITION_HEADROOM)
@@ -263,7 +248,7 @@ def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) 
     low = -high
 
     def widened(z: Value, *ends: Value) -> Value:
-        return _stored(b, _levels(b, _reals(b, z, *ends), low, high, "int32"), "int32")
+        return _quantized(b, _reals(b, z, *ends), low, high, "int32")
 
     def extrapolated(z: Value, *ends: Value) -> Value:
         """QuantizedAdd converts the levels 0 and 1, and steps by their rounded difference."""
@@ -282,9 +267,7 @@ def quantized_add(b: Builder, x: Value, y: Value, *limits: Value, op_name: str) 
 @tf.op("QuantizedRelu", "QuantizedRelu6")
 def quantized_relu(b: Builder, x: Value, low: Value, high: Value, *, op_name: str) -> list[Value]:
     low, high, wide = b.scalar(low), b.scalar(high), b.cast(x, "int32")
-    zero, six = (
-        b.cast(_stored(b, _levels(b, n, low, high, x.dtype), x.dtype), "int32") for n in (0, 6)
-    )
+    zero, six = (b.cast(_quantized(b, n, low, high, x.dtype), "int32") for n in (0, 6))
     y = clamp(b, wide, zero, six) if op_name.endswith("6") else b.maximum(wide, zero)
     return [b.cast(y, x.dtype), low, high]
 
@@ -311,10 +294,7 @@ def quantized_concat(b: Builder, axis: Value, *operands: Value, N: int) -> list[
     if value_range(dtype)[0]:
         high = b.maximum(abs(low), abs(high))
         low = -high
-    pieces = [
-        _stored(b, _levels(b, _reals(b, *piece), low, high, dtype), dtype)
-        for piece in zip(operands, lows, highs)
-    ]
+    pieces = [_quantized(b, _reals(b, *x), low, high, dtype) for x in zip(operands, lows, highs)]
     return [b.concat(pieces, axis.item), low, high]
 
 
@@ -334,7 +314,7 @@ def uniform_quantize(
     return _stored(b, levels, str(output_types[0].dtype))
 
 
-@tf.op("UniformDequantize")
+@tf.op("UniformDequantize", harmless=["quantization_min_val", "quantization_max_val"])
 def uniform_dequantize(b: Builder, x: Value, *parameters: Value, quantization_axis: int) -> Value:
     scales, zeros = _along_axis(b, x, quantization_axis, *parameters)
     return b.cast(b.cast(x, "int32") - zeros, "float32") * scales

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from moco_nb.canonical import Builder, require
-from moco_nb.canonical.lowerings.operands import arange, flat
+from moco_nb.canonical.lowerings.operands import Values, arange, flat
 from moco_nb.canonical.recurrent import GruCell, LstmCell, RnnCell, repacked
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.errors import Unsupported
@@ -15,24 +14,19 @@ from moco_nb.ir import Value, forwards
 
 _CUDNN_CELLS: dict[str, tuple[int, LstmCell | GruCell | RnnCell]] = {
     "lstm": (4, LstmCell()),
-    "gru": (3, GruCell("rzn", reset_after=True)),
-    "rnn_tanh": (1, RnnCell(Builder.tanh)),
-    "rnn_relu": (1, RnnCell(Builder.relu)),
+    "gru": (3, GruCell(gates="rzn", reset_after=True)),
+    "rnn_tanh": (1, RnnCell(activation=Builder.tanh)),
+    "rnn_relu": (1, RnnCell(activation=Builder.relu)),
 }
 """For each `rnn_mode`, the number of gates and the cell."""
 _BLOCK_OUTPUTS = "i", "c", "f", "o", "g", "tanh_c", "h"
 
 
 def _block_cell(
-    b: Builder,
-    weights: Value,
-    *rest: Value,
-    cell_clip: float,
-    use_peephole: bool,
-    forget_bias: float | None = None,
+    b: Builder, *inputs: Value, cell_clip: float, use_peephole: bool, forget_bias: Any = None
 ) -> tuple[LstmCell, Value, Value]:
     """The cell of a block op, and its weights and bias as Dense takes them."""
-    *peepholes, bias = rest
+    weights, *peepholes, bias = inputs
     looks = dict(zip("ifo", peepholes)) if use_peephole else {}
     cell = LstmCell(peepholes=looks, cell_clip=max(cell_clip, 0))
     weights = b.transpose(weights, (1, 0))
@@ -44,9 +38,7 @@ def _block_cell(
 
 @tf.op("LSTMBlockCell")
 @forwards(_block_cell)
-def lstm_block_cell(
-    b: Builder, x: Value, c: Value, h: Value, *weights: Value, **attrs: Any
-) -> list[Value]:
+def lstm_cell(b: Builder, x: Value, c: Value, h: Value, *weights: Value, **attrs: Any) -> Values:
     cell, matrix, bias = _block_cell(b, *weights, **attrs)
     found = cell.step(b, b.dense(b.concat([x, h], 1), matrix, bias), c)
     return [found[name] for name in _BLOCK_OUTPUTS]
@@ -90,16 +82,20 @@ def gru_block_cell(
     def new_sum(reset: Value) -> Value:
         return b.concat([x, reset * h], 1) @ w_new + bias_new
 
-    found = GruCell("rzn").step(b, b.concat([x, h], 1) @ w_gates + bias_gates, new_sum, h)
+    found = GruCell(gates="rzn").step(b, b.concat([x, h], 1) @ w_gates + bias_gates, new_sum, h)
     return [found[name] for name in "rznh"]
 
 
-@tf.op("CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2")
+_RESTATED = "rnn_mode", "input_mode", "direction", "dropout", "num_proj", "seed", "seed2"
+"""The packed parameters are opaque, and the CudnnRNN that reads them has these attributes too."""
+
+
+@tf.op("CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2", harmless=_RESTATED)
 def cudnn_params(b: Builder, _layers: Value, _units: Value, _inputs: Value, *parts: Value) -> Value:
     return b.concat([flat(b, part) for part in parts], 0)
 
 
-@tf.op("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
+@tf.op("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", harmless=["seed", "seed2"])  # Dropout is refused.
 def cudnn_rnn(
     b: Builder,
     x: Value,
@@ -133,7 +129,7 @@ def cudnn_rnn(
     parts = b.split(params, 0, [rows * n for n in widths] + [rows] * len(widths))
     matrices = [b.reshape(part, [rows, n]) for part, n in zip(parts, widths)]
     biases = parts[len(widths) :]
-    results: list[Sequence[Value]] = []
+    results: list[Values] = []
     for i in range(count):
         weights = [*matrices[2 * i : 2 * i + 2], *biases[2 * i : 2 * i + 2]]
         start = [b.index(state, i) for state in states]

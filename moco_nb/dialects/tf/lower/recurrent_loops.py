@@ -84,9 +84,8 @@ class _Region:
 
     def gate(self, value: Value, activation: Op) -> Affine:
         """The sum to which this activation was applied to give `value`."""
-        return self._columns(value, lambda whole: self.gate(whole, activation)) or self.affine(
-            self.operands(value, activation)[0]
-        )
+        columns = self._columns(value, lambda whole: self.gate(whole, activation))
+        return columns or self.affine(self.operands(value, activation)[0])
 
     def affine(self, value: Value) -> Affine:
         """Reads a value as a sum of matrix products and a bias."""
@@ -225,15 +224,10 @@ class _Loop:
         gates = [body.gate(keep, ops.Sigmoid), body.gate(reset, ops.Sigmoid)]
         self._reads_only(gates, self.x_t, h)
         self._reads_only([recall], h)
-        sequence, last = self.b.gru(
-            self.x,
-            self.outer[h],
-            self._packed([*gates, candidate], self.x_t),
-            self._packed([*gates, recall], h),
-            self._packed([*gates, candidate], None),
-            self._packed([{}, {}, recall], None),
-            reset_after=reset_after,
-        )
+        w, w_bias = (self._packed([*gates, candidate], operand) for operand in (self.x_t, None))
+        r, r_bias = self._packed([*gates, recall], h), self._packed([{}, {}, recall], None)
+        operands = self.x, self.outer[h], w, r, w_bias, r_bias
+        sequence, last = self.b.gru(*operands, reset_after=reset_after)
         return self._results(sequence, {h: last})
 
     def _results(self, sequence: Value, last: dict[Value, Value]) -> list[Value]:

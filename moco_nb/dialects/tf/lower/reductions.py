@@ -2,44 +2,38 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import Builder, ops
-from moco_nb.canonical.lowerings.control import on_axis
+import math
+
+from moco_nb.canonical import CANONICAL, Builder
 from moco_nb.canonical.lowerings.operands import axes_of, widened
-from moco_nb.canonical.lowerings.reductions import arg_extreme, cumprod, cumsum, reduce_over, scan
+from moco_nb.canonical.lowerings.reductions import (
+    arg_extreme,
+    cumprod,
+    cumsum,
+    reduce_over,
+    running,
+)
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import is_channels_last
 from moco_nb.ir import Value
 from moco_nb.ir.dtypes import FLOATS, INTEGERS
 
-_REDUCTIONS = {
-    "Sum": ops.ReduceSum,
-    "Prod": ops.ReduceProd,
-    "Mean": ops.ReduceMean,
-    "Max": ops.ReduceMax,
-    "Min": ops.ReduceMin,
-    "Any": ops.ReduceAny,
-    "All": ops.ReduceAll,
-}
-
-
-tf.op("Cumsum")(cumsum)
 tf.op("Cumprod")(cumprod)
+tf.op("Cumsum")(cumsum)
+tf.op("L2Loss")(lambda b, x: b.reduce_sum(b.square(x)) * 0.5)
+tf.op("Softmax")(lambda b, x: b.softmax(x))
+tf.op("LogSoftmax")(lambda b, x: b.log_softmax(x))
 
 
-@tf.op(*_REDUCTIONS)
+@tf.op("Sum", "Prod", "Mean", "Max", "Min", "Any", "All")
 def reduction(b: Builder, x: Value, axes: Value, *, op_name: str, keep_dims: bool) -> Value:
-    return reduce_over(b, _REDUCTIONS[op_name], x, axes_of(b, axes, x.rank), keep_dims)
+    return reduce_over(b, CANONICAL[f"Reduce{op_name}"], x, axes_of(b, axes, x.rank), keep_dims)
 
 
 @tf.op("EuclideanNorm")
 def euclidean_norm(b: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
     total = reduction(b, b.square(widened(b, x)), axes, op_name="Sum", keep_dims=keep_dims)
     return b.cast(b.sqrt(b.cast(total, "float64") if x.dtype in INTEGERS else total), x.dtype)
-
-
-@tf.op("L2Loss")
-def l2_loss(b: Builder, x: Value) -> Value:
-    return b.reduce_sum(b.square(x)) * 0.5
 
 
 @tf.op("ArgMax", "ArgMin")
@@ -52,28 +46,11 @@ def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
     return b.where(b.is_inf(low), high, high + b.log1p(b.exp(low - high)))
 
 
-@tf.op("CumulativeLogsumexp")
-def cumulative_log_sum_exp(
-    b: Builder, x: Value, axis: Value, *, exclusive: bool, reverse: bool
-) -> Value:
-    def along(b: Builder, axis: int) -> Value:
-        return scan(b, x, axis, _log_add_exp, float("-inf"), exclusive, reverse)
-
-    return on_axis(b, axis, x.rank, along)
+tf.op("CumulativeLogsumexp")(running(_log_add_exp, -math.inf))
 
 
 _FARTHEST_MEAN = 2**9
 """How many standard deviations from zero a mean may be and still be folded into the offset."""
-
-
-@tf.op("Softmax")
-def softmax(b: Builder, x: Value) -> Value:
-    return b.softmax(x)
-
-
-@tf.op("LogSoftmax")
-def log_softmax(b: Builder, x: Value) -> Value:
-    return b.log_softmax(x)
 
 
 @tf.op("SoftmaxCrossEntropyWithLogits")
@@ -102,21 +79,17 @@ def _is_far_from_zero(mean: Value, variance: Value, epsilon: float) -> bool:
 @tf.op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def fused_batch_norm(
     b: Builder,
-    x: Value,
-    scale: Value,
-    offset: Value,
-    mean: Value,
-    variance: Value,
-    *,
+    *inputs: Value,
     epsilon: float,
     data_format: str,
     is_training: bool,
     exponential_avg_factor: float = 1.0,
 ) -> list[Value]:
-    """Gives y, the running mean and variance, and the mean and variance that were used."""
+    """Gives y, the moving mean and variance, and the mean and variance that were used."""
+    x, scale, offset, mean, variance = inputs
     axis = x.rank - 1 if is_channels_last(data_format) else 1
     wide = b.cast(x, scale.dtype)
-    running = used = [mean, variance]
+    moving = used = [mean, variance]
     if is_training:
         others = [i for i in range(x.rank) if i != axis]
         centre = b.reduce_mean(wide, others)
@@ -124,30 +97,20 @@ def fused_batch_norm(
         used = [centre, b.reduce_mean(b.square(wide), others)]
         count = b.cast(b.product(b.dim(x, i) for i in others), scale.dtype)
         unbiased = [centre, used[1] * (count / b.maximum(count - 1, 1))]
-        share = exponential_avg_factor
-        running = [
-            new if share == 1 else old * (1 - share) + new * share
-            for old, new in zip(running, unbiased)
-        ]
+        share, pairs = exponential_avg_factor, zip(moving, unbiased)
+        moving = [new if share == 1 else old * (1 - share) + new * share for old, new in pairs]
         mean, variance = b.const(0, scale.dtype), used[1]
     elif _is_far_from_zero(mean, variance, epsilon):
         wide, mean = wide - b.along(mean, axis, x.rank), b.const(0, scale.dtype)
     y = b.batch_norm(wide, scale, offset, mean, variance, epsilon, axis)
-    return [b.cast(y, x.dtype), *running, *used]
+    return [b.cast(y, x.dtype), *moving, *used]
 
 
 @tf.op("BatchNormWithGlobalNormalization")
 def global_batch_norm(
-    b: Builder,
-    x: Value,
-    mean: Value,
-    variance: Value,
-    offset: Value,
-    scale: Value,
-    *,
-    variance_epsilon: float,
-    scale_after_normalization: bool,
+    b: Builder, *inputs: Value, variance_epsilon: float, scale_after_normalization: bool
 ) -> Value:
+    x, mean, variance, offset, scale = inputs
     scale = scale if scale_after_normalization else b.const(1, x.dtype)
     return b.batch_norm(x, scale, offset, mean, variance, variance_epsilon)
 

@@ -10,7 +10,13 @@ from typing import Any
 from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.functions import polynomial
 from moco_nb.canonical.lowerings.operands import arange
-from moco_nb.canonical.lowerings.resize import cubic_weights, is_inside, resample, resize_image
+from moco_nb.canonical.lowerings.resize import (
+    cubic_weights,
+    is_inside,
+    normalized,
+    resample,
+    resize_image,
+)
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import as_float
 from moco_nb.ir import Value, forwards
@@ -69,7 +75,9 @@ def resize_bicubic(
         below = b.floor(at)
         fraction = b.round((at - below) * _CUBIC_TABLE_STEPS) / _CUBIC_TABLE_STEPS
         weights = cubic_weights(b, abs(fraction - offsets), -0.5 if half_pixel_centers else -0.75)
-        x = resample(b, x, axis, below + offsets, weights, exclude_outside=half_pixel_centers)
+        if half_pixel_centers:
+            weights = normalized(b, weights, is_inside(b, below + offsets, b.dim(x, axis)))
+        x = resample(b, x, axis, below + offsets, weights)
     return x
 
 
@@ -92,24 +100,18 @@ def resize_area(b: Builder, x: Value, size: Value, *, align_corners: bool) -> Va
 
 @tf.op("ScaleAndTranslate")
 def scale_and_translate(
-    b: Builder,
-    x: Value,
-    size: Value,
-    scales: Value,
-    shifts: Value,
-    *,
-    kernel_type: str,
-    antialias: bool,
+    b: Builder, x: Value, size: Value, *transform: Value, kernel_type: str, antialias: bool
 ) -> Value:
     require(kernel_type.lower() in _KERNELS, f"{kernel_type!r} is not a kind of filter")
     x, (radius, kernel) = as_float(b, x), _KERNELS[kernel_type.lower()]
     for axis, new in enumerate(b.elements(size), 1):
-        old, step = b.dim(x, axis), 1 / b.index(scales, axis - 1)
-        at = (_column(b, new) + 0.5) * step - step * b.index(shifts, axis - 1)
+        scale, shift = (b.index(vector, axis - 1) for vector in transform)
+        old, step = b.dim(x, axis), 1 / scale
+        at = (_column(b, new) + 0.5) * step - step * shift
         stretch = b.maximum(step, 1) if antialias else b.const(1.0)
         reach = stretch * radius
         positions = _span(b, b.ceil(at - reach - 0.5), reach * 2)
         weights = kernel(b, abs((positions + 0.5 - at) * (1 / stretch)))
         weights = b.where(is_inside(b, at, old + 1), weights, 0)
-        x = resample(b, x, axis, positions, weights, exclude_outside=True)
+        x = resample(b, x, axis, positions, normalized(b, weights, is_inside(b, positions, old)))
     return x

@@ -130,12 +130,7 @@ def empty(b: Builder, shape: Value, most: Value, *, element_dtype: str) -> Value
     return _zeros(b, 0, _item_sizes(b, shape), element_dtype)
 
 
-@tf.op("TensorListFromTensor")
-def from_tensor(b: Builder, x: Value, shape: Value) -> Value:
-    return x
-
-
-@tf.op("TensorListStack")
+@tf.op("TensorListStack", harmless=["num_elements", "element_dtype"])  # The list restates these.
 def stack(b: Builder, items: Value, shape: Value) -> Value:
     return sized(b, items, _item_sizes(b, shape))
 
@@ -162,18 +157,13 @@ def set_item(
     return _write(b, items, index, item, resize_if_index_out_of_bounds)
 
 
-@tf.op("TensorListPushBack")
-def push_back(b: Builder, items: Value, item: Value) -> Value:
-    return concat_lists(b, items, b.unsqueeze(item, [0]))
-
-
 @tf.op("TensorListPopBack")
 def pop_back(b: Builder, items: Value, shape: Value) -> list[Value]:
     items = stack(b, items, shape)
     return [b.slice_axis(items, 0, 0, -1), b.index(items, -1)]
 
 
-@tf.op("TensorListConcatLists")
+@tf.op("TensorListConcatLists", harmless=["element_dtype"])
 def concat_lists(b: Builder, first: Value, second: Value) -> Value:
     if first.shape[0] == 0:
         return second
@@ -214,12 +204,7 @@ def concat(b: Builder, items: Value, *shapes: Value, element_shape: Declared = N
     return _concatenated(b, items, element_shape)
 
 
-@tf.op("TensorListSplit")
-def split(b: Builder, x: Value, shape: Value, lengths: Value) -> Value:
-    return _pieces(b, x, lengths)
-
-
-@tf.op("TensorArrayV3")
+@tf.op("TensorArrayV3", harmless=["tensor_array_name"])
 def array(
     b: Builder, size: Value, *, dtype: str, element_shape: Declared, dynamic_size: bool
 ) -> list[Value]:
@@ -231,26 +216,11 @@ def array_write(b: Builder, grows: Value, index: Value, item: Value, items: Valu
     return _write(b, items, index, item, grows.item)
 
 
-@tf.op("TensorArrayReadV3")
-def array_read(b: Builder, grows: Value, index: Value, items: Value) -> Value:
-    return b.gather(items, b.scalar(index))
-
-
-@tf.op("TensorArraySizeV3")
-def array_size(b: Builder, grows: Value, items: Value) -> Value:
-    return length(b, items)
-
-
 @tf.op("TensorArrayGatherV3")
 def array_gather(
-    b: Builder,
-    grows: Value,
-    indices: Value,
-    items: Value,
-    *,
-    element_shape: Declared,
-    is_range: bool = False,
+    b: Builder, *inputs: Value, element_shape: Declared, is_range: bool = False
 ) -> Value:
+    _, indices, items = inputs
     return _gather(b, sized(b, items, _item_sizes(b, element_shape)), indices, is_range)
 
 
@@ -268,6 +238,9 @@ def array_concat(
     return _concatenated(b, items, element_shape_except0 and (0, *element_shape_except0))
 
 
-@tf.op("TensorArraySplitV3")
-def array_split(b: Builder, grows: Value, x: Value, lengths: Value, items: Value) -> Value:
-    return _pieces(b, x, lengths)
+tf.op("TensorListFromTensor")(lambda b, x, shape: x)
+tf.op("TensorListPushBack")(lambda b, items, item: concat_lists(b, items, b.unsqueeze(item, [0])))
+tf.op("TensorListSplit")(lambda b, x, shape, lengths: _pieces(b, x, lengths))
+tf.op("TensorArrayReadV3")(lambda b, grows, index, items: b.gather(items, b.scalar(index)))
+tf.op("TensorArraySizeV3")(lambda b, grows, items: length(b, items))
+tf.op("TensorArraySplitV3")(lambda b, grows, x, lengths, items: _pieces(b, x, lengths))

@@ -17,7 +17,7 @@ _SMALLEST_ENERGY = 1e-12
 
 def _along(b: Builder, z: Pair, axes: range, inverse: bool) -> Pair:
     for axis in axes:
-        real, imag = dft(b, b.move_axis(z[0], axis, -1), b.move_axis(z[1], axis, -1), inverse)
+        real, imag = dft(b, (b.move_axis(z[0], axis, -1), b.move_axis(z[1], axis, -1)), inverse)
         z = b.move_axis(real, -1, axis), b.move_axis(imag, -1, axis)
     return z
 
@@ -33,7 +33,7 @@ def real_fft(b: Builder, x: Value, lengths: Value) -> Value:
     sizes = b.elements(lengths)
     for axis, size in enumerate(sizes, -len(sizes)):
         x = cut_or_padded(b, x, size, axis)
-    return joined(b, *_along(b, dft(b, x, None, one_sided=True), range(-len(sizes), -1), False))
+    return joined(b, *_along(b, dft(b, (x, None), one_sided=True), range(-len(sizes), -1), False))
 
 
 @tf.op(*[f"IRFFT{suffix}" for suffix in _AXES])
@@ -56,7 +56,7 @@ def audio_spectrogram(
     places = b.unsqueeze(arange(b, count) * stride, [1]) + arange(b, window_size)
     frames = b.gather(b.transpose(audio, (1, 0)), places, 1) * np.hanning(window_size + 1)[:-1]
     padded = cut_or_padded(b, frames, 1 << (window_size - 1).bit_length())
-    power = squared_magnitude(b, dft(b, padded, None, one_sided=True))
+    power = squared_magnitude(b, dft(b, (padded, None), one_sided=True))
     return power if magnitude_squared else b.sqrt(power)
 
 
@@ -84,6 +84,4 @@ def mfcc(
     filters = b.cast(b.where(b.less(numbers, first), 0, filters), "float32")
     energies = b.log(b.maximum(b.matmul(b.sqrt(power), filters), _SMALLEST_ENERGY))
     turns = np.outer(np.arange(channels) + 0.5, np.arange(dct_coefficient_count))
-    return b.matmul(
-        energies, b.const(np.sqrt(2 / channels) * np.cos(turns * np.pi / channels), "float32")
-    )
+    return energies @ b.const(np.sqrt(2 / channels) * np.cos(turns * np.pi / channels), "float32")

@@ -29,7 +29,7 @@ def _neutral(kind: str, dtype: str) -> float:
     return largest if kind == "Min" else -largest
 
 
-def combine_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size) -> Value:
+def _combined(b: Builder, kind: str, x: Value, labels: Value, count: Size) -> Value:
     """Reduces the rows that share a label, to `count` rows. `kind` is Sum, Prod, Max or Min.
 
     Rows whose label is negative or too large go to a spare segment, which is cut off.
@@ -46,12 +46,12 @@ def combine_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size
 
 def _sizes(b: Builder, labels: Value, count: Size) -> Value:
     """The number of rows in each segment."""
-    return combine_segments(b, "Sum", b.fill(b.shape(labels), 1), labels, count)
+    return _combined(b, "Sum", b.fill(b.shape(labels), 1), labels, count)
 
 
 @tf.op(*[f"UnsortedSegment{kind}" for kind in _COMBINE], *[f"Segment{k}V2" for k in _COMBINE])
 def unsorted_segment(b: Builder, x: Value, labels: Value, count: Value, *, op_name: str) -> Value:
-    return combine_segments(b, op_name.split("Segment")[1].removesuffix("V2"), x, labels, count)
+    return _combined(b, op_name.split("Segment")[1].removesuffix("V2"), x, labels, count)
 
 
 def _sorted_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size | None) -> Value:
@@ -59,7 +59,7 @@ def _sorted_segments(b: Builder, kind: str, x: Value, labels: Value, count: Size
     if count is None:
         count = b.reduce_max(b.pad(b.cast(labels, "int32"), [(1, 0)], -1)) + 1
     wide = widened(b, x)
-    y = combine_segments(b, kind if kind in _COMBINE else "Sum", wide, labels, count)
+    y = _combined(b, kind if kind in _COMBINE else "Sum", wide, labels, count)
     sizes = b.along(b.cast(_sizes(b, labels, count), y.dtype), 0, y.rank)
     if kind in ("Max", "Min"):
         y = b.where(b.equal(sizes, 0), 0, y)
@@ -98,7 +98,7 @@ def bincount(
     if len(shape) == 2:
         offsets = b.unsqueeze(arange(b, shape[0]) * bins, [1])
         x = b.where(b.less(x, bins), x + offsets, -1)
-    totals = b.reshape(combine_segments(b, "Sum", given, flat(b, x), b.product(shape)), shape)
+    totals = b.reshape(_combined(b, "Sum", given, flat(b, x), b.product(shape)), shape)
     return b.minimum(totals, 1) if binary_output else totals
 
 
@@ -125,20 +125,12 @@ def sparse_dense_add(b: Builder, indices: Value, values: Value, _shape: Value, x
 
 
 @tf.op("SparseTensorDenseMatMul")
-def sparse_dense_matmul(
-    b: Builder,
-    indices: Value,
-    values: Value,
-    shape: Value,
-    x: Value,
-    *,
-    adjoint_a: bool,
-    adjoint_b: bool,
-) -> Value:
+def sparse_dense_matmul(b: Builder, *inputs: Value, adjoint_a: bool, adjoint_b: bool) -> Value:
+    indices, values, shape, x = inputs
     rows, columns = b.unstack(indices, 1, 2)[:: -1 if adjoint_a else 1]
     terms = b.gather(b.transpose(x, (1, 0)) if adjoint_b else x, columns)
     terms = terms * b.unsqueeze(values, [1])
-    return combine_segments(b, "Sum", terms, rows, b.index(shape, int(adjoint_a)))
+    return _combined(b, "Sum", terms, rows, b.index(shape, int(adjoint_a)))
 
 
 @tf.op("SparseReshape")
@@ -154,7 +146,7 @@ def sparse_fill_empty_rows(
     b: Builder, indices: Value, values: Value, shape: Value, default: Value
 ) -> list[Value]:
     rows, count = b.cast(b.index(indices, 0, 1), "int32"), b.size(b.index(shape, 0))
-    is_empty = b.equal(combine_segments(b, "Sum", b.fill_like(rows, 1), rows, count), 0)
+    is_empty = b.equal(_sizes(b, rows, count), 0)
     missing = true_positions(b, is_empty)
     added = b.pad(b.unsqueeze(missing, [1]), [(0, 0), (0, indices.static_dim(1) - 1)])
     keys = -b.concat([rows, missing], 0)
@@ -197,8 +189,7 @@ def sparse_reduce_sum(
 
 def _rows_of(b: Builder, splits: Value, count: Size) -> Value:
     """The row of each of `count` values, where row i ends before `splits[i + 1]`."""
-    ends = b.slice_axis(splits, 0, 1)
-    return b.cumsum(combine_segments(b, "Sum", b.fill_like(ends, 1), ends, count), 0)
+    return b.cumsum(_sizes(b, b.slice_axis(splits, 0, 1), count), 0)
 
 
 @tf.op("RaggedRange")
@@ -230,20 +221,13 @@ def ragged_gather(b: Builder, *operands: Value) -> list[Value]:
 
 
 @tf.op("RaggedTensorToTensor")
-def ragged_to_tensor(
-    b: Builder,
-    shape: Value,
-    values: Value,
-    default: Value,
-    *partitions: Value,
-    row_partition_types: tuple[str, ...],
-) -> Value:
+def ragged_to_tensor(b: Builder, *inputs: Value, row_partition_types: tuple[str, ...]) -> Value:
+    shape, values, default, *partitions = inputs
     parts = [b.cast(partition, "int32") for partition in partitions]
     if tuple(row_partition_types) == ("ROW_SPLITS",):
         (splits,) = parts
     elif tuple(row_partition_types) == ("FIRST_DIM_SIZE", "VALUE_ROWIDS"):
-        sizes = combine_segments(b, "Sum", b.fill_like(parts[1], 1), parts[1], parts[0])
-        splits = b.pad(b.cumsum(sizes, 0), [(1, 0)])
+        splits = b.pad(b.cumsum(_sizes(b, parts[1], parts[0]), 0), [(1, 0)])
     else:
         raise Unsupported("more than one ragged axis is not supported")
     rows, (length, *inner) = b.dim(splits, 0) - 1, b.dims(values)
@@ -254,9 +238,8 @@ def ragged_to_tensor(
         b.size(b.where(b.less(n, 0), found, n) if isinstance(n, Value) or n < 0 else n)
         for n, found in zip(wanted, (rows, longest))
     )
-    starts, stops = (
-        b.unsqueeze(b.gather(splits, b.minimum(arange(b, height) + i, rows)), [1]) for i in (0, 1)
-    )
+    numbers = b.unsqueeze(arange(b, height), [1])
+    starts, stops = (b.gather(splits, b.minimum(numbers + i, rows)) for i in (0, 1))
     places = starts + arange(b, width)
     padded = b.concat([values, b.broadcast_to(default, [1, *inner])], 0)
     return b.gather(padded, b.where(b.less(places, stops), places, length))

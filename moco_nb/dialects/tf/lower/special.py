@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.functions import polynomial
-from moco_nb.canonical.lowerings.operands import widened
+from moco_nb.canonical.lowerings.operands import Values, widened
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import Value
 
@@ -74,9 +74,7 @@ def digamma(b: Builder, x: Value) -> Value:
     return b.where(b.equal(x, 0), -math.inf, b.where(_is_pole(b, x), math.nan, y))
 
 
-def _until_settled(
-    b: Builder, step: Callable[..., Sequence[Value]], state: Sequence[Value]
-) -> Sequence[Value]:
+def _until_settled(b: Builder, step: Callable[..., Values], state: Values) -> Values:
     """Iterates until every element has converged.
 
     `step(builder, n, *state)`, for n from 1, gives which elements still move, and the next state.

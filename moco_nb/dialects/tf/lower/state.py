@@ -18,7 +18,12 @@ from moco_nb.ir import Graph, TensorType, Value
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 
 
-@tf.op(*VARIABLES)
+tf.op("Assign", "AssignVariableOp")(lambda b, x, new: new)
+tf.op("AssignAdd", "AssignAddVariableOp")(lambda b, x, change: x + change)
+tf.op("AssignSub", "AssignSubVariableOp")(lambda b, x, change: x - change)
+
+
+@tf.op(*VARIABLES, harmless=["container", "shared_name", "debug_name", "shape"])
 def variable(b: Builder) -> Value:
     raise Unsupported(
         "the file holds no value for this variable; load the SavedModel, or the .meta file "
@@ -30,21 +35,6 @@ def variable(b: Builder) -> Value:
 def resource_gather(b: Builder, x: Value, indices: Value, *, batch_dims: int) -> Value:
     axis = batch_dims + indices.rank if batch_dims < 0 else batch_dims
     return gather(b, x, indices, axis=axis, batch_dims=axis)
-
-
-@tf.op("Assign", "AssignVariableOp")
-def assign(b: Builder, x: Value, new: Value) -> Value:
-    return new
-
-
-@tf.op("AssignAdd", "AssignAddVariableOp")
-def assign_add(b: Builder, x: Value, change: Value) -> Value:
-    return x + change
-
-
-@tf.op("AssignSub", "AssignSubVariableOp")
-def assign_sub(b: Builder, x: Value, change: Value) -> Value:
-    return x - change
 
 
 def is_handle(dtype: str | None, argument: str) -> bool:

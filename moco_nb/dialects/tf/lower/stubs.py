@@ -7,13 +7,13 @@ a custom operator, the TFLite target writes that operator, with the other attrib
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.control import Regions
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tf.dialect import tf
-from moco_nb.ir import Graph, TensorType, Value
+from moco_nb.ir import TensorType, Value
 
 DETECTION = "TFLite_Detection_PostProcess"
 STUB = "_Stub"
@@ -43,17 +43,12 @@ def detection(
 
 @tf.op(STUB)
 def stub(
-    b: Builder,
-    *inputs: Value,
-    op_name: str,
-    regions: Sequence[Graph],
-    output_types: Types,
-    _implements: str,
-    **attrs: Any,
+    b: Builder, *inputs: Value, op_name: str, regions: Regions, _implements: str, **attrs: Any
 ) -> Any:
     """The body gives only the results' types. A scalar that it returns is no promise of a shape."""
     if tf[_implements].lowering:
-        return tf[_implements].lower(b, inputs, attrs, output_types=output_types)
+        types = attrs.pop("output_types")
+        return tf[_implements].lower(b, inputs, attrs, regions=regions, output_types=types)
     reason = f"its function is a stub for the op {_implements!r}, and does not compute it"
     if "_tflite_op" in attrs:
         reason += "; to='tflite' writes it as a custom operator"

@@ -97,9 +97,7 @@ def conv_backprop_like(b: Builder, like: Value, weights: Value, x: Value, **attr
 
 @tf.op("DepthwiseConv2dNativeBackpropInput")
 @forwards(geometry_of)
-def depthwise_backprop_input(
-    b: Builder, sizes: Value, weights: Value, x: Value, **attrs: Any
-) -> Value:
+def depthwise_backprop(b: Builder, sizes: Value, weights: Value, x: Value, **attrs: Any) -> Value:
     swapped = b.move_axis(weights, -1, -2)
     return conv_gradient(b, x, swapped, sizes, weights.static_dim(2), geometry_of(**attrs))
 

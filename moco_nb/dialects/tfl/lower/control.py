@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from moco_nb.canonical import Builder
-from moco_nb.canonical.lowerings.control import replaced, while_regions
+from moco_nb.canonical.lowerings.control import Regions, replaced, while_regions
+from moco_nb.canonical.lowerings.operands import Values
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
 from moco_nb.formats.flatbuffer_schema import schema
-from moco_nb.ir import Graph, Value
+from moco_nb.ir import Value
 
 
 @tfl.op("IF")
-def if_(b: Builder, test: Value, *arguments: Value, regions: Sequence[Graph]) -> Sequence[Value]:
-    then, otherwise = regions
-    return b.cond(
-        test, lambda b: b.inline(then, arguments), lambda b: b.inline(otherwise, arguments)
-    )
+def if_(b: Builder, test: Value, *arguments: Value, regions: Regions) -> Values:
+    then, otherwise = (partial(Builder.inline, graph=g, arguments=arguments) for g in regions)
+    return b.cond(test, then, otherwise)
 
 
 @tfl.op("WHILE")
-def while_(b: Builder, *state: Value, regions: Sequence[Graph]) -> Sequence[Value]:
+def while_(b: Builder, *state: Value, regions: Regions) -> Values:
     pairs = enumerate(zip(regions[1].inputs, regions[1].outputs, strict=True))
     changing = [i for i, (before, after) in pairs if before is not after] or range(len(state))
     return replaced(state, changing, while_regions(b, regions, state, changing, Builder.scalar))
 
 
 @tfl.op("STABLEHLO_COMPOSITE", "CALL")
-def call(b: Builder, *arguments: Value, regions: Sequence[Graph]) -> Sequence[Value]:
+def call(b: Builder, *arguments: Value, regions: Regions) -> Values:
     return b.inline(regions[0], arguments)
 
 

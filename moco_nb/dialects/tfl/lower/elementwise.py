@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import Builder, ops
+from typing import Any
+
+from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.elementwise import add_n, divide, select_rows, shift_amount
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tfl.dialect import tfl
@@ -10,74 +12,39 @@ from moco_nb.dialects.tfl.lower.operands import CLIPS, activate, computes, moves
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
-_UNARY = {
-    "ABS": ops.Abs,
-    "CEIL": ops.Ceil,
-    "COS": ops.Cos,
-    "EXP": ops.Exp,
-    "FLOOR": ops.Floor,
-    "HARD_SWISH": ops.HardSwish,
-    "LOG": ops.Log,
-    "LOGICAL_NOT": ops.Not,
-    "LOGISTIC": ops.Sigmoid,
-    "NEG": ops.Neg,
-    "ROUND": ops.Round,
-    "RSQRT": ops.Rsqrt,
-    "SIGN": ops.Sign,
-    "SIN": ops.Sin,
-    "SQRT": ops.Sqrt,
-    "SQUARE": ops.Square,
-}
-_BINARY = {
-    "ADD": ops.Add,
-    "ATAN2": ops.Atan2,
-    "BITWISE_XOR": ops.BitwiseXor,
-    "EQUAL": ops.Equal,
-    "FLOOR_DIV": ops.FloorDiv,
-    "FLOOR_MOD": ops.FloorMod,
-    "GREATER": ops.Greater,
-    "GREATER_EQUAL": ops.GreaterEqual,
-    "LESS": ops.Less,
-    "LESS_EQUAL": ops.LessEqual,
-    "LOGICAL_AND": ops.And,
-    "LOGICAL_OR": ops.Or,
-    "MUL": ops.Mul,
-    "NOT_EQUAL": ops.NotEqual,
-    "POW": ops.Pow,
-    "PRELU": ops.PRelu,
-    "SQUARED_DIFFERENCE": ops.SquaredDifference,
-    "STABLEHLO_ADD": ops.Add,
-    "STABLEHLO_MAXIMUM": ops.Maximum,
-    "STABLEHLO_MINIMUM": ops.Minimum,
-    "STABLEHLO_MULTIPLY": ops.Mul,
-    "STABLEHLO_SHIFT_LEFT": ops.ShiftLeft,
-    "SUB": ops.Sub,
-}
+_UNARY = """ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOG LOGICAL_NOT LOGISTIC NEG ROUND RSQRT SIGN SIN
+    SQRT SQUARE"""
+_BINARY = """ADD ATAN2 BITWISE_XOR EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL
+    LOGICAL_AND LOGICAL_OR MUL NOT_EQUAL POW PRELU SQUARED_DIFFERENCE SUB STABLEHLO_ADD
+    STABLEHLO_MAXIMUM STABLEHLO_MINIMUM STABLEHLO_MULTIPLY STABLEHLO_SHIFT_LEFT"""
+_RENAMED = {"logistic": "sigmoid", "multiply": "mul"}
 
 
-computes("ADD_N")(add_n)
 computes("DIV")(divide)
+computes("ADD_N")(add_n)
 moves("SELECT")(select_rows)
+computes("LEAKY_RELU")(lambda b, x, *, alpha=0.0: b.leaky_relu(x, alpha))
+computes("GELU")(lambda b, x, *, approximate=False: b.gelu(x, approximate=approximate))
+moves("SELECT_V2")(lambda b, condition, x, y: b.where(condition, x, y))
+selects("MAXIMUM", "MINIMUM")(lambda b, x, y, *, op_name: _method(b, op_name)(x, y))
+tfl.op("RIGHT_SHIFT")(lambda b, x, bits: b.shift_right(x, shift_amount(b, bits)))
+tfl.op("BITCAST")(lambda b, x, *, output_types: b.bitcast(x, declared_dtype(output_types)))
 
 
-@computes(*_UNARY)
-def unary(b: Builder, x: Value, *, op_name: str) -> Value:
-    return b.apply(_UNARY[op_name], x)
+def _method(b: Builder, op_name: str) -> Any:
+    """The builder's method of the same name as an op."""
+    name = op_name.removeprefix("STABLEHLO_").lower()
+    return getattr(b, _RENAMED.get(name, name))
 
 
-@computes(*_BINARY)
-def binary(b: Builder, x: Value, y: Value, *, op_name: str) -> Value:
-    return b.apply(_BINARY[op_name], x, y)
+@computes(*_UNARY.split())
+def unary(b: Builder, x: Value, *, op_name: str) -> Any:
+    return _method(b, op_name)(x)
 
 
-@selects("MAXIMUM", "MINIMUM")
-def extreme(b: Builder, x: Value, y: Value, *, op_name: str) -> Value:
-    return b.maximum(x, y) if op_name == "MAXIMUM" else b.minimum(x, y)
-
-
-@tfl.op("RIGHT_SHIFT")
-def right_shift(b: Builder, x: Value, bits: Value) -> Value:
-    return b.shift_right(x, shift_amount(b, bits))
+@computes(*_BINARY.split())
+def binary(b: Builder, x: Value, y: Value, *, op_name: str) -> Any:
+    return _method(b, op_name)(x, y)
 
 
 def declared_dtype(output_types: Types, fallback: str = "") -> str:
@@ -92,31 +59,6 @@ def cast(b: Builder, x: Value, *, out_data_type: str = "", output_types: Types) 
     return b.cast_weights(x, declared_dtype(output_types, out_data_type))
 
 
-@tfl.op("BITCAST")
-def bitcast(b: Builder, x: Value, *, output_types: Types) -> Value:
-    return b.bitcast(x, declared_dtype(output_types))
-
-
-@moves("SELECT_V2")
-def select(b: Builder, condition: Value, x: Value, y: Value) -> Value:
-    return b.where(condition, x, y)
-
-
 @computes("RELU", "TANH", *CLIPS)
 def activation(b: Builder, x: Value, *, op_name: str) -> Value:
     return activate(b, x, op_name)
-
-
-@computes("LEAKY_RELU")
-def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.0) -> Value:
-    return b.leaky_relu(x, alpha)
-
-
-@computes("ELU")
-def elu(b: Builder, x: Value) -> Value:
-    return b.elu(x)
-
-
-@computes("GELU")
-def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
-    return b.gelu(x, approximate=approximate)

@@ -15,20 +15,12 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import moves
 from moco_nb.ir import Value
 
-moves("GATHER")(gather)
-moves("ONE_HOT")(one_hot)
-moves("REVERSE_SEQUENCE")(reverse_sequence)
 moves("SCATTER_ND")(scatter_add)
-
-
-@moves("GATHER_ND")
-def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
-    return b.gather_nd(x, as_indices(b, indices))
-
-
-@tfl.op("WHERE")
-def where(b: Builder, x: Value) -> Value:
-    return b.nonzero(x)
+moves("REVERSE_SEQUENCE")(reverse_sequence)
+moves("ONE_HOT")(one_hot)
+moves("GATHER")(gather)
+moves("GATHER_ND")(lambda b, x, indices: b.gather_nd(x, as_indices(b, indices)))
+tfl.op("WHERE")(lambda b, x: b.nonzero(x))
 
 
 @moves("TOPK_V2")

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from itertools import zip_longest
 from typing import Any
 
 from moco_nb.canonical import Builder, require
-from moco_nb.canonical.lowerings.operands import Ints, Types
+from moco_nb.canonical.lowerings.operands import Ints, Types, Values
 from moco_nb.canonical.recurrent import LstmCell, RnnCell
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import activate, real_operands, stored_as
@@ -23,8 +24,6 @@ from moco_nb.ir.lowering import Lowering
 
 Operands = Sequence[Any]
 _LAYER_NORM_EPSILON = 1e-8
-_LSTM_WEIGHTS = 17
-"""Four input and four recurrent weights, three peepholes, four biases, two for the projection."""
 
 STATEFUL: list[str] = []
 """The names of the ops that update some of their inputs in place."""
@@ -68,7 +67,8 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
             outputs = results[: -len(states)] + last
             return [stored_as(b, *pair) for pair in zip(outputs, output_types)]
 
-        return tfl.op(*names)(lower)
+        tfl.op(*names)(lower)
+        return function
 
     return register
 
@@ -90,30 +90,34 @@ def _rounded(b: Builder, state: Value, type_: TensorType) -> Value:
     return state if stored is state else b.dequantize(stored)
 
 
-def _over_time(b: Builder, layer: Rule, x: Value, time_axis: int) -> list[Value]:
-    """Applies a layer that takes time first, to a sequence in either order or to a single step."""
-    if x.rank == 2:
-        y, *states = layer(b.unsqueeze(x, [0]))
-        return [b.squeeze(y, [0]), *states]
-    y, *states = layer(b.move_axis(x, time_axis, 0))
-    return [b.move_axis(y, 0, time_axis), *states]
+def _over_time(
+    b: Builder, layer: Rule, x: Value, *rest: Any, time_axis: int, reverse: bool = False
+) -> Values:
+    """Applies a cell's `layer`, which takes time first, to a sequence in either order or a step."""
+    is_step = x.rank == 2
+    x = b.unsqueeze(x, [0]) if is_step else b.move_axis(x, time_axis, 0)
+    y, *states = layer(b, x, *rest, reverse=reverse)
+    return [b.squeeze(y, [0]) if is_step else b.move_axis(y, 0, time_axis), *states]
 
 
-def _lstm(
+@_stateful("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", states=(18, 19))
+@forwards(_over_time)
+def lstm(
     b: Builder,
     x: Value,
-    weights: Operands,
-    states: Operands,
-    norms: Operands = (),
-    reverse: bool = False,
-    *,
-    state_types: Types,
-    time_axis: int,
+    *operands: Any,
+    state_types: Types = (),
     fused_activation_function: str = "NONE",
     cell_clip: float = 0,
     proj_clip: float = 0,
-) -> list[Value]:
-    """One direction of an LSTM, whose input gate's tensors are absent under CIFG."""
+    **how: Any,
+) -> Values:
+    """One direction of an LSTM, whose input gate's tensors are absent under CIFG.
+
+    The operands are four input and four recurrent weights, three peepholes, four biases, two
+    tensors for the projection, two states, and perhaps four scales for layer normalisation.
+    """
+    weights, states, norms = operands[:17], operands[17:19], operands[19:]
     w, r, biases = (dict(zip("ifgo", weights[start:])) for start in (0, 4, 11))
     gates, scales = "ifgo" if w["i"] else "fgo", dict(zip("ifgo", norms))
     needed = (w, r, biases, scales) if any(norms) else (w, r, biases)
@@ -129,108 +133,63 @@ def _lstm(
         h = b.dense(h, *weights[15:17])
         return b.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
 
-    def layer(x: Value) -> Sequence[Value]:
-        may_clip = cell_clip > 0 and not (is_tanh and _stays_within(x, states[1], cell_clip))
-        is_rounded = any(type_.quantization for type_ in state_types)
-        cell = LstmCell(
-            gates,
-            activations=() if is_tanh else (Builder.sigmoid, activation, activation),
-            peepholes={gate: vector for gate, vector in zip("ifo", weights[8:11]) if vector},
-            normalize=normalize if any(norms) else None,
-            cell_clip=cell_clip if may_clip else 0,
-            projection=project if weights[15] else None,
-            roundings=[partial(_rounded, type_=type_) for type_ in state_types if is_rounded],
-        )
-        # Layer normalisation adds the biases itself.
-        return cell.layer(b, x, states, packed[:2] if any(norms) else packed, reverse=reverse)
-
-    return _over_time(b, layer, x, time_axis)
-
-
-def _stays_within(x: Value, cell: Value, limit: float) -> bool:
-    """Whether a cell state cannot reach the limit, as tanh lets it grow by less than 1 a step."""
-    steps = x.shape[0]
-    return bool(isinstance(steps, int) and steps <= limit and cell.const and not cell.array.any())
-
-
-@_stateful("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", states=(18, 19))
-@forwards(_lstm)
-def lstm(b: Builder, x: Value, *operands: Any, **attrs: Any) -> list[Value]:
-    weights, rest = operands[:_LSTM_WEIGHTS], operands[_LSTM_WEIGHTS:]
-    return _lstm(b, x, weights, rest[:2], rest[2:], **attrs)
-
-
-def _with_auxiliary(
-    b: Builder, x: Value, auxiliary: Value | None, extra_weights: Operands
-) -> tuple[Value, Value]:
-    """Gives each direction's input.
-
-    An auxiliary input that has weights is joined to both. One that has none is the backward input.
-    """
-    if auxiliary and any(extra_weights):
-        x = b.concat([x, auxiliary], -1)
-        return x, x
-    return x, auxiliary or x
-
-
-def _with_extra_columns(b: Builder, weights: Value | None, extra: Value | None) -> Any:
-    return b.concat([weights, extra], -1) if weights and extra else weights
-
-
-def _merged(b: Builder, forward: Operands, backward: Operands, merge: bool) -> list[Value]:
-    """Orders both directions' results as the op does: the outputs, and then the states."""
-    outputs = [forward[0], backward[0]]
-    return [*([b.concat(outputs, -1)] if merge else outputs), *forward[1:], *backward[1:]]
-
-
-@_stateful("BIDIRECTIONAL_SEQUENCE_LSTM", states=(35, 36, 37, 38))
-@forwards(_lstm)
-def bidirectional_lstm(
-    b: Builder, x: Value, *operands: Any, merge_outputs: bool = False, **attrs: Any
-) -> list[Value]:
-    states, (auxiliary, *extra) = operands[34:38], operands[38:] or [None] * 9
-    directions = []
-    for side, sequence in enumerate(_with_auxiliary(b, x, auxiliary, extra)):
-        weights = list(operands[side * _LSTM_WEIGHTS :][:_LSTM_WEIGHTS])
-        weights[:4] = map(_with_extra_columns, [b] * 4, weights, extra[4 * side :])
-        own_states = states[2 * side :][:2]
-        directions.append(_lstm(b, sequence, weights, own_states, reverse=bool(side), **attrs))
-    return _merged(b, directions[0], directions[1], merge_outputs)
-
-
-def _rnn(
-    b: Builder,
-    x: Value,
-    weights: Operands,
-    h: Value,
-    reverse: bool = False,
-    *,
-    time_axis: int,
-    fused_activation_function: str = "NONE",
-) -> list[Value]:
-    require(all(weights), "it lacks some weights")
-    cell = RnnCell(partial(activate, activation=fused_activation_function))
-    return _over_time(b, lambda x: cell.layer(b, x, [h], weights, reverse=reverse), x, time_axis)
+    # With tanh, the cell state grows by less than 1 a step, so it may never reach its limit.
+    steps, c = x.shape[how["time_axis"]] if x.rank == 3 else 1, states[1]
+    is_short = isinstance(steps, int) and steps <= cell_clip and c.const and not c.array.any()
+    is_rounded = any(type_.quantization for type_ in state_types)
+    cell = LstmCell(
+        gates=gates,
+        activations=() if is_tanh else (Builder.sigmoid, activation, activation),
+        peepholes={gate: vector for gate, vector in zip("ifo", weights[8:11]) if vector},
+        normalize=normalize if any(norms) else None,
+        cell_clip=0 if is_tanh and is_short else max(cell_clip, 0),
+        projection=project if weights[15] else None,
+        roundings=[partial(_rounded, type_=type_) for type_ in state_types if is_rounded],
+    )
+    # Layer normalisation adds the biases itself.
+    return _over_time(b, cell.layer, x, states, packed[:2] if any(norms) else packed, **how)
 
 
 @_stateful("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", states=(4,))
-@forwards(_rnn)
-def rnn(b: Builder, x: Value, w: Value, r: Value, bias: Value, h: Value, **attrs: Any) -> Any:
-    return _rnn(b, x, (w, r, bias), h, **attrs)
+@forwards(_over_time)
+def rnn(
+    b: Builder, *operands: Value, fused_activation_function: str = "NONE", **how: Any
+) -> Values:
+    x, w, r, bias, h = operands
+    require(all(operands), "it lacks some weights")
+    cell = RnnCell(activation=partial(activate, activation=fused_activation_function))
+    return _over_time(b, cell.layer, x, [h], (w, r, bias), **how)
+
+
+def _both_ways(
+    b: Builder, layer: Rule, x: Value, sides: Operands, auxiliary: Operands, merge: bool
+) -> Values:
+    """Runs a layer forwards and backwards, each with its own operands. Outputs precede states.
+
+    `auxiliary` is a second input, and more columns for the input weights of each side. With such
+    columns it is joined to the first input. Without any, it is the input of the backward side.
+    """
+    second, *extra = auxiliary or [None]
+    inputs = [b.concat([x, second], -1)] * 2 if second and any(extra) else [x, second or x]
+    runs, half = [], len(extra) // 2
+    for i, (operands, columns) in enumerate(zip(sides, (extra[:half], extra[half:]))):
+        own = [b.concat([w, e], -1) if w and e else w for w, e in zip_longest(operands, columns)]
+        runs.append(layer(b, inputs[i], *own, reverse=bool(i)))
+    outputs = [run[0] for run in runs]
+    return [*([b.concat(outputs, -1)] if merge else outputs), *runs[0][1:], *runs[1][1:]]
+
+
+@_stateful("BIDIRECTIONAL_SEQUENCE_LSTM", states=(35, 36, 37, 38))
+@forwards(lstm)
+def bi_lstm(b: Builder, x: Value, *rest: Any, merge_outputs: bool = False, **attrs: Any) -> Values:
+    sides = rest[:17] + rest[34:36], rest[17:34] + rest[36:38]
+    return _both_ways(b, partial(lstm, **attrs), x, sides, rest[38:], merge_outputs)
 
 
 @_stateful("BIDIRECTIONAL_SEQUENCE_RNN", states=(4, 8))
-@forwards(_rnn)
-def bidirectional_rnn(
-    b: Builder, x: Value, *operands: Any, merge_outputs: bool = False, **attrs: Any
-) -> list[Value]:
-    auxiliary, *extra = operands[8:] or [None] * 3
-    directions = []
-    for side, sequence in enumerate(_with_auxiliary(b, x, auxiliary, extra)):
-        w, r, bias, h = operands[4 * side :][:4]
-        weights = _with_extra_columns(b, w, extra[side]), r, bias
-        directions.append(_rnn(b, sequence, weights, h, reverse=bool(side), **attrs))
-    return _merged(b, directions[0], directions[1], merge_outputs)
+@forwards(rnn)
+def bi_rnn(b: Builder, x: Value, *rest: Any, merge_outputs: bool = False, **attrs: Any) -> Values:
+    return _both_ways(b, partial(rnn, **attrs), x, (rest[:4], rest[4:8]), rest[8:], merge_outputs)
 
 
 @_stateful("SVDF", states=(4,))

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import CANONICAL, Builder
 from moco_nb.canonical.lowerings.operands import Types, axes_of
 from moco_nb.canonical.lowerings.reductions import arg_extreme, cumsum, reduce_over
 from moco_nb.dialects.tfl.lower.operands import computes
 from moco_nb.ir import Value
 
-_REDUCTIONS = {
-    "MEAN": ops.ReduceMean,
-    "SUM": ops.ReduceSum,
-    "REDUCE_PROD": ops.ReduceProd,
-    "REDUCE_MAX": ops.ReduceMax,
-    "REDUCE_MIN": ops.ReduceMin,
-    "REDUCE_ANY": ops.ReduceAny,
-    "REDUCE_ALL": ops.ReduceAll,
-}
-
-
 computes("CUMSUM")(cumsum)
+computes("SOFTMAX")(lambda b, x, *, beta=1.0: b.softmax(x if beta == 1 else x * beta))
+computes("LOG_SOFTMAX")(lambda b, x: b.log_softmax(x))
 
 
-@computes(*_REDUCTIONS)
+@computes("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL")
 def reduction(b: Builder, x: Value, axes: Value, *, op_name: str, keep_dims: bool = False) -> Value:
-    chosen = axes_of(b, axes, x.rank) if x.rank else ()
-    return reduce_over(b, _REDUCTIONS[op_name], x, chosen, keep_dims)
+    op = CANONICAL["Reduce" + op_name.removeprefix("REDUCE_").title()]
+    return reduce_over(b, op, x, axes_of(b, axes, x.rank) if x.rank else (), keep_dims)
 
 
 @computes("ARG_MAX", "ARG_MIN")
@@ -37,16 +28,6 @@ def arg_extreme_(
 
 
 _SMALLEST_NORM = 1e-6
-
-
-@computes("SOFTMAX")
-def softmax(b: Builder, x: Value, *, beta: float = 1.0) -> Value:
-    return b.softmax(x if beta == 1 else x * beta)
-
-
-@computes("LOG_SOFTMAX")
-def log_softmax(b: Builder, x: Value) -> Value:
-    return b.log_softmax(x)
 
 
 @computes("L2_NORMALIZATION")

@@ -8,23 +8,11 @@ from moco_nb.canonical import Builder
 from moco_nb.dialects.tfl.lower.operands import moves
 from moco_nb.ir import Value
 
-_COUNTERPARTS = {
-    "BROADCAST_ARGS": "BroadcastArgs",
-    "BUCKETIZE": "Bucketize",
-    "COMPLEX_ABS": "ComplexAbs",
-    "FAKE_QUANT": "FakeQuantWithMinMaxArgs",
-    "IMAG": "Imag",
-    "MATRIX_DIAG": "MatrixDiag",
-    "MATRIX_SET_DIAG": "MatrixSetDiag",
-    "REAL": "Real",
-    "RFFT2D": "RFFT2D",
-    "SEGMENT_SUM": "SegmentSum",
-    "SPARSE_TO_DENSE": "SparseToDense",
-    "UNSORTED_SEGMENT_MAX": "UnsortedSegmentMax",
-    "UNSORTED_SEGMENT_MIN": "UnsortedSegmentMin",
-    "UNSORTED_SEGMENT_PROD": "UnsortedSegmentProd",
-    "UNSORTED_SEGMENT_SUM": "UnsortedSegmentSum",
-}
+_SAME_NAME = """BROADCAST_ARGS BUCKETIZE COMPLEX_ABS IMAG MATRIX_DIAG MATRIX_SET_DIAG REAL
+    SEGMENT_SUM SPARSE_TO_DENSE UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD
+    UNSORTED_SEGMENT_SUM"""
+_COUNTERPARTS = {name: name.title().replace("_", "") for name in _SAME_NAME.split()}
+_COUNTERPARTS |= {"FAKE_QUANT": "FakeQuantWithMinMaxArgs", "RFFT2D": "RFFT2D"}
 
 
 @moves(*_COUNTERPARTS)

@@ -22,7 +22,7 @@ _WEIGHT_ORDERS = {
 
 
 def _geometry(
-    weights: Value,
+    rank: int,
     *,
     padding: str = "SAME",
     stride_d: int = 1,
@@ -33,7 +33,7 @@ def _geometry(
     dilation_w_factor: int = 1,
 ) -> Geometry:
     require(padding in ("SAME", "VALID"), "{} is not a kind of padding", padding)
-    dilations, first = (dilation_d_factor, dilation_h_factor, dilation_w_factor), 5 - weights.rank
+    dilations, first = (dilation_d_factor, dilation_h_factor, dilation_w_factor), 5 - rank
     return Geometry((stride_d, stride_h, stride_w)[first:], dilations[first:], padding.lower())
 
 
@@ -51,7 +51,7 @@ def _convolve(
     **attrs: Any,
 ) -> Value:
     """Takes weights in Canonical's order. With `output_shape`, the convolution is transposed."""
-    geometry, channels, groups = _geometry(weights, **attrs), x.shape[-1], 1
+    geometry, channels, groups = _geometry(weights.rank, **attrs), x.shape[-1], 1
     if output_shape:
         return transposed_conv(b, x, weights, bias, b.elements(output_shape)[1:-1], geometry)
     if isinstance(channels, int):
@@ -76,19 +76,11 @@ def transpose_conv(
 
 
 @selects("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
+@forwards(_geometry)
 def pool(
-    b: Builder,
-    x: Value,
-    *,
-    op_name: str,
-    filter_height: int,
-    filter_width: int,
-    stride_h: int = 1,
-    stride_w: int = 1,
-    padding: str = "SAME",
+    b: Builder, x: Value, *, op_name: str, filter_height: int, filter_width: int, **attrs: Any
 ) -> Value:
-    kernel = filter_height, filter_width
-    geometry = {"strides": (stride_h, stride_w), "padding": padding.lower()}
+    kernel, geometry = (filter_height, filter_width), _geometry(4, **attrs)._asdict()
     if op_name == "L2_POOL_2D":
         return b.sqrt(b.avg_pool(b.square(x), kernel, **geometry))
     return (b.max_pool if op_name == "MAX_POOL_2D" else b.avg_pool)(x, kernel, **geometry)

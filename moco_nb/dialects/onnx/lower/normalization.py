@@ -1,1 +1,0 @@
-from moco_nb.dialects.onnx.lower.reductions import *  # noqa: F403
