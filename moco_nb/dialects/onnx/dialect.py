@@ -33,7 +33,7 @@ def schema_of(op_name: str, attrs: Attrs) -> Any:
 
 
 def _is_harmless(op_name: str, attribute: str, attrs: Attrs) -> bool:
-    """Empty lists and defaults are harmless too, as are tools' own attributes, which start __."""
+    """An empty list or a default is harmless too, and so is a tool's own, which starts with __."""
     value = attrs[attribute]
     if attribute in _HARMLESS or attribute.startswith("__") or (type(value) is tuple and not value):
         return True

@@ -21,7 +21,7 @@ _HARMLESS = {
     "body", "cond", "branches", "then_branch", "else_branch", "frame_name", "is_constant",
     "is_range", "is_concatenated",
     # These are the usual names of operands' dtypes and counts, for the ops that have no OpDef here.
-    "T", "N", "Tidx", "Tin", "Tindices", "Tout", "Tshape", "dtype", "num_args",
+    "T", "N", "dtype", "num_args",
 }  # fmt: skip
 
 
@@ -37,11 +37,17 @@ def _implied(op_name: str) -> frozenset[str]:
 
 
 def _is_harmless(op_name: str, attribute: str, attrs: Attrs) -> bool:
-    """An attribute at its default is harmless too, and so is one that the importer has added."""
+    """An attribute at its default is harmless too, and so is a private one, which starts with _.
+
+    One that no OpDef here declares is a custom op's, or a newer TensorFlow's. It is harmless if it
+    is empty, or if it is named like a dtype, as Tidx and Tout are.
+    """
     if attribute in _HARMLESS or attribute in _implied(op_name) or attribute.startswith("_"):
         return True
-    defaults = signature.defaults if (signature := signature_of(op_name)) else {}
-    return attribute in defaults and defaults[attribute] == attrs[attribute]
+    signature, value = signature_of(op_name), attrs[attribute]
+    if signature and attribute in signature.kinds:
+        return attribute in signature.defaults and signature.defaults[attribute] == value
+    return isinstance(value, str | tuple) and (not value or attribute.startswith("T"))
 
 
 tf = Dialect("tf", _is_harmless)

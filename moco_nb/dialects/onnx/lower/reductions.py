@@ -116,7 +116,11 @@ def _moments(b: Builder, x: Value, axes: Ints | range, keepdims: bool) -> tuple[
 def batch_normalization(
     b: Builder,
     x: Value,
-    *parameters: Value,
+    scale: Value,
+    offset: Value,
+    mean: Value,
+    variance: Value,
+    *,
     output_types: Types,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
@@ -124,7 +128,6 @@ def batch_normalization(
     is_test: int | None = None,
 ) -> list[Value]:
     """`is_test` states the mode until opset 6, the outputs until 13, and then `training_mode`."""
-    scale, offset, mean, variance = parameters
     dtype = "float64" if x.dtype == "float64" else "float32"
     statistics, running = [b.cast(mean, dtype), b.cast(variance, dtype)], []
     if training_mode or (len(output_types) > 1 if is_test is None else not is_test):

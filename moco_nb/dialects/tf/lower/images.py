@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
 from moco_nb.canonical.lowerings.operands import Values, arange, cut_or_padded, widened
@@ -58,8 +58,16 @@ def _within(b: Builder, x: Value, grid: Values, y: Value, fill: Value) -> Value:
 
 
 @tf.op("CropAndResize")
-def crop_and_resize(b: Builder, *inputs: Value, method: str, extrapolation_value: float) -> Value:
-    x, boxes, images, size = inputs
+def crop_and_resize(
+    b: Builder,
+    x: Value,
+    boxes: Value,
+    images: Value,
+    size: Value,
+    *,
+    method: str,
+    extrapolation_value: float,
+) -> Value:
     corners, grid = b.split(boxes, 1, 4), []
     for i, new in enumerate(b.elements(size)):
         start, stop, last = corners[i], corners[i + 2], as_float(b, b.dim(x, i + 1) - 1)
@@ -111,9 +119,16 @@ def projective_transform(b: Builder, *inputs: Value, interpolation: str, fill_mo
 
 @tf.op("ExtractGlimpseV2")
 def extract_glimpse(
-    b: Builder, *inputs: Value, centered: bool, normalized: bool, uniform_noise: bool, noise: str
+    b: Builder,
+    x: Value,
+    size: Value,
+    offsets: Value,
+    *,
+    centered: bool,
+    normalized: bool,
+    uniform_noise: bool,
+    noise: str,
 ) -> Value:
-    x, size, offsets = inputs
     if noise != "zero" or uniform_noise:
         raise Unsupported("it fills the outside with random noise")
     grid = []
@@ -200,6 +215,12 @@ _BOX_COLOURS = [
 ]  # fmt: skip
 
 
+def _numbers(limits: Values) -> Values:
+    """Checks that no limit is text, which a cast would parse."""
+    require(all(x.dtype != "string" for x in limits), "its limits must be numbers, not strings")
+    return limits
+
+
 def _overlaps_with(b: Builder, boxes: Value, index: Value) -> Value:
     """The intersection over union of one box with each."""
     corners = b.split(boxes, 1, 2)
@@ -249,7 +270,7 @@ def non_max_suppression(
     b: Builder, *inputs: Value, iou_threshold: float = 0.5, pad_to_max_output_size: bool = False
 ) -> Values:
     """Later versions have more inputs. A positive sigma asks for Soft-NMS (Bodla et al. 2017)."""
-    boxes, scores, most, *limits = inputs
+    boxes, scores, most, *limits = _numbers(inputs)
     iou, least, sigma = (*limits, None, None, None)[:3]
     least = least or b.const(-math.inf)
 
@@ -269,9 +290,9 @@ def non_max_suppression(
 
 
 @tf.op("NonMaxSuppressionWithOverlaps")
-def suppression_with_overlaps(
-    b: Builder, overlaps: Value, scores: Value, most: Value, threshold: Value, least: Value
-) -> Value:
+def suppression_with_overlaps(b: Builder, overlaps: Value, scores: Value, *limits: Value) -> Value:
+    most, threshold, least = _numbers(limits)
+
     def suppress(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
         is_close = b.logical_and(is_rival, b.greater(b.gather(overlaps, index), threshold))
         return b.where(b.reduce_any(is_close), -math.inf, score)
@@ -284,7 +305,7 @@ def combined_non_max_suppression(
     b: Builder, boxes: Value, scores: Value, *limits: Value, pad_per_class: bool, clip_boxes: bool
 ) -> list[Value]:
     """Suppresses within each image and class, then keeps each image's best."""
-    most_per_class, most, iou, least = limits
+    most_per_class, most, iou, least = _numbers(limits)
     batch, count, classes = b.dims(scores)
     each, shapes = b.size(b.minimum(most_per_class, count)), b.dim(boxes, 2)
     total = b.size(b.minimum(most, most_per_class * classes) if pad_per_class else most)

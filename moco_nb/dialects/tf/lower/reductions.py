@@ -79,14 +79,18 @@ def _is_far_from_zero(mean: Value, variance: Value, epsilon: float) -> bool:
 @tf.op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def fused_batch_norm(
     b: Builder,
-    *inputs: Value,
+    x: Value,
+    scale: Value,
+    offset: Value,
+    mean: Value,
+    variance: Value,
+    *,
     epsilon: float,
     data_format: str,
     is_training: bool,
     exponential_avg_factor: float = 1.0,
 ) -> list[Value]:
     """Gives y, the moving mean and variance, and the mean and variance that were used."""
-    x, scale, offset, mean, variance = inputs
     axis = x.rank - 1 if is_channels_last(data_format) else 1
     wide = b.cast(x, scale.dtype)
     moving = used = [mean, variance]
@@ -108,9 +112,16 @@ def fused_batch_norm(
 
 @tf.op("BatchNormWithGlobalNormalization")
 def global_batch_norm(
-    b: Builder, *inputs: Value, variance_epsilon: float, scale_after_normalization: bool
+    b: Builder,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    offset: Value,
+    scale: Value,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
 ) -> Value:
-    x, mean, variance, offset, scale = inputs
     scale = scale if scale_after_normalization else b.const(1, x.dtype)
     return b.batch_norm(x, scale, offset, mean, variance, variance_epsilon)
 

@@ -125,8 +125,16 @@ def sparse_dense_add(b: Builder, indices: Value, values: Value, _shape: Value, x
 
 
 @tf.op("SparseTensorDenseMatMul")
-def sparse_dense_matmul(b: Builder, *inputs: Value, adjoint_a: bool, adjoint_b: bool) -> Value:
-    indices, values, shape, x = inputs
+def sparse_dense_matmul(
+    b: Builder,
+    indices: Value,
+    values: Value,
+    shape: Value,
+    x: Value,
+    *,
+    adjoint_a: bool,
+    adjoint_b: bool,
+) -> Value:
     rows, columns = b.unstack(indices, 1, 2)[:: -1 if adjoint_a else 1]
     terms = b.gather(b.transpose(x, (1, 0)) if adjoint_b else x, columns)
     terms = terms * b.unsqueeze(values, [1])
