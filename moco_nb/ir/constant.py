@@ -28,14 +28,6 @@ class Lineage:
         """A lower bound on the number of stored elements. Without parents, it is exact."""
         self.may_grow: bool = all(parent.may_grow for parent in parents)
 
-    @staticmethod
-    def joining(parents: Sequence[Lineage]) -> Lineage:
-        """The lineage of a constant that is folded from several others."""
-        distinct = tuple(dict.fromkeys(parents))
-        if len(distinct) == 1:
-            return distinct[0]
-        return Lineage(max((parent.at_least for parent in distinct), default=0), distinct)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Lineage, (self.at_least,)  # The parents may nest too deeply to pickle.
 

@@ -74,7 +74,9 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     dtypes = [value.dtype for value in outputs]
     sizes = [value.type.size for value in outputs]
     nbytes = sum([(size or 0) * numpy_dtype(d).itemsize for size, d in zip(sizes, dtypes)])
-    lineage = Lineage.joining([const.traced() for const in present])
+    parents = tuple(dict.fromkeys([const.traced() for const in present]))
+    at_least = max([parent.at_least for parent in parents], default=0)
+    lineage = parents[0] if len(parents) == 1 else Lineage(at_least, parents)
     if _outgrows(present, lineage, sum(filter(None, sizes)), nbytes):
         return
     steps = sum([const.steps for const in present])

@@ -13,7 +13,7 @@ from moco_nb.ir.constant import Array, Constant, squeezed, unbroadcast
 
 SMALL = 256
 """A constant of up to this many elements takes about as much room as the operator that reads it."""
-_SAMPLES = 16
+_SAMPLES, _TILE = 16, 2**16
 _MOST_PERMUTATIONS = 120
 
 
@@ -98,4 +98,7 @@ def _has_bits(const: Constant, array: Array) -> bool:
     if own is array or own.__array_interface__ == array.__array_interface__:
         return True
     bits = f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}"
-    return np.array_equal(own.view(bits), array.view(bits).reshape(own.shape))
+    # A matrix and a transposed view compare many times faster in tiles that fit in the cache.
+    pair, count = (own.view(bits), array.view(bits).reshape(own.shape)), array.size // _TILE + 1
+    tiles = (np.array_split(each, count, np.argmax(own.shape)) for each in pair)
+    return all(map(np.array_equal, *tiles))

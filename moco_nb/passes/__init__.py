@@ -7,16 +7,10 @@ from collections.abc import Collection, Sequence
 from moco_nb.canonical import ops
 from moco_nb.ir import Op
 from moco_nb.options import Options
-from moco_nb.passes import cleanup, storage
-from moco_nb.passes.formulas import recognise_functions, recognise_norms, recognise_rms_norm
+from moco_nb.passes import cleanup, formulas, layout, movement, narrowing, storage, windows
 from moco_nb.passes.layer_fusion import fold_into_layers
-from moco_nb.passes.layout import layout_passes
-from moco_nb.passes.layout.boundary import explain_transposes
-from moco_nb.passes.movement import merge_concats, merge_reshapes, merge_transposes
-from moco_nb.passes.narrowing import has_float64, narrow_float64, note_float64_sizes
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
-from moco_nb.passes.windows import fold_padding, recognise_dilation
 from moco_nb.rewrite import History, Pass, RulePass
 from moco_nb.rewrite.history import run_together, settle
 from moco_nb.rewrite.passes import decompose
@@ -53,7 +47,7 @@ def optimise(
 
     weights.rule_out_sharing([history.graph for history in histories])
     simplifications = _simplifications(kept_whole)
-    laying_out = layout_passes(channels_last, options.io_layout)
+    laying_out = layout.layout_passes(channels_last, options.io_layout)
     starts = [len(history.records) for history in histories]
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         settle(histories, "simplified", simplifications)
@@ -66,10 +60,10 @@ def optimise(
         for history, start in zip(histories, starts):
             history.rewind(start)
 
-    run_together(histories, "laid out", [storage.tie_weights, explain_transposes])
-    narrowing = [narrow_float64] if options.scheme.narrows_float64 else []
-    with_float64 = [history for history in histories if has_float64(history.graph)]
-    run_together(with_float64, "laid out", [note_float64_sizes, *narrowing])
+    run_together(histories, "laid out", [storage.tie_weights, layout.explain_transposes])
+    if_asked = [narrowing.narrow_float64] if options.scheme.narrows_float64 else []
+    with_float64 = [history for history in histories if narrowing.has_float64(history.graph)]
+    run_together(with_float64, "laid out", [narrowing.note_float64_sizes, *if_asked])
 
 
 def _simplifications(kept_whole: Collection[Op]) -> list[Pass]:
@@ -77,18 +71,18 @@ def _simplifications(kept_whole: Collection[Op]) -> list[Pass]:
     return [
         cleanup.remove_identities,
         cleanup.sink_broadcasts,
-        merge_reshapes,
+        movement.merge_reshapes,
         cleanup.remove_dead_nodes,
         cleanup.trim_regions,
         cleanup.merge_duplicates,
         *USER_PASSES.values(),
-        merge_transposes,
-        merge_concats,
+        movement.merge_transposes,
+        movement.merge_concats,
         storage.move_stored_weights,
-        recognise_functions,
-        recognise_norms,
-        *([recognise_rms_norm] if ops.RMSNorm in kept_whole else []),
-        recognise_dilation,
-        fold_padding,
+        formulas.recognise_functions,
+        formulas.recognise_norms,
+        *([formulas.recognise_rms_norm] if ops.RMSNorm in kept_whole else []),
+        windows.recognise_dilation,
+        windows.fold_padding,
         fold_into_layers,
     ]

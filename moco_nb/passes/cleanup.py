@@ -12,8 +12,7 @@ from moco_nb.ir.dtypes import INTEGERS, numpy_dtype
 from moco_nb.ir.graph import needed, reachable
 from moco_nb.passes.matching import ELEMENTWISE, REDUCTIONS, RESHAPES, is_all, scalar, with_constant
 from moco_nb.rewrite import Log, Match, Replacement, Rewrite, RulePass
-from moco_nb.rewrite.duplicates import merging_duplicates
-from moco_nb.rewrite.passes import graph_pass
+from moco_nb.rewrite.passes import graph_pass, merging_duplicates
 
 merge_duplicates = merging_duplicates("merge_duplicates", lambda op: op.is_canonical)
 remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
@@ -32,10 +31,9 @@ trim_regions = RulePass(
 def canonicalize(graph: Graph, log: Log) -> Graph:
     nodes = []
     for node in graph.nodes:
-        if node.lowered is None or log.is_full:
+        if (lowered := node.lowered) is None or log.is_full:
             nodes.append(node)
         else:
-            lowered = node.lowered
             if len(lowered) > 1:  # Unused outputs, such as batch statistics, need no nodes.
                 wanted = [value for value in node.outputs if value in graph.use_counts]
                 lowered = tuple(needed(lowered, wanted or node.outputs))

@@ -13,14 +13,7 @@ from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
 from moco_nb.ir import Array, Node, Op, Value, dims
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.ir.inference import evaluate
-from moco_nb.passes.matching import (
-    at_hand,
-    either_order,
-    is_float,
-    scalar,
-    with_constant,
-    with_scalar,
-)
+from moco_nb.passes.matching import at_hand, either_order, is_float, scalar, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.bounds import bounds
 
@@ -48,9 +41,16 @@ recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm an
 recognise_rms_norm = RulePass("recognise_rms_norm", "Finds RMSNorm, for a target that has it.")
 
 
+def _with_scalar(node: Node | None) -> tuple[Value, float] | None:
+    """The run-time operand and the number of a float `x op number`."""
+    operands = with_constant(node) if node and is_float(node.output) else None
+    number = scalar(operands[1]) if operands else None
+    return None if not operands or number is None else (operands[0], number)
+
+
 @recognise_functions.rule(ops.Pow)
 def known_power(m: Match) -> Replacement:
-    if not (found := with_scalar(m.node)):
+    if not (found := _with_scalar(m.node)):
         return None
     x, power = found
     if power == -0.5 and not m.producer(x, ops.Add) and not bounds(m.producer, x).low > 0:
@@ -95,7 +95,7 @@ def _limits(node: Node | None) -> tuple[Value, float, float] | None:
     """The operand and the range of a node that clamps floats."""
     if node and node.op in (ops.Relu, ops.Clip) and is_float(node.output):
         return node.inputs[0], node.attrs.get("low", 0.0), node.attrs.get("high", math.inf)
-    if not node or node.op not in (ops.Maximum, ops.Minimum) or not (found := with_scalar(node)):
+    if not node or node.op not in (ops.Maximum, ops.Minimum) or not (found := _with_scalar(node)):
         return None
     x, limit = found
     return (x, limit, math.inf) if node.op is ops.Maximum else (x, -math.inf, limit)
@@ -120,7 +120,7 @@ def clamp(m: Match) -> Replacement:
 def leaky_relu(m: Match) -> Replacement:
     """Matches max(x, alpha * x)."""
     for x, other in either_order(m.node):
-        scaled = with_scalar(m.sole_producer(other, ops.Mul))
+        scaled = _with_scalar(m.sole_producer(other, ops.Mul))
         if scaled and scaled[0] is x and 0 < scaled[1] < 1:
             return m.b.leaky_relu(x, scaled[1])
     return None
@@ -180,7 +180,7 @@ def _polynomial(m: Match, value: Value, x: Value, depth: int = 0) -> Array | Non
     if value is x:
         return np.array([1.0, 0.0])
     if (number := scalar(value)) is not None:
-        return np.array([number], float)
+        return np.array([number], float) if math.isfinite(number) else None
     node = m.producer(value, *_ON_POLYNOMIALS)
     if not node or depth > _DEEPEST:
         return None
@@ -197,7 +197,7 @@ def _equals(found: Array | None, wanted: Sequence[float], factor: float = 1) -> 
 
 def _curve_in(m: Match, gate: Value, depth: int = 0) -> Node | None:
     """The Erf, Erfc, Tanh or Clip of which the gate is a shifted and scaled form."""
-    if depth < 2 and (found := with_scalar(m.producer(gate, ops.Add, ops.Mul))):
+    if depth < 2 and (found := _with_scalar(m.producer(gate, ops.Add, ops.Mul))):
         return _curve_in(m, found[0], depth + 1)
     return m.producer(gate, *_GELU_FORMS, ops.Clip)
 
@@ -261,7 +261,7 @@ def _mean_square(m: Match, value: Value) -> _Statistic | None:
 def _under_root(m: Match, value: Value, op: Op) -> tuple[Value, float] | None:
     """Matches sqrt(y + epsilon) as the operand of a Div, or its reciprocal as that of a Mul."""
     root = m.producer(value, ops.Sqrt if op is ops.Div else ops.Rsqrt)
-    return with_scalar(m.producer(root.inputs[0], ops.Add)) if root else None
+    return _with_scalar(m.producer(root.inputs[0], ops.Add)) if root else None
 
 
 def _variance(m: Match, value: Value) -> _Statistic | None:

@@ -7,21 +7,11 @@ from functools import reduce
 import numpy as np
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.ir import Array, Node, Op, Value, dims
+from moco_nb.ir import Array, Node, Op, Shape, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.passes.clusters import is_clustered
-from moco_nb.passes.matching import (
-    LAYERS,
-    RESHAPES,
-    at_hand,
-    is_finite,
-    is_float,
-    is_weight,
-    may_replace,
-    with_constant,
-    with_scalar,
-)
+from moco_nb.passes.matching import LAYERS, RESHAPES, at_hand, is_finite, is_float, with_constant
 from moco_nb.passes.movement import reshape_to
 from moco_nb.rewrite import Match, Replacement, RulePass
 
@@ -56,11 +46,17 @@ def per_channel(b: Builder, const: Value, like: Value, axis: int) -> Value | Non
     return vector
 
 
+def _is_weight(m: Match, value: Value) -> bool:
+    """Whether the value is a constant, or the dequantised form of one."""
+    widening = m.producer(value, ops.Dequantize, ops.FakeQuant)
+    return bool((widening.inputs[0] if widening else value).const)
+
+
 def _scaled_weights(m: Match, layer: Node, op: Op, factor: Value, axis: int) -> Value | None:
     """The weights multiplied or divided along an axis, if they can hold the result."""
     weights, numbers = layer.inputs[1], factor.array.astype(np.float64)
     if not weights.const:
-        how = "stored quantised" if is_weight(m, weights) else "computed at run time"
+        how = "stored quantised" if _is_weight(m, weights) else "computed at run time"
         return m.fail(f"the weights of {layer.name!r} are {how}, so they cannot take a scale")
     if op is ops.Div and not numbers.all():
         return m.fail("a divisor is zero")
@@ -70,7 +66,7 @@ def _scaled_weights(m: Match, layer: Node, op: Op, factor: Value, axis: int) -> 
         return m.fail(f"the scaled weights of {layer.name!r} would overflow or lose digits")
     scaled = m.b.apply(op, weights, m.b.along(factor, axis, weights.rank))
     scaled.name = weights.name
-    return scaled if may_replace(m, weights, scaled) else None
+    return scaled if m.may_replace(weights, scaled) else None
 
 
 def _absorbing(m: Match, layer: Node, operand: Value) -> Value | None:
@@ -93,7 +89,7 @@ def _absorbing(m: Match, layer: Node, operand: Value) -> Value | None:
 def constant_matrix(m: Match) -> Replacement:
     """A product with a constant matrix is a dense layer."""
     x, matrix = m.inputs
-    if m.attrs["transpose_x"] or matrix.rank != 2 or not is_float(x) or not is_weight(m, matrix):
+    if m.attrs["transpose_x"] or matrix.rank != 2 or not is_float(x) or not _is_weight(m, matrix):
         return None
     weights = matrix if m.attrs["transpose_y"] else m.b.transpose(matrix, (1, 0))
     weights.name = matrix.name
@@ -130,16 +126,24 @@ def bias_or_scale(m: Match) -> Replacement:
 
 @fold_into_layers.rule(*_ARITHMETIC, ops.Relu, ops.Clip)
 def across_reshape(m: Match) -> Replacement:
-    """Moves an op to before a reshape, where it can join the layer."""
+    """Moves an op to before a reshape or a pixel shuffle, where it can join the layer."""
     operands = with_constant(m.node) if len(m.inputs) == 2 else (m.inputs[0], None)
-    reshape = operands and m.sole_producer(operands[0], *RESHAPES)
-    if not operands or not reshape or not (layer := m.sole_producer(reshape.inputs[0], *LAYERS)):
+    move = operands and m.sole_producer(operands[0], ops.DepthToSpace, *RESHAPES)
+    if not operands or not move or not (layer := m.sole_producer(move.inputs[0], *LAYERS)):
         return None
     y, const = layer.output, operands[1]
     if const is None:
-        return m.b.redo(reshape, m.redo(y))
-    axis, shape = channel_axis(layer), m.output.shape
-    outer, through = dims.product(y.shape[:axis]), dims.product(y.shape[: axis + 1])
+        return m.b.redo(move, m.redo(y)) if move.op in RESHAPES else None
+    if move.op in RESHAPES:
+        vector = _before_reshape(m, const, y.shape, axis := channel_axis(layer))
+    elif vector := per_channel(m.b, const, move.output, axis := channel_axis(move)):
+        vector = m.b.tile(vector, [move.attrs["block"] ** 2])
+    return vector and m.b.redo(move, m.redo(y, m.b.along(vector, axis, y.rank)))
+
+
+def _before_reshape(m: Match, const: Value, before: Shape, axis: int) -> Value | None:
+    """The constant as a vector for `axis` of the shape `before`, if it varies only along that."""
+    shape, outer, through = m.output.shape, *map(dims.product, (before[:axis], before[: axis + 1]))
     products = [dims.product(shape[:i]) for i in range(len(shape) + 1)]
     if outer not in products or through not in products:
         return None
@@ -148,34 +152,21 @@ def across_reshape(m: Match) -> Replacement:
     sizes = fixed_sizes([size if i in channel_axes else 1 for i, size in enumerate(shape)])
     if sizes is None or any(a not in (1, b) for a, b in zip(spread.shape, sizes)) or -1 in sizes:
         return None
-    vector = m.b.along(m.b.reshape(m.b.broadcast_to(spread, sizes), [-1]), axis, y.rank)
-    return m.b.redo(reshape, m.redo(y, vector))
-
-
-@fold_into_layers.rule(*_ARITHMETIC)
-def across_depth_to_space(m: Match) -> Replacement:
-    """Moves a per-channel scale or shift to before a pixel shuffle, where it can join the layer."""
-    operands = with_constant(m.node)
-    shuffle = m.sole_producer(operands[0], ops.DepthToSpace) if operands else None
-    if not operands or not shuffle or not m.sole_producer(shuffle.inputs[0], *LAYERS):
-        return None
-    axis = channel_axis(shuffle)
-    if not (vector := per_channel(m.b, operands[1], shuffle.output, axis)):
-        return None
-    repeated = m.b.along(m.b.tile(vector, [shuffle.attrs["block"] ** 2]), axis, 4)
-    return m.b.redo(shuffle, m.redo(shuffle.inputs[0], repeated))
+    return m.b.reshape(m.b.broadcast_to(spread, sizes), [-1])
 
 
 @fold_into_layers.rule(ops.Mul, ops.Div)
 def distant_scale(m: Match) -> Replacement:
     """A scalar passes through linear ops to the layer before them, as in scaled attention."""
-    value, number = with_scalar(m.node) or (m.output, 0)
-    if not number or not np.isfinite(number):
+    if not is_float(m.output) or not (operands := with_constant(m.node)):
+        return None
+    value, factor = operands
+    if factor.type.size != 1 or not (number := factor.item) or not np.isfinite(number):
         return None
     chain: list[Node] = []
     while len(chain) < _LONGEST_SCALED_CHAIN:
         if chain and (layer := m.fusable_producer(value, *LAYERS)):
-            scaled = _absorbing(m, layer, m.b.const(number, value.dtype))
+            scaled = _absorbing(m, layer, m.b.scalar(factor))
             return scaled and reduce(lambda x, node: m.b.redo(node, x), reversed(chain), scaled)
         linear = m.sole_producer(value, ops.MatMul, ops.Transpose, *RESHAPES)
         if not linear or (linear.op is ops.MatMul and not _is_gentle(m, number)):
@@ -225,7 +216,7 @@ def permuted_features(m: Match) -> Replacement:
     x, weights, perm = transpose.inputs[0], m.inputs[1], transpose.attrs["perm"]
     shape, features = transpose.output.shape, m.inputs[0].shape[-1]
     first = next((i for i in range(len(shape)) if dims.product(shape[i:]) == features), None)
-    if first is None or perm[:first] != tuple(range(first)) or not is_weight(m, weights):
+    if first is None or perm[:first] != tuple(range(first)) or not _is_weight(m, weights):
         return None
     expansion = None if weights.const else m.producer(weights)
     quantization = expansion and expansion.attrs["quantization"]
@@ -237,7 +228,7 @@ def permuted_features(m: Match) -> Replacement:
     moved = m.b.transpose(spread, [0, *(perm.index(axis) - first + 1 for axis in axes)])
     permuted = m.b.reshape(moved, stored.static_shape)
     permuted.name, permuted.type = stored.name, stored.type
-    if not (rows := reshape_to(m.b, x, m.inputs[0].shape)) or not may_replace(m, stored, permuted):
+    if not (rows := reshape_to(m.b, x, m.inputs[0].shape)) or not m.may_replace(stored, permuted):
         return None
     return m.redo(rows, m.b.redo(expansion, permuted) if expansion else permuted)
 

@@ -7,7 +7,6 @@ import numpy as np
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Array, Node, Value
 from moco_nb.ir.dtypes import FLOATS
-from moco_nb.rewrite import Match
 
 ELEMENTWISE = ops_with(Trait.ELEMENTWISE)
 LAYERS = ops_with(Trait.WEIGHTED)
@@ -56,24 +55,3 @@ def with_constant(node: Node) -> tuple[Value, Value] | None:
     if x.const and Trait.COMMUTATIVE in node.op.traits:
         x, const = const, x
     return (x, const) if const.const and not x.const and x.shape == node.output.shape else None
-
-
-def is_weight(m: Match, value: Value) -> bool:
-    """Whether the value is a constant, or the dequantised form of one."""
-    widening = m.producer(value, ops.Dequantize, ops.FakeQuant)
-    return bool((widening.inputs[0] if widening else value).const)
-
-
-def may_replace(m: Match, old: Value, new: Value) -> bool:
-    """Whether new weights can stand for old ones without the file having to store both."""
-    if not (is_free := m.weights.may_replace(old, new)):
-        weights = f"the weights {old.name!r}" if old.name else "the weights"
-        m.fail(f"{weights} are shared, and a changed copy for this use would grow the file")
-    return is_free
-
-
-def with_scalar(node: Node | None) -> tuple[Value, float] | None:
-    """The run-time operand and the number of a float `x op number`."""
-    operands = with_constant(node) if node and is_float(node.output) else None
-    number = scalar(operands[1]) if operands else None
-    return None if not operands or number is None else (operands[0], number)

@@ -10,7 +10,7 @@ from moco_nb.canonical import ops
 from moco_nb.canonical.windows import Window, kernel_of, split_shape
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.passes.layer_fusion import channel_axis
-from moco_nb.passes.matching import ELEMENTWISE, is_float, may_replace
+from moco_nb.passes.matching import ELEMENTWISE, is_float
 from moco_nb.rewrite import Match, Replacement, RulePass
 
 _DEEPEST = 6
@@ -28,9 +28,8 @@ def move_pointwise(pads_explicitly: bool) -> RulePass:
     def skip_unread_pixels(m: Match) -> Replacement:
         """Where only strided 1 x 1 convolutions read a tensor, the layers before can stride."""
         x, strides = m.inputs[0], m.attrs["strides"]
-        if math.prod(strides) == 1:
-            return None
-        if not 0 < m.graph.use_counts[x] == m.cached(_pointwise_readers, m.graph)[x, strides]:
+        readers = math.prod(strides) > 1 and m.cached(_pointwise_readers, m.graph)[x, strides]
+        if not readers or readers != m.graph.use_counts[x]:
             return None
         subsampled = _subsampled(m, m.producer(x), pads_explicitly)
         return subsampled and m.redo(subsampled, strides=(1,) * len(strides))
@@ -87,10 +86,8 @@ def _subsampled(m: Match, node: Node | None, pads_explicitly: bool, depth: int =
         if _is_pointwise(node) and (x := earlier(node.inputs[0])):
             return m.b.redo(node, x)
         return _strided(m, node, pads_explicitly)
-    if node.op not in ELEMENTWISE:
-        return None
-    images = [value for value in node.inputs if not value.const or value.const.size > 1]
-    if any(value.const or value.shape != node.output.shape for value in images):
+    images = [v for v in node.inputs if v and (not v.const or v.const.size > 1)]
+    if node.op not in ELEMENTWISE or any(v.const or v.shape != node.output.shape for v in images):
         return None
     subsampled = {value: earlier(value) for value in images}
     if not any(subsampled.values()):
@@ -123,6 +120,6 @@ def sum_of_projections(m: Match) -> Replacement:
     if x.static_dim(axis) + y.static_dim(axis) > m.output.static_dim(axis):
         return None
     joined = m.b.concat(weights, axis)
-    if not all(may_replace(m, part, joined) for part in weights):
+    if not all(m.may_replace(part, joined) for part in weights):
         return None
     return m.b.redo(first, m.b.concat([x, y], axis), joined, m.b.add(*biases))

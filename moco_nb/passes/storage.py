@@ -15,14 +15,7 @@ from moco_nb.ir.graph import reachable
 from moco_nb.ir.inference import EAGER_BYTES, folded_op
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.passes.layer_fusion import channel_axis
-from moco_nb.passes.matching import (
-    ELEMENTWISE,
-    LAYERS,
-    RESHAPES,
-    at_hand,
-    either_order,
-    with_constant,
-)
+from moco_nb.passes.matching import ELEMENTWISE, LAYERS, RESHAPES, at_hand, with_constant
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.weights import constant_operands
 
@@ -137,7 +130,8 @@ def scaled_shared_weights(m: Match) -> Replacement:
     scaling = m.producer(move.inputs[0] if move else 1, ops.Mul, ops.Div)
     if not scaling or not scaling.output.const or m.output.const or m.output.dtype != "float32":
         return None
-    weights, factor = max(either_order(scaling), key=lambda pair: pair[0].type.size or 0)
+    is_swapped = scaling.op is ops.Mul and scaling.inputs[0].shape != scaling.output.shape
+    weights, factor = scaling.inputs[::-1] if is_swapped else scaling.inputs
     is_whole = _is_large_matrix(weights) and weights.shape == scaling.output.shape
     if not is_whole or not m.is_shared(weights):
         return None

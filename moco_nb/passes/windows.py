@@ -70,16 +70,14 @@ def one_dimensional(m: Match) -> Replacement:
     """TensorFlow writes a 1-D convolution as a 2-D one, which hides what is around it."""
     if m.output.rank != 3 or not (conv := m.sole_producer(0, ops.Conv)) or conv.output.rank != 4:
         return None
-    lift = m.sole_producer(conv.inputs[0], *RESHAPES)
+    lift, padding = m.sole_producer(conv.inputs[0], *RESHAPES), conv.attrs["padding"]
     if not lift or not m.producer(lift.inputs[0], ops.SpaceToBatch):
         return None
+    if not conv.attrs["channels_last"] or padding == "same" or padding[0] != (0, 0):
+        return None
     x, weights = lift.inputs[0], conv.inputs[1]
-    shapes = lift.output.shape, conv.output.shape, weights.shape
-    if not conv.attrs["channels_last"] or {shape[1] for shape in shapes} != {1}:
-        return None
-    if [(n, w, c) for n, _, w, c in shapes[:2]] != [x.shape, m.output.shape]:
-        return None
-    if conv.attrs["padding"] == "same" or conv.attrs["padding"][0] != (0, 0):
+    lifted = [(*shape[:1], 1, *shape[1:]) for shape in (x.shape, m.output.shape)]
+    if lifted != [lift.output.shape, conv.output.shape] or weights.shape[1] != 1:
         return None
     geometry = {key: conv.attrs[key][1:] for key in ("strides", "dilations", "padding")}
     return m.b.redo(conv, x, m.b.squeeze(weights, [1]), **geometry)

@@ -50,17 +50,14 @@ def bounds(producer: Producer, value: Value) -> Bounds:
     known: dict[Value, Bounds] = {}
 
     def of(value: Value, depth: int) -> Bounds:
-        if value not in known:
-            known[value] = find(value, depth)
-        return known[value]
-
-    def find(value: Value, depth: int) -> Bounds:
+        if value in known:
+            return known[value]
         if value.const:
-            return _of_constant(value)
+            return known.setdefault(value, _of_constant(value))
         if value.type.dtype not in FLOATS or not (node := producer(value)):
             return Bounds(*value_range(value.type.dtype or "float32"))
         found = depth < _DEEPEST and _of_node(node, lambda operand: of(operand, depth + 1))
-        return found or _any_finite(value)
+        return known.setdefault(value, found or _any_finite(value))
 
     return of(value, 0)
 

@@ -104,6 +104,13 @@ class Match:
         key = weight.const and self.weights.pool.weight_key(weight.const)
         return bool(key and self.in_file(weight_uses)[key] > 1)
 
+    def may_replace(self, old: Value, new: Value) -> bool:
+        """Whether new weights can stand for old ones without the file having to store both."""
+        if not (is_free := self.weights.may_replace(old, new)):
+            weights = f"the weights {old.name!r}" if old.name else "the weights"
+            self.fail(f"{weights} are shared, and a changed copy for this use would grow the file")
+        return is_free
+
     def cached(self, analyse: Callable[..., _Found], *arguments: Any) -> _Found:
         """`analyse(*arguments)`, computed once for all the matches in this run of the pass."""
         key, cache = (analyse, *arguments), self._sweep.log.analyses
@@ -253,10 +260,9 @@ class Sweep:
             outputs = match.b.copy(node, node.inputs)
         except InvalidModel as error:
             raise _invalid(node, "its operands do not fit", error) from error
-        if not any(map(_says_more, outputs, node.outputs)):
-            return False
-        self._commit(match, outputs)
-        return True
+        if tells_more := any(map(_says_more, outputs, node.outputs)):
+            self._commit(match, outputs)
+        return tells_more
 
     def _sweep_regions(self, node: Node) -> Node:
         settings = self._rules_for, self.log, self._records_refusals, self._new_match

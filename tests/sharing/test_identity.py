@@ -142,3 +142,11 @@ def test_uses_are_counted_in_regions_signatures_and_transposes():
     assert uses(once, graph(in_branch)) == 2
     assert uses(once, graph(lambda b, x, w: b.matmul(x, b.const(W.T)))) == 2
     assert uses(graph(lambda b, x, w: b.matmul(x, b.transpose(b.identity(w), (1, 0))))) == 1
+
+
+def test_a_difference_in_any_tile_tells_a_matrix_from_a_transposed_view():
+    matrix = sample([700, 300])
+    view = np.asfortranarray(matrix)
+    assert same(matrix, view)
+    for index in (1, matrix.size // 2 + 1, matrix.size - 1):
+        assert not same(changed(matrix, index, 9), view)

@@ -154,13 +154,12 @@ def _inputs(program: Program, scope: Scope, selection: Selection) -> dict[Tensor
         if tensor := _find(program, scope, name):
             if tensor not in inputs:
                 inputs[tensor] = Value(_declared_type(program, scope, tensor), tensor_name(*tensor))
-            if bare(name) != bare(inputs[tensor].name):
-                inputs[tensor].name = bare(name)
-    for name, asked in (selection.inputs or {}).items():
-        tensor = _find(program, scope, name)
-        if tensor and asked.shape is None and scope.protos[tensor[0]].input:
-            with suppress(MocoError):  # The part that is cut off may be invalid.
-                inputs[tensor].type = inputs[tensor].type.merge(_inferred_type(program, tensor))
+            value, asked = inputs[tensor], (selection.inputs or {}).get(name)
+            if bare(name) != bare(value.name):
+                value.name = bare(name)
+            if asked and asked.shape is None and scope.protos[tensor[0]].input:
+                with suppress(MocoError):  # The part that is cut off may be invalid.
+                    value.type = value.type.merge(_inferred_type(program, tensor))
     return inputs
 
 
@@ -203,10 +202,8 @@ def _outputs(
             outputs[tensor_name(*tensor)] = tensor_name(*tensor)
         else:
             is_complete = False
-    if is_complete:
-        return outputs
-    if program.outputs is not None:
-        return outputs | dict(public)
+    if is_complete or program.outputs is not None:
+        return outputs if is_complete else outputs | dict(public)
     for node in (sinks := _default_outputs(scope.protos, fed)):
         header = scope.header(node)
         count = 1 if header.op.startswith(_ONE_USEFUL_OUTPUT) else len(header.types)

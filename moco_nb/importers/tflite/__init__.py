@@ -20,7 +20,7 @@ from moco_nb.ir.model import no_such_signature
 from moco_nb.ir.provenance import Extras, Selection, Source
 from moco_nb.ir.state import without_state
 
-_ABOUT_THE_WRITER = ("min_runtime_version", "CONVERSION_METADATA", "keep_stablehlo_constant")
+_OF_THE_WRITER = ("min_runtime_version", "CONVERSION_METADATA", "keep_stablehlo_constant")
 """Metadata entries that say how the source file was made. No runtime acts on them."""
 
 
@@ -68,11 +68,8 @@ def _chosen(signatures: dict[str, Table], asked: str | None) -> Table | None:
 
 def _extras(model: ModelFile, data: memoryview, graph: Graph, is_first: bool) -> Extras:
     """A description of the inputs and outputs is always that of the first subgraph's."""
-    entries = {
-        name: bytes(content)
-        for name, content in model.metadata.items()
-        if not name.startswith(records.KEY) and name not in _ABOUT_THE_WRITER
-    }
+    foreign = (name for name in model.metadata if not name.startswith(records.KEY))
+    entries = {name: bytes(model.metadata[name]) for name in foreign if name not in _OF_THE_WRITER}
     described = without_state(graph, graph.provenance.runtime_state).interface
     return Extras(entries, described if is_first else None, bytes(appended_zip(data) or b""))
 
