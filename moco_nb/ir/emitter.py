@@ -44,19 +44,19 @@ class RegionsSeen(NamedTuple):
 class Emitter:
     """The part of a builder that is the same for every op."""
 
-    def __init__(self, name: str = "", origin: Origin = ()) -> None:
+    def __init__(
+        self, name: str = "", origin: Origin = (), seen: RegionsSeen | None = None
+    ) -> None:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.name, self.origin = name, origin or name
         """The name and the origin that the nodes emitted next are given."""
         self._typed_regions: dict[Graph, Graph] = {}
-        self.regions_seen = RegionsSeen({}, {})
+        self.regions_seen = seen or RegionsSeen({}, {})
 
     def child(self) -> Self:
         """An empty builder for a lowering or a region, which shares `regions_seen`."""
-        child = type(self)(self.name, self.origin)
-        child.regions_seen = self.regions_seen
-        return child
+        return type(self)(self.name, self.origin, self.regions_seen)
 
     def build(self, function: Callable[..., _Built], /, *args: Any, **keywords: Any) -> _Built:
         """Calls `function(self, ...)`. While it runs, the operators of values emit here."""
