@@ -23,6 +23,8 @@ def dialect(name: str) -> Dialect:
     name = one_of("dialect", name, DIALECTS)
     import_module(f"moco_nb.dialects.{name}.lower")
     found: Dialect = getattr(import_module(f"moco_nb.dialects.{name}.dialect"), name)
+    for module in found.rare_modules:
+        import_module(module)
     return found
 
 

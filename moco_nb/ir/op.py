@@ -165,13 +165,20 @@ class Dialect:
         find_fault: Callable[[str, Sequence[Any], Attrs], str | None] = lambda *_: None,
     ) -> None:
         self.name, self.is_harmless, self.find_fault = name, is_harmless, find_fault
+        self.rare_modules: Sequence[str] = ()
+        """The modules of lowerings that are imported only when an op has none yet."""
         self.typed_only: set[str] = set()
         """Ops whose lowering gives their types, and then refuses to compute them."""
         self.framework_types: Callable[[Any], Mapping[Any, Any]] = lambda graph: {}
         """For a graph, gives the framework's own type of each value inferred as its content."""
 
     def __getitem__(self, name: str) -> Op:
-        return _op_named(self.name, name)
+        op = _op_named(self.name, name)
+        for module in self.rare_modules:
+            if op.lowering:
+                break
+            import_module(module)
+        return op
 
     def op(self, *names: str, harmless: Iterable[str] = ()) -> Callable[[_Function], _Function]:
         """Registers the decorated function as the lowering of these ops, replacing any other.
@@ -182,7 +189,7 @@ class Dialect:
 
         def register(function: _Function) -> _Function:
             module = sys._getframe(1).f_globals.get("__name__")  # The function may be a shared one.
-            for op in map(self.__getitem__, names):
+            for op in [_op_named(self.name, name) for name in names]:
                 op.lowering, op.home, op.module = Lowering(function), self, module
                 op.harmless.update(harmless)
             return function
