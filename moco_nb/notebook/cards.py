@@ -17,15 +17,16 @@ from moco_nb.notebook.formatting import (
     counted,
     dotted,
     is_known,
+    limited,
     shortened,
     shortened_name,
     sizes,
     type_label,
 )
 from moco_nb.notebook.items import SPAN, Item
-from moco_nb.notebook.outline import Outline
-from moco_nb.notebook.overview import op_counts
-from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG
+from moco_nb.notebook.outline import Level
+from moco_nb.notebook.overview import Line, op_counts
+from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG, Drawing
 
 ARROW = 7
 _HEAD, _LINE, _STRIP, _PAD, _CORNER = 22, 14, 17, 9, 6
@@ -47,46 +48,37 @@ class Card(NamedTuple):
     width: int
     height: int
     svg: str
-    arrow: str = ""
-    label: str = ""
+    arrow: str
+    label: str
     """The SVG of the types on the edges that leave it, drawn from the middle of its foot."""
-    reach: float = 0
+    reach: float
     """How far it reaches to the right, with the label."""
-    depth: int = 0
+    depth: int
     """Its height with the label."""
 
 
 class Cards:
     """Draws the items of one level, whose names lose the scope that they all share."""
 
-    def __init__(self, outline: Outline, marks: Mapping[Node, Mark], scope: str) -> None:
-        self._outline, self._facts, self._marks, self._scope = outline, outline.facts, marks, scope
+    def __init__(self, level: Level, marks: Mapping[Node, Mark]) -> None:
+        self._uses, self._facts, self._marks = level.outline.uses, level.outline.facts, marks
+        self._scope = _shared_scope(level.items)
 
     def card(self, item: Item) -> Card:
         """The card of a node, a closed group, an input, an output or a stub."""
-        if item.node:
-            card = self._node(item, item.node)
-        else:
-            card = self._group(item) if item.kind == "group" else self._pill(item)
-        used = [value for value in item.writes if self._outline.uses[value]] or item.writes[:1]
-        labels = _labels(used)
-        texts = [
-            SMALL.text(6, _LINE * line, text, "muted" if known else "warning")
-            for line, (text, known) in enumerate(labels, 1)
-        ]
+        draw = self._group if item.kind == "group" else self._pill
+        card = self._node(item, item.node) if item.node else draw(item)
+        labels = _labels([value for value in item.writes if self._uses[value]] or item.writes[:1])
+        label = "".join(SMALL.text(6, _LINE * n, *line) for n, line in enumerate(labels, 1))
         arrow = f'<path class="arrow" d="M-3.5 -{ARROW}h7L0 0z"/>' * bool(item.reads)
-        return card._replace(
-            arrow=arrow,
-            label="".join(texts),
-            reach=max([card.width / 2, *(6 + SMALL.width(text) for text, _ in labels)]),
-            depth=card.height + _LINE * len(labels) + 3,
-        )
+        reach = max([card.width / 2, *(6 + SMALL.width(text) for text, _ in labels)])
+        return Card(*card, arrow, label, reach, card.height + _LINE * len(labels) + 3)
 
     def _name(self, item: Item) -> str:
         scope = self._scope if item.kind in ("node", "group") else ""
         return shortened_name(item.name.removeprefix(scope), _NAME_LENGTH)
 
-    def _pill(self, item: Item) -> Card:
+    def _pill(self, item: Item) -> Drawing:
         name, is_stub = self._name(item), item.kind == "stub"
         if item.kind == "output" and item.value and not item.reads:
             name += f" = {operand_text(item.value)}"
@@ -94,9 +86,9 @@ class Cards:
         width = _even(font.width(name) + 26)
         pill = _rect(width, height, f'class="{"stub" if is_stub else "ink"}"', corner=height // 2)
         text = font.text(0, height / 2 + 4, name, "muted" if is_stub else "reversed", "middle")
-        return Card(width, height, pill + text)
+        return Drawing(width, height, pill + text)
 
-    def _node(self, item: Item, node: Node) -> Card:
+    def _node(self, item: Item, node: Node) -> Drawing:
         facts = self._facts.of[node]
         op, activation = shortened(node.op.name, _TEXT_LENGTH), fused_activation(node)[:16]
         lines = [(self._name(item), ""), *_operands(item, node), *_window(facts.principal)]
@@ -106,15 +98,15 @@ class Cards:
         marks = self._marks_of([node]) or self._marks_of(item.nodes()[1:], are_inside=True)
         tag_width = TAG.width(activation) + 14 if activation else 0
         width = _width(HEADING.width(op) + tag_width, lines, marks)
-        left, color = _PAD - width // 2, FAMILY_COLORS[facts.family]
-        head = _cap(-width // 2, width, 0, _HEAD, color) + HEADING.text(left, 15.5, op, "white")
+        head = _cap(-width // 2, 0, width, _HEAD, FAMILY_COLORS[facts.family], (_CORNER, _CORNER))
+        head += HEADING.text(_PAD - width // 2, 15.5, op, "white")
         if activation:
-            x, color = width // 2 - tag_width, FAMILY_COLORS["activation"]
-            head += _cap(x, tag_width, 0, _HEAD, color, left_corner=0)
+            x = width // 2 - tag_width
+            head += _cap(x, 0, tag_width, _HEAD, FAMILY_COLORS["activation"], (0, _CORNER))
             head += TAG.text(x + tag_width / 2, 15, activation, "white", "middle")
-        return self._finished(width, "card", head, _HEAD + 1, lines, marks, bool(item.children))
+        return self._finished(item, Drawing(width, _HEAD + 1, head), lines, marks)
 
-    def _group(self, item: Item) -> Card:
+    def _group(self, item: Item) -> Drawing:
         nodes = item.nodes()
         facts = [self._facts.of[node] for node in nodes]
         parameters = sum(known.parameters for known in facts)
@@ -123,53 +115,42 @@ class Cards:
         count = counted(len(nodes), "node") if nodes else counted(len(item.children), "item")
         lines = [(f"from {shortened_name(first, _NAME_LENGTH)}", "")] if is_span else []
         lines += [(dotted(count, parameters and f"{amount(parameters)} parameters"), "")]
-        order = list(FAMILY_COLORS)
-        if nodes:
-            leading = min((known.family for known in facts), key=order.index)
-            alike = [node for node, known in zip(nodes, facts) if known.family == leading]
-            lines.append((op_counts(alike, _TEXT_LENGTH), ""))
+        shares = Counter(known.family for known in facts)
+        families = [family for family in FAMILY_COLORS if family in shares]
+        leading = [node for node, known in zip(nodes, facts) if known.family == families[0]]
+        lines += [(op_counts(leading, _TEXT_LENGTH), "")] if nodes else []
         marks = self._marks_of(nodes, are_inside=True)
         width = _width(max(HEADING.width(title), 140), lines, marks)
         x = float(_PAD - width // 2)
         head = HEADING.text(x, 17, title)
-        shares = Counter(known.family for known in facts)
-        for family in sorted(shares, key=order.index):
+        for family in families:
             length = (width - 2 * _PAD) * shares[family] / len(nodes)
             head += f'<path d="M{x:.1f} 23h{length:.1f}v5H{x:.1f}" fill="{FAMILY_COLORS[family]}"/>'
             x += length
-        return self._finished(width, "panel", head, 30, lines, marks, is_stack=True)
+        return self._finished(item, Drawing(width, 30, head), lines, marks)
 
-    def _finished(
-        self,
-        width: int,
-        surface: str,
-        head: str,
-        y: int,
-        lines: Sequence[tuple[str, str]],
-        marks: Sequence[Mark],
-        is_stack: bool,
-    ) -> Card:
-        """Adds the lines below the head, which ends at `y`, then the captions and the frame."""
-        parts, edge = [head], width // 2 - _PAD
+    def _finished(self, item: Item, head: Drawing, lines: list[Line], marks: list[Mark]) -> Drawing:
+        """Adds the lines below the head, then the captions and the frame."""
+        width, y, inside = head
         for key, text in lines:
             y += _LINE
-            parts += [SMALL.text(-edge, y - 1, key, "muted")] * bool(key)
-            parts += [SMALL.text(edge, y - 1, text, "ink", "end")] * bool(text)
+            inside += SMALL.text(_PAD - width // 2, y - 1, key, "muted") * bool(key)
+            inside += SMALL.text(width // 2 - _PAD, y - 1, text, "ink", "end") * bool(text)
         y += 6
         captions = [mark for mark in marks if mark.caption]
         for count, mark in enumerate(captions, 1):
             corner = _CORNER * (count == len(captions))
-            parts.append(_cap(-width // 2, width, y + _STRIP, -_STRIP, mark.color, corner, corner))
-            parts.append(TAG.text(0, y + 12, mark.caption, "white", "middle"))
+            inside += _cap(-width // 2, y + _STRIP, width, -_STRIP, mark.color, (corner, corner))
+            inside += TAG.text(0, y + 12, mark.caption, "white", "middle")
             y += _STRIP
-        inside = "".join(parts)
         if marks:
             outline = f'fill="none" stroke="{escape(marks[0].color)}" stroke-width="2.5"'
             inside += _rect(width, y, outline)
         elif self._marks:
             inside = f'<g opacity=".55">{inside}</g>'
-        sheet = _rect(width - 12, y + 4, f'class="{surface}"') * is_stack
-        return Card(width, y + 4 * is_stack, sheet + _rect(width, y, f'class="{surface}"') + inside)
+        surface, is_stack = f'class="{"card" if item.node else "panel"}"', bool(item.children)
+        sheet = _rect(width - 12, y + 4, surface) * is_stack
+        return Drawing(width, y + 4 * is_stack, sheet + _rect(width, y, surface) + inside)
 
     def _marks_of(self, nodes: Iterable[Node], are_inside: bool = False) -> list[Mark]:
         """The marks to show, heaviest first. Those of hidden nodes are counted or cut to one."""
@@ -185,17 +166,24 @@ class Cards:
         return [mark._replace(caption=shortened(mark.caption, _TEXT_LENGTH)) for mark in shown]
 
 
-def _operands(item: Item, node: Node) -> list[tuple[str, str]]:
+def _shared_scope(items: Sequence[Item]) -> str:
+    """The longest name scope that holds most of the nodes, which their cards then leave out."""
+    paths = [item.name[:500].split("/")[:-1] for item in items if item.node]
+    scopes = Counter(
+        "/".join([*path[:end], ""]) for path in paths for end in range(1, len(path) + 1)
+    )
+    shared = [scope for scope, count in scopes.items() if count > max(1, 0.6 * len(paths))]
+    return max(shared, key=len, default="")
+
+
+def _operands(item: Item, node: Node) -> list[Line]:
     """A line for each operand that is not drawn as an edge."""
     edges = set(item.reads)
-    folded = [(name, value) for name, value in named_operands(node) if value not in edges]
-    lines = [(name, operand_text(value)) for name, value in folded[:_MOST_OPERANDS]]
-    if len(folded) > _MOST_OPERANDS:
-        lines[-1] = f"and {len(folded) - _MOST_OPERANDS + 1} more", ""
-    return lines + _blocks(node)
+    lines = [(name, operand_text(v)) for name, v in named_operands(node) if v not in edges]
+    return limited(lines, _MOST_OPERANDS, lambda more: (more, "")) + _blocks(node)
 
 
-def _blocks(node: Node) -> list[tuple[str, str]]:
+def _blocks(node: Node) -> list[Line]:
     """Lines that say how the node's weights are quantised in blocks, if they are."""
     if is_packed(node):
         return [(key.replace("_", " "), str(node.attrs[key])[:9]) for key in ("bits", "block_size")]
@@ -237,7 +225,7 @@ def operand_text(value: Value) -> str:
     return shortened(sizes(type_.shape) if type_.dtype == "float32" else type_label(type_), 30)
 
 
-def _window(principal: Node | None) -> list[tuple[str, str]]:
+def _window(principal: Node | None) -> list[Line]:
     """A line for each of a sliding window's settings that is not all ones."""
     if principal is None or principal.op.family not in ("convolution", "pooling"):
         return []
@@ -245,16 +233,15 @@ def _window(principal: Node | None) -> list[tuple[str, str]]:
     return [(key, shortened(sizes(steps), 26)) for key, steps in settings if set(steps) - {1}]
 
 
-def _labels(values: Sequence[Value]) -> list[tuple[str, bool]]:
-    """The types to write beside a card's edges, each with whether it is fully known."""
-    counts = Counter((shortened(type_label(v.type), 44), is_known(v.type)) for v in values)
-    labels = [(text + f" (×{n})" * (n > 1), known) for (text, known), n in counts.items()]
-    if len(labels) > _MOST_LABELS:
-        labels[_MOST_LABELS - 1 :] = [(f"and {len(labels) - _MOST_LABELS + 1} more types", True)]
-    return labels
+def _labels(values: Sequence[Value]) -> list[Line]:
+    """The types to write beside a card's edges, each with its ink."""
+    inks = {True: "muted", False: "warning"}
+    counts = Counter((shortened(type_label(v.type), 44), inks[is_known(v.type)]) for v in values)
+    labels = [(text + f" (×{n})" * (n > 1), ink) for (text, ink), n in counts.items()]
+    return limited(labels, _MOST_LABELS, lambda more: (f"{more} types", "muted"))
 
 
-def _width(head: int, lines: Iterable[tuple[str, str]], marks: Iterable[Mark]) -> int:
+def _width(head: int, lines: Iterable[Line], marks: Iterable[Mark]) -> int:
     """The width of a card that fits a head this wide, and these lines and captions."""
     texts = [SMALL.width(key) + SMALL.width(text) + 12 * bool(text) for key, text in lines]
     captions = [TAG.width(mark.caption) for mark in marks]
@@ -269,17 +256,9 @@ def _rect(width: int, height: int, paint: str, corner: int = _CORNER) -> str:
     return f'<rect x="{-width // 2}" width="{width}" height="{height}" rx="{corner}" {paint}/>'
 
 
-def _cap(
-    x: int,
-    width: int,
-    y: int,
-    height: int,
-    color: str,
-    left_corner: int = _CORNER,
-    right_corner: int = _CORNER,
-) -> str:
-    """A band whose corners at `y` are round. A negative height makes it a card's foot."""
-    a, b, down = left_corner, right_corner, 1 if height > 0 else -1
+def _cap(x: int, y: int, width: int, height: int, color: str, corners: tuple[int, int]) -> str:
+    """A band whose left and right corners at `y` are round. With a negative height it is a foot."""
+    (a, b), down = corners, 1 if height > 0 else -1
     path = f"M{x} {y + height}V{y + down * a}q0 {-down * a} {a} {-down * a}"
     path += f"h{width - a - b}q{b} 0 {b} {down * b}V{y + height}z"
     return f'<path d="{path}" fill="{escape(color)}"/>'

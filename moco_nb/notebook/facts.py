@@ -99,14 +99,10 @@ class Facts:
             if is_constant:
                 self.constant_values |= dict.fromkeys(node.outputs, node)
             principal = _principal(node, parts)
-            self.of[node] = NodeFacts(
-                _family(node, principal),
-                principal,
-                0 if is_constant or node.regions else None if blocker else _multiply_adds(parts),
-                0 if is_constant else self._new_parameters(node),
-                is_constant,
-                blocker,
-            )
+            family, is_free = _family(node, principal), is_constant or node.regions
+            products = 0 if is_free else None if blocker else _multiply_adds(parts)
+            parameters = 0 if is_constant else self._new_parameters(node)
+            self.of[node] = NodeFacts(family, principal, products, parameters, is_constant, blocker)
             for region, twin_region in zip(node.regions, twin.regions, strict=True):
                 self._add(region, twin_region)
 
@@ -247,12 +243,8 @@ def _blocker(node: Node, graph: Graph) -> MocoError | None:
 
 def _principal(node: Node, parts: Iterable[Node]) -> Node | None:
     """The part of a node's lowering that does its main work."""
-    is_fused = bool(fused_activation(node))
-    working = [
-        part
-        for part in parts
-        if part.op is not ops.Identity and not (is_fused and part.op.family == "activation")
-    ]
+    fused = "activation" if fused_activation(node) else None
+    working = [part for part in parts if part.op is not ops.Identity and part.op.family != fused]
     running = [part for part in working if not all(value.const for value in part.outputs)]
     return min(running or working, key=lambda p: _PRECEDENCE.index(p.op.family), default=None)
 
@@ -266,7 +258,6 @@ def _family(node: Node, principal: Node | None) -> Family:
 
 
 def _multiply_adds(parts: Sequence[Node]) -> int | None:
-    try:
+    with suppress(UnknownType):
         return sum(map(multiply_adds, parts))
-    except UnknownType:
-        return None
+    return None

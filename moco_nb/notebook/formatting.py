@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from moco_nb.errors import printable
 from moco_nb.ir import Dim, TensorType
-
-_DOT = " · "
 
 
 def amount(number: float, units: Sequence[str] = ("", " K", " M", " G", " T")) -> str:
@@ -30,13 +29,13 @@ def counted(number: int, noun: str) -> str:
 
 def dotted(*parts: object) -> str:
     """The parts that are not empty, on one line."""
-    return _DOT.join(str(part) for part in parts if part)
+    return " · ".join(str(part) for part in parts if part)
 
 
-def limited(texts: Sequence[str], most: int, noun: str = "") -> list[str]:
-    """At most this many texts. If there are more, the last one counts the rest."""
-    rest = len(texts) - most + 1
-    return [*texts[: most - 1], f"and {rest} more{noun}"] if rest > 1 else list(texts)
+def limited(entries: Sequence[Any], most: int, entry: Callable[[str], Any] = str) -> list[Any]:
+    """At most this many entries. If there are more, `entry` makes the last from "and 3 more"."""
+    rest = len(entries) - most + 1
+    return [*entries[: most - 1], entry(f"and {rest} more")] if rest > 1 else list(entries)
 
 
 def quoted_keys(keys: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from moco_nb.errors import UsageError
@@ -14,8 +15,7 @@ from moco_nb.ir.names import bare
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.facts import facts_of
 from moco_nb.notebook.formatting import counted, dotted, shortened_name
-from moco_nb.notebook.grouping import MOST_UNGROUPED
-from moco_nb.notebook.items import leaves
+from moco_nb.notebook.items import MOST_UNGROUPED, leaves
 from moco_nb.notebook.outline import Level, Outline
 from moco_nb.notebook.overview import (
     Overview,
@@ -25,27 +25,19 @@ from moco_nb.notebook.overview import (
     other_signatures,
     title_of,
 )
-from moco_nb.notebook.page import PAGE_WIDTH, Drawing, Picture, page
+from moco_nb.notebook.page import PAGE_WIDTH, Picture, page
 from moco_nb.notebook.scene import draw_level
 from moco_nb.notebook.signatures import UNKEYED, graphs_of, is_keyed, where_found
-from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED
+from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED, Drawing
 from moco_nb.notebook.tracing import descends
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-MARKS = {
-    "removed": Mark(RED, "removed"),
-    "added": Mark(GREEN, "added"),
-    "changed": Mark(AMBER, "changed"),
-}
+_COLORS = {"removed": RED, "added": GREEN, "changed": AMBER}
 _Comparison: TypeAlias = Callable[[Value, Value], bool]
 _MOST_UNFOLDED = 12
 _PANEL_GAP = 44
-
-
-def _tensors(node: Node) -> Hashable:
-    return node.outputs
 
 
 def _tensor_name(node: Node) -> Hashable:
@@ -57,18 +49,13 @@ def _first_source(node: Node) -> Hashable:
     return (sources[0], all(value.const for value in node.outputs)) if sources else None
 
 
-# The ways to pair a node before with one after, surest first. Each is a key that both must have,
-# and what else they must have in common.
-_IDENTITIES: Sequence[tuple[Callable[[Node], Hashable], str]] = (
-    (_tensors, "op"),
-    (_tensor_name, "op"),
-    (_first_source, "op"),
-    (_tensors, "family"),
-    (_first_source, "family"),
-    (_tensors, ""),
-    (_first_source, ""),
-    (_tensor_name, ""),
-)
+# The ways to pair a node before with one after, surest first: by what they have in common, the keys
+# of which they must also share one.
+_IDENTITIES: Mapping[str, Sequence[Callable[[Node], Hashable]]] = {
+    "op": (attrgetter("outputs"), _tensor_name, _first_source),
+    "family": (attrgetter("outputs"), _first_source),
+    "": (attrgetter("outputs"), _first_source, _tensor_name),
+}
 
 
 class Changes:
@@ -77,15 +64,13 @@ class Changes:
     def __init__(self, before: Graph, after: Graph, is_same_constant: _Comparison) -> None:
         self.graphs = before, after
         self.removed, self.added = list(before.walk()), list(after.walk())
-        self.changed: list[tuple[Node, Node, str]] = []
-        """Each node before and after, with what differs."""
         self._partner: dict[Node, Node] = {}
-        for identity in _IDENTITIES:
-            self._match(*identity)
-        for old in before.walk():
-            new = self._partner.get(old)
-            if new and (what := _difference(old, new, is_same_constant)):
-                self.changed.append((old, new, what))
+        for common, identities in _IDENTITIES.items():
+            for identity in identities:
+                self._match(identity, common)
+        pairs = [(old, self._partner[old]) for old in before.walk() if old in self._partner]
+        self.changed = [(*p, what) for p in pairs if (what := _difference(*p, is_same_constant))]
+        """Each node before and after, with what differs."""
 
     def _match(self, identity: Callable[[Node], Hashable], common: str) -> None:
         def kind(node: Node, side: int) -> Hashable:
@@ -105,17 +90,15 @@ class Changes:
 
     def marks(self, side: int) -> dict[Node, Mark]:
         """The marks for one side: 0 is the graph before, and 1 the graph after."""
-        own = dict.fromkeys(*[(self.removed, MARKS["removed"]), (self.added, MARKS["added"])][side])
-        return own | {(old, new)[side]: MARKS["changed"] for old, new, _ in self.changed}
+        what, nodes = ("added", self.added) if side else ("removed", self.removed)
+        kinds = dict.fromkeys(nodes, what) | {pair[:2][side]: "changed" for pair in self.changed}
+        return {node: Mark(_COLORS[kind], kind) for node, kind in kinds.items()}
 
     def levels(self, depth: int) -> list[Level]:
         """What to draw of each graph: the surroundings of a small change, or else the whole."""
         marked = [list(self.marks(side)) for side in (0, 1)]
-        unfolds = sum(map(len, marked)) <= _MOST_UNFOLDED
-        outlines = [
-            Outline(graph, unfolded=nodes if unfolds else ())
-            for graph, nodes in zip(self.graphs, marked)
-        ]
+        unfolded = marked if sum(map(len, marked)) <= _MOST_UNFOLDED else [[], []]
+        outlines = [Outline(graph, unfolded=nodes) for graph, nodes in zip(self.graphs, unfolded)]
         centres = [outline.items_of(nodes) for outline, nodes in zip(outlines, marked)]
         size = max(len(outline.root.nodes()) for outline in outlines)
         if not 0 < max(map(len, centres)) <= min(size // 6, MOST_UNGROUPED // 2):
@@ -141,7 +124,7 @@ class Changes:
     def overview(self) -> Overview:
         """A header that counts the changes, and names their ops."""
         before, after = self.graphs
-        lists = dict(zip(MARKS, (self.removed, self.added, [new for _, new, _ in self.changed])))
+        lists = dict(zip(_COLORS, (self.removed, self.added, [new for _, new, _ in self.changed])))
         figures = [(f"{len(nodes):,}", what) for what, nodes in lists.items()]
         lines = [(what, op_counts(nodes)) for what, nodes in lists.items() if nodes]
         return Overview(title_of(after), f"{kind_of(before)} → {kind_of(after)}", figures, lines)
@@ -155,9 +138,8 @@ class Changes:
         ]
 
 
-def _type(value: Value | None) -> object:
-    type_ = value and value.type
-    return type_ and (type_.dtype, plain_shape(type_.shape), type_.quantization)
+def _types(values: Sequence[Value | None]) -> list[object]:
+    return [v and (v.type.dtype, plain_shape(v.type.shape), v.type.quantization) for v in values]
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -186,15 +168,12 @@ def _difference(old: Node, new: Node, is_same_constant: _Comparison) -> str:
         return "op"
     keys = sorted(old.attrs.keys() | new.attrs.keys())
     found = [key for key in keys if not _is_same(old.attrs.get(key), new.attrs.get(key))]
-    if list(map(_type, old.inputs)) != list(map(_type, new.inputs)):
+    constants = [(a, b) for a, b in zip(old.inputs, new.inputs) if a and b and a.const and b.const]
+    if _types(old.inputs) != _types(new.inputs):
         found.append("input types")
-    elif not all(
-        a.const is b.const or is_same_constant(a, b)
-        for a, b in zip(old.inputs, new.inputs)
-        if a and a.const and b.const
-    ):
+    elif not all(a.const is b.const or is_same_constant(a, b) for a, b in constants):
         found.append("constants")
-    if list(map(_type, old.outputs)) != list(map(_type, new.outputs)):
+    if _types(old.outputs) != _types(new.outputs):
         found.append("output types")
     if new.note != old.note:
         found.append("note")
@@ -220,23 +199,18 @@ def diff(
             "diff takes two graphs or models, such as moco_nb.load(path) and result.graph or "
             "result.model."
         )
-    changes = {key: Changes(*pair, _has_same_data) for key, pair in _pairs(before, after).items()}
+    changes = {key: Changes(a, b, _has_same_data) for key, (a, b) in _pairs(before, after).items()}
     return Diff(changes, around, depth, theme)
 
 
-def _pairs(*sides: Graph | Model) -> dict[str, tuple[Graph, Graph]]:
+def _pairs(*sides: Graph | Model) -> dict[str, list[Graph]]:
     """The two graphs of each signature. An empty graph stands in for one that a side lacks."""
     if all(len(graphs_of(side)) == 1 for side in sides):
-        (first,), (second,) = (graphs_of(side).values() for side in sides)
-        return {UNKEYED: (first, second)}
-    before, after = (Model.of(side) if isinstance(side, Graph) else side for side in sides)
-
-    def graph_of(model: Model, key: str) -> Graph:
-        empty = model.graph.replace(inputs=(), nodes=(), outputs=(), output_names=())
-        return model.signatures.get(key, empty)
-
-    keys = before.signatures | after.signatures
-    return {key: (graph_of(before, key), graph_of(after, key)) for key in keys}
+        return {UNKEYED: [graph for side in sides for graph in graphs_of(side).values()]}
+    models = [Model.of(side) if isinstance(side, Graph) else side for side in sides]
+    empty = [m.graph.replace(inputs=(), nodes=(), outputs=(), output_names=()) for m in models]
+    keys = [key for model in models for key in model.signatures]
+    return {key: [m.signatures.get(key, none) for m, none in zip(models, empty)] for key in keys}
 
 
 class Diff(Picture):
@@ -251,7 +225,7 @@ class Diff(Picture):
         )
         if is_keyed(changes):
             counts = Counter(record[0] for each in changes.values() for record in each.records())
-            totals = [(f"{counts[what]:,}", what) for what in MARKS]
+            totals = [(f"{counts[what]:,}", what) for what in _COLORS]
             overview = joined({key: each.overview() for key, each in changes.items()}, totals)
         else:
             others = max(map(other_signatures, changes[UNKEYED].graphs), key=bool)
@@ -259,10 +233,9 @@ class Diff(Picture):
         if around is not None:
             overview = overview.with_line("showing", f"around {shortened_name(around, 80)}")
         drawings = {key: _side_by_side(changes[key], pair) for key, pair in levels.items()}
-        legend = [(what, mark.color) for what, mark in MARKS.items()]
         kinds = {item.kind for pair in levels.values() for level in pair for item in level.items}
         hint = "Give a group's or a node's name as around= to see it closely." * ("group" in kinds)
-        super().__init__(page(overview, drawings, legend, hint, theme), str(overview))
+        super().__init__(page(overview, drawings, _COLORS, hint, theme), str(overview))
 
     def table(self) -> DataFrame:
         """A row for each node that was removed, added or changed."""
@@ -273,8 +246,7 @@ class Diff(Picture):
 
 
 def _side_by_side(changes: Changes, levels: Sequence[Level]) -> Drawing:
-    left = _panel("before", levels[0], changes.marks(0))
-    right = _panel("after", levels[1], changes.marks(1))
+    left, right = map(_panel, ("before", "after"), levels, map(changes.marks, (0, 1)))
     half, height = max(left.width, right.width), max(left.height, right.height)
     svg = f'<path class="rule" d="M{half + _PANEL_GAP // 2}.5 0v{height}"/>'
     for x, panel in ((0, left), (half + _PANEL_GAP, right)):

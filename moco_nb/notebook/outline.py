@@ -11,8 +11,7 @@ from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.names import spellings
 from moco_nb.notebook.facts import facts_of, region_names
 from moco_nb.notebook.formatting import counted
-from moco_nb.notebook.grouping import Grouper
-from moco_nb.notebook.items import Item, boundary
+from moco_nb.notebook.items import Grouper, Item, boundary
 
 _MOST_UNGROUPED_INPUTS = 12
 """The same limit holds for outputs."""
@@ -41,11 +40,8 @@ class Outline:
         self._grouper = Grouper(self.uses)
         self._leaves: list[Item] = []
         self.root = Item("group", graph.name, children=self._items_in(graph))
-
-    @property
-    def top(self) -> Level:
+        self.top = Level(self, self.root.children)
         """The outermost level, which shows the whole graph."""
-        return Level(self, self.root.children)
 
     def _items_in(self, graph: Graph) -> list[Item]:
         facts = self.facts.of
@@ -58,7 +54,7 @@ class Outline:
         ]
         items += [self._node_item(node, edges) for node in nodes]
         items += [
-            Item("output", name or f"result {index}", edges & {value}, value=value)
+            Item("output", name or f"result {index}", [*edges & {value}], value=value)
             for index, (name, value) in enumerate(zip(graph.output_names, graph.outputs))
         ]
         self.uses.update(value for item in items for value in item.reads)
@@ -82,17 +78,15 @@ class Outline:
             alike = [item for item in items if item.kind == kind]
             nested = self._grouper.nest(alike)
             is_crowd = kind != "node" and len(alike) > _MOST_UNGROUPED_INPUTS
-            level += [self._grouper.group(f"{kind}s", "", nested)] if is_crowd else nested
+            level += [self._grouper.group(f"{kind}s", nested)] if is_crowd else nested
         return level
 
     def with_stubs(self, items: Sequence[Item]) -> list[Item]:
         """The items, between stubs for the tensors that enter and leave them."""
         entering, leaving = boundary(items, self.uses)
-        return [
-            *[Item("stub", name, writes=values) for name, values in _stubs(entering)],
-            *items,
-            *[Item("stub", name, reads=values) for name, values in _stubs(leaving)],
-        ]
+        above = [Item("stub", name, writes=values) for name, values in _stubs(entering)]
+        below = [Item("stub", name, reads=values) for name, values in _stubs(leaving)]
+        return [*above, *items, *below]
 
     def near(self, centre: Iterable[Item], depth: int) -> Level:
         """The items within `depth` edges of these, grouped if they are many."""

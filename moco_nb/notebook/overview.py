@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -30,19 +30,10 @@ if TYPE_CHECKING:
 
 Line: TypeAlias = tuple[str, str]
 
-_FORMATS = {
-    "tf": "TensorFlow",
-    "tfl": "TFLite",
-    "tflite": "TFLite",
-    "circle": "Circle",
-    "onnx": "ONNX",
-    "canonical": "Canonical",
-    "graphdef": "GraphDef",
-    "savedmodel": "SavedModel",
-    "keras": "Keras",
-}
+_SPELLINGS = "TFLite", "Circle", "ONNX", "Canonical", "GraphDef", "SavedModel", "Keras"
+_FORMATS = {name.lower(): name for name in _SPELLINGS} | {"tf": "TensorFlow", "tfl": "TFLite"}
 _MOST_LISTED = 4
-_MOST_NOTES = 12
+_MOST_NOTES = 13
 _LINE_LENGTH = 80
 
 
@@ -81,7 +72,8 @@ def overview_of(shown: Graph | Model | Result) -> Overview:
         nodes = figure(sum(map(node_count, shown.signatures.values())), "node")
         whole = _with_shared_weights(joined(sections, [nodes]), shown.signatures)
         return whole.with_line("left out", quoted_keys(shown.left_out()))
-    return _result_overview(shown)._replace(warnings=_notes(shown.notes))
+    notes = limited([shortened(note, 500) for note in shown.notes], _MOST_NOTES, "{} notes".format)
+    return _result_overview(shown)._replace(warnings=notes)
 
 
 def graph_overview(graph: Graph) -> Overview:
@@ -98,18 +90,14 @@ def graph_overview(graph: Graph) -> Overview:
 
 def _result_overview(result: Result) -> Overview:
     pairs = {key: (h.stages["imported"], h.graph) for key, h in histories_of(result).items()}
-    target = dotted(_FORMATS[result.options.to], result.options.quantize)
     before, after = (sum(map(node_count, side)) for side in zip(*pairs.values()))
+    sections = {}
     totals = [(f"{before:,} → {after:,}", "nodes"), (file_size(result.nbytes), "file")]
-    sections = {
-        key: Overview(
-            title_of(source),
-            f"{kind_of(source)} → {target}",
-            [(f"{node_count(source):,} → {node_count(final):,}", "nodes"), *_costs(final)],
-            [*_interface(final), ("before", _main_ops(source)), ("after", _main_ops(final))],
-        )
-        for key, (source, final) in pairs.items()
-    }
+    target = dotted(_FORMATS[result.options.to], result.options.quantize)
+    for key, (source, final) in pairs.items():
+        figures = [(f"{node_count(source):,} → {node_count(final):,}", "nodes"), *_costs(final)]
+        lines = [*_interface(final), ("before", _main_ops(source)), ("after", _main_ops(final))]
+        sections[key] = Overview(title_of(source), f"{kind_of(source)} → {target}", figures, lines)
     if len(sections) > 1:
         return _with_shared_weights(joined(sections, totals), graphs_of(result))
     (only,) = sections.values()
@@ -149,12 +137,9 @@ def _with_shared_weights(whole: Overview, graphs: Mapping[str, Graph]) -> Overvi
         value, *_ = by_key.values()
         sizes[keys] += value.type.size or 0
         nbytes[keys] += stored_bytes(value) or 0
-    texts = [
-        f"{amount(size)} parameters ({file_size(nbytes[keys])}), by {keys}"
-        for keys, size in sizes.most_common()
-        if keys
-    ]
     figures = [*whole.figures, (amount(sizes.total()), "parameters")]
+    shared = [(keys, amount(size)) for keys, size in sizes.most_common() if keys]
+    texts = [f"{size} parameters ({file_size(nbytes[keys])}), by {keys}" for keys, size in shared]
     return whole._replace(figures=figures, lines=[*whole.lines, *_labelled("shared", texts)])
 
 
@@ -219,17 +204,11 @@ def _labelled(label: str, texts: Sequence[str]) -> list[Line]:
     return [("" if i else label, text) for i, text in enumerate(limited(texts, _MOST_LISTED))]
 
 
-def _tensors(label: str, names: Collection[str], values: Iterable[Value]) -> list[Line]:
-    texts = [
-        dotted(shortened_name(name, 60), shortened(type_label(value.type), 60))
-        for name, value in zip(names, values)
-    ]
-    return _labelled(f"{label}s" if len(names) > 1 else label, texts)
-
-
-def _interface(graph: Graph) -> list[Line]:
-    inputs = _tensors("input", graph.input_names, graph.inputs)
-    return inputs + _tensors("output", graph.output_names, graph.outputs)
+def _interface(graph: Graph) -> Iterator[Line]:
+    inputs, outputs = zip(graph.input_names, graph.inputs), zip(graph.output_names, graph.outputs)
+    for label, side in (("input", inputs), ("output", outputs)):
+        texts = [dotted(shortened_name(n, 60), shortened(type_label(v.type), 60)) for n, v in side]
+        yield from _labelled(label + "s" * (len(texts) > 1), texts)
 
 
 def _costs(graph: Graph) -> list[Line]:
@@ -240,7 +219,3 @@ def _costs(graph: Graph) -> list[Line]:
     if facts.multiply_adds and not all(value.is_static for value in graph.inputs):
         noun += " (open sizes as 1)"
     return [(amount(facts.parameters), "parameters"), (products, noun)]
-
-
-def _notes(notes: Sequence[str]) -> list[str]:
-    return limited([shortened(note, 500) for note in notes], _MOST_NOTES + 1, " notes")

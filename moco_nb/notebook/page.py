@@ -4,33 +4,21 @@ from __future__ import annotations
 
 import os
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 from textwrap import wrap
-from typing import NamedTuple
+from typing import Any
 
 from moco_nb.errors import UsageError
 from moco_nb.formats.files import checked_path, save_atomically
 from moco_nb.notebook import style
-from moco_nb.notebook.overview import Line, Overview
-from moco_nb.notebook.style import BODY, FIGURE, HEADING, SMALL, TAG, TITLE
+from moco_nb.notebook.overview import Overview
+from moco_nb.notebook.style import BODY, FIGURE, HEADING, SMALL, TAG, TITLE, Drawing
 
 PAGE_WIDTH = 900
 _NARROWEST_PAGE = 660
 _MARGIN = 20
-
-
-class Drawing(NamedTuple):
-    """A piece of SVG with its size. It is drawn from its top left corner."""
-
-    width: int = 0
-    height: int = 0
-    svg: str = ""
-
-    def at(self, x: float, y: float) -> str:
-        """The SVG, moved to this place."""
-        return f'<g transform="translate({x:.0f} {y:.0f})">{self.svg}</g>'
 
 
 class Picture:
@@ -67,13 +55,14 @@ class Picture:
 def page(
     overview: Overview | None,
     drawings: Mapping[str, Drawing],
-    legend: Sequence[Line],
+    legend: Mapping[Any, str],
     hint: str,
     theme: str | None,
 ) -> Drawing:
     """A whole SVG document, with a background of its own so that it can be read on any other.
 
     `drawings` goes by signature. If the overview has sections, each drawing is put under its own.
+    `legend` has the colour of each name.
     """
     sections: list[tuple[Overview | None, Drawing | None]] = [(overview, None)]
     if overview and overview.sections:
@@ -146,9 +135,9 @@ def _details(overview: Overview, width: int) -> Drawing:
     return Drawing(width, y, "".join(parts))
 
 
-def _footer(legend: Sequence[Line], hint: str, width: int) -> Drawing:
+def _footer(legend: Mapping[Any, str], hint: str, width: int) -> Drawing:
     parts, x, y = [], 0, 20 * bool(legend)
-    for name, color in legend:
+    for name, color in legend.items():
         if x + SMALL.width(name) + 13 > width:
             x, y = 0, y + 17
         parts.append(f'<rect x="{x}" y="{y - 8}" width="9" height="9" rx="2" fill="{color}"/>')

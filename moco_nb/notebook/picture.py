@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from moco_nb.errors import UsageError
-from moco_nb.ir import Graph, Model, Node
-from moco_nb.ir.empty import EMPTY
-from moco_nb.notebook.cards import Mark
+from moco_nb.ir import Graph, Model
 from moco_nb.notebook.formatting import counted, dotted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Level, Outline
 from moco_nb.notebook.overview import overview_of
@@ -54,7 +52,6 @@ def _draw(
     groups: bool = True,
     constants: bool = False,
     theme: str | None = None,
-    marks: Mapping[Node, Mark] = EMPTY,
 ) -> Picture:
     def select(graph: Graph) -> tuple[Level, str]:
         """What to draw of one signature, and how the header describes it."""
@@ -73,12 +70,12 @@ def _draw(
     undrawn = quoted_keys([key for key, _ in graphs if key not in levels])
     overview = overview_of(shown).with_line("showing", next(iter(found.values()))[1])
     overview = overview.with_line("not drawn", undrawn)
-    drawings = {key: draw_level(level, marks, PAGE_WIDTH) for key, level in levels.items()}
+    drawings = {key: draw_level(level, {}, PAGE_WIDTH) for key, level in levels.items()}
     families = {family for level in levels.values() for family in level.families()}
-    legend = [(family, color) for family, color in FAMILY_COLORS.items() if family in families]
+    legend = {family: color for family, color in FAMILY_COLORS.items() if family in families}
     owner = "model" if is_keyed(levels) else "graph"
     hint = max((_hint(level, owner) for level in levels.values()), key=bool)
-    regions = list(_regions(levels, marks, theme))
+    regions = list(_regions(levels, theme))
     if len(regions) > _MOST_LISTED_REGIONS:
         regions = [_collapsed("If and While regions", "".join(regions))]
     return Picture(page(overview, drawings, legend, hint, theme), str(overview), "".join(regions))
@@ -100,9 +97,7 @@ def _hint(level: Level, owner: str = "graph") -> str:
     return f"Open a group with the {owner}'s .show(inside={name!r}) or .explore()."
 
 
-def _regions(
-    levels: Mapping[str, Level], marks: Mapping[Node, Mark], theme: str | None
-) -> Iterator[str]:
+def _regions(levels: Mapping[str, Level], theme: str | None) -> Iterator[str]:
     """A closed <details> for each If and While region, while there is room."""
     regions = [
         (key, region, Level(outline, region.children))
@@ -114,7 +109,7 @@ def _regions(
     room = _REGION_BYTES
     for count, (key, region, level) in enumerate(regions):
         name = shortened_name(region.name, 80)
-        whole = page(None, {key: draw_level(level, marks, PAGE_WIDTH)}, [], _hint(level), theme)
+        whole = page(None, {key: draw_level(level, {}, PAGE_WIDTH)}, {}, _hint(level), theme)
         image = Picture(whole, name)._repr_html_()
         if (room := room - len(image)) < 0:
             left = counted(len(regions) - count, "more region")

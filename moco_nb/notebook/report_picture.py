@@ -11,10 +11,10 @@ from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.formatting import counted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, as_section, figure
-from moco_nb.notebook.page import Drawing, Picture, page
+from moco_nb.notebook.page import Picture, page
 from moco_nb.notebook.scene import draw_level
 from moco_nb.notebook.signatures import UNKEYED
-from moco_nb.notebook.style import HEADING, SMALL
+from moco_nb.notebook.style import HEADING, SMALL, Drawing
 from moco_nb.verify.report import ROUNDING, NodeRow, OutputRow, Report, error_text
 
 if TYPE_CHECKING:
@@ -30,11 +30,7 @@ _MOST_POINTS = 400
 _PER_NODE_HINT = "With per_node=True, this also draws the error at each node."
 _ESTIMATES = "before", "after", "change"
 _COLORS = {"match": style.GREEN, "inherited": style.AMBER, "differs": style.RED}
-_LEGEND = [
-    ("matches", style.GREEN),
-    ("inherits an error", style.AMBER),
-    ("errs by itself", style.RED),
-]
+_LEGEND = dict(zip(("matches", "inherits an error", "errs by itself"), _COLORS.values()))
 
 
 def report_table(report: Report) -> DataFrame:
@@ -76,7 +72,7 @@ def report_html(report: Report) -> str:
     drawn = {key: _by_node(part) for key, part in parts.items()}
     hint = max((hint for _, hint in drawn.values()), key=bool) if report.nodes else _PER_NODE_HINT
     drawings = {key: drawing for key, (drawing, _) in drawn.items()}
-    whole = page(overview, drawings, _LEGEND if report.nodes else [], hint, None)
+    whole = page(overview, drawings, _LEGEND if report.nodes else {}, hint, None)
     return Picture(whole, repr(report))._repr_html_()
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import chain
+from typing import Any
 
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Model, TensorType, Value
@@ -23,26 +24,22 @@ from moco_nb.notebook.overview import other_signatures
 from moco_nb.notebook.signatures import graphs_of
 
 _WIDEST_PADDING = 72
+_TEXT_COLUMNS = "name", "op", "shape", "dtype", "parameters", "multiply_adds", "region", "note"
 
 
-class Row(NamedTuple):
-    """One tensor. The manual's page on notebooks says what each column holds."""
+class Row:
+    """One tensor, described as a constant until it is told what makes it.
 
-    name: str
-    op: str
-    dialect: str
-    inputs: tuple[str, ...]
-    shape: tuple[int | str | None, ...] | None
-    dtype: str | None
-    type_from: str
-    parameters: int
-    bytes: int | None
-    multiply_adds: int | None
-    sources: tuple[str, ...]
-    family: str
-    quantization: str
-    region: str
-    note: str
+    Its attributes are the columns of `table()`, in order. The manual says what each holds.
+    """
+
+    def __init__(self, name: str, value: Value, dialect: str, region: str) -> None:
+        self.name, self.op, self.dialect, self.inputs = name, "Const", dialect, tuple[str, ...]()
+        self.shape, self.dtype = plain_shape(value.type.shape), value.type.dtype
+        self.type_from, self.parameters, self.bytes = type_from(value), 0, stored_bytes(value)
+        self.multiply_adds: int | None = 0
+        self.sources, self.family = tuple(source_names(value.origin)), "constant"
+        self.quantization, self.region, self.note = str(value.type.quantization or ""), region, ""
 
 
 class ValueNames(dict[Value | None, str]):
@@ -78,11 +75,11 @@ def rows(graphs: Mapping[str, Graph]) -> dict[str, list[Row]]:
         for value, row in _rows(graph, facts):
             if type_ := framework_types.get(value):
                 is_handle = type_.shape == (2,)  # A TensorArray's items are in its flow instead.
-                note = row.note or ("" if is_handle else f"holds {value.type}")
-                row = row._replace(shape=plain_shape(type_.shape), dtype=type_.dtype, note=note)
+                row.note = row.note or ("" if is_handle else f"holds {value.type}")
+                row.shape, row.dtype = plain_shape(type_.shape), type_.dtype
             if row.family == "constant" and is_weight(value):
                 if first := first_rows.get(identity := weight_identity(pool, value)):
-                    row = row._replace(bytes=0, note=f"shares the data of {first}")
+                    row.bytes, row.note = 0, f"shares the data of {first}"
                 first_rows.setdefault(identity, repr(row.name) + (key and f" in {key!r}"))
             listed[key].append(row)
     return listed
@@ -91,64 +88,40 @@ def rows(graphs: Mapping[str, Graph]) -> dict[str, list[Row]]:
 def _rows(graph: Graph, facts: Facts) -> Iterator[tuple[Value, Row]]:
     """The inputs, then each node's outputs after the constants that it is the first to use."""
     names = ValueNames(graph)
-
-    def plain(value: Value, op: str, family: str, sources: Sequence[str]) -> Row:
-        type_ = value.type
-        return Row(
-            names[value], op, graph.dialect, (), plain_shape(type_.shape), type_.dtype,
-            type_from(value), 0, stored_bytes(value), 0, tuple(sources), family,
-            str(type_.quantization or ""), region, "",
-        )  # fmt: skip
-
-    def constants(values: Sequence[Value]) -> Iterator[tuple[Value, Row]]:
-        for value in values:
-            if value in unlisted:
-                unlisted.remove(value)
-                yield value, plain(value, "Const", "constant", source_names(value.origin))
-
-    for region, inner in graphs_in(graph):  # noqa: B007 (`plain` reads it)
-        unlisted = set(inner.constants)
-        for value in inner.inputs:
-            yield value, plain(value, input_op(graph), "input", [names[value]])
-        for node in inner.nodes:
-            yield from constants(node.inputs)
-            known, sources = facts.of[node], node.sources
-            inputs = tuple([names[value] for value in node.inputs])
-            for index, value in enumerate(node.outputs):
-                row = plain(value, node.op.name, known.family, sources)._replace(
-                    dialect=node.op.dialect,
-                    inputs=inputs,
-                    parameters=0 if index else known.parameters,
-                    multiply_adds=0 if index else known.multiply_adds,
-                    note=facts.remark(node),
-                )
-                yield value, row
-        yield from constants(inner.outputs)
+    for region, inner in graphs_in(graph):
+        inputs, used = set(inner.inputs), [(*node.inputs, *node.outputs) for node in inner.nodes]
+        for value in filter(None, dict.fromkeys(chain(inner.inputs, *used, inner.outputs))):
+            row = Row(names[value], value, graph.dialect, region)
+            if node := inner.producers.get(value):
+                known = facts.of[node]
+                row.op, row.dialect, row.family = node.op.name, node.op.dialect, known.family
+                row.inputs = tuple([names[operand] for operand in node.inputs])
+                row.sources, row.note = tuple(node.sources), facts.remark(node)
+                if value is node.output:
+                    row.parameters, row.multiply_adds = known.parameters, known.multiply_adds
+            elif value in inputs:
+                row.op, row.family, row.sources = input_op(graph), "input", (row.name,)
+            yield value, row
 
 
 def table_text(shown: Graph | Model) -> str:
     """The main columns, aligned. A column with nothing in it is left out."""
-    lines = [
-        {
-            "signature": key,
-            "name": row.name,
-            "op": row.op,
-            "shape": shape_text(TensorType(None, row.shape).shape),
-            "dtype": row.dtype or "?",
-            "parameters": f"{row.parameters:,}" if row.parameters else "",
-            "multiply_adds": f"{row.multiply_adds:,}" if row.multiply_adds else "",
-            "region": row.region,
-            "note": row.note,
-        }
-        for key, listed in rows(graphs_of(shown)).items()
-        for row in listed
-    ]
+    listed = rows(graphs_of(shown))
+    lines = [{"signature": key, **vars(row)} for key in listed for row in listed[key]]
     columns = []
-    for title in lines[0] if lines else ():
-        if any(cells := [printable(line[title]) for line in lines]):
+    for title in ("signature", *_TEXT_COLUMNS):
+        if any(cells := [printable(_cell(title, line[title])) for line in lines]):
             width = min(max(map(len, [title, *cells])), _WIDEST_PADDING)
             align = str.rjust if title in ("parameters", "multiply_adds") else str.ljust
             columns.append([align(text, width) for text in (title, *cells)])
     text = "\n".join("  ".join(cells).rstrip() for cells in zip(*columns))
     others = isinstance(shown, Graph) and other_signatures(shown)
     return f"{text}\n\nSignature: {others}." if others else text
+
+
+def _cell(column: str, content: Any) -> str:
+    if column == "shape":
+        return shape_text(TensorType(None, content).shape)
+    if not content:
+        return "?" if column == "dtype" else ""
+    return f"{content:,}" if isinstance(content, int) else str(content)

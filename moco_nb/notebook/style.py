@@ -46,6 +46,18 @@ _WIDTHS = bytes.fromhex(
 )
 
 
+class Drawing(NamedTuple):
+    """A piece of SVG with its size. It is drawn from its top left corner."""
+
+    width: int = 0
+    height: int = 0
+    svg: str = ""
+
+    def at(self, x: float, y: float) -> str:
+        """The SVG, moved to this place."""
+        return f'<g transform="translate({x:.0f} {y:.0f})">{self.svg}</g>'
+
+
 class Font(NamedTuple):
     """A text style. Its name is its CSS class."""
 

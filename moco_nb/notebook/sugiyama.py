@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
-from itertools import pairwise, product
+from itertools import chain, pairwise, permutations, product
 from statistics import fmean
 from typing import TypeAlias
 
@@ -21,20 +21,19 @@ _SWEEPS = 4
 class Vertex:
     """The box with the index `source`, or a dummy vertex of the lane that leaves that box."""
 
-    __slots__ = ("above", "below", "is_lane", "left", "place", "right", "source", "x")
-
     def __init__(self, source: int, left: float = 0, right: float = 0, is_lane: bool = False):
         self.source, self.is_lane = source, is_lane
         self.left, self.right = left, right
         """How far it reaches on either side of `x`."""
         self.above: list[Vertex] = []
         self.below: list[Vertex] = []
-        self.place, self.x = 0, 0.0
-        """Its index in its row, and the position of its middle."""
+        self.place, self.x, self.y = 0, 0.0, 0
+        """Its index in its row, and the middle of its top edge. The caller chooses `y`."""
 
 
 Rows: TypeAlias = list[list[Vertex]]
-_Segment: TypeAlias = frozenset[Vertex]
+_Segment: TypeAlias = tuple[Vertex, Vertex]
+"""The two ends of an edge between neighbouring rows."""
 
 
 def arrange(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
@@ -42,9 +41,9 @@ def arrange(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
 
     `before` lists the boxes that each box reads from, all of which precede it.
     """
-    rows = _assign_layers(boxes, before)
-    _reduce_crossings(rows)
-    _assign_coordinates(rows)
+    rows = _reduce_crossings(_assign_layers(boxes, before))
+    if rows:
+        _assign_coordinates(rows)
     return rows
 
 
@@ -74,10 +73,11 @@ def _assign_layers(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> 
     return rows
 
 
-def _number(rows: Rows) -> None:
+def _number(rows: Rows) -> Rows:
     for row in rows:
         for place, vertex in enumerate(row):
             vertex.place = place
+    return rows
 
 
 def _sweep(rows: Rows, downwards: bool) -> None:
@@ -93,10 +93,10 @@ def _sweep(rows: Rows, downwards: bool) -> None:
             _number([row])
 
 
-def _crossings(rows: Rows) -> Iterator[tuple[tuple[Vertex, Vertex], tuple[Vertex, Vertex]]]:
-    """Each pair of segments that cross, as their upper and lower ends."""
+def _crossings(rows: Rows) -> Iterator[tuple[_Segment, _Segment]]:
+    """Each pair of segments that cross, with their upper ends first."""
     for row in rows:
-        passed: list[tuple[Vertex, Vertex]] = []  # They are sorted by their lower ends.
+        passed: list[_Segment] = []  # They are sorted by their lower ends.
         for upper in row if len(row) > 1 else ():
             for lower in sorted(upper.below, key=lambda vertex: vertex.place):
                 index = len(passed)
@@ -106,7 +106,7 @@ def _crossings(rows: Rows) -> Iterator[tuple[tuple[Vertex, Vertex], tuple[Vertex
                 passed.insert(index, (upper, lower))
 
 
-def _reduce_crossings(rows: Rows) -> None:
+def _reduce_crossings(rows: Rows) -> Rows:
     """Keeps the best of several sweeps. Each ends downwards, after which no two lanes cross."""
     _number(rows)
     tries = []
@@ -116,23 +116,22 @@ def _reduce_crossings(rows: Rows) -> None:
         if not tries[-1][0]:
             break
         _sweep(rows, downwards=False)
-    rows[:] = min(tries, key=lambda found: found[0])[1]
-    _number(rows)
+    return _number(min(tries, key=lambda found: found[0])[1])
 
 
 def _conflicts(rows: Rows) -> set[_Segment]:
-    """The segments that must not be made vertical, so that lanes and the main path can be."""
-    slanted = set()
-    for first, second in _crossings(rows):
-        for one, other in ((first, second), (second, first)):
-            if other[0].is_lane and other[1].is_lane:
-                slanted.add(frozenset(one))
-    for vertex in (vertex for row in rows for vertex in row):
+    """The segments that must not be made vertical, so that lanes and the main path can be.
+
+    Each is given in both directions.
+    """
+    crossing = (pair for found in _crossings(rows) for pair in permutations(found))
+    slanted = {one for one, other in crossing if all(end.is_lane for end in other)}
+    for vertex in chain(*rows):
         for others in (vertex.above, vertex.below):
             unlike = [other for other in others if other.is_lane != vertex.is_lane]
             if len(others) - len(unlike) == 1 and (vertex.is_lane or len(unlike) == 1):
-                slanted.update(frozenset((vertex, other)) for other in unlike)
-    return slanted
+                slanted.update((vertex, other) for other in unlike)
+    return slanted | {(other, one) for one, other in slanted}
 
 
 def _aligned(rows: Rows, slanted: set[_Segment], down: bool, sign: int) -> dict[Vertex, Vertex]:
@@ -146,7 +145,7 @@ def _aligned(rows: Rows, slanted: set[_Segment], down: bool, sign: int) -> dict[
         for vertex in row[::sign]:
             first[vertex] = vertex
             others = vertex.above if down else vertex.below
-            others = [other for other in others if frozenset((vertex, other)) not in slanted]
+            others = [other for other in others if (vertex, other) not in slanted]
             others.sort(key=lambda other: sign * other.place)
             for other in others[(len(others) - 1) // 2 : len(others) // 2 + 1]:
                 if sign * other.place > taken:
@@ -176,8 +175,6 @@ def _compacted(rows: Rows, column: dict[Vertex, Vertex], sign: int) -> dict[Vert
 
 def _assign_coordinates(rows: Rows) -> None:
     """Takes the median of four placements, each of them biased to one corner."""
-    if not rows:
-        return
     slanted = _conflicts(rows)
     corners = list(product((True, False), (1, -1)))
     tries = [_compacted(rows, _aligned(rows, slanted, *corner), corner[1]) for corner in corners]

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from moco_nb import pipeline
 from moco_nb.blockers import Blocker
 from moco_nb.errors import UsageError, printable
-from moco_nb.ir import Graph, Model
+from moco_nb.ir import Graph, Model, Value
 from moco_nb.notebook.facts import Facts, NodeFacts, facts_in_turn, node_count
 from moco_nb.notebook.rows import Row, rows
 from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, is_keyed, where_found
-from moco_nb.notebook.tracing import Trace, decisions_by_record, trace_rows
+from moco_nb.notebook.tracing import TRACE_COLUMNS, decisions_by_record, trace_rows
+from moco_nb.result import Result
 from moco_nb.rewrite import History
-
-if TYPE_CHECKING:
-    from moco_nb.result import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _COUNTS = ("parameters", "bytes", "multiply_adds")
@@ -28,7 +26,7 @@ _MOST_ROWS = 300
 _WHOLE = ("display.max_colwidth", 300, "display.max_rows", _MOST_ROWS)
 
 
-def frame(records: Mapping[str, Iterable[Sequence[Any]]], columns: Sequence[str]) -> pd.DataFrame:
+def frame(records: Mapping[str, Iterable[Iterable[Any]]], columns: Sequence[str]) -> pd.DataFrame:
     """A DataFrame of each signature's records, with their key in front unless there is none.
 
     Text from a model stays text in it, both in a terminal and in a spreadsheet.
@@ -73,7 +71,8 @@ class ProseTable(pd.DataFrame):
 
 def table(shown: Graph | Model) -> pd.DataFrame:
     """See `Drawable.table`."""
-    return frame(rows(graphs_of(shown)), Row._fields)
+    records = {key: [vars(r).values() for r in own] for key, own in rows(graphs_of(shown)).items()}
+    return frame(records, list(vars(Row("", Value(), "", ""))))
 
 
 def summary(shown: Graph | Model) -> pd.DataFrame:
@@ -101,25 +100,17 @@ def passes(result: Result) -> pd.DataFrame:
 def _pass_rows(history: History) -> Iterator[Sequence[Any]]:
     for record, decisions in decisions_by_record(history):
         declined = sum(decision.is_declined for decision in decisions)
-        yield (
-            record.stage,
-            record.name,
-            len(record.rewrites),
-            len(decisions) - declined,
-            declined,
-            sum(len(rewrite.removed) for rewrite in record.rewrites),
-            sum(len(rewrite.added) for rewrite in record.rewrites),
-            node_count(record.before),
-            node_count(record.after),
-            record.pass_.description,
-            record.seconds,
-        )
+        counts = len(record.rewrites), len(decisions) - declined, declined
+        removed = sum(len(rewrite.removed) for rewrite in record.rewrites)
+        added = sum(len(rewrite.added) for rewrite in record.rewrites)
+        nodes = removed, added, node_count(record.before), node_count(record.after)
+        yield record.stage, record.name, *counts, *nodes, record.pass_.description, record.seconds
 
 
 def trace(result: Result, name: str) -> pd.DataFrame:
     """See `Result.trace`."""
     records = where_found(histories_of(result), lambda history: list(trace_rows(history, name)))
-    return ProseTable(frame(records, Trace._fields))
+    return ProseTable(frame(records, TRACE_COLUMNS))
 
 
 def damage(result: Result) -> pd.DataFrame:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Set
-from typing import NamedTuple
+from collections.abc import Iterator, Set
 
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Graph, Node, Op, Value
@@ -16,29 +15,13 @@ from moco_nb.rewrite import Decision, History, PassRecord
 
 _UNUSED_OUTPUT_OPS = ("Identity", "Refused")
 """Lowering leaves a node of one of these ops for each output that nothing uses."""
-
-
-class Trace(NamedTuple):
-    """One row of `Result.trace`: a node or constant of a stage, or a decision about a node."""
-
-    stage: str
-    name: str
-    op: str
-    shape: tuple[int | str | None, ...] | None
-    dtype: str | None
-    change: str
-    """One of "source", "kept", "added", "folded", "removed", "decided" and "declined"."""
-    by: str
-    """The pass and the rule that made the change or the decision."""
-    reason: str
-    """What was decided, or why the rule declined."""
-    sources: tuple[str, ...]
+TRACE_COLUMNS = "stage", "name", "op", "shape", "dtype", "change", "by", "reason", "sources"
 
 
 def _sources_named(graph: Graph, name: str) -> set[str]:
     """The source nodes behind whatever has this name in one graph."""
     names = checked_spellings(name)
-    found: set[str] = set()
+    found = names.intersection(graph.input_names)
     for _, inner in graphs_in(graph):
         outputs = [v for called, v in zip(inner.output_names, inner.outputs) if called in names]
         for node in inner.nodes:
@@ -47,7 +30,7 @@ def _sources_named(graph: Graph, name: str) -> set[str]:
         for value in inner.constants:
             if value.name in names or value in outputs:
                 found.update(source_names(value.origin))
-    return found | names.intersection(graph.input_names)
+    return found
 
 
 def sources_of(history: History, name: str) -> set[str]:
@@ -63,11 +46,6 @@ def sources_of(history: History, name: str) -> set[str]:
 def descends(node: Node, sources: Set[str]) -> bool:
     """Whether the node was made from any of these source nodes."""
     return not sources.isdisjoint(node.sources)
-
-
-def any_descends(nodes: Iterable[Node], sources: Set[str]) -> bool:
-    """Whether any of the nodes was made from any of these source nodes."""
-    return any(descends(node, sources) for node in nodes)
 
 
 def lasting_key(node: Node) -> tuple[Op, tuple[Value, ...]]:
@@ -108,8 +86,12 @@ def cause(pass_name: str, rule: str) -> str:
     return pass_name if rule == pass_name else f"{pass_name}: {rule}"
 
 
-def trace_rows(history: History, name: str) -> Iterator[Trace]:
-    """For each stage, the decisions that were made in it, and then the descendants that it has."""
+def trace_rows(history: History, name: str) -> Iterator[tuple[object, ...]]:
+    """For each stage, the decisions that were made in it, and then the descendants that it has.
+
+    A row's `change` is "source", "kept", "added", "folded", "removed", "decided" or "declined", and
+    `by` names the pass and the rule that made it.
+    """
     sources = sources_of(history, name)
     decided, earlier = decisions_about(history, sources), set[object]()
     for stage, graph in history.stages.items():
@@ -118,22 +100,24 @@ def trace_rows(history: History, name: str) -> Iterator[Trace]:
         names, present = ValueNames(graph), set()
         for key, value, op, origins in _descendants(graph, sources):
             change = "kept" if key in earlier else "folded" if op == "Const" else "added"
-            by = "" if key in earlier else made.get(key, "")
-            shape, dtype = plain_shape(value.type.shape), value.type.dtype
             change = "source" if stage == "imported" else change
-            yield Trace(stage, names[value], op, shape, dtype, change, by, "", origins)
+            by = "" if key in earlier else made.get(key, "")
+            yield stage, names[value], op, *_type(value), change, by, "", tuple(origins)
             present.add(key)
         if earlier and not present:
-            yield Trace(stage, name, "", None, None, "removed", dropped, "", (*sorted(sources),))
+            yield stage, name, "", None, None, "removed", dropped, "", tuple(sorted(sources))
         earlier = present
 
 
-def _decided(run: PassRecord, decision: Decision) -> Trace:
-    node, change = decision.node, "declined" if decision.is_declined else "decided"
-    value = node.output if node.outputs else Value()
-    name, shape = value.name or node.name, plain_shape(value.type.shape)
-    op, by, origins = node.op.name, cause(run.name, decision.rule), tuple(node.sources)
-    return Trace(run.stage, name, op, shape, value.type.dtype, change, by, decision.text, origins)
+def _type(value: Value) -> tuple[object, object]:
+    return plain_shape(value.type.shape), value.type.dtype
+
+
+def _decided(run: PassRecord, decision: Decision) -> tuple[object, ...]:
+    node, value = decision.node, next(iter(decision.node.outputs), Value())
+    what = "declined" if decision.is_declined else "decided", cause(run.name, decision.rule)
+    tensor = value.name or node.name, node.op.name, *_type(value)
+    return run.stage, *tensor, *what, decision.text, tuple(node.sources)
 
 
 def _causes(history: History, stage: str, sources: Set[str]) -> tuple[dict[object, str], str]:
@@ -149,23 +133,21 @@ def _causes(history: History, stage: str, sources: Set[str]) -> tuple[dict[objec
                     made.setdefault(value, by)
             for node in rewrite.removed:
                 made.update(dict.fromkeys(node.outputs, by))
-            if any_descends(rewrite.removed, sources):
+            if any(descends(node, sources) for node in rewrite.removed):
                 dropped = by
     return made, dropped
 
 
-def _descendants(
-    graph: Graph, sources: Set[str]
-) -> Iterator[tuple[object, Value, str, tuple[str, ...]]]:
+def _descendants(graph: Graph, sources: Set[str]) -> Iterator[tuple[object, Value, str, list[str]]]:
     """For each descendant: a key that lasts between stages, its value, its op and its sources."""
     for value in graph.inputs:
         if value.name in sources:
-            yield value.name, value, input_op(graph), (value.name,)
+            yield value.name, value, input_op(graph), [value.name]
     for _, inner in graphs_in(graph):
         for value in inner.constants:
             if not sources.isdisjoint(origins := source_names(value.origin)):
-                yield value, value, "Const", tuple(origins)
+                yield value, value, "Const", origins
         for node in inner.nodes:
             is_spare = node.op.name in _UNUSED_OUTPUT_OPS and not inner.use_counts[node.output]
             if node.outputs and not is_spare and descends(node, sources):
-                yield lasting_key(node), node.output, node.op.name, tuple(node.sources)
+                yield lasting_key(node), node.output, node.op.name, node.sources

@@ -8,7 +8,7 @@ import pytest
 import moco_nb as mn
 from moco_nb import examples
 from moco_nb.ir import Value
-from moco_nb.notebook.explorer.inspector import histogram
+from moco_nb.notebook.explorer.pane import histogram
 from tests.notebook import graphs
 
 

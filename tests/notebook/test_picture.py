@@ -11,7 +11,7 @@ from moco_nb import examples, notebook
 from moco_nb.ir import Constant, Value
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.outline import Level, Outline
-from moco_nb.notebook.scene import scene
+from moco_nb.notebook.scene import Scene, draw_level
 from tests.notebook import graphs
 from tests.notebook.graphs import MARKUP
 from tests.notebook.reading import texts
@@ -116,7 +116,7 @@ def test_mistakes(keywords, message):
 def test_a_closed_group_shows_its_heaviest_mark():
     graph = graphs.residual(20)
     marks = {node: Mark("red", f"{i} dB", weight=i + 1) for i, node in enumerate(graph.nodes[:3])}
-    assert [text for text in texts(graph.show(marks=marks)) if "dB" in text] == ["2 dB"]
+    assert re.findall(r"\d+ dB", draw_level(Outline(graph).top, marks, 900).svg) == ["2 dB"]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -125,17 +125,18 @@ def test_every_node_is_drawn_once_and_nothing_overlaps(seed):
     outline = Outline(graph)
     assert sorted(map(id, outline.root.nodes())) == sorted(map(id, graph.nodes))
     for group in (item for item in outline.root.walk() if item.children):
-        items, cards, layout = scene(Level(outline, group.children), {}, page_width=900)
+        layout = Scene(Level(outline, group.children), {}, page_width=900)
+        items, places = layout.items, [(box.x, box.y) for box in layout.boxes]
         boxes = [
             (x - card.width / 2, y, x + card.reach, y + card.depth)
-            for card, (x, y) in zip(cards, layout.places)
+            for card, (x, y) in zip(layout.cards, places)
         ]
         for a, b in combinations(boxes, 2):
             assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1]
         for left, _, right, bottom in boxes:
             assert left >= -1 and right <= layout.width + 1 and bottom <= layout.height
         for source, path in zip(items, layout.paths):
-            for user, (x, y) in zip(items, layout.places):
+            for user, (x, y) in zip(items, places):
                 is_joined = re.search(rf"[L ]{x} {y - 6}(M|$)", path) is not None
                 assert is_joined == bool(set(source.writes) & set(user.reads))
 

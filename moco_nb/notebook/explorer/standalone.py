@@ -8,8 +8,7 @@ from html import escape
 from moco_nb.errors import printable
 from moco_nb.ir import Graph, Model
 from moco_nb.notebook.explorer import assets
-from moco_nb.notebook.explorer.inspector import Json
-from moco_nb.notebook.explorer.pane import Pane, heading
+from moco_nb.notebook.explorer.pane import Json, Pane, heading
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import overview_of
 from moco_nb.notebook.signatures import graphs_of
@@ -35,24 +34,16 @@ mountPage(JSON.parse(document.getElementById("data").textContent));
 
 def explorer_page(shown: Graph | Model) -> str:
     """The HTML, which holds every answer that the viewer could ask a kernel for."""
-    overview = overview_of(shown)
-    data = [
-        {"key": printable(key), **_answers(Pane(Outline(graph).top), heading(overview, key))}
-        for key, graph in graphs_of(shown).items()
-    ]
-    return _PAGE.format(
-        title=escape(overview.title),
-        style=assets.style_sheet(),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        script=assets.script("graph", "standalone"),
-    )
-
-
-def _answers(pane: Pane, header: Json) -> Json:
-    scenes, details = {}, {}
-    for id_, item in enumerate(progress(pane.items[1:], "Drawing"), 1):
-        if item.children:
-            scenes[id_] = pane.scene(id_)
-        if item.kind != "group":
-            details[id_] = pane.details(id_)
-    return {"index": header | pane.index(), "scene": scenes, "details": details}
+    overview, signatures = overview_of(shown), []
+    for key, graph in graphs_of(shown).items():
+        pane = Pane(Outline(graph).top)
+        answers: Json = {"index": heading(overview, key) | pane.index(), "scene": {}, "details": {}}
+        for id_, item in enumerate(progress(pane.items[1:], "Drawing"), 1):
+            if item.children:
+                answers["scene"][id_] = pane.scene(id_)
+            if item.kind != "group":
+                answers["details"][id_] = pane.details(id_)
+        signatures.append({"key": printable(key), **answers})
+    data = json.dumps(signatures, separators=(",", ":")).replace("<", "\\u003c")
+    style, script = assets.style_sheet(), assets.script("graph", "standalone")
+    return _PAGE.format(title=escape(overview.title), style=style, data=data, script=script)

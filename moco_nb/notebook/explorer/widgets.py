@@ -15,8 +15,7 @@ from moco_nb.ir.model import no_such_signature
 from moco_nb.notebook import tracing
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.explorer import assets
-from moco_nb.notebook.explorer.inspector import Entry, Json, limited_entries
-from moco_nb.notebook.explorer.pane import Pane, heading
+from moco_nb.notebook.explorer.pane import Entry, Json, Pane, heading, sendable
 from moco_nb.notebook.formatting import dotted
 from moco_nb.notebook.graph_diff import Changes, has_same_derivation
 from moco_nb.notebook.items import Item
@@ -35,8 +34,8 @@ _DECISION_MARKS = {False: Mark(BLUE, "decided"), True: Mark(GREY, "declined")}
 class _Explorer(AnyWidget):  # type: ignore[misc]
     """Shows one signature at a time, and answers the viewer's requests for scenes and details.
 
-    A subclass has four methods. `_open` shows the current signature. `_find` looks a name up in a
-    signature, `_select` selects what was found and gives its name, and `_pick` handles a click.
+    A subclass has three methods. `_open` shows the current signature, and `_pick` handles a click.
+    `_find` looks a name up in a signature, and gives the new `selected` and `_selection`.
     """
 
     _css = assets.style_sheet()
@@ -72,7 +71,8 @@ class _Explorer(AnyWidget):  # type: ignore[misc]
         keys = {key: key for key in (self.signature, *self._keys)}
         found = where_found(keys, lambda key: self._find(key, proposal["value"]))
         self.signature = next(iter(found))
-        return self._select(proposal["value"], found[self.signature])
+        name, self._selection = found[self.signature]
+        return name
 
     def _replace_panes(self, *panes: Pane) -> list[Json]:
         """Gives their indexes. Each pane has a new key, so late requests to an old one are lost."""
@@ -115,15 +115,12 @@ class GraphExplorer(_Explorer):
         self.graph, self._selection = self._pane.outline.graph, 0
         self._index = heading(self._overview, self.signature) | self._replace_panes(self._pane)[0]
 
-    def _find(self, key: str, name: str) -> Item:
+    def _find(self, key: str, name: str) -> tuple[str, int]:
         """Several items may have one name, so the one that was clicked stays selected."""
-        current = self._pane.items[self._selection]
-        is_current = (key, name) == (self.signature, current.name)
-        return current if is_current else self._by_key[key].outline.find(name)[0]
-
-    def _select(self, name: str, item: Item) -> str:
-        self._selection = self._pane.ids[item]
-        return item.name
+        pane, item = self._by_key[key], self._pane.items[self._selection]
+        if (key, name) != (self.signature, item.name):
+            item = pane.outline.find(name)[0]
+        return item.name, pane.ids[item]
 
     def _pick(self, item: Item) -> None:
         self._selection = self._pane.ids[item]
@@ -189,7 +186,8 @@ class ResultExplorer(_Explorer):
 
     def __init__(self, result: Result) -> None:
         self._histories = {key: each.history for key, each in result.signatures.items()}
-        self._sources: set[str] = set()
+        self._selection: set[str] = set()
+        """The source nodes that are followed."""
         super().__init__(self._histories)
 
     @property
@@ -225,17 +223,13 @@ class ResultExplorer(_Explorer):
         self.go(self.steps[0])
         self._show()
 
-    def _find(self, key: str, name: str) -> set[str]:
-        return tracing.sources_of(self._histories[key], name)
-
-    def _select(self, name: str, sources: set[str]) -> str:
-        self._sources = sources
-        return name
+    def _find(self, key: str, name: str) -> tuple[str, set[str]]:
+        return name, tracing.sources_of(self._histories[key], name)
 
     def _pick(self, item: Item) -> None:
         """A click follows the sources of that very node, which its name alone may not tell."""
         self.selected = item.name if item.node and item.name else None
-        self._sources = set(item.node.sources if item.node else ())
+        self._selection = set(item.node.sources if item.node else ())
         self._follow()
 
     @observe("step", "rewrite")
@@ -264,7 +258,7 @@ class ResultExplorer(_Explorer):
                 "title": printable(title),
                 "caption": dotted(counts, step.description),
                 "panes": self._replace_panes(*panes),
-                "decisions": limited_entries([_entry(step.name, each) for each in step.decisions]),
+                "decisions": sendable([_entry(step.name, each) for each in step.decisions]),
             }
             self._follow()
 
@@ -274,20 +268,20 @@ class ResultExplorer(_Explorer):
         if self.selected is None:
             self._followed = {}
             return
-        sources, stops = self._sources, list[tuple[int, int]]()
+        sources, stops = self._selection, list[tuple[int, int]]()
         decided = tracing.decisions_about(self._histories[self.signature], sources)
         own = {decision for _, decision in decided}
         for index, step in enumerate(self._steps):
             if not own.isdisjoint(step.decisions):
                 stops.append((index, 0))
             for number, rewrite in enumerate(step.rewrites, 1):
-                if tracing.any_descends((*rewrite.removed, *rewrite.added), sources):
+                if any(tracing.descends(n, sources) for n in (*rewrite.removed, *rewrite.added)):
                     stops.append((index, number))
         self._followed = {
             "name": printable(self.selected),
             "ids": {str(key): pane.descendants(sources) for key, pane in self._panes.items()},
             "stops": stops,
-            "decisions": limited_entries([_entry(run.name, each) for run, each in decided]),
+            "decisions": sendable([_entry(run.name, each) for run, each in decided]),
         }
 
     def __repr__(self) -> str:
