@@ -21,18 +21,22 @@ def views() -> Any:
     return _providers[0]()
 
 
-class Drawable:
-    """Draws itself in a notebook, and describes itself in tables.
-
-    The picture of a model has a section for each signature, and its tables have a `signature`
-    column. A weight that is shared counts once, where it is first used.
-    """
+class Displayed:
+    """Prints as a header of a few lines, and displays in a notebook as a picture."""
 
     def __repr__(self) -> str:
         return str(views().overview_of(self))
 
     def _repr_html_(self) -> str:
         return str(views().default_picture(self)._repr_html_())
+
+
+class Drawable(Displayed):
+    """Draws itself in a notebook, and describes itself in tables.
+
+    The picture of a model has a section for each signature, and its tables have a `signature`
+    column. A weight that is shared counts once, where it is first used.
+    """
 
     def _repr_svg_(self) -> str:
         return str(views().default_picture(self)._repr_svg_())

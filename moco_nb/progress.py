@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
+from operator import length_hint
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 
@@ -13,20 +14,19 @@ PATIENCE = 2.0
 """Seconds of work before a bar appears."""
 
 
-def progress(
-    iterable: Iterable[Item], description: str, total: int | None = None
-) -> Iterator[Item]:
+def progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """The same items, with a bar in a notebook or a terminal once they have taken a while."""
-    if total is None and isinstance(iterable, Sized):
-        total = len(iterable)
+    total = total or length_hint(items) or None
     deadline, bar = monotonic() + PATIENCE, None
     try:
-        for done, item in enumerate(iterable, 1):
+        for done, item in enumerate(items, 1):
             yield item
             if bar is not None:
                 bar.update()
             elif done != total and monotonic() > deadline and _is_watched():
-                bar = _bar(description, done, total)
+                from tqdm.auto import tqdm
+
+                bar = tqdm(desc=description, initial=done, total=total, leave=False)
     finally:
         if bar is not None:
             bar.close()
@@ -37,9 +37,3 @@ def _is_watched() -> bool:
     ipython = sys.modules.get("IPython")
     in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
-
-
-def _bar(description: str, done: int, total: int | None) -> Any:
-    from tqdm.auto import tqdm
-
-    return tqdm(desc=description, initial=done, total=total, leave=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, overload
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from moco_nb.verify import Report
 
 
-class Result:
+class Result(displays.Displayed):
     """The converted model, with every stage that led to it.
 
     The picture, the tables, the explorer, `notes` and `verify` cover all its signatures. `graph`,
@@ -101,12 +102,9 @@ class Result:
 
     def __bytes__(self) -> bytes:
         """The content of the file."""
-        try:
+        with suppress(MemoryError):
             return joined(only_file(self._files))
-        except MemoryError:
-            raise LimitExceeded(
-                f"{self.nbytes:,} bytes do not fit in memory. Use save()."
-            ) from None
+        raise LimitExceeded(f"{self.nbytes:,} bytes do not fit in memory. Use save().")
 
     @overload
     def save(self, path: str | os.PathLike[str]) -> Path: ...
@@ -222,18 +220,11 @@ class Result:
             "bytes(result), result.graph or result.stages."
         )
 
-    def __copy__(self) -> Result:
+    def __deepcopy__(self, memo: object = None) -> Result:
         """A result never changes, so it serves as its own copy."""
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Result:
-        return self
-
-    def __repr__(self) -> str:
-        return str(displays.views().overview_of(self))
-
-    def _repr_html_(self) -> str:
-        return str(displays.views().default_picture(self)._repr_html_())
+    __copy__ = __deepcopy__
 
 
 def _left_out_notes(model: Model, has_signatures: bool) -> list[str]:
@@ -241,6 +232,8 @@ def _left_out_notes(model: Model, has_signatures: bool) -> list[str]:
     notes = []
     if left_out := model.left_out():
         way_out = "To keep all, give signature='*' (--signature '*')"
+        if len({graph.provenance.source for graph in model.signatures.values()}) > 1:
+            way_out = "To keep one, join it too: moco_nb.load(source, signature=key) reads it"
         if not has_signatures:
             way_out = "The format holds one signature, which signature= (--signature) picks"
         notes.append(f"These signatures are left out: {', '.join(map(repr, left_out))}. {way_out}.")

@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 
-import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from moco_nb import examples
 from moco_nb.errors import MocoError
-from moco_nb.ir import Array
 from moco_nb.pipeline import convert
-
-
-def _accuracy(path: Path, images: Array, labels: Array) -> float:
-    classify = Interpreter(str(path)).get_signature_runner()
-    return float(np.mean(classify(images=images)["probabilities"].argmax(axis=1) == labels))
 
 
 def main() -> int:
@@ -30,7 +22,8 @@ def main() -> int:
         print(error, file=sys.stderr)
         return 1
     print(f"Wrote {path} ({result.nbytes:,} bytes).\n{report}")
-    print(f"Accuracy on {len(labels)} held-out digits: {_accuracy(path, images, labels):.1%}")
+    scores = Interpreter(str(path)).get_signature_runner()(images=images)["probabilities"]
+    print(f"Accuracy on {len(labels)} held-out digits: {(scores.argmax(1) == labels).mean():.1%}")
     return 0 if report.ok else 1
 
 

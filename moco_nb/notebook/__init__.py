@@ -13,7 +13,7 @@ _VIEWS = {
     "tables": ("table", "summary", "passes", "trace", "damage"),
     "report_picture": ("report_html", "report_table"),
     "explorer.widgets": ("GraphExplorer", "ResultExplorer"),
-    "explorer.standalone": ("explorer_page",),
+    "explorer.assets": ("explorer_page",),
 }
 
 

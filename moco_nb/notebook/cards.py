@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
 from inspect import unwrap
 from itertools import chain, repeat
 from typing import NamedTuple
@@ -38,7 +37,7 @@ class Mark(NamedTuple):
     """An outline and a caption for a node. A closed group shows the heaviest of its marks."""
 
     color: str
-    caption: str = ""
+    caption: str
     weight: float = 0
 
 
@@ -137,15 +136,13 @@ class Cards:
             inside += SMALL.text(_PAD - width // 2, y - 1, key, "muted") * bool(key)
             inside += SMALL.text(width // 2 - _PAD, y - 1, text, "ink", "end") * bool(text)
         y += 6
-        captions = [mark for mark in marks if mark.caption]
-        for count, mark in enumerate(captions, 1):
-            corner = _CORNER * (count == len(captions))
+        for count, mark in enumerate(marks, 1):
+            corner = _CORNER * (count == len(marks))
             inside += _cap(-width // 2, y + _STRIP, width, -_STRIP, mark.color, (corner, corner))
             inside += TAG.text(0, y + 12, mark.caption, "white", "middle")
             y += _STRIP
         if marks:
-            outline = f'fill="none" stroke="{escape(marks[0].color)}" stroke-width="2.5"'
-            inside += _rect(width, y, outline)
+            inside += _rect(width, y, f'fill="none" stroke="{marks[0].color}" stroke-width="2.5"')
         elif self._marks:
             inside = f'<g opacity=".55">{inside}</g>'
         surface, is_stack = f'class="{"card" if item.node else "panel"}"', bool(item.children)
@@ -261,4 +258,4 @@ def _cap(x: int, y: int, width: int, height: int, color: str, corners: tuple[int
     (a, b), down = corners, 1 if height > 0 else -1
     path = f"M{x} {y + height}V{y + down * a}q0 {-down * a} {a} {-down * a}"
     path += f"h{width - a - b}q{b} 0 {b} {down * b}V{y + height}z"
-    return f'<path d="{path}" fill="{escape(color)}"/>'
+    return f'<path d="{path}" fill="{color}"/>'

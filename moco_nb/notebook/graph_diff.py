@@ -25,9 +25,9 @@ from moco_nb.notebook.overview import (
     other_signatures,
     title_of,
 )
-from moco_nb.notebook.page import PAGE_WIDTH, Picture, page
+from moco_nb.notebook.picture import PAGE_WIDTH, Picture, page
 from moco_nb.notebook.scene import draw_level
-from moco_nb.notebook.signatures import UNKEYED, graphs_of, is_keyed, where_found
+from moco_nb.notebook.signatures import UNKEYED, graphs_of, where_found
 from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED, Drawing
 from moco_nb.notebook.tracing import descends
 
@@ -223,7 +223,7 @@ class Diff(Picture):
         levels = where_found(
             changes, lambda c: c.levels(depth) if around is None else c.levels_about(around, depth)
         )
-        if is_keyed(changes):
+        if any(changes):
             counts = Counter(record[0] for each in changes.values() for record in each.records())
             totals = [(f"{counts[what]:,}", what) for what in _COLORS]
             overview = joined({key: each.overview() for key, each in changes.items()}, totals)

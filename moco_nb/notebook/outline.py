@@ -28,6 +28,11 @@ class Level(NamedTuple):
         """The families of all the nodes in it."""
         return {self.outline.facts.of[node].family for item in self.items for node in item.nodes()}
 
+    def regions(self) -> list[Item]:
+        """The If and While regions in it, at any depth."""
+        owners = [inner for item in self.items for inner in item.walk() if inner.node]
+        return [region for owner in owners for region in owner.children]
+
 
 class Outline:
     """The tree of one graph's items, in which they can be looked up by name."""
@@ -48,15 +53,12 @@ class Outline:
         shown = [n for n in graph.nodes if not facts[n].is_constant or n in self._unfolded]
         nodes = shown or graph.nodes
         edges = set(graph.inputs).union(*[node.outputs for node in nodes])
-        items = [
-            Item("input", value.name or f"argument {index}", writes=[value], value=value)
-            for index, value in enumerate(graph.inputs)
-        ]
+        items = []
+        for index, value in enumerate(graph.inputs):
+            items.append(Item("input", value.name or f"argument {index}", (), [value], value=value))
         items += [self._node_item(node, edges) for node in nodes]
-        items += [
-            Item("output", name or f"result {index}", [*edges & {value}], value=value)
-            for index, (name, value) in enumerate(zip(graph.output_names, graph.outputs))
-        ]
+        for index, (name, value) in enumerate(zip(graph.output_names, graph.outputs)):
+            items.append(Item("output", name or f"result {index}", [*edges & {value}], value=value))
         self.uses.update(value for item in items for value in item.reads)
         self._leaves += items
         return self._nested(items)
@@ -134,17 +136,10 @@ class Outline:
         names = [item.name for item in self._leaves]
         raise UsageError(f"There is no node or tensor named {name!r}.{suggestion(name, names)}")
 
-    def _all_groups(self) -> list[Item]:
-        """The groups and the nodes that have regions, outermost first."""
-        items = list(self.root.children)
-        for item in items:
-            items += item.children
-        return [item for item in items if item.children]
-
     def _groups_named(self, name: str) -> list[Item]:
-        names, ending, groups = checked_spellings(name), name.removeprefix("…"), self._all_groups()
+        names, groups = checked_spellings(name), _groups_in(self.root.children)
         exact = [group for group in groups if names & {group.name, group.title, group.heading}]
-        return exact or [group for group in groups if group.name.endswith(ending)]
+        return exact or [group for group in groups if group.name.endswith(name.removeprefix("…"))]
 
     def group_or_node(self, name: str) -> list[Item]:
         """The group of this name, or else the nodes of that name or in that scope."""
@@ -156,8 +151,14 @@ class Outline:
             return found[0]
         if scope := self._in_scope(name):
             return Item("group", name, children=self._nested(scope))
-        titles = [group.heading for group in self._all_groups()]
+        titles = [group.heading for group in _groups_in(self.root.children)]
         raise UsageError(f"There is no group or region named {name!r}.{suggestion(name, titles)}")
+
+
+def _groups_in(items: Sequence[Item]) -> list[Item]:
+    """The groups and the nodes that have regions, outermost first."""
+    groups = [item for item in items if item.children]
+    return groups and groups + _groups_in([child for group in groups for child in group.children])
 
 
 def _name(node: Node) -> str:

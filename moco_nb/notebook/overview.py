@@ -23,7 +23,7 @@ from moco_nb.notebook.formatting import (
     shortened_name,
     type_label,
 )
-from moco_nb.notebook.signatures import graphs_of, histories_of
+from moco_nb.notebook.signatures import Shown, graphs_of, histories_of
 
 if TYPE_CHECKING:
     from moco_nb.result import Result
@@ -63,7 +63,7 @@ class Overview(NamedTuple):
         return "\n".join([f"{self.title} ({self.kind}): {figures}", *lines])
 
 
-def overview_of(shown: Graph | Model | Result) -> Overview:
+def overview_of(shown: Shown) -> Overview:
     """The header of a display. It names every signature, including those that are not shown."""
     if isinstance(shown, Graph):
         return graph_overview(shown).with_line("signature", other_signatures(shown))

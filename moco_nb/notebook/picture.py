@@ -1,41 +1,81 @@
-"""The still picture of a graph, a model or a result, or of a part of one."""
+"""Still pictures: a page of headers, drawings and a legend, and the HTML that shows it."""
 
 from __future__ import annotations
 
+import os
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from html import escape
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from textwrap import wrap
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from moco_nb.errors import UsageError
-from moco_nb.ir import Graph, Model
+from moco_nb.formats.files import checked_path, save_atomically
+from moco_nb.ir import Graph
+from moco_nb.notebook import style
 from moco_nb.notebook.formatting import counted, dotted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Level, Outline
-from moco_nb.notebook.overview import overview_of
-from moco_nb.notebook.page import PAGE_WIDTH, Picture, page
+from moco_nb.notebook.overview import Overview, overview_of
 from moco_nb.notebook.scene import draw_level
-from moco_nb.notebook.signatures import graphs_of, is_keyed, where_found
-from moco_nb.notebook.style import FAMILY_COLORS
+from moco_nb.notebook.signatures import Shown, graphs_of, where_found
+from moco_nb.notebook.style import BODY, FAMILY_COLORS, FIGURE, HEADING, SMALL, TAG, TITLE, Drawing
 
-if TYPE_CHECKING:
-    from moco_nb.result import Result
-
+PAGE_WIDTH = 900
+_NARROWEST_PAGE = 660
+_MARGIN = 20
 _MOST_LISTED_REGIONS = 4
 _MOST_DRAWN_SIGNATURES = 8
 _REGION_BYTES = 120_000
 """How much HTML the regions may add, so that a notebook's output stays small."""
+_Drawings: TypeAlias = Mapping[str, Drawing]
+"""A drawing for each signature's key."""
+_Legend: TypeAlias = Mapping[Any, str]
+"""The colour of each name."""
 
-_pictures: WeakKeyDictionary[Graph | Model | Result, Picture] = WeakKeyDictionary()
+_pictures: WeakKeyDictionary[Shown, Picture] = WeakKeyDictionary()
 
 
-def default_picture(shown: Graph | Model | Result) -> Picture:
+class Picture:
+    """Displays itself in a notebook, and can be saved as an SVG file."""
+
+    def __init__(self, page: Drawing, text: str, html_below: str = "") -> None:
+        self._page, self._text, self._html_below = page, text, html_below
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _repr_svg_(self) -> str:
+        return self._page.svg
+
+    def _repr_html_(self) -> str:
+        """An <img>, because an untrusted notebook strips inline SVG.
+
+        A wide picture shrinks to fit while its text can be read, and then scrolls.
+        """
+        source = f"data:image/svg+xml;base64,{b64encode(self._page.svg.encode()).decode()}"
+        size = f"max-width:100%;min-width:{self._page.width * 2 // 3}px;margin:0"
+        image = f'<img src="{source}" alt="{escape(self._text)}" style="{size}">'
+        return f'<div style="overflow:auto">{image}</div>{self._html_below}'
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the picture to a file whose name ends in .svg, and returns its path."""
+        path = checked_path(path)
+        if path.suffix.lower() != ".svg":
+            raise UsageError(f"A picture is saved as .svg, not as {path.name!r}.")
+        save_atomically(path.parent, {path.name: [self._page.svg.encode()]})
+        return path
+
+
+def default_picture(shown: Shown) -> Picture:
     """What a notebook displays. It asks for each format in turn, so the picture is cached."""
     if shown not in _pictures:
         _pictures[shown] = _draw(shown, most_signatures=_MOST_DRAWN_SIGNATURES)
     return _pictures[shown]
 
 
-def show(shown: Graph | Model, around: str | None = None, depth: int = 2, **given: Any) -> Picture:
+def show(shown: Shown, around: str | None = None, depth: int = 2, **given: Any) -> Picture:
     """See `Drawable.show`."""
     if unknown := given.keys() - (known := _draw.__kwdefaults__ or {}):
         raise UsageError(f"{min(unknown)}= is not a keyword. The keywords are {', '.join(known)}.")
@@ -43,7 +83,7 @@ def show(shown: Graph | Model, around: str | None = None, depth: int = 2, **give
 
 
 def _draw(
-    shown: Graph | Model | Result,
+    shown: Shown,
     most_signatures: int | None = None,
     *,
     around: str | None = None,
@@ -73,7 +113,7 @@ def _draw(
     drawings = {key: draw_level(level, {}, PAGE_WIDTH) for key, level in levels.items()}
     families = {family for level in levels.values() for family in level.families()}
     legend = {family: color for family, color in FAMILY_COLORS.items() if family in families}
-    owner = "model" if is_keyed(levels) else "graph"
+    owner = "model" if any(levels) else "graph"
     hint = max((_hint(level, owner) for level in levels.values()), key=bool)
     regions = list(_regions(levels, theme))
     if len(regions) > _MOST_LISTED_REGIONS:
@@ -99,16 +139,10 @@ def _hint(level: Level, owner: str = "graph") -> str:
 
 def _regions(levels: Mapping[str, Level], theme: str | None) -> Iterator[str]:
     """A closed <details> for each If and While region, while there is room."""
-    regions = [
-        (key, region, Level(outline, region.children))
-        for key, (outline, items) in levels.items()
-        for item in items
-        for owner in item.walk()
-        for region in (owner.children if owner.node else ())
-    ]
+    regions = [(key, lv, region) for key, lv in levels.items() for region in lv.regions()]
     room = _REGION_BYTES
-    for count, (key, region, level) in enumerate(regions):
-        name = shortened_name(region.name, 80)
+    for count, (key, outer, region) in enumerate(regions):
+        level, name = Level(outer.outline, region.children), shortened_name(region.name, 80)
         whole = page(None, {key: draw_level(level, {}, PAGE_WIDTH)}, {}, _hint(level), theme)
         image = Picture(whole, name)._repr_html_()
         if (room := room - len(image)) < 0:
@@ -122,3 +156,88 @@ def _regions(levels: Mapping[str, Level], theme: str | None) -> Iterator[str]:
 def _collapsed(title: str, html: str) -> str:
     summary = f'<summary style="cursor:pointer">{escape(title)}</summary>'
     return f'<details style="margin:4px 0 4px 12px">{summary}{html}</details>'
+
+
+def page(
+    overview: Overview | None, drawings: _Drawings, legend: _Legend, hint: str, theme: str | None
+) -> Drawing:
+    """A whole SVG document, with a background of its own so that it can be read on any other.
+
+    If the overview has sections, each drawing is put under its own.
+    """
+    sections: list[tuple[Overview | None, Drawing | None]] = [(overview, None)]
+    if overview and overview.sections:
+        sections += [(overview.sections[k], d if d.svg else None) for k, d in drawings.items()]
+    else:
+        sections = [(overview, drawing) for drawing in drawings.values()]
+    widths = [_headline(header).width for header, _ in sections if header]
+    widths += [drawing.width for drawing in drawings.values()]
+    width = max([_NARROWEST_PAGE if overview else SMALL.width(hint), *widths])
+    parts, y = [], 0
+    for header, drawing in sections:
+        if y:
+            y += _MARGIN
+            parts.append(f'<path class="edge" d="M0 {y}.5h{width + 2 * _MARGIN}"/>')
+        y += _MARGIN
+        if header:
+            top, details = _headline(header), _details(header, width)
+            parts += [top.at(_MARGIN, y), details.at(_MARGIN, y + top.height)]
+            y += top.height + details.height
+        if header and drawing:
+            parts.append(f'<path class="rule" d="M0 {y + 12}.5h{width + 2 * _MARGIN}"/>')
+            y += 12 + _MARGIN
+        if drawing:
+            parts.append(drawing.at(_MARGIN + (width - drawing.width) // 2, y))
+            y += drawing.height
+    footer = _footer(legend, hint, width)
+    parts.append(footer.at(_MARGIN, y))
+    return _document(width + 2 * _MARGIN, y + footer.height + 14, "".join(parts), theme)
+
+
+def _document(width: int, height: int, content: str, theme: str | None) -> Drawing:
+    colors = style.colors(theme or "light")
+    if theme is None:
+        colors += f"@media(prefers-color-scheme:dark){{{style.colors('dark')}}}"
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
+    sheet = f'<rect class="page" x=".5" y=".5" width="{width - 1}" height="{height - 1}" rx="10"/>'
+    content = f"<style>{style.typography()}{colors}</style>{sheet}{content}"
+    return Drawing(width, height, f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{content}</svg>')
+
+
+def _headline(overview: Overview) -> Drawing:
+    start, length = TITLE.width(overview.title) + 12, TAG.width(overview.kind) + 18
+    svg, width = TITLE.text(0, 15, overview.title), 0
+    svg += f'<rect class="panel" x="{start}" width="{length}" height="19" rx="9.5"/>'
+    svg += TAG.text(start + length / 2, 13, overview.kind, "muted", "middle") + '<text y="42">'
+    for number, noun in overview.figures:
+        svg += FIGURE.span(number, "ink", 22 * bool(width)) + BODY.span(noun, "muted", 5)
+        width += FIGURE.width(number) + BODY.width(noun) + 27
+    return Drawing(max(start + length, width), 48, svg + "</text>")
+
+
+def _details(overview: Overview, width: int) -> Drawing:
+    entries = [(label, text, "ink") for label, text in overview.lines]
+    entries += [("note", text, "warning") for text in overview.warnings]
+    indent = max((HEADING.width(label) for label, *_ in entries), default=0) + 10
+    parts, y = [], 0
+    for label, text, ink in entries:
+        parts.append(BODY.text(0, y + 17, label, "muted"))
+        fitting = int(0.97 * len(text) * (width - indent) / max(BODY.width(text), 1))
+        for line in wrap(text, max(fitting, 20), max_lines=5, placeholder=" …"):
+            y += 17
+            parts.append(BODY.text(indent, y, line, ink))
+    return Drawing(width, y, "".join(parts))
+
+
+def _footer(legend: _Legend, hint: str, width: int) -> Drawing:
+    parts, x, y = [], 0, 20 * bool(legend)
+    for name, color in legend.items():
+        if x + SMALL.width(name) + 13 > width:
+            x, y = 0, y + 17
+        parts.append(f'<rect x="{x}" y="{y - 8}" width="9" height="9" rx="2" fill="{color}"/>')
+        parts.append(SMALL.text(x + 13, y, name, "muted"))
+        x += SMALL.width(name) + 27
+    if hint:
+        y += 18
+        parts.append(SMALL.text(0, y, hint, "muted"))
+    return Drawing(width, y, "".join(parts))

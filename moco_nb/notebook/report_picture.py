@@ -11,7 +11,7 @@ from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.formatting import counted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, as_section, figure
-from moco_nb.notebook.page import Picture, page
+from moco_nb.notebook.picture import Picture, page
 from moco_nb.notebook.scene import draw_level
 from moco_nb.notebook.signatures import UNKEYED
 from moco_nb.notebook.style import HEADING, SMALL, Drawing

@@ -27,6 +27,11 @@ _WIDEST_PADDING = 72
 _TEXT_COLUMNS = "name", "op", "shape", "dtype", "parameters", "multiply_adds", "region", "note"
 
 
+def type_from(value: Value) -> str:
+    """How the value's type came to be known."""
+    return "unknown" if value.type.dtype is None and value.type.shape is None else value.basis
+
+
 class Row:
     """One tensor, described as a constant until it is told what makes it.
 
@@ -40,6 +45,9 @@ class Row:
         self.multiply_adds: int | None = 0
         self.sources, self.family = tuple(source_names(value.origin)), "constant"
         self.quantization, self.region, self.note = str(value.type.quantization or ""), region, ""
+
+
+COLUMNS = tuple(vars(Row("", Value(), "", "")))
 
 
 class ValueNames(dict[Value | None, str]):
@@ -57,11 +65,6 @@ class ValueNames(dict[Value | None, str]):
 def input_op(graph: Graph) -> str:
     """What the tables call the op of a graph's input."""
     return "Placeholder" if graph.dialect == "tf" else "Input"
-
-
-def type_from(value: Value) -> str:
-    """How the value's type came to be known."""
-    return "unknown" if value.type.dtype is None and value.type.shape is None else value.basis
 
 
 def rows(graphs: Mapping[str, Graph]) -> dict[str, list[Row]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from moco_nb.errors import UsageError
 from moco_nb.ir import Graph, Model
@@ -12,16 +12,15 @@ from moco_nb.rewrite import History
 if TYPE_CHECKING:
     from moco_nb.result import Result
 
+Shown: TypeAlias = "Graph | Model | Result"
 _Part = TypeVar("_Part")
 _Found = TypeVar("_Found")
 
 UNKEYED = ""
-"""Stands for the key of a lone graph, whose views have no sections and no signature column."""
+"""Stands for the key of a lone graph, whose views have no sections and no signature column.
 
-
-def is_keyed(keys: Collection[str]) -> bool:
-    """Whether a view of these signatures names each one."""
-    return list(keys) != [UNKEYED]
+It is false, so `any(keys)` tells whether a view names its signatures.
+"""
 
 
 def histories_of(result: Result) -> dict[str, History]:
@@ -30,7 +29,7 @@ def histories_of(result: Result) -> dict[str, History]:
     return histories if len(histories) > 1 else {UNKEYED: result.history}
 
 
-def graphs_of(shown: Graph | Model | Result) -> Mapping[str, Graph]:
+def graphs_of(shown: Shown) -> Mapping[str, Graph]:
     """The graph of each signature; for a result, the final one."""
     if isinstance(shown, Graph):
         return {UNKEYED: shown}

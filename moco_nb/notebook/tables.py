@@ -11,10 +11,10 @@ import pandas as pd
 from moco_nb import pipeline
 from moco_nb.blockers import Blocker
 from moco_nb.errors import UsageError, printable
-from moco_nb.ir import Graph, Model, Value
+from moco_nb.ir import Graph, Model
 from moco_nb.notebook.facts import Facts, NodeFacts, facts_in_turn, node_count
-from moco_nb.notebook.rows import Row, rows
-from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, is_keyed, where_found
+from moco_nb.notebook.rows import COLUMNS, rows
+from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, where_found
 from moco_nb.notebook.tracing import TRACE_COLUMNS, decisions_by_record, trace_rows
 from moco_nb.result import Result
 from moco_nb.rewrite import History
@@ -32,13 +32,14 @@ def frame(records: Mapping[str, Iterable[Iterable[Any]]], columns: Sequence[str]
     Text from a model stays text in it, both in a terminal and in a spreadsheet.
     """
     cells = [map(_inert, (key, *record)) for key in records for record in records[key]]
-    series = {
-        name: pd.Series([n if n is not None and n < 2**63 else None for n in column], dtype="Int64")
-        if name in _COUNTS
-        else pd.Series(column)
-        for name, *column in zip(("signature", *columns), *cells)
-    }
-    return pd.DataFrame(series).drop(columns=[] if is_keyed(records) else "signature")
+    series = {name: _series(name, own) for name, *own in zip(("signature", *columns), *cells)}
+    return pd.DataFrame(series).drop(columns=[] if any(records) else "signature")
+
+
+def _series(name: str, cells: list[Any]) -> pd.Series[Any]:
+    if name not in _COUNTS:
+        return pd.Series(cells)
+    return pd.Series([n if n is not None and n < 2**63 else None for n in cells], dtype="Int64")
 
 
 def _inert(cell: Any) -> Any:
@@ -72,7 +73,7 @@ class ProseTable(pd.DataFrame):
 def table(shown: Graph | Model) -> pd.DataFrame:
     """See `Drawable.table`."""
     records = {key: [vars(r).values() for r in own] for key, own in rows(graphs_of(shown)).items()}
-    return frame(records, list(vars(Row("", Value(), "", ""))))
+    return frame(records, COLUMNS)
 
 
 def summary(shown: Graph | Model) -> pd.DataFrame:

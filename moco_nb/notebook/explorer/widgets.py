@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from anywidget import AnyWidget
 from traitlets import Dict, Int, List, Unicode, observe, validate
@@ -23,10 +23,8 @@ from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import overview_of
 from moco_nb.notebook.signatures import graphs_of, where_found
 from moco_nb.notebook.style import BLUE, GREY
+from moco_nb.result import Result
 from moco_nb.rewrite import Decision, History, PassRecord, Rewrite
-
-if TYPE_CHECKING:
-    from moco_nb.result import Result
 
 _DECISION_MARKS = {False: Mark(BLUE, "decided"), True: Mark(GREY, "declined")}
 
@@ -44,19 +42,20 @@ class _Explorer(AnyWidget):  # type: ignore[misc]
     _signatures = List[tuple[str, str]]().tag(sync=True)
     """Each key, with its printable form."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._panes: dict[int, Pane] = {}
-        self._keys = list(keys)
-        super().__init__(_signatures=[(key, printable(key)) for key in self._keys])
+    def __init__(self, parts: Mapping[str, Any], title: str) -> None:
+        """`parts` has what the subclass needs of each signature."""
+        self._parts, self._title, self._panes = dict(parts), title, dict[int, Pane]()
+        menu = [(key, printable(key)) for key in parts]
+        super().__init__(_signatures=menu, signature=next(iter(parts)))
         self.on_msg(self._answer)
-        if self.signature == self._keys[0]:
-            self._open_signature()  # Setting the same key again would notify nothing.
-        self.signature = self._keys[0]
+
+    def __repr__(self) -> str:
+        return f"<Explorer of {printable(self._title)}>"
 
     @validate("signature")
     def _check_signature(self, proposal: Any) -> Any:
-        if proposal["value"] not in self._keys:
-            raise no_such_signature(proposal["value"], list(filter(None, self._keys)))
+        if proposal["value"] not in self._parts:
+            raise no_such_signature(proposal["value"], list(filter(None, self._parts)))
         return proposal["value"]
 
     @observe("signature")
@@ -68,7 +67,7 @@ class _Explorer(AnyWidget):  # type: ignore[misc]
     @validate("selected")
     def _check_selected(self, proposal: Any) -> Any:
         """If the signature on show lacks the name, this moves to the first one that has it."""
-        keys = {key: key for key in (self.signature, *self._keys)}
+        keys = {key: key for key in (self.signature, *self._parts)}
         found = where_found(keys, lambda key: self._find(key, proposal["value"]))
         self.signature = next(iter(found))
         name, self._selection = found[self.signature]
@@ -102,8 +101,8 @@ class GraphExplorer(_Explorer):
 
     def __init__(self, shown: Graph | Model) -> None:
         self._overview = overview_of(shown)
-        self._by_key = {key: Pane(Outline(graph).top) for key, graph in graphs_of(shown).items()}
-        super().__init__(self._by_key)
+        panes = {key: Pane(Outline(graph).top) for key, graph in graphs_of(shown).items()}
+        super().__init__(panes, self._overview.title)
 
     @property
     def node(self) -> Node | None:
@@ -111,13 +110,13 @@ class GraphExplorer(_Explorer):
         return self._pane.items[self._selection].node
 
     def _open(self) -> None:
-        self._pane = self._by_key[self.signature]
+        self._pane: Pane = self._parts[self.signature]
         self.graph, self._selection = self._pane.outline.graph, 0
         self._index = heading(self._overview, self.signature) | self._replace_panes(self._pane)[0]
 
     def _find(self, key: str, name: str) -> tuple[str, int]:
         """Several items may have one name, so the one that was clicked stays selected."""
-        pane, item = self._by_key[key], self._pane.items[self._selection]
+        pane, item = self._parts[key], self._pane.items[self._selection]
         if (key, name) != (self.signature, item.name):
             item = pane.outline.find(name)[0]
         return item.name, pane.ids[item]
@@ -130,9 +129,6 @@ class GraphExplorer(_Explorer):
     def _clear(self, change: Any) -> None:
         if change["new"] is None:  # traitlets does not validate None.
             self._selection = 0
-
-    def __repr__(self) -> str:
-        return f"<Explorer of {self._overview.title}>"
 
 
 class _Step(NamedTuple):
@@ -185,10 +181,8 @@ class ResultExplorer(_Explorer):
     _followed = Dict().tag(sync=True)
 
     def __init__(self, result: Result) -> None:
-        self._histories = {key: each.history for key, each in result.signatures.items()}
-        self._selection: set[str] = set()
-        """The source nodes that are followed."""
-        super().__init__(self._histories)
+        histories = {key: each.history for key, each in result.signatures.items()}
+        super().__init__(histories, f"the conversion of {result.graph.name}")
 
     @property
     def steps(self) -> list[str]:
@@ -213,7 +207,7 @@ class ResultExplorer(_Explorer):
         return int(min(max(proposal["value"], 0), len(step.rewrites)))
 
     def _open(self) -> None:
-        self._steps = list(_steps(self._histories[self.signature]))
+        self._steps = list(_steps(self._parts[self.signature]))
         self._shown: tuple[int, int] | None = None
         self._menu = [
             {"name": printable(s.name), "isStage": not s.record}
@@ -224,12 +218,12 @@ class ResultExplorer(_Explorer):
         self._show()
 
     def _find(self, key: str, name: str) -> tuple[str, set[str]]:
-        return name, tracing.sources_of(self._histories[key], name)
+        return name, tracing.sources_of(self._parts[key], name)
 
     def _pick(self, item: Item) -> None:
         """A click follows the sources of that very node, which its name alone may not tell."""
         self.selected = item.name if item.node and item.name else None
-        self._selection = set(item.node.sources if item.node else ())
+        self._selection: set[str] = set(item.node.sources if item.node else ())
         self._follow()
 
     @observe("step", "rewrite")
@@ -247,17 +241,14 @@ class ResultExplorer(_Explorer):
             title += f": {step.rewrites[self.rewrite - 1].rule}"
             step = step._replace(decisions=())  # They belong to the whole pass.
         changes = Changes(self.before, self.after, has_same_derivation)
-        panes = [
-            Pane(level, step.marks(level.outline.graph) | changes.marks(side))
-            for side, level in enumerate(changes.levels(depth=1))
-        ]
+        marks = [step.marks(graph) | changes.marks(i) for i, graph in enumerate(changes.graphs)]
         counts = ", ".join(map(" ".join, changes.overview().figures))
         with self.hold_sync():
             self._view = {
                 "position": self._shown,
                 "title": printable(title),
                 "caption": dotted(counts, step.description),
-                "panes": self._replace_panes(*panes),
+                "panes": self._replace_panes(*map(Pane, changes.levels(depth=1), marks)),
                 "decisions": sendable([_entry(step.name, each) for each in step.decisions]),
             }
             self._follow()
@@ -269,7 +260,7 @@ class ResultExplorer(_Explorer):
             self._followed = {}
             return
         sources, stops = self._selection, list[tuple[int, int]]()
-        decided = tracing.decisions_about(self._histories[self.signature], sources)
+        decided = tracing.decisions_about(self._parts[self.signature], sources)
         own = {decision for _, decision in decided}
         for index, step in enumerate(self._steps):
             if not own.isdisjoint(step.decisions):
@@ -283,7 +274,3 @@ class ResultExplorer(_Explorer):
             "stops": stops,
             "decisions": sendable([_entry(run.name, each) for run, each in decided]),
         }
-
-    def __repr__(self) -> str:
-        name = self._histories[self.signature].graph.name
-        return f"<Explorer of the conversion of {printable(name)}>"
