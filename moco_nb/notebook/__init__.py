@@ -10,8 +10,8 @@ _VIEWS = {
     "overview": ("overview_of",),
     "picture": ("default_picture", "show"),
     "rows": ("table_text",),
-    "tables": ("table", "summary", "passes", "trace", "damage"),
-    "report_picture": ("report_html", "report_table"),
+    "tables": ("table", "summary", "passes", "trace", "damage", "report_table"),
+    "report_picture": ("report_html",),
     "explorer.widgets": ("GraphExplorer", "ResultExplorer"),
     "explorer.assets": ("explorer_page",),
 }

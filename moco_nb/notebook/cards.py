@@ -41,19 +41,18 @@ class Mark(NamedTuple):
     weight: float = 0
 
 
-class Card(NamedTuple):
-    """One box, with the arrowhead above it and the label below it."""
+class Card:
+    """One box, with the arrowhead above it and the types of its edges below it."""
 
-    width: int
-    height: int
-    svg: str
-    arrow: str
-    label: str
-    """The SVG of the types on the edges that leave it, drawn from the middle of its foot."""
-    reach: float
-    """How far it reaches to the right, with the label."""
-    depth: int
-    """Its height with the label."""
+    def __init__(self, box: Drawing, labels: Sequence[Line], has_arrow: bool) -> None:
+        self.width, self.height, self.svg = box
+        self.arrow = f'<path class="arrow" d="M-3.5 -{ARROW}h7L0 0z"/>' * has_arrow
+        self.label = "".join(SMALL.text(6, _LINE * n, *line) for n, line in enumerate(labels, 1))
+        """The SVG of the labels, drawn from the middle of the box's foot."""
+        self.reach = max([box.width / 2, *(6 + SMALL.width(text) for text, _ in labels)])
+        """How far it reaches to the right, with the labels."""
+        self.depth = box.height + _LINE * len(labels) + 3
+        """Its height with the labels."""
 
 
 class Cards:
@@ -66,12 +65,9 @@ class Cards:
     def card(self, item: Item) -> Card:
         """The card of a node, a closed group, an input, an output or a stub."""
         draw = self._group if item.kind == "group" else self._pill
-        card = self._node(item, item.node) if item.node else draw(item)
+        box = self._node(item, item.node) if item.node else draw(item)
         labels = _labels([value for value in item.writes if self._uses[value]] or item.writes[:1])
-        label = "".join(SMALL.text(6, _LINE * n, *line) for n, line in enumerate(labels, 1))
-        arrow = f'<path class="arrow" d="M-3.5 -{ARROW}h7L0 0z"/>' * bool(item.reads)
-        reach = max([card.width / 2, *(6 + SMALL.width(text) for text, _ in labels)])
-        return Card(*card, arrow, label, reach, card.height + _LINE * len(labels) + 3)
+        return Card(box, labels, has_arrow=bool(item.reads))
 
     def _name(self, item: Item) -> str:
         scope = self._scope if item.kind in ("node", "group") else ""

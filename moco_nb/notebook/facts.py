@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from moco_nb import extensions
@@ -39,24 +37,23 @@ _PRECEDENCE: tuple[Family, ...] = (
 _NOT_WEIGHTS = ("int32", "int64", "bool", "string")
 
 
-class NodeFacts(NamedTuple):
-    """What is known of one node."""
+class NodeFacts:
+    """What is known of one node, from the Canonical `parts` that it lowers to."""
 
-    family: Family
-    principal: Node | None
-    """The Canonical node that does the main work."""
-    multiply_adds: int | None
-    """With each open size counted as 1; None where a shape is unknown."""
-    parameters: int
-    """The weights that this node is the first to use, through any constant subgraph."""
-    is_constant: bool
-    blocker: MocoError | None
-    """Why the node, or a part of its lowering that is in use, cannot be converted."""
-
-    @property
-    def is_unsupported(self) -> bool:
-        """Whether it is blocked for any other reason than an unknown type."""
-        return self.blocker is not None and not isinstance(self.blocker, UnknownType)
+    def __init__(self, node: Node, parts: Sequence[Node], blocker: MocoError | None) -> None:
+        self.principal = _principal(node, parts)
+        """The Canonical node that does the main work."""
+        self.family = _family(node, self.principal)
+        self.is_unsupported = blocker is not None and not isinstance(blocker, UnknownType)
+        self.remark = "unsupported: " * self.is_unsupported + str(blocker or node.note)
+        """Why the node cannot be converted, or else why it is there."""
+        op = self.principal and self.principal.op
+        self.description = node.op.description or (op and f"Lowers to {op}. {op.description}") or ""
+        """What the op does. A framework's op borrows this from the Canonical op it lowers to."""
+        self.multiply_adds = 0 if node.regions else None if blocker else _multiply_adds(parts)
+        """With each open size counted as 1; None where a shape is unknown."""
+        self.is_constant, self.parameters = False, 0
+        """`Facts` sets these. The parameters are the weights that this node is the first to use."""
 
 
 class Facts:
@@ -67,24 +64,10 @@ class Facts:
         self.of: dict[Node, NodeFacts] = {}
         self.constant_values: dict[Value, Node] = {}
         """The outputs of the nodes that no input affects, each with its node."""
-        self._identity = partial(weight_identity, ConstantPool())
-        self.weights = {self._identity(value): value for value in counted}
+        self._pool, self._visited = ConstantPool(), set[Value]()
+        self.weights = {weight_identity(self._pool, value): value for value in counted}
         """Each weight once, by its identity."""
-        self._visited: set[Value] = set()
         self._add(graph, _lowered(graph))
-        self.parameters = sum(facts.parameters for facts in self.of.values())
-        self.multiply_adds = sum(facts.multiply_adds or 0 for facts in self.of.values())
-
-    def remark(self, node: Node) -> str:
-        """Why a node cannot be converted, or else why it is there."""
-        known = self.of[node]
-        return ("unsupported: " if known.is_unsupported else "") + str(known.blocker or node.note)
-
-    def description(self, node: Node) -> str:
-        """What the op does. A framework's op borrows this from the Canonical op it lowers to."""
-        if node.op.description or not (principal := self.of[node].principal):
-            return node.op.description
-        return f"Lowers to {principal.op}. {principal.op.description}"
 
     def _is_constant(self, value: Value) -> bool:
         return value.const is not None or value in self.constant_values
@@ -95,14 +78,13 @@ class Facts:
         for node, twin in zip(graph.nodes, lowered.nodes, strict=True):
             parts = [twin] if twin.op.is_canonical else twin.lowered or ()
             blocker = _blocker(node, graph)
-            is_constant = not blocker and self._is_constant_node(node)
-            if is_constant:
+            known = NodeFacts(node, parts, blocker)
+            if not blocker and self._is_constant_node(node):
                 self.constant_values |= dict.fromkeys(node.outputs, node)
-            principal = _principal(node, parts)
-            family, is_free = _family(node, principal), is_constant or node.regions
-            products = 0 if is_free else None if blocker else _multiply_adds(parts)
-            parameters = 0 if is_constant else self._new_parameters(node)
-            self.of[node] = NodeFacts(family, principal, products, parameters, is_constant, blocker)
+                known.is_constant, known.multiply_adds = True, 0
+            else:
+                known.parameters = self._new_parameters(node)
+            self.of[node] = known
             for region, twin_region in zip(node.regions, twin.regions, strict=True):
                 self._add(region, twin_region)
 
@@ -116,7 +98,7 @@ class Facts:
 
     def _new_parameters(self, node: Node) -> int:
         """Counts the weights behind a node's operands that no earlier node has used."""
-        count, pending = 0, self._weight_operands(node)
+        count, pending, weights = 0, self._weight_operands(node), self.weights
         while pending:
             value = pending.pop()
             if value in self._visited or not self._is_constant(value):
@@ -124,8 +106,8 @@ class Facts:
             self._visited.add(value)
             if (producer := self.constant_values.get(value)) and any(producer.inputs):
                 pending += self._weight_operands(producer)
-            elif is_weight(value) and (key := self._identity(value)) not in self.weights:
-                self.weights[key] = value
+            elif is_weight(value) and (key := weight_identity(self._pool, value)) not in weights:
+                weights[key] = value
                 count += value.type.size or 0
         return count
 

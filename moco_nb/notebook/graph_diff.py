@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -98,7 +98,7 @@ class Changes:
         """What to draw of each graph: the surroundings of a small change, or else the whole."""
         marked = [list(self.marks(side)) for side in (0, 1)]
         unfolded = marked if sum(map(len, marked)) <= _MOST_UNFOLDED else [[], []]
-        outlines = [Outline(graph, unfolded=nodes) for graph, nodes in zip(self.graphs, unfolded)]
+        outlines = list(map(Outline, self.graphs, unfolded))
         centres = [outline.items_of(nodes) for outline, nodes in zip(outlines, marked)]
         size = max(len(outline.root.nodes()) for outline in outlines)
         if not 0 < max(map(len, centres)) <= min(size // 6, MOST_UNGROUPED // 2):
@@ -129,13 +129,11 @@ class Changes:
         lines = [(what, op_counts(nodes)) for what, nodes in lists.items() if nodes]
         return Overview(title_of(after), f"{kind_of(before)} → {kind_of(after)}", figures, lines)
 
-    def records(self) -> list[tuple[str, ...]]:
+    def records(self) -> Iterator[tuple[str, ...]]:
         """The rows of `Diff.table`."""
-        return [
-            *[("removed", node.name, str(node.op), "", "") for node in self.removed],
-            *[("added", node.name, "", str(node.op), "") for node in self.added],
-            *[("changed", b.name, str(a.op), str(b.op), what) for a, b, what in self.changed],
-        ]
+        yield from (("removed", node.name, str(node.op), "", "") for node in self.removed)
+        yield from (("added", node.name, "", str(node.op), "") for node in self.added)
+        yield from (("changed", b.name, str(a.op), str(b.op), what) for a, b, what in self.changed)
 
 
 def _types(values: Sequence[Value | None]) -> list[object]:

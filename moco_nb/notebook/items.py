@@ -18,6 +18,7 @@ from math import ceil
 from typing import Literal
 
 from moco_nb.ir import Node, Value
+from moco_nb.notebook.sugiyama import successors
 
 SPAN = " … "
 """Joins the first and last titles of a group that has no name of its own."""
@@ -173,15 +174,9 @@ def predecessors(items: Sequence[Item]) -> list[list[int]]:
 
 def _runs(items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[tuple[str, list[Item]]]:
     """The items in a topological order that keeps those of one key together where it can."""
-    keys = list(map(key, items))
-    before = predecessors(items)
-    after: list[list[int]] = [[] for _ in items]
-    waiting = list(map(len, before))
-    waiting_outside: Counter[str] = Counter()
-    for index, sources in enumerate(before):
-        for source in sources:
-            after[source].append(index)
-            waiting_outside[keys[index]] += keys[source] != keys[index]
+    keys, before = list(map(key, items)), predecessors(items)
+    after, waiting = successors(before), list(map(len, before))
+    waiting_outside = Counter(k for k, own in zip(keys, before) for i in own if keys[i] != k)
     ready: dict[str, list[int]] = defaultdict(list)
     starts: list[tuple[bool, int]] = []  # A key that can be finished in one run goes first.
 

@@ -37,7 +37,7 @@ class Level(NamedTuple):
 class Outline:
     """The tree of one graph's items, in which they can be looked up by name."""
 
-    def __init__(self, graph: Graph, *, groups: bool = True, unfolded: Iterable[Node] = ()) -> None:
+    def __init__(self, graph: Graph, unfolded: Iterable[Node] = (), groups: bool = True) -> None:
         """`unfolded` are nodes to draw even if they are constant."""
         self.graph, self.facts = graph, facts_of(graph)
         self.uses: Counter[Value] = Counter()

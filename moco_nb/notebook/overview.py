@@ -120,9 +120,10 @@ def joined(parts: Mapping[str, Overview], figures: Sequence[Line]) -> Overview:
     return Overview(shortened(" + ".join(titles), 48), kind, figures, lines, (), sections)
 
 
-def as_section(key: str, overview: Overview) -> Overview:
+def as_section(key: str, overview: Overview, verdict: str = "") -> Overview:
     """The same header under a signature's key."""
-    return overview._replace(title=shortened(key, 48), kind="signature")
+    kind = f"signature: {verdict}" if verdict else "signature"
+    return overview._replace(title=shortened(key, 48), kind=kind)
 
 
 def _with_shared_weights(whole: Overview, graphs: Mapping[str, Graph]) -> Overview:
@@ -212,10 +213,11 @@ def _interface(graph: Graph) -> Iterator[Line]:
 
 
 def _costs(graph: Graph) -> list[Line]:
-    facts = facts_of(graph)
-    products, noun = amount(facts.multiply_adds), "multiply-adds"
-    if any(known.multiply_adds is None for known in facts.of.values()):
-        products = f"{products}+" if facts.multiply_adds else "?"
-    if facts.multiply_adds and not all(value.is_static for value in graph.inputs):
-        noun += " (open sizes as 1)"
-    return [(amount(facts.parameters), "parameters"), (products, noun)]
+    facts = facts_of(graph).of.values()
+    total = sum(known.multiply_adds or 0 for known in facts)
+    products = amount(total)
+    if any(known.multiply_adds is None for known in facts):
+        products = f"{products}+" if total else "?"
+    is_dynamic = total and not all(value.is_static for value in graph.inputs)
+    noun = "multiply-adds (open sizes as 1)" if is_dynamic else "multiply-adds"
+    return [(amount(sum(known.parameters for known in facts)), "parameters"), (products, noun)]

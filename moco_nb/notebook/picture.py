@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
 from textwrap import wrap
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from moco_nb.errors import UsageError
@@ -68,44 +68,48 @@ class Picture:
         return path
 
 
-def default_picture(shown: Shown) -> Picture:
-    """What a notebook displays. It asks for each format in turn, so the picture is cached."""
-    if shown not in _pictures:
-        _pictures[shown] = _draw(shown, most_signatures=_MOST_DRAWN_SIGNATURES)
-    return _pictures[shown]
+class _View(NamedTuple):
+    """The keywords of `Drawable.show`."""
 
+    around: str | None = None
+    depth: int = 2
+    inside: str | None = None
+    groups: bool = True
+    constants: bool = False
+    theme: str | None = None
 
-def show(shown: Shown, around: str | None = None, depth: int = 2, **given: Any) -> Picture:
-    """See `Drawable.show`."""
-    if unknown := given.keys() - (known := _draw.__kwdefaults__ or {}):
-        raise UsageError(f"{min(unknown)}= is not a keyword. The keywords are {', '.join(known)}.")
-    return _draw(shown, around=around, depth=depth, **given)
-
-
-def _draw(
-    shown: Shown,
-    most_signatures: int | None = None,
-    *,
-    around: str | None = None,
-    depth: int = 2,
-    inside: str | None = None,
-    groups: bool = True,
-    constants: bool = False,
-    theme: str | None = None,
-) -> Picture:
-    def select(graph: Graph) -> tuple[Level, str]:
+    def level_of(self, graph: Graph) -> tuple[Level, str]:
         """What to draw of one signature, and how the header describes it."""
-        outline = Outline(graph, groups=groups, unfolded=graph.walk() if constants else ())
-        if around is not None:
-            level = _around(outline, around, depth, groups)
-            return level, f"within {counted(depth, 'edge')} of {shortened_name(around, 80)}"
-        if inside is not None:
-            group = outline.group_named(inside)
+        outline = Outline(graph, graph.walk() if self.constants else (), self.groups)
+        if (name := self.around) is not None:
+            if not outline.named(name):  # Constant subgraphs are drawn too if the name is in one.
+                whole = Outline(graph, graph.walk(), self.groups)
+                outline = whole if whole.named(name) or whole.users(name) else outline
+            level = outline.near(outline.find(name), self.depth)
+            return level, f"within {counted(self.depth, 'edge')} of {shortened_name(name, 80)}"
+        if self.inside is not None:
+            group = outline.group_named(self.inside)
             return Level(outline, group.children), f"inside {shortened_name(group.name, 80)}"
         return outline.top, ""
 
+
+def default_picture(shown: Shown) -> Picture:
+    """What a notebook displays. It asks for each format in turn, so the picture is cached."""
+    if shown not in _pictures:
+        _pictures[shown] = _draw(shown, _View(), _MOST_DRAWN_SIGNATURES)
+    return _pictures[shown]
+
+
+def show(shown: Shown, around: str | None, depth: int, **given: Any) -> Picture:
+    """See `Drawable.show`."""
+    if unknown := given.keys() - (known := _View._fields):
+        raise UsageError(f"{min(unknown)}= is not a keyword. The keywords are {', '.join(known)}.")
+    return _draw(shown, _View(around, depth, **given))
+
+
+def _draw(shown: Shown, view: _View, most_signatures: int | None = None) -> Picture:
     graphs = list(graphs_of(shown).items())
-    found = where_found(dict(graphs[:most_signatures]), select)
+    found = where_found(dict(graphs[:most_signatures]), view.level_of)
     levels = {key: level for key, (level, _) in found.items()}
     undrawn = quoted_keys([key for key, _ in graphs if key not in levels])
     overview = overview_of(shown).with_line("showing", next(iter(found.values()))[1])
@@ -115,18 +119,11 @@ def _draw(
     legend = {family: color for family, color in FAMILY_COLORS.items() if family in families}
     owner = "model" if any(levels) else "graph"
     hint = max((_hint(level, owner) for level in levels.values()), key=bool)
-    regions = list(_regions(levels, theme))
+    regions = list(_regions(levels, view.theme))
     if len(regions) > _MOST_LISTED_REGIONS:
         regions = [_collapsed("If and While regions", "".join(regions))]
-    return Picture(page(overview, drawings, legend, hint, theme), str(overview), "".join(regions))
-
-
-def _around(outline: Outline, name: str, depth: int, groups: bool) -> Level:
-    """Constant subgraphs are drawn too if the name is inside one."""
-    if not outline.named(name):
-        unfolded = Outline(outline.graph, groups=groups, unfolded=outline.graph.walk())
-        outline = unfolded if unfolded.named(name) or unfolded.users(name) else outline
-    return outline.near(outline.find(name), depth)
+    whole = page(overview, drawings, legend, hint, view.theme)
+    return Picture(whole, str(overview), "".join(regions))
 
 
 def _hint(level: Level, owner: str = "graph") -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
@@ -13,12 +12,8 @@ from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, as_section, figure
 from moco_nb.notebook.picture import Picture, page
 from moco_nb.notebook.scene import draw_level
-from moco_nb.notebook.signatures import UNKEYED
 from moco_nb.notebook.style import HEADING, SMALL, Drawing
-from moco_nb.verify.report import ROUNDING, NodeRow, OutputRow, Report, error_text
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from moco_nb.verify.report import ROUNDING, NodeRow, Report, error_text
 
 _GRAPH_WIDTH = 480
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 34, 320, 220
@@ -28,42 +23,15 @@ _MOST_DRAWN = 80
 """Past this many nodes, only what is near the fault is drawn."""
 _MOST_POINTS = 400
 _PER_NODE_HINT = "With per_node=True, this also draws the error at each node."
-_ESTIMATES = "before", "after", "change"
 _COLORS = {"match": style.GREEN, "inherited": style.AMBER, "differs": style.RED}
 _LEGEND = dict(zip(("matches", "inherits an error", "errs by itself"), _COLORS.values()))
-
-
-def report_table(report: Report) -> DataFrame:
-    """See `Report.table`."""
-    from moco_nb.notebook.tables import frame
-
-    parts = report.signatures if len(report.signatures) > 1 else {UNKEYED: report}
-    # A row's last field is its signature, which `frame` puts first where there are several.
-    if report.nodes:
-        nodes = {key: [row[:-1] for row in part.nodes.values()] for key, part in parts.items()}
-        return frame(nodes, NodeRow._fields[:-1])
-    quality = ["metric", *(f"{when}{end}" for when in _ESTIMATES for end in ("", "_low", "_high"))]
-    columns = *OutputRow._fields[:-1], *(quality if report.quality else ())
-    return frame({key: _output_records(part) for key, part in parts.items()}, columns)
-
-
-def _output_records(report: Report) -> Iterator[Sequence[object]]:
-    """A record for each output and metric, with blanks for an output that has no labels."""
-    for row in report.outputs:
-        qualities = [quality for quality in report.quality if quality.output == row.output]
-        yield from ((*row[:-1], q.metric, *q.before, *q.after, *q.change) for q in qualities)
-        if not qualities:
-            yield *row[:-1], "", *[math.nan] * 3 * len(_ESTIMATES)
 
 
 def report_html(report: Report) -> str:
     """The findings, with a section for each signature if there are several."""
     parts, overview = report.signatures, _overview(report)
     if len(parts) > 1:
-        sections = {
-            key: as_section(key, _overview(part))._replace(kind=f"signature: {part.verdict}")
-            for key, part in parts.items()
-        }
+        sections = {k: as_section(k, _overview(part), part.verdict) for k, part in parts.items()}
         figures = [figure(len(parts), "signature"), overview.figures[0]]
         overview = overview._replace(figures=figures, lines=[], sections=sections)
         failing = [key for key, part in parts.items() if not part.ok]

@@ -99,7 +99,7 @@ def _rows(graph: Graph, facts: Facts) -> Iterator[tuple[Value, Row]]:
                 known = facts.of[node]
                 row.op, row.dialect, row.family = node.op.name, node.op.dialect, known.family
                 row.inputs = tuple([names[operand] for operand in node.inputs])
-                row.sources, row.note = tuple(node.sources), facts.remark(node)
+                row.sources, row.note = tuple(node.sources), known.remark
                 if value is node.output:
                     row.parameters, row.multiply_adds = known.parameters, known.multiply_adds
             elif value in inputs:

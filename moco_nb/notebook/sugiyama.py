@@ -47,14 +47,20 @@ def arrange(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
     return rows
 
 
-def _assign_layers(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
-    """Puts each box below all that it reads, and an input just above its first user."""
-    ranks: list[int] = []
-    after: list[list[int]] = [[] for _ in boxes]
+def successors(before: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Turns the indexes that each box reads from into those that read from it."""
+    after: list[list[int]] = [[] for _ in before]
     for index, sources in enumerate(before):
-        ranks.append(max((ranks[source] + 1 for source in sources), default=0))
         for source in sources:
             after[source].append(index)
+    return after
+
+
+def _assign_layers(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> Rows:
+    """Puts each box below all that it reads, and an input just above its first user."""
+    ranks, after = list[int](), successors(before)
+    for sources in before:
+        ranks.append(max((ranks[source] + 1 for source in sources), default=0))
     for index, users in enumerate(after):
         if users and not before[index]:
             ranks[index] = min(ranks[user] for user in users) - 1

@@ -18,10 +18,12 @@ from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, where_
 from moco_nb.notebook.tracing import TRACE_COLUMNS, decisions_by_record, trace_rows
 from moco_nb.result import Result
 from moco_nb.rewrite import History
+from moco_nb.verify.report import NodeRow, OutputRow, Report
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _COUNTS = ("parameters", "bytes", "multiply_adds")
 _PROSE = ("description", "reason", "way_out")
+_ESTIMATES = "before", "after", "change"
 _MOST_ROWS = 300
 _WHOLE = ("display.max_colwidth", 300, "display.max_rows", _MOST_ROWS)
 
@@ -122,6 +124,27 @@ def damage(result: Result) -> pd.DataFrame:
     if None in measured.values():
         raise UsageError("Damage is measured with quantize='int8' or 'int16x8', and samples.")
     return frame({key: found or () for key, found in measured.items()}, Damage._fields)
+
+
+def report_table(report: Report) -> pd.DataFrame:
+    """See `Report.table`."""
+    parts = report.signatures if len(report.signatures) > 1 else {UNKEYED: report}
+    # A row's last field is its signature, which `frame` puts first where there are several.
+    if report.nodes:
+        nodes = {key: [row[:-1] for row in part.nodes.values()] for key, part in parts.items()}
+        return frame(nodes, NodeRow._fields[:-1])
+    quality = ["metric", *(f"{when}{end}" for when in _ESTIMATES for end in ("", "_low", "_high"))]
+    columns = *OutputRow._fields[:-1], *(quality if report.quality else ())
+    return frame({key: _output_records(part) for key, part in parts.items()}, columns)
+
+
+def _output_records(report: Report) -> Iterator[Sequence[object]]:
+    """A record for each output and metric, with blanks for an output that has no labels."""
+    for row in report.outputs:
+        qualities = [quality for quality in report.quality if quality.output == row.output]
+        yield from ((*row[:-1], q.metric, *q.before, *q.after, *q.change) for q in qualities)
+        if not qualities:
+            yield *row[:-1], "", *[float("nan")] * 3 * len(_ESTIMATES)
 
 
 def check(source: Any, to: str = "tflite", **keywords: Any) -> pd.DataFrame:

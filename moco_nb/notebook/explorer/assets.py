@@ -17,22 +17,6 @@ from moco_nb.progress import progress
 
 _DARK_HOSTS = ":is([data-jp-theme-light=false],.vscode-dark) "
 _HOSTS_WITHOUT_A_THEME = "body:not([data-jp-theme-light],.vscode-light) "
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none';
-  script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,">
-<title>{title}</title>
-<style>{style}body{{margin:0}}body>.moco{{height:100vh;border:0;border-radius:0}}</style>
-<body>
-<script type="application/json" id="data">{data}</script>
-<script type="module">{script}
-mountPage(JSON.parse(document.getElementById("data").textContent));
-</script>
-</html>
-"""
 
 
 def _read(name: str) -> str:
@@ -68,5 +52,5 @@ def explorer_page(shown: Graph | Model) -> str:
                 answers["details"][id_] = pane.details(id_)
         signatures.append({"key": printable(key), **answers})
     data = json.dumps(signatures, separators=(",", ":")).replace("<", "\\u003c")
-    code = script("graph", "standalone")
-    return _PAGE.format(title=escape(overview.title), style=style_sheet(), data=data, script=code)
+    code, page = script("graph", "standalone"), _read("page.html")
+    return page.format(title=escape(overview.title), style=style_sheet(), data=data, script=code)

@@ -66,9 +66,9 @@ class Pane:
         row = {"name": item.name, "op": item.kind, "type": type_label(value.type) if value else ""}
         if node:
             facts = self._facts.of[node]
-            row["op"], row["color"] = node.op.name, FAMILY_COLORS[facts.family]
+            row["op"], row["description"] = node.op.name, facts.description
+            row["color"] = FAMILY_COLORS[facts.family]
             row["constants"] = " ".join(v.name for v in node.inputs if v and v.const)
-            row["description"] = self._facts.description(node)
             row["parameters"] = f"{facts.parameters:,}" if facts.parameters else ""
             row["products"] = f"{facts.multiply_adds:,}" if facts.multiply_adds else ""
         return {key: printable(text) for key, text in row.items()}
@@ -80,7 +80,7 @@ class Pane:
         title = "− " + shortened_name(dotted(item.node and item.node.op.name, item.title), 44)
         boxes = [
             {"id": self.ids.get(child), "opens": bool(child.children), "x": box.x, "y": box.y}
-            | {"path": path, **card._asdict()}
+            | {"path": path, **vars(card)}
             for child, card, box, path in zip(scene.items, scene.cards, scene.boxes, scene.paths)
         ]
         size = {"width": scene.width, "height": scene.height, "headingWidth": HEADING.width(title)}
@@ -103,8 +103,8 @@ class Pane:
         return {
             "name": printable(item.name),
             "op": printable(str(node.op)) if node else item.kind,
-            "description": printable(self._facts.description(node)) if node else "",
-            "note": printable(self._facts.remark(node)) if node else "",
+            "description": printable(self._facts.of[node].description) if node else "",
+            "note": printable(self._facts.of[node].remark) if node else "",
             "histograms": [{"name": n, **histogram(v)} for n, v in weights[:_MOST_HISTOGRAMS]],
             "sections": [(title, sendable(own)) for title, own in sections.items() if own],
         }
@@ -182,9 +182,6 @@ def histogram(value: Value) -> Json:
     span = high / scale - low / scale
     places = (finite - low / scale) / span if span else np.full_like(finite, 0.5)
     moments = f"mean {finite.mean() * scale:.3g}", f"deviation {finite.std() * scale:.3g}"
-    return {
-        "counts": np.histogram(places, _BINS, (0, 1))[0].tolist(),
-        "low": f"{low:.3g}",
-        "high": f"{high:.3g}",
-        "caption": dotted(type_label(value.type), *moments, *notes),
-    }
+    counts = np.histogram(places, _BINS, (0, 1))[0].tolist()
+    caption = dotted(type_label(value.type), *moments, *notes)
+    return {"counts": counts, "low": f"{low:.3g}", "high": f"{high:.3g}", "caption": caption}
