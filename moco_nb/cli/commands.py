@@ -92,8 +92,7 @@ def convert(arguments: Namespace) -> Outcome:
     to, destinations = _destinations(arguments)
     if len(destinations) == 1:
         return _convert_one(arguments, to, _one_source(arguments), destinations[0])
-    jobs = list(zip(arguments.sources, destinations))
-    attempt = partial(_attempt, arguments, to)
+    attempt, jobs = partial(_attempt, arguments, to), list(zip(arguments.sources, destinations))
     if arguments.jobs > 1:
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import get_context

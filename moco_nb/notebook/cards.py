@@ -22,8 +22,7 @@ from moco_nb.notebook.formatting import (
     sizes,
     type_label,
 )
-from moco_nb.notebook.items import SPAN, Item
-from moco_nb.notebook.outline import Level
+from moco_nb.notebook.outline import SPAN, Item, Level
 from moco_nb.notebook.overview import Line, op_counts
 from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG, Drawing
 

@@ -13,10 +13,9 @@ from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import bare
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.facts import facts_of
+from moco_nb.notebook.facts import UNKEYED, facts_of, graphs_of, where_found
 from moco_nb.notebook.formatting import counted, dotted, shortened_name
-from moco_nb.notebook.items import MOST_UNGROUPED, leaves
-from moco_nb.notebook.outline import Level, Outline
+from moco_nb.notebook.outline import MOST_UNGROUPED, Level, Outline, leaves
 from moco_nb.notebook.overview import (
     Overview,
     joined,
@@ -27,7 +26,6 @@ from moco_nb.notebook.overview import (
 )
 from moco_nb.notebook.picture import PAGE_WIDTH, Picture, page
 from moco_nb.notebook.scene import draw_level
-from moco_nb.notebook.signatures import UNKEYED, graphs_of, where_found
 from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED, Drawing
 from moco_nb.notebook.tracing import descends
 

@@ -22,14 +22,14 @@ _DEFAULT_ONNX_HEADER = '<ir_version: 10, opset_import: ["": 21]> '
 
 def moco(shell: Any, line: str) -> Any:
     """Runs a moco-nb command and gives its graph, model, result or report. See `%moco --help`."""
-    from moco_nb.cli import arguments, commands
+    from moco_nb.cli import commands, parse
 
     try:
         argv = shlex.split(line.replace("\\", "\\\\") if os.name == "nt" else line)
     except ValueError as error:
         raise UsageError(f"Cannot split the arguments: {str(error).lower()}.") from None
     try:
-        outcome = commands.run(arguments.parse(argv))
+        outcome = commands.run(parse(argv))
     except SystemExit:  # --help and --version have printed already.
         return None
     if isinstance(outcome.value, list) and not outcome.ok:

@@ -16,12 +16,12 @@ from moco_nb.notebook.facts import (
     Facts,
     facts_in_turn,
     graphs_in,
+    graphs_of,
     is_weight,
     stored_bytes,
     weight_identity,
 )
 from moco_nb.notebook.overview import other_signatures
-from moco_nb.notebook.signatures import graphs_of
 
 _WIDEST_PADDING = 72
 _TEXT_COLUMNS = "name", "op", "shape", "dtype", "parameters", "multiply_adds", "region", "note"

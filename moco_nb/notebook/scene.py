@@ -7,8 +7,7 @@ from itertools import accumulate, pairwise
 
 from moco_nb.ir import Node
 from moco_nb.notebook.cards import ARROW, Card, Cards, Mark
-from moco_nb.notebook.items import predecessors
-from moco_nb.notebook.outline import Level
+from moco_nb.notebook.outline import Level, predecessors
 from moco_nb.notebook.style import Drawing
 from moco_nb.notebook.sugiyama import Vertex, arrange
 

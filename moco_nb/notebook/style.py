@@ -85,6 +85,7 @@ HEADING = Font("heading", 12, True)
 BODY = Font("body", 12)
 SMALL = Font("small", 10.5)
 TAG = Font("tag", 10.5, True)
+_FONTS = TITLE, FIGURE, HEADING, BODY, SMALL, TAG
 
 
 def _advance(character: str) -> int:
@@ -126,9 +127,6 @@ def colors(theme: str, scope: str = "") -> str:
 
 def typography(scope: str = "") -> str:
     """The CSS for the fonts, with each selector prefixed by `scope`."""
-    fonts = [
-        f"{scope}.{font.name}{{font:{700 if font.is_bold else 400} {font.size}px {_FONT}}}"
-        for font in (TITLE, FIGURE, HEADING, BODY, SMALL, TAG)
-    ]
-    others = ".white{fill:#fff}", ".middle{text-anchor:middle}", ".end{text-anchor:end}"
-    return "".join([*fonts, *(scope + rule for rule in others)])
+    rules = [f".{f.name}{{font:{700 if f.is_bold else 400} {f.size}px {_FONT}}}" for f in _FONTS]
+    rules += [".white{fill:#fff}", ".middle{text-anchor:middle}", ".end{text-anchor:end}"]
+    return "".join(scope + rule for rule in rules)

@@ -12,9 +12,17 @@ from moco_nb import pipeline
 from moco_nb.blockers import Blocker
 from moco_nb.errors import UsageError, printable
 from moco_nb.ir import Graph, Model
-from moco_nb.notebook.facts import Facts, NodeFacts, facts_in_turn, node_count
+from moco_nb.notebook.facts import (
+    UNKEYED,
+    Facts,
+    NodeFacts,
+    facts_in_turn,
+    graphs_of,
+    histories_of,
+    node_count,
+    where_found,
+)
 from moco_nb.notebook.rows import COLUMNS, rows
-from moco_nb.notebook.signatures import UNKEYED, graphs_of, histories_of, where_found
 from moco_nb.notebook.tracing import TRACE_COLUMNS, decisions_by_record, trace_rows
 from moco_nb.result import Result
 from moco_nb.rewrite import History

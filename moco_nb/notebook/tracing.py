@@ -74,11 +74,8 @@ def decisions_about(history: History, sources: Set[str]) -> list[tuple[PassRecor
     graphs = {graph for run, _ in decided for graph in (run.before, run.after)}
     nodes = {node for graph in graphs for node in graph.walk()}
     written = {value for node in nodes if descends(node, sources) for value in node.outputs}
-    return [
-        (run, each)
-        for run, each in decided
-        if descends(each.node, sources) or (each.is_declined and written & {*each.node.inputs})
-    ]
+    nearby = {each for _, each in decided if each.is_declined and written & {*each.node.inputs}}
+    return [(run, each) for run, each in decided if descends(each.node, sources) or each in nearby]
 
 
 def cause(pass_name: str, rule: str) -> str:

@@ -5,8 +5,7 @@ import pytest
 
 import moco_nb as mn
 from moco_nb import examples
-from moco_nb.cli import main
-from moco_nb.cli.arguments import parse_shape
+from moco_nb.cli import main, parse_shape
 from tests.pipeline.models import CUSTOM, TWO_INPUTS
 from tests.support import run_onnx
 

@@ -25,8 +25,7 @@ from moco_nb.notebook.formatting import (
     shortened_name,
     type_label,
 )
-from moco_nb.notebook.items import Item
-from moco_nb.notebook.outline import Level
+from moco_nb.notebook.outline import Item, Level
 from moco_nb.notebook.overview import Overview
 from moco_nb.notebook.rows import type_from
 from moco_nb.notebook.scene import Scene
