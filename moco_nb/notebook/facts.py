@@ -1,57 +1,26 @@
-"""What the views read from a model: its signatures, and each node's family, weights and cost.
+"""What the views say of a node beyond its own fields: family, weights and cost.
 
-One view takes a Graph, a Model or a Result, as a dict by the key of each signature.
-
-Nodes are judged in Canonical, so a node of another dialect is judged by what it lowers to.
+The rules are written on Canonical. A node of another dialect is judged by what it lowers to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import get_args
 from weakref import WeakKeyDictionary
 
 from moco_nb import extensions
 from moco_nb.canonical import infer, ops
 from moco_nb.canonical.cost import multiply_adds
-from moco_nb.errors import MocoError, UnknownType, UsageError
-from moco_nb.ir import Graph, Model, Node, TensorType, Value
+from moco_nb.errors import MocoError, UnknownType
+from moco_nb.ir import Graph, Node, TensorType, Value
 from moco_nb.ir.graph import needed
 from moco_nb.ir.op import Family
 from moco_nb.ir.sharing import ConstantPool
-from moco_nb.rewrite import History
 
-if TYPE_CHECKING:
-    from moco_nb.result import Result
-
-Shown: TypeAlias = "Graph | Model | Result"
-_Part = TypeVar("_Part")
-_Found = TypeVar("_Found")
-
-UNKEYED = ""
-"""Stands for the key of a lone graph, whose views have no sections and no signature column.
-
-It is false, so `any(keys)` tells whether a view names its signatures.
-"""
-
-
-# A node that lowers to several ops belongs to the earliest of their families.
-_PRECEDENCE: tuple[Family, ...] = (
-    "recurrent",
-    "control",
-    "convolution",
-    "linear",
-    "pooling",
-    "normalization",
-    "reduction",
-    "indexing",
-    "activation",
-    "math",
-    "shape",
-    "quantization",
-    "other",
-)
+_PRECEDENCE = get_args(Family)
+"""A node that lowers to several ops belongs to the earliest of their families."""
 _NOT_WEIGHTS = ("int32", "int64", "bool", "string")
 
 
@@ -150,43 +119,6 @@ def facts_of(graph: Graph) -> Facts:
     if graph not in _cache:
         _cache[graph] = Facts(graph)
     return _cache[graph]
-
-
-def histories_of(result: Result) -> dict[str, History]:
-    """The history of each signature that a result shows."""
-    histories = {key: each.history for key, each in result.signatures.items()}
-    return histories if len(histories) > 1 else {UNKEYED: result.history}
-
-
-def graphs_of(shown: Shown) -> Mapping[str, Graph]:
-    """The graph of each signature; for a result, the final one."""
-    if isinstance(shown, Graph):
-        return {UNKEYED: shown}
-    if isinstance(shown, Model):
-        return shown.signatures
-    return {key: history.graph for key, history in histories_of(shown).items()}
-
-
-def where_found(parts: Mapping[str, _Part], find: Callable[[_Part], _Found]) -> dict[str, _Found]:
-    """Looks a name up in each signature. `find`'s UsageError is raised only if none has it."""
-    found, errors = {}, []
-    for key, part in parts.items():
-        try:
-            found[key] = find(part)
-        except UsageError as error:
-            errors.append(error)
-    if not found:
-        raise max(errors, key=lambda error: "Did you mean" in str(error))
-    return found
-
-
-def facts_in_turn(graphs: Mapping[str, Graph]) -> Iterator[tuple[str, Facts]]:
-    """The facts of each signature, where a shared weight counts only for the first to use it."""
-    counted: list[Value] = []
-    for key, graph in graphs.items():
-        facts = Facts(graph, counted) if counted else facts_of(graph)
-        counted = list(facts.weights.values())
-        yield key, facts
 
 
 def node_count(graph: Graph) -> int:

@@ -13,7 +13,7 @@ from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import bare
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.facts import UNKEYED, facts_of, graphs_of, where_found
+from moco_nb.notebook.facts import facts_of
 from moco_nb.notebook.formatting import counted, dotted, shortened_name
 from moco_nb.notebook.outline import MOST_UNGROUPED, Level, Outline, leaves
 from moco_nb.notebook.overview import (
@@ -26,6 +26,7 @@ from moco_nb.notebook.overview import (
 )
 from moco_nb.notebook.picture import PAGE_WIDTH, Picture, page
 from moco_nb.notebook.scene import draw_level
+from moco_nb.notebook.signatures import UNKEYED, graphs_of, where_found
 from moco_nb.notebook.style import AMBER, GREEN, HEADING, RED, Drawing
 from moco_nb.notebook.tracing import descends
 
@@ -61,7 +62,8 @@ class Changes:
 
     def __init__(self, before: Graph, after: Graph, is_same_constant: _Comparison) -> None:
         self.graphs = before, after
-        self.removed, self.added = list(before.walk()), list(after.walk())
+        self.removed, self.added = dict.fromkeys(before.walk()), dict.fromkeys(after.walk())
+        """The nodes that have no partner, in order."""
         self._partner: dict[Node, Node] = {}
         for common, identities in _IDENTITIES.items():
             for identity in identities:
@@ -79,12 +81,10 @@ class Changes:
         candidates: dict[Hashable, deque[Node]] = defaultdict(deque)
         for node in self.added:
             candidates[identity(node), kind(node, 1)].append(node)
-        for node in self.removed:
+        for node in list(self.removed):
             if (key := identity(node)) and (alike := candidates[key, kind(node, 0)]):
-                self._partner[node] = alike.popleft()
-        matched = set(self._partner.values())
-        self.removed = [node for node in self.removed if node not in self._partner]
-        self.added = [node for node in self.added if node not in matched]
+                partner = self._partner[node] = alike.popleft()
+                del self.removed[node], self.added[partner]
 
     def marks(self, side: int) -> dict[Node, Mark]:
         """The marks for one side: 0 is the graph before, and 1 the graph after."""
@@ -122,7 +122,8 @@ class Changes:
     def overview(self) -> Overview:
         """A header that counts the changes, and names their ops."""
         before, after = self.graphs
-        lists = dict(zip(_COLORS, (self.removed, self.added, [new for _, new, _ in self.changed])))
+        changed = [new for _, new, _ in self.changed]
+        lists = dict(zip(_COLORS, (list(self.removed), list(self.added), changed)))
         figures = [(f"{len(nodes):,}", what) for what, nodes in lists.items()]
         lines = [(what, op_counts(nodes)) for what, nodes in lists.items() if nodes]
         return Overview(title_of(after), f"{kind_of(before)} → {kind_of(after)}", figures, lines)

@@ -166,17 +166,13 @@ class Outline:
         """The items within `depth` edges of these, grouped if they are many."""
         if not isinstance(depth, int) or depth < 0:
             raise UsageError(f"depth= is a whole number from 0 up, not {depth!r}.")
-        writers = {value: item for item in self._leaves for value in item.writes}
-        neighbours: dict[Item, list[Item]] = {item: [] for item in self._leaves}
-        for item in self._leaves:
-            for value in item.reads:
-                neighbours[item].append(writers[value])
-                neighbours[writers[value]].append(item)
-        found = frontier = set(centre)
+        wanted, before = set(centre), predecessors(self._leaves)
+        neighbours = [above + below for above, below in zip(before, successors(before))]
+        found = frontier = {index for index, item in enumerate(self._leaves) if item in wanted}
         while depth > 0 and frontier:
-            frontier = {other for item in frontier for other in neighbours[item]} - found
+            frontier = {other for index in frontier for other in neighbours[index]} - found
             found, depth = found | frontier, depth - 1
-        return Level(self, self._nested([item for item in self._leaves if item in found]))
+        return Level(self, self._nested([self._leaves[index] for index in sorted(found)]))
 
     def items_of(self, nodes: Iterable[Node]) -> list[Item]:
         """The items of those of these nodes that are drawn."""

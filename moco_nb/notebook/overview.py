@@ -10,16 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from moco_nb.ir import Graph, Model, Node, Value
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.sharing import ConstantPool
-from moco_nb.notebook.facts import (
-    Shown,
-    facts_of,
-    graphs_in,
-    graphs_of,
-    histories_of,
-    node_count,
-    stored_bytes,
-    weight_identity,
-)
+from moco_nb.notebook.facts import facts_of, graphs_in, node_count, stored_bytes, weight_identity
 from moco_nb.notebook.formatting import (
     amount,
     counted,
@@ -32,6 +23,7 @@ from moco_nb.notebook.formatting import (
     shortened_name,
     type_label,
 )
+from moco_nb.notebook.signatures import Shown, graphs_of, histories_of
 
 if TYPE_CHECKING:
     from moco_nb.result import Result

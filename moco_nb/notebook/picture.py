@@ -15,11 +15,11 @@ from moco_nb.errors import UsageError
 from moco_nb.formats.files import checked_path, save_atomically
 from moco_nb.ir import Graph
 from moco_nb.notebook import style
-from moco_nb.notebook.facts import Shown, graphs_of, where_found
 from moco_nb.notebook.formatting import counted, dotted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Level, Outline
 from moco_nb.notebook.overview import Overview, overview_of
 from moco_nb.notebook.scene import draw_level
+from moco_nb.notebook.signatures import Shown, graphs_of, where_found
 from moco_nb.notebook.style import BODY, FAMILY_COLORS, FIGURE, HEADING, SMALL, TAG, TITLE, Drawing
 
 PAGE_WIDTH = 900

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -12,16 +12,9 @@ from moco_nb.ir.dims import plain_shape, shape_text
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.sharing import ConstantPool
-from moco_nb.notebook.facts import (
-    Facts,
-    facts_in_turn,
-    graphs_in,
-    graphs_of,
-    is_weight,
-    stored_bytes,
-    weight_identity,
-)
+from moco_nb.notebook.facts import Facts, graphs_in, is_weight, stored_bytes, weight_identity
 from moco_nb.notebook.overview import other_signatures
+from moco_nb.notebook.signatures import facts_in_turn
 
 _WIDEST_PADDING = 72
 _TEXT_COLUMNS = "name", "op", "shape", "dtype", "parameters", "multiply_adds", "region", "note"
@@ -67,12 +60,12 @@ def input_op(graph: Graph) -> str:
     return "Placeholder" if graph.dialect == "tf" else "Input"
 
 
-def rows(graphs: Mapping[str, Graph]) -> dict[str, list[Row]]:
+def rows(shown: Graph | Model) -> dict[str, list[Row]]:
     """The rows of each signature. A shared weight has its bytes only in its first row."""
-    listed: dict[str, list[Row]] = {key: [] for key in graphs}
+    listed: dict[str, list[Row]] = {}
     pool, first_rows = ConstantPool(), dict[Hashable, str]()
-    for key, facts in facts_in_turn(graphs):
-        graph, framework_types = graphs[key], dict[Value, TensorType]()
+    for key, graph, facts in facts_in_turn(shown):
+        listed[key], framework_types = [], dict[Value, TensorType]()
         for dialect in {op.home for op in graph.ops if op.home}:
             framework_types |= dialect.framework_types(graph)
         for value, row in _rows(graph, facts):
@@ -109,8 +102,7 @@ def _rows(graph: Graph, facts: Facts) -> Iterator[tuple[Value, Row]]:
 
 def table_text(shown: Graph | Model) -> str:
     """The main columns, aligned. A column with nothing in it is left out."""
-    listed = rows(graphs_of(shown))
-    lines = [{"signature": key, **vars(row)} for key in listed for row in listed[key]]
+    lines = [{"signature": key, **vars(row)} for key, own in rows(shown).items() for row in own]
     columns = []
     for title in ("signature", *_TEXT_COLUMNS):
         if any(cells := [printable(_cell(title, line[title])) for line in lines]):

@@ -25,7 +25,6 @@ FAMILY_COLORS: dict[Family, str] = {
 }
 RED, AMBER, GREEN, BLUE, GREY = "#d1303a", "#b07500", "#1f8a45", "#2563eb", "#70757d"
 
-_THEMES = "light", "dark"
 _PALETTE = {
     "page": ("#fbfcfe", "#15181e"),
     "card": ("#ffffff", "#222731"),
@@ -94,21 +93,16 @@ def _advance(character: str) -> int:
     return {"·": 30, "×": 59}.get(character, 72 if character < "\u1100" else 104)
 
 
-def _palette(theme: str) -> dict[str, str]:
-    if theme not in _THEMES:
+def palette(theme: str) -> dict[str, str]:
+    """The colour of each part of a picture in the "light" or the "dark" theme."""
+    if theme not in ("light", "dark"):
         raise UsageError(f"theme= is 'light' or 'dark', not {theme!r}.")
-    return {name: pair[_THEMES.index(theme)] for name, pair in _PALETTE.items()}
-
-
-def variables(theme: str) -> str:
-    """The theme as CSS declarations, for the explorers' panels."""
-    declared = [f"--{name}:{color}" for name, color in _palette(theme).items()]
-    return ";".join([*declared, f"color-scheme:{theme}"])
+    return {name: light if theme == "light" else dark for name, (light, dark) in _PALETTE.items()}
 
 
 def colors(theme: str, scope: str = "") -> str:
     """The CSS that colours a picture for the "light" or the "dark" theme."""
-    page, card, panel, border, edge, ink, muted, warning, _ = _palette(theme).values()
+    page, card, panel, border, edge, ink, muted, warning, _ = palette(theme).values()
     rules = {
         "page": f"fill:{page};stroke:{border}",
         "card": f"fill:{card};stroke:{border}",

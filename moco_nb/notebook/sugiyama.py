@@ -65,8 +65,8 @@ def _assign_layers(boxes: Sequence[Vertex], before: Sequence[Sequence[int]]) -> 
         if users and not before[index]:
             ranks[index] = min(ranks[user] for user in users) - 1
     rows: Rows = [[] for _ in range(max(ranks, default=-1) + 1)]
-    for index, box in enumerate(boxes):
-        rows[ranks[index]].append(box)
+    for rank, box in zip(ranks, boxes):
+        rows[rank].append(box)
     for index, users in enumerate(after):
         lane = [boxes[index]]
         for rank in range(ranks[index] + 1, max((ranks[user] for user in users), default=0)):

@@ -12,17 +12,9 @@ from moco_nb import pipeline
 from moco_nb.blockers import Blocker
 from moco_nb.errors import UsageError, printable
 from moco_nb.ir import Graph, Model
-from moco_nb.notebook.facts import (
-    UNKEYED,
-    Facts,
-    NodeFacts,
-    facts_in_turn,
-    graphs_of,
-    histories_of,
-    node_count,
-    where_found,
-)
+from moco_nb.notebook.facts import Facts, NodeFacts, node_count
 from moco_nb.notebook.rows import COLUMNS, rows
+from moco_nb.notebook.signatures import UNKEYED, facts_in_turn, graphs_of, histories_of, where_found
 from moco_nb.notebook.tracing import TRACE_COLUMNS, decisions_by_record, trace_rows
 from moco_nb.result import Result
 from moco_nb.rewrite import History
@@ -82,14 +74,14 @@ class ProseTable(pd.DataFrame):
 
 def table(shown: Graph | Model) -> pd.DataFrame:
     """See `Drawable.table`."""
-    records = {key: [vars(r).values() for r in own] for key, own in rows(graphs_of(shown)).items()}
+    records = {key: [vars(row).values() for row in own] for key, own in rows(shown).items()}
     return frame(records, COLUMNS)
 
 
 def summary(shown: Graph | Model) -> pd.DataFrame:
     """See `Drawable.summary`."""
     columns = "op", "dialect", "family", "nodes", "parameters", "multiply_adds", "unsupported"
-    return frame({key: _op_rows(facts) for key, facts in facts_in_turn(graphs_of(shown))}, columns)
+    return frame({key: _op_rows(facts) for key, _, facts in facts_in_turn(shown)}, columns)
 
 
 def _op_rows(facts: Facts) -> Iterator[Sequence[Any]]:

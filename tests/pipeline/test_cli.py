@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -62,6 +63,8 @@ def test_one_failure_does_not_stop_the_rest(run, tmp_path, jobs):
         ("convert --join a=two.pbtxt a=digits.onnx -o out.tflite", "a different signature"),
         ("convert --join two.pbtxt digits.onnx -o out.onnx", "holds one signature"),
         ("convert two.pbtxt -o out.tflite --calibration a.npz --calibration b.npz", "KEY=PATH"),
+        ("convert two.pbtxt -o out.tflite --calibration lr=1/a.npz", "no file 'lr=1/a.npz', nor"),
+        ("convert two.pbtxt digits.onnx -o out --input x --input x", "more than once"),
         ("show two.pbtxt digits.onnx", "with --join"),
         ("transmogrify", "invalid choice"),
     ],
@@ -153,3 +156,29 @@ def test_each_signature_has_its_own_samples(run):
     line = "convert --join a=digits.onnx b=digits.onnx -o f.tflite"
     status, out, _ = run(f"{line} --samples a=a=1.npz --samples b=b.npz")
     assert status == 0 and out.count("on 8 given") == 2
+
+
+def test_each_signature_has_its_own_labels(run):
+    images, labels = (array[:20] for array in examples.digits_samples())
+    np.savez("x.npz", images=images.transpose(0, 3, 1, 2))
+    np.save("right=1.npy", labels)
+    np.save("wrong.npy", (labels + 1) % 10)
+    line = "convert --join a=digits.onnx b=digits.onnx -o f.tflite --samples a=x.npz"
+    status, out, _ = run(f"{line} --samples b=x.npz --labels b=wrong.npy --labels a=right=1.npy")
+    right, wrong = map(float, re.findall(r"after +([\d.]+)%", out))
+    assert status == 0 and right > 90 and wrong < 10
+
+
+def test_an_empty_path_does_not_switch_the_check_off(run, tmp_path):
+    assert main(["convert", "digits.onnx", "--samples", ""]) == 2
+    assert not (tmp_path / "digits.tflite").exists()
+
+
+def test_a_files_name_stays_text(run):
+    out = run("convert digits.onnx \x1b[2J.pb -o \x1b[2J")[1]
+    assert out.count("\\x1b[2J") >= 2 and "\x1b" not in out
+
+
+def test_joining_says_how_to_keep_a_sources_other_signatures(run, joined):
+    out = run("convert --join a=digits.onnx b=both.tflite -o more.tflite")[1]
+    assert "left out: 'sum'. To keep one, join it too" in out

@@ -10,9 +10,9 @@ from moco_nb.errors import printable
 from moco_nb.ir import Graph, Model
 from moco_nb.notebook import style
 from moco_nb.notebook.explorer.pane import Json, Pane, heading
-from moco_nb.notebook.facts import graphs_of
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import overview_of
+from moco_nb.notebook.signatures import graphs_of
 from moco_nb.progress import progress
 
 _DARK_HOSTS = ":is([data-jp-theme-light=false],.vscode-dark) "
@@ -29,7 +29,9 @@ def script(*names: str) -> str:
 
 
 def _theme(theme: str, host: str) -> str:
-    return f"{host}.moco{{{style.variables(theme)}}}" + style.colors(theme, f"{host}.moco svg ")
+    variables = "".join(f"--{name}:{color};" for name, color in style.palette(theme).items())
+    panels = f"{host}.moco{{{variables}color-scheme:{theme}}}"
+    return panels + style.colors(theme, f"{host}.moco svg ")
 
 
 def style_sheet() -> str:

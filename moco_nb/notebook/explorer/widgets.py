@@ -16,11 +16,11 @@ from moco_nb.notebook import tracing
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.explorer import assets
 from moco_nb.notebook.explorer.pane import Entry, Json, Pane, heading, sendable
-from moco_nb.notebook.facts import graphs_of, where_found
 from moco_nb.notebook.formatting import dotted
 from moco_nb.notebook.graph_diff import Changes, has_same_derivation
 from moco_nb.notebook.outline import Item, Outline
 from moco_nb.notebook.overview import overview_of
+from moco_nb.notebook.signatures import graphs_of, where_found
 from moco_nb.notebook.style import BLUE, GREY
 from moco_nb.result import Result
 from moco_nb.rewrite import Decision, History, PassRecord, Rewrite
