@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.canonical.activations import GELU_CUBIC, GELU_TANH_SCALE
+from moco_nb.canonical.functions import GELU_CUBIC, GELU_TANH_SCALE
 from moco_nb.ir import Array, Node, Op, Value, dims
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.ir.inference import evaluate
