@@ -135,13 +135,11 @@ Asinh = _function("Asinh(x)", "The inverse of sinh.", np.arcsinh, _decompose_asi
 Acosh = _function("Acosh(x)", "The inverse of cosh.", np.arccosh, _decompose_acosh)
 Atanh = _function("Atanh(x)", "The inverse of tanh.", np.arctanh, _decompose_atanh)
 IsNan = _test("IsNan(x)", "True for NaN.", np.isnan, lambda b, x: b.not_equal(x, x))
-IsInf = _test(
-    "IsInf(x)", "True for either infinity.", np.isinf, lambda b, x: b.equal(abs(x), np.inf)
-)
+IsInf = _test("IsInf(x)", "True for inf and -inf.", np.isinf, lambda b, x: b.equal(abs(x), np.inf))
 
 
-_activation = partial(elementwise, family="activation", dtypes="float")
-_rising = partial(_activation, traits={Trait.MONOTONIC})
+_activation = partial(_function, family="activation")
+_rising = partial(_monotonic, family="activation")
 _clamp = partial(_activation, dtypes="number", traits={Trait.MONOTONIC, Trait.CLAMP})
 
 

@@ -17,7 +17,7 @@ Observer = Callable[[Value, Array], Array | None]
 
 
 def run(graph: Graph, inputs: Sequence[Array], observe: Observer | None = None) -> list[Array]:
-    """A graph in a framework's dialect must come from `infer`, which finds what its ops mean."""
+    """The graph's outputs. One in a framework's dialect must have been through `infer`."""
     nodes = [node for node in flattened(graph.nodes) if not all(v.const for v in node.outputs)]
     nodes = nodes if observe else needed(nodes, graph.outputs)
     last_use: dict[Value, Node | None] = {value: node for node in nodes for value in node.inputs}
@@ -45,10 +45,10 @@ def run(graph: Graph, inputs: Sequence[Array], observe: Observer | None = None) 
 
 
 def run_node(node: Node, arrays: list[Any]) -> list[Array]:
+    """A Canonical node's results, given an array or None for each of its inputs."""
     if not node.op.is_canonical:
-        raise Unsupported(
-            f"Cannot run {node.name!r} ({node.op}): {node.blocker or 'not inferred'}."
-        )
+        reason = node.blocker or "not inferred"
+        raise Unsupported(f"Cannot run {node.name!r} ({node.op}): {reason}.")
     if node.op is If:
         return run(node.regions[0 if arrays[0] else 1], arrays[1:])
     if node.op is While:

@@ -130,10 +130,9 @@ class Linear(Indexing):
             sizes = [self.product(size[c] for c in group) for group in groups]
             return self.reshape(value, [*self.dims(value)[: len(lead)], *sizes])
 
-        if rows and not batch:
-            x = grouped(x, left, rows, inner)
-        else:
-            x = grouped(x, left, batch, rows, inner)
+        # Without batch axes, the rows stay separate axes, as those of a dense layer's input do.
+        layout = (rows, inner) if rows and not batch else (batch, rows, inner)
+        x = grouped(x, left, *layout)
         product = self.matmul(x, grouped(y, right, batch, inner, columns))
         sizes = [*self.dims(product)[: len(batch)], *(size[c] for c in rows + columns)]
         return self.reshape(product, sizes), batch + rows + columns
