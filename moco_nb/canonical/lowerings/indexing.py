@@ -133,8 +133,9 @@ def strided_slice(
     offset: bool = False,
 ) -> Value:
     """TensorFlow's encoding of Python's indexing. With TFLite's `offset`, `end` is a length."""
-    end = begin + end if offset else end
-    entries = list(zip(sizes_of(b, begin), sizes_of(b, end), sizes_of(b, strides), strict=True))
+    columns = [sizes_of(b, vector) for vector in (begin, begin + end if offset else end, strides)]
+    require(len(set(map(len, columns))) == 1, "its begin, end and strides differ in length")
+    entries = list(zip(*columns))
     require(ellipsis_mask.bit_count() <= 1, "it has more than one ellipsis")
     indexing = sum(not (ellipsis_mask | new_axis_mask) >> i & 1 for i in range(len(entries)))
     require(indexing <= x.rank, f"{x.type} has fewer axes than it indexes")

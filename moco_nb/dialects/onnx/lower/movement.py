@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb.canonical import END, Builder, Size, require
+from moco_nb.canonical import END, Builder, Size, normal_axis, require
 from moco_nb.canonical.lowerings.elementwise import clamp
 from moco_nb.canonical.lowerings.indexing import split_by_sizes, stepped_positions
 from moco_nb.canonical.lowerings.operands import (
@@ -265,9 +265,10 @@ def _per_axis(
     """An entry for every axis, from those for `axes`, which by default are the leading ones."""
     entries: list[Size] = [default] * rank
     listed = range(len(given)) if axes is None else b.elements(axes)
-    for axis, size in zip(listed, given, strict=True):
+    require(len(listed) == len(given), "it has {} entries for {} axes", len(given), len(listed))
+    for axis, size in zip(listed, given):
         if isinstance(axis, int):
-            entries[axis] = size
+            entries[normal_axis(axis, rank)] = size
         else:
             position = b.wrap_indices(axis, rank)
             entries = [b.where(b.equal(position, i), size, old) for i, old in enumerate(entries)]

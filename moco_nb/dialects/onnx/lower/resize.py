@@ -136,6 +136,7 @@ def _from_sizes(
 ) -> dict[int, _Axis]:
     """Each chosen axis, with the scale that its size gives. A policy may keep the aspect ratio."""
     one_of("policy", policy, "stretch", "not_larger", "not_smaller")
+    require(sizes.type.size in (None, len(chosen)), "it needs a size for each axis")
     axes = {}
     for i, known, new in zip(chosen, known_elements(sizes), b.elements(sizes), strict=True):
         require(not isinstance(known, int) or known > 0 or known == x.shape[i], "a size is empty")

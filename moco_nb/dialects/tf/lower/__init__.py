@@ -1,7 +1,14 @@
-"""What each TensorFlow op means in Canonical. Importing this package registers the lowerings."""
+"""What each TensorFlow op means in Canonical.
 
-from moco_nb.dialects.tf.lower import (  # noqa: F401, I001
-    complex, control, diagonals, elementwise, fused, gradients, images, indexing, linear, movement,
-    quantization, recurrent, reductions, resize, sequences, signal, sparse, special, state, stubs,
+Importing this package registers the families that most models use. The others, likeliest first,
+are imported when an op is looked up and has no lowering yet.
+"""
+
+from moco_nb.dialects.tf.dialect import tf  # noqa: I001
+from moco_nb.dialects.tf.lower import (  # noqa: F401
+    complex, control, elementwise, indexing, linear, movement, reductions, sequences, state, stubs,
     windows,
 )  # fmt: skip
+
+_RARE = "resize fused images quantization recurrent sparse signal diagonals special gradients"
+tf.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]

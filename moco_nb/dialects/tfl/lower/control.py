@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.control import Regions, replaced, while_regions
 from moco_nb.canonical.lowerings.operands import Values
 from moco_nb.dialects.tfl.dialect import tfl
@@ -16,12 +16,14 @@ from moco_nb.ir import Value
 
 @tfl.op("IF")
 def if_(b: Builder, test: Value, *arguments: Value, regions: Regions) -> Values:
+    require(len(regions) == 2, "it needs two branches")
     then, otherwise = (partial(Builder.inline, graph=g, arguments=arguments) for g in regions)
     return b.cond(test, then, otherwise)
 
 
 @tfl.op("WHILE")
 def while_(b: Builder, *state: Value, regions: Regions) -> Values:
+    require(len(regions) == 2, "it needs a condition and a body")
     pairs = enumerate(zip(regions[1].inputs, regions[1].outputs, strict=True))
     changing = [i for i, (before, after) in pairs if before is not after] or range(len(state))
     return replaced(state, changing, while_regions(b, regions, state, changing, Builder.scalar))
