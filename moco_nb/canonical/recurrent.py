@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from moco_nb.canonical.activations import Activations
 from moco_nb.canonical.control import Control
+from moco_nb.canonical.functions import Functions
 from moco_nb.canonical.indexing import Indexing
 from moco_nb.canonical.registry import common_dtype, define, require_shape, shape_at_rank
 from moco_nb.ir import Op, Shape, Value, dims
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Activation: TypeAlias = "Callable[[Builder, Value], Value]"
 Values: TypeAlias = Sequence[Value]
-_sigmoid, _tanh = Activations.sigmoid, Activations.tanh
+_sigmoid, _tanh = Functions.sigmoid, Functions.tanh
 
 
 def _define_layer(signature: str, text: str, gates: int, states: int, **rules: Any) -> Op:

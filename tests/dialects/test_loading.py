@@ -13,7 +13,9 @@ def run(code):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
 
 
-@pytest.mark.parametrize(("name", "common"), [("tf", "Conv2D"), ("onnx", "Conv")])
+@pytest.mark.parametrize(
+    ("name", "common"), [("tf", "Conv2D"), ("onnx", "Conv"), ("tfl", "CONV_2D")]
+)
 def test_a_rare_family_is_imported_only_when_one_of_its_ops_is_looked_up(name, common):
     ours = [
         op

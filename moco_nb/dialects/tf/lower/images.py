@@ -280,6 +280,7 @@ def non_max_suppression(
         return [chosen, b.gather(scores, chosen)] if sigma else [chosen]
 
     def decay(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
+        assert sigma
         squares = b.where(is_rival, b.square(_overlaps_with(b, boxes, index)), 0)
         return score * b.exp(b.reduce_sum(squares) * b.div(-0.5, sigma))
 
