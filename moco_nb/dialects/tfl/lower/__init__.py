@@ -6,8 +6,8 @@ are imported when an op is looked up and has no lowering yet.
 
 from moco_nb.dialects.tfl.dialect import tfl  # noqa: I001
 from moco_nb.dialects.tfl.lower import (  # noqa: F401
-    control, elementwise, linear, movement, quantization, recurrent, reductions, windows,
+    control, elementwise, indexing, linear, movement, quantization, recurrent, reductions, windows,
 )  # fmt: skip
 
-_RARE = "images indexing tensorflow"
+_RARE = "images tensorflow"
 tfl.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]
