@@ -89,6 +89,10 @@ def test_accuracy_level_4_allows_the_blockwise_kernel(name, to):
     check(source, "tflite", x, want, FORMS[name].nbytes, skip_passes="low_bit_weights")
 
 
+def test_verify_expects_the_scales_of_such_a_layer_to_be_rounded():
+    assert mn.convert(layer(FORMS["plain"], level=4)[0]).verify()
+
+
 def test_only_the_layers_with_accuracy_level_4_round_their_data():
     w, x = FORMS["plain"], sample([3, 512])
     fast = models.matmul_n_bits_node(w, level=4)
@@ -178,19 +182,19 @@ def test_gather_along_the_blocks(dtype, to, skipped):
     check(source, to, x, w.reals[:, x], w.nbytes, skip_passes=skipped)
 
 
-@pytest.mark.parametrize("mode", [None, "dynamic"])
+@pytest.mark.parametrize(("mode", "level"), [(None, 0), (None, 4), ("dynamic", 0)])
 @pytest.mark.parametrize(("to", "skipped"), ROUTES)
-def test_a_tied_table_is_stored_once(to, skipped, mode):
+def test_a_tied_table_is_stored_once(to, skipped, mode, level):
     w, x = FORMS["plain"], np.int32([[0, 95, 7]])
     source = models.onnx_file(
         f"""(int32[1, 3] x) => (y) <int64[2] flat = {{96, -1}}> {{
             t = Reshape(w, flat)
             e = {lookup_node(w)}
-            y = {models.matmul_n_bits_node(w, "e")}
+            y = {models.matmul_n_bits_node(w, "e", level=level)}
         }}""",
         **models.packed_operands(w),
     )
-    want, tolerance = w.reals[x] @ w.reals.T, HYBRID if mode else EXACT
+    want, tolerance = w.reals[x] @ w.reals.T, HYBRID if mode or level else EXACT
     check(source, to, x, want, w.nbytes + 2000, tolerance, skip_passes=skipped, quantize=mode)
 
 

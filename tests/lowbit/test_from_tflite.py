@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import moco_nb as mn
+from moco_nb.formats.packing import from_ggml_q4_0
 from tests.lowbit import models
 from tests.lowbit.checks import EXACT, HYBRID, check, operators
 from tests.lowbit.models import affine, weights
@@ -152,6 +153,12 @@ def test_circle_blocks_are_read_back(to):
     circle = mn.convert(bytes(models.embedding_lookup(w)), "circle")
     assert operators(circle) == ["GATHER"]
     check(bytes(circle), to, INDICES, w.reals[INDICES], w.nbytes)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 32), (4, 16), (3, 32), (-2, -32)])
+def test_circle_blocks_that_do_not_fill_their_shape(shape):
+    with pytest.raises(mn.InvalidModel, match="'w'"):
+        from_ggml_q4_0(memoryview(bytes(36)), shape, "w")
 
 
 def test_a_custom_operator_keeps_its_blocks():

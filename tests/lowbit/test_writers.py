@@ -63,3 +63,11 @@ def test_sparse_weights_stay_small_in_onnx():
     assert result.nbytes < 4 * len(places) + dense.size / 8 + 4000
     onnx.checker.check_model(bytes(result), full_check=True)
     assert_close(run_onnx(bytes(result), [x]), [x @ dense])
+
+
+def test_a_transpose_with_axes_of_one_is_stored_once_in_onnx():
+    b, kernel = mn.Builder(), TABLE.reshape(200, 1, 64)
+    x = b.mul(b.input("x", "float32", [200, 1, 64]), kernel)
+    turned = b.transpose(b.const(kernel), [1, 2, 0])
+    graph = b.graph({"y": b.mul(b.reshape(b.tanh(x), [1, 64, 200]), turned)})
+    assert_stores_one_table(graph, "onnx", [sample([200, 1, 64], seed=1)])

@@ -68,6 +68,17 @@ def test_an_input_is_widened_and_says_so(to):
     assert any("'x' is int8" in note for note in result.notes)
 
 
+def test_a_packed_constant_joins_a_computed_tensor():
+    f = File()
+    stored = f.tensor("w", [2], "int4", buffer=f.buffer(bytes([0x78])), **grid(0.5))
+    joined = f.tensor("joined", [4], "int4", **grid(0.5))
+    operands = [f.input("x", [2], "int4", **grid(0.5)), stored]
+    f.operator("CONCATENATION", operands, [joined], "ConcatenationOptions")
+    f.operator("DEQUANTIZE", [joined], [f.output("y", [4])])
+    (got,) = run_tflite(bytes(mn.convert(bytes(f))), [np.int8([0, 3])])
+    assert got.tolist() == [-0.5, 1, -4.5, 3]
+
+
 def test_arithmetic_into_four_bits_is_refused():
     f = File()
     x = f.input("x", [4], "int4", **grid(0.5))

@@ -6,8 +6,6 @@ operators dequantise it.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from moco_nb.canonical import ops
@@ -74,21 +72,17 @@ def _inverted(integers: Array, is_inverted: Array, block_size: int) -> Array:
     return np.where(flags, ~wide, wide).astype(integers.dtype)
 
 
-class _DenseLayers(NamedTuple):
+class _DenseLayers:
     """The rules that depend on whether a kernel may be hybrid, and round its data to 8 bits."""
 
-    options: Options
-    source: Provenance
+    def __init__(self, options: Options, source: Provenance) -> None:
+        self._is_dynamic, self._hybrid_nodes = options.scheme.is_hybrid, source.hybrid_nodes
+        # Circle's kernel rounds block by block, so it does not excuse TFLite's coarser one.
+        self._was_hybrid = source.is_hybrid and source.format in ("tflite", options.to)
 
     def _may_round(self, m: Match) -> bool:
         """Whether the user asked for hybrid kernels, or this node's source allows one."""
-        allowed = self.source.hybrid_nodes
-        return self.options.scheme.is_hybrid or not allowed.isdisjoint(m.node.sources)
-
-    @property
-    def _was_hybrid(self) -> bool:
-        """Circle's kernel rounds block by block, so it is no excuse for TFLite's coarser one."""
-        return self.source.is_hybrid and self.source.format in ("tflite", self.options.to)
+        return self._is_dynamic or not self._hybrid_nodes.isdisjoint(m.node.sources)
 
     def scales_for_kernel(self, m: TargetMatch) -> Replacement:
         """Gives blocks the float16 scales that the dense kernel takes.
@@ -131,7 +125,7 @@ class _DenseLayers(NamedTuple):
             return m.fail("the blockwise kernel would round more than the source does")
         if not np.array_equal(scales, _kernel_scales(kernel, scales)):
             return m.fail("the blockwise kernel does not take these scales")
-        if self.source.hybrid_nodes and not self.options.scheme.is_hybrid:
+        if self._hybrid_nodes and not self._is_dynamic:
             m.note(
                 "As accuracy_level=4 allows, blockwise layers round their data to 8 bits, and "
                 'their scales to 16. For exact results, give skip_passes="low_bit_weights".'
@@ -150,8 +144,8 @@ class _DenseLayers(NamedTuple):
         b, (x, given, bias), kernels = m.b, m.inputs, m.profile.low_bit
         if x.type.shape is None or not (weights := low_bit_matrix(m, given)):
             return None
-        has_kernel = self.options.scheme.is_hybrid or self._was_hybrid
-        if not weights.type.is_blockwise and (has_kernel or m.producer(x, ops.Dequantize)):
+        has_kernel = self._is_dynamic or self._was_hybrid or m.producer(x, ops.Dequantize)
+        if has_kernel and not weights.type.is_blockwise:
             return None
         if not kernels.delegates_computed_weights:
             # A matrix product repacks computed weights on each call, which one row does not repay.
@@ -182,7 +176,8 @@ def lookup(m: TargetMatch) -> Replacement:
     flat = b.reshape(b.cast(indices, "int32"), [b.product(b.dims(indices))])
 
     def look_up(quantization: Quantization) -> Value:
-        operands = [labelled(table, quantization), flat][:: 1 if operator == "GATHER" else -1]
+        stored = labelled(table, quantization)
+        operands = (stored, flat) if operator == "GATHER" else (flat, stored)
         return m.emit(operator, "float32", (flat.shape[0], length), *operands)
 
     if takes_scale and not (own.block_size or own.axis or own.zero_points.any()):

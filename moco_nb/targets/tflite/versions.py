@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import TypeAlias
 
 from moco_nb.ir import Node, Value
 
@@ -58,24 +59,24 @@ _BY_DTYPES: dict[str, dict[str, int]] = {
 _CAST = {"uint32": 2, "int8": 3, "uint16": 4, "float16": 5, "float64": 5, "int4": 6, "bfloat16": 7}
 """The versions that the dtype of a CAST's input or output needs."""
 
-Feature = Callable[[Node], object]
+Feature: TypeAlias = "Callable[[Node], object]"
 
 
 def operator_version(node: Node) -> int:
     """The newest version that any feature of the node needs."""
-    by_dtypes, by_feature = _versions_of(node.op.name)
-    first, second = _dtypes(node)
-    needed = [by_dtypes.get(key, 1) for key in ("*", first, f"* {second}", f"{first} {second}")]
-    needed += [version for is_used, version in by_feature if is_used(node)]
     if node.op.name == "CAST":
-        needed += _CAST.get(first, 1), _CAST.get(node.output.dtype, 1)
-    return max(needed)
+        return max(_CAST.get(value.dtype, 1) for value in (node.inputs[0], node.output))
+    version, features = _versions_for(node.op.name, *_dtypes(node))
+    return max([version, *[needed for is_used, needed in features if is_used(node)]])
 
 
 @cache
-def _versions_of(operator: str) -> tuple[dict[str, int], list[tuple[Feature, int]]]:
-    by_dtypes = next((row for names, row in _BY_DTYPES.items() if operator in names.split()), {})
-    return by_dtypes, [(key, row[operator]) for key, row in _BY_FEATURE.items() if operator in row]
+def _versions_for(operator: str, first: str, second: str) -> tuple[int, list[tuple[Feature, int]]]:
+    """The version that these dtypes need, and the features that would need a later one."""
+    row = next((row for names, row in _BY_DTYPES.items() if operator in names.split()), {})
+    version = max(row.get(key, 1) for key in ("*", first, f"* {second}", f"{first} {second}"))
+    features = ((is_used, since.get(operator, 1)) for is_used, since in _BY_FEATURE.items())
+    return version, [(is_used, needed) for is_used, needed in features if needed > version]
 
 
 def _dtypes(node: Node) -> tuple[str, str]:

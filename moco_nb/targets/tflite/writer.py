@@ -202,12 +202,13 @@ class _File:
         if not (kind := self.schema.options.get(name)):
             return table
         spelt = _CIRCLE_SPELLINGS if self.schema.name == "circle" else {}
-        given = {spelt.get(k, k): v for k, v in attrs.items() if k not in _NOT_OPTIONS}
-        for field, region in zip(_SUBGRAPH_FIELDS.get(name, ()), node.regions):
-            given[f"{field}_subgraph_index"] = self.add_subgraph(region, f"{node.name}/{field}", {})
+        given = (item for item in attrs.items() if item[0] not in _NOT_OPTIONS)
+        options = {spelt.get(key, key): value for key, value in given if value is not None}
+        for side, region in zip(_SUBGRAPH_FIELDS.get(name, ()), node.regions):
+            options[f"{side}_subgraph_index"] = self.add_subgraph(region, f"{node.name}/{side}", {})
         union = "builtin_options" + "_2" * (kind not in self.schema.enums["BuiltinOptions"])
-        options = {key: value for key, value in given.items() if value is not None}
-        return {**table, f"{union}_type": kind, union: options}
+        table[f"{union}_type"], table[union] = kind, options
+        return table
 
 
 def _keys(names: tuple[str, ...]) -> dict[str, str]:
