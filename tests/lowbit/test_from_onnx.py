@@ -78,26 +78,35 @@ def test_the_exact_form_names_the_fast_one():
     assert any('quantize="dynamic"' in note for note in mn.convert(layer(FORMS["plain"])[0]).notes)
 
 
+def with_short_scales(w):
+    """Float32 scales that float16 holds."""
+    return w._replace(scales=np.float32(np.float16(w.scales)))
+
+
 @pytest.mark.parametrize("to", ["tflite", "circle"])
-@pytest.mark.parametrize("name", ["plain", "zero points"])
-def test_accuracy_level_4_allows_the_blockwise_kernel(name, to):
-    source, x, want = layer(FORMS[name], level=4)
-    result = check(source, to, x, want, FORMS[name].nbytes, HYBRID)
+def test_accuracy_level_4_allows_the_blockwise_kernel(to):
+    w = with_short_scales(FORMS["plain"])
+    source, x, want = layer(w, level=4)
+    result = check(source, to, x, want, w.nbytes, HYBRID)
     kernel = next(node for node in result.graph.nodes if node.op.name == "FULLY_CONNECTED")
     assert kernel.inputs[1].type.is_blockwise
     assert any("accuracy_level=4" in note for note in result.notes)
-    check(source, "tflite", x, want, FORMS[name].nbytes, skip_passes="low_bit_weights")
+    assert to == "circle" or result.verify()
+    check(source, "tflite", x, want, w.nbytes, skip_passes="low_bit_weights")
 
 
-def test_verify_expects_the_scales_of_such_a_layer_to_be_rounded():
-    assert mn.convert(layer(FORMS["plain"], level=4)[0]).verify()
+@pytest.mark.parametrize("w", [FORMS["plain"], with_short_scales(FORMS["zero points"])])
+def test_accuracy_level_4_does_not_allow_rounding_scales_or_offsets(w):
+    source, x, want = layer(w, level=4)
+    result = check(source, "tflite", x, want, w.nbytes, EXACT)
+    assert any('quantize="dynamic"' in note for note in result.notes)
 
 
 def test_only_the_layers_with_accuracy_level_4_round_their_data():
-    w, x = FORMS["plain"], sample([3, 512])
+    w, x = with_short_scales(FORMS["plain"]), sample([3, 512])
     fast = models.matmul_n_bits_node(w, level=4)
     exact = models.matmul_n_bits_node(w, level=1).replace(", w, s,", ", v, t,")
-    other = w._replace(integers=15 - w.integers, scales=w.scales * 3)
+    other = w._replace(integers=15 - w.integers, scales=w.scales * 2)
     operands = models.packed_operands(other)
     source = models.onnx_file(
         f"(float[3, 512] x) => (y, z) {{ y = {exact} z = {fast} }}",
@@ -186,6 +195,7 @@ def test_gather_along_the_blocks(dtype, to, skipped):
 @pytest.mark.parametrize(("to", "skipped"), ROUTES)
 def test_a_tied_table_is_stored_once(to, skipped, mode, level):
     w, x = FORMS["plain"], np.int32([[0, 95, 7]])
+    w = with_short_scales(w) if level else w
     source = models.onnx_file(
         f"""(int32[1, 3] x) => (y) <int64[2] flat = {{96, -1}}> {{
             t = Reshape(w, flat)

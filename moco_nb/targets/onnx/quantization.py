@@ -12,10 +12,10 @@ from moco_nb.ir import Constant, Node, Quantization, Value
 from moco_nb.ir.dtypes import SUB_BYTE, narrowed, value_range
 from moco_nb.ir.sharing import SMALL
 from moco_nb.rewrite import Replacement
+from moco_nb.targets.integer_limits import MOST_BYTE_PRODUCTS
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.low_bit import labelled, widened
 from moco_nb.targets.onnx.operands import split_constant
-from moco_nb.targets.saturation import MOST_BYTE_PRODUCTS
 
 rules = Rules()
 

@@ -11,7 +11,7 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import UNIT, scale_blocks
 from moco_nb.ir import Array, Constant, Graph, Quantization, Value
-from moco_nb.ir.dtypes import bit_width
+from moco_nb.ir.dtypes import bit_width, narrowed
 from moco_nb.ir.provenance import Provenance
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Match, Pass, Replacement
@@ -85,7 +85,7 @@ class _DenseLayers:
         return self._is_dynamic or not self._hybrid_nodes.isdisjoint(m.node.sources)
 
     def scales_for_kernel(self, m: TargetMatch) -> Replacement:
-        """Gives blocks the float16 scales that the dense kernel takes.
+        """Gives blocks the dense kernel's float16 scales. Only quantize="dynamic" may round them.
 
         A negative scale is made positive by inverting the block's bits, as s(q - z) = -s(~q - ~z).
         This is done for all the readers of a matrix, so that a tied table is still stored once.
@@ -97,8 +97,8 @@ class _DenseLayers:
         is_inverted = (own.scales < 0) & kernel.needs_positive_scales
         exact = np.where(is_inverted, -own.scales, own.scales)
         scales = _kernel_scales(kernel, exact)
-        if np.abs(scales - exact).max() > 2**-10 * np.abs(exact).max():
-            return m.fail("its scales are outside float16's range")
+        if np.abs(scales - exact).max() > 2**-10 * np.abs(exact).max() * self._is_dynamic:
+            return m.fail("float16 does not hold its scales")
         if np.array_equal(scales, own.scales):
             return None
         integers, zero_points = x, np.where(is_inverted, -1 - own.zero_points, own.zero_points)
@@ -116,23 +116,26 @@ class _DenseLayers:
             return None
         if not (blocks := kernel.fitted(weights)) or not 0 < len(x.type.shape or ()) <= _MAX_RANK:
             return m.fail("the blockwise kernel does not take this dtype, block size or shape")
-        scales, symmetric = blocks.scales, blocks.replace(zero_points=0)
-        if not (self._may_round(m) or (self._was_hybrid and blocks == symmetric)):
+        scales, offsets = blocks.scales, blocks.scales * blocks.zero_points
+        has_scales = np.array_equal(scales, _kernel_scales(kernel, scales))
+        is_allowed = self._may_round(m) or (self._was_hybrid and not offsets.any())
+        keeps_weights = has_scales and narrowed(offsets, "float16") is not offsets
+        if not (self._is_dynamic or (is_allowed and keeps_weights)):
             m.note(
                 "Blockwise weights are dequantised on every call, which is exact. With "
                 'quantize="dynamic", a faster kernel rounds its data to 8 bits.'
             )
             return m.fail("the blockwise kernel would round more than the source does")
-        if not np.array_equal(scales, _kernel_scales(kernel, scales)):
+        if not has_scales:
             return m.fail("the blockwise kernel does not take these scales")
         if self._hybrid_nodes and not self._is_dynamic:
             m.note(
-                "As accuracy_level=4 allows, blockwise layers round their data to 8 bits, and "
-                'their scales to 16. For exact results, give skip_passes="low_bit_weights".'
+                "As accuracy_level=4 allows, blockwise layers round their data to 8 bits. "
+                'For exact results, give skip_passes="low_bit_weights".'
             )
-        weights = labelled(weights, symmetric)
+        weights = labelled(weights, blocks.replace(zero_points=0))
         (y,) = m.write(kernel.operator, x, weights, bias, keep_num_dims=x.rank != 2)
-        if not (offsets := scales * blocks.zero_points).any():
+        if not offsets.any():
             return y
         # An offset that a whole block shares needs only the sum of the data in that block.
         sizes = [*b.dims(x)[:-1], scales.shape[1], weights.static_dim(1) // scales.shape[1]]
