@@ -24,7 +24,7 @@ EAGER_BYTES = 2**14
 _MOST_LAZY_STEPS = 24
 MOST_SYMBOLIC_ELEMENTS = 64
 _SHAPE_DTYPES = ("int32", "int64", "bool")
-_RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def output_types(op: Op, inputs: Inputs, attrs: Attrs) -> list[TensorType]:
@@ -47,7 +47,7 @@ def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple
     """New output values, which are constants if all inputs are and folding is worth the room."""
     types = output_types(op, inputs, attrs)
     outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
-    if op.folds and all(value.const for value in inputs if value):
+    if op.folds and None not in [value.const for value in inputs if value]:
         _fold(op, inputs, attrs, outputs, origin)
     elif op.folds and op.symbolic and all(map(_is_shape_sized, outputs)):
         # Following shape arithmetic element by element resolves it even for dynamic shapes.
@@ -71,6 +71,9 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     consts = [value.const if value else None for value in inputs]
     present = [const for const in consts if const]
     origin = (*[value.origin for value in inputs if value], origin)
+    if op.name == "Identity":  # Nearly every weight of a TensorFlow graph is read through one.
+        _make_constant(outputs[0], present[0], origin)
+        return
     dtypes = [value.dtype for value in outputs]
     sizes = [value.type.size for value in outputs]
     nbytes = sum([(size or 0) * numpy_dtype(d).itemsize for size, d in zip(sizes, dtypes)])

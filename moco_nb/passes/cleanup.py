@@ -16,15 +16,15 @@ from moco_nb.rewrite.passes import graph_pass, merging_duplicates
 
 merge_duplicates = merging_duplicates("merge_duplicates", lambda op: op.is_canonical)
 remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
-_NEUTRAL = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0}
-_MOST_FOLLOWED = 256
 sink_broadcasts = RulePass(
     "sink_broadcasts", "Broadcasts after elementwise ops, or not at all; drops idle dropout."
 )
-_LONGEST_CHAIN, _MONOTONIC = 9, (ops.Clip, ops.Add, ops.Sub, ops.Mul)
 trim_regions = RulePass(
     "trim_regions", "Drops unused loop state and branch results, and moves constants inside."
 )
+_NEUTRAL = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0}
+_MONOTONIC = ops.Clip, ops.Add, ops.Sub, ops.Mul
+_MOST_FOLLOWED, _LONGEST_CHAIN = 256, 9
 
 
 @graph_pass("Lowers each source op to Canonical.")

@@ -20,6 +20,8 @@ from moco_nb.rewrite.bounds import bounds
 recognise_functions = RulePass(
     "recognise_functions", "Finds Rsqrt, SquaredDifference, GELU and other activations."
 )
+recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
+recognise_rms_norm = RulePass("recognise_rms_norm", "Finds RMSNorm, for a target that has it.")
 _DEEPEST = 6
 _GELU_FORMS = {
     ops.Erf: ([math.sqrt(0.5), 0], [0.5, 0.5]),
@@ -37,8 +39,6 @@ _ON_POLYNOMIALS: dict[Op, Callable[..., Array | None]] = {
     ops.Pow: lambda a, b: np.convolve(a, np.convolve(a, a)) if list(b) == [3] else None,
 }
 _THROUGH_ZERO = ops.Add, ops.Sub, ops.Neg, ops.Abs, ops.Relu
-recognise_norms = RulePass("recognise_norms", "Finds LayerNorm, instance norm and Softmax.")
-recognise_rms_norm = RulePass("recognise_rms_norm", "Finds RMSNorm, for a target that has it.")
 
 
 def _with_scalar(node: Node | None) -> tuple[Value, float] | None:

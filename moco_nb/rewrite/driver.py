@@ -135,7 +135,7 @@ class Match:
     def sole_producer(self, value: Value | int, *ops: Op) -> Node | None:
         """Like `producer`, but only if nothing else uses the value, as operator fusion requires."""
         operand = self.inputs[value] if isinstance(value, int) else value
-        return self.producer(operand, *ops) if self.uses(operand) == 1 else None
+        return self.producer(operand, *ops) if self._sweep.uses.get(operand) == 1 else None
 
     def fusable_producer(self, value: Value | int, *ops: Op) -> Node | None:
         """Like `sole_producer`, but if other users are what is in the way, it tells `fail` so."""

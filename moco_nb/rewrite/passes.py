@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from moco_nb.errors import Unsupported
@@ -44,15 +45,12 @@ class RulePass:
 
         return register
 
-    def rules_for(self, op: Op) -> Sequence[Rule]:
-        """The rules to try at a node of this op, in order."""
-        return self.rules.get(op, self._rules_for_any_op)
-
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep over the graph."""
         has_rules = self._rules_for_any_op or not self.rules.keys().isdisjoint(graph.ops)
         has_work = has_rules and self._applies(graph)
-        return Sweep(graph, self.rules_for, log).run() if has_work else graph
+        rules = defaultdict(lambda: self._rules_for_any_op, self.rules)
+        return Sweep(graph, rules.__getitem__, log).run() if has_work else graph
 
 
 def decompose(m: Match) -> Replacement:

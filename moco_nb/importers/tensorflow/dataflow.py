@@ -77,15 +77,16 @@ def ordered(
         path = {} if root in done else {root: iter(definitions[root].predecessors)}
         while path:
             name = next(reversed(path))
-            earlier = next((p for p in path[name] if p not in done), None)
-            if earlier is None:
+            for earlier in path[name]:
+                if earlier in path:
+                    raise _cycle(list(path), earlier)
+                if earlier not in done:
+                    path[earlier] = iter(definitions[earlier].predecessors)
+                    break
+            else:
                 path.popitem()
                 done.add(name)
                 order.append(definitions[name])
-            elif earlier in path:
-                raise _cycle(list(path), earlier)
-            else:
-                path[earlier] = iter(definitions[earlier].predecessors)
     return order
 
 

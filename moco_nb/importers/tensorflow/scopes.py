@@ -26,6 +26,7 @@ _BODY_ATTRS = {
     **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
 }
 _LAST_WITHOUT_SCALAR_PLACEHOLDERS = 21
+"""Up to this GraphDef version, a Placeholder's empty shape stands for an unknown one."""
 MARKERS = ("_implements", "api_implements")
 _FUSABLE = "tfl_fusable_op"
 _LIBRARIES = ("addons:", "tftext:")

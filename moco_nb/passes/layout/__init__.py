@@ -15,14 +15,7 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.windows import to_channels_first, to_channels_last
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.graph import IoPerms
-from moco_nb.passes.layout.choice import (
-    SPATIAL,
-    axis_map,
-    choose_orders,
-    data_inputs,
-    kept_axes,
-    output_perm,
-)
+from moco_nb.passes.layout.choice import SPATIAL, axis_map, choose_orders, data_inputs, result_perm
 from moco_nb.passes.movement import Perm, compose, inverse, merge_transposes
 from moco_nb.rewrite import Decision, GraphPass, Log, Match, Pass, Replacement, RulePass
 from moco_nb.rewrite.passes import graph_pass
@@ -103,7 +96,7 @@ def reorder_axes(m: Match) -> Replacement:
     results = m.b.emit(m.node.op, inputs, _permuted_attrs(m, perm))
     if m.node.op is ops.ShapeOf:
         return m.b.gather(results[0], inverse(perm))
-    return _moved_back(m, results, output_perm(perm, kept_axes(m.node, len(perm))))
+    return _moved_back(m, results, result_perm(m.node, perm))
 
 
 def _channel_axes(graph: Graph) -> dict[Value, int]:

@@ -39,7 +39,7 @@ def data_inputs(node: Node) -> list[Value]:
     return [value for value in node.inputs[: mapping.data] if value] if mapping else []
 
 
-def kept_axes(node: Node, rank: int) -> list[int]:
+def _kept_axes(node: Node, rank: int) -> list[int]:
     """The data's axes that the outputs still have."""
     if node.op is ops.ShapeOf:
         return []
@@ -47,8 +47,9 @@ def kept_axes(node: Node, rank: int) -> list[int]:
     return [axis for axis in range(rank) if axis not in dropped]
 
 
-def output_perm(perm: Perm, kept: list[int]) -> Perm:
+def result_perm(node: Node, perm: Perm) -> Perm:
     """The order in which a permuted node gives its output's axes."""
+    kept = _kept_axes(node, len(perm))
     return perm if len(kept) == len(perm) else tuple(kept.index(a) for a in perm if a in kept)
 
 
@@ -84,7 +85,7 @@ class _Group:
     def __init__(self, rank: int) -> None:
         self.perm: Perm = tuple(range(rank))
         self.reads: list[_View] = []
-        self.makes: list[tuple[_Tensor, list[int]]] = []
+        self.makes: list[tuple[_Tensor, Node]] = []
         self.softmax_axes: list[int] = []
 
     def count(self, change: int) -> None:
@@ -99,8 +100,8 @@ class _Group:
         self.count(-1)
         self.perm = perm
         self.count(1)
-        for tensor, kept in self.makes:
-            tensor.made_in = output_perm(perm, kept)
+        for tensor, node in self.makes:
+            tensor.made_in = result_perm(node, perm)
 
     def improve(self) -> bool:
         """Takes the cheapest order among those of its neighbours. Says whether that is new."""
@@ -108,7 +109,7 @@ class _Group:
         start, rank = self.perm, len(self.perm)
         reads = [(tensor, order) for tensor, order in self.reads if len(order) == rank]
         candidates = [start, *(compose(inverse(order), tensor.made_in) for tensor, order in reads)]
-        candidates += [p for made, kept in self.makes if len(kept) == rank for p in made.wanted_in]
+        candidates += [p for made, _ in self.makes for p in made.wanted_in if len(p) == rank]
         if len(set(candidates)) == 1:
             return False
 
@@ -128,7 +129,7 @@ def _groups(graph: Graph) -> dict[Node, _Group]:
     neighbours: dict[Node, list[Node]] = {node: [] for node, rank in ranks.items() if rank > 1}
     for node in neighbours:
         for producer in filter(None, map(graph.producers.get, data_inputs(node))):
-            if ranks.get(producer) == ranks[node] == len(kept_axes(producer, ranks[node])):
+            if ranks.get(producer) == ranks[node] == len(_kept_axes(producer, ranks[node])):
                 neighbours[node].append(producer)
                 neighbours[producer].append(node)
     groups: dict[Node, _Group] = {}
@@ -158,10 +159,10 @@ def choose_orders(graph: Graph) -> dict[Value, Perm]:
             for tensor, order in views_of(node.inputs):
                 views[node.output] = tensor, compose(order, node.attrs["perm"])
         elif group := groups.get(node):
-            data, kept = data_inputs(node), kept_axes(node, len(group.perm))
+            data = data_inputs(node)
             fixed_reads += views_of(node.inputs[len(data) :])
             group.reads += views_of(data)
-            group.makes += [(tensor, kept) for tensor, _ in views_of(node.outputs)]
+            group.makes += [(tensor, node) for tensor, _ in views_of(node.outputs)]
             group.softmax_axes += [node.attrs["axis"]] if node.op in _SOFTMAXES else []
         else:
             fixed_reads += views_of(node.inputs)
