@@ -1,6 +1,6 @@
 """Runs a source and its conversion, compares them, and finds the node and the pass at fault.
 
-`api` and `signatures` pair the signatures of two models. For each pair, `check` calls on these:
+`api` pairs the signatures of two models. For each pair, `check` calls on these:
 
 - `inputs` reads the user's samples, or makes seeded ones;
 - `running` runs each model in its own runtime;

@@ -11,18 +11,17 @@ from moco_nb.errors import UsageError
 from moco_nb.ir import Node, Value
 from moco_nb.result import Result
 from moco_nb.verify.dataflow import inner_values
-from moco_nb.verify.inputs.given import given_feeds
-from moco_nb.verify.inputs.seeded import SeededInputs
+from moco_nb.verify.inputs.feeds import SeededInputs, given_feeds
 from moco_nb.verify.judging import quality
 from moco_nb.verify.judging.comparison import Comparison
 from moco_nb.verify.judging.criteria import TOLERANCE, Criterion, Precision, criterion_for
 from moco_nb.verify.locating.advice import keep_float_advice
-from moco_nb.verify.locating.bisection import Bisection
+from moco_nb.verify.locating.bisection import pass_at_fault
 from moco_nb.verify.locating.nodes import NodeComparison
-from moco_nb.verify.report import Fault, NodeRow, OutputRow, Report, counted, listed, quoted
-from moco_nb.verify.running.jobs import RunFailed
+from moco_nb.verify.report import Fault, NodeRow, Report, counted, listed, quoted
 from moco_nb.verify.running.pair import ModelPair
-from moco_nb.verify.running.runner import INTERPRETER, Feed
+from moco_nb.verify.running.process import RunFailed
+from moco_nb.verify.running.runners import INTERPRETER, Feed
 
 _MOST_NOISY_RUNS = 16
 _DRAWS, _CALLS_IN_A_ROW = 4, 8
@@ -176,7 +175,8 @@ class Check:
         values, rows = dict(zip(self._graph.output_names, self._graph.outputs)), report.outputs
         failing = [values[row.output] for row in rows if row.verdict == "differs"]
         report.nodes, fault = self._per_node(failing) if self._settings.per_node else ({}, None)
-        if cause := self._cause(rows):
+        errors, result = [row.error for row in rows if row.verdict == "differs"], self._result
+        if cause := result and pass_at_fault(result.history, self._comparison, self._exact, errors):
             if not fault or cause.node:
                 fault = cause
             elif fault.node:
@@ -187,17 +187,6 @@ class Check:
         if failing and not self._settings.per_node and not (fault and fault.node):
             self._notes.append("per_node=True (--per-node) finds the first node at fault.")
         report.fault = fault
-
-    def _cause(self, rows: list[OutputRow]) -> Fault | None:
-        """The pass at fault, if the candidate is our own conversion."""
-        comparison = self._comparison
-        if self._result is None or comparison.worst is None or comparison.failure:
-            return None
-        bisection = Bisection(self._result.history, self._pair, comparison.worst, self._exact)
-        if not (errors := [row.error for row in rows if row.verdict == "differs"]):
-            return bisection.hidden_fault()
-        is_slight = all(error <= self._exact.tolerance for error in errors)
-        return bisection.cause(comparison.fails_at if is_slight else None)
 
     def _per_node(self, failing: list[Value]) -> tuple[dict[Node, NodeRow], Fault | None]:
         worst, is_noisy = self._comparison.worst, self._criterion.is_noisy

@@ -104,16 +104,16 @@ class NodeRow(NamedTuple):
     depth: int
     verdict: Literal["match", "differs", "inherited"]
     error: float
-    own_error: float
+    own_error: float = math.nan
     """What would remain if the node's inputs were right; NaN where the interpreter cannot tell."""
-    inherited_error: float
-    snr: float
-    own_snr: float
-    worst_channel: int | None
-    channel_snr: float
-    ruined_channels: tuple[int, ...]
-    paired_with: str
-    covers: tuple[str, ...]
+    inherited_error: float = math.nan
+    snr: float = math.nan
+    own_snr: float = math.nan
+    worst_channel: int | None = None
+    channel_snr: float = math.inf
+    ruined_channels: tuple[int, ...] = ()
+    paired_with: str = ""
+    covers: tuple[str, ...] = ()
     """This node and those before it that have no counterpart, having been fused into it."""
     signature: str = ""
 
@@ -293,9 +293,7 @@ class Report:
     def _text(self, is_exact: bool) -> str:
         lines = [*self.lines(is_exact), *(("note", printable(note)) for note in self.notes)]
         width = max(len(label) for label, _ in lines)
-        return "\n  ".join(
-            [f"{self.headline}.", *(f"{key:{width}}  {text}" for key, text in lines)]
-        )
+        return f"{self.headline}." + "".join(f"\n  {key:{width}}  {text}" for key, text in lines)
 
     def __str__(self) -> str:
         return self._text(is_exact=True)

@@ -11,7 +11,7 @@ import moco_nb as mn
 from moco_nb import examples
 from moco_nb.measures import Noise
 from moco_nb.verify.locating import tensors
-from moco_nb.verify.running.source import SourceRunner
+from moco_nb.verify.running.runners import SourceRunner
 from tests.support import run_onnx, run_tflite
 from tests.verify import models
 from tests.verify.models import as_file

@@ -170,3 +170,12 @@ def test_a_loss_that_may_be_chance_does_not_fail():
 def test_wrong_arguments(samples, keywords, message):
     with pytest.raises(mn.UsageError, match=message):
         mn.compare(scaled(2), scaled(2), samples, **keywords)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_an_outputs_labels_may_be_a_file(save, tmp_path):
+    result, x = mn.convert(one_op(lambda b, x: b.neg(x), ["n", 3])), np.eye(3, dtype="float32")
+    save(tmp_path / "labels", -x)
+    (path,) = tmp_path.iterdir()
+    (error,) = result.verify(x, labels={"y": str(path)}, metric="mae").quality
+    assert (error.samples, error.after.value) == (3, 0)

@@ -66,11 +66,7 @@ def test_a_rule_that_errs_by_less_than_a_hybrid_kernel_is_named(to):
 
 
 def test_a_hybrid_kernels_noise_is_no_fault_where_the_model_amplifies_it():
-    weights = lowbit.weights("uint4", SHAPE)
-    node = lowbit.matmul_n_bits_node(weights, level=4)
-    text = f"(float[3, 256] x) => (y) {{ h = {node} phase = Mul(h, speed) y = Sin(phase) }}"
-    source = lowbit.onnx_file(text, speed=np.float32(100), **lowbit.packed_operands(weights))
-    report = mn.convert(source).verify()
+    report = mn.convert(amplified(lowbit.weights("uint4", SHAPE))).verify()
     assert report.outputs[0].snr < 10
     assert (report.verdict, report.fault) == ("inconclusive", None)
 
@@ -96,3 +92,30 @@ def test_a_float_model_is_held_to_the_noise_of_its_blocks(is_transposed):
     wrong = lowbit.matmul_n_bits(weights._replace(scales=weights.scales * np.float32(1.25)))
     report = mn.compare(source, wrong)
     assert report.outputs[0].snr > 10 and "noisier than rounding explains" in str(report)
+
+
+def amplified(weights, last="Sin"):
+    node = lowbit.matmul_n_bits_node(weights, level=4)
+    text = f"(float[3, 256] x) => (y) {{ h = {node} phase = Mul(h, speed) y = {last}(phase) }}"
+    return lowbit.onnx_file(text, speed=np.float32(100), **lowbit.packed_operands(weights))
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
+def test_amplified_noise_hides_no_fault(to):
+    weights = lowbit.weights("uint4", SHAPE)
+    for wrong in (amplified(with_one_wrong_scale(weights)), amplified(weights, last="Cos")):
+        assert mn.compare(amplified(weights), as_file(wrong, to)).verdict == "differs"
+
+
+def test_noise_is_not_called_amplified_unless_a_simulation_shows_that():
+    """The interpreter cannot run Det, so only the runtimes can tell these models apart."""
+    weights = lowbit.weights("uint4", SHAPE)
+
+    def model(last):
+        nodes = (
+            f"h = {lowbit.matmul_n_bits_node(weights)} t = {last}(h) m = Reshape(t, to) y = Det(m)"
+        )
+        operands = lowbit.packed_operands(weights) | {"to": np.array([72, 2, 2])}
+        return lowbit.onnx_file(f"(float[3, 256] x) => (float[72] y) {{ {nodes} }}", **operands)
+
+    assert mn.compare(model("Sin"), model("Cos")).verdict == "differs"

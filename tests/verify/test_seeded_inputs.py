@@ -5,10 +5,9 @@ import pytest
 
 import moco_nb as mn
 from moco_nb.verify.inputs import sizes
-from moco_nb.verify.inputs.seeded import SeededInputs
+from moco_nb.verify.inputs.feeds import SeededInputs
 from moco_nb.verify.running.pair import ModelPair
-from moco_nb.verify.running.runner import Workspace
-from moco_nb.verify.running.source import SourceRunner
+from moco_nb.verify.running.runners import SourceRunner, Workspace
 from tests.onnx_import.models import parse
 from tests.support import sample
 from tests.verify.models import as_file, one_op

@@ -108,15 +108,31 @@ def test_compare_takes_every_signature_or_those_asked_for(sources):
         mn.compare(file, other, signature="other")
 
 
-@pytest.mark.parametrize("to", ["tflite", "onnx"])
-def test_a_signature_that_the_result_lacks_does_not_pass(sources, to):
+def test_a_signature_that_the_result_lacks_does_not_pass(sources):
     file = as_file(sources, "tflite")
-    lacking = as_file(file, to, signature="encode")
+    lacking = as_file(file, "tflite", signature="encode")
     report = mn.compare(file, lacking)
     assert [each.verdict for each in report.signatures.values()] == ["match", "differs"]
     assert "the result has no such signature" in str(report)
-    assert mn.compare(file, lacking, signature="encode").ok
+    assert "give signature=['encode']" in str(report)
+    assert mn.compare(file, lacking, signature=["encode"]).ok
     assert "not compared: 'decode'" in str(mn.compare(lacking, file))
+
+
+@pytest.mark.parametrize(("kept", "other"), [("encode", "decode"), ("decode", "encode")])
+def test_an_onnx_file_is_expected_to_hold_one_signature(kept, other):
+    def named(key, activation, width):
+        graph = layer(activation, width)
+        return graph.replace(output_names=[f"{key}d"])
+
+    file = as_file(
+        {"encode": named("encode", "sin", 6), "decode": named("decode", "tanh", 3)}, "tflite"
+    )
+    one = as_file(file, "onnx", signature=kept)
+    report = mn.compare(file, one)
+    assert report.ok and list(report.signatures) == [kept]
+    assert f"not compared: {other!r}" in str(report)
+    assert mn.compare(file, one, signature="*").signatures[other].verdict == "differs"
 
 
 def test_a_second_key_for_the_same_function_may_be_left_out(sources):
@@ -138,3 +154,90 @@ def test_the_signatures_of_a_module_run_in_tensorflow(tmp_path, wrong_tanh):
             assert (report.reference, report.notes[1:]) == ("TensorFlow", [])
             assert [each.verdict for each in report.signatures.values()] == ["match", "differs"]
         assert result.verify(per_node=True).fault.op == "Tanh"
+
+
+ACTIVATIONS = {"serving_default": "Sin", "second": "Tanh", "third": "Cos"}
+
+
+@pytest.fixture(scope="module")
+def module():
+    """Its signatures have the same inputs and outputs, so only the key tells them apart."""
+    import tensorflow as tf
+
+    def method(op):
+        spec = [tf.TensorSpec([2, 3], name="x")]
+        return tf.function(lambda x: op(x=x @ module.w), input_signature=spec)
+
+    module = tf.Module()
+    module.w = tf.Variable(sample([3, 3], low=-0.5, high=0.5))
+    for key, name in ACTIVATIONS.items():
+        setattr(module, key, method(getattr(tf.raw_ops, name)))
+    return module
+
+
+@pytest.fixture(scope="module")
+def forms(module, tmp_path_factory):
+    import tensorflow as tf
+
+    methods, folder = (
+        {key: getattr(module, key) for key in ACTIVATIONS},
+        tmp_path_factory.mktemp("m"),
+    )
+    tf.saved_model.save(module, folder, methods)
+    file = as_file(folder, "tflite", signature="*")
+    return {"joined": methods, "saved": folder, "live": module, "file": file}
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("form", ["joined", "saved", "live", "file"])
+def test_a_fault_is_blamed_on_its_own_signature_alone(forms, form, quantize):
+    calibration = quantize and dict.fromkeys(ACTIVATIONS, Z)
+    for wrong, op in ACTIVATIONS.items():
+
+        @mn.rule(op)
+        def planted(m):
+            return m.b.sigmoid(m.inputs[0])
+
+        try:
+            result = mn.convert(
+                forms[form], signature="*", quantize=quantize, calibration=calibration
+            )
+        finally:
+            mn.remove_rule("planted")
+        # The samples have no key, so they are the first signature's.
+        report = result.verify(Z, per_node=True)
+        for each in (report, mn.compare(forms[form], bytes(result), dict.fromkeys(ACTIVATIONS, Z))):
+            verdicts = {key: part.verdict for key, part in each.signatures.items()}
+            assert verdicts == dict.fromkeys(ACTIVATIONS, "match") | {wrong: "differs"}
+        assert (report.fault.signature, report.fault.rule) == (wrong, "planted")
+        assert report.fault.op.lower() == op.lower()
+
+
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
+def test_a_saved_model_matches_its_default_conversion(forms, to):
+    report = mn.compare(forms["saved"], as_file(forms["saved"], to))
+    assert report.ok and "not compared: 'second', 'third'" in str(report)
+    assert not mn.compare(forms["saved"], as_file(forms["saved"], to), signature="*").ok
+    assert not mn.compare(forms["saved"], as_file(forms["saved"], to, signature="second")).ok
+
+
+@pytest.mark.parametrize("shape", [[2], None])
+def test_a_modules_other_methods_need_not_be_in_the_result(shape):
+    import tensorflow as tf
+
+    class Network(tf.Module):
+        @tf.function(input_signature=[tf.TensorSpec([2])])
+        def __call__(self, x):
+            return tf.sin(x)
+
+        @tf.function(input_signature=[tf.TensorSpec(shape)])
+        def other(self, x):
+            return tf.zeros(len(x))  # It cannot be traced without a shape.
+
+    report = mn.compare(network := Network(), as_file(network, "tflite"))
+    assert report.ok and "not compared: 'other'" in str(report)
+
+
+def test_a_keyword_that_does_not_fit_the_chosen_signature_picks_no_other(sources):
+    with pytest.raises(mn.UsageError, match="no tensor named 'sin'"):
+        mn.compare(as_file(sources, "tflite"), sources, signature="decode", outputs=["sin"])

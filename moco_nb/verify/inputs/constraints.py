@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from moco_nb.canonical import Builder, ops
 from moco_nb.errors import MocoError, UnknownType
-from moco_nb.ir import Dim, Graph, Node, Value, dims
+from moco_nb.ir import Dim, Graph, Node, TensorType, Value, dims
 from moco_nb.ir.dims import Shape, Sym
 from moco_nb.ir.emitter import flattened
-from moco_nb.verify.inputs.budget import inputs_shaped
-from moco_nb.verify.inputs.meanings import is_mask
+from moco_nb.verify.dataflow import is_mask
 
 _MOST_ROUNDS = 4
 
@@ -73,79 +71,64 @@ def family_of(value: Value) -> tuple[str, int]:
     return re.sub(r"\d+", "", value.name), len(value.type.shape or ())
 
 
-class Solver:
+def guesses(graph: Graph, shapes: Sequence[Shape], declared: Named) -> Iterator[Guess]:
     """Guesses constraints from the labels of sizes, and corrects them by what the graph's ops need.
 
-    `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal.
+    `shapes` are those of the inputs. Axes with equal symbols in `declared` are always equal. The
+    likeliest guess comes first. Each may cost a few inferences, so they are made on demand.
     """
+    inputs, dynamic = graph.inputs, _dynamic_axes(shapes)
 
-    def __init__(self, graph: Graph, shapes: Sequence[Shape], declared: Named) -> None:
-        self._graph, self._shapes, self._declared = graph, shapes, declared
-        self._dynamic = _dynamic_axes(shapes)
+    def labels(place: Axis) -> list[Hashable]:
+        dim, family = dynamic[place], (family_of(inputs[place.input]), place.axis)
+        return [place if dim.is_anonymous else re.sub(r"^batch_\d+$", "batch", str(dim)), family]
 
-    def guesses(self) -> Iterator[Guess]:
-        """Yields the likeliest first. Each may cost a few inferences, so they come on demand."""
-        yield from self._by_label
-        yield self._unrelated
-        yield self._grouped({place: [place.axis] for place in self._dynamic})
-        yield self._grouped({place: ["all"] for place in self._dynamic})
-
-    @cached_property
-    def _unrelated(self) -> Guess:
-        return self._solved(self._grouped({place: [] for place in self._dynamic}))
-
-    @cached_property
-    def _by_label(self) -> list[Guess]:
-        """Where there is a cache, some other size is likely to be its past plus its new part."""
-        inputs = self._graph.inputs
-        keys: dict[Axis, list[Hashable]] = {
-            place: [
-                place if dim.is_anonymous else str(dim),
-                (family_of(inputs[place.input]), place.axis),
-                *(["batch"] if re.fullmatch(r"batch(_\d+)?", str(dim)) else []),
-            ]
-            for place, dim in self._dynamic.items()
-        }
-        plain = self._solved(self._grouped(keys))
-        if plain.cache is None:
-            return [plain]
-        total = plain.cache[1]
-        masks = [
-            Axis(i, axis)
-            for i, axis in self._dynamic.keys() - self._declared.keys()
-            if axis == len(self._shapes[i]) - 1
-            if is_mask(inputs[i]) and "encoder" not in inputs[i].name
-        ]
-        shapes = resized(plain.shapes, dict.fromkeys(masks, total))
-        others = [plain.given({s: total}) for s in plain.free if s not in dims.symbols_in(total)]
-        return [plain._replace(shapes=shapes), plain, *others]
-
-    def _grouped(self, keys: Mapping[Axis, Sequence[Hashable]]) -> Guess:
+    def grouped(keys: Callable[[Axis], list[Hashable]]) -> Guess:
         """Axes that share a key get one free size."""
         groups: list[set[Hashable]] = []
-        for place in self._dynamic:
-            joined = {place, self._declared.get(place, place), *keys[place]}
+        for place in dynamic:
+            joined = {place, declared.get(place, place), *keys(place)}
             touched = [group for group in groups if group & joined]
             groups = [group for group in groups if group not in touched] + [joined.union(*touched)]
         sizes = {key: dims.named(f"free {i}") for i, group in enumerate(groups) for key in group}
-        return Guess(resized(self._shapes, sizes))
+        return Guess(resized(shapes, sizes))
 
-    def _solved(self, guess: Guess) -> Guess:
-        """Writes each free size that the graph relates to others in terms of those."""
-        for _ in range(_MOST_ROUNDS):
-            before = guess
-            free, solved = set(guess.free), dict[Sym, Dim]()
-            inputs = zip(self._graph.inputs, inputs_shaped(self._graph, guess.shapes))
-            with suppress(MocoError):
-                for node in flattened(Builder().replay_nodes(self._graph, dict(inputs))):
-                    with suppress(UnknownType):
-                        for a, b in _equal_sizes(node):
-                            solved = _with_equation(solved, a - b, free)
-                        guess = guess._replace(cache=guess.cache or _cache_of(node, guess, free))
-            guess = guess.given(solved)
-            if guess.shapes == before.shapes:
-                break
-        return guess
+    plain = _solved(graph, grouped(labels))
+    if plain.cache:  # Some other size is then likely to be the cache's past plus its new part.
+        total = plain.cache[1]
+        masks = [i for i, v in enumerate(inputs) if is_mask(v) and "encoder" not in v.name]
+        lengths = {Axis(i, len(shapes[i]) - 1) for i in masks} & (dynamic.keys() - declared)
+        yield plain._replace(shapes=resized(plain.shapes, dict.fromkeys(lengths, total)))
+        yield plain
+        yield from (plain.given({s: total}) for s in plain.free if s not in dims.symbols_in(total))
+    else:
+        yield plain
+    yield _solved(graph, grouped(lambda place: []))
+    yield grouped(lambda place: [place.axis])
+    yield grouped(lambda place: ["all"])
+
+
+def inputs_shaped(graph: Graph, shapes: Iterable[Shape]) -> dict[Value | None, Value]:
+    """For each input of the graph, a new one with another shape."""
+    return {
+        value: Value(TensorType.of(value.dtype, shape, value.type.quantization), value.name)
+        for value, shape in zip(graph.inputs, shapes)
+    }
+
+
+def _solved(graph: Graph, guess: Guess) -> Guess:
+    """Writes each free size that the graph relates to others in terms of those."""
+    for _ in range(_MOST_ROUNDS):
+        shapes, free, solved = guess.shapes, set(guess.free), dict[Sym, Dim]()
+        with suppress(MocoError):
+            for node in flattened(Builder().replay_nodes(graph, inputs_shaped(graph, shapes))):
+                with suppress(UnknownType):
+                    for a, b in _equal_sizes(node):
+                        solved = _with_equation(solved, a - b, free)
+                    guess = guess._replace(cache=guess.cache or _cache_of(node, guess, free))
+        if (guess := guess.given(solved)).shapes == shapes:
+            break
+    return guess
 
 
 def _equal_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:

@@ -1,30 +1,114 @@
-"""Chooses sizes for the inputs with dynamic shapes: usual ones, and ones that find faults."""
+"""Chooses sizes for the inputs with dynamic shapes: usual ones, and ones that find faults.
+
+Shape inference tells whether the graph takes them, and what a run would cost.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, cycle, islice
+from contextlib import suppress
+from itertools import chain, cycle, islice, tee
 from typing import NamedTuple, cast
 
-from moco_nb.errors import UsageError
-from moco_nb.ir import Graph
+from moco_nb.canonical import Builder, ops
+from moco_nb.canonical.cost import multiply_adds
+from moco_nb.errors import InvalidModel, MocoError, UnknownType, UsageError
+from moco_nb.ir import Graph, Node
 from moco_nb.ir.dims import Shape, Sym, is_static
+from moco_nb.ir.emitter import flattened
 from moco_nb.ir.empty import EMPTY
-from moco_nb.verify.inputs.budget import Budget, Shapes, inferred_at
-from moco_nb.verify.inputs.constraints import Axis, Guess, Named, Solver, family_of, resized
+from moco_nb.verify.inputs import constraints
+from moco_nb.verify.inputs.constraints import Axis, Guess, Named, family_of, inputs_shaped, resized
+
+Shapes = tuple[tuple[int, ...], ...]
+"""A shape for each input of a graph."""
 
 _USUAL = (5, 1), (12, 2), (32, 3), (64, 2), (128, 1), (224, 2), (256, 1), (320, 2), (1, 1), (1, 2)
 """Pairs of a length and a batch size, tried in this order."""
 _LARGE = 160_000, 100_000, 16_000, 2_000, 480, 160, 40
 _LARGE_OTHER = 192_000, 120_000, 24_000, 3_000, 640, 240, 60
 """Round numbers, as real data has: a share of one is often whole, so rounding it goes wrong."""
-_USUAL_BUDGET = Budget(elements=2**27)
-_LARGE_BUDGET = Budget(work=2e10, elements=2**25, io_elements=2**24)
-_LARGE_BATCH_BUDGET = Budget(work=5e8, elements=2**22, io_elements=2**21)
 _MOST_REFUSALS = 12
 _MOST_UNEQUAL_AXES = 12
 _MOST_ENLARGED_SIZES = 3
+_WORK_PER_ELEMENT = 100
+_WORK_PER_STEP = 10**6
+"""Writing an element, and one op's turn in a loop, take about as long as so many multiply-adds."""
+_UNKNOWN_GROWTH = 64
+"""A size that depends on the data is guessed to be this many times the largest input size."""
+
+
+class Budget(NamedTuple):
+    """What one run may cost."""
+
+    work: float = math.inf
+    """In multiply-adds."""
+    elements: float = math.inf
+    """In the largest tensor with a dynamic shape."""
+    io_elements: float = math.inf
+    """The elements of all dynamic inputs and outputs, which are kept until the report is made."""
+
+
+_USUAL_BUDGET = Budget(elements=2**27)
+_LARGE_BUDGET = Budget(work=2e10, elements=2**25, io_elements=2**24)
+_LARGE_BATCH_BUDGET = Budget(work=5e8, elements=2**22, io_elements=2**21)
+
+
+def inferred_at(graph: Graph, shapes: Shapes, budget: Budget) -> Graph | None:
+    """The graph's inputs and nodes at these sizes, or None if they do not fit or cost too much.
+
+    Sizes do not fit if inference finds a contradiction, or a tensor shrinks to be empty.
+    """
+    new, nodes = inputs_shaped(graph, shapes), []
+    dynamic = [math.prod(s) for s, old in zip(shapes, graph.inputs) if not old.is_static]
+    outputs, io_elements = set(graph.outputs), sum(dynamic)
+    if max(dynamic, default=0) > budget.elements or io_elements > budget.io_elements:
+        return None
+    pairs = (pair for s, old in zip(shapes, graph.inputs) for pair in zip(s, old.type.shape or s))
+    longest = max((size for size, dim in pairs if size != dim), default=1)
+    may_be_empty, work = 0 in dynamic, 0
+    try:
+        for old, node in zip(graph.nodes, Builder().replay_nodes(graph, new)):
+            nodes.append(node)
+            if isinstance(node.blocker, InvalidModel):
+                return None
+            sizes = [(a.type.size, b.type.size) for a, b in zip(old.outputs, node.outputs)]
+            if not may_be_empty and any(after == 0 != before for before, after in sizes):
+                return None
+            if all(value and value.is_static for value in (*old.inputs, *old.outputs)):
+                continue  # It costs the same at every size.
+            io_elements += 0 if outputs.isdisjoint(old.outputs) else _largest_output(node, longest)
+            if io_elements > budget.io_elements:
+                return None
+            for part in flattened([node]):
+                work += _work(part, longest)
+                if work > budget.work or _largest_output(part, longest) > budget.elements:
+                    return None
+    except MocoError:
+        return None
+    return Graph([new[value] for value in graph.inputs], nodes, ())
+
+
+def _largest_output(node: Node, longest: int) -> int:
+    guess = _UNKNOWN_GROWTH * longest
+    shapes = ((guess,) if v.type.shape is None else v.shape for v in node.outputs)
+    sizes = (math.prod(dim if isinstance(dim, int) else guess for dim in s) for s in shapes)
+    return max(sizes, default=0)
+
+
+def _work(node: Node, longest: int) -> int:
+    """A rough estimate, in which a loop runs once for each step along the longest dynamic axis."""
+    inner = [part for region in node.regions for part in flattened(region.nodes)]
+    work = sum(_work(part, longest) for part in inner)
+    if node.op is ops.While:
+        work = (work + _WORK_PER_STEP * len(inner)) * longest
+    elif node.op.family == "recurrent":
+        work = _WORK_PER_STEP * longest
+    with suppress(UnknownType):
+        is_known = all(value.is_static for value in node.outputs)
+        work += multiply_adds(node) * (1 if is_known else _UNKNOWN_GROWTH * longest)
+    return work + _WORK_PER_ELEMENT * _largest_output(node, longest) * (not node.op.is_view)
 
 
 class Sizes(NamedTuple):
@@ -94,7 +178,7 @@ class SizeSearch:
             self.usual = [Sizes(static, typed)]
             """Two sets of modest sizes, or one if the model takes no other."""
         else:
-            self.usual = self._find_usual(Solver(graph, shapes, declared))
+            self.usual = self._find_usual(constraints.guesses(graph, shapes, declared))
 
     def _fit(self, choice: _Choice, budget: Budget) -> Sizes | None:
         """Gives None for shapes that do not fit, and for those that were tried before."""
@@ -104,11 +188,12 @@ class SizeSearch:
         typed, cache = inferred_at(self._graph, shapes, budget), choice.guess.cache
         return Sizes(shapes, typed, choice.free[cache[0]] if cache else 0) if typed else None
 
-    def _find_usual(self, solver: Solver) -> list[Sizes]:
+    def _find_usual(self, likeliest: Iterator[Guess]) -> list[Sizes]:
         taken, refused = list[Sizes](), list[Sizes]()
         for length, batch in _USUAL:
-            guesses = [self._choices[0].guess] if self._choices else solver.guesses()
-            for choice in (c for guess in guesses for c in _choices(guess, length, batch)):
+            likeliest, again = tee(likeliest)
+            candidates = [self._choices[0].guess] if self._choices else again
+            for choice in (c for guess in candidates for c in _choices(guess, length, batch)):
                 if len(refused) == _MOST_REFUSALS:
                     break
                 if sizes := self._fit(choice, _USUAL_BUDGET):

@@ -11,13 +11,12 @@ from moco_nb.ir.state import next_feed
 from moco_nb.measures import Error, is_float
 from moco_nb.verify.judging.criteria import Criterion
 from moco_nb.verify.judging.records import OutputRecord, empty_records
-from moco_nb.verify.judging.sensitivity import Sensitivity
-from moco_nb.verify.judging.simulation import Simulations
+from moco_nb.verify.judging.simulation import Sensitivity, Simulations
 from moco_nb.verify.judging.verdicts import Judge
 from moco_nb.verify.report import OutputRow
-from moco_nb.verify.running.jobs import CannotRun, RunFailed
 from moco_nb.verify.running.pair import ModelPair, Trial
-from moco_nb.verify.running.runner import Feed
+from moco_nb.verify.running.process import CannotRun, RunFailed
+from moco_nb.verify.running.runners import Feed
 
 _FAINT = 1e-6
 _MOST_REPLAYS = 16
@@ -27,7 +26,7 @@ class Comparison:
     """The trials of a pair of models so far, and the verdicts that they give."""
 
     def __init__(self, pair: ModelPair, criterion: Criterion) -> None:
-        self._pair, self._criterion, self._graph = pair, criterion, pair.reference.graph
+        self.pair, self.criterion, self._graph = pair, criterion, pair.reference.graph
         self.is_random = False
         """Whether the inputs are random, and so unlike those that the model was made for."""
         self.trials: list[Trial] = []
@@ -42,7 +41,7 @@ class Comparison:
         """The numbers of the trials in which rounding explains a difference."""
         self._worst_error = -1.0
         self._rows: list[OutputRow] | None = None
-        self.records = empty_records(self._graph)
+        self.records = list(empty_records(self._graph))
 
     def run(self, feeds: list[Feed], in_a_row: bool = False, are_edge_cases: bool = False) -> None:
         """With `in_a_row`, each model takes its own state from each call to the next.
@@ -52,13 +51,13 @@ class Comparison:
         # The reference goes through them all first, as a process holds one model open.
         trials = self._run_reference(feeds, in_a_row)
         is_refused = self.refusals and not trials and not self.trials
-        if is_refused and self._pair.reference.fall_back(self.refusals[-1]):
+        if is_refused and self.pair.reference.fall_back(self.refusals[-1]):
             self.refusals.clear()
             trials = self._run_reference(feeds, in_a_row)
         got: list[Array] = []
         for trial in trials:
-            feed = self._pair.to_candidate(trial.feed)
-            feed = next_feed(self._pair.candidate.graph, feed, got) if trial.continues else feed
+            feed = self.pair.to_candidate(trial.feed)
+            feed = next_feed(self.pair.candidate.graph, feed, got) if trial.continues else feed
             got = self._run_candidate(feed, trial.continues)
             if self.failure:
                 break
@@ -70,7 +69,7 @@ class Comparison:
         for feed in feeds:
             fed = next_feed(self._graph, feed, trials[-1].want) if continues else feed
             try:
-                trials.append(Trial(fed, self._pair.reference.outputs(fed, continues), continues))
+                trials.append(Trial(fed, self.pair.reference.outputs(fed, continues), continues))
                 continues = in_a_row
             except RunFailed as error:
                 self.refusals.append(str(error))
@@ -80,7 +79,7 @@ class Comparison:
         return trials
 
     def _run_candidate(self, feed: Feed, continues: bool) -> list[Array]:
-        candidate = self._pair.candidate
+        candidate = self.pair.candidate
         may_lack_kernels = candidate.profile and candidate.profile.has_fallback
         while not self.failure:
             try:
@@ -91,11 +90,11 @@ class Comparison:
         return []
 
     def _record(self, trial: Trial, got: list[Array], is_edge_case: bool = False) -> None:
-        number, pair = len(self.trials), self._pair
+        number, pair = len(self.trials), self.pair
         self.trials.append(trial)
         # A model that has proved sensitive to its sums may be as sensitive to any other rounding.
         options = {"is_random": self.is_random, "is_everywhere": bool(self.unstable)}
-        sensitivity = Sensitivity(pair.reference, trial.feed, self._criterion, **options)
+        sensitivity = Sensitivity(pair.reference, trial.feed, self.criterion, **options)
         pair.pair_outputs_by_value(trial.want, got)
         outputs = pair.outputs(trial.want, got)
         for i in pair.compared:
@@ -110,19 +109,19 @@ class Comparison:
             else:
                 record.pairs.append((want, array))
                 error = Error().add(want, array)
-                is_accepted = self._criterion.accepts(error, is_float(want))
+                is_accepted = self.criterion.accepts(error, is_float(want))
                 if not is_accepted and sensitivity.explains(i, error):
-                    record.useless["too sensitive to rounding"], size = None, -1
+                    size = -1
                     self.unstable.add(number)
                 else:
-                    record.add(number, want, array)
-                    size = error.relative
+                    record.runs[number], size = (want, array), error.relative
+                    record.measures.add(want, array)
             if size > self._worst_error:
                 self._worst_error, self.worst = size, trial
 
     def _passes_edge_case(self, record: OutputRecord, want: Array, got: Array | None) -> bool:
         """Quantised ranges were not made for edge cases, so there any finite result passes."""
-        is_noisy = self._criterion.is_noisy
+        is_noisy = self.criterion.is_noisy
         if got is None or got.shape != want.shape:
             # A little noise may rightly change a shape that depends on the data.
             nodes = flattened(self._graph.walk())
@@ -132,12 +131,12 @@ class Comparison:
             return math.isfinite(error.absolute)
         # On zeros the whole output may be rounding, so it is measured against other runs too.
         is_faint = is_float(want) and error.absolute <= _FAINT * record.measures.error.largest
-        return is_faint or self._criterion.accepts(error, is_float(want))
+        return is_faint or self.criterion.accepts(error, is_float(want))
 
     def fails_at(self, stage: Graph) -> bool:
         """Whether a stage of the conversion, in the interpreter, fails the measured trials too."""
-        pair = self._pair.against(stage)
-        other = Comparison(pair, self._criterion)
+        pair = self.pair.against(stage)
+        other = Comparison(pair, self.criterion)
         measured = {number for record in self.records for number in record.runs}
         for trial in (self.trials[number] for number in sorted(measured)[:_MOST_REPLAYS]):
             other._record(trial, pair.candidate.outputs(pair.to_candidate(trial.feed)))
@@ -149,11 +148,11 @@ class Comparison:
 
     def rows(self) -> list[OutputRow]:
         """The verdict on each output so far."""
-        records = [self.records[i] for i in self._pair.compared]
+        records = [self.records[i] for i in self.pair.compared]
         if self.failure:
             return [OutputRow(record.name, "failed", detail=self.failure) for record in records]
         if self._rows is None:
-            simulations = Simulations(self._pair, self.trials, self._criterion, self.is_random)
+            simulations = Simulations(self.pair, self.trials, self.criterion, self.is_random)
             has_one_feed = len(self.trials) - self.edge_cases == 1
             self._rows = [Judge(record, simulations).row(has_one_feed) for record in records]
         return self._rows

@@ -11,7 +11,7 @@ from moco_nb.ir.emitter import flattened
 from moco_nb.ir.empty import EMPTY
 from moco_nb.measures import Error
 from moco_nb.targets.profile import Accuracy
-from moco_nb.verify.running.runner import Runner
+from moco_nb.verify.running.runners import Runner
 
 TOLERANCE = 1e-4
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}

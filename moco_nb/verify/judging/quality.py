@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +14,105 @@ from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Array, Graph
 from moco_nb.ir.names import bare
 from moco_nb.ir.state import state_positions
+from moco_nb.measures import is_float
 from moco_nb.quantize.samples import read_arrays
-from moco_nb.verify.judging.class_scores import heads
 from moco_nb.verify.judging.comparison import Comparison
-from moco_nb.verify.judging.metrics import METRICS, SYNONYMS, Metric, default_metric
-from moco_nb.verify.judging.records import Pair
+from moco_nb.verify.judging.records import HALF_STEP, Pair, log_softmax
 from moco_nb.verify.report import Estimate, OutputRow, Quality
 from moco_nb.verify.running.pair import Trial
 
 _Z = 1.96
-_RESAMPLES = 1000
-_RESAMPLES_OF_A_CALLABLE = 200
+_RESAMPLES, _RESAMPLES_OF_A_CALLABLE = 1000, 200
 Pairs = list[Pair]
 _Figures = Callable[[Array], Array]
 """From the positions of some samples to the metric of both models on those samples."""
+
+
+class Metric(NamedTuple):
+    """A figure that is the mean of a score for each item, or a function of that mean."""
+
+    score: Callable[[Array, Array, bool], Array]
+    """From a label, an output, and whether that holds probabilities: a number for each item."""
+    higher_is_better: bool
+    finish: Callable[[Array], Array] = np.asarray
+    """From the mean of those numbers to the figure that is shown."""
+
+
+def _misfit(label: Array, output: Array) -> UsageError:
+    fit = f"does not fit one sample's output, of shape {list(output.shape)}"
+    return UsageError(f"a label of shape {list(label.shape)} {fit}")
+
+
+def _scores_and_classes(label: Array, output: Array, are_probabilities: bool) -> list[Array]:
+    """A row of class scores for each item that has a label, and each item's class."""
+    if label.dtype.kind not in "biuf":
+        raise UsageError(f"the labels must be class numbers, not {label.dtype}")
+    scores, classes = np.atleast_1d(output.squeeze()), label.squeeze()
+    if output.size == label.size and (output.size == 1 or output.shape[-1] == 1):
+        positive = output.reshape(-1).astype(float)
+        scores = np.stack([1 - positive if are_probabilities else 0 * positive, positive], axis=-1)
+    elif classes.shape == scores.shape:
+        if not np.allclose(classes.sum(axis=-1), 1):
+            raise UsageError("a label has the shape of the class scores, but is not one-hot")
+        classes = classes.argmax(axis=-1)
+    elif classes.shape != scores.shape[:-1]:
+        if classes.shape != scores.shape[1:]:
+            raise _misfit(label, output)
+        scores = np.moveaxis(scores, 0, -1)
+    scores, classes = scores.reshape(-1, scores.shape[-1]), classes.reshape(-1)
+    if not np.array_equal(classes, classes.astype(int)):
+        raise UsageError("the labels must be whole class numbers")
+    if (largest := classes.max(initial=0)) >= scores.shape[-1]:
+        raise UsageError(f"a label is {largest}, but the classes end at {scores.shape[-1] - 1}")
+    return [scores[classes >= 0], classes[classes >= 0].astype(int)]
+
+
+def _is_among_top(count: int, label: Array, output: Array, are_probabilities: bool) -> Array:
+    """Ties go to the first class, as they do in argmax."""
+    if not is_float(output) and output.size == label.size and count == 1:
+        return np.asarray(output.astype(label.dtype).reshape(-1) == label.reshape(-1))
+    scores, classes = _scores_and_classes(label, output, are_probabilities)
+    own = np.take_along_axis(scores, classes[:, None], axis=-1)
+    is_earlier = np.arange(scores.shape[-1]) < classes[:, None]
+    ahead = ~(scores <= own) | ((scores == own) & is_earlier)
+    return np.asarray((ahead.sum(axis=-1) < count) & ~np.isnan(own[:, 0]))
+
+
+def _cross_entropy(label: Array, output: Array, are_probabilities: bool) -> Array:
+    scores, classes = _scores_and_classes(label, output, are_probabilities)
+    if are_probabilities:
+        own = scores[np.arange(len(classes)), classes].astype(float)
+        return np.asarray(-np.log(np.where(own == 0, HALF_STEP, own)))
+    return np.asarray(-log_softmax(scores)[np.arange(len(classes)), classes])
+
+
+def _error(power: int, label: Array, output: Array, _: bool) -> Array:
+    if label.dtype.kind not in "biuf":
+        raise UsageError(f"the labels must be numbers, not {label.dtype}")
+    if label.squeeze().shape != output.squeeze().shape:
+        raise _misfit(label, output)
+    return np.asarray(np.abs(output.squeeze().astype(float) - label.squeeze()) ** power)
+
+
+_METRICS = {
+    "accuracy": Metric(partial(_is_among_top, 1), higher_is_better=True),
+    "top5": Metric(partial(_is_among_top, 5), higher_is_better=True),
+    "cross_entropy": Metric(_cross_entropy, higher_is_better=False),
+    "perplexity": Metric(_cross_entropy, higher_is_better=False, finish=np.exp),
+    "mse": Metric(partial(_error, 2), higher_is_better=False),
+    "rmse": Metric(partial(_error, 2), higher_is_better=False, finish=np.sqrt),
+    "mae": Metric(partial(_error, 1), higher_is_better=False),
+}
+_SYNONYMS = {"top1": "accuracy", "mean_squared_error": "mse", "mean_absolute_error": "mae"}
+
+
+def _default_metric(labels: list[Array], output: Array) -> str:
+    """Accuracy where the labels can be classes of this output, else the mean squared error."""
+    if not is_float(output) or labels[0].size != output.size:
+        return "accuracy"
+    is_binary = all(np.isin(label, (0, 1)).all() for label in labels)
+    is_one_hot = is_binary and all((x.sum(axis=-1) == 1).all() for x in labels if x.ndim)
+    return "accuracy" if is_one_hot or (is_binary and output.size == 1) else "mse"
 
 
 class Task(NamedTuple):
@@ -45,15 +131,13 @@ def tasks(labels: Any, metric: Any, graph: Graph) -> list[Task]:
         return []
     state = state_positions(graph).values()
     scored = [name for i, name in enumerate(graph.output_names) if i not in state]
-    if isinstance(labels, str | os.PathLike):
+    if isinstance(labels, str | os.PathLike) and len(scored) > 1:
         labels = read_arrays(labels)
-        if isinstance(labels, Mapping) and len(labels) == len(scored) == 1:
-            (labels,) = labels.values()
     if not isinstance(labels, Mapping):
         if len(scored) != 1:
             raise UsageError(f"Give labels= as {{output name: labels}}, for any of {scored}.")
         labels = {scored[0]: labels}
-    by_position = {_output(name, graph, "labels"): part for name, part in labels.items()}
+    by_position = {_output(name, graph, "labels"): _entries(x) for name, x in labels.items()}
     if not by_position:
         raise UsageError("labels= is empty.")
     metrics = dict.fromkeys(by_position, metric)
@@ -63,7 +147,7 @@ def tasks(labels: Any, metric: Any, graph: Graph) -> list[Task]:
             raise UsageError(f"labels= has nothing for {graph.output_names[min(unlabelled)]!r}.")
     return [
         Task(position, entries, _checked_metric(each))
-        for position, entries in ((i, _entries(part)) for i, part in by_position.items())
+        for position, entries in by_position.items()
         for chosen in [metrics.get(position)]
         for each in (chosen if isinstance(chosen, list | tuple) and chosen else [chosen])
     ]
@@ -78,6 +162,11 @@ def _output(name: Any, graph: Graph, keyword: str) -> int:
 
 
 def _entries(labels: Any) -> list[Any]:
+    """The labels of one output, which may be in a file that holds nothing else."""
+    if isinstance(labels, str | os.PathLike) and isinstance(labels := read_arrays(labels), dict):
+        if len(labels) != 1:
+            raise UsageError(f"A file with one output's labels has one array, not {[*labels]}.")
+        (labels,) = labels.values()
     if hasattr(labels, "__array__") or isinstance(labels, int | float):
         return list(np.atleast_1d(labels))
     if not isinstance(labels, Iterable):
@@ -86,12 +175,12 @@ def _entries(labels: Any) -> list[Any]:
 
 
 def _checked_metric(metric: Any) -> str | Callable[..., Any] | None:
-    known = [*METRICS, *SYNONYMS]
+    known = [*_METRICS, *_SYNONYMS]
     if isinstance(metric, str) and metric in known:
-        return SYNONYMS.get(metric, metric)
+        return _SYNONYMS.get(metric, metric)
     if metric is None or callable(metric):
         return metric  # type: ignore[no-any-return]
-    listed = f"a function or one of {list(METRICS)}"
+    listed = f"a function or one of {list(_METRICS)}"
     raise UsageError(f"metric= takes {listed}, not {metric!r}.{suggestion(str(metric), known)}")
 
 
@@ -133,9 +222,9 @@ def measure(tasks: list[Task], ran: Comparison, graph: Graph, max_drop: float) -
     if tasks and ran.refusals:
         raise UsageError(f"The source does not take every labelled sample: {ran.refusals[-1]}.")
     return [
-        _quality(task, ran.trials, pairs, graph, max_drop)
+        _quality(task, ran, graph, max_drop)
         for task in ([] if ran.failure else tasks)
-        if len(pairs := ran.records[task.position].pairs) == len(ran.trials)
+        if len(ran.records[task.position].pairs) == len(ran.trials)
     ]
 
 
@@ -147,9 +236,10 @@ def with_quality(row: OutputRow, qualities: list[Quality]) -> OutputRow:
     return row
 
 
-def _quality(task: Task, trials: list[Trial], pairs: Pairs, graph: Graph, drop: float) -> Quality:
+def _quality(task: Task, ran: Comparison, graph: Graph, drop: float) -> Quality:
     """Scores both models. A loss counts if its whole interval is past the share `drop`."""
-    name, samples = graph.output_names[task.position], _samples(task, trials, pairs, graph)
+    record = ran.records[task.position]
+    name, samples = record.name, _samples(task, ran.trials, record.pairs, graph)
     try:
         labels = _labels(task.labels, len(samples), graph)
         with np.errstate(all="ignore"):
@@ -157,11 +247,11 @@ def _quality(task: Task, trials: list[Trial], pairs: Pairs, graph: Graph, drop: 
                 title = getattr(task.metric, "__name__", "metric").strip("<>")
                 estimates, higher_is_better = _by_callable(task.metric, labels, samples)
             else:
-                arrays, head = _as_arrays(labels), heads(graph)[task.position]
-                title = task.metric or default_metric(arrays, samples[0][0])
-                are_probabilities = all(head.holds_probabilities(want) for want, _ in pairs)
-                higher_is_better = METRICS[title].higher_is_better
-                estimates = _by_name(METRICS[title], arrays, samples, are_probabilities)
+                arrays, head = _as_arrays(labels), record.measures.head
+                title = task.metric or _default_metric(arrays, samples[0][0])
+                are_probabilities = all(head.holds_probabilities(want) for want, _ in record.pairs)
+                higher_is_better = _METRICS[title].higher_is_better
+                estimates = _by_name(_METRICS[title], arrays, samples, are_probabilities)
     except UsageError as error:
         raise UsageError(f"Cannot score {name!r}: {error}.") from None
     before, after, change = estimates

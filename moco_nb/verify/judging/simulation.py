@@ -1,10 +1,14 @@
-"""Simulates quantisation in the interpreter, to tell the noise that it must add from a fault."""
+"""Simulates rounding in the interpreter, to tell the noise that it must add from a fault.
+
+Float rounding is simulated by perturbing each tensor at random, and quantisation by rounding it.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,20 +16,30 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.canonical.interpreter import Observer
 from moco_nb.canonical.quantization import parameters
-from moco_nb.ir import Array, Node, TensorType, Value
+from moco_nb.ir import Array, Graph, Node, Op, TensorType, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.state import next_feed
-from moco_nb.measures import masked
+from moco_nb.ir.types import Quantization
+from moco_nb.measures import Error, masked
 from moco_nb.options import Options
 from moco_nb.targets import profile_for
-from moco_nb.verify.dataflow import varying_with
+from moco_nb.targets.profile import Accuracy
+from moco_nb.verify.dataflow import live_part, varying_with
 from moco_nb.verify.judging.criteria import BitWidths, Criterion, Precision
 from moco_nb.verify.judging.records import Runs
-from moco_nb.verify.judging.sensitivity import LAST_DIGITS, perturbed, with_weights
-from moco_nb.verify.running.jobs import RunFailed
 from moco_nb.verify.running.pair import ModelPair, Outputs, Trial, dequantized, real_numbers
-from moco_nb.verify.running.runner import Feed, Runner
+from moco_nb.verify.running.process import RunFailed
+from moco_nb.verify.running.runners import Feed, Runner
+
+_MARGIN = 4
+"""An error may be this many times the one that perturbing gives."""
+_PER_TERM, _LEAST, _MOST = 3e-8, 1e-6, 3e-5
+"""The share by which adding in another order may move a float32 sum."""
+_PER_LONG_TERM, _MOST_LONG = 1e-9, 1e-3
+"""A sum of millions of terms, added one by one, moves further still."""
+_LAST_DIGITS = 2.4e-7
+"""Two units in the last place of a float32."""
 
 _FLOAT_BITS = 24
 _MOST_ELEMENTS, _FEWEST_TRIALS = 10**8, 4
@@ -35,6 +49,113 @@ _ROUNDED_AFTER = *_LAYERS, "activation", "normalization"
 """A calibrated model rounds the results of these families, even where it computes them in float."""
 _ACTIVATION_CEILINGS = 1, 6
 """A range that ends at one of these may stand for an activation, as one that starts at 0 does."""
+
+
+def _is_sum(node: Node) -> bool:
+    is_layer = node.op.family in ("convolution", "linear", "normalization")
+    return is_layer or node.op in (ops.ReduceSum, ops.ReduceMean, ops.AvgPool)
+
+
+def _with_weights(graph: Graph, change: Callable[[Array, Node], Array]) -> Graph:
+    """The graph with `change(weights, reader)` in place of each matrix or kernel of floats."""
+    changed: dict[Value, Value] = {}
+
+    def operand(value: Value | None, node: Node) -> Value | None:
+        if not (value and value.const and value.dtype.startswith("float")):
+            return value
+        if sum(size > 1 for size in value.static_shape) < 2 and value.rank != 2:
+            return value
+        if value not in changed:
+            changed[value] = Value.constant(change(value.array, node))
+        return changed[value]
+
+    def rebuilt(node: Node) -> Node:
+        node = node.map_regions(lambda region: _with_weights(region, change))
+        return node.replace(inputs=tuple(operand(value, node) for value in node.inputs))
+
+    return graph.replace(nodes=map(rebuilt, live_part(graph).nodes))
+
+
+def _perturbed(
+    model: Runner, accuracy: Accuracy, least: float, elsewhere: float, float64: float
+) -> tuple[Runner, Observer]:
+    """A model and an observer that together move each tensor by a random share, as rounding may.
+
+    Sums of float32 move by `least` or more, other float32 by `elsewhere`, and float64 by `float64`.
+    """
+    nodes = list(flattened(model.graph.nodes))
+    varying = varying_with(model.graph.inputs, model.graph)
+    sums = {node.output: node for node in nodes if _is_sum(node)}
+    approximated = {node.output for node in nodes if node.op in accuracy.approximated}
+    random, sizes = np.random.default_rng(0), dict[Value, int]()
+
+    def observe(value: Value, array: Array) -> Array | None:
+        sizes[value], share = array.size, elsewhere * (array.dtype == np.float32)
+        if value not in varying:  # Arithmetic on sizes has to be exact.
+            return None
+        if array.dtype == np.float64:
+            share = float64
+        elif array.dtype == np.float32 and value in sums:
+            terms = sizes.get(sums[value].inputs[0], 0) / max(array.size, 1)
+            most = np.clip(_PER_LONG_TERM * terms, _MOST, _MOST_LONG)
+            share = np.clip(_PER_TERM * terms, least, most)
+        if array.dtype == np.float32 and value in approximated:
+            shifts = random.uniform(-1, 1, array.shape) * accuracy.approximation_error / _MARGIN
+            return np.asarray(array + shifts, np.float32)
+        if not share:
+            return None
+        moved = array * random.uniform(1 - share, 1 + share, array.shape)
+        # Whole numbers are exact, and may be sizes or indices.
+        return np.where(value in sums or array != np.round(array), moved, array).astype(array.dtype)
+
+    # No observer sees the sums in a loop, a branch or a recurrent layer, so their weights move.
+    if any(node.regions or node.op.family == "recurrent" for node in nodes):
+        model = Runner(_with_weights(model.graph, _perturbed_weights))
+    return model, observe
+
+
+def _perturbed_weights(weights: Array, _: Node) -> Array:
+    shares = np.random.default_rng(0).uniform(1 - _LEAST, 1 + _LEAST, weights.shape)
+    return np.asarray(weights * shares, weights.dtype)
+
+
+@dataclass
+class Sensitivity:
+    """How far a model amplifies float rounding on one input, as it does when large sums cancel.
+
+    On an input that `is_random`, float64 that is too sensitive for float32 is no fault. With
+    `is_everywhere`, every tensor is rounded, the inputs too, and not only sums.
+    """
+
+    model: Runner
+    feed: Feed
+    criterion: Criterion
+    is_random: bool = False
+    is_everywhere: bool = False
+
+    @cached_property
+    def _spreads(self) -> list[Error]:
+        shares = _LEAST, _LAST_DIGITS * self.is_everywhere, _LAST_DIGITS * self.is_random
+        try:
+            model, observe = _perturbed(self.model, self.criterion.accuracy, *shares)
+            runs = self.model.interpret(self.feed), model.interpret(self.feed, observe)
+        except RunFailed:
+            return []
+        return [Error().add(a, b) if a.shape == b.shape else Error() for a, b in zip(*runs)]
+
+    def explains(self, output: int, error: Error) -> bool:
+        """Whether rounding alone may give this error in the output at that position."""
+        if self.criterion.is_noisy or not np.isfinite(error.noise):
+            return False
+        accuracy, nodes = self.criterion.accuracy, flattened(self.model.graph.walk())
+        is_tiny = error.absolute <= accuracy.approximation_error
+        if is_tiny and any(node.op in accuracy.approximated for node in nodes):
+            return True
+        if not self._spreads:
+            return False
+        spread = self._spreads[output]
+        is_near = error.absolute <= _MARGIN * spread.absolute
+        return is_near and error.noise <= _MARGIN**2 * spread.noise
 
 
 class Simulations:
@@ -57,8 +178,8 @@ class Simulations:
         """The source, without and with the rounding that the models have."""
         if widths := self.criterion.widths:
             return self._against_exact(*self._quantized(widths))
-        shares = LAST_DIGITS, LAST_DIGITS, LAST_DIGITS * self.is_random
-        return self._against_exact(*perturbed(self._source, self.criterion.accuracy, *shares))
+        shares = _LAST_DIGITS, _LAST_DIGITS, _LAST_DIGITS * self.is_random
+        return self._against_exact(*_perturbed(self._source, self.criterion.accuracy, *shares))
 
     @cached_property
     def rounded_weights(self) -> list[Runs]:
@@ -167,7 +288,7 @@ class Simulations:
             low, high = self._ranges[value]
             return _in_steps_of(array, (high - low) / (2**widths.activations - 1))
 
-        return Runner(with_weights(graph, partial(_rounded_weights, widths))), observe
+        return Runner(_with_weights(graph, partial(_rounded_weights, widths))), observe
 
 
 def _range_of(array: Array) -> tuple[float, float]:
@@ -212,40 +333,32 @@ def _without_clipping(model: Runner, rounds: bool) -> Callable[[Feed], list[Arra
     function `rounds`, activations are exact, and only the weights' error is left.
     """
     graph, widened, nodes = model.canonical, dict[Value, Value](), []
-    quantizers: dict[Value, Node] = {}
     fed = set(graph.inputs)  # The ranges of the inputs and their parts stand for no activation.
     for node in graph.nodes:
-        if node.op is ops.Quantize or any(value in widened for value in node.inputs):
-            for value in node.outputs:
+        op, outputs = node.op, node.outputs
+        if op is ops.Quantize or any(value in widened for value in node.inputs):
+            for value in outputs:
                 if value.type.dtype in ("int8", "uint8", "int16", "uint16"):
                     widened[value] = Value(TensorType.of("float32", value.type.shape))
-        inputs = tuple(widened.get(value, value) for value in node.inputs)
-        outputs = tuple(widened.get(value, value) for value in node.outputs)
-        nodes.append(node.replace(inputs=inputs, outputs=outputs))
-        if node.op.family in ("shape", "indexing", "quantization") and inputs[0] in fed:
+        if op.family in ("shape", "indexing", "quantization") and node.inputs[0] in fed:
             fed.update(outputs)
-        if node.op is ops.Quantize and node.output in widened:
-            quantizers[outputs[0]] = nodes[-1]
+        if op is ops.Quantize and node.output in widened:
+            op = Op(op.dialect, op.name, evaluate=partial(_steps, rounds, node.output not in fed))
+        outputs = tuple(widened.get(value, value) for value in outputs)
+        nodes.append(node.with_inputs(widened).replace(op=op, outputs=outputs))
     runner = Runner(graph.replace(nodes=nodes, outputs=[widened.get(v, v) for v in graph.outputs]))
-    operands: dict[Value, Array | None] = {node.inputs[0]: None for node in quantizers.values()}
-
-    def observe(value: Value, array: Array) -> Array | None:
-        if value in operands:
-            operands[value] = array
-        if not (node := quantizers.get(value)) or (real := operands[node.inputs[0]]) is None:
-            return None
-        steps = _before_rounding(real, node, may_activate=value not in fed)
-        return np.rint(steps) if rounds else steps
-
-    return lambda feed: list(map(real_numbers, runner.interpret(feed, observe), graph.outputs))
+    return lambda feed: list(map(real_numbers, runner.interpret(feed), graph.outputs))
 
 
-def _before_rounding(array: Array, quantizer: Node, may_activate: bool) -> Array:
-    """What a Quantize node gives before rounding. It clips only where that is an activation."""
-    q, (low, high) = quantizer.attrs["quantization"], value_range(quantizer.attrs["dtype"])
-    ceiling = (high - q.zero_point) * q.scale
+def _steps(
+    rounds: bool, may_activate: bool, x: Array, dtype: str, quantization: Quantization
+) -> Array:
+    """What a Quantize node gives if it clips only where that stands for an activation."""
+    (low, high), zero = value_range(dtype), quantization.zero_point
+    ceiling = (high - zero) * quantization.scale
     is_activation = any(math.isclose(ceiling, top, rel_tol=0.01) for top in _ACTIVATION_CEILINGS)
-    scales, zero_points = parameters(q, array.ndim)
-    least = low if may_activate and q.zero_point == low else -math.inf
+    scales, zero_points = parameters(quantization, x.ndim)
+    least = low if may_activate and zero == low else -math.inf
     most = high if may_activate and is_activation else math.inf
-    return np.asarray(np.clip(array / scales + zero_points, least, most), np.float32)
+    steps: Array = np.clip(x / scales + zero_points, least, most)
+    return np.rint(steps) if rounds else steps

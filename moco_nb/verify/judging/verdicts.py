@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from moco_nb.measures import FEWEST_ROWS, Channel
+from moco_nb.measures import FEWEST_ROWS, Channel, is_float
 from moco_nb.verify.judging.records import Measures, OutputRecord, Runs
 from moco_nb.verify.judging.simulation import Simulations
 from moco_nb.verify.report import OutputRow, Verdict, channels_text
@@ -57,6 +57,8 @@ class Judge:
     def __init__(self, record: OutputRecord, simulations: Simulations) -> None:
         self._criterion, self._simulations = simulations.criterion, simulations
         self._record, self._runs, self._measures = record, record.runs, record.measures
+        self._over = partial(Measures, record.measures.head)
+        """Gives new measures of this output, over some pairs."""
         self._error, self._classes = record.measures.error, record.measures.classes
 
     def row(self, has_one_feed: bool) -> OutputRow:
@@ -66,19 +68,11 @@ class Judge:
         verdict, detail = self._finding()
         if verdict == "match" and (doubt := self._record.doubt(has_one_feed)):
             verdict, detail = "inconclusive", doubt
-        error, worst = self._error, self._error.worst_channel()
-        return OutputRow(
-            self._record.name,
-            verdict,
-            error.relative,
-            error.absolute,
-            error.snr,
-            worst and worst.position,
-            worst.snr if worst else math.nan,
-            detail,
-            self._classes.top1,
-            self._classes.kl,
-        )
+        error, classes = self._error, self._classes
+        row = OutputRow(self._record.name, verdict, error.relative, error.absolute, error.snr)
+        if worst := error.worst_channel():
+            row = row._replace(worst_channel=worst.position, channel_snr=worst.snr)
+        return row._replace(detail=detail, top1_agreement=classes.top1, kl_divergence=classes.kl)
 
     @cached_property
     def _rounded(self) -> Runs:
@@ -92,7 +86,7 @@ class Judge:
         is_rounding = quantization and error.absolute <= _STEPS * quantization.scales.max()
         if is_rounding or not (error.absolute or error.unequal):
             return _MATCH
-        if not self._record.is_float:
+        if not all(is_float(want) for want, _ in self._runs.values()):
             return self._of_integers()
         if error.relative <= criterion.tolerance and not criterion.widths:
             return self._of_close_floats()
@@ -114,8 +108,7 @@ class Judge:
         if self._criterion.min_snr is not None:
             share = max(share, 10 ** (-self._criterion.min_snr / 20))
         floor = _FLOAT_FLOOR * min(self._error.largest / _SMALL_OUTPUT, 1)
-        nothing = self._measures.over([])
-        if not _fine_fault(self._measures, nothing, share, floor):
+        if not _fine_fault(self._measures, nothing := self._over([]), share, floor):
             return _MATCH
         if self._rounded:
             fault = _fine_fault(*self._side_by_side(self._runs, self._rounded), share, floor)
@@ -130,7 +123,7 @@ class Judge:
         harm, runs, is_random = self._harm(min_snr), self._runs, self._simulations.is_random
         if not self._criterion.widths:
             return ("differs", harm) if harm else _MATCH
-        quiet = [self._measures.over(runs[i] for i in half) for half in self._quiet_half(runs)]
+        quiet = [self._over(runs[i] for i in half) for half in self._quiet_half(runs)]
         if not harm and all(map(_is_clean, (self._measures, *quiet))):
             return _MATCH
         excess = self._excess(runs, self._rounded)
@@ -141,7 +134,8 @@ class Judge:
         if not harm:
             return _MATCH
         # Rounding alone did the harm, which may not matter on inputs that move the output more.
-        if is_random and self._criterion.has_same_weights:
+        is_hybrid = is_random and self._criterion.has_same_weights
+        if is_hybrid and not _is_clean(self._over(self._rounded.values())):
             return _AMPLIFIED
         is_steady = self._classes.holds_probabilities and self._classes.kl < _STEADY_KL
         is_buried = self._error.snr < min_snr <= self._error.ratios()["whole"].snr
@@ -154,7 +148,7 @@ class Judge:
             return None
         weights_alone = simulated.rounded_weights[i]
         if fault := self._excess(exact, weights_alone, _CALIBRATED_WEIGHTS_DB):
-            if simulated.is_random and self._measures.over(exact.values()).error.snr >= _FAIR_DB:
+            if simulated.is_random and self._over(exact.values()).error.snr >= _FAIR_DB:
                 return _UNSUITED
             return "differs", harm or excess or f"with exact activations, {fault}"
         # An excess that the interpreter does not show is the runtime's doing.
@@ -187,7 +181,7 @@ class Judge:
         """A channel that simulated rounding makes as noisy is sensitive, and not broken."""
         broken = self._error.broken_channels()
         if broken and self._criterion.widths:
-            expected = self._measures.over(self._rounded.values()).error
+            expected = self._over(self._rounded.values()).error
             sensitive = {
                 (axis, int(i))
                 for (axis, _), columns in expected.channels.items()
@@ -208,8 +202,8 @@ class Judge:
 
     def _side_by_side(self, runs: Runs, others: Runs) -> tuple[Measures, Measures]:
         """The measures of each, over the trials that both have."""
-        trials, over = sorted(runs.keys() & others.keys()), self._measures.over
-        return over(runs[i] for i in trials), over(others[i] for i in trials)
+        trials = sorted(runs.keys() & others.keys())
+        return self._over(runs[i] for i in trials), self._over(others[i] for i in trials)
 
     def _excess(self, runs: Runs, simulated: Runs, margin_db: float = _MARGIN_DB) -> str:
         """How the runs are further from the source than the simulated ones, if they are."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 
 from moco_nb.canonical import Trait
 from moco_nb.canonical.cost import multiply_adds
 from moco_nb.errors import MocoError
-from moco_nb.ir import Graph, Node
+from moco_nb.ir import Graph, Node, Value
+from moco_nb.ir.graph import reachable
 from moco_nb.quantize import quantize
 from moco_nb.quantize.operators import fused_activation
 from moco_nb.result import Result
@@ -67,9 +68,12 @@ def keep_float_advice(result: Result, rows: Iterable[NodeRow]) -> list[str]:
     fused = {node: fused_activation(graph, node, kernels) for node in graph.nodes}
     activations = set(fused.values())
     layers = [(n, last) if last else (n,) for n, last in fused.items() if n not in activations]
-    groups = (_holding(layers, _between_weights(graph, node)) for node in suspects)
-    best = max(groups, key=snr, default=())
-    single = max(((layer,) for layer in _holding(layers, set(suspects))), key=snr, default=())
+
+    def holding(nodes: Collection[Node]) -> tuple[Layer, ...]:
+        return tuple(layer for layer in layers if any(node in nodes for node in layer))
+
+    best = max((holding(_between_weights(graph, node)) for node in suspects), key=snr, default=())
+    single = max(((layer,) for layer in holding(suspects)), key=snr, default=())
     best = single if snr(single) >= snr(best) - _ALIKE_DB else best
     if not snr(best) - snr(()) >= _WORTHWHILE_DB:
         return []
@@ -87,23 +91,18 @@ def _names(layers: Iterable[Layer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(n.name if n.name in n.sources else n.sources[-1] for n in nodes))
 
 
-def _holding(layers: Iterable[Layer], nodes: set[Node]) -> tuple[Layer, ...]:
-    return tuple(layer for layer in layers if not nodes.isdisjoint(layer))
-
-
 def _between_weights(graph: Graph, start: Node) -> set[Node]:
     """The nodes that make, carry or read the channels of a node's output.
 
     A channel that is too large for its tensor's scale stays so until the next weights mix it.
     """
-    nodes, values = {start}, list(start.outputs)
-    seen = set(values)
-    for value in values:
-        for node in filter(None, [graph.producers.get(value), *graph.consumers.get(value, ())]):
-            nodes.add(node)
-            if Trait.WEIGHTED not in node.op.traits:
-                linked = filter(None, (*node.inputs, *node.outputs))
-                fresh = [v for v in linked if not v.const and v not in seen and "float" in v.dtype]
-                seen.update(fresh)
-                values += fresh
-    return nodes
+
+    def touching(value: Value) -> Iterable[Node]:
+        return filter(None, [graph.producers.get(value), *graph.consumers.get(value, ())])
+
+    def linked(value: Value) -> list[Value]:
+        carriers = [node for node in touching(value) if Trait.WEIGHTED not in node.op.traits]
+        values = (other for node in carriers for other in (*node.inputs, *node.outputs))
+        return [other for other in values if other and not other.const and "float" in other.dtype]
+
+    return {node for value in reachable(start.outputs, linked) for node in touching(value)}

@@ -13,13 +13,13 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.measures import Error, is_float, squared_error
 from moco_nb.verify.judging.criteria import Criterion, channel_axes
-from moco_nb.verify.judging.sensitivity import Sensitivity
+from moco_nb.verify.judging.simulation import Sensitivity
 from moco_nb.verify.locating import tensors
 from moco_nb.verify.locating.tensors import TensorPair, Window
 from moco_nb.verify.report import Fault, NodeRow, quoted
-from moco_nb.verify.running.jobs import RunFailed
 from moco_nb.verify.running.pair import ModelPair, Outputs, Trial, as_stored, dequantized
-from moco_nb.verify.running.runner import Feed, Runner
+from moco_nb.verify.running.process import RunFailed
+from moco_nb.verify.running.runners import Feed, Runner
 
 _MOST_WINDOWS = 16
 _MOST_COVERED = 64
@@ -182,7 +182,7 @@ class NodeComparison:
                     nodes.append(producer)
         return sorted(nodes, key=self._order.__getitem__), list(operands)
 
-    def _covered(self, value: Value) -> tuple[str, ...]:
+    def _covers(self, value: Value) -> tuple[str, ...]:
         return tuple(node.name for node in self._slice([value], self._errors, _MOST_COVERED)[0])
 
     def rows(self) -> dict[Node, NodeRow]:
@@ -197,26 +197,17 @@ class NodeComparison:
         return rows
 
     def _row(self, node: Node, value: Value, depth: int) -> NodeRow:
-        errors = self._errors[value]
-        total, own, is_split = errors.total, errors.own, errors.own.count > 0
-        own_noise = own.noise if errors.rounding_noise is None else errors.rounding_noise
-        worst, ruined = total.worst_channel(), total.ruined_channels() if errors.is_float else ()
-        return NodeRow(
-            node.name,
-            node.op.name,
-            depth,
-            self._verdict(value),
-            total.relative,
-            own.relative if is_split else math.nan,
-            errors.inherited.relative if is_split else math.nan,
-            total.snr,
-            total.snr_of(own_noise) if is_split else math.nan,
-            worst and worst.position,
-            worst.snr if worst else math.inf,
-            tuple(channel.position for channel in ruined),
-            errors.twin.name,
-            self._covered(value),
-        )
+        errors, total = self._errors[value], self._errors[value].total
+        row = NodeRow(node.name, node.op.name, depth, self._verdict(value), total.relative)
+        if (own := errors.own).count:
+            noise = own.noise if errors.rounding_noise is None else errors.rounding_noise
+            row = row._replace(own_error=own.relative, own_snr=total.snr_of(noise))
+            row = row._replace(inherited_error=errors.inherited.relative)
+        if worst := total.worst_channel():
+            row = row._replace(worst_channel=worst.position, channel_snr=worst.snr)
+        if errors.is_float:
+            row = row._replace(ruined_channels=tuple(c.position for c in total.ruined_channels()))
+        return row._replace(snr=total.snr, paired_with=errors.twin.name, covers=self._covers(value))
 
     def _is_cause(self, value: Value) -> bool:
         errors = self._errors[value]
@@ -248,6 +239,6 @@ class NodeComparison:
         cause = suspects[0] if self._seeks_nan else next(filter(self._is_cause, suspects), None)
         node = self._graph.producers[value := cause or suspects[0]]
         if cause or self._criterion.is_noisy or not self._differs(value):
-            return Fault(node.name, node.op.name, self._covered(value))
+            return Fault(node.name, node.op.name, self._covers(value))
         place = f"past the tolerance at {quoted(node.name)} ({node.op.name})"
         return Fault(explanation=f"small differences that grow {place}; no node errs by itself")

@@ -14,9 +14,9 @@ import numpy as np
 from moco_nb.ir import Array, Value
 from moco_nb.measures import Error
 from moco_nb.verify.dataflow import inner_values
-from moco_nb.verify.running.jobs import RunFailed
 from moco_nb.verify.running.pair import ModelPair, dequantized, normalized
-from moco_nb.verify.running.runner import Feed, Runner, Tensors
+from moco_nb.verify.running.process import RunFailed
+from moco_nb.verify.running.runners import Feed, Runner, Tensors
 
 WINDOW_ELEMENTS = 2**26
 _MOST_LAYOUTS = 24

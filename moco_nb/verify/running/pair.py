@@ -14,9 +14,9 @@ from moco_nb.errors import UsageError
 from moco_nb.ir import Array, Graph, TensorType, Value, dims
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.emitter import flattened
-from moco_nb.ir.graph import IoPerms
+from moco_nb.ir.graph import IoPerms, reachable
 from moco_nb.ir.state import state_positions
-from moco_nb.verify.running.runner import Feed, Runner
+from moco_nb.verify.running.runners import Feed, Runner
 
 Perm = tuple[int, ...]
 Outputs = list[tuple[Array, Array | None]]
@@ -105,14 +105,11 @@ def _shared(graph: Graph, other: Graph) -> tuple[_Named, _Named]:
 
 def _unchanged_states(graph: Graph) -> Iterator[int]:
     """The positions of the state outputs that are their own inputs."""
-    if positions := state_positions(graph):
-        copies = {n.output: n.inputs[0] for n in flattened(graph.nodes) if n.op is ops.Identity}
-        for i, j in positions.items():
-            value = graph.outputs[j]
-            while value in copies:
-                value = copies[value]
-            if value is graph.inputs[i]:
-                yield j
+    nodes = flattened(graph.nodes if graph.state else ())
+    copied = {node.output: node.inputs for node in nodes if node.op is ops.Identity}
+    for i, j in state_positions(graph).items():
+        if graph.inputs[i] in reachable([graph.outputs[j]], lambda value: copied.get(value, ())):
+            yield j
 
 
 def _carried(feed: Feed, start: Graph, end: Graph, links: Iterable[tuple[int, int, Any]]) -> Feed:

@@ -6,6 +6,7 @@ The process stays for a short while, as TensorFlow takes seconds to start.
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import os
 import pickle
 import signal
@@ -14,45 +15,96 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
+from moco_nb.ir import Array
+from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.provenance import Selection
 from moco_nb.options import TARGETS
-from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run, RunFailed, guarded
 
-_IDLE_SECONDS = 120
-_SECONDS_TO_OPEN = 300
+_IDLE_SECONDS, _SECONDS_TO_OPEN = 120, 300
 _processes: dict[tuple[int, str], RuntimeProcess] = {}
+
+Arrays: TypeAlias = dict[str, Array]
+Run: TypeAlias = Callable[[Arrays, bool], Arrays]
+"""From the inputs to as many of the wanted tensors as the runtime can show, all by name.
+
+The flag says that the call continues the one before, so state inside the runtime is not reset.
+"""
+
+
+class Job(NamedTuple):
+    """A model for a runtime to open, and the tensors that are wanted of it."""
+
+    format: str
+    path: str
+    wanted: tuple[str, ...]
+    selection: Selection
+    """The signature and the tags, and for Keras the shapes to trace with."""
+    io_names: tuple[Sequence[str], Sequence[str]] = (), ()
+    """A flatbuffer's inputs and outputs in order, as its tensors may have no distinct names."""
+    is_cut: bool = False
+    """Whether inner tensors are fed or wanted."""
+    state: Mapping[str, str] = EMPTY
+    """For each state, the name of its next value."""
+    variables: Mapping[str, Any] = EMPTY
+    """For each state that lives inside the runtime, its node or the index of its tensor."""
+    checkpoint: str = ""
+    """The prefix of the checkpoint beside the model."""
+
+
+class RunFailed(Exception):
+    """A runtime raised an error, died or ran out of time."""
+
+
+class CannotRun(RunFailed):
+    """No input would do better: the model does not load, or cannot be fed as it was cut."""
+
+
+def complaint(error: BaseException) -> str:
+    """The error on one line. A long one loses its middle, where runtimes put their own stack."""
+    text = " ".join(str(getattr(error, "message", error)).split()).rstrip(".")
+    return (text if len(text) <= 300 else f"{text[:100]} … {text[-200:]}") or type(error).__name__
+
+
+def guarded(failure: type[RunFailed], action: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls into a runtime, and turns whatever that raises into `failure`."""
+    try:
+        return action(*arguments)
+    except CannotRun:
+        raise
+    except Exception as error:  # Runtimes, and a live model's own code, raise every kind.
+        raise failure(complaint(error)) from None
 
 
 class RuntimeProcess:
-    """A child process that holds one job open at a time. It starts when it is first needed."""
+    """A child process that holds one job open at a time. It starts when it is first needed.
+
+    The child ends itself when a request takes too long, or when none comes.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._last_answer = threading.Lock(), 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._job: Job | None = None
-        self._timer: threading.Timer | None = None
 
     def run(self, job: Job, feeds: Arrays, continues: bool, timeout: float) -> Arrays:
         """Opens the job unless it is open already, and runs it once."""
         with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            try:
-                if self._process is None or self._process.poll() is not None:
-                    self._start()
-                if self._job is not job:
-                    if continues:
-                        raise RunFailed("its process lost the state of the calls before")
-                    self._job = None
-                    self._ask(job, max(timeout, _SECONDS_TO_OPEN), CannotRun)
-                    self._job = job
-                return cast(Arrays, self._ask((feeds, continues), timeout, RunFailed))
-            finally:
-                self._timer = _later(_IDLE_SECONDS, self._retire)
+            is_about_to_end = time.monotonic() - self._last_answer > 0.9 * _IDLE_SECONDS
+            if self._process is None or is_about_to_end or self._process.poll() is not None:
+                self._start()
+            if self._job is not job:
+                if continues:
+                    raise RunFailed("its process lost the state of the calls before")
+                self._job = None
+                self._ask(job, max(timeout, _SECONDS_TO_OPEN), CannotRun)
+                self._job = job
+            return cast(Arrays, self._ask((feeds, continues), timeout, RunFailed))
 
     def _start(self) -> None:
         self.stop()
@@ -70,11 +122,11 @@ class RuntimeProcess:
     def _ask(self, request: object, timeout: float, failure: type[RunFailed]) -> Any:
         process, logged = self._process, os.fstat(self._log.fileno()).st_size
         assert process and process.stdin and process.stdout
-        deadline, alarm = time.monotonic() + timeout, _later(timeout, process.kill)
+        deadline = time.monotonic() + timeout
         try:
-            pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((request, timeout), process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
-            answer = pickle.load(process.stdout)
+            answer, self._last_answer = pickle.load(process.stdout), time.monotonic()
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
             ending = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"
@@ -87,15 +139,9 @@ class RuntimeProcess:
         except BaseException:
             self.stop()  # Its late answer would be taken for the next one.
             raise
-        finally:
-            alarm.cancel()
         if isinstance(answer, RunFailed):
             raise answer
         return answer
-
-    def _retire(self) -> None:
-        with self._lock:
-            self.stop()
 
     def stop(self) -> None:
         """Kills the process, if there is one."""
@@ -103,13 +149,6 @@ class RuntimeProcess:
         if process:
             with self._log, suppress(BrokenPipeError), process:
                 process.kill()
-
-
-def _later(seconds: float, action: Any) -> threading.Timer:
-    timer = threading.Timer(seconds, action)
-    timer.daemon = True
-    timer.start()
-    return timer
 
 
 def process_for(package: str) -> RuntimeProcess:
@@ -131,7 +170,8 @@ def serve() -> None:
     os.dup2(2, 1)  # What runtimes print must not get among the answers.
     run: Any = None
     while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined,union-attr,unused-ignore]
-        request = pickle.load(sys.stdin.buffer)
+        request, timeout = pickle.load(sys.stdin.buffer)
+        _exit_in(timeout)
         try:
             if isinstance(request, Job):
                 run = answer = None
@@ -143,6 +183,12 @@ def serve() -> None:
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
         answer = None  # It may be large.
+        _exit_in(_IDLE_SECONDS)
+
+
+def _exit_in(seconds: float) -> None:
+    """Replaces the deadline of a watchdog that works even while a runtime holds Python's lock."""
+    faulthandler.dump_traceback_later(min(max(seconds, 1e-6), 1e6), exit=True)
 
 
 def _open(job: Job) -> Run:

@@ -14,7 +14,7 @@ from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.formats.onnx import DTYPE_CODES, SCHEMA
 from moco_nb.ir.dtypes import dtype_name
 from moco_nb.ir.names import bare
-from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run, guarded
+from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run, guarded
 
 
 def _lookup(indexes: dict[str, int], name: str) -> int | None:
@@ -108,7 +108,7 @@ def open_onnx(job: Job) -> Run:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    folder = job.folder or str(Path(job.path).parent)
+    folder = str(Path(job.path).parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     session: Any = None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from moco_nb.importers import keras
 from moco_nb.importers.tensorflow.live import Traced
 from moco_nb.ir.names import bare
 from moco_nb.ir.provenance import Source
-from moco_nb.verify.running.jobs import Arrays, CannotRun, Job, Run
+from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run
 
 v1 = tf.compat.v1
 _CALL_SCOPE = re.compile(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)?/")
@@ -89,17 +89,16 @@ class _Variable:
 
     def __init__(self, op: Any) -> None:
         handle, dtype, raw = op.outputs[0], op.get_attr("dtype"), tf.raw_ops
-        with op.graph.as_default():
-            self.given = v1.placeholder(dtype)
-            if handle.dtype == tf.resource:
-                self.assign = raw.AssignVariableOp(resource=handle, value=self.given)
-                self.value = raw.ReadVariableOp(resource=handle, dtype=dtype)
-            else:
-                self.assign, self.value = raw.Assign(ref=handle, value=self.given), handle
+        self.given = v1.placeholder(dtype)
+        if handle.dtype == tf.resource:
+            self.assign = raw.AssignVariableOp(resource=handle, value=self.given)
+            self.value = raw.ReadVariableOp(resource=handle, dtype=dtype)
+        else:
+            self.assign, self.value = raw.Assign(ref=handle, value=self.given), handle
 
 
 def _restored(job: Job, meta_graph: Any, session: Any) -> Run:
-    """Runs a signature. A state that is fed is assigned first, and each is read afterwards.
+    """Runs a signature of the default graph. Each state that is fed is assigned first.
 
     A call that does not continue the last starts from the values that the variables have now.
     """
@@ -128,39 +127,37 @@ def open_meta_graph(job: Job) -> Run:
     with tf.Graph().as_default():
         saver, session = v1.train.import_meta_graph(meta_graph, clear_devices=True), v1.Session()
         if saver:
-            saver.restore(session, str(Path(job.folder, job.checkpoint)))
-    return _restored(job, meta_graph, session)
+            saver.restore(session, str(Path(job.path).with_name(job.checkpoint)))
+        return _restored(job, meta_graph, session)
 
 
 def open_saved_model(job: Job) -> Run:
     with tf.Graph().as_default():
-        session, tags = v1.Session(), list(job.selection.tags or ())
-        meta_graph = v1.saved_model.load(session, tags, job.path, clear_devices=True)
-    if job.variables or not (job.is_cut and meta_graph.HasField("object_graph_def")):
-        return _restored(job, meta_graph, session)
-    loaded = tf.saved_model.load(job.path, tags)
+        session, folder = v1.Session(), str(Path(job.path).parent)
+        meta_graph = v1.saved_model.load(
+            session, job.selection.tags or (), folder, clear_devices=True
+        )
+        if job.variables or not (job.is_cut and meta_graph.HasField("object_graph_def")):
+            return _restored(job, meta_graph, session)
+    loaded = tf.saved_model.load(folder, list(job.selection.tags or ()))
     function = loaded.signatures[job.selection.signature]
     sides = function.structured_input_signature[1], function.structured_outputs
     return _frozen(function, job.wanted, *({k: i for i, k in enumerate(sorted(s))} for s in sides))
 
 
 def open_keras(job: Job) -> Run:
-    path = Path(job.path)
-    source = Source("keras", memoryview(path.read_bytes()), path)
+    source = Source("keras", memoryview(Path(job.path).read_bytes()), Path(job.path))
     return open_traced(keras.trace(source, job.selection), job)
 
 
 @contextmanager
 def _as_traced(traced: Traced) -> Iterator[None]:
     """Gives the variables their converted values for a while, as they may be trained further."""
-    current = {name: variable.read_value() for name, variable in traced.variables.items()}
-    try:
+    with ExitStack() as afterwards:
         for name, variable in traced.variables.items():
+            afterwards.callback(variable.assign, variable.read_value())
             variable.assign(traced.values[name])
         yield
-    finally:
-        for name, variable in traced.variables.items():
-            variable.assign(current[name])
 
 
 def open_traced(traced: Traced, job: Job) -> Run:
@@ -168,9 +165,5 @@ def open_traced(traced: Traced, job: Job) -> Run:
     if job.is_cut and not job.state:
         with _as_traced(traced):
             return _frozen(traced.function, job.wanted, traced.inputs, traced.outputs)
-
-    def run(feeds: Arrays, continues: bool) -> Arrays:
-        with _as_traced(traced):
-            return traced.run(feeds)
-
-    return run
+    during_each_run = _as_traced(traced)
+    return during_each_run(lambda feeds, continues: traced.run(feeds))

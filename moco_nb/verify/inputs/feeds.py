@@ -1,8 +1,12 @@
-"""Seeded inputs that reveal faults: random values over several ranges, and edge cases."""
+"""The feeds for the reference: the user's samples, or seeded ones that reveal faults.
+
+The seeded ones are random values over several ranges, and edge cases.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import count, islice
 from typing import Any
@@ -14,12 +18,13 @@ from moco_nb.ir import Array, Dim, Graph, TensorType, Value
 from moco_nb.ir.dims import Shape, Sym, is_static
 from moco_nb.ir.dtypes import INTEGERS, numpy_dtype, value_range
 from moco_nb.ir.names import bare
-from moco_nb.verify.inputs import meanings
+from moco_nb.quantize.samples import calibration_feeds, feeds
+from moco_nb.verify import dataflow
 from moco_nb.verify.inputs.constraints import Axis
 from moco_nb.verify.inputs.sizes import Sizes, SizeSearch
-from moco_nb.verify.running.jobs import CannotRun, RunFailed
 from moco_nb.verify.running.pair import ModelPair, as_stored
-from moco_nb.verify.running.runner import Feed
+from moco_nb.verify.running.process import CannotRun, RunFailed
+from moco_nb.verify.running.runners import Feed
 
 Span = tuple[float, float]
 
@@ -30,6 +35,38 @@ _RANGES = (-1, 1), (0, 1), (-8, 8), _HALVES
 _SPARE_RANGES = (0.1, 1), (1, 3), (0, 255), (-0.1, 0.1), (-1, 0), (-100, 100)
 _INTEGER_RANGES = (1, 5), (0, 1), (-9, 9), (0, 99), (1, 2)
 _WORDS = "", "one", "Two words", "é"
+_LARGEST_BATCH_BYTES = 2**22
+
+
+def given_feeds(samples: Any, pair: ModelPair) -> tuple[list[Feed], bool]:
+    """The feeds, and whether they are calls in a row, as samples that leave out the state are.
+
+    The samples may be in the form that either model takes.
+    """
+    samples = list(samples) if hasattr(samples, "__next__") else samples
+    reference = pair.reference.graph
+    try:
+        found, count = _read(samples, reference)
+    except UsageError as error:
+        try:
+            found, count = _read(samples, pair.candidate.graph)
+            found = list(map(pair.to_reference, found))
+        except (UsageError, KeyError):
+            raise error from None
+    return found, count < len(reference.inputs) and bool(reference.state)
+
+
+def _read(samples: Any, graph: Graph) -> tuple[list[Feed], int]:
+    """The feeds, and how many inputs the samples gave. Any others have their first state."""
+    if isinstance(samples, Mapping) or hasattr(samples, "__array__"):
+        # Arrays that fit the inputs as they are make one run, unless they are a large stack.
+        with suppress(UsageError):
+            whole = list(feeds([samples], graph, "verification"))
+            if sum(array.nbytes for feed in whole for array in feed) <= _LARGEST_BATCH_BYTES:
+                return whole, len(graph.inputs)
+    given = list(calibration_feeds(samples, graph, "verification"))
+    filled = ({**graph.first_state, **sample} for sample in given)
+    return [[sample[name] for name in graph.input_names] for sample in filled], len(given[0])
 
 
 class SeededInputs:
@@ -39,12 +76,14 @@ class SeededInputs:
         self._reference, self._graph = pair.reference, pair.reference.graph
         self._random, self._turns = np.random.default_rng(seed), count()
         self._first_state = self._graph.first_state
-        ranges = meanings.calibrated_ranges(pair.candidate.graph)
+        ranges = dataflow.calibrated_ranges(pair.candidate.graph)
         self._ranges = {j: ranges[i] for i, j in pair.input_sources.items() if i in ranges}
-        self._index_limits, self._can_run = cache(meanings.index_limits), True
+        self._index_limits, self._can_run = cache(dataflow.index_limits), True
         shapes = list(map(self._shape, self._graph.inputs, pair.input_types()))
         declared = _declared_sizes(self._graph, pair.candidate.graph)
-        self._sizes = SizeSearch(self._graph, shapes, declared, self._takes_sizes)
+        self._sizes = SizeSearch(
+            self._graph, shapes, declared, lambda s: self._takes(self._feed(s))
+        )
         self.has_one_size = len(self._sizes.usual) == 1 and not all(map(is_static, shapes))
 
     def _shape(self, value: Value, type_: TensorType) -> Shape:
@@ -72,10 +111,7 @@ class SeededInputs:
         """The edge cases that the source takes: zeros, rows of zeros, and unusual sizes."""
         zeroed = (self._zeroed(blank) for blank in (np.ones_like, _first_slices))
         feeds = [feed for feed in zeroed if feed and self._takes(feed)]
-        return feeds + [self._feed(sizes, 0) for sizes in self._sizes.unusual()]
-
-    def _takes_sizes(self, sizes: Sizes) -> bool:
-        return self._takes(self._feed(sizes, 0))
+        return feeds + list(map(self._feed, self._sizes.unusual()))
 
     def _takes(self, feed: Feed) -> bool:
         """Whether the source runs on this feed. If it runs on none, it has no say."""
@@ -94,10 +130,10 @@ class SeededInputs:
         Masks, positions and state keep their meaning. So does an input that decides when a loop
         ends, as on zeros that loop might never end.
         """
-        feed, kept = self._feed(self._sizes.usual[-1], 0), meanings.loop_controls(self._graph)
+        feed, kept = self._feed(self._sizes.usual[-1]), dataflow.loop_controls(self._graph)
         is_changed = False
         for i, value in enumerate(self._sizes.usual[-1].typed.inputs):
-            has_meaning = meanings.is_padding_mask(value) or meanings.is_position(value)
+            has_meaning = dataflow.is_padding_mask(value) or dataflow.is_position(value)
             if i in kept or has_meaning or value.name in self._first_state:
                 continue
             if value.dtype != "string" and (marked := blank(np.zeros(feed[i].shape, bool))).any():
@@ -105,15 +141,15 @@ class SeededInputs:
                 feed[i], is_changed = np.where(marked, zeros, feed[i]), True
         return feed if is_changed else None
 
-    def _feed(self, sizes: Sizes, turn: int, span: Span | None = None) -> Feed:
+    def _feed(self, sizes: Sizes, turn: int = 0, span: Span | None = None) -> Feed:
         feed, span = [], span or _RANGES[turn % len(_RANGES)]
         for i, (value, shape) in enumerate(zip(sizes.typed.inputs, sizes.shapes)):
             limit = self._index_limits(sizes.typed).get(i)
             if value.name in self._first_state:
                 data = self._first_state[value.name]
-            elif meanings.is_padding_mask(value):
+            elif dataflow.is_padding_mask(value):
                 data = self._mask(shape, is_padded=turn % 2 == 1 and not sizes.past)
-            elif meanings.is_position(value) and 0 not in shape:
+            elif dataflow.is_position(value) and 0 not in shape:
                 positions = sizes.past + np.arange(shape[-1])
                 data = np.broadcast_to(positions % limit if limit else positions, shape)
             else:

@@ -1,0 +1,373 @@
+"""A runner is a graph that describes a model, and a way to run that model.
+
+A source runs in its own runtime as it was when it was loaded, and a result from the file that it
+saves. The interpreter runs any other graph, and stands in for a runtime that cannot be used.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
+from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+import numpy as np
+
+from moco_nb import extensions
+from moco_nb.canonical import infer, interpreter
+from moco_nb.errors import MALFORMED, MocoError, UsageError
+from moco_nb.formats.files import save_atomically, snapshot
+from moco_nb.importers import import_graph, open_source
+from moco_nb.ir import Array, Graph, Model, Value
+from moco_nb.ir.dtypes import numpy_dtype
+from moco_nb.ir.names import UniqueNames, bare
+from moco_nb.ir.provenance import Provenance, Selection, Source
+from moco_nb.ir.state import without_state
+from moco_nb.options import TARGETS, Options
+from moco_nb.result import Result
+from moco_nb.rewrite import Log
+from moco_nb.targets import profile_for
+from moco_nb.targets.profile import Profile
+from moco_nb.targets.tflite.outputs import copy_read_outputs
+from moco_nb.verify.dataflow import live_part
+from moco_nb.verify.running import process
+from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run, RunFailed, guarded
+
+Feed = list[Array]
+"""An array for each input of a graph."""
+Tensors = dict[Value, Array]
+
+INTERPRETER = "moco_nb's interpreter"
+_BINARY_SAVED_MODEL = 8
+"""Its first byte, the tag of its version."""
+
+
+class Workspace(TemporaryDirectory[str]):
+    """What the runners of one verification share: a temporary folder, and a limit on each run."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__(prefix="moco_nb-")
+        self.timeout, self._numbers = timeout, dict[object, int]()
+
+    def path_for(self, owner: object) -> Path:
+        """A path that is the same each time, so that all signatures of a model run one file."""
+        return Path(self.name, str(self._numbers.setdefault(owner, len(self._numbers))))
+
+
+class Runner:
+    """Runs a graph of any dialect in the interpreter."""
+
+    profile: Profile | None = None
+    quantized_stage: Graph | None = None
+    """For a result that we quantised, its graph in Canonical as the quantiser left it."""
+    has_stand_in = False
+    """Whether the interpreter gave an output, other than state, that the runtime hides."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.runtime = graph, INTERPRETER
+        self.notes: list[str] = []
+
+    @cached_property
+    def _lowered(self) -> tuple[Graph, dict[Value, Value]]:
+        """The graph in Canonical, and for each of its values the one that it stands for."""
+        graph = self.graph
+        pending = {n.op.dialect for n in graph.walk() if n.lowered is None and not n.blocker}
+        if dialects := pending & set(extensions.DIALECTS):
+            for name in dialects:
+                extensions.dialect(name)
+            graph = infer(graph)
+        return live_part(graph), dict(zip(graph.producers, self.graph.producers))
+
+    @property
+    def canonical(self) -> Graph:
+        """The part of the graph that its outputs need, in Canonical."""
+        return self._lowered[0]
+
+    def interpret(self, feed: Feed, observe: interpreter.Observer | None = None) -> list[Array]:
+        """Runs the graph in the interpreter. `observe` sees its values, among others."""
+        try:
+            graph, own = self._lowered
+            observer = observe and (lambda value, array: observe(own.get(value, value), array))
+            return interpreter.run(graph, feed, observer)
+        except MocoError as error:
+            raise CannotRun(process.complaint(error)) from None
+        except (*MALFORMED, MemoryError) as error:
+            raise RunFailed(process.complaint(error)) from None
+
+    def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        """Runs the model. If the call `continues` the last, state inside the runtime is kept."""
+        return self.interpret(feed)
+
+    def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        """Runs the model, and gives as many of these inner tensors as can be seen."""
+        wanted, seen = set(values), Tensors()
+        self.interpret(feed, lambda value, x: seen.update({value: x} if value in wanted else {}))
+        return seen
+
+    def fall_back(self, reason: str) -> bool:
+        """Changes to the interpreter, and says whether that is a change."""
+        runtime, self.runtime = self.runtime, INTERPRETER
+        if runtime != INTERPRETER:
+            self.notes.append(f"{runtime} cannot run the model ({reason}), so {INTERPRETER} did.")
+        return runtime != INTERPRETER
+
+    def interpreted(self) -> Self:
+        """A runner of the same model that uses the interpreter."""
+        other = copy(self)
+        other.runtime, other.notes = INTERPRETER, []
+        return other
+
+
+class NativeRunner(Runner, ABC):
+    """Runs a model in the runtime of its profile, or in TensorFlow if it has none."""
+
+    def __init__(
+        self, graph: Graph, profile: Profile | None, is_first: bool, workspace: Workspace
+    ) -> None:
+        """`is_first` says whether the graph is the first signature of its file."""
+        super().__init__(graph)
+        self.profile, self._workspace = profile, workspace
+        self.runtime = profile.runtime if profile else "TensorFlow"
+        self._package = profile.package if profile else "tensorflow"
+        self._last_opened: tuple[object, Run] | None = None
+        if not find_spec(self._package):
+            self.notes.append(f"{self._package} is not installed, so {INTERPRETER} ran instead.")
+            self.runtime = INTERPRETER
+        for value in (*graph.inputs, *graph.outputs) if profile else ():
+            if numpy_dtype(value.type.dtype or "bool").isbuiltin != 1:
+                self.fall_back(f"it takes no {value.dtype} arrays")
+        if not is_first and self._needs("run_first_signature"):
+            limit = f"{self.runtime} runs only the first signature of a file"
+            self.notes.append(f"{limit}, so it was given a copy in which this one is first.")
+
+    def _needs(self, workaround: str) -> bool:
+        return bool(self.runtime != INTERPRETER and self.profile and self.profile.wants(workaround))
+
+    def inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        """The interpreter gives the tensors if the runtime cannot."""
+        try:
+            return self._inner(feed, values)
+        except RunFailed as error:
+            self.notes.append(f"Inner tensors are from {INTERPRETER}, not {self.runtime}: {error}.")
+            return super().inner(feed, values)
+
+    @abstractmethod
+    def _inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        """Runs the model in its runtime, and gives these inner tensors."""
+
+    @abstractmethod
+    def _open(self, values: Sequence[Value]) -> Run:
+        """Opens the model so that it shows these inner tensors or, without any, its outputs."""
+
+    def _opened(self, values: Sequence[Value]) -> Run:
+        """The model stays open until other tensors are asked for."""
+        if not self._last_opened or self._last_opened[0] != (self.runtime, values):
+            self._last_opened = (self.runtime, values), self._open(values)
+        return self._last_opened[1]
+
+    def _in_child(self, job: Job) -> Run:
+        return partial(process.process_for(self._package).run, job, timeout=self._workspace.timeout)
+
+
+class ResultRunner(NativeRunner):
+    """Runs one signature of a result. Inner tensors come from a second file, as its outputs."""
+
+    profile: Profile
+
+    def __init__(self, result: Result, workspace: Workspace) -> None:
+        self._path = workspace.path_for(result.model).with_suffix(f".{result.options.to}")
+        if not self._path.exists():
+            result.save(self._path)
+        self._key, self.quantized_stage = result.signature, result.stages.get("quantized")
+        is_first = self._key == next(iter(result.model.signatures))
+        super().__init__(result.graph, profile_for(result.options), is_first, workspace)
+
+    def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        return self._call(feed, continues, [])
+
+    def _inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        is_dynamic = not all(value.is_static for value in self.graph.inputs)
+        if is_dynamic and self._needs("hide_dynamic_inner_tensors"):
+            raise CannotRun("with dynamic shapes it frees them early")
+        extra = [value for value in values if value not in self.graph.outputs]
+        seen = dict(zip([*self.graph.outputs, *extra], self._call(feed, False, extra)))
+        return {value: seen[value] for value in values}
+
+    def _call(self, feed: Feed, continues: bool, extra: list[Value]) -> list[Array]:
+        """The outputs, followed by the extra tensors."""
+        results = self._opened(extra)(dict(zip(self.graph.input_names, feed)), continues)
+        try:
+            return [results[name] for name in self._output_names(extra)]
+        except KeyError as missing:
+            raise CannotRun(f"the file has no output named {missing}") from None
+
+    def _output_names(self, extra: Sequence[Value]) -> tuple[str, ...]:
+        unique = UniqueNames(map(bare, (*self.graph.input_names, *self.graph.output_names)))
+        return *self.graph.output_names, *(unique.claim("inner") for _ in extra)
+
+    def _open(self, values: Sequence[Value]) -> Run:
+        path, form, names = self._path, self.profile.format, self._output_names(values)
+        if values:
+            graph = self.graph.replace(outputs=[*self.graph.outputs, *values], output_names=names)
+            if self.profile.wants("copy_read_outputs"):
+                graph = copy_read_outputs.run(graph, Log())
+            path = self._workspace.path_for(self).with_suffix(path.suffix)
+            save_atomically(path.parent, form.write(Model({self._key: graph}), path.name))
+        selection = Selection(signature=self._key if form.has_signatures else None)
+        job = Job(form.name, str(path), names, selection)
+        if self._needs("run_first_signature"):  # Such a runtime reads no signature's names.
+            job = job._replace(io_names=(self.graph.input_names, names))
+        return _read_back(job) if self.runtime == INTERPRETER else self._in_child(job)
+
+
+def _read_back(job: Job) -> Run:
+    """Opens a file in the interpreter, so that the writer is checked too when that stands in."""
+    model, state = Runner(import_graph(open_source(job.path), job.selection)), list[Array]()
+
+    def run(feeds: Arrays, continues: bool) -> Arrays:
+        if not continues:  # The state that the file keeps inside comes after its own inputs.
+            state[:] = [model.graph.first_state[n] for n in model.graph.input_names[len(feeds) :]]
+        outputs = model.outputs([*feeds.values(), *state])
+        state[:] = outputs[len(job.wanted) :]
+        return dict(zip(job.wanted, outputs))
+
+    return run
+
+
+class SourceRunner(NativeRunner):
+    """Runs the file or the live object that `graph` was loaded from."""
+
+    def __init__(self, graph: Graph, workspace: Workspace) -> None:
+        self._origin = origin = graph.provenance
+        assert origin.source
+        self._source, self._traced = origin.source, origin.source.traces.get(origin.signature)
+        self._stub = next((n.name for n in graph.walk() if "_tflite_op" in n.attrs), None)
+        is_in_session = origin.format in ("saved_model", "meta_graph")
+        self._variables = dict(origin.variable_nodes if is_in_session else origin.runtime_state)
+        profile = profile_for(Options(origin.format)) if origin.format in TARGETS else None
+        super().__init__(graph, profile, origin.signature not in origin.signatures[1:], workspace)
+        if origin.format == "keras" and self.runtime != INTERPRETER:
+            self.runtime = "Keras"
+        if self._source.data is None and not (self._source.files or self._traced):
+            self.fall_back("it was left behind when the graph was pickled")
+
+    def fall_back(self, reason: str) -> bool:
+        """A stub never falls back, as the interpreter would run the op that it stands for."""
+        if self._stub:
+            return False
+        if self.runtime != INTERPRETER and _has_changed(self._source):
+            self.notes.append("The source's files have changed since it was loaded.")
+        return super().fall_back(reason)
+
+    @cached_property
+    def _whole(self) -> Graph:
+        """A flatbuffer's graph before any cut, since its runtime cannot cut it."""
+        selection = self._origin.selection
+        if self._source.importer != "tflite" or not (selection.cuts or selection.outputs):
+            return self.graph
+        return import_graph(self._source, Selection(signature=self._origin.signature))
+
+    def _open(self, values: Sequence[Value]) -> Run:
+        """Unless the source is live, its runtime opens a copy of it."""
+        origin, whole, asked = self._origin, self._whole, self._origin.selection
+        selection = Selection(asked.inputs, signature=origin.signature, tags=origin.tags)
+        own = without_state(whole, whole.provenance.runtime_state)
+        job = Job(
+            origin.format,
+            "" if self._traced else str(_write_model(origin, self._workspace)),
+            tuple(value.name for value in values) or self.graph.output_names,
+            selection._replace(trusted=asked.trusted),
+            io_names=(own.input_names, own.output_names),
+            is_cut=bool(values or asked.cuts) or asked.outputs is not None,
+            state=self.graph.state,
+            variables=self._variables,
+            checkpoint=origin.checkpoint.name if origin.checkpoint else "",
+        )
+        if not self._traced:
+            return self._in_child(job)
+        # A live object cannot be sent to another process.
+        from moco_nb.verify.running.tensorflow import open_traced
+
+        return partial(guarded, RunFailed, guarded(CannotRun, open_traced, self._traced, job))
+
+    @cached_property
+    def _constants(self) -> Arrays:
+        """What `constants=` replaced, which the source must be fed."""
+        given = set(map(bare, self._origin.selection.constants))
+        return {v.name: np.array(v.array) for v in self.graph.constants if bare(v.name) in given}
+
+    def _call(self, feed: Feed, continues: bool, values: Sequence[Value] = ()) -> Arrays:
+        """A state inside the runtime is fed only if the runtime would not have that value."""
+        feeds, inside = self._constants | dict(zip(self.graph.input_names, feed)), self._variables
+        continues = continues and bool(inside) and inside.keys().isdisjoint(self._constants)
+        for name in inside.keys() & feeds.keys():
+            if continues or np.array_equal(feeds[name], self._whole.first_state.get(name, ())):
+                del feeds[name]
+        return self._opened(values)(feeds, continues)
+
+    def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        """The interpreter gives any output that the runtime does not show."""
+        if self._stub:
+            raise CannotRun(f"{self._stub!r} is a stub for a TFLite op, and computes nothing here")
+        if self.runtime == INTERPRETER:
+            return self.interpret(feed)
+        results, names = self._call(feed, continues), self.graph.output_names
+        if missing := [name for name in names if name not in results]:
+            hidden = f"{self.runtime} does not show {missing[0]!r}"
+            self.notes.append(f"{hidden}, so {INTERPRETER} gave it.")
+            results = dict(zip(names, self.interpret(feed))) | results
+            self.has_stand_in |= not set(missing) <= set(self.graph.state.values())
+        return [np.asarray(results[name]) for name in names]
+
+    def _inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
+        if self.runtime == INTERPRETER or not values:
+            return Runner.inner(self, feed, values)
+        results = self._call(feed, False, values)
+        seen = {value: results[value.name] for value in values if value.name in results}
+        if 2 * len(seen) < len(values):
+            raise CannotRun("it does not show them")
+        return seen
+
+
+def _write_model(origin: Provenance, workspace: Workspace) -> Path:
+    """Writes the source as it was when it was loaded, and gives the path of its main file."""
+    source, folder = origin.source, workspace.path_for(origin.source)
+    assert source
+    path = folder / f"{folder.parent.name}.{origin.format}"  # No other file has this random name.
+    root, others = source.path.parent if source.path else Path(), list[Path]()
+    if origin.checkpoint:
+        root = origin.checkpoint.parent
+        others += root.glob(f"{glob.escape(origin.checkpoint.name)}.*")
+    if origin.format == "saved_model":
+        is_text = source.data is not None and source.data[0] != _BINARY_SAVED_MODEL
+        path = folder / f"saved_model.{'pbtxt' if is_text else 'pb'}"
+        root = source.path if source.path and source.data is None else root
+        others += [*root.glob("variables/*"), *root.glob("assets/*")] if source.path else []
+    folder.mkdir(exist_ok=True)
+    if source.data is not None and not path.exists():
+        path.write_bytes(source.data)
+    # The files that were read are written, and any others that a runtime may want are linked.
+    for file in [*source.files, *others]:
+        copy = Path(os.path.normpath(folder / os.path.relpath(file, root)))
+        if not copy.is_relative_to(folder) or copy.is_symlink() or copy.exists():
+            continue  # A model names its own files, so it must not choose where we write.
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file in source.files:
+            copy.write_bytes(source.files[file])
+        else:
+            copy.symlink_to(file)
+    return path
+
+
+def _has_changed(source: Source) -> bool:
+    """Whether any of the files beside the model is no longer as it was read."""
+    with suppress(UsageError):
+        return any(snapshot(path) != content for path, content in source.files.items())
+    return True
