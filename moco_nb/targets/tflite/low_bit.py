@@ -80,10 +80,6 @@ class _DenseLayers:
         # Circle's kernel rounds block by block, so it does not excuse TFLite's coarser one.
         self._was_hybrid = source.is_hybrid and source.format in ("tflite", options.to)
 
-    def _may_round(self, m: Match) -> bool:
-        """Whether the user asked for hybrid kernels, or this node's source allows one."""
-        return self._is_dynamic or not self._hybrid_nodes.isdisjoint(m.node.sources)
-
     def scales_for_kernel(self, m: TargetMatch) -> Replacement:
         """Gives blocks the dense kernel's float16 scales. Only quantize="dynamic" may round them.
 
@@ -92,7 +88,8 @@ class _DenseLayers:
         """
         (x,), own, kernel = m.inputs, m.attrs["quantization"], m.profile.low_bit.dense
         is_matrix = own and own.block_size and x.rank == 2 and x.type.size
-        if not (kernel and is_matrix and self._may_round(m) and kernel.fitted(labelled(x, own))):
+        is_wanted = self._is_dynamic or self._hybrid_nodes
+        if not (kernel and is_matrix and is_wanted and kernel.fitted(labelled(x, own))):
             return None
         is_inverted = (own.scales < 0) & kernel.needs_positive_scales
         exact = np.where(is_inverted, -own.scales, own.scales)
@@ -118,7 +115,8 @@ class _DenseLayers:
             return m.fail("the blockwise kernel does not take this dtype, block size or shape")
         scales, offsets = blocks.scales, blocks.scales * blocks.zero_points
         has_scales = np.array_equal(scales, _kernel_scales(kernel, scales))
-        is_allowed = self._may_round(m) or (self._was_hybrid and not offsets.any())
+        is_level_4 = not self._hybrid_nodes.isdisjoint(m.node.sources)
+        is_allowed = is_level_4 or (self._was_hybrid and not offsets.any())
         keeps_weights = has_scales and narrowed(offsets, "float16") is not offsets
         if not (self._is_dynamic or (is_allowed and keeps_weights)):
             m.note(
@@ -128,7 +126,7 @@ class _DenseLayers:
             return m.fail("the blockwise kernel would round more than the source does")
         if not has_scales:
             return m.fail("the blockwise kernel does not take these scales")
-        if self._hybrid_nodes and not self._is_dynamic:
+        if is_level_4 and not self._is_dynamic:
             m.note(
                 "As accuracy_level=4 allows, blockwise layers round their data to 8 bits. "
                 'For exact results, give skip_passes="low_bit_weights".'
