@@ -22,7 +22,7 @@ from moco_nb.notebook.formatting import (
     sizes,
     type_label,
 )
-from moco_nb.notebook.outline import SPAN, Item, Level
+from moco_nb.notebook.outline import SPAN, Item, Level, leaves
 from moco_nb.notebook.overview import Line, op_counts
 from moco_nb.notebook.style import FAMILY_COLORS, HEADING, RED, SMALL, TAG, Drawing
 
@@ -87,8 +87,7 @@ class Cards:
         op, activation = shortened(node.op.name, _TEXT_LENGTH), fused_activation(node)[:16]
         lines = [(self._name(item), ""), *_operands(item, node), *_window(facts.principal)]
         lines += [(region.title, counted(len(region.nodes()), "node")) for region in item.children]
-        lines += [(shortened(node.note, _TEXT_LENGTH), "")] * bool(node.note)
-        lines = [line for line in lines if any(line)]
+        lines = list(filter(any, [*lines, (shortened(node.note, _TEXT_LENGTH), "")]))
         marks = self._marks_of([node]) or self._marks_of(item.nodes()[1:], are_inside=True)
         tag_width = TAG.width(activation) + 14 if activation else 0
         width = _width(HEADING.width(op) + tag_width, lines, marks)
@@ -106,7 +105,7 @@ class Cards:
         parameters = sum(known.parameters for known in facts)
         first, is_span, _ = item.title.rpartition(SPAN)
         title = shortened_name(item.heading, _TEXT_LENGTH)
-        count = counted(len(nodes), "node") if nodes else counted(len(item.children), "item")
+        count = counted(len(nodes), "node") if nodes else counted(len([*leaves([item])]), "item")
         lines = [(f"from {shortened_name(first, _NAME_LENGTH)}", "")] if is_span else []
         lines += [(dotted(count, parameters and f"{amount(parameters)} parameters"), "")]
         shares = Counter(known.family for known in facts)

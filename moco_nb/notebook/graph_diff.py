@@ -92,8 +92,11 @@ class Changes:
         kinds = dict.fromkeys(nodes, what) | {pair[:2][side]: "changed" for pair in self.changed}
         return {node: Mark(_COLORS[kind], kind) for node, kind in kinds.items()}
 
-    def levels(self, depth: int) -> list[Level]:
-        """What to draw of each graph: the surroundings of a small change, or else the whole."""
+    def levels(self, depth: int, around: str | None = None) -> list[Level]:
+        """What to draw of each graph: what is near `around` or a small change, or else all."""
+        return self._near_changes(depth) if around is None else self._near_name(around, depth)
+
+    def _near_changes(self, depth: int) -> list[Level]:
         marked = [list(self.marks(side)) for side in (0, 1)]
         unfolded = marked if sum(map(len, marked)) <= _MOST_UNFOLDED else [[], []]
         outlines = list(map(Outline, self.graphs, unfolded))
@@ -110,7 +113,7 @@ class Changes:
             centres[side] += outlines[side].items_of(filter(None, nodes))
         return [outline.near(centre, 0) for outline, centre in zip(outlines, centres)]
 
-    def levels_about(self, name: str, depth: int) -> list[Level]:
+    def _near_name(self, name: str, depth: int) -> list[Level]:
         """What to draw of each graph for one group or node, which either graph may have."""
         outlines = list(map(Outline, self.graphs))
         found = outlines[0].group_or_node(name) or outlines[1].group_or_node(name)
@@ -217,9 +220,7 @@ class Diff(Picture):
         self, changes: Mapping[str, Changes], around: str | None, depth: int, theme: str | None
     ) -> None:
         self._changes = changes
-        levels = where_found(
-            changes, lambda c: c.levels(depth) if around is None else c.levels_about(around, depth)
-        )
+        levels = where_found(changes, lambda each: each.levels(depth, around))
         if any(changes):
             counts = Counter(record[0] for each in changes.values() for record in each.records())
             totals = [(f"{counts[what]:,}", what) for what in _COLORS]

@@ -113,8 +113,7 @@ class Outline:
         """`unfolded` are nodes to draw even if they are constant."""
         self.graph, self.facts = graph, facts_of(graph)
         self.uses: Counter[Value] = Counter()
-        self._groups, self._unfolded = groups, set(unfolded)
-        self._grouper = Grouper(self.uses)
+        self._grouper, self._unfolded = Grouper(self.uses) if groups else None, set(unfolded)
         self._leaves: list[Item] = []
         self.root = Item("group", graph.name, children=self._items_in(graph))
         self.top = Level(self, self.root.children)
@@ -145,7 +144,7 @@ class Outline:
         return Item("node", _name(node), reads, node.outputs, regions, node=node)
 
     def _nested(self, items: Sequence[Item]) -> list[Item]:
-        if not self._groups:
+        if not self._grouper:
             return list(items)
         level = []
         for kind in ("input", "node", "output"):

@@ -108,17 +108,15 @@ def show(shown: Shown, around: str | None, depth: int, **given: Any) -> Picture:
 
 
 def _draw(shown: Shown, view: _View, most_signatures: int | None = None) -> Picture:
-    graphs = list(graphs_of(shown).items())
-    found = where_found(dict(graphs[:most_signatures]), view.level_of)
+    graphs = graphs_of(shown)
+    found = where_found(dict([*graphs.items()][:most_signatures]), view.level_of)
     levels = {key: level for key, (level, _) in found.items()}
-    undrawn = quoted_keys([key for key, _ in graphs if key not in levels])
     overview = overview_of(shown).with_line("showing", next(iter(found.values()))[1])
-    overview = overview.with_line("not drawn", undrawn)
+    overview = overview.with_line("not drawn", quoted_keys([k for k in graphs if k not in found]))
     drawings = {key: draw_level(level, {}, PAGE_WIDTH) for key, level in levels.items()}
     families = {family for level in levels.values() for family in level.families()}
     legend = {family: color for family, color in FAMILY_COLORS.items() if family in families}
-    owner = "model" if any(levels) else "graph"
-    hint = max((_hint(level, owner) for level in levels.values()), key=bool)
+    hint = max((_hint(lv, "model" if key else "graph") for key, lv in levels.items()), key=bool)
     regions = list(_regions(levels, view.theme))
     if len(regions) > _MOST_LISTED_REGIONS:
         regions = [_collapsed("If and While regions", "".join(regions))]

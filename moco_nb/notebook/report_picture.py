@@ -70,9 +70,8 @@ def _by_node(report: Report) -> tuple[Drawing, str]:
     if not report.nodes:
         return Drawing(), ""
     marks = {node: _mark(report, row) for node, row in report.nodes.items()}
-    outline, hint = Outline(report.graph), ""
-    level = outline.top
-    culprit = report.fault and report.fault.node
+    outline, culprit = Outline(report.graph), report.fault and report.fault.node
+    level, hint = outline.top, ""
     if culprit and len(report.graph.nodes) > _MOST_DRAWN and outline.named(culprit):
         level = outline.near(outline.find(culprit), 5)
         hint = f"The graph near {shortened_name(culprit, 60)}; report.table() lists every node."

@@ -8,7 +8,8 @@ import pytest
 import moco_nb as mn
 from moco_nb import examples
 from moco_nb.ir import Value
-from moco_nb.notebook.explorer.pane import histogram
+from moco_nb.notebook.explorer.pane import Pane, histogram
+from moco_nb.notebook.outline import Outline
 from tests.notebook import graphs
 
 
@@ -85,3 +86,15 @@ def test_histogram(array, ends, total, caption):
     found = histogram(Value.constant(array))
     assert (found["low"], found["high"]) == ends
     assert sum(found["counts"]) == total and caption in found["caption"]
+
+
+def test_a_long_name_leaves_room_for_the_type():
+    sections = dict(Pane(Outline(graphs.named("scope/" * 100 + "n")).top).details(2)["sections"])
+    assert sections["inputs"][1][1].endswith("n weights 0 · float32 3×3")
+
+
+def test_an_operand_links_to_its_producer_and_not_to_a_group():
+    pane = Pane(Outline(graphs.residual(20)).top)
+    (conv,) = pane.outline.named("net/block_7/conv")
+    _, _, link = dict(pane.details(pane.ids[conv])["sections"])["inputs"][0]
+    assert pane.items[link].name == "net/block_6/add"

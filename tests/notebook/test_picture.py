@@ -225,3 +225,9 @@ def test_an_output_keeps_the_scope_that_cards_leave_out():
 def test_the_vector_that_a_layer_adds_is_called_its_bias():
     layer = mn.load(examples.digits_onnx()).show(around="dense/Gemm", depth=0)
     assert [text for text in texts(layer) if text in ("weights", "bias")] == ["weights", "bias"]
+
+
+def test_a_group_of_inputs_counts_them_and_not_its_own_groups():
+    b = mn.Builder()
+    inputs = [b.input(f"cache_{i // 3}_{'kvq'[i % 3]}", "float32", [2]) for i in range(63)]
+    assert "63 items" in texts(b.graph(b.concat(inputs, 0)))

@@ -49,8 +49,8 @@ class Pane:
         self.outline, self._facts, self._marks = level.outline, level.outline.facts, marks
         self.items = list(Item("group", "", children=level.items).walk())
         self.ids = {item: id_ for id_, item in enumerate(self.items)}
-        leaves = [item for item in self.items if item.kind != "group"]
-        self._writers = {value: self.ids[item] for item in leaves for value in item.writes}
+        self._writers = {value: id_ for item, id_ in self.ids.items() for value in item.writes}
+        """An item comes after its groups, so it is the one that is kept for each value."""
 
     def index(self) -> Json:
         """What the viewer needs at the start: a row for each item, and the outermost scene."""
@@ -113,13 +113,13 @@ class Pane:
         costs = {"parameters": facts.parameters, "multiply-adds": facts.multiply_adds}
 
         def operand(index: int, name: str, value: Value) -> Entry:
-            text = dotted(value.name, _described(value))
+            text = _described(value, value.name)
             if value in edges:
                 return f"input {index}", text, self._writers.get(value)
             literal = operand_text(value)
             return name, text if literal in text else f"{text} = {literal}", None
 
-        outputs = [dotted(v.name, _described(v), type_from(v)) for v in node.outputs]
+        outputs = [dotted(_described(v, v.name), type_from(v)) for v in node.outputs]
         return {
             "inputs": [operand(index, *pair) for index, pair in enumerate(named_operands(node))],
             "outputs": [(f"output {index}", text, None) for index, text in enumerate(outputs)],
@@ -138,18 +138,18 @@ class Pane:
 def heading(whole: Overview, key: str) -> Json:
     """What the graph explorer says of one signature while nothing is selected."""
     own = whole.sections.get(key, whole)
+    sections = {"model": [("", dotted(*map(" ".join, whole.figures))), *whole.lines]}
     lines = [*own.lines, *(("note", text) for text in own.warnings)]
-    sections = [("model", lines)]
-    if own is not whole:
-        totals = dotted(*map(" ".join, whole.figures))
-        sections = [("model", [("", totals), *whole.lines]), ("signature", lines)]
+    sections["model" if own is whole else "signature"] = lines
     caption = dotted(whole.kind, *map(" ".join, own.figures))
-    return {"title": whole.title, "caption": caption, "sections": sections}
+    return {"title": whole.title, "caption": caption, "sections": list(sections.items())}
 
 
-def _described(value: Value) -> str:
+def _described(value: Value, name: str = "") -> str:
+    """The name is cut short, so that the longest ones leave room for the type."""
     nbytes = value.const and value.type.quantization and stored_bytes(value)
-    return dotted(type_label(value.type), value.type.quantization, nbytes and file_size(nbytes))
+    type_ = type_label(value.type), value.type.quantization, nbytes and file_size(nbytes)
+    return dotted(shortened_name(name, 120), *type_)
 
 
 def sendable(entries: list[Entry]) -> list[Entry]:
