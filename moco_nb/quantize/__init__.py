@@ -10,13 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
 
 from moco_nb.errors import UsageError
 from moco_nb.options import Options, one_of
 from moco_nb.quantize.full_integer import quantize_activations
 from moco_nb.quantize.prepare import check_request, prepare_for_integers, widen_weights
-from moco_nb.quantize.samples import by_signature
 from moco_nb.quantize.weight_only import check_savings, quantize_weights
 from moco_nb.rewrite import History
 from moco_nb.rewrite.history import run_together
@@ -30,26 +28,11 @@ def quantize(histories: Mapping[str, History], options: Options) -> None:
         return
     run_together(each, "quantized", [check_request(options), widen_weights(options)])
     if options.scheme.activations:
-        samples = _samples_by_signature(histories, options.calibration)
         run_together(each, "quantized", [prepare_for_integers(options)])
-        quantize_activations(histories, samples, options)
+        quantize_activations(histories, options)
     else:
         graphs = [history.graph for history in each]
         run_together(each, "quantized", [quantize_weights(graphs, options), check_savings])
-
-
-def _samples_by_signature(histories: Mapping[str, History], given: Any) -> dict[str, Any]:
-    names = {key: history.graph.input_names for key, history in histories.items()}
-    keyed = by_signature(given, names)
-    if keyed is None and (given is None or len(histories) == 1):
-        return dict.fromkeys(histories, given)
-    if keyed is None or len(keyed) < len(histories):
-        each = ", ".join(f"{key!r}: samples" for key in histories)
-        raise UsageError(
-            f"The model has several signatures, so give calibration={{{each}}}, or choose one with "
-            "signature= (--signature)."
-        )
-    return keyed
 
 
 def _checked(options: Options) -> Options:
@@ -67,6 +50,6 @@ def _checked(options: Options) -> Options:
         raise UsageError(f"quantize={scheme.name!r} takes io_dtype={scheme.io_dtypes[0]!r}.")
     if min_snr is not None and not (isinstance(min_snr, Real) and math.isfinite(min_snr)):
         raise UsageError(f"min_snr= takes a number of decibels, such as 30, not {min_snr!r}.")
-    if "calibrate" in options.skip_passes:
-        raise UsageError("The pass 'calibrate' cannot be skipped. Leave quantize= out instead.")
+    if name := min({"calibrate", "round_weights"}.intersection(options.skip_passes), default=None):
+        raise UsageError(f"The pass {name!r} cannot be skipped. Leave quantize= out instead.")
     return options._replace(io_dtype=io_dtype)

@@ -5,85 +5,73 @@ Each use of shared weights has a bias of its own, so each is corrected for its o
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from moco_nb.canonical import interpreter
 from moco_nb.ir import Array, Graph, Value
 from moco_nb.measures import as_rows
-from moco_nb.quantize.calibration import Calibrated
 from moco_nb.quantize.damage import output_snr
-from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.qdq import Plan, assemble
-from moco_nb.quantize.samples import Feed
-from moco_nb.quantize.weight_rounding import scales_of
-from moco_nb.rewrite import Decision, Log
+from moco_nb.quantize.operators import Layer
+from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.qdq import assemble
 
 Means = dict[Value, Array]
 """By the output of each layer, a mean for each of its channels."""
+Axes = dict[Value, int]
+"""By the output of each layer, the axis of its channels."""
 
 _FEWEST_SAMPLES = 4
+_SHIFT = "Its bias shifts by up to {:.2g}, for the mean error of {}."
 
 
-def correct_for_weights(
-    model: Calibrated, weights: Mapping[Value, Value], log: Log
-) -> dict[Value, Array]:
-    """By layer output, the bias plus the weights' rounding error times the mean input."""
+@step("Bias correction for the mean error of the rounded weights.")
+def correct_biases(plan: Plan, decisions: Decisions) -> Plan:
+    """Adds to each bias the weights' rounding error times the mean input."""
     biases = {}
-    for node in model.integer_nodes():
-        if moments := model.moments.get(node.output):
-            layer, integers = Layer(node), weights[node.inputs[1]]
+    for node in plan.integer_nodes():
+        if moments := plan.moments.get(node.output):
+            layer, integers = Layer(node), plan.weights[node.inputs[1]]
             errors = layer.matrices(integers).astype(np.float32)
-            errors *= -scales_of(integers, layer)
+            errors *= -layer.scales(integers)
             errors += layer.matrices()
             shift = (errors @ moments.mean.mT).ravel()
             biases[node.output] = layer.bias() + shift
-            log.decisions.append(_decision("correct_biases", layer, shift, "its weights"))
-    return biases
+            decisions[node.output] = _SHIFT.format(np.abs(shift).max(), "its weights")
+    return plan._replace(biases=biases)
 
 
-def correct_for_activations(plan: Plan, log: Log) -> Plan:
+@step("Bias correction for the mean error of the rounded activations.")
+def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
     """Runs the quantised graph, and corrects each bias for the mean error that reaches its layer.
 
     Rounding and clipping an activation errs the same way wherever the input is alike, as in the
     flat parts of an image, and no statistic of the float graph shows that.
     """
-    model, biases, quantized = plan.model, dict(plan.biases), assemble(plan)
-    for key, graph in model.signatures.split(model.graph).items():
-        nodes, samples = filter(model.is_integer, graph.nodes), model.samples.get(key, ())
-        layers = {node.output: Layer(node) for node in nodes if node.output in model.moments}
-        if len(samples) < _FEWEST_SAMPLES or not layers:
+    drift = {}
+    for key, assembly in assemble(plan).items():
+        nodes, samples = filter(plan.is_integer, assembly.source.nodes), plan.samples.get(key, ())
+        axes = {node.output: Layer(node).axis for node in nodes if node.output in plan.moments}
+        if len(samples) < _FEWEST_SAMPLES or not axes:
             continue
-        exact, runnable = (model.signatures.runnable(key, g) for g in (graph, quantized[key].graph))
-        means, wanted = zip(*(_run_exactly(exact, feed, layers) for feed in samples))
-        errors, got = _mean_errors(runnable, samples, layers, means)
+        exact = plan.signatures.runnable(key, assembly.source)
+        means, wanted = zip(*(_run_exactly(exact, feed, axes) for feed in samples))
+        errors, got = _mean_errors(assembly.runnable, samples, axes, means)
         # Where noise exceeds the signal, a few wild positions set the means, and the shifts can add
         # more noise. Only then is it worth running the uncorrected graph to compare.
-        if (snr := output_snr(model, key, got, wanted)) < 0:
-            uncorrected = [interpreter.run(runnable, feed) for feed in samples]
-            if output_snr(model, key, uncorrected, wanted) > snr:
-                text = "Its bias is left alone, as correcting the biases makes the outputs noisier."
-                log.decisions += [
-                    Decision("correct_drift", each.node, text) for each in layers.values()
-                ]
-                continue
-        for output, error in errors.items():
-            biases[output] = biases.get(output, layers[output].bias()) - error
-            log.decisions.append(_decision("correct_drift", layers[output], error, "its inputs"))
-    return plan._replace(biases=biases)
-
-
-def _decision(step: str, layer: Layer, shift: Array, cause: str) -> Decision:
-    text = f"Its bias shifts by up to {np.abs(shift).max():.2g}, for the mean error of {cause}."
-    return Decision(step, layer.node, text)
+        snr, uncorrected = output_snr(plan, key, got, wanted), assembly.outputs(samples)
+        if snr < 0 and output_snr(plan, key, uncorrected, wanted) > snr:
+            text = "Its bias is left alone, as correcting the biases makes the outputs noisier."
+            decisions |= dict.fromkeys(errors, text)
+        else:
+            drift |= errors
+            decisions |= {y: _SHIFT.format(np.abs(drift[y]).max(), "its inputs") for y in errors}
+    return plan._replace(drift=drift)
 
 
 def _mean_errors(
-    quantized: Graph,
-    samples: Sequence[Feed],
-    layers: Mapping[Value, Layer],
-    wanted: Sequence[Means],
+    quantized: Graph, samples: Sequence[list[Array]], axes: Axes, wanted: Sequence[Means]
 ) -> tuple[Means, list[list[Array]]]:
     """The error of each layer, and each sample's outputs once those errors are corrected.
 
@@ -99,13 +87,11 @@ def _mean_errors(
         else:
             results = [interpreter.run_node(node, list(each)) for each in zip(*operands)]
         arrays.update(zip(node.outputs, map(list, zip(*results))))
-        if layer := layers.get(node.output):
-            errors = np.empty((count, layer.outputs), np.float32)
-            for error, array, means in zip(errors, arrays[node.output], wanted):
-                error[:] = _mean(array, layer.axis) - means.pop(node.output)
-            found[node.output] = _common_part(errors)
-            for array in arrays[node.output]:
-                np.moveaxis(array, layer.axis, -1)[...] -= found[node.output]
+        if (y := node.output) in axes:
+            errors = [_mean(got, axes[y]) - means.pop(y) for got, means in zip(arrays[y], wanted)]
+            found[y] = _common_part(np.array(errors))
+            for array in arrays[y]:
+                np.moveaxis(array, axes[y], -1)[...] -= found[y]
         for value in node.inputs:
             uses[value] -= 1
             if not uses[value]:
@@ -114,14 +100,12 @@ def _mean_errors(
     return found, [[each[index] for each in outputs] for index in range(count)]
 
 
-def _run_exactly(
-    graph: Graph, feed: Feed, layers: Mapping[Value, Layer]
-) -> tuple[Means, list[Array]]:
+def _run_exactly(graph: Graph, feed: list[Array], axes: Axes) -> tuple[Means, list[Array]]:
     means = {}
 
     def observe(value: Value, array: Array) -> None:
-        if value in layers:
-            means[value] = _mean(array, layers[value].axis)
+        if value in axes:
+            means[value] = _mean(array, axes[value])
 
     return means, interpreter.run(graph, feed, observe)
 

@@ -16,8 +16,7 @@ import numpy as np
 
 from moco_nb.canonical import Trait, ops
 from moco_nb.ir import Array, Graph, Node, Value, dims
-from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import has_fill, has_weights, is_real
+from moco_nb.quantize.operators import Layer, has_fill, has_weights, is_real
 
 PINNED = 0
 """The label of every channel that must keep its size."""
@@ -123,24 +122,19 @@ class _Tracer:
 
     def _join(self, node: Node) -> Collection[int]:
         known = [self._found.get(value) for value in node.inputs]
-        axes = {found.axis for found in known if found}
-        if len(axes) != 1 or any(
-            f and v.rank != node.output.rank for f, v in zip(known, node.inputs)
-        ):
+        places = {(found.axis, v.rank) for found, v in zip(known, node.inputs) if found}
+        if len(places) != 1:
             return []
-        axis = axes.pop()
-        if not isinstance(size := node.output.shape[axis], int):
+        axis, rank = places.pop()
+        if rank != node.output.rank or not isinstance(size := node.output.shape[axis], int):
             return []
+        parts = [found.labels if found else np.array(PINNED) for found in known]
         if node.op is ops.Concat and node.attrs["axis"] == axis:
-            parts = [
-                found.labels if found else np.full(value.static_dim(axis), PINNED)
-                for found, value in zip(known, node.inputs)
-            ]
-            labels = np.concatenate(parts)
+            sizes = [value.static_dim(axis) for value in node.inputs]
+            labels = np.concatenate(list(map(np.broadcast_to, parts, sizes)))
         else:
-            parts = [np.broadcast_to(f.labels if f else PINNED, size) for f in known]
-            labels = parts[0]
-            for part in parts[1:]:
+            labels, *others = (np.broadcast_to(part, size) for part in parts)
+            for part in others:
                 self._tie(labels, part)
         self._found[node.output] = Channels(axis, labels)
         return range(len(known))

@@ -1,4 +1,7 @@
-"""Measures what quantisation costs, by running both graphs on some of the samples."""
+"""Measures what quantisation costs, by running both graphs on some of the samples.
+
+An output that it would ruin is saved or refused beforehand, or else announced afterwards.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moco_nb.canonical import interpreter
-from moco_nb.errors import printable
-from moco_nb.ir import Array, Graph, Value
-from moco_nb.measures import Noise, squared_error
-from moco_nb.quantize.calibration import Calibrated
-from moco_nb.quantize.operators import is_real
-from moco_nb.quantize.outputs import FEWEST_LOST_SHARE, FEWEST_ROWS
+from moco_nb.canonical import interpreter, ops
+from moco_nb.errors import Unsupported, printable
+from moco_nb.ir import Array, Graph, Node, Value
+from moco_nb.measures import Channel, Noise, squared_error
+from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, is_real
+from moco_nb.quantize.placement import last_nodes
+from moco_nb.quantize.plan import Decisions, Plan, step
 from moco_nb.quantize.qdq import Assembly
 
 Outputs = Iterable[list[Array]]
@@ -24,6 +27,11 @@ Outputs = Iterable[list[Array]]
 _CLEAN_DB = 40.0
 """About what one rounding to 8 bits leaves."""
 _RUINED_DB, _ERASED_DB = 10, 1
+_FEWEST_ROWS = 16
+"""Fewer values of a channel say little about it."""
+_FEWEST_LOST_SHARE = 0.1
+"""Fewer lost channels than this share are chance: among many logits, some stay near zero."""
+_MOST_NOISE = 0.1
 
 
 class Damage(NamedTuple):
@@ -46,37 +54,32 @@ def _comparable(got: Array, want: Array) -> Array:
     return got if got.shape == want.shape else np.zeros_like(want)
 
 
-def _add(noise: Noise, value: Value, want: Array, got: Array, model: Calibrated) -> None:
-    seen = model.tensors.get(value)
-    axis = seen.axis if seen and seen.axis is not None else -1
+def _add(noise: Noise, value: Value, want: Array, got: Array, plan: Plan) -> None:
+    axis = plan.channels[value].axis if value in plan.channels else -1
     noise.add(want, _comparable(got, want), (axis,) if want.ndim else ())
 
 
-def output_snr(model: Calibrated, key: str, got: Outputs, wanted: Outputs) -> float:
+def output_snr(plan: Plan, key: str, got: Outputs, wanted: Outputs) -> float:
     """The ratio of a signature's worst float output."""
-    outputs = model.signatures.reference[key].outputs
+    outputs = plan.signatures.reference[key].outputs
     noises = {i: Noise(by_sample=True) for i, value in enumerate(outputs) if is_real(value)}
     for arrays, want in zip(got, wanted):
         for i, noise in noises.items():
-            _add(noise, outputs[i], want[i], arrays[i], model)
+            _add(noise, outputs[i], want[i], arrays[i], plan)
     return min((noise.snr for noise in noises.values()), default=math.inf)
 
 
 def measure_damage(
-    model: Calibrated, key: str, assembly: Assembly, clipped: Mapping[Value, tuple[float, float]]
+    plan: Plan, key: str, assembly: Assembly, clipped: Mapping[Value, tuple[float, float]]
 ) -> dict[Value, Damage]:
     """A row for each integer tensor and each float output of a signature, in the graph's order.
 
     What is `clipped` on purpose does not count: any harm shows in the tensor that it was done for.
     """
-    exact, gains = model.signatures.reference[key], model.gains
-    quantized = model.signatures.runnable(key, assembly.graph)
-    pairs = assembly.rounded | dict(zip(exact.outputs, quantized.outputs))
-    noises = {
-        value: Noise(by_sample=value in exact.outputs)
-        for value in (*exact.inputs, *exact.producers)
-        if value in pairs and is_real(value)
-    }
+    exact, gains = plan.signatures.reference[key], plan.gains
+    pairs = assembly.rounded | dict(zip(exact.outputs, assembly.runnable.outputs))
+    measured = [v for v in (*exact.inputs, *exact.producers) if v in pairs and is_real(v)]
+    noises = {value: Noise(by_sample=value in exact.outputs) for value in measured}
     own_noises, originals = dict.fromkeys(noises, 0.0), {pairs[value]: value for value in noises}
     wanted: dict[Value, Array] = {}
     unrounded: dict[Value, Array] = {}
@@ -92,44 +95,37 @@ def measure_damage(
         if value in noises:
             unrounded[value] = visible(value, got)
         if original := originals.get(value):
-            _add(noises[original], original, wanted.pop(original), got, model)
+            _add(noises[original], original, wanted.pop(original), got, plan)
             before = unrounded.pop(original, got)
             own_noises[original] += squared_error(before, _comparable(got, before))
 
-    for feed in model.samples[key]:
+    for feed in plan.samples[key]:
         interpreter.run(exact, feed, remember)
-        interpreter.run(quantized, feed, compare)
+        interpreter.run(assembly.runnable, feed, compare)
     return {value: _row(exact, value, noise, own_noises[value]) for value, noise in noises.items()}
 
 
 def _row(graph: Graph, value: Value, noise: Noise, own_noise: float) -> Damage:
-    node, worst = graph.producers.get(value), noise.worst_channel()
-    return Damage(
-        value.name,
-        node.name if node else value.name,
-        node.op.name if node else "input",
-        noise.snr,
-        noise.snr_of(own_noise),
-        worst.position if worst else 0,
-        worst.snr if worst else math.inf,
-        noise.channel_snr(),
-    )
+    node, worst = graph.producers.get(value), noise.worst_channel() or Channel(0, 0, math.inf)
+    maker = (node.name, node.op.name) if node else (value.name, "input")
+    whole = noise.snr, noise.snr_of(own_noise)
+    return Damage(value.name, *maker, *whole, worst.position, worst.snr, noise.channel_snr())
 
 
-def warn_of_ruin(model: Calibrated, key: str, damage: Mapping[Value, Damage]) -> list[str]:
+def warn_of_ruin(plan: Plan, key: str, damage: Mapping[Value, Damage]) -> list[str]:
     """Warns of each output that quantisation has ruined, and gives the same texts as notes."""
-    graph, notes = model.signatures.reference[key], []
+    graph, notes = plan.signatures.reference[key], []
     for name, value in zip(graph.output_names, graph.outputs):
         if not (found := damage.get(value)):
             continue
         # An improbable class or a unit that seldom fires is rightly rounded to zero.
-        seen, producer = model.tensors[value], graph.producers.get(value)
-        is_dense = seen.count >= FEWEST_ROWS and seen.rows.all()
-        keeps_channels = is_dense and producer and not model.target.fixed_output(producer.op)
+        seen, producer = plan.tensors.get(value), graph.producers.get(value)
+        is_dense = seen and seen.row_count >= _FEWEST_ROWS and seen.rows.all()
+        keeps_channels = is_dense and producer and not plan.target.fixed_output(producer.op)
         erased = sum(snr < _ERASED_DB for snr in found.channel_snr)
         if found.snr < _RUINED_DB:
             harm = f"leaves {name!r} with a signal-to-noise ratio of {found.snr:.0f} dB"
-        elif keeps_channels and erased >= FEWEST_LOST_SHARE * len(found.channel_snr):
+        elif keeps_channels and erased >= _FEWEST_LOST_SHARE * len(found.channel_snr):
             harm = f"erases channel {found.worst_channel} of {name!r}"
         else:
             continue
@@ -144,14 +140,57 @@ def warn_of_ruin(model: Calibrated, key: str, damage: Mapping[Value, Damage]) ->
 
 def _steepest_fall(graph: Graph, damage: Mapping[Value, Damage]) -> Damage:
     """The tensor whose ratio is furthest below that of the worst tensor it is computed from."""
-    inherited: dict[Value, float] = {}
-    falls = {value: _CLEAN_DB - damage[value].snr for value in graph.inputs if value in damage}
+    levels = {value: row.snr for value, row in damage.items()}
+    falls = {value: _CLEAN_DB - levels[value] for value in graph.inputs if value in damage}
     for node in graph.nodes:
-        before = [
-            damage[v].snr if v in damage else inherited.get(v, _CLEAN_DB) for v in node.inputs
-        ]
-        for value in node.outputs:
-            inherited[value] = min([*before, _CLEAN_DB])
-            if value in damage:
-                falls[value] = inherited[value] - damage[value].snr
+        inherited = min([_CLEAN_DB, *(levels.get(value, _CLEAN_DB) for value in node.inputs)])
+        falls |= {value: inherited - levels[value] for value in node.outputs if value in damage}
+        levels |= {value: inherited for value in node.outputs if value not in damage}
     return damage[max(falls, key=falls.__getitem__)]
+
+
+@step("Keeps in float a last op whose result one scale would erase.")
+def protect_outputs(plan: Plan, decisions: Decisions) -> Plan:
+    """Leaves such an output's last op in float. An output that must be integers is refused."""
+    graph, integer_io, io_dtype = plan.graph, plan.signatures.integer_io, plan.options.io_dtype
+    for node in last_nodes(graph, integer_io.intersection(graph.outputs)):
+        if loss := _loss(node, plan):
+            wider = "" if io_dtype == "int16" else ", use quantize='int16x8'"
+            raise Unsupported(
+                f"With io_dtype={io_dtype!r}, {node.name!r} ({node.op}) has one scale for its "
+                f"whole result, which would {loss}. Leave io_dtype= out{wider}, or name tensors "
+                "before it as separate outputs=."
+            )
+    reasons = dict(plan.float_reasons)
+    for node in last_nodes(graph, set(graph.outputs) - integer_io):
+        if plan.is_integer(node) and (loss := _loss(node, plan)):
+            reasons[node.output] = f"{plan.target.dtype} would {loss}"
+            decisions[node.output] = f"It stays float: {reasons[node.output]}."
+    return plan._replace(float_reasons=reasons)
+
+
+def _loss(node: Node, plan: Plan) -> str | None:
+    """What rounding the node's result would do, to complete "It would ...", if it is ruinous."""
+    if not (seen := plan.tensors.get(node.output)):
+        return None
+    if fixed := plan.target.fixed_output(node.op):
+        error = seen.rows - np.rint(seen.rows / fixed.scale) * fixed.scale
+        if np.square(error).sum() <= _MOST_NOISE * np.square(seen.rows).sum():
+            return None
+        return f"round away values that are at most {seen.magnitudes.max():.2g}"
+    if not (quantization := plan.quantization(node.output)):
+        return None
+    if node.op is ops.Concat:
+        joined = [value for value in node.inputs if value in plan.tensors]
+        parts = {repr(value.name): plan.tensors[value].magnitudes.max() for value in joined}
+        fewest_steps, fewest_parts = 4, 1.0
+    elif node.op in WEIGHTED | ARITHMETIC and seen.row_count >= _FEWEST_ROWS:
+        parts = {f"channel {index}": size for index, size in enumerate(seen.magnitudes)}
+        fewest_steps, fewest_parts = 2, _FEWEST_LOST_SHARE * len(parts)
+    else:
+        return None
+    scale = quantization.scale
+    lost = [part for part, size in parts.items() if scale * 1e-6 < size < scale * fewest_steps]
+    if len(lost) < max(fewest_parts, 1):
+        return None
+    return f"erase {lost[0]} (at most {parts[lost[0]]:.2g}, in steps of {scale:.2g})"

@@ -8,21 +8,16 @@ of the weights which read it. Each gain minimises the sum of the two.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
 from functools import partial
 
 import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Node, Value
-from moco_nb.quantize.calibration import Calibrated, clamp
 from moco_nb.quantize.channels import PINNED
-from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import CLAMPS, has_weights
-from moco_nb.quantize.parameters import constant_like, steps
-from moco_nb.quantize.weight_rounding import per_channel, scales_of
-from moco_nb.quantize.weight_scales import WEIGHT_LIMIT
-from moco_nb.rewrite import Decision, Log
+from moco_nb.quantize.operators import CLAMPS, Layer, clamp, has_weights
+from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.scales import WEIGHT_LIMIT, constant_like, per_channel, step_count
 
 _LARGEST_GAIN = 16
 _DEVIATIONS = 5.0
@@ -33,16 +28,15 @@ _ROUNDS = 3
 _TINY = 1e-30
 
 
-def equalize_channels(
-    model: Calibrated, rounded: Mapping[Value, Value], log: Log
-) -> tuple[Calibrated, dict[Value, Value]]:
-    """The model with its channels rescaled, and its `rounded` weights with scales to match."""
-    by_label, gains, tensors = _best_gains(model, rounded), {}, dict(model.tensors)
-    for value, (axis, labels) in model.channels.items():
+@step("Cross-layer equalization: rescales channels to fill their range.")
+def equalize_channels(plan: Plan, decisions: Decisions) -> Plan:
+    """Rescales the layers, and their statistics and any rounded weights to match."""
+    by_label, gains, tensors = _best_gains(plan), {}, dict(plan.tensors)
+    for value, (axis, labels) in plan.channels.items():
         if (own := by_label[labels].astype(np.float32)).max() > 1:
             gains[value] = own.reshape(-1, *[1] * (value.rank - axis - 1))
             tensors[value] = tensors[value].through(partial(np.multiply, own))
-    moments, rounded, nodes = dict(model.moments), dict(rounded), list(model.graph.nodes)
+    moments, rounded, nodes = dict(plan.moments), dict(plan.weights), list(plan.graph.nodes)
     rescaled: dict[Value, Value] = {}
     for index, node in enumerate(nodes):
         if not has_weights(node) or gains.keys().isdisjoint((node.inputs[0], node.output)):
@@ -52,41 +46,40 @@ def equalize_channels(
         if old not in rescaled:  # All users of the same weights have the same gains.
             rescaled[old], row_gains = _rescaled(layer, before, after)
             if integers := rounded.pop(old, None):
-                scales = scales_of(integers, layer) * row_gains
+                scales = layer.scales(integers) * row_gains
                 rounded[rescaled[old]] = per_channel(old, integers.array, scales)
         if before is not None and node.output in moments:
             moments[node.output] = moments[node.output].rescaled(before)
         if after is not None:
             bias = bias and constant_like(bias, layer.bias() * after.ravel())
-            text = f"Its output channels are scaled up by {after.min():.2g} to {after.max():.2g}."
-            log.decisions.append(Decision("equalize_channels", node, text))
+            span = f"{after.min():.2g} to {after.max():.2g}"
+            decisions[node.output] = f"Its output channels are scaled up by {span}."
         nodes[index] = node.replace(inputs=(x, rescaled[old], bias))
-    graph = model.graph.replace(nodes=nodes)
-    return model._replace(graph=graph, tensors=tensors, moments=moments, gains=gains), rounded
+    graph = plan.graph.replace(nodes=nodes)
+    recorded = plan.signatures.as_recorded(plan.signatures.split(graph), gains)
+    plan = plan._replace(graph=graph, recorded=recorded, weights=rounded, gains=gains)
+    return plan._replace(tensors=tensors, moments=moments)
 
 
 def _rescaled(layer: Layer, before: Array | None, after: Array | None) -> tuple[Value, Array]:
     """The weights for these gains on the input and the output, and the factor on each whole row."""
-    matrices = layer.matrices()
-    row_gains: Array = np.ones((layer.groups, 1, 1), np.float32)
-    if before is not None:
-        matrices = matrices / layer.by_column(before)
-        row_gains = row_gains / layer.by_column(before)[..., :1]
-    if after is not None:
-        matrices = matrices * layer.by_row(after)
-        row_gains = row_gains * layer.by_row(after)
+    columns = (
+        np.ones((layer.groups, 1, 1), "float32") if before is None else layer.by_column(before)
+    )
+    rows = np.float32(1) if after is None else layer.by_row(after)
+    matrices, row_gains = layer.matrices() / columns * rows, 1 / columns[..., :1] * rows
     return constant_like(layer.weights, layer.weights_from(matrices)), row_gains
 
 
-def _best_gains(model: Calibrated, rounded: Container[Value]) -> Array:
+def _best_gains(plan: Plan) -> Array:
     """For each label, the gain that makes the noise least. The gains interact, so this repeats."""
-    limits, channels = _gain_limits(model, rounded), model.channels
+    limits, channels = _gain_limits(plan), plan.channels
     readers = [
-        _NoiseModel(node, model)
-        for node in model.graph.nodes
+        _NoiseModel(node, plan)
+        for node in plan.graph.nodes
         if node.op in (ops.Conv, ops.Dense) and node.output in channels
         if (x := node.inputs[0]) in channels and channels[x].labels.any()
-        if all(map(model.bounded, (x, model.owner(x), node.output)))
+        if {x, plan.owner(x), node.output} <= plan.tensors.keys()
     ]
     gains = np.sqrt(limits)
     for _ in range(_ROUNDS):
@@ -99,35 +92,35 @@ def _best_gains(model: Calibrated, rounded: Container[Value]) -> Array:
     return np.asarray(gains)
 
 
-def _gain_limits(model: Calibrated, rounded: Container[Value]) -> Array:
+def _gain_limits(plan: Plan) -> Array:
     """For each label, the gain at which a channel would start to widen some tensor's range."""
-    graph, channels, owners = model.graph, model.channels, model.range_owners
+    graph, channels, owners = plan.graph, plan.channels, plan.range_owners
     count = 1 + max((int(labels.max()) for _, labels in channels.values()), default=PINNED)
     shares = np.full(count, 1 / _LARGEST_GAIN)
     shares[PINNED] = 1
     for node in graph.nodes:
         # The scales of weights that are rounded already can take a gain on a whole row only.
-        is_rounded = has_weights(node) and node.inputs[1] in rounded and Layer(node).inputs > 1
+        is_rounded = has_weights(node) and node.inputs[1] in plan.weights and Layer(node).inputs > 1
         if is_rounded and (read := channels.get(node.inputs[0])):
             shares[read.labels] = 1
     for value, (_, labels) in channels.items():
-        producer, seen = graph.producers[value], model.bounded(value)
-        if not seen or (producer.op in CLAMPS and not model.bounded(producer.inputs[0])):
+        producer, seen = graph.producers[value], plan.tensors.get(value)
+        if not seen or (producer.op in CLAMPS and producer.inputs[0] not in plan.tensors):
             shares[labels] = 1
         elif value not in owners or producer.op is ops.Clip:
             top = np.inf if value in owners else seen.magnitudes.max()
             top = min(top, producer.attrs["high"]) if producer.op is ops.Clip else top
             # A few samples say little about how far one channel can go.
-            least = max(2 / math.sqrt(seen.count), 1 / len(seen.highs))
-            share = np.maximum(_likely_peaks(producer, model) / top, least) if top > 0 else 1
+            least = max(2 / math.sqrt(seen.row_count), 1 / len(seen.highs))
+            share = np.maximum(_likely_peaks(producer, plan) / top, least) if top > 0 else 1
             np.maximum.at(shares, labels, np.minimum(share, 1))
     return np.asarray(1 / shares)
 
 
-def _likely_peaks(producer: Node, model: Calibrated) -> Array:
+def _likely_peaks(producer: Node, plan: Plan) -> Array:
     """The magnitude that each channel of the output may be expected to stay within."""
     is_clamped = producer.op in CLAMPS
-    seen = model.tensors[producer.inputs[0] if is_clamped else producer.output]
+    seen = plan.tensors[producer.inputs[0] if is_clamped else producer.output]
     spread = seen.rows.std(axis=0)
     extremes = []
     for sign, peaks in ((-1, -seen.lows), (1, seen.highs)):
@@ -141,20 +134,20 @@ def _likely_peaks(producer: Node, model: Calibrated) -> Array:
 class _NoiseModel:
     """The noise that a layer's output gets from each input channel, relative to its own power."""
 
-    def __init__(self, node: Node, model: Calibrated) -> None:
-        layer, (low, high) = Layer(node), model.tensors[model.owner(node.inputs[0])].limits
-        self.labels, self._groups = model.channels[node.inputs[0]].labels, layer.groups
-        step = (np.float32(max(high, 0)) - np.float32(min(low, 0))) / steps(model.target.dtype)
+    def __init__(self, node: Node, plan: Plan) -> None:
+        layer, (low, high) = Layer(node), plan.tensors[plan.owner(node.inputs[0])].limits
+        self.labels, self._groups = plan.channels[node.inputs[0]].labels, layer.groups
+        span = np.float32(max(high, 0)) - np.float32(min(low, 0))
         by_channel = (layer.groups, -1, layer.inputs, layer.taps)
         weights = layer.matrices().reshape(by_channel)
-        power = float(model.tensors[node.output].rows.var(axis=0).sum()) + _TINY
+        power = float(plan.tensors[node.output].rows.var(axis=0).sum()) + _TINY
         self._largest = np.abs(weights).max(axis=3)
         squares = np.square(weights).sum(axis=(1, 3), dtype=float).ravel()
-        self._activations = squares * step**2 / power
+        self._activations = squares * (span / step_count(plan.target.dtype)) ** 2 / power
         self._variance: Array | None = None
         """None where the weights' noise does not depend on the gains."""
         # A float layer has no such noise, and each output's scale absorbs the gain of a sole input.
-        if layer.inputs > 1 and (moments := model.moments.get(node.output)):
+        if layer.inputs > 1 and (moments := plan.moments.get(node.output)):
             variance = moments.variance.reshape(by_channel).sum(axis=3, dtype=float)
             self._variance = variance * _LEFT_BY_GPTQ / power
 

@@ -3,56 +3,51 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 
 from moco_nb.canonical import interpreter
 from moco_nb.errors import Unsupported, UsageError
-from moco_nb.ir import Array, Graph, Node, Value
+from moco_nb.ir import Value
 from moco_nb.progress import progress
-from moco_nb.quantize.bias_correction import correct_for_activations
-from moco_nb.quantize.calibration import Calibrated
+from moco_nb.quantize.bias_correction import correct_drift
 from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.operators import MOVES, data_inputs, fused_activation, is_real
 from moco_nb.quantize.placement import weights_of
-from moco_nb.quantize.qdq import Plan, assemble
-from moco_nb.rewrite import Decision, Log
+from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.qdq import assemble
 
-Unit = tuple[Node, ...]
+Unit = tuple[Value, ...]
 """Nodes that change precision together: all users of one weight, with their fused activations."""
 
 
-def reach_min_snr(plain: Plan, corrected: Plan, min_snr: float, log: Log) -> Plan:
-    """A plan in which the worst output of any signature has `min_snr`, found by a greedy search.
+@step("Mixed precision: keeps in float the fewest layers that reach min_snr.")
+def reach_min_snr(plan: Plan, decisions: Decisions) -> Plan:
+    """Searches greedily for a plan in which the worst output of any signature has `min_snr`.
 
-    `corrected` is `plain` with its biases corrected for rounded activations, if that step ran.
-    Those corrections hold for one choice of float layers only, so the search does without them.
+    The corrections for drift hold for one choice of float layers only, so the search does without.
     """
-    model, signatures, samples = plain.model, plain.model.signatures, plain.model.samples
-    exact = signatures.reference
+    options, exact, samples = plan.options, plan.signatures.reference, plan.samples
+    if (min_snr := options.min_snr) is None:
+        return plan
     if not any(is_real(value) for graph in exact.values() for value in graph.outputs):
         raise UsageError("min_snr= needs a float output to measure. Name one with outputs=.")
+    wanted = {key: [interpreter.run(exact[key], feed) for feed in samples[key]] for key in exact}
 
-    def outputs(key: str, graph: Graph) -> Iterator[list[Array]]:
-        return map(partial(interpreter.run, signatures.runnable(key, graph)), samples[key])
-
-    wanted = {key: list(outputs(key, graph)) for key, graph in exact.items()}
-
-    def snr(plan: Plan) -> float:
-        got = {key: outputs(key, assembly.graph) for key, assembly in assemble(plan).items()}
-        return min(output_snr(model, key, got[key], wanted[key]) for key in got)
+    def snr(tried: Plan) -> float:
+        got = {key: assembly.outputs(samples[key]) for key, assembly in assemble(tried).items()}
+        return min(output_snr(plan, key, got[key], wanted[key]) for key in got)
 
     def in_float(units: Iterable[Unit]) -> Plan:
-        nodes, reason = (node for unit in units for node in unit), f"min_snr={min_snr:g} needs that"
-        return plain._replace(model=model.with_float(nodes, reason))
+        added = {y: f"min_snr={min_snr:g} needs that" for unit in units for y in unit}
+        return plan._replace(float_reasons={**plan.float_reasons, **added}, drift={})
 
-    if snr(corrected) >= min_snr:
-        return corrected
-    units = _units(model)
+    if snr(plan) >= min_snr:
+        return plan
+    units = _units(plan)
     if (best := snr(in_float(units))) < min_snr:
         raise Unsupported(
             f"min_snr={min_snr:g} is out of reach: with every layer in float the worst output has "
-            f"{best:.1f} dB. Lower it{', or leave io_dtype= out' if signatures.io_dtype else ''}."
+            f"{best:.1f} dB. Lower it{', or leave io_dtype= out' if options.io_dtype else ''}."
         )
     alone = {
         unit: snr(in_float(other for other in units if other is not unit))
@@ -70,20 +65,20 @@ def reach_min_snr(plain: Plan, corrected: Plan, min_snr: float, log: Log) -> Pla
     for unit in units:
         outcome = "It stays float" if unit in raised else "It is quantised"
         text = f"{outcome}. Quantising it alone leaves {alone[unit]:.0f} dB at the worst output."
-        log.decisions += [Decision("reach_min_snr", node, text) for node in unit]
-    plan = in_float(raised)
-    if corrected is plain:
-        return plan
-    corrected = correct_for_activations(plan, Log())
-    return corrected if snr(corrected) >= min_snr else plan
+        decisions |= dict.fromkeys(unit, text)
+    found = in_float(raised)
+    if correct_drift.name in options.skip_passes:
+        return found
+    corrected = correct_drift.run(found, {})
+    return corrected if snr(corrected) >= min_snr else found
 
 
-def _units(model: Calibrated) -> list[Unit]:
+def _units(plan: Plan) -> list[Unit]:
     units: dict[Value, Unit] = {}
     fused = set()
-    for node in model.integer_nodes():
+    for node in plan.integer_nodes():
         if node not in fused and (node.op not in MOVES or any(v.const for v in data_inputs(node))):
-            fused.add(activation := fused_activation(model.graph, node, model.target.kernels))
+            fused.add(activation := fused_activation(plan.graph, node, plan.target.kernels))
             key = weights_of(node) or node.output
-            units[key] = (*units.get(key, ()), node, *filter(None, [activation]))
+            units[key] = (*units.get(key, ()), *(n.output for n in (node, activation) if n))
     return list(units.values())

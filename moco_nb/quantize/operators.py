@@ -1,12 +1,17 @@
-"""The kinds of op that the quantiser tells apart, and its view of a runtime's integer kernels."""
+"""How the quantiser sees ops: their kinds, their integer kernels, and layers as matrices."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from typing import Any
 
-from moco_nb.canonical import Trait, ops, ops_with
-from moco_nb.ir import Graph, Node, Op, Quantization, Value
-from moco_nb.schemes import Scheme
+import numpy as np
+
+from moco_nb.canonical import Trait, interpreter, ops, ops_with
+from moco_nb.canonical.windows import Window, kernel_of
+from moco_nb.ir import Array, Graph, Node, Op, Quantization, Value
+from moco_nb.options import Options
+from moco_nb.targets import profile_for
 from moco_nb.targets.integer_kernels import IntegerKernels
 
 WEIGHTED, CLAMPS = ops_with(Trait.WEIGHTED), ops_with(Trait.CLAMP)
@@ -25,10 +30,10 @@ _ONE_DATA_INPUT = SELECTS | WEIGHTED | {ops.Resize}
 class IntegerTarget:
     """What one runtime's integer kernels can do and what they demand, under one scheme."""
 
-    def __init__(self, scheme: Scheme, kernels: IntegerKernels) -> None:
-        assert scheme.activations
-        self.scheme, self.kernels, self.dtype = scheme, kernels, scheme.activations
-        self._by_op = kernels.by_canonical_op(self.dtype)
+    def __init__(self, options: Options) -> None:
+        assert options.scheme.activations
+        self.kernels, self.dtype = profile_for(options).integer, options.scheme.activations
+        self._by_op = self.kernels.by_canonical_op(self.dtype)
 
     def has_kernel(self, node: Node) -> bool:
         """Whether the node can run on integers, given a range for each of its tensors."""
@@ -84,10 +89,9 @@ def data_inputs(node: Node) -> tuple[Value, ...]:
     return node.inputs[:1] if node.op in _ONE_DATA_INPUT else node.inputs
 
 
-def reading(node: Node, replacements: Mapping[Value, Value]) -> Node:
-    """The node with some of its inputs replaced."""
-    inputs = tuple([replacements.get(value, value) for value in node.inputs])
-    return node if inputs == node.inputs else node.replace(inputs=inputs)
+def clamp(node: Node, array: Array) -> Array:
+    """What a Relu or a Clip makes of the array."""
+    return interpreter.run_node(node, [array])[0]
 
 
 def sole_reader(graph: Graph, value: Value) -> Node | None:
@@ -107,3 +111,85 @@ def fused_activation(graph: Graph, node: Node, kernels: IntegerKernels) -> Node 
         return None
     limits = reader.attrs.get("low", 0), reader.attrs.get("high", float("inf"))
     return reader if limits in kernels.fused_clamps else None
+
+
+class Layer:
+    """A Conv, TransposedConv or Dense with constant weights, seen as a matrix for each group."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.data, self.weights = node.inputs[:2]
+        self._channels_last: bool = node.attrs.get("channels_last", True)
+        self.axis = node.output.rank - 1 if self._channels_last else 1
+        """The axis of the channels, in the input and the output."""
+        self.groups: int = node.attrs.get("groups", 1)
+        self.outputs, *rest = self.weights.static_shape
+        self.inputs = rest[-1 if self._channels_last else 0]
+        """The number of input channels in each group."""
+        self.taps = math.prod(rest) // self.inputs
+
+    def matrices(self, rounded: Value | None = None) -> Array:
+        """The weights, or their integers, as [groups, outputs in a group, its inputs * taps]."""
+        weights = (rounded or self.weights).array
+        weights = np.moveaxis(weights, -1, 1) if self._channels_last else weights
+        return np.reshape(weights, (self.groups, -1, self.inputs * self.taps))
+
+    def weights_from(self, matrices: Array) -> Array:
+        """The inverse of `matrices`."""
+        by_tap = matrices.reshape(self.outputs, self.inputs, self.taps)
+        return (by_tap.mT if self._channels_last else by_tap).reshape(self.weights.static_shape)
+
+    def kernel_order(self) -> Array:
+        """The matrices' columns as kernels read them: tap by tap, and each tap input by input."""
+        return np.arange(self.inputs * self.taps).reshape(self.inputs, self.taps).T.ravel()
+
+    def rows(self) -> Array:
+        """The weights of each output, in the `kernel_order`."""
+        weights = np.moveaxis(self.weights.array, -1 if self._channels_last else 1, -1)
+        return weights.reshape(self.outputs, -1)
+
+    def bias(self) -> Array:
+        """A number for each output channel, which is zero if the layer has no bias."""
+        bias = self.node.inputs[2]
+        return np.broadcast_to(bias.array if bias else np.float32(0), self.outputs)
+
+    def by_row(self, per_channel: Array) -> Array:
+        """A number for each output channel, as [groups, rows, 1]."""
+        return per_channel.reshape(self.groups, -1, 1)
+
+    def by_column(self, per_channel: Array) -> Array:
+        """A number for each input channel, as [groups, 1, columns]."""
+        return np.repeat(per_channel, self.taps).reshape(self.groups, 1, -1)
+
+    def scales(self, rounded: Value) -> Array:
+        """The scales of the layer's rounded weights, shaped as `by_row` gives them."""
+        assert rounded.type.quantization
+        return self.by_row(rounded.type.quantization.scales)
+
+    def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
+        """What the kernel sees at up to `count` random places: [places, taps, channels]."""
+        x = np.moveaxis(x, self.axis, -1)
+        attrs, sizes = self.node.attrs, x.shape[1:-1]
+        is_pointwise = self.taps == 1 and set(attrs.get("strides", [1])) == {1}
+        if is_pointwise and attrs.get("padding") in (None, ((0, 0),) * len(sizes)):
+            rows = x.reshape(-1, 1, x.shape[-1])
+            return rows[_places(len(rows), count, rng)]
+        kernel = kernel_of(self.weights, self._channels_last)
+        window = Window(kernel, attrs["strides"], attrs["dilations"])
+        pads: Any = window.padding(sizes, attrs["padding"])
+        extent: Any = (len(x), *window.output_sizes(sizes, pads))
+        item, *corner = np.unravel_index(_places(math.prod(extent), count, rng)[:, None], extent)
+        offsets = np.indices(kernel).reshape(len(kernel), 1, -1)
+        index, is_padding = [item], np.False_
+        for axis, size in enumerate(sizes):
+            start = corner[axis] * window.strides[axis] - pads[axis][0]
+            wanted = start + offsets[axis] * window.dilations[axis]
+            index.append(np.minimum(np.maximum(wanted, 0), size - 1))
+            is_padding = is_padding | (wanted != index[-1])
+        patches = x[tuple(index)]
+        patches[is_padding] = 0
+        return patches
+
+
+def _places(total: int, count: int, rng: np.random.Generator) -> Array:
+    return np.arange(total) if total <= count else rng.integers(total, size=count)

@@ -7,11 +7,10 @@ from collections.abc import Container, Iterable, Iterator
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import INTEGERS
-from moco_nb.options import Options
 from moco_nb.quantize import operators
 from moco_nb.quantize.operators import IntegerTarget, data_inputs, is_matrix, is_real
+from moco_nb.quantize.plan import Plan
 from moco_nb.quantize.prepare import is_kept_float
-from moco_nb.quantize.signatures import Signatures
 from moco_nb.quantize.weight_only import MATRIX_READERS
 from moco_nb.targets.integer_notes import NO_KERNEL
 
@@ -19,14 +18,12 @@ _ROUNDING = ops_with(Trait.ROUNDING) | ops_with(Trait.WHOLE_DIVISION)
 _RECURRENT = ops.LSTM, ops.GRU
 
 
-def float_reasons(
-    signatures: Signatures, target: IntegerTarget, options: Options
-) -> dict[Value, str]:
+def float_reasons(plan: Plan) -> dict[Value, str]:
     """For the first output of each float node, what completes "It runs in float, as ..."."""
-    graph, uncalibrated = signatures.joined, uncalibrated_nodes(signatures, options)
-    kept = [node for node in graph.walk() if is_kept_float(node, options)]
+    graph, target, uncalibrated = plan.graph, plan.target, uncalibrated_nodes(plan)
+    kept = [node for node in graph.walk() if is_kept_float(node, plan.options)]
     kept_weights = {value for node in kept for value in node.inputs if value and value.const}
-    float_outputs = set(graph.outputs) - signatures.integer_io
+    float_outputs = set(graph.outputs) - plan.signatures.integer_io
     concats = (node for node in last_nodes(graph, float_outputs) if node.op is ops.Concat)
     recurrent = (node for node in graph.nodes if node.regions or node.op in _RECURRENT)
     stored = {node.inputs[1] for node in graph.nodes if operators.has_weights(node)}
@@ -72,18 +69,15 @@ def range_owners(graph: Graph, floats: Container[Value]) -> dict[Value, Value]:
 
 def weights_of(node: Node) -> Value | None:
     """The weights of a layer, or the table of a lookup."""
-    if node.op in operators.WEIGHTED or operators.is_table_lookup(node):
-        weights: Value = node.inputs[1 if node.op in operators.WEIGHTED else 0]
-        return weights
-    return None
+    position = 1 if node.op in operators.WEIGHTED else 0
+    return node.inputs[position] if position or operators.is_table_lookup(node) else None
 
 
-def uncalibrated_nodes(signatures: Signatures, options: Options) -> list[Node]:
+def uncalibrated_nodes(plan: Plan) -> list[Node]:
     """The nodes whose tensors calibration does not see, those inside loops and branches too."""
-    unreachable = signatures.unreachable if options.calibration is not None else ()
-    graph = signatures.joined
-    inner = [part for node in graph.nodes for region in node.regions for part in region.walk()]
-    return [n for n in graph.nodes if n.op in _RECURRENT or n.output in unreachable] + inner
+    unreachable = plan.signatures.unreachable if plan.options.calibration is not None else ()
+    inner = [part for node in plan.graph.nodes for region in node.regions for part in region.walk()]
+    return [n for n in plan.graph.nodes if n.op in _RECURRENT or n.output in unreachable] + inner
 
 
 def last_nodes(graph: Graph, outputs: Iterable[Value]) -> Iterator[Node]:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import Builder, interpreter, ops
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Graph, Node, Quantization, TensorType, Value
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize import operators
-from moco_nb.quantize.calibration import Calibrated
-from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import reading
-from moco_nb.quantize.parameters import LARGEST, quantization_for
-from moco_nb.quantize.ranges import Ranges
-from moco_nb.quantize.signatures import Signatures
+from moco_nb.quantize.plan import Plan
+from moco_nb.quantize.scales import LARGEST, nearest, per_channel, quantization_for
 from moco_nb.quantize.weight_only import read_stored_weights
-from moco_nb.quantize.weight_rounding import per_channel, scales_of, with_scales_of_at_least
 from moco_nb.rewrite import Log
 from moco_nb.targets.integer_signs import shifted
 
@@ -32,101 +27,85 @@ _NARROWEST_RATIO = 2**-30
 _FLOAT_DATA = "the data is float already"
 
 
-class Plan(NamedTuple):
-    """All that the steps have decided, which is enough to write the quantised graphs."""
-
-    model: Calibrated
-    ranges: Ranges
-    weights: Mapping[Value, Value]
-    """The integer constant for the weights of each integer layer. All their users read this one."""
-    always_stored: Mapping[Value, Value]
-    """The same for weights that are stored as integers even if only float nodes read them."""
-    biases: Mapping[Value, Array]
-    """By layer output, the biases that were corrected."""
-
-
-class Assembly(NamedTuple):
-    """One signature in QDQ form."""
-
-    graph: Graph
-    rounded: dict[Value, Value]
-    """For each tensor of the float graph that is now held as integers, its dequantised value."""
-    reasons: dict[str, str]
-    """By name, why a node computes in float."""
-
-
 def assemble(plan: Plan) -> dict[str, Assembly]:
     """Quantises the nodes that the plan places on integers, as far as their ranges allow.
 
     The inputs and outputs stay float, though with `io_dtype` they are rounded as they will be.
     """
-    graphs, in_use = plan.model.signatures.split(plan.model.graph), dict[Value, Value]()
-    done = {key: _Assembler(plan, graph, in_use).run() for key, graph in graphs.items()}
-    if any(in_use[w] is not plan.weights[w] and plan.model.graph.use_counts[w] > 1 for w in in_use):
+    graphs, in_use = plan.signatures.split(plan.graph), dict[Value, Value]()
+    done = {key: Assembly(plan, key, graph, in_use) for key, graph in graphs.items()}
+    if any(in_use[w] is not plan.weights[w] and plan.graph.use_counts[w] > 1 for w in in_use):
         # One user has widened the scales of shared weights, which the earlier users must follow.
-        done = {key: _Assembler(plan, graph, in_use).run() for key, graph in graphs.items()}
+        done = {key: Assembly(plan, key, graph, in_use) for key, graph in graphs.items()}
     stored = {**plan.always_stored, **in_use}
-    return {
-        key: each._replace(
-            graph=read_stored_weights(stored, plan.model.target.kernels, each.graph, Log())
-        )
-        for key, each in done.items()
-    }
+    for each in done.values():
+        each.graph = read_stored_weights(stored, plan.target.kernels, each.graph, Log())
+    return done
 
 
-def with_integer_io(graph: Graph, source: Graph, signatures: Signatures) -> Graph:
-    """The QDQ form of `source`, without the first Quantize and last Dequantize nodes."""
-    b, inputs, outputs = Builder(), list(graph.inputs), list(graph.outputs)
-    dtype, replaced = signatures.io_dtype or "", {}
+class Assembly:
+    """One signature in QDQ form. The integers that its layers read are entered in `in_use`."""
 
-    def at_boundary(node: Node) -> Quantization:
-        inner: Quantization = node.attrs["quantization"]
-        return shifted(inner, dtype) if dtype == "uint8" else inner
-
-    for index, value in enumerate(source.inputs):
-        if value in signatures.integer_io:
-            b.name = b.origin = value.name
-            (first,) = graph.consumers[value]
-            given = Value(TensorType.of(dtype, value.shape, at_boundary(first)), value.name)
-            inputs[index] = replaced[first.output] = given
-            if dtype != first.output.dtype:
-                replaced[first.output] = b.redo(first, b.dequantize(given))
-    b.nodes += [reading(node, replaced) for node in graph.nodes if node.output not in replaced]
-    for index, value in enumerate(graph.outputs):
-        if source.outputs[index] in signatures.integer_io:
-            last = graph.producers[value]
-            b.name, b.origin = last.name, last.origin
-            outputs[index] = replaced.get(last.inputs[0], last.inputs[0])
-            if outputs[index].dtype != dtype:
-                outputs[index] = b.quantize(value, dtype, at_boundary(last))
-    return graph.replace(inputs=inputs, nodes=b.nodes, outputs=outputs)
-
-
-class _Assembler:
-    def __init__(self, plan: Plan, graph: Graph, weights_in_use: dict[Value, Value]) -> None:
-        """The integers that each layer is given are entered in `weights_in_use`."""
-        self._plan, self._graph, self._weights_in_use = plan, graph, weights_in_use
-        self._b, self._target, self._signatures = (
-            Builder(),
-            plan.model.target,
-            plan.model.signatures,
-        )
-        self._rounded: dict[Value, Value] = {}
+    def __init__(self, plan: Plan, key: str, source: Graph, in_use: dict[Value, Value]) -> None:
+        self._plan, self._key, self._weights_in_use, self._b = plan, key, in_use, Builder()
+        self.source = source
+        """The float graph."""
+        self.rounded: dict[Value, Value] = {}
+        """For each tensor of the float graph that is held as integers, its dequantised value."""
+        self.reasons: dict[str, str] = {}
+        """By name, why a node computes in float."""
         self._held_as: dict[Value, Quantization] = {}
-        """The parameters of each key of `_rounded`."""
+        """The parameters of each key of `rounded`."""
         self._copies: dict[tuple[Value, Quantization], Value] = {}
+        self.graph = self._build()
 
-    def run(self) -> Assembly:
-        graph, b, states = self._graph, self._b, self._plan.ranges.states
-        reasons: dict[str, str] = {}
+    @cached_property
+    def runnable(self) -> Graph:
+        """The part of the graph that the interpreter can run."""
+        return self._plan.signatures.runnable(self._key, self.graph)
+
+    def outputs(self, samples: Iterable[list[Array]]) -> Iterator[list[Array]]:
+        """Runs the samples, each only once its outputs are asked for."""
+        return (interpreter.run(self.runnable, feed) for feed in samples)
+
+    def with_integer_io(self) -> Graph:
+        """The graph without the first Quantize and last Dequantize nodes, as `io_dtype` asks."""
+        graph, integer_io = self.graph, self._plan.signatures.integer_io
+        b, inputs, outputs = Builder(), list(graph.inputs), list(graph.outputs)
+        dtype, replaced = self._plan.options.io_dtype or "", {}
+
+        def at_boundary(node: Node) -> Quantization:
+            inner: Quantization = node.attrs["quantization"]
+            return shifted(inner, dtype) if dtype == "uint8" else inner
+
+        for index, value in enumerate(graph.inputs):
+            if value in integer_io:
+                b.name = b.origin = value.name
+                (first,) = graph.consumers[value]
+                given = Value(TensorType.of(dtype, value.shape, at_boundary(first)), value.name)
+                inputs[index] = replaced[first.output] = given
+                if dtype != first.output.dtype:
+                    replaced[first.output] = b.redo(first, b.dequantize(given))
+        b.nodes += [n.with_inputs(replaced) for n in graph.nodes if n.output not in replaced]
+        for index, value in enumerate(graph.outputs):
+            if self.source.outputs[index] in integer_io:
+                last = graph.producers[value]
+                b.name, b.origin = last.name, last.origin
+                outputs[index] = replaced.get(last.inputs[0], last.inputs[0])
+                if outputs[index].dtype != dtype:
+                    outputs[index] = b.quantize(value, dtype, at_boundary(last))
+        return graph.replace(inputs=inputs, nodes=b.nodes, outputs=outputs)
+
+    def _build(self) -> Graph:
+        graph, b, states, reasons = self.source, self._b, self._plan.states, self.reasons
         for value in graph.inputs:
             self._at_boundary(value, value.name, None)
         for node in graph.nodes:
-            if node.output in self._rounded:
+            if node.output in self.rounded:
                 continue
             b.name, b.origin = node.name, node.origin
-            if reason := self._plan.model.float_reasons.get(node.output) or self._emit(node):
-                b.nodes.append(reading(node, self._rounded))
+            if reason := self._plan.float_reasons.get(node.output) or self._emit(node):
+                b.nodes.append(node.with_inputs(self.rounded))
                 # Several nodes may have one name. A reason for computing says more than a move's.
                 if reason != _FLOAT_DATA or node.name not in reasons:
                     inner = (part for region in node.regions for part in region.walk())
@@ -137,69 +116,64 @@ class _Assembler:
         outputs = list(graph.outputs)
         for j in sorted(range(len(outputs)), key=lambda j: not shared.get(j)):
             outputs[j] = self._at_boundary(outputs[j], graph.output_names[j], shared.get(j))
-        return Assembly(graph.replace(nodes=b.nodes, outputs=outputs), self._rounded, reasons)
+        return graph.replace(nodes=b.nodes, outputs=outputs)
 
     def _at_boundary(self, value: Value, name: str, demanded: Quantization | None) -> Value:
         """An input or an output, rounded if `io_dtype` will make it an integer."""
         self._b.name = self._b.origin = name
-        if value not in self._signatures.integer_io:
-            return self._rounded.get(value, value)
+        if value not in self._plan.signatures.integer_io:
+            return self.rounded.get(value, value)
         if not (quantization := demanded or self._quantization(value)):
             raise Unsupported(
-                f"io_dtype={self._signatures.io_dtype!r} needs a finite range for {name!r}, "
+                f"io_dtype={self._plan.options.io_dtype!r} needs a finite range for {name!r}, "
                 "and none is known. Give calibration= samples that show one, or leave "
                 "io_dtype= out."
             )
         rounded = self._read(value, quantization)
-        if value not in self._rounded:
-            self._rounded[value], self._held_as[value] = rounded, quantization
+        if value not in self.rounded:
+            self.rounded[value], self._held_as[value] = rounded, quantization
         return rounded
 
     def _quantization(self, value: Value) -> Quantization | None:
         """The parameters that a value has, or would be given."""
+        plan = self._plan
         if not value.const:
-            ranges = self._plan.ranges
-            return (
-                self._held_as.get(value) or ranges.states.get(value) or ranges.quantization(value)
-            )
+            return self._held_as.get(value) or plan.states.get(value) or plan.quantization(value)
         low, high = float(value.array.min(initial=0)), float(value.array.max(initial=0))
-        return quantization_for(low, high, self._target.dtype) if high - low < LARGEST else None
+        return quantization_for(low, high, plan.target.dtype) if high - low < LARGEST else None
 
     def _round(self, real: Value, quantization: Quantization, name: str) -> Value:
-        integers = self._b.quantize(real, self._target.dtype, quantization)
+        integers = self._b.quantize(real, self._plan.target.dtype, quantization)
         if integers.const:
             self._b.nodes.pop()
         rounded = self._b.dequantize(integers)
         if name:
-            integers.name, rounded.name = f"{name}/{self._target.dtype}", f"{name}/rounded"
+            integers.name, rounded.name = f"{name}/{self._plan.target.dtype}", f"{name}/rounded"
         return rounded
 
     def _read(self, value: Value, quantization: Quantization) -> Value:
         """The value with these parameters, quantised or requantised if it has others so far."""
         if self._held_as.get(value) == quantization:
-            return self._rounded[value]
+            return self.rounded[value]
         if (key := (value, quantization)) not in self._copies:
-            real = self._rounded.get(value, value)
+            real = self.rounded.get(value, value)
             self._copies[key] = self._round(real, quantization, value.name)
         return self._copies[key]
 
     def _emit(self, node: Node) -> str | None:
         """Emits the node's QDQ form, or else gives the reason why it has none that is sound."""
-        plan, target, data = self._plan, self._target, operators.data_inputs(node)
+        plan, target, data = self._plan, self._plan.target, operators.data_inputs(node)
         if node.op is ops.FakeQuant:
             self._emit_learned(node)
             return None
         only_moves = node.op in operators.MOVES or node.op is ops.Concat
-        if (
-            only_moves
-            and not operators.is_table_lookup(node)
-            and self._rounded.keys().isdisjoint(data)
-        ):
+        is_float = self.rounded.keys().isdisjoint(data) and not operators.is_table_lookup(node)
+        if only_moves and is_float:
             return _FLOAT_DATA
-        last = operators.fused_activation(self._graph, node, target.kernels)
-        last = last if last and plan.model.is_integer(last) else node
+        last = operators.fused_activation(self.source, node, target.kernels)
+        last = last if last and plan.is_integer(last) else node
         given = [found for value in data if (found := self._quantization(value))]
-        result = target.fixed_output(node.op) or plan.ranges.quantization(last.output)
+        result = target.fixed_output(node.op) or plan.quantization(last.output)
         if target.keeps_scale(node.op) or (node.op in operators.CLAMPS and not result):
             result = given[0] if given else None
         if result and node.op in operators.JOINS:
@@ -217,34 +191,45 @@ class _Assembler:
         if last is not node:
             self._b.nodes.append(last)
         for value in last.outputs:
-            self._rounded[value] = self._round(value, result, value.name or f"{last.name}/result")
+            self.rounded[value] = self._round(value, result, value.name or f"{last.name}/result")
             self._held_as[value] = result
         return None
 
     def _emit_learned(self, node: Node) -> None:
         """Replaces a FakeQuant by real rounding. One of fewer than 8 bits also needs a clamp."""
-        learned = self._plan.ranges.learned[node.output]
+        learned = self._plan.learned[node.output]
         real = self._read(node.inputs[0], learned)
         first, last = node.attrs["levels"]
         if last - first < 255:
             low, high = ((n - 128 - learned.zero_point) * learned.scale for n in (0, last - first))
             real = self._round(self._b.clip(real, low, high), learned, node.output.name)
-        self._rounded[node.output], self._held_as[node.output] = real, learned
+        self.rounded[node.output], self._held_as[node.output] = real, learned
 
     def _weights_and_bias(
         self, node: Node, input_scale: float, output_scale: float
     ) -> tuple[list[Value], float]:
         """The dequantised weights and bias, and the finest scale that the output can have."""
-        layer, dtype = Layer(node), self._target.scheme.bias or ""
-        bias = self._plan.biases.get(node.output, layer.bias())
+        plan, layer = self._plan, operators.Layer(node)
+        dtype = plan.options.scheme.bias or ""
+        bias = plan.biases.get(node.output, layer.bias()) - plan.drift.get(node.output, 0)
         finest = np.maximum(np.abs(bias) / _LARGEST_BIAS[dtype], output_scale * _NARROWEST_RATIO)
-        weights = self._weights_in_use.get(layer.weights) or self._plan.weights[layer.weights]
-        weights = with_scales_of_at_least(finest / input_scale, weights, layer)
+        weights = self._weights_in_use.get(layer.weights) or plan.weights[layer.weights]
+        weights = _with_scales_of_at_least(finest / input_scale, weights, layer)
         self._weights_in_use[layer.weights] = weights
-        bias_scales = scales_of(weights, layer).ravel() * np.float32(input_scale)
+        bias_scales = layer.scales(weights).ravel() * np.float32(input_scale)
         integers = np.rint(bias / bias_scales.astype(np.float64)).astype(dtype)
         constants = weights, per_channel(node.inputs[2] or Value(), integers, bias_scales)
         return list(map(self._b.dequantize, constants)), float(bias_scales.max() / _WIDEST_RATIO)
+
+
+def _with_scales_of_at_least(least: Array, integers: Value, layer: operators.Layer) -> Value:
+    """The rounded weights, with each output channel whose scale is too fine rounded afresh."""
+    scales, least = layer.scales(integers), layer.by_row(least)
+    if not (is_too_fine := least > scales).any():
+        return integers
+    scales, old = np.maximum(scales, least), layer.matrices(integers)
+    matrices = np.where(is_too_fine, nearest(layer.matrices(), scales).astype(old.dtype), old)
+    return per_channel(integers, layer.weights_from(matrices), scales)
 
 
 def _is_lopsided(node: Node, operands: list[Quantization], result: Quantization) -> bool:

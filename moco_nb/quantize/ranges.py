@@ -1,26 +1,25 @@
 """Chooses each tensor's range to minimise the mean squared error that its reader sees.
 
 A narrow range rounds finely and clips more. A range from few samples also has to leave room for
-the values that calibration did not happen to meet.
+the values that calibration did not happen to meet. A state shares its range with its next value.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Quantization, Value
-from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.inference import evaluate
-from moco_nb.quantize.calibration import Calibrated
-from moco_nb.quantize.operators import data_inputs, sole_reader
-from moco_nb.quantize.parameters import quantization_for, steps
+from moco_nb.ir.state import state_positions
+from moco_nb.quantize.operators import data_inputs, is_real, sole_reader
+from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.scales import LARGEST, quantization_for, step_count
 from moco_nb.quantize.statistics import TensorStatistics
-from moco_nb.rewrite import Decision, Log
 
 View = Callable[[Array], Array]
 """What a tensor's only reader makes of rows of it."""
@@ -34,68 +33,33 @@ _NUDGE = 1e-2
 _CURVES = ops.Sigmoid, ops.Tanh, ops.LeakyRelu, ops.HardSwish, ops.Gelu, ops.Elu, ops.Exp
 
 
-class Ranges(NamedTuple):
-    """What sets the scale and zero point of each activation."""
-
-    dtype: str
-    owners: Mapping[Value, Value]
-    """For a tensor that takes the range of a later one, that later tensor."""
-    limits: Mapping[Value, tuple[float, float]]
-    """The calibrated ranges."""
-    learned: Mapping[Value, Quantization]
-    """By the output of each FakeQuant, what quantisation-aware training learned."""
-    narrowed: Collection[Value] = ()
-    """The tensors whose range leaves out values that their reader cannot tell from its limits."""
-    states: Mapping[Value, Quantization] = EMPTY
-    """By each state's input, what that input and its next value share."""
-
-    def quantization(self, value: Value) -> Quantization | None:
-        """The parameters for a kernel that is free to choose, or None if no range is known."""
-        value = self.owners.get(value, value)
-        if value in self.learned or value not in self.limits:
-            return self.learned.get(value)
-        return quantization_for(*self.limits[value], self.dtype)
-
-    def clipped_on_purpose(self, values: Iterable[Value]) -> dict[Value, tuple[float, float]]:
-        """The ranges of those tensors that lose values which their reader has no use for."""
-        owners = {
-            v: self.owners.get(v, v) for v in values if v in self.owners or v in self.narrowed
-        }
-        return {v: self.limits[owner] for v, owner in owners.items() if owner in self.limits}
-
-
-def min_max_ranges(model: Calibrated) -> Ranges:
-    """The plain ranges, from the least to the largest value that calibration saw."""
-    limits = {value: seen.limits for value, seen in model.tensors.items() if seen.is_bounded}
-    learned = {}
-    for node in model.integer_nodes():
-        if node.op is ops.FakeQuant:
-            # The lowest level that training rounded to becomes the lowest int8.
-            trained, (lowest, _) = node.attrs["quantization"], node.attrs["levels"]
-            learned[node.output] = Quantization(trained.scale, trained.zero_point - lowest - 128)
-    return Ranges(model.target.dtype, model.range_owners, limits, learned)
-
-
-def choose_ranges(model: Calibrated, plain: Ranges, log: Log) -> Ranges:
+@step("Picks the ranges that give the least error.")
+def choose_ranges(plan: Plan, decisions: Decisions) -> Plan:
     """Improves the range of each tensor that an integer node reads or writes."""
-    graph, limits, narrowed = model.graph, dict(plain.limits), set()
-    used = [v for n in model.integer_nodes() for v in (*data_inputs(n), *n.outputs)]
-    for value in dict.fromkeys(map(model.owner, used)):
-        if not (seen := model.bounded(value)):
+    graph, ranges, narrowed = plan.graph, {}, set()
+    used = [v for n in plan.integer_nodes() for v in (*data_inputs(n), *n.outputs)]
+    for value in dict.fromkeys(map(plan.owner, used)):
+        if not (seen := plan.tensors.get(value)):
             continue
         # A reader that stays float keeps the small differences that a view would discount.
         reader = sole_reader(graph, value)
-        view = _view(reader, value, seen) if reader and model.is_integer(reader) else None
-        low, high = _Search(seen, view, plain.dtype).best_range()
+        view = _view(reader, value, seen) if reader and plan.is_integer(reader) else None
+        low, high = _Search(seen, view, plan.target.dtype).best_range()
         if (producer := graph.producers.get(value)) and producer.op is ops.Clip:
             low, high = max(low, producer.attrs["low"]), min(high, producer.attrs["high"])
-        limits[value] = low, high
+        ranges[value] = low, high
         if view:
             narrowed.add(value)
-        if value not in plain.learned:
-            text = _description(value, low, high, seen)
-            log.decisions += decision_about(graph, value, "choose_ranges", text)
-    return plain._replace(limits=limits, narrowed=narrowed)
+        if value not in plan.learned:
+            decisions[value] = _description(value, low, high, seen)
+    return plan._replace(ranges=ranges, narrowed=narrowed)
+
+
+def clipped_on_purpose(plan: Plan, graph: Graph) -> dict[Value, tuple[float, float]]:
+    """The ranges of a signature's tensors that lose values which their reader has no use for."""
+    clipped = {*plan.range_owners, *plan.narrowed}
+    ranges = {v: plan.range_of(v) for v in (*graph.inputs, *graph.producers) if v in clipped}
+    return {value: limits for value, limits in ranges.items() if limits}
 
 
 def _description(value: Value, low: float, high: float, seen: TensorStatistics) -> str:
@@ -103,12 +67,6 @@ def _description(value: Value, low: float, high: float, seen: TensorStatistics) 
     cuts = [f"down to {least:.3g}"] * (least < low) + [f"up to {most:.3g}"] * (most > high)
     clipped = f"values {' and '.join(cuts)}" if cuts else "nothing that was seen"
     return f"The range of {value.name!r} is {low + 0:.3g} to {high:.3g}, which clips {clipped}."
-
-
-def decision_about(graph: Graph, value: Value, step: str, text: str) -> list[Decision]:
-    """A decision at the node that makes the value, or for an input at the first that reads it."""
-    nodes = [graph.producers[value]] if value in graph.producers else graph.consumers.get(value, [])
-    return [Decision(step, node, text) for node in nodes[:1]]
 
 
 def _view(reader: Node, value: Value, seen: TensorStatistics) -> View | None:
@@ -135,7 +93,7 @@ class _Search:
     def __init__(self, seen: TensorStatistics, view: View | None, dtype: str) -> None:
         self._dtype, self._view = dtype, view
         self._rows, self._peaks = seen.rows, {-1: seen.lows, 1: seen.highs}
-        self._elements = seen.count * self._rows.shape[1]
+        self._elements = seen.row_count * self._rows.shape[1]
         self._slope = 1.0
         """The mean square of the view's slope."""
         if view:
@@ -174,7 +132,7 @@ class _Search:
     def _rounding(self, limit: float, opposite: float) -> float:
         """The mean squared error from rounding. An int16 range is symmetric."""
         span = 2 * max(limit, opposite) if self._dtype == "int16" else limit + opposite
-        return self._slope * (span / steps(self._dtype)) ** 2 / 12
+        return self._slope * (span / step_count(self._dtype)) ** 2 / 12
 
     def _clipping(self, rows: Array, side: int, limit: float) -> float:
         """The summed squared error from clipping, of rows that were multiplied by `side`."""
@@ -189,5 +147,54 @@ class _Search:
         top = np.sort(side * self._peaks[side], axis=None)[-_TAIL:]
         top = top[top > 0]
         decay = min(float(top.mean() - top[0]), peak / 4)
-        odds = _CLIPPING_COST * 12 * steps(self._dtype) ** 2 * decay / (span * self._elements)
+        odds = _CLIPPING_COST * 12 * step_count(self._dtype) ** 2 * decay / (span * self._elements)
         return decay * math.log(max(odds, 1))
+
+
+@step("Gives each state and its next value the same scale and zero point.")
+def share_state_grids(plan: Plan, decisions: Decisions) -> Plan:
+    """Takes the parameters of the next value, widened to hold every value that is fed."""
+    target, ranges, states = plan.target, dict(plan.ranges), dict[Value, Quantization]()
+    plan = plan._replace(ranges=ranges, states=states)
+    for graph in plan.signatures.graphs.values():
+        for i, j in state_positions(graph).items():
+            state, after = graph.inputs[i], graph.outputs[j]
+            source, fixed = _source_of_scale(after, plan)
+            shared = fixed or plan.quantization(source) or plan.quantization(state)
+            if not shared or not is_real(state):
+                continue
+            first = Value.constant(graph.first_state.get(state.name, np.zeros(())))
+            fed = [*_extremes(state, plan), *_extremes(first, plan)]
+            if source.const or not _spans(shared, fed, target.dtype):
+                computed = None if fixed else plan.range_of(source)
+                reached = [*fed, *(computed or ()), *_extremes(after, plan)]
+                shared = quantization_for(min(reached), max(reached), target.dtype)
+                if computed:
+                    ranges[plan.owner(source)] = min(reached), max(reached)
+            states[state], scale = shared, f"the scale {shared.scale:.3g}"
+            decisions[after] = f"The state {state.name!r} and its next value share {scale}."
+    return plan
+
+
+def _source_of_scale(value: Value, plan: Plan) -> tuple[Value, Quantization | None]:
+    """The tensor that hands its scale on to this one, and any that its kernel demands for it."""
+    while (node := plan.graph.producers.get(value)) and plan.is_integer(node):
+        if not plan.target.keeps_scale(node.op):
+            return value, plan.target.fixed_output(node.op)
+        value = node.inputs[0]
+    return value, None
+
+
+def _spans(quantization: Quantization, reals: list[float], dtype: str) -> bool:
+    """Whether none of the numbers is more than one step outside the dtype's range."""
+    first, last = value_range(dtype)
+    positions = (real / quantization.scale + quantization.zero_point for real in reals)
+    return all(first - 1 <= position <= last + 1 for position in positions)
+
+
+def _extremes(value: Value, plan: Plan) -> tuple[float, ...]:
+    """The least and the largest element, where they are known and finite."""
+    if not value.const:
+        return plan.tensors[value].limits if value in plan.tensors else ()
+    finite = value.array[np.abs(value.array) < LARGEST]
+    return float(finite.min(initial=0)), float(finite.max(initial=0))

@@ -62,6 +62,20 @@ def by_signature(given: Any, names: Mapping[str, Iterable[str]]) -> dict[str, An
     return dict(given)
 
 
+def for_each_signature(given: Any, graphs: Mapping[str, Graph]) -> dict[str, Any]:
+    """By key, the calibration samples of every signature."""
+    keyed = by_signature(given, {key: graph.input_names for key, graph in graphs.items()})
+    if keyed is None and (given is None or len(graphs) == 1):
+        return dict.fromkeys(graphs, given)
+    if keyed is None or len(keyed) < len(graphs):
+        each = ", ".join(f"{key!r}: samples" for key in graphs)
+        raise UsageError(
+            f"The model has several signatures, so give calibration={{{each}}}, or choose one with "
+            "signature= (--signature)."
+        )
+    return keyed
+
+
 def calibration_feeds(
     data: Any, graph: Graph, purpose: str = "calibration"
 ) -> Iterator[dict[str, Array]]:

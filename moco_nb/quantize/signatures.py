@@ -17,8 +17,8 @@ from moco_nb.ir.dtypes import SIGNED, SUB_BYTE
 from moco_nb.ir.graph import needed
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.ir.state import state_positions
-from moco_nb.quantize.operators import WEIGHTED, is_matrix, is_real, reading
-from moco_nb.quantize.parameters import constant_like
+from moco_nb.quantize.operators import WEIGHTED, is_matrix, is_real
+from moco_nb.quantize.scales import constant_like
 
 
 def with_weights_read(
@@ -45,7 +45,7 @@ def with_weights_read(
                 if (own := pool.key(value.const) if is_matrix(value) else value) not in first:
                     first[own] = _evaluated(value)
                 read[value] = first[own]
-    changed = {key: graph.map_nodes(lambda n: reading(n, read)) for key, graph in graphs.items()}
+    changed = {key: g.map_nodes(lambda n: n.with_inputs(read)) for key, g in graphs.items()}
     return {key: graph.pruned() for key, graph in changed.items()}, given
 
 
@@ -79,7 +79,7 @@ class Signatures:
     def __init__(
         self, graphs: Mapping[str, Graph], imported: Mapping[str, Graph], io_dtype: str | None
     ) -> None:
-        self._originals, self._imported, self.io_dtype = graphs, imported, io_dtype
+        self._originals, self._imported, self._io_dtype = graphs, imported, io_dtype
         self.graphs: dict[str, Graph] = {}
         """By key, each graph with its extra outputs."""
         self.unreachable: set[Value] = set()
@@ -103,7 +103,7 @@ class Signatures:
         extra = [value for value in read if value in reached and value not in graph.outputs]
         names = [*graph.output_names, *(value.name for value in extra)]
         self.graphs[key] = graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
-        if self.io_dtype:
+        if self._io_dtype:
             # A state stays float with its next value, so that it can still be fed back.
             states = state_positions(graph).items()
             floats = {graph.inputs[i] for i, j in states if graph.outputs[j] in self.unreachable}
@@ -140,7 +140,7 @@ class Signatures:
             own = dict(zip((*source.inputs, *source.outputs), (*custom.inputs, *custom.outputs)))
             for node in needed(source.lowered, source.outputs):
                 outputs = tuple([own.get(value, value) for value in node.outputs])
-                yield reading(node, own).replace(outputs=outputs)
+                yield node.with_inputs(own).replace(outputs=outputs)
 
     def as_recorded(
         self, graphs: Mapping[str, Graph], gains: Mapping[Value, Array]
@@ -162,8 +162,5 @@ class Signatures:
         graph = self._originals[key]
         named = zip(graph.output_names, graph.outputs)
         left = [repr(n) for n, v in named if v in self.unreachable and v.type.dtype == "float32"]
-        if not self.io_dtype or not left:
-            return []
-        return [
-            f"These outputs come after a custom operator, so they stay float: {', '.join(left)}."
-        ]
+        note = f"These outputs come after a custom operator, so they stay float: {', '.join(left)}."
+        return [note] if self._io_dtype and left else []

@@ -5,13 +5,12 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from moco_nb.ir import Array
-from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.parameters import LARGEST
+from moco_nb.quantize.operators import Layer
 
 _KEPT_ELEMENTS = 2**15
 _USUAL_ROWS, _USUAL_PEAKS, _FEWEST_ROWS = 64, 128, 4
@@ -29,35 +28,53 @@ def _affordable(rows: int, width: int) -> int:
     return min(rows, max(WORKING_ELEMENTS // width, _FEWEST_ROWS))
 
 
-class TensorStatistics:
+class TensorStatistics(NamedTuple):
     """The extremes and a sample of one tensor, seen as rows with a column for each channel."""
 
+    axis: int | None
+    row_count: int
+    """How many rows went by."""
+    rows: Array
+    """A fair sample of the rows."""
+    lows: Array
+    """A row for each batch item, with the least value of each channel."""
+    highs: Array
+
+    @property
+    def magnitudes(self) -> Array:
+        """The largest magnitude in each channel."""
+        return np.asarray(np.maximum(-self.lows, self.highs).max(axis=0))
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the largest element."""
+        return float(self.lows.min()), float(self.highs.max())
+
+    def through(self, f: Callable[[Array], Array]) -> TensorStatistics:
+        """What would have been seen after a function that never falls."""
+        return self._replace(rows=f(self.rows), lows=f(self.lows), highs=f(self.highs))
+
+
+class TensorSampler:
+    """Gathers the statistics of one tensor, whose channels lie on `axis`."""
+
     def __init__(self, axis: int | None) -> None:
-        self.axis = axis
-        self.count = 0
-        """How many rows went by."""
-        self._items = 0
-        self._share = 1.0
+        self._axis, self._share = axis, 1.0
+        self.count = self._items = self._kept = 0
         self._rows: list[Array] = []
-        self._kept = 0
-        self._lows: list[Array] = []
-        self._highs: list[Array] = []
+        self._peaks: dict[int, tuple[Array, Array]] = {}
+        """The lows and highs of each batch item. Once space runs out, items share a slot."""
 
     def add(self, array: Array, rng: np.random.Generator) -> None:
         """Takes in the tensor's array for one sample."""
         if not array.size:
             return
-        array = array[..., None] if self.axis is None else np.moveaxis(array, self.axis, -1)
+        array = array[..., None] if self._axis is None else np.moveaxis(array, self._axis, -1)
         items = array.reshape(len(array) if array.ndim > 1 else 1, -1, array.shape[-1])
-        most_peaks = _affordable(_USUAL_PEAKS, array.shape[-1])
         for low, high in zip(_extreme(np.minimum, items), _extreme(np.maximum, items)):
-            if self._items < most_peaks:
-                self._lows.append(low)
-                self._highs.append(high)
-            else:
-                slot = self._items % most_peaks
-                self._lows[slot] = np.minimum(self._lows[slot], low)
-                self._highs[slot] = np.maximum(self._highs[slot], high)
+            slot = self._items % _affordable(_USUAL_PEAKS, len(low))
+            least, largest = self._peaks.get(slot, (low, high))
+            self._peaks[slot] = np.minimum(least, low), np.maximum(largest, high)
             self._items += 1
         self._keep_some(items.reshape(-1, array.shape[-1]), rng)
 
@@ -67,50 +84,16 @@ class TensorStatistics:
         room = 2 * max(_KEPT_ELEMENTS // rows.shape[1], _affordable(_USUAL_ROWS, rows.shape[1]))
         while self._kept + len(rows) * self._share > room:
             self._share /= 2
-            self._rows = [self.rows[::2].copy()] if self._rows else []
+            self._rows = [np.concatenate(self._rows)[::2].copy()] if self._rows else []
             self._kept = sum(map(len, self._rows))
         if count := rng.binomial(len(rows), self._share):
             self._rows.append(rows[rng.choice(len(rows), count, replace=False)])
             self._kept += count
 
-    @property
-    def rows(self) -> Array:
-        """A fair sample of the rows."""
-        return np.concatenate(self._rows)
-
-    @property
-    def lows(self) -> Array:
-        """A row for each batch item, with the least value of each channel."""
-        return np.array(self._lows)
-
-    @property
-    def highs(self) -> Array:
-        """Like `lows`, with the largest values."""
-        return np.array(self._highs)
-
-    @property
-    def magnitudes(self) -> Array:
-        """The largest magnitude in each channel."""
-        return np.asarray(np.maximum(-self.lows, self.highs).max(axis=0))
-
-    @cached_property
-    def limits(self) -> tuple[float, float]:
-        """The least and the largest element. It is read only once all samples have gone by."""
-        return float(self.lows.min()), float(self.highs.max())
-
-    @property
-    def is_bounded(self) -> bool:
-        """Whether the tensor was seen at all, and never held NaN or what stands for infinity."""
-        return bool(self.count) and all(abs(limit) < LARGEST for limit in self.limits)
-
-    def through(self, rising: Callable[[Array], Array]) -> TensorStatistics:
-        """What would have been seen after a function that never falls."""
-        after = copy.copy(self)
-        vars(after).pop("limits", None)
-        if self.count:
-            after._rows = [rising(self.rows)]
-            after._lows, after._highs = list(rising(self.lows)), list(rising(self.highs))
-        return after
+    def statistics(self) -> TensorStatistics:
+        """What has been seen. At least one row must have gone by."""
+        lows, highs = map(np.array, zip(*self._peaks.values()))
+        return TensorStatistics(self._axis, self.count, np.concatenate(self._rows), lows, highs)
 
 
 def _extreme(choose: np.ufunc, items: Array) -> Array:
@@ -129,7 +112,7 @@ class InputMoments:
     """
 
     def __init__(self, layer: Layer) -> None:
-        self._layer = layer
+        self.layer = layer
         self.columns = layer.inputs * layer.taps
         widest = max(WORKING_ELEMENTS * 2 // self.columns, layer.outputs // layer.groups)
         self._blocks = -(-self.columns // min(widest, _WIDEST_BLOCK))
@@ -145,16 +128,16 @@ class InputMoments:
         if x.size:
             has_enough = self.count >= max(4 * self._width, _PATCHES_PER_PRODUCT)
             places = _PLACES_LATER if has_enough else _PLACES_AT_FIRST
-            self._pending.append(self._layer.patches(x, places * len(x), rng))
+            self._pending.append(self.layer.patches(x, places * len(x), rng))
         if sum(map(len, self._pending)) >= self._batch:
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self) -> InputMoments:
         """Adds the waiting patches to the sums. One large product is faster than many small."""
         if not self._pending:
-            return
+            return self
         patches, self._pending = np.concatenate(self._pending), []
-        rows = patches.transpose(2, 1, 0).reshape(self._layer.groups, self.columns, -1)
+        rows = patches.transpose(2, 1, 0).reshape(self.layer.groups, self.columns, -1)
         blocks = self.in_blocks(rows)
         if not self.count:
             # Products are taken about a first guess at the mean, or float32 would cancel.
@@ -164,11 +147,12 @@ class InputMoments:
         self._sum = self._sum + blocks.sum(axis=2, keepdims=True)
         self._products += blocks @ blocks.mT
         self.count += len(patches)
+        return self
 
     def rescaled(self, channel_gains: Array) -> InputMoments:
         """What would have been seen with these gains on the input's channels."""
         after = copy.copy(self)
-        after._gains = self._gains * self._layer.by_column(channel_gains)
+        after._gains = self._gains * self.layer.by_column(channel_gains)
         return after
 
     def in_blocks(self, array: Array) -> Array:
@@ -179,7 +163,7 @@ class InputMoments:
 
     def from_blocks(self, blocks: Array) -> Array:
         """The inverse of `in_blocks`."""
-        return blocks.reshape(self._layer.groups, -1, blocks.shape[-1])[:, : self.columns]
+        return blocks.reshape(self.layer.groups, -1, blocks.shape[-1])[:, : self.columns]
 
     @property
     def mean(self) -> Array:

@@ -13,10 +13,10 @@ from moco_nb.ir import Graph, Node, Op, Quantization, Value
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.options import Options
 from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, is_real
-from moco_nb.quantize.parameters import constant_like
 from moco_nb.quantize.prepare import is_kept_float
-from moco_nb.quantize.weight_scales import nearest, weight_scales
+from moco_nb.quantize.scales import constant_like, nearest, weight_scales
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.rewrite.passes import graph_pass
 from moco_nb.targets import profile_for
 from moco_nb.targets.integer_kernels import IntegerKernels
 
@@ -118,21 +118,18 @@ def _look_up_rows(m: Match, table: Value) -> Value | None:
 
 def quantize_weights(graphs: Sequence[Graph], options: Options) -> GraphPass:
     """The pass that stores the weights of these graphs as the scheme asks."""
-    nodes = [node for graph in graphs for node in graph.walk()]
+    nodes, kernels = [n for graph in graphs for n in graph.walk()], profile_for(options).integer
     stored = cache(partial(small_weights, graphs, options, nodes))  # once for all signatures
 
     def run(graph: Graph, log: Log) -> Graph:
-        return read_stored_weights(
-            stored(log.weights.pool), profile_for(options).integer, graph, log
-        )
+        return read_stored_weights(stored(log.weights.pool), kernels, graph, log)
 
     return GraphPass("quantize_weights", f"Stores the weights as {options.scheme.weights}.", run)
 
 
-def _check_savings(graph: Graph, log: Log) -> Graph:
-    if ops.Dequantize not in graph.ops:
+@graph_pass("Says so if no weight was made smaller.")
+def check_savings(graph: Graph, log: Log) -> Graph:
+    """A signature without weights needs no note, so long as another one's were quantised."""
+    if not any(ops.Dequantize in signature.ops for signature in log.signatures):
         log.notes.append("Nothing was quantised: no float32 weights are large enough to gain.")
     return graph
-
-
-check_savings = GraphPass("check_savings", "Says so if no weight was made smaller.", _check_savings)

@@ -1,86 +1,207 @@
-"""Rounds the weights of integer layers to nearest, symmetrically and per-channel.
+"""Rounds the weights of integer layers, symmetrically and per-channel: to nearest, or with GPTQ.
 
-Rounded weights are handed on as a dict from each float constant to its integer constant.
+GPTQ (Frantar et al. 2022) rounds them so that their errors cancel on real inputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Constant, Quantization, Value
+from moco_nb.ir import Array, Value
+from moco_nb.ir.dtypes import SUB_BYTE
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.measures import decibels
 from moco_nb.passes.clusters import is_clustered
-from moco_nb.quantize.calibration import Calibrated
-from moco_nb.quantize.layer_matrices import Layer
-from moco_nb.quantize.operators import IntegerTarget
-from moco_nb.quantize.parameters import constant_like
-from moco_nb.quantize.weight_scales import nearest, weight_scales
-from moco_nb.rewrite import Decision, Log
-from moco_nb.targets.integer_kernels import BYTES
-from moco_nb.targets.saturation import is_depthwise
+from moco_nb.quantize.operators import Layer, has_weights
+from moco_nb.quantize.placement import uncalibrated_nodes
+from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.scales import WEIGHT_LIMIT, nearest, per_channel, weight_scales
+from moco_nb.quantize.statistics import WORKING_ELEMENTS, InputMoments
+from moco_nb.quantize.weight_only import small_weights
+from moco_nb.targets.saturation import LARGEST_PAIR_SUM, is_depthwise, pairs
+
+_DAMPING = 0.01
+_COLUMNS_AT_ONCE = 32
+_PRUNED_SHARE = 0.05
+"""With fewer zeros than this, holding them at zero costs compensation nothing worth regaining."""
+_SWEEPS = 2
+_OUTPUTS_TO_MEASURE = 8
 
 
-def per_channel(like: Value, integers: Array | Constant, scales: Array) -> Value:
-    """A constant with a scale for each slice along its first axis, and zero points of 0."""
-    return constant_like(like, integers, Quantization(scales.ravel(), 0, 0))
-
-
-def scales_of(integers: Value, layer: Layer) -> Array:
-    """The scales of rounded weights, shaped to broadcast against the layer's matrices."""
-    assert integers.type.quantization
-    return layer.by_row(integers.type.quantization.scales)
-
-
-def limits_pairs(layer: Layer, target: IntegerTarget) -> bool:
-    """Whether the layer's kernel adds the products of neighbouring weights in only 16 bits."""
-    op = layer.node.op
-    if not target.kernels.saturates_weight_pairs or target.dtype not in BYTES:
-        return False
-    is_mixing = not is_depthwise(layer.outputs, layer.inputs, layer.groups)
-    return op is ops.Dense or (op is ops.Conv and is_mixing)
-
-
-def layer_scales(layer: Layer, matrices: Array, target: IntegerTarget) -> Array:
-    """The scales to round the layer's matrices with, shaped to broadcast against them."""
-    is_summed, in_pairs = target.scheme.bias == "int32", limits_pairs(layer, target)
-    scales = weight_scales(layer.rows(matrices), is_summed=is_summed, limits_pairs=in_pairs)
-    return layer.by_row(scales)
-
-
-def _to_nearest(layer: Layer, target: IntegerTarget) -> Value:
-    scales = layer_scales(layer, matrices := layer.matrices(), target)
-    return per_channel(layer.weights, layer.weights_from(nearest(matrices, scales)), scales)
-
-
-def round_clusters(
-    model: Calibrated, rounded: Mapping[Value, Value], log: Log
-) -> dict[Value, Value]:
-    """Adds the clustered weights to `rounded`, so that no later step scatters their values."""
-    rounded = dict(rounded)
-    for weights, layers in model.layers_by_weights().items():
-        if weights not in rounded and is_clustered(weights.array):
-            rounded[weights] = _to_nearest(layers[0], model.target)
+@step("Rounds clustered weights so that they still share a few values.")
+def keep_clusters(plan: Plan, decisions: Decisions) -> Plan:
+    """Runs before any other step can scatter their values."""
+    rounded = dict(plan.weights)
+    for weights, layers in plan.unrounded_weights().items():
+        if is_clustered(weights.array):
+            rounded[weights] = _to_nearest(layers[0], plan)
             text = "Its weights share a few values, which rounding to nearest keeps so."
-            log.decisions += [Decision("keep_clusters", layer.node, text) for layer in layers]
-    return rounded
+            decisions |= {layer.node.output: text for layer in layers}
+    return plan._replace(weights=rounded)
 
 
-def round_the_rest(model: Calibrated, rounded: Mapping[Value, Value]) -> dict[Value, Value]:
-    """Adds to `rounded` the finite weights that no earlier step has rounded."""
-    return dict(rounded) | {
-        weights: _to_nearest(layers[0], model.target)
-        for weights, layers in model.layers_by_weights().items()
-        if weights not in rounded and np.isfinite(weights.array).all()
-    }
+@step("GPTQ: rounds weights so that their errors cancel.")
+def compensate_rounding(plan: Plan, decisions: Decisions) -> Plan:
+    """Rounds the weights whose inputs were calibrated, each once for all its users."""
+    rounded, uses = dict(plan.weights), Counter(v for n in plan.graph.walk() for v in n.inputs)
+    for weights, layers in plan.unrounded_weights().items():
+        if not (observed := [layer for layer in layers if layer.node.output in plan.moments]):
+            continue
+        layer, scales = observed[0], _scales(observed[0], plan)
+        pooled = [plan.moments[own.node.output] for own in observed if own.groups == layer.groups]
+        wanted = pooled[0].in_blocks((layer.matrices() / scales).mT)
+        blocks, (signal, before, after) = _compensated(wanted, pooled, uses[weights] - len(pooled))
+        integers = pooled[0].from_blocks(blocks).mT
+        if _limits_pairs(layer, plan):
+            # The few pairs that compensation pushed over the limit are rounded to nearest instead.
+            columns = np.array(pairs(layer.kernel_order()))
+            is_over = np.abs(integers[..., columns].sum(axis=2, dtype=np.int16)) > LARGEST_PAIR_SUM
+            group, row, pair = is_over.nonzero()
+            over = group, row, columns[:, pair]
+            integers[over] = nearest(layer.matrices()[over], scales[group, row, 0])
+        rounded[weights] = per_channel(weights, layer.weights_from(integers), scales)
+        users = f", once for their {uses[weights]} users" if uses[weights] > 1 else ""
+        text = (
+            f"GPTQ rounds its weights{users}. Their error leaves an estimated "
+            f"{decibels(signal, after):.0f} dB, against {decibels(signal, before):.0f} dB if "
+            "rounded to nearest."
+        )
+        decisions |= {layer.node.output: text for layer in layers}
+    return plan._replace(weights=rounded)
 
 
-def with_scales_of_at_least(least: Array, integers: Value, layer: Layer) -> Value:
-    """The rounded weights, with each output channel whose scale is too fine rounded afresh."""
-    scales, least = scales_of(integers, layer), layer.by_row(least)
-    if not (is_too_fine := least > scales).any():
-        return integers
-    scales, old = np.maximum(scales, least), layer.matrices(integers)
-    matrices = np.where(is_too_fine, nearest(layer.matrices(), scales).astype(old.dtype), old)
-    return per_channel(integers, layer.weights_from(matrices), scales)
+@step("Rounds to nearest the weights that no earlier step has rounded.")
+def round_weights(plan: Plan, decisions: Decisions) -> Plan:
+    """Some float nodes get integer weights too: sub-byte ones, tied ones, and uncalibrated ones."""
+    graph, rounded, readers = plan.graph, dict(plan.weights), []
+    for weights, layers in plan.unrounded_weights().items():
+        if np.isfinite(weights.array).all():
+            rounded[weights] = _to_nearest(layers[0], plan)
+    if plan.options.min_snr is None:
+        floats = (n for n in graph.nodes if has_weights(n) and n.inputs[1] not in rounded)
+        readers = [n for n in floats if graph.use_counts[n.inputs[1]] > 1] + uncalibrated_nodes(
+            plan
+        )
+    stored = small_weights([graph], plan.options, readers, ConstantPool())
+    stored |= {weights: own for weights, own in rounded.items() if own.dtype in SUB_BYTE}
+    return plan._replace(weights=rounded, always_stored=stored)
+
+
+def _limits_pairs(layer: Layer, plan: Plan) -> bool:
+    """Whether the layer's kernel adds the products of neighbouring weights in only 16 bits."""
+    op, target = layer.node.op, plan.target
+    mixes = op is ops.Conv and not is_depthwise(layer.outputs, layer.inputs, layer.groups)
+    saturates = target.kernels.saturates_weight_pairs and target.dtype == "int8"
+    return saturates and (op is ops.Dense or mixes)
+
+
+def _scales(layer: Layer, plan: Plan) -> Array:
+    is_summed, in_pairs = plan.options.scheme.bias == "int32", _limits_pairs(layer, plan)
+    return layer.by_row(weight_scales(layer.rows(), is_summed=is_summed, limits_pairs=in_pairs))
+
+
+def _to_nearest(layer: Layer, plan: Plan) -> Value:
+    scales = _scales(layer, plan)
+    return per_channel(layer.weights, layer.weights_from(nearest(layer.matrices(), scales)), scales)
+
+
+def _parts(count: int, elements_each: int) -> Iterator[slice]:
+    """Cuts an axis into slices that are small enough to work on."""
+    step = max(WORKING_ELEMENTS // elements_each, 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _compensated(
+    wanted: Array, pooled: Sequence[InputMoments], unobserved: int
+) -> tuple[Array, Array]:
+    """Rounds [blocks, inputs, outputs], given in steps. Weights that are zero stay zero.
+
+    Every user of the weights has an equal say, whatever the size of its inputs. The `unobserved`
+    users, such as an embedding lookup, count as having inputs that do not correlate. The second
+    result has the power of a few outputs, and of their errors without and with GPTQ.
+    """
+    count, width, outputs = wanted.shape
+    rounded, powers = np.empty(wanted.shape, np.int8), np.zeros(3)
+    sizes = [float(each.variance.mean() + 1e-6 * (each.mean**2).mean()) + 1e-30 for each in pooled]
+    few = slice(None, None, -(-outputs // _OUTPUTS_TO_MEASURE))
+    for blocks in _parts(count, width * width):
+        covariance = pooled[0].covariance(blocks).astype(np.float64)
+        for each, size in zip(pooled[1:], sizes[1:]):
+            covariance += each.covariance(blocks).astype(np.float64) * (sizes[0] / size)
+        covariance[:, range(width), range(width)] += unobserved * sizes[0]
+        rounder = _Rounder(covariance, sum(each.count for each in pooled))
+        for part in _parts(outputs, wanted[blocks, :, 0].size):
+            rounded[blocks, :, part] = rounder.round(wanted[blocks, :, part])
+        exact = wanted[blocks, :, few]
+        compared = exact, exact - np.rint(exact), exact - rounded[blocks, :, few]
+        powers += [rounder.power(each) for each in compared]
+    return rounded, powers
+
+
+class _Rounder:
+    """GPTQ on blocks of columns, taken in order of falling variance ("activation order").
+
+    With the covariance written as U D U', the output's error is a sum of squares, each of one
+    input's error plus a mix of the earlier ones'. Each rounding makes its own square least.
+    """
+
+    def __init__(self, covariance: Array, samples: int) -> None:
+        width = covariance.shape[1]
+        block, diagonal = np.arange(len(covariance))[:, None], np.arange(width)
+        variance = np.maximum(covariance[:, diagonal, diagonal], 0)
+        # Few samples show correlations that are not there, so those are trusted less.
+        floor = _DAMPING * variance.mean(axis=1, keepdims=True) + 1e-30
+        covariance[:, diagonal, diagonal] = variance * (1 + width / samples) + floor
+        order = np.argsort(variance, axis=1, kind="stable")
+        lower = np.linalg.cholesky(covariance[block[..., None], order[..., None], order[:, None]])
+        mixes = (lower / lower[:, None, diagonal, diagonal])[:, ::-1, ::-1]
+        self._mixes = mixes.mT.astype(np.float32, "C")
+        self._order = block, order[:, ::-1]
+        self._covariance = covariance
+
+    def power(self, weights: Array) -> float:
+        """The summed variance of the outputs that these weights give."""
+        return float((weights * (self._covariance @ weights)).sum())
+
+    def round(self, wanted: Array) -> Array:
+        """The integers for [blocks, inputs, outputs], given in steps."""
+        rounded = np.empty(wanted.shape, np.float32)
+        rounded[self._order] = self._in_turn(wanted[self._order])
+        if np.count_nonzero(wanted) < (1 - _PRUNED_SHARE) * wanted.size:
+            return self._descend(wanted, rounded)
+        return rounded
+
+    def _in_turn(self, wanted: Array) -> Array:
+        mixes, limits = self._mixes, _limits(wanted)
+        errors, rounded = np.zeros((2, *wanted.shape), np.float32)
+        for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
+            part = slice(start, start + _COLUMNS_AT_ONCE)
+            aims = wanted[:, part] + mixes[:, part, :start] @ errors[:, :start]
+            for index in range(start, start + aims.shape[1]):
+                recent = mixes[:, index, None, start:index] @ errors[:, start:index]
+                chosen = np.rint(aims[:, index - start] + recent[:, 0]).clip(*limits[:, :, index])
+                errors[:, index], rounded[:, index] = wanted[:, index] - chosen, chosen
+        return np.asarray(rounded)
+
+    def _descend(self, wanted: Array, rounded: Array) -> Array:
+        """Coordinate descent: each weight in turn takes its best value, given all the others.
+
+        GPTQ counts on later weights to absorb each error, which pruned weights cannot do.
+        """
+        variance = np.diagonal(self._covariance, axis1=1, axis2=2)[..., None]
+        pulls, limits = (self._covariance / variance).astype(np.float32), _limits(wanted)
+        errors = wanted - rounded
+        for index in [*range(wanted.shape[1])] * _SWEEPS:
+            aim = rounded[:, index] + (pulls[:, index, None] @ errors)[:, 0]
+            rounded[:, index] = np.rint(aim).clip(*limits[:, :, index])
+            errors[:, index] = wanted[:, index] - rounded[:, index]
+        return rounded
+
+
+def _limits(wanted: Array) -> Array:
+    """The least and the largest integer that each weight may be rounded to."""
+    return np.multiply.outer(np.array([-WEIGHT_LIMIT, WEIGHT_LIMIT], np.float32), wanted != 0)

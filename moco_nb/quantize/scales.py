@@ -1,19 +1,56 @@
-"""Chooses the scale of each row of weights, for symmetric int8 quantisation."""
+"""Scales and zero points: per-tensor for a range of reals, and per-channel for int8 weights."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.ir import Array
+from moco_nb.ir import Array, Constant, Quantization, Value
+from moco_nb.ir.dtypes import value_range
 from moco_nb.passes.clusters import MOST_CLUSTERS, is_clustered, palettes
-from moco_nb.quantize.parameters import SMALLEST_SCALE
 from moco_nb.targets.saturation import LARGEST_PAIR_SUM, pairs
 
+LARGEST = 1e15
+"""Beyond this a number stands for infinity, as in an attention mask."""
+_SMALLEST_SCALE = 1e-12
 WEIGHT_LIMIT = 127
 _LARGEST_WEIGHT_SUM = 0.9 * 2**30 / 255
 """In steps. The products may fill half of an int32 accumulator, less a margin for rounding."""
 _STRETCHES = np.linspace(1, 1.25, 64, dtype=np.float32)
 """What the finest scale is multiplied by, in the search for the one that suits some clusters."""
+
+
+def step_count(dtype: str) -> float:
+    """How many steps lie between the dtype's lowest and highest integer."""
+    low, high = value_range(dtype)
+    return high - low
+
+
+def quantization_for(low: float, high: float, dtype: str) -> Quantization:
+    """The finest per-tensor quantisation that spans the range and zero. int16 is symmetric."""
+    low, high = min(low, 0), max(high, 0)
+    if low == high:
+        high = 1
+    first, last = value_range(dtype)
+    if dtype == "int16":
+        scale, zero_point = max(-low, high) / last, 0
+    else:
+        scale = (high - low) / (last - first)
+        zero_point = round(first - low / scale)
+    return Quantization(max(scale, _SMALLEST_SCALE), zero_point)
+
+
+def constant_like(
+    like: Value, data: Array | Constant, quantization: Quantization | None = None
+) -> Value:
+    """A constant that takes the place of `like`, under its name."""
+    constant = Value.constant(data, like.name, quantization)
+    constant.origin = like.origin
+    return constant
+
+
+def per_channel(like: Value, integers: Array | Constant, scales: Array) -> Value:
+    """A constant with a scale for each slice along its first axis, and zero points of 0."""
+    return constant_like(like, integers, Quantization(scales.ravel(), 0, 0))
 
 
 def nearest(weights: Array, scales: Array) -> Array:
@@ -43,7 +80,7 @@ def weight_scales(rows: Array, *, is_summed: bool, limits_pairs: bool = False) -
     if is_summed and rows.shape[1] * WEIGHT_LIMIT > _LARGEST_WEIGHT_SUM:
         sums = [rows.sum(axis=1, keepdims=True, where=side) for side in (rows > 0, rows < 0)]
         scales = np.maximum(scales, np.maximum(sums[0], -sums[1]) / _LARGEST_WEIGHT_SUM)
-    return np.asarray(np.maximum(scales, SMALLEST_SCALE), np.float32)
+    return np.asarray(np.maximum(scales, _SMALLEST_SCALE), np.float32)
 
 
 def _magnitudes(rows: Array) -> Array:
@@ -87,7 +124,7 @@ def _cluster_scales(rows: Array, finest: Array) -> Array:
     if is_one_palette:
         values, counts = shared[None], np.bincount(members.ravel(), counts.ravel())[None]
         finest = finest[rows.any(axis=1)].max(keepdims=True)
-    finest = np.maximum(finest, SMALLEST_SCALE)
+    finest = np.maximum(finest, _SMALLEST_SCALE)
 
     def error(stretch: Array) -> Array:
         steps = values / (finest * stretch)

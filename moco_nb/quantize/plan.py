@@ -1,0 +1,115 @@
+"""The record that the steps of full-integer quantisation hand on, and the form of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from moco_nb.ir import Array, Graph, Node, Quantization, Value
+from moco_nb.ir.empty import EMPTY
+from moco_nb.options import Options
+from moco_nb.quantize.channels import Channels
+from moco_nb.quantize.operators import WEIGHTED, IntegerTarget, Layer
+from moco_nb.quantize.scales import quantization_for
+from moco_nb.quantize.signatures import Signatures
+from moco_nb.quantize.statistics import InputMoments, TensorStatistics
+
+
+class Plan(NamedTuple):
+    """The float model, what its samples showed, and all that the steps so far have decided.
+
+    Steps replace a node's constants but never its outputs, so a node's first output stands for the
+    node throughout. A field that a skipped step would have filled stays empty.
+    """
+
+    options: Options
+    target: IntegerTarget
+    signatures: Signatures
+    graph: Graph
+    """The signatures' float graphs, joined."""
+    recorded: Mapping[str, Graph]
+    """By signature, the graph that its history holds. After the last step it is in QDQ form."""
+    weights: Mapping[Value, Value]
+    """The integer constant for each float weight that is rounded. All its users read this one."""
+    # From `calibrate`
+    float_reasons: Mapping[Value, str] = EMPTY
+    """For each node that stays in float, the reason."""
+    range_owners: Mapping[Value, Value] = EMPTY
+    """For a tensor that takes the range of a later one, that later tensor."""
+    learned: Mapping[Value, Quantization] = EMPTY
+    """For each FakeQuant, what quantisation-aware training learned."""
+    channels: Mapping[Value, Channels] = EMPTY
+    tensors: Mapping[Value, TensorStatistics] = EMPTY
+    """For each tensor that was seen and stayed finite."""
+    moments: Mapping[Value, InputMoments] = EMPTY
+    """For each layer to quantise, the moments of what its weights multiply."""
+    samples: Mapping[str, list[list[Array]]] = EMPTY
+    """By signature, a fair few of the samples, on which later steps run the quantised graph."""
+    # From the later steps, in their order
+    gains: Mapping[Value, Array] = EMPTY
+    """The factors by which equalization has scaled the channels of tensors, shaped to broadcast."""
+    ranges: Mapping[Value, tuple[float, float]] = EMPTY
+    """The ranges that were chosen. Any other runs from the least to the largest value seen."""
+    narrowed: Collection[Value] = ()
+    """The tensors whose range leaves out values that their reader cannot tell from its limits."""
+    states: Mapping[Value, Quantization] = EMPTY
+    """By each state's input, what that input and its next value share."""
+    always_stored: Mapping[Value, Value] = EMPTY
+    """Like `weights`, for those that are stored as integers even if only float nodes read them."""
+    biases: Mapping[Value, Array] = EMPTY
+    """For each layer, its bias once corrected for the rounding of its weights."""
+    drift: Mapping[Value, Array] = EMPTY
+    """For each layer, the mean error that rounded activations cause, to subtract from its bias."""
+    notes: Mapping[str, list[str]] = EMPTY
+    """By signature, what to tell the user."""
+
+    def is_integer(self, node: Node) -> bool:
+        """Whether the node is to be quantised."""
+        return node.output not in self.float_reasons
+
+    def integer_nodes(self) -> list[Node]:
+        """The nodes to quantise, in their order."""
+        return list(filter(self.is_integer, self.graph.nodes))
+
+    def unrounded_weights(self) -> dict[Value, list[Layer]]:
+        """The weights that no step has rounded yet, with the layers to quantise that read them."""
+        layers: dict[Value, list[Layer]] = {}
+        for node in self.integer_nodes():
+            if node.op in WEIGHTED and node.inputs[1] not in self.weights:
+                layers.setdefault(node.inputs[1], []).append(Layer(node))
+        return layers
+
+    def owner(self, value: Value) -> Value:
+        """The tensor, this or a later one, whose range this one has."""
+        return self.range_owners.get(value, value)
+
+    def range_of(self, value: Value) -> tuple[float, float] | None:
+        """The tensor's calibrated range, if it has one."""
+        owner = self.owner(value)
+        return self.ranges.get(owner) or (
+            seen.limits if (seen := self.tensors.get(owner)) else None
+        )
+
+    def quantization(self, value: Value) -> Quantization | None:
+        """The parameters for a kernel that is free to choose, or None if no range is known."""
+        if (learned := self.learned.get(self.owner(value))) or not (limits := self.range_of(value)):
+            return learned
+        return quantization_for(*limits, self.target.dtype)
+
+
+Decisions = dict[Value, str]
+"""What a step tells `Result.trace`, about each tensor or about the node that makes it."""
+Improve = Callable[[Plan, Decisions], Plan]
+
+
+class Step(NamedTuple):
+    """A step works on all signatures at once, but users see it as a pass on each of them."""
+
+    name: str
+    description: str
+    run: Improve
+
+
+def step(description: str) -> Callable[[Improve], Step]:
+    """Makes the decorated function a step of the same name, which `skip_passes=` takes."""
+    return lambda run: Step(run.__name__, description, run)
