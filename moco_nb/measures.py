@@ -7,8 +7,9 @@ shares, or a mask of -1e9, would otherwise make any noise look small.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,6 @@ _APART = 0.01
 _WIDE, _IDLE_SHARE, _FAINT_NOISE = 16, 0.25, 0.02
 """Among this many channels some are rightly idle, such as the corner pixels of an image. Small
 channels count there only if they are more than that share, and their noise is more than faint."""
-_Key = TypeVar("_Key")
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -65,58 +65,50 @@ def _squares(rows: Array) -> Array:
     return np.asarray(sums if fits else np.einsum("ij,ij->j", rows, rows, dtype=float))
 
 
-class _Moments:
-    """The sum of squares of each column about its mean, merged run by run (Chan et al. 1979)."""
+class Columns:
+    """The signal and the noise in each column of a matrix whose rows arrive run by run."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self) -> None:
         self.count = 0
-        self.mean, self.squares = np.zeros((2, width))
+        self.noise = self._mean = self._squares = np.zeros(1)
 
-    def add(self, rows: Array) -> None:
+    def add(self, rows: Array, errors: Array) -> None:
+        """Takes in some rows of the reference, and their errors, as Chan et al. (1979) do."""
         mean, total = rows[0].astype(float), self.count + len(rows)
         if len(rows) > 1:
             # Sums about the first row keep their digits, whatever offset the rows share.
             offsets = rows - rows[0]
             sums = np.einsum("ij->j", offsets).astype(float)
-            self.squares += np.maximum(_squares(offsets) - sums**2 / len(rows), 0)
+            self._squares = self._squares + np.maximum(_squares(offsets) - sums**2 / len(rows), 0)
             mean += sums / len(rows)
-        shift = mean - self.mean
-        self.squares += shift**2 * (self.count * len(rows) / total)
-        self.mean += shift * (len(rows) / total)
-        self.count = total
+        shift = mean - self._mean
+        self._squares = self._squares + shift**2 * (self.count * len(rows) / total)
+        self._mean = self._mean + shift * (len(rows) / total)
+        self.count, self.noise = total, self.noise + _squares(errors)
+
+    @property
+    def moments(self) -> Columns:
+        return self
 
     @property
     def power(self) -> Array:
         """The sum of squares about zero."""
-        return self.squares + self.count * self.mean**2
+        return self._squares + self.count * self._mean**2
 
     @property
     def variation(self) -> Array:
         """The sum of squares about the mean, with Bessel's correction for when rows are few."""
-        return self.squares * (self.count / max(self.count - 1, 1))
-
-
-class Columns:
-    """The signal and the noise in each column of a matrix whose rows arrive run by run."""
-
-    def __init__(self, width: int) -> None:
-        self.moments, self.noise = _Moments(width), np.zeros(width)
-
-    def add(self, want: Array, error: Array) -> None:
-        """Takes in some rows of the reference, and the errors in them."""
-        self.moments.add(want)
-        self.noise += _squares(error)
+        return self._squares * (self.count / max(self.count - 1, 1))
 
     @property
     def varies(self) -> Array:
         """Whether each column varies by more than the rounding of float32."""
-        return np.asarray(self.moments.variation > _RESOLUTION * self.moments.power)
+        return np.asarray(self.variation > _RESOLUTION * self.power)
 
     @property
     def signal(self) -> Array:
         """Each column's variation, or its power where it is constant or has too few rows."""
-        is_known = self.varies & (self.moments.count >= FEWEST_ROWS)
-        return np.where(is_known, self.moments.variation, self.moments.power)
+        return np.where(self.varies & (self.count >= FEWEST_ROWS), self.variation, self.power)
 
 
 def masked(want: Array) -> Array | None:
@@ -187,16 +179,15 @@ class Noise:
     """
 
     def __init__(self, by_sample: bool = False, finds_masks: bool = True) -> None:
-        self.channels: dict[tuple[int, int], Columns] = {}
+        self.channels: dict[tuple[int, int], Columns] = defaultdict(Columns)
         """By axis and length. Where no axis was given it is -1, and the tensor is one channel."""
         self.noise = 0.0
-        self._finds_masks = finds_masks
-        self._by_sample = by_sample
+        self._by_sample, self._finds_masks = by_sample, finds_masks
         self._across: dict[object, Columns] = {}
         """Those of `channels` that lie along the last axis given, which count each element once."""
-        self._within: dict[int, Columns] = {}
+        self._within: dict[int, Columns] = defaultdict(Columns)
         """By their length, the rows less their own means."""
-        self._samples: dict[tuple[int, ...], Columns] = {}
+        self._samples: dict[tuple[int, ...], Columns] = defaultdict(Columns)
         """By shape, the batch items, with a column for each element."""
 
     def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Noise:
@@ -207,41 +198,35 @@ class Noise:
         return self
 
     def _add(self, want: Array, error: Array, axes: Sequence[int]) -> None:
-        each_axis: Sequence[int | None] = axes or (None,)
-        for axis in each_axis:
+        for axis in [*axes] or (None,):
             rows, errors = as_rows(want, axis), as_rows(error, axis)
             key = -1 if axis is None else axis % want.ndim, rows.shape[1]
-            columns = _entry(self.channels, key, rows.shape[1])
-            columns.add(rows, errors)
-        self._across[key] = columns
+            self.channels[key].add(rows, errors)
+        self._across[key] = self.channels[key]
         self.noise = sum(float(c.noise.sum()) for c in self._across.values())
         # The colours of an image may rightly be equal, and inner feature maps hold no scores.
         is_row = want.ndim <= 3 or (self._by_sample and rows.shape[1] > _MOST_COLORS)
         if is_row and rows.shape[1] > 1:
-            _entry(self._within, rows.shape[1], rows.shape[1]).add(_centred(rows), _centred(errors))
+            self._within[rows.shape[1]].add(_centred(rows), _centred(errors))
         if self._by_sample and want.ndim > 2:
-            columns = _entry(self._samples, want.shape[1:], want[0].size)
-            columns.add(want.reshape(len(want), -1), error.reshape(len(want), -1))
+            items = len(want), -1
+            self._samples[want.shape[1:]].add(want.reshape(items), error.reshape(items))
 
     def ratios(self) -> dict[str, Ratio]:
         """A ratio for the whole tensor, and one for each way in which it has been seen to vary."""
-        power = sum(float(columns.moments.power.sum()) for columns in self._across.values())
+        power = sum(float(columns.power.sum()) for columns in self._across.values())
         found = {"whole": Ratio(power, self.noise)}
-        for name, groups in (
-            ("from row to row", self._across.values()),
-            ("from sample to sample", self._samples.values()),
-            ("within a row", self._within.values()),
-        ):
+        ways = "from row to row", "from sample to sample", "within a row"
+        for way, groups in zip(ways, (self._across, self._samples, self._within)):
             signal = noise = 0.0
-            for columns in groups:
-                variation = float(columns.moments.variation.sum())
-                if name == "within a row" and not columns.varies.any():
-                    variation = float(columns.moments.power.sum())
+            for columns in groups.values():
+                is_constant = groups is self._within and not columns.varies.any()
+                variation = float((columns.power if is_constant else columns.variation).sum())
                 if variation > _RESOLUTION * power:
                     signal += variation
                     noise += float(np.nan_to_num(columns.noise.sum(), nan=np.inf, posinf=np.inf))
             if signal:
-                found[name] = Ratio(signal, noise)
+                found[way] = Ratio(signal, noise)
         return found
 
     @property
@@ -257,22 +242,14 @@ class Noise:
         """Each channel's ratio in dB, along the last axis given. It is NaN if all is zero."""
         if not self._across:
             return ()
-        columns = max(self._across.values(), key=lambda columns: columns.moments.count)
+        columns = max(self._across.values(), key=lambda columns: columns.count)
         with np.errstate(all="ignore"):
             ratios = 10 * np.log10(columns.signal / columns.noise)
         return tuple(np.where(columns.signal > 0, ratios, np.nan).tolist())
 
     def worst_channel(self) -> Channel | None:
         """The channel with the lowest ratio or, if they hold few numbers, the largest error."""
-        found = []
-        for (axis, _), columns in self.channels.items():
-            if axis >= 0 and columns.noise.any():
-                signal, noise = columns.signal, columns.noise
-                floor = signal.mean() * (1e-6 if columns.moments.count >= FEWEST_ROWS else 1e6)
-                with np.errstate(all="ignore"):
-                    i = int(np.argmax(noise / (signal + floor + 1e-300)))
-                found.append(Channel(axis, i, decibels(float(signal[i]), float(noise[i]))))
-        return min(found, key=lambda channel: channel.snr, default=None)
+        return min(self._chosen(_worst), key=lambda channel: channel.snr, default=None)
 
     def ruined_channels(self) -> list[Channel]:
         """The channels whose noise is about as large as their signal, and not by chance."""
@@ -280,46 +257,40 @@ class Noise:
 
     def erased_channels(self) -> list[Channel]:
         """The ruined channels that are far smaller than the rest, as scores beside pixels are."""
-        return self._ruined(_is_small)
+        return self._chosen(_erased)
 
     def broken_channels(self) -> list[Channel]:
         """The ruined channels that are far noisier than the rest, as a dead channel is."""
-        return self._ruined(_is_noisy)
+        return self._chosen(_broken)
 
-    def _ruined(self, stands_apart: Callable[[Columns], Array]) -> list[Channel]:
+    def _chosen(self, choose: Callable[[Array, Array, int], Iterable[int]]) -> list[Channel]:
+        """The channels that `choose` picks on each axis, given signal, noise and count of rows."""
         found = []
         for (axis, _), columns in self.channels.items():
-            if axis >= 0 and columns.moments.count >= FEWEST_ROWS:
+            if axis >= 0 and columns.noise.any():
                 signal, noise = columns.signal, columns.noise
-                found += [
-                    Channel(axis, int(i), decibels(float(signal[i]), float(noise[i])))
-                    for i in np.flatnonzero(
-                        stands_apart(columns) & (noise > _RUINED_SHARE * signal)
-                    )
-                ]
+                for i in choose(signal, noise, columns.count):
+                    found.append(Channel(axis, int(i), decibels(float(signal[i]), float(noise[i]))))
         return found
 
 
-def _is_small(columns: Columns) -> Array:
-    signal = columns.signal
+def _worst(signal: Array, noise: Array, count: int) -> list[int]:
+    floor = signal.mean() * (1e-6 if count >= FEWEST_ROWS else 1e6)
+    with np.errstate(all="ignore"):
+        return [int(np.argmax(noise / (signal + floor + 1e-300)))]
+
+
+def _erased(signal: Array, noise: Array, count: int) -> Array:
     is_small = (signal < _APART * signal.mean()) & (signal > _RESOLUTION * signal.max())
     if len(signal) >= _WIDE:
-        is_small &= columns.noise > columns.moments.count * _FAINT_NOISE**2
+        is_small &= noise > count * _FAINT_NOISE**2
         is_small &= is_small.mean() >= _IDLE_SHARE
-    return np.asarray(is_small)
+    return np.flatnonzero(is_small & (noise > _RUINED_SHARE * signal) & (count >= FEWEST_ROWS))
 
 
-def _is_noisy(columns: Columns) -> Array:
-    noise = columns.noise
-    return np.asarray(
-        (_APART * noise > np.median(noise)) & (noise > _APART * columns.signal.mean())
-    )
-
-
-def _entry(groups: dict[_Key, Columns], key: _Key, width: int) -> Columns:
-    if key not in groups:
-        groups[key] = Columns(width)
-    return groups[key]
+def _broken(signal: Array, noise: Array, count: int) -> Array:
+    is_noisy = (_APART * noise > np.median(noise)) & (noise > _APART * signal.mean())
+    return np.flatnonzero(is_noisy & (noise > _RUINED_SHARE * signal) & (count >= FEWEST_ROWS))
 
 
 class Error(Noise):

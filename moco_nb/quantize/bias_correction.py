@@ -78,7 +78,7 @@ def _mean_errors(
     All the samples advance together, so that each layer sees the earlier ones corrected.
     """
     found, count = {}, len(samples)
-    uses = quantized.use_counts.copy()
+    last_use = {value: node for node in quantized.nodes for value in node.inputs}
     arrays = dict(zip(quantized.inputs, map(list, zip(*samples))))
     for node in quantized.nodes:
         operands = [arrays[v] if v in arrays else [v and v.array] * count for v in node.inputs]
@@ -93,8 +93,7 @@ def _mean_errors(
             for array in arrays[y]:
                 np.moveaxis(array, axes[y], -1)[...] -= found[y]
         for value in node.inputs:
-            uses[value] -= 1
-            if not uses[value]:
+            if last_use[value] is node and value not in quantized.outputs:
                 arrays.pop(value, None)
     outputs = [arrays.get(value) or [value.array] * count for value in quantized.outputs]
     return found, [[each[index] for each in outputs] for index in range(count)]

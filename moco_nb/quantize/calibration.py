@@ -28,29 +28,33 @@ _ELEMENTS_TO_REPLAY = 2**24
 @step("Runs the samples, and records what each tensor holds.")
 def calibrate(plan: Plan, decisions: Decisions) -> Plan:
     """Runs each signature on its own samples. One that was trained with FakeQuant needs none."""
-    graph, options, floats, learned = plan.graph, plan.options, float_reasons(plan), {}
-    for node in graph.nodes:
+    floats, learned = float_reasons(plan), {}
+    for node in plan.graph.nodes:
         if node.op is ops.FakeQuant and node.output not in floats:
             # The lowest level that training rounded to becomes the lowest int8.
             trained, (lowest, _) = node.attrs["quantization"], node.attrs["levels"]
             learned[node.output] = Quantization(trained.scale, trained.zero_point - lowest - 128)
-    plan = plan._replace(float_reasons=floats, range_owners=range_owners(graph, floats))
-    plan = plan._replace(learned=learned, channels=trace_channels(graph))
-    for key, samples in for_each_signature(options.calibration, plan.recorded).items():
-        is_trained = ops.FakeQuant in plan.recorded[key].ops and plan.target.dtype == "int8"
-        if samples is not None:
+    plan = plan._replace(float_reasons=floats, range_owners=range_owners(plan.graph, floats))
+    plan = plan._replace(learned=learned, channels=trace_channels(plan.graph))
+    for key, samples in for_each_signature(plan.options.calibration, plan.recorded).items():
+        try:
             plan = _with_statistics(plan, key, samples, decisions)
-        elif not is_trained or options.min_snr is not None:
-            raise UsageError(
-                f"quantize={options.quantize!r} needs calibration=, typical inputs from which to "
-                f"learn each tensor's range: {FORMS}. 'dynamic' and 'float16' need none."
-            )
+        except UsageError as error:
+            where = f"In {key!r}: " if len(plan.recorded) > 1 else ""
+            raise UsageError(f"{where}{error}") from error.__cause__
     return plan
 
 
 def _with_statistics(plan: Plan, key: str, samples: Any, decisions: Decisions) -> Plan:
     """Adds what the samples show of one signature, and keeps some by reservoir sampling."""
-    graph, rng = plan.signatures.graphs[key], np.random.default_rng(0)
+    graph, options, rng = plan.signatures.graphs[key], plan.options, np.random.default_rng(0)
+    if samples is None:
+        if ops.FakeQuant in graph.ops and plan.target.dtype == "int8" and options.min_snr is None:
+            return plan
+        raise UsageError(
+            f"quantize={options.quantize!r} needs calibration=, typical inputs from which to "
+            f"learn each tensor's range: {FORMS}. 'dynamic' and 'float16' need none."
+        )
     nodes = list(filter(plan.is_integer, graph.nodes))
     moments = {n.output: InputMoments(Layer(n)) for n in nodes if n.op in (ops.Conv, ops.Dense)}
     # A clamp's statistics follow from its input's, so it need not be watched.
@@ -67,7 +71,7 @@ def _with_statistics(plan: Plan, key: str, samples: Any, decisions: Decisions) -
             if reader.output in moments:
                 moments[reader.output].add(array, rng)
 
-    budget = _ELEMENTS_TO_REPLAY * (1 if plan.options.min_snr is None else 4)
+    budget = _ELEMENTS_TO_REPLAY * (1 if options.min_snr is None else 4)
     for index, feed in enumerate(_calls(plan.signatures.reference[key], samples, observe)):
         if len(kept) < np.clip(budget // max(sum(sizes.values()), 1), _FEWEST_KEPT, _MOST_KEPT):
             kept.append(feed)

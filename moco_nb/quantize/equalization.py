@@ -8,6 +8,7 @@ of the weights which read it. Each gain minimises the sum of the two.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from moco_nb.ir import Array, Node, Value
 from moco_nb.quantize.channels import PINNED
 from moco_nb.quantize.operators import CLAMPS, Layer, clamp, has_weights
 from moco_nb.quantize.plan import Decisions, Plan, step
-from moco_nb.quantize.scales import WEIGHT_LIMIT, constant_like, per_channel, step_count
+from moco_nb.quantize.scales import WEIGHT_LIMIT, constant_like, per_channel
 
 _LARGEST_GAIN = 16
 _DEVIATIONS = 5.0
@@ -75,7 +76,7 @@ def _best_gains(plan: Plan) -> Array:
     """For each label, the gain that makes the noise least. The gains interact, so this repeats."""
     limits, channels = _gain_limits(plan), plan.channels
     readers = [
-        _NoiseModel(node, plan)
+        (channels[node.inputs[0]].labels, _noise_model(node, plan))
         for node in plan.graph.nodes
         if node.op in (ops.Conv, ops.Dense) and node.output in channels
         if (x := node.inputs[0]) in channels and channels[x].labels.any()
@@ -84,10 +85,9 @@ def _best_gains(plan: Plan) -> Array:
     gains = np.sqrt(limits)
     for _ in range(_ROUNDS):
         falling, rising = np.zeros((2, len(gains)))
-        for reader in readers:
-            activations, weights = reader.noise(gains)
-            np.add.at(falling, reader.labels, activations)
-            np.add.at(rising, reader.labels, weights)
+        for labels, noise in readers:
+            for total, part in zip((falling, rising), noise(gains[labels])):
+                np.add.at(total, labels, part)
         gains = np.clip(((falling + _TINY) / (rising + _TINY)) ** 0.25, 1, limits)
     return np.asarray(gains)
 
@@ -121,40 +121,33 @@ def _likely_peaks(producer: Node, plan: Plan) -> Array:
     """The magnitude that each channel of the output may be expected to stay within."""
     is_clamped = producer.op in CLAMPS
     seen = plan.tensors[producer.inputs[0] if is_clamped else producer.output]
-    spread = seen.rows.std(axis=0)
-    extremes = []
-    for sign, peaks in ((-1, -seen.lows), (1, seen.highs)):
-        likely = peaks.mean(axis=0) + _DEVIATIONS * peaks.std(axis=0)
-        # A channel that hardly fired may well do so later, by about as much as it varies.
-        extremes.append(sign * np.maximum(np.maximum(peaks.max(axis=0), likely), spread))
-    both = np.array(extremes)
+    peaks = np.array([-seen.lows, seen.highs])
+    likely = np.maximum(peaks.max(axis=1), peaks.mean(axis=1) + _DEVIATIONS * peaks.std(axis=1))
+    # A channel that hardly fired may well do so later, by about as much as it varies.
+    both = np.maximum(likely, seen.rows.std(axis=0)) * np.array([[-1], [1]], np.float32)
     return np.asarray(np.abs(clamp(producer, both) if is_clamped else both).max(axis=0))
 
 
-class _NoiseModel:
-    """The noise that a layer's output gets from each input channel, relative to its own power."""
+def _noise_model(node: Node, plan: Plan) -> Callable[[Array], tuple[Array, Array | float]]:
+    """The noise that a layer's output gets from each input channel, relative to its own power.
 
-    def __init__(self, node: Node, plan: Plan) -> None:
-        layer, (low, high) = Layer(node), plan.tensors[plan.owner(node.inputs[0])].limits
-        self.labels, self._groups = plan.channels[node.inputs[0]].labels, layer.groups
-        span = np.float32(max(high, 0)) - np.float32(min(low, 0))
-        by_channel = (layer.groups, -1, layer.inputs, layer.taps)
-        weights = layer.matrices().reshape(by_channel)
-        power = float(plan.tensors[node.output].rows.var(axis=0).sum()) + _TINY
-        self._largest = np.abs(weights).max(axis=3)
-        squares = np.square(weights).sum(axis=(1, 3), dtype=float).ravel()
-        self._activations = squares * (span / step_count(plan.target.dtype)) ** 2 / power
-        self._variance: Array | None = None
-        """None where the weights' noise does not depend on the gains."""
-        # A float layer has no such noise, and each output's scale absorbs the gain of a sole input.
-        if layer.inputs > 1 and (moments := plan.moments.get(node.output)):
-            variance = moments.variance.reshape(by_channel).sum(axis=3, dtype=float)
-            self._variance = variance * _LEFT_BY_GPTQ / power
+    For the channels' gains, the result gives the factors of 1 / gain ** 2 and of gain ** 2.
+    """
+    layer, (low, high) = Layer(node), plan.tensors[plan.owner(node.inputs[0])].limits
+    step_size = (np.float32(max(high, 0)) - np.float32(min(low, 0))) / plan.target.steps
+    by_channel = (layer.groups, -1, layer.inputs, layer.taps)
+    weights = layer.matrices().reshape(by_channel)
+    power = float(plan.tensors[node.output].rows.var(axis=0).sum()) + _TINY
+    falling = np.square(weights).sum(axis=(1, 3), dtype=float).ravel() * step_size**2 / power
+    # A float layer's weights are exact, and each output's scale absorbs the gain of a sole input.
+    if layer.inputs == 1 or not (moments := plan.moments.get(node.output)):
+        return lambda gains: (falling, 0.0)
+    largest = np.abs(weights).max(axis=3)
+    variance = moments.variance.reshape(by_channel).sum(axis=3, dtype=float) * _LEFT_BY_GPTQ / power
 
-    def noise(self, gains: Array) -> tuple[Array, Array]:
-        """The part that falls as 1 / gain ** 2, and the part that rises as gain ** 2."""
-        if self._variance is None:
-            return self._activations, np.zeros_like(self._activations)
-        own = gains[self.labels].reshape(self._groups, 1, -1).astype(np.float32)
-        scales = (self._largest / own).max(axis=2, keepdims=True) / WEIGHT_LIMIT
-        return self._activations, (np.square(scales).sum(1, keepdims=True) * self._variance).ravel()
+    def noise(gains: Array) -> tuple[Array, Array]:
+        own = gains.reshape(layer.groups, 1, -1).astype(np.float32)
+        scales = (largest / own).max(axis=2, keepdims=True) / WEIGHT_LIMIT
+        return falling, (np.square(scales).sum(1, keepdims=True) * variance).ravel()
+
+    return noise

@@ -33,6 +33,8 @@ class IntegerTarget:
     def __init__(self, options: Options) -> None:
         assert options.scheme.activations
         self.kernels, self.dtype = profile_for(options).integer, options.scheme.activations
+        self.steps = np.iinfo(self.dtype).max * 2 + 1
+        """How many steps lie between the lowest and the highest integer."""
         self._by_op = self.kernels.by_canonical_op(self.dtype)
 
     def has_kernel(self, node: Node) -> bool:
@@ -97,17 +99,14 @@ def clamp(node: Node, array: Array) -> Array:
 def sole_reader(graph: Graph, value: Value) -> Node | None:
     """The one node that sees the elements of a value, unless the value is an output too."""
     readers = graph.consumers.get(value, ())
-    if len(readers) != graph.use_counts[value]:
-        return None
-    readers = [node for node in readers if node.op is not ops.ShapeOf]
-    return readers[0] if len(readers) == 1 else None
+    seeing = [node for node in readers if node.op is not ops.ShapeOf]
+    return seeing[0] if len(seeing) == 1 and len(readers) == graph.use_counts[value] else None
 
 
 def fused_activation(graph: Graph, node: Node, kernels: IntegerKernels) -> Node | None:
     """The clamp that the node's kernel applies before it rounds."""
-    if graph.use_counts[node.output] != 1 or not (node.op in WEIGHTED or node.op in ARITHMETIC):
-        return None
-    if not (reader := sole_reader(graph, node.output)) or reader.op not in CLAMPS:
+    can_fuse = graph.use_counts[node.output] == 1 and (node.op in WEIGHTED or node.op in ARITHMETIC)
+    if not can_fuse or not (reader := sole_reader(graph, node.output)) or reader.op not in CLAMPS:
         return None
     limits = reader.attrs.get("low", 0), reader.attrs.get("high", float("inf"))
     return reader if limits in kernels.fused_clamps else None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
+from functools import wraps
 
-from moco_nb.canonical import Builder, interpreter, ops
+from moco_nb.canonical import interpreter, ops
 from moco_nb.canonical.windows import split_shape
 from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import Graph, Node, Value
@@ -68,31 +69,24 @@ def prepare_for_integers(options: Options) -> RulePass:
     rules = RulePass("prepare_for_integers", "Rewrites ops as ones that have integer kernels.")
 
     def unless_kept(rule: Rule) -> Rule:
+        @wraps(rule)
         def guarded(m: Match) -> Replacement:
             return rule(m) if is_real(m.output) and not is_kept_float(m.node, options) else None
 
-        guarded.__name__ = rule.__name__
         return guarded
 
     if options.calibration is not None:
-        for op, rule in (
-            (ops.LayerNorm, layer_norm_in_parts),
-            (ops.RMSNorm, decompose),
-            (ops.Attention, decompose),
-            (ops.Square, square_as_product),
-            (ops.Neg, negation_as_product),
-            (ops.Div, division_as_product),
-            (ops.Dense, dense_of_activations),
-            (ops.AvgPool, global_pool_as_mean),
-        ):
-            rules.rule(op)(unless_kept(rule))
+        rules.rule(ops.LayerNorm)(unless_kept(layer_norm_in_parts))
+        rules.rule(ops.RMSNorm, ops.Attention)(unless_kept(decompose))
+        rules.rule(ops.Square, ops.Neg, ops.Div)(unless_kept(as_product))
+        rules.rule(ops.Dense)(unless_kept(dense_of_activations))
+        rules.rule(ops.AvgPool)(unless_kept(global_pool_as_mean))
     return rules
 
 
 def layer_norm_in_parts(m: Match) -> Value:
     """The variance takes one kernel, so that no rounded difference is squared."""
-    b: Builder = m.b
-    (x, scale, offset), axes = m.inputs, m.attrs["axes"]
+    b, (x, scale, offset), axes = m.b, m.inputs, m.attrs["axes"]
     mean = b.reduce_mean(x, axes, True)
     variance = b.reduce_mean(b.squared_difference(x, mean), axes, True)
     y: Value = (x - mean) * b.rsqrt(variance + m.attrs["epsilon"])
@@ -100,20 +94,12 @@ def layer_norm_in_parts(m: Match) -> Value:
     return b.add(y, offset) if offset else y
 
 
-def square_as_product(m: Match) -> Value:
+def as_product(m: Match) -> Replacement:
     """Runtimes have an integer Mul, but no integer Square, Neg or Div."""
-    return m.b.mul(m.inputs[0], m.inputs[0])
-
-
-def negation_as_product(m: Match) -> Value:
-    """Multiplies by -1."""
-    return m.b.mul(m.inputs[0], -1.0)
-
-
-def division_as_product(m: Match) -> Replacement:
-    """Multiplies by the reciprocal of a constant divisor."""
-    x, divisor = m.inputs
-    return x * m.b.div(1.0, divisor) if divisor.const and divisor.array.all() else None
+    x, y = m.inputs[0], m.inputs[-1]
+    if m.node.op is ops.Div:
+        return x * m.b.div(1.0, y) if y.const and y.array.all() else None
+    return m.b.mul(x, x if m.node.op is ops.Square else -1.0)
 
 
 def dense_of_activations(m: Match) -> Replacement:

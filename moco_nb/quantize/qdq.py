@@ -13,7 +13,7 @@ from moco_nb.ir import Array, Graph, Node, Quantization, TensorType, Value
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize import operators
 from moco_nb.quantize.plan import Plan
-from moco_nb.quantize.scales import LARGEST, nearest, per_channel, quantization_for
+from moco_nb.quantize.scales import LARGEST, per_channel, quantization_for, to_int8
 from moco_nb.quantize.weight_only import read_stored_weights
 from moco_nb.rewrite import Log
 from moco_nb.targets.integer_signs import shifted
@@ -54,9 +54,10 @@ class Assembly:
         """For each tensor of the float graph that is held as integers, its dequantised value."""
         self.reasons: dict[str, str] = {}
         """By name, why a node computes in float."""
-        self._held_as: dict[Value, Quantization] = {}
-        """The parameters of each key of `rounded`."""
         self._copies: dict[tuple[Value, Quantization], Value] = {}
+        """Each tensor with each set of parameters that it is read with."""
+        self._parameters: dict[Value | None, Quantization] = {}
+        """Those of each dequantised value."""
         self.graph = self._build()
 
     @cached_property
@@ -74,7 +75,7 @@ class Assembly:
         b, inputs, outputs = Builder(), list(graph.inputs), list(graph.outputs)
         dtype, replaced = self._plan.options.io_dtype or "", {}
 
-        def at_boundary(node: Node) -> Quantization:
+        def outer(node: Node) -> Quantization:
             inner: Quantization = node.attrs["quantization"]
             return shifted(inner, dtype) if dtype == "uint8" else inner
 
@@ -82,7 +83,7 @@ class Assembly:
             if value in integer_io:
                 b.name = b.origin = value.name
                 (first,) = graph.consumers[value]
-                given = Value(TensorType.of(dtype, value.shape, at_boundary(first)), value.name)
+                given = Value(TensorType.of(dtype, value.shape, outer(first)), value.name)
                 inputs[index] = replaced[first.output] = given
                 if dtype != first.output.dtype:
                     replaced[first.output] = b.redo(first, b.dequantize(given))
@@ -93,7 +94,7 @@ class Assembly:
                 b.name, b.origin = last.name, last.origin
                 outputs[index] = replaced.get(last.inputs[0], last.inputs[0])
                 if outputs[index].dtype != dtype:
-                    outputs[index] = b.quantize(value, dtype, at_boundary(last))
+                    outputs[index] = b.quantize(value, dtype, outer(last))
         return graph.replace(inputs=inputs, nodes=b.nodes, outputs=outputs)
 
     def _build(self) -> Graph:
@@ -125,20 +126,18 @@ class Assembly:
             return self.rounded.get(value, value)
         if not (quantization := demanded or self._quantization(value)):
             raise Unsupported(
-                f"io_dtype={self._plan.options.io_dtype!r} needs a finite range for {name!r}, "
-                "and none is known. Give calibration= samples that show one, or leave "
-                "io_dtype= out."
+                f"io_dtype={self._plan.options.io_dtype!r} needs a finite range for {name!r}, and "
+                "none is known. Give calibration= samples that show one, or leave io_dtype= out."
             )
         rounded = self._read(value, quantization)
-        if value not in self.rounded:
-            self.rounded[value], self._held_as[value] = rounded, quantization
+        self.rounded.setdefault(value, rounded)
         return rounded
 
     def _quantization(self, value: Value) -> Quantization | None:
         """The parameters that a value has, or would be given."""
-        plan = self._plan
+        plan, held = self._plan, self._parameters.get(self.rounded.get(value))
         if not value.const:
-            return self._held_as.get(value) or plan.states.get(value) or plan.quantization(value)
+            return held or plan.states.get(value) or plan.quantization(value)
         low, high = float(value.array.min(initial=0)), float(value.array.max(initial=0))
         return quantization_for(low, high, plan.target.dtype) if high - low < LARGEST else None
 
@@ -147,16 +146,17 @@ class Assembly:
         if integers.const:
             self._b.nodes.pop()
         rounded = self._b.dequantize(integers)
+        self._parameters[rounded] = quantization
         if name:
             integers.name, rounded.name = f"{name}/{self._plan.target.dtype}", f"{name}/rounded"
         return rounded
 
     def _read(self, value: Value, quantization: Quantization) -> Value:
         """The value with these parameters, quantised or requantised if it has others so far."""
-        if self._held_as.get(value) == quantization:
-            return self.rounded[value]
-        if (key := (value, quantization)) not in self._copies:
-            real = self.rounded.get(value, value)
+        real, key = self.rounded.get(value, value), (value, quantization)
+        if self._parameters.get(real) == quantization:
+            return real
+        if key not in self._copies:
             self._copies[key] = self._round(real, quantization, value.name)
         return self._copies[key]
 
@@ -164,7 +164,7 @@ class Assembly:
         """Emits the node's QDQ form, or else gives the reason why it has none that is sound."""
         plan, target, data = self._plan, self._plan.target, operators.data_inputs(node)
         if node.op is ops.FakeQuant:
-            self._emit_learned(node)
+            self.rounded[node.output] = self._as_learned(node)
             return None
         only_moves = node.op in operators.MOVES or node.op is ops.Concat
         is_float = self.rounded.keys().isdisjoint(data) and not operators.is_table_lookup(node)
@@ -192,18 +192,16 @@ class Assembly:
             self._b.nodes.append(last)
         for value in last.outputs:
             self.rounded[value] = self._round(value, result, value.name or f"{last.name}/result")
-            self._held_as[value] = result
         return None
 
-    def _emit_learned(self, node: Node) -> None:
+    def _as_learned(self, node: Node) -> Value:
         """Replaces a FakeQuant by real rounding. One of fewer than 8 bits also needs a clamp."""
-        learned = self._plan.learned[node.output]
+        learned, (first, last) = self._plan.learned[node.output], node.attrs["levels"]
         real = self._read(node.inputs[0], learned)
-        first, last = node.attrs["levels"]
-        if last - first < 255:
-            low, high = ((n - 128 - learned.zero_point) * learned.scale for n in (0, last - first))
-            real = self._round(self._b.clip(real, low, high), learned, node.output.name)
-        self.rounded[node.output], self._held_as[node.output] = real, learned
+        if last - first == 255:
+            return real
+        low, high = ((n - 128 - learned.zero_point) * learned.scale for n in (0, last - first))
+        return self._round(self._b.clip(real, low, high), learned, node.output.name)
 
     def _weights_and_bias(
         self, node: Node, input_scale: float, output_scale: float
@@ -214,22 +212,16 @@ class Assembly:
         bias = plan.biases.get(node.output, layer.bias()) - plan.drift.get(node.output, 0)
         finest = np.maximum(np.abs(bias) / _LARGEST_BIAS[dtype], output_scale * _NARROWEST_RATIO)
         weights = self._weights_in_use.get(layer.weights) or plan.weights[layer.weights]
-        weights = _with_scales_of_at_least(finest / input_scale, weights, layer)
+        scales, least = layer.scales(weights).ravel(), finest / input_scale
+        if (is_too_fine := least > scales).any():  # Only those channels are rounded afresh.
+            scales, mixed = np.maximum(scales, least), weights.array.copy()
+            mixed[is_too_fine] = to_int8(layer.weights, scales).array[is_too_fine]
+            weights = per_channel(weights, mixed, scales)
         self._weights_in_use[layer.weights] = weights
-        bias_scales = layer.scales(weights).ravel() * np.float32(input_scale)
+        bias_scales = scales * np.float32(input_scale)
         integers = np.rint(bias / bias_scales.astype(np.float64)).astype(dtype)
         constants = weights, per_channel(node.inputs[2] or Value(), integers, bias_scales)
         return list(map(self._b.dequantize, constants)), float(bias_scales.max() / _WIDEST_RATIO)
-
-
-def _with_scales_of_at_least(least: Array, integers: Value, layer: operators.Layer) -> Value:
-    """The rounded weights, with each output channel whose scale is too fine rounded afresh."""
-    scales, least = layer.scales(integers), layer.by_row(least)
-    if not (is_too_fine := least > scales).any():
-        return integers
-    scales, old = np.maximum(scales, least), layer.matrices(integers)
-    matrices = np.where(is_too_fine, nearest(layer.matrices(), scales).astype(old.dtype), old)
-    return per_channel(integers, layer.weights_from(matrices), scales)
 
 
 def _is_lopsided(node: Node, operands: list[Quantization], result: Quantization) -> bool:

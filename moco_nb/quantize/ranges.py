@@ -16,9 +16,9 @@ from moco_nb.ir import Array, Graph, Node, Quantization, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.inference import evaluate
 from moco_nb.ir.state import state_positions
-from moco_nb.quantize.operators import data_inputs, is_real, sole_reader
+from moco_nb.quantize.operators import IntegerTarget, data_inputs, is_real, sole_reader
 from moco_nb.quantize.plan import Decisions, Plan, step
-from moco_nb.quantize.scales import LARGEST, quantization_for, step_count
+from moco_nb.quantize.scales import LARGEST, quantization_for
 from moco_nb.quantize.statistics import TensorStatistics
 
 View = Callable[[Array], Array]
@@ -44,7 +44,7 @@ def choose_ranges(plan: Plan, decisions: Decisions) -> Plan:
         # A reader that stays float keeps the small differences that a view would discount.
         reader = sole_reader(graph, value)
         view = _view(reader, value, seen) if reader and plan.is_integer(reader) else None
-        low, high = _Search(seen, view, plan.target.dtype).best_range()
+        low, high = _Search(seen, view, plan.target).best_range()
         if (producer := graph.producers.get(value)) and producer.op is ops.Clip:
             low, high = max(low, producer.attrs["low"]), min(high, producer.attrs["high"])
         ranges[value] = low, high
@@ -90,8 +90,8 @@ def _view(reader: Node, value: Value, seen: TensorStatistics) -> View | None:
 class _Search:
     """Shrinks each side of the range in turn, for as long as the error can still fall."""
 
-    def __init__(self, seen: TensorStatistics, view: View | None, dtype: str) -> None:
-        self._dtype, self._view = dtype, view
+    def __init__(self, seen: TensorStatistics, view: View | None, target: IntegerTarget) -> None:
+        self._target, self._view = target, view
         self._rows, self._peaks = seen.rows, {-1: seen.lows, 1: seen.highs}
         self._elements = seen.row_count * self._rows.shape[1]
         self._slope = 1.0
@@ -131,8 +131,8 @@ class _Search:
 
     def _rounding(self, limit: float, opposite: float) -> float:
         """The mean squared error from rounding. An int16 range is symmetric."""
-        span = 2 * max(limit, opposite) if self._dtype == "int16" else limit + opposite
-        return self._slope * (span / step_count(self._dtype)) ** 2 / 12
+        span = 2 * max(limit, opposite) if self._target.dtype == "int16" else limit + opposite
+        return self._slope * (span / self._target.steps) ** 2 / 12
 
     def _clipping(self, rows: Array, side: int, limit: float) -> float:
         """The summed squared error from clipping, of rows that were multiplied by `side`."""
@@ -147,7 +147,7 @@ class _Search:
         top = np.sort(side * self._peaks[side], axis=None)[-_TAIL:]
         top = top[top > 0]
         decay = min(float(top.mean() - top[0]), peak / 4)
-        odds = _CLIPPING_COST * 12 * step_count(self._dtype) ** 2 * decay / (span * self._elements)
+        odds = _CLIPPING_COST * 12 * self._target.steps**2 * decay / (span * self._elements)
         return decay * math.log(max(odds, 1))
 
 

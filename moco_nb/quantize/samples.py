@@ -6,7 +6,6 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -26,24 +25,34 @@ Feed = list[Array]
 FORMS = "an iterable of arrays or of {input name: array}, an array of samples, or an .npz file"
 
 
-def feeds(data: Any, graph: Graph, purpose: str = "calibration") -> Iterator[Feed]:
-    """Reads `data` once, holding a sample at a time. Error messages name the `purpose`."""
-    inputs, perms = graph.inputs, graph.io_perms.inputs if graph.io_perms else {}
+def calibration_feeds(
+    data: Any, graph: Graph, purpose: str = "calibration"
+) -> Iterator[dict[str, Array]]:
+    """The arrays of each sample by input name. Samples may leave out all of a model's state.
+
+    `data` is read once, a sample at a time. Error messages name the `purpose`.
+    """
     if isinstance(data, str | os.PathLike):
         data = read_arrays(data)
-    if _is_stacked(data):
-        data = _unstacked(data, inputs, f"The {purpose} data")
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        data = _unstacked(data, _given_inputs(data, graph), f"The {purpose} data")
     if not isinstance(data, Iterable):
         hint = " Call the function first." if callable(data) else ""
         raise UsageError(f"The {purpose} data must be {FORMS}.{hint}")
-    count, title = 0, purpose.capitalize()
-    for count, sample in enumerate(progress(data, title), 1):
-        where = f"{title} sample {count - 1}"
-        arrays = _by_input(sample, inputs, where)
-        for feed in _aligned([_batches(a, v) for a, v in zip(arrays, inputs)], inputs):
-            yield [_checked(a, v, perms.get(v.name), where) for a, v in zip(feed, inputs)]
-    if not count:
+    inputs, title = None, purpose.capitalize()
+    for index, sample in enumerate(progress(data, title)):
+        inputs, where = inputs or _given_inputs(sample, graph), f"{title} sample {index}"
+        batches = list(map(_batches, _by_input(sample, inputs, where), inputs))
+        for feed in _aligned(batches, inputs):
+            yield {v.name: _checked(feed[v.name], v, graph, where) for v in inputs}
+    if inputs is None:
         raise UsageError(f"The {purpose} data has no samples. A generator can be used only once.")
+
+
+def feeds(data: Any, graph: Graph, purpose: str) -> Iterator[Feed]:
+    """Like `calibration_feeds`, but each sample must give every input."""
+    stateless = graph.replace(first_state={})
+    return (list(sample.values()) for sample in calibration_feeds(data, stateless, purpose))
 
 
 def by_signature(given: Any, names: Mapping[str, Iterable[str]]) -> dict[str, Any] | None:
@@ -76,33 +85,12 @@ def for_each_signature(given: Any, graphs: Mapping[str, Graph]) -> dict[str, Any
     return keyed
 
 
-def calibration_feeds(
-    data: Any, graph: Graph, purpose: str = "calibration"
-) -> Iterator[dict[str, Array]]:
-    """The arrays of each sample by input name. Samples may leave out all of a model's state."""
-    if states := graph.first_state:
-        data = read_arrays(data) if isinstance(data, str | os.PathLike) else data
-        first = data
-        if isinstance(data, Iterable) and not _is_stacked(data):
-            samples = iter(data)
-            head = list(islice(samples, 1))
-            data, first = chain(head, samples), next(iter(head), None)
-        others = [value for value in graph.inputs if value.name not in states]
-        if not _has_state(first, states, len(graph.inputs)):
-            graph = graph.replace(inputs=others, nodes=[], outputs=[], output_names=[])
-    return (dict(zip(graph.input_names, feed)) for feed in feeds(data, graph, purpose))
-
-
-def _has_state(sample: Any, states: Iterable[str], input_count: int) -> bool:
-    if isinstance(sample, Mapping):
-        given = {bare(str(name)) for name in sample}
-        if any(bare(name) in given for name in states):
-            return True
-    return (len(sample) if isinstance(sample, Mapping | list | tuple) else 1) == input_count
-
-
-def _is_stacked(data: Any) -> bool:
-    return isinstance(data, Mapping) or hasattr(data, "__array__")
+def _given_inputs(sample: Any, graph: Graph) -> list[Value]:
+    """The inputs that this sample is for: all of them, or all but the state."""
+    named = {bare(str(name)) for name in sample} if isinstance(sample, Mapping) else set()
+    count = len(sample) if isinstance(sample, Mapping | list | tuple) else 1
+    has_state = count == len(graph.inputs) or not named.isdisjoint(map(bare, graph.first_state))
+    return [value for value in graph.inputs if has_state or value.name not in graph.first_state]
 
 
 def read_arrays(path: str | os.PathLike[str]) -> Any:
@@ -120,14 +108,11 @@ def read_arrays(path: str | os.PathLike[str]) -> Any:
 
 def _unstacked(stacks: Any, inputs: Sequence[Value], where: str) -> list[dict[str, Array]]:
     """Parts the samples that are stacked along an extra first axis, or along the batch axis."""
-    columns: list[Sequence[Array]] = []
+    columns = []
     for array, value in zip(_by_input(stacks, inputs, where), inputs):
-        if value.type.shape is None or array.ndim == value.rank + 1:
-            columns.append(list(np.atleast_1d(array)))
-        else:
-            columns.append(_batches(array, value, dynamic_size=1))
-    names = [value.name for value in inputs]
-    return [dict(zip(names, feed)) for feed in _aligned(columns, inputs)]
+        has_extra_axis = value.type.shape is None or array.ndim == value.rank + 1
+        columns.append(list(np.atleast_1d(array)) if has_extra_axis else _batches(array, value, 1))
+    return _aligned(columns, inputs)
 
 
 def _batches(array: Array, value: Value, dynamic_size: int = 0) -> list[Array]:
@@ -135,22 +120,19 @@ def _batches(array: Array, value: Value, dynamic_size: int = 0) -> list[Array]:
     shape = value.type.shape
     if shape and array.ndim == len(shape) - 1:
         return [array[None]]
-    if not shape or array.ndim != len(shape):
-        return [array]
-    size = shape[0] if isinstance(shape[0], int) else dynamic_size
-    if not size or 0 < len(array) < size:
+    size = (shape[0] if isinstance(shape[0], int) else dynamic_size) if shape else 0
+    if not size or array.ndim != value.rank or 0 < len(array) < size:
         return [array]
     return [array[start : start + size] for start in range(0, len(array) - size + 1, size)]
 
 
-def _aligned(columns: list[Sequence[Array]], inputs: Sequence[Value]) -> Iterator[Feed]:
-    """Joins the arrays of each input into feeds. One that is given once serves every sample."""
+def _aligned(columns: list[list[Array]], inputs: Sequence[Value]) -> list[dict[str, Array]]:
+    """Joins the arrays of each input into samples. One that is given once serves every sample."""
     counts = {len(column) for column in columns} - {1} or {1}
     if len(counts) > 1:
         given = ", ".join(f"{len(c)} for {value.name!r}" for c, value in zip(columns, inputs))
         raise UsageError(f"The inputs have different numbers of samples: {given}.")
-    for index in range(counts.pop()):
-        yield [column[index % len(column)] for column in columns]
+    return [{v.name: c[i % len(c)] for v, c in zip(inputs, columns)} for i in range(counts.pop())]
 
 
 def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
@@ -160,11 +142,9 @@ def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
         parts: Iterable[Any] = sample.values()
     elif isinstance(sample, Mapping):
         given = {bare(str(name)): part for name, part in sample.items()}
-        for name in given:
-            if name not in names:
-                raise UsageError(
-                    f"{where} names {name!r}, but the inputs are {names}.{suggestion(name, names)}"
-                )
+        if unknown := [name for name in given if name not in names]:
+            nearest = suggestion(unknown[0], names)
+            raise UsageError(f"{where} names {unknown[0]!r}, but the inputs are {names}.{nearest}")
         if missing := [name for name in names if name not in given]:
             raise UsageError(f"{where} has nothing for the input {missing[0]!r}.")
         parts = [given[name] for name in names]
@@ -180,17 +160,16 @@ def _by_input(sample: Any, inputs: Sequence[Value], where: str) -> Feed:
         raise UsageError(f"{where} is not an array. Leave any labels out.") from None
 
 
-def _checked(array: Array, value: Value, perm: tuple[int, ...] | None, where: str) -> Array:
-    """The array in the input's dtype. It may have the layout from before `io_layout=`'s `perm`."""
-    shape = value.type.shape
-    if perm and array.ndim == len(perm) and not _fits(array.shape, value):
-        moved = array.transpose(perm)
-        array = moved if _fits(moved.shape, value) else array
+def _checked(array: Array, value: Value, graph: Graph, where: str) -> Array:
+    """The array in the input's dtype. It may have the layout from before `io_layout=`."""
+    shape, perm = value.type.shape, graph.io_perms and graph.io_perms.inputs.get(value.name)
+    if perm and array.ndim == len(perm) and not _fits(array, value):
+        array = moved if _fits(moved := array.transpose(perm), value) else array
     is_text = value.dtype == "string"
     kinds = "OSU" if is_text else "biufc" if "complex" in value.dtype else "biuf"
     if array.dtype.kind not in kinds:
         raise UsageError(f"{where} holds {array.dtype} for {value.name!r}, not {value.dtype}.")
-    if shape is not None and not _fits(array.shape, value):
+    if shape is not None and not _fits(array, value):
         raise UsageError(
             f"{where} has shape {list(array.shape)}, but {value.name!r} takes {shape_text(shape)}."
         )
@@ -205,7 +184,6 @@ def _checked(array: Array, value: Value, perm: tuple[int, ...] | None, where: st
     return converted
 
 
-def _fits(shape: tuple[int, ...], value: Value) -> bool:
-    return len(shape) == value.rank and all(
-        size == dim for size, dim in zip(shape, value.shape) if isinstance(dim, int)
-    )
+def _fits(array: Array, value: Value) -> bool:
+    agree = (size == dim for size, dim in zip(array.shape, value.shape) if isinstance(dim, int))
+    return array.ndim == value.rank and all(agree)

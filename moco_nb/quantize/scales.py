@@ -19,23 +19,15 @@ _STRETCHES = np.linspace(1, 1.25, 64, dtype=np.float32)
 """What the finest scale is multiplied by, in the search for the one that suits some clusters."""
 
 
-def step_count(dtype: str) -> float:
-    """How many steps lie between the dtype's lowest and highest integer."""
-    low, high = value_range(dtype)
-    return high - low
-
-
 def quantization_for(low: float, high: float, dtype: str) -> Quantization:
     """The finest per-tensor quantisation that spans the range and zero. int16 is symmetric."""
     low, high = min(low, 0), max(high, 0)
     if low == high:
         high = 1
     first, last = value_range(dtype)
-    if dtype == "int16":
-        scale, zero_point = max(-low, high) / last, 0
-    else:
-        scale = (high - low) / (last - first)
-        zero_point = round(first - low / scale)
+    is_symmetric = dtype == "int16"
+    scale = max(-low, high) / last if is_symmetric else (high - low) / (last - first)
+    zero_point = 0 if is_symmetric else round(first - low / scale)
     return Quantization(max(scale, _SMALLEST_SCALE), zero_point)
 
 
@@ -58,6 +50,12 @@ def nearest(weights: Array, scales: Array) -> Array:
     whole = weights / scales
     np.rint(whole, out=whole).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT, out=whole)
     return np.asarray(whole, np.int8)
+
+
+def to_int8(weights: Value, scales: Array, axis: int | None = 0) -> Value:
+    """The weights rounded to nearest, per-channel or, without an axis, per-tensor."""
+    integers = nearest(weights.array, scales.reshape(-1, *[1] * (weights.rank - 1)))
+    return constant_like(weights, integers, Quantization(scales.ravel(), 0, axis))
 
 
 def weight_scales(rows: Array, *, is_summed: bool, limits_pairs: bool = False) -> Array:

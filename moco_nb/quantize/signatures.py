@@ -124,8 +124,7 @@ class Signatures:
         nodes, lost = [], set[Value]()
         for node in graph.nodes:
             parts = [node] if node.op.is_canonical else list(self._meaning(key, node))
-            used = [op for part in parts for inner in part.regions for op in inner.ops]
-            is_known = parts and all(op.is_canonical for op in (*used, *(p.op for p in parts)))
+            is_known = parts and all(op.is_canonical for op in Graph((), parts, ()).ops)
             if is_known and lost.isdisjoint(node.inputs):
                 nodes += parts
             else:

@@ -14,7 +14,7 @@ from moco_nb.ir.sharing import ConstantPool
 from moco_nb.options import Options
 from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, is_real
 from moco_nb.quantize.prepare import is_kept_float
-from moco_nb.quantize.scales import constant_like, nearest, weight_scales
+from moco_nb.quantize.scales import constant_like, to_int8, weight_scales
 from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
 from moco_nb.rewrite.passes import graph_pass
 from moco_nb.targets import profile_for
@@ -47,9 +47,8 @@ def _as_int8(weights: Value, in_layer: bool) -> Value | None:
     if array.ndim < 2 or not np.isfinite(array).all():
         return None
     rows = array.reshape(len(array) if in_layer else 1, -1)
-    scales = weight_scales(rows, is_summed=in_layer)
-    quantization = Quantization(scales.ravel(), 0, 0 if in_layer else None)
-    return constant_like(weights, nearest(rows, scales).reshape(array.shape), quantization)
+    evaluated = constant_like(weights, array)  # A lazy constant would be computed again.
+    return to_int8(evaluated, weight_scales(rows, is_summed=in_layer), 0 if in_layer else None)
 
 
 FORMATS = {

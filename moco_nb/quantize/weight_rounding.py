@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Array, Value
+from moco_nb.ir import Array
 from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.measures import decibels
@@ -19,7 +19,7 @@ from moco_nb.passes.clusters import is_clustered
 from moco_nb.quantize.operators import Layer, has_weights
 from moco_nb.quantize.placement import uncalibrated_nodes
 from moco_nb.quantize.plan import Decisions, Plan, step
-from moco_nb.quantize.scales import WEIGHT_LIMIT, nearest, per_channel, weight_scales
+from moco_nb.quantize.scales import WEIGHT_LIMIT, nearest, per_channel, to_int8, weight_scales
 from moco_nb.quantize.statistics import WORKING_ELEMENTS, InputMoments
 from moco_nb.quantize.weight_only import small_weights
 from moco_nb.targets.saturation import LARGEST_PAIR_SUM, is_depthwise, pairs
@@ -38,7 +38,7 @@ def keep_clusters(plan: Plan, decisions: Decisions) -> Plan:
     rounded = dict(plan.weights)
     for weights, layers in plan.unrounded_weights().items():
         if is_clustered(weights.array):
-            rounded[weights] = _to_nearest(layers[0], plan)
+            rounded[weights] = to_int8(weights, _scales(layers[0], plan))
             text = "Its weights share a few values, which rounding to nearest keeps so."
             decisions |= {layer.node.output: text for layer in layers}
     return plan._replace(weights=rounded)
@@ -80,12 +80,11 @@ def round_weights(plan: Plan, decisions: Decisions) -> Plan:
     graph, rounded, readers = plan.graph, dict(plan.weights), []
     for weights, layers in plan.unrounded_weights().items():
         if np.isfinite(weights.array).all():
-            rounded[weights] = _to_nearest(layers[0], plan)
+            rounded[weights] = to_int8(weights, _scales(layers[0], plan))
     if plan.options.min_snr is None:
         floats = (n for n in graph.nodes if has_weights(n) and n.inputs[1] not in rounded)
-        readers = [n for n in floats if graph.use_counts[n.inputs[1]] > 1] + uncalibrated_nodes(
-            plan
-        )
+        tied = [node for node in floats if graph.use_counts[node.inputs[1]] > 1]
+        readers = tied + uncalibrated_nodes(plan)
     stored = small_weights([graph], plan.options, readers, ConstantPool())
     stored |= {weights: own for weights, own in rounded.items() if own.dtype in SUB_BYTE}
     return plan._replace(weights=rounded, always_stored=stored)
@@ -104,15 +103,10 @@ def _scales(layer: Layer, plan: Plan) -> Array:
     return layer.by_row(weight_scales(layer.rows(), is_summed=is_summed, limits_pairs=in_pairs))
 
 
-def _to_nearest(layer: Layer, plan: Plan) -> Value:
-    scales = _scales(layer, plan)
-    return per_channel(layer.weights, layer.weights_from(nearest(layer.matrices(), scales)), scales)
-
-
 def _parts(count: int, elements_each: int) -> Iterator[slice]:
     """Cuts an axis into slices that are small enough to work on."""
-    step = max(WORKING_ELEMENTS // elements_each, 1)
-    return (slice(start, start + step) for start in range(0, count, step))
+    size = max(WORKING_ELEMENTS // elements_each, 1)
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def _compensated(
@@ -129,16 +123,15 @@ def _compensated(
     sizes = [float(each.variance.mean() + 1e-6 * (each.mean**2).mean()) + 1e-30 for each in pooled]
     few = slice(None, None, -(-outputs // _OUTPUTS_TO_MEASURE))
     for blocks in _parts(count, width * width):
-        covariance = pooled[0].covariance(blocks).astype(np.float64)
-        for each, size in zip(pooled[1:], sizes[1:]):
-            covariance += each.covariance(blocks).astype(np.float64) * (sizes[0] / size)
+        scaled = (m.covariance(blocks) * np.float64(sizes[0] / s) for m, s in zip(pooled, sizes))
+        covariance = sum(scaled, np.zeros(()))
         covariance[:, range(width), range(width)] += unobserved * sizes[0]
         rounder = _Rounder(covariance, sum(each.count for each in pooled))
         for part in _parts(outputs, wanted[blocks, :, 0].size):
             rounded[blocks, :, part] = rounder.round(wanted[blocks, :, part])
         exact = wanted[blocks, :, few]
         compared = exact, exact - np.rint(exact), exact - rounded[blocks, :, few]
-        powers += [rounder.power(each) for each in compared]
+        powers += [(each * (covariance @ each)).sum() for each in compared]
     return rounded, powers
 
 
@@ -147,6 +140,7 @@ class _Rounder:
 
     With the covariance written as U D U', the output's error is a sum of squares, each of one
     input's error plus a mix of the earlier ones'. Each rounding makes its own square least.
+    The covariance is damped in place.
     """
 
     def __init__(self, covariance: Array, samples: int) -> None:
@@ -160,20 +154,14 @@ class _Rounder:
         lower = np.linalg.cholesky(covariance[block[..., None], order[..., None], order[:, None]])
         mixes = (lower / lower[:, None, diagonal, diagonal])[:, ::-1, ::-1]
         self._mixes = mixes.mT.astype(np.float32, "C")
-        self._order = block, order[:, ::-1]
-        self._covariance = covariance
-
-    def power(self, weights: Array) -> float:
-        """The summed variance of the outputs that these weights give."""
-        return float((weights * (self._covariance @ weights)).sum())
+        self._order, self._covariance = (block, order[:, ::-1]), covariance
 
     def round(self, wanted: Array) -> Array:
         """The integers for [blocks, inputs, outputs], given in steps."""
         rounded = np.empty(wanted.shape, np.float32)
         rounded[self._order] = self._in_turn(wanted[self._order])
-        if np.count_nonzero(wanted) < (1 - _PRUNED_SHARE) * wanted.size:
-            return self._descend(wanted, rounded)
-        return rounded
+        is_pruned = np.count_nonzero(wanted) < (1 - _PRUNED_SHARE) * wanted.size
+        return self._descend(wanted, rounded) if is_pruned else rounded
 
     def _in_turn(self, wanted: Array) -> Array:
         mixes, limits = self._mixes, _limits(wanted)

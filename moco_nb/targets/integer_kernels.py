@@ -18,19 +18,17 @@ EVERY_WIDTH = (*BYTES, "int16")
 
 SELECTS, COMPUTES, IGNORES_SCALE = "selects", "computes", "ignores scale"
 
-UNIT_INTERVAL = {
-    "int8": Quantization(2**-8, -128),
-    "uint8": Quantization(2**-8, 0),
-    "int16": Quantization(2**-15, 0),
-}
+
+def _in_bytes(scale: float, unsigned_zero: int) -> dict[str, Quantization]:
+    signed_zero = unsigned_zero - 128
+    return {"int8": Quantization(scale, signed_zero), "uint8": Quantization(scale, unsigned_zero)}
+
+
+UNIT_INTERVAL = _in_bytes(2**-8, 0) | {"int16": Quantization(2**-15)}
 """By dtype, the scale and zero point that the TFLite specification fixes for results in [0, 1]."""
-SIGNED_UNIT_INTERVAL = {
-    "int8": Quantization(2**-7, 0),
-    "uint8": Quantization(2**-7, 128),
-    "int16": Quantization(2**-15, 0),
-}
+SIGNED_UNIT_INTERVAL = _in_bytes(2**-7, 128) | {"int16": Quantization(2**-15)}
 """The same for results in [-1, 1]."""
-LOG_PROBABILITY = {"int8": Quantization(2**-4, 127), "uint8": Quantization(2**-4, 255)}
+LOG_PROBABILITY = _in_bytes(2**-4, 255)
 """The same for results in [-16, 0]."""
 
 
@@ -52,13 +50,6 @@ class IntegerKernel(NamedTuple):
     """Given the dtype, whether the kernel can bring these inputs to this output."""
     is_accurate: Callable[[Node, str], bool] | None = None
     """Whether at this node's sizes the kernel is about as good as rounding the float result."""
-
-    def accepts(self, dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
-        """Whether these scales and zero points meet all of the kernel's demands."""
-        demanded = inputs[0] if self.keeps_scale else self.fixed_output.get(dtype, output)
-        return output == demanded and (
-            self.takes_scales is None or self.takes_scales(dtype, inputs, output)
-        )
 
 
 class IntegerKernels(NamedTuple):

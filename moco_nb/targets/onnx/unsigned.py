@@ -13,7 +13,8 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import Graph, Node, Quantization, Value
-from moco_nb.rewrite import GraphPass, Log, Match, Replacement, RulePass
+from moco_nb.rewrite import Log, Match, Replacement, RulePass
+from moco_nb.rewrite.passes import graph_pass
 from moco_nb.targets.integer_kernels import BYTES
 from moco_nb.targets.integer_signs import constant_with_other_sign, shifted
 from moco_nb.targets.saturation import can_saturate, is_depthwise
@@ -89,20 +90,19 @@ def unsigned_constants(m: Match) -> Replacement:
     return None if operands == list(m.inputs) else m.redo(*operands)
 
 
-def _with_unsigned_weights(graph: Graph, log: Log) -> Graph:
+@graph_pass("Holds as uint8 the weights whose int8 products would saturate on x86 without VNNI.")
+def unsigned_weights(graph: Graph, log: Log) -> Graph:
+    """All users of the same weights get the same dtype, so that they are stored once."""
     if ops.Dequantize not in graph.ops:
         return graph
     key, has_byte_activations = log.weights.pool.key, False
     readers: dict[Hashable, list[tuple[Node, Node | None]]] = {}
     for part in (graph, *(region for node in graph.walk() for region in node.regions)):
         for node in (node for node in part.nodes if node.op is ops.Dequantize):
-            (x,) = node.inputs
+            (x,), y = node.inputs, node.output
             has_byte_activations |= not x.const and x.dtype in BYTES
             if x.const and x.dtype == "int8":
-                own = [
-                    *part.consumers.get(node.output, ()),
-                    *[None] * (node.output in part.outputs),
-                ]
+                own = [*part.consumers.get(y, ()), *[None] * (y in part.outputs)]
                 readers.setdefault(key(x.const), []).extend((node, reader) for reader in own)
 
     def needs_uint8(uses: list[tuple[Node, Node | None]]) -> bool:
@@ -134,23 +134,17 @@ def _multiplies_exactly(dequantize: Node, layer: Node | None) -> bool:
         return False
     if layer.op is ops.Conv:
         outputs, inputs, *_ = weights.static_shape
-        if is_depthwise(outputs, inputs, layer.attrs["groups"]):
-            return True
-        return not can_saturate(np.moveaxis(weights.array, 1, -1).reshape(outputs, -1))
+        rows = np.moveaxis(weights.array, 1, -1).reshape(outputs, -1)
+        return is_depthwise(outputs, inputs, layer.attrs["groups"]) or not can_saturate(rows)
     if layer.op is ops.Dense:
         return not can_saturate(weights.array)
     # onnxruntime has no integer kernel for a transposed convolution.
     return layer.op is ops.TransposedConv
 
 
-unsigned_weights = GraphPass(
-    "unsigned_weights",
-    "Holds as uint8 the weights whose int8 products would saturate on x86 without VNNI.",
-    _with_unsigned_weights,
-)
-
-
-def _with_separate_weights(graph: Graph, log: Log) -> Graph:
+@graph_pass("Lets layers share int8 weights in the file, though onnxruntime needs a copy for each.")
+def separate_shared_weights(graph: Graph, log: Log) -> Graph:
+    """Runs on ONNX operators."""
     rules, earlier = RulePass("separate_shared_weights", ""), Counter[Hashable]()
 
     @rules.rule(onnx["DequantizeLinear"])
@@ -170,10 +164,3 @@ def _with_separate_weights(graph: Graph, log: Log) -> Graph:
         return m.become(m.node.op, own, *parameters, **m.attrs)
 
     return rules.run(graph, log)
-
-
-separate_shared_weights = GraphPass(
-    "separate_shared_weights",
-    "Lets layers share int8 weights in the file, though onnxruntime needs a copy for each.",
-    _with_separate_weights,
-)
