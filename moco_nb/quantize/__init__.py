@@ -13,7 +13,6 @@ from numbers import Real
 
 from moco_nb.errors import UsageError
 from moco_nb.options import Options, one_of
-from moco_nb.quantize.full_integer import quantize_activations
 from moco_nb.quantize.prepare import check_request, prepare_for_integers, widen_weights
 from moco_nb.quantize.weight_only import check_savings, quantize_weights
 from moco_nb.rewrite import History
@@ -28,6 +27,8 @@ def quantize(histories: Mapping[str, History], options: Options) -> None:
         return
     run_together(each, "quantized", [check_request(options), widen_weights(options)])
     if options.scheme.activations:
+        from moco_nb.quantize.full_integer import quantize_activations  # It is slow to import.
+
         run_together(each, "quantized", [prepare_for_integers(options)])
         quantize_activations(histories, options)
     else:

@@ -14,7 +14,7 @@ from moco_nb.ir import Array, Graph, Value
 from moco_nb.measures import as_rows
 from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.operators import Layer
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import assemble
 
 Means = dict[Value, Array]
@@ -26,7 +26,6 @@ _FEWEST_SAMPLES = 4
 _SHIFT = "Its bias shifts by up to {:.2g}, for the mean error of {}."
 
 
-@step("Bias correction for the mean error of the rounded weights.")
 def correct_biases(plan: Plan, decisions: Decisions) -> Plan:
     """Adds to each bias the weights' rounding error times the mean input."""
     biases = {}
@@ -42,7 +41,6 @@ def correct_biases(plan: Plan, decisions: Decisions) -> Plan:
     return plan._replace(biases=biases)
 
 
-@step("Bias correction for the mean error of the rounded activations.")
 def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
     """Runs the quantised graph, and corrects each bias for the mean error that reaches its layer.
 

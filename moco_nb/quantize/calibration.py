@@ -15,7 +15,7 @@ from moco_nb.ir.state import next_feed
 from moco_nb.quantize.channels import trace_channels
 from moco_nb.quantize.operators import CLAMPS, Layer, clamp, is_real
 from moco_nb.quantize.placement import float_reasons, range_owners
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.samples import FORMS, Feed, calibration_feeds, for_each_signature
 from moco_nb.quantize.scales import LARGEST
 from moco_nb.quantize.statistics import InputMoments, TensorSampler
@@ -25,7 +25,6 @@ _ELEMENTS_TO_REPLAY = 2**24
 """Bounds the time that measuring the damage takes. A search for `min_snr` may take 4 times this."""
 
 
-@step("Runs the samples, and records what each tensor holds.")
 def calibrate(plan: Plan, decisions: Decisions) -> Plan:
     """Runs each signature on its own samples. One that was trained with FakeQuant needs none."""
     floats, learned = float_reasons(plan), {}

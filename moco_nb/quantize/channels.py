@@ -37,8 +37,10 @@ def trace_channels(graph: Graph) -> dict[Value, Channels]:
     """The channels of each tensor that holds some layer's outputs."""
     tracer = _Tracer()
     for node in graph.nodes:
-        if node.op is not ops.ShapeOf:
-            tracer.visit(node)
+        carried = tracer.carry(node) if node.inputs and all(map(is_real, node.outputs)) else ()
+        for index, value in enumerate(node.inputs):
+            if node.op is not ops.ShapeOf and index not in carried and value and not value.const:
+                tracer.pin(value)
     # Weights that have any use but as those of a layer here must stay as they are.
     uses = Counter(value for node in graph.walk() for value in node.inputs)
     uses.subtract(node.inputs[1] for node in graph.nodes if _is_layer(node))
@@ -81,13 +83,7 @@ class _Tracer:
         for labels in [found.labels] if found else self._of_weights.get(value, ()):
             self._tie(labels, np.full_like(labels, PINNED))
 
-    def visit(self, node: Node) -> None:
-        carried = self._carry(node) if node.inputs and all(map(is_real, node.outputs)) else ()
-        for index, value in enumerate(node.inputs):
-            if index not in carried and value in self._found:
-                self.pin(value)
-
-    def _carry(self, node: Node) -> Collection[int]:
+    def carry(self, node: Node) -> Collection[int]:
         """Labels the node's output. Gives the indices of the inputs whose gains it can take."""
         first = self._found.get(node.inputs[0])
         if _is_layer(node):

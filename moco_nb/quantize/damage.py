@@ -18,7 +18,7 @@ from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.measures import Channel, Noise, squared_error
 from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, is_real
 from moco_nb.quantize.placement import last_nodes
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import Assembly
 
 Outputs = Iterable[list[Array]]
@@ -81,8 +81,7 @@ def measure_damage(
     measured = [v for v in (*exact.inputs, *exact.producers) if v in pairs and is_real(v)]
     noises = {value: Noise(by_sample=value in exact.outputs) for value in measured}
     own_noises, originals = dict.fromkeys(noises, 0.0), {pairs[value]: value for value in noises}
-    wanted: dict[Value, Array] = {}
-    unrounded: dict[Value, Array] = {}
+    wanted, unrounded = dict[Value, Array](), dict[Value, Array]()
 
     def visible(value: Value, array: Array) -> Array:
         return array.clip(*clipped[value]) if value in clipped else array
@@ -149,7 +148,6 @@ def _steepest_fall(graph: Graph, damage: Mapping[Value, Damage]) -> Damage:
     return damage[max(falls, key=falls.__getitem__)]
 
 
-@step("Keeps in float a last op whose result one scale would erase.")
 def protect_outputs(plan: Plan, decisions: Decisions) -> Plan:
     """Leaves such an output's last op in float. An output that must be integers is refused."""
     graph, integer_io, io_dtype = plan.graph, plan.signatures.integer_io, plan.options.io_dtype

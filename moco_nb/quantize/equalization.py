@@ -17,7 +17,7 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Array, Node, Value
 from moco_nb.quantize.channels import PINNED
 from moco_nb.quantize.operators import CLAMPS, Layer, clamp, has_weights
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.scales import WEIGHT_LIMIT, constant_like, per_channel
 
 _LARGEST_GAIN = 16
@@ -29,7 +29,6 @@ _ROUNDS = 3
 _TINY = 1e-30
 
 
-@step("Cross-layer equalization: rescales channels to fill their range.")
 def equalize_channels(plan: Plan, decisions: Decisions) -> Plan:
     """Rescales the layers, and their statistics and any rounded weights to match."""
     by_label, gains, tensors = _best_gains(plan), {}, dict(plan.tensors)
@@ -64,10 +63,9 @@ def equalize_channels(plan: Plan, decisions: Decisions) -> Plan:
 
 def _rescaled(layer: Layer, before: Array | None, after: Array | None) -> tuple[Value, Array]:
     """The weights for these gains on the input and the output, and the factor on each whole row."""
-    columns = (
-        np.ones((layer.groups, 1, 1), "float32") if before is None else layer.by_column(before)
-    )
-    rows = np.float32(1) if after is None else layer.by_row(after)
+    ones = np.ones((layer.groups, 1, 1), np.float32)
+    columns = ones if before is None else layer.by_column(before)
+    rows = ones if after is None else layer.by_row(after)
     matrices, row_gains = layer.matrices() / columns * rows, 1 / columns[..., :1] * rows
     return constant_like(layer.weights, layer.weights_from(matrices)), row_gains
 

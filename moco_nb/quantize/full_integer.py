@@ -15,7 +15,7 @@ from moco_nb.quantize.damage import measure_damage, protect_outputs, warn_of_rui
 from moco_nb.quantize.equalization import equalize_channels
 from moco_nb.quantize.mixed_precision import reach_min_snr
 from moco_nb.quantize.operators import IntegerTarget
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import assemble
 from moco_nb.quantize.ranges import choose_ranges, clipped_on_purpose, share_state_grids
 from moco_nb.quantize.signatures import Signatures, with_weights_read
@@ -25,7 +25,6 @@ from moco_nb.rewrite import Decision, GraphPass, History, Log
 _SAMPLES_TO_VERIFY = 16
 
 
-@step("Puts integer tensors between the ops, and measures the damage.")
 def quantize_graph(plan: Plan, decisions: Decisions) -> Plan:
     """Makes the QDQ graphs, each with its `calibration`, and the notes on their outputs."""
     graphs, notes = {}, {}
@@ -45,20 +44,21 @@ def quantize_graph(plan: Plan, decisions: Decisions) -> Plan:
     return plan._replace(recorded=plan.signatures.as_recorded(graphs, plan.gains), notes=notes)
 
 
-_STEPS = (
-    calibrate,
-    keep_clusters,
-    equalize_channels,
-    choose_ranges,
-    protect_outputs,
-    share_state_grids,
-    compensate_rounding,
-    round_weights,
-    correct_biases,
-    correct_drift,
-    reach_min_snr,
-    quantize_graph,
-)
+_STEPS = {
+    calibrate: "Runs the samples, and records what each tensor holds.",
+    keep_clusters: "Rounds clustered weights so that they still share a few values.",
+    equalize_channels: "Cross-layer equalization: rescales channels to fill their range.",
+    choose_ranges: "Picks the ranges that give the least error.",
+    protect_outputs: "Keeps in float a last op whose result one scale would erase.",
+    share_state_grids: "Gives each state and its next value the same scale and zero point.",
+    compensate_rounding: "GPTQ: rounds weights so that their errors cancel.",
+    round_weights: "Rounds to nearest the weights that no earlier step has rounded.",
+    correct_biases: "Bias correction for the mean error of the rounded weights.",
+    correct_drift: "Bias correction for the mean error of the rounded activations.",
+    reach_min_snr: "Mixed precision: keeps in float the fewest layers that reach min_snr.",
+    quantize_graph: "Puts integer tensors between the ops, and measures the damage.",
+}
+"""In their order. Each works on all signatures at once, but users see it as a pass of its name."""
 
 
 def quantize_activations(histories: Mapping[str, History], options: Options) -> None:
@@ -71,15 +71,15 @@ def quantize_activations(histories: Mapping[str, History], options: Options) -> 
     imported = {key: history.stages["imported"] for key, history in histories.items()}
     signatures = Signatures(graphs, imported, options.io_dtype)
     plan = Plan(options, IntegerTarget(options), signatures, signatures.joined, graphs, weights)
-    for name, description, run in _STEPS:
-        is_on, decisions = name not in options.skip_passes, Decisions()
-        plan = run(plan, decisions) if is_on else plan
+    for step, description in _STEPS.items():
+        name, decisions = step.__name__, Decisions()
+        plan = plan if name in options.skip_passes else step(plan, decisions)
         seconds = (time.perf_counter() - start) / len(histories)
         for key, history in histories.items():
             repeat = partial(_repeat, name, plan.recorded[key], decisions)
             history.run("quantized", [GraphPass(name, description, repeat)])
             history.notes += plan.notes.get(key, ())
-            if is_on:
+            if name not in options.skip_passes:
                 history.records[-1] = history.records[-1]._replace(seconds=seconds)
         start = time.perf_counter()
 

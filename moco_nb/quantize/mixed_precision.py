@@ -13,14 +13,13 @@ from moco_nb.quantize.bias_correction import correct_drift
 from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.operators import MOVES, data_inputs, fused_activation, is_real
 from moco_nb.quantize.placement import weights_of
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import assemble
 
 Unit = tuple[Value, ...]
 """Nodes that change precision together: all users of one weight, with their fused activations."""
 
 
-@step("Mixed precision: keeps in float the fewest layers that reach min_snr.")
 def reach_min_snr(plan: Plan, decisions: Decisions) -> Plan:
     """Searches greedily for a plan in which the worst output of any signature has `min_snr`.
 
@@ -67,9 +66,9 @@ def reach_min_snr(plan: Plan, decisions: Decisions) -> Plan:
         text = f"{outcome}. Quantising it alone leaves {alone[unit]:.0f} dB at the worst output."
         decisions |= dict.fromkeys(unit, text)
     found = in_float(raised)
-    if correct_drift.name in options.skip_passes:
+    if correct_drift.__name__ in options.skip_passes:
         return found
-    corrected = correct_drift.run(found, {})
+    corrected = correct_drift(found, {})
     return corrected if snr(corrected) >= min_snr else found
 
 

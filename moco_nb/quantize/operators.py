@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -167,28 +166,14 @@ class Layer:
 
     def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
         """What the kernel sees at up to `count` random places: [places, taps, channels]."""
-        x = np.moveaxis(x, self.axis, -1)
-        attrs, sizes = self.node.attrs, x.shape[1:-1]
-        is_pointwise = self.taps == 1 and set(attrs.get("strides", [1])) == {1}
-        if is_pointwise and attrs.get("padding") in (None, ((0, 0),) * len(sizes)):
-            rows = x.reshape(-1, 1, x.shape[-1])
-            return rows[_places(len(rows), count, rng)]
-        kernel = kernel_of(self.weights, self._channels_last)
-        window = Window(kernel, attrs["strides"], attrs["dilations"])
-        pads: Any = window.padding(sizes, attrs["padding"])
-        extent: Any = (len(x), *window.output_sizes(sizes, pads))
-        item, *corner = np.unravel_index(_places(math.prod(extent), count, rng)[:, None], extent)
-        offsets = np.indices(kernel).reshape(len(kernel), 1, -1)
-        index, is_padding = [item], np.False_
-        for axis, size in enumerate(sizes):
-            start = corner[axis] * window.strides[axis] - pads[axis][0]
-            wanted = start + offsets[axis] * window.dilations[axis]
-            index.append(np.minimum(np.maximum(wanted, 0), size - 1))
-            is_padding = is_padding | (wanted != index[-1])
-        patches = x[tuple(index)]
-        patches[is_padding] = 0
-        return patches
-
-
-def _places(total: int, count: int, rng: np.random.Generator) -> Array:
-    return np.arange(total) if total <= count else rng.integers(total, size=count)
+        x, attrs = np.atleast_2d(np.moveaxis(x, self.axis, -1)), self.node.attrs
+        views: Array | None = x
+        if self.node.op is ops.Conv:
+            kernel, pads = kernel_of(self.weights, self._channels_last), attrs["padding"]
+            views = Window(kernel, attrs["strides"], attrs["dilations"]).patches(x, pads)
+        if views is None:  # The kernel fits nowhere.
+            return np.empty((0, self.taps, x.shape[-1]), x.dtype)
+        total = math.prod(extent := views.shape[: x.ndim - 1])
+        places = np.arange(total) if total <= count else rng.integers(total, size=count)
+        chosen = views[np.unravel_index(places, extent)]
+        return np.ascontiguousarray(chosen.reshape(len(places), -1, self.taps).mT)

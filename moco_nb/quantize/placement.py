@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import INTEGERS
+from moco_nb.ir.graph import reachable
 from moco_nb.quantize import operators
 from moco_nb.quantize.operators import IntegerTarget, data_inputs, is_matrix, is_real
 from moco_nb.quantize.plan import Plan
@@ -33,6 +34,7 @@ def float_reasons(plan: Plan) -> dict[Value, str]:
     with_kept_weights = (node for node in graph.nodes if weights_of(node) in kept_weights)
     expanded = {n.output for n in graph.nodes if n.op is ops.Dequantize and n.inputs[0].const}
     given = (node for node in graph.nodes if {node.output, weights_of(node)} & expanded)
+    real = {n for n in graph.nodes if all(map(is_real, (*n.outputs, *data_inputs(n))))}
     groups = {
         "keep_float= asks for that": kept,
         "keep_float= names another user of the same weights": with_kept_weights,
@@ -41,7 +43,7 @@ def float_reasons(plan: Plan) -> dict[Value, str]:
         "the samples cannot be run past a custom operator": uncalibrated,
         "no integer kernel takes the weights as the source stores them": given,
         "sizes and coordinates must be exact": _exact_nodes(graph),
-        NO_KERNEL: (node for node in graph.nodes if not _can_be_integer(node, target)),
+        NO_KERNEL: (n for n in graph.nodes if n not in real or not target.has_kernel(n)),
         "rounding gains nothing before a float operator": _only_read_in_float(graph, target),
         "the parts of an output keep their own scales": concats,
         "tied weights are stored once, in the form for a layer": tied,
@@ -90,10 +92,6 @@ def last_nodes(graph: Graph, outputs: Iterable[Value]) -> Iterator[Node]:
                 wanted.update(data_inputs(node))
 
 
-def _can_be_integer(node: Node, target: IntegerTarget) -> bool:
-    return target.has_kernel(node) and all(map(is_real, (*node.outputs, *data_inputs(node))))
-
-
 def _only_read_in_float(graph: Graph, target: IntegerTarget) -> set[Node]:
     """The light arithmetic that only ops without an integer kernel read, as in log(1 + exp(x))."""
     floating: set[Node] = set()
@@ -116,16 +114,12 @@ def _exact_nodes(graph: Graph) -> set[Node]:
             sizes.update(node.outputs)
     rounding = {node for node in graph.nodes if _makes_whole(node)} - exact
     source_ops = {node.name for node in rounding if node.op is not ops.Cast}
-    before_rounding: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if node.op.family in ("convolution", "linear"):
-            continue
-        if node in rounding or not before_rounding.isdisjoint(node.outputs):
-            exact.add(node)
-            before_rounding.update(filter(is_real, node.inputs))
-        elif node.name in source_ops:
-            exact.add(node)
-    return exact
+    between = {node for node in graph.nodes if node.op.family not in ("convolution", "linear")}
+
+    def feeding(node: Node) -> set[Node]:
+        return between.intersection(map(graph.producers.get, filter(is_real, node.inputs)))
+
+    return exact.union(reachable(rounding, feeding), (n for n in between if n.name in source_ops))
 
 
 def _makes_whole(node: Node) -> bool:

@@ -1,8 +1,8 @@
-"""The record that the steps of full-integer quantisation hand on, and the form of a step."""
+"""The record that the steps of full-integer quantisation hand on to each other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from moco_nb.ir import Array, Graph, Node, Quantization, Value
@@ -99,17 +99,3 @@ class Plan(NamedTuple):
 
 Decisions = dict[Value, str]
 """What a step tells `Result.trace`, about each tensor or about the node that makes it."""
-Improve = Callable[[Plan, Decisions], Plan]
-
-
-class Step(NamedTuple):
-    """A step works on all signatures at once, but users see it as a pass on each of them."""
-
-    name: str
-    description: str
-    run: Improve
-
-
-def step(description: str) -> Callable[[Improve], Step]:
-    """Makes the decorated function a step of the same name, which `skip_passes=` takes."""
-    return lambda run: Step(run.__name__, description, run)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 
 import numpy as np
 
@@ -33,23 +32,22 @@ def assemble(plan: Plan) -> dict[str, Assembly]:
     The inputs and outputs stay float, though with `io_dtype` they are rounded as they will be.
     """
     graphs, in_use = plan.signatures.split(plan.graph), dict[Value, Value]()
-    done = {key: Assembly(plan, key, graph, in_use) for key, graph in graphs.items()}
+    done = {key: Assembly(plan, graph, in_use) for key, graph in graphs.items()}
     if any(in_use[w] is not plan.weights[w] and plan.graph.use_counts[w] > 1 for w in in_use):
         # One user has widened the scales of shared weights, which the earlier users must follow.
-        done = {key: Assembly(plan, key, graph, in_use) for key, graph in graphs.items()}
+        done = {key: Assembly(plan, graph, in_use) for key, graph in graphs.items()}
     stored = {**plan.always_stored, **in_use}
-    for each in done.values():
+    for key, each in done.items():
         each.graph = read_stored_weights(stored, plan.target.kernels, each.graph, Log())
+        each.runnable = plan.signatures.runnable(key, each.graph)
     return done
 
 
 class Assembly:
-    """One signature in QDQ form. The integers that its layers read are entered in `in_use`."""
+    """The QDQ form of one float signature. The weights that it reads are entered in `in_use`."""
 
-    def __init__(self, plan: Plan, key: str, source: Graph, in_use: dict[Value, Value]) -> None:
-        self._plan, self._key, self._weights_in_use, self._b = plan, key, in_use, Builder()
-        self.source = source
-        """The float graph."""
+    def __init__(self, plan: Plan, source: Graph, in_use: dict[Value, Value]) -> None:
+        self._plan, self.source, self._weights_in_use, self._b = plan, source, in_use, Builder()
         self.rounded: dict[Value, Value] = {}
         """For each tensor of the float graph that is held as integers, its dequantised value."""
         self.reasons: dict[str, str] = {}
@@ -58,12 +56,8 @@ class Assembly:
         """Each tensor with each set of parameters that it is read with."""
         self._parameters: dict[Value | None, Quantization] = {}
         """Those of each dequantised value."""
-        self.graph = self._build()
-
-    @cached_property
-    def runnable(self) -> Graph:
-        """The part of the graph that the interpreter can run."""
-        return self._plan.signatures.runnable(self._key, self.graph)
+        self.graph = self.runnable = self._build()
+        """`assemble` finishes both. `runnable` is the part that the interpreter can run."""
 
     def outputs(self, samples: Iterable[list[Array]]) -> Iterator[list[Array]]:
         """Runs the samples, each only once its outputs are asked for."""

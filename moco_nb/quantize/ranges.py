@@ -17,7 +17,7 @@ from moco_nb.ir.dtypes import value_range
 from moco_nb.ir.inference import evaluate
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize.operators import IntegerTarget, data_inputs, is_real, sole_reader
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.scales import LARGEST, quantization_for
 from moco_nb.quantize.statistics import TensorStatistics
 
@@ -33,7 +33,6 @@ _NUDGE = 1e-2
 _CURVES = ops.Sigmoid, ops.Tanh, ops.LeakyRelu, ops.HardSwish, ops.Gelu, ops.Elu, ops.Exp
 
 
-@step("Picks the ranges that give the least error.")
 def choose_ranges(plan: Plan, decisions: Decisions) -> Plan:
     """Improves the range of each tensor that an integer node reads or writes."""
     graph, ranges, narrowed = plan.graph, {}, set()
@@ -151,7 +150,6 @@ class _Search:
         return decay * math.log(max(odds, 1))
 
 
-@step("Gives each state and its next value the same scale and zero point.")
 def share_state_grids(plan: Plan, decisions: Decisions) -> Plan:
     """Takes the parameters of the next value, widened to hold every value that is fed."""
     target, ranges, states = plan.target, dict(plan.ranges), dict[Value, Quantization]()

@@ -7,7 +7,7 @@ import numpy as np
 from moco_nb.ir import Array, Constant, Quantization, Value
 from moco_nb.ir.dtypes import value_range
 from moco_nb.passes.clusters import MOST_CLUSTERS, is_clustered, palettes
-from moco_nb.targets.saturation import LARGEST_PAIR_SUM, pairs
+from moco_nb.targets.integer_limits import LARGEST_PAIR_SUM, pairs
 
 LARGEST = 1e15
 """Beyond this a number stands for infinity, as in an attention mask."""

@@ -103,12 +103,11 @@ class Signatures:
         extra = [value for value in read if value in reached and value not in graph.outputs]
         names = [*graph.output_names, *(value.name for value in extra)]
         self.graphs[key] = graph.replace(outputs=[*graph.outputs, *extra], output_names=names)
-        if self._io_dtype:
-            # A state stays float with its next value, so that it can still be fed back.
-            states = state_positions(graph).items()
-            floats = {graph.inputs[i] for i, j in states if graph.outputs[j] in self.unreachable}
-            floats |= self.unreachable
-            self.integer_io |= {*filter(is_real, (*graph.inputs, *graph.outputs))} - floats
+        # A state stays float with its next value, so that it can still be fed back.
+        states = state_positions(graph).items()
+        floats = {graph.inputs[i] for i, j in states if graph.outputs[j] in self.unreachable}
+        boundary = {*filter(is_real, (*graph.inputs, *graph.outputs))} if self._io_dtype else set()
+        self.integer_io |= boundary - floats - self.unreachable
 
     def split(self, joined: Graph) -> dict[str, Graph]:
         """The signatures of a joined graph, in which a step has replaced some constants."""

@@ -18,11 +18,11 @@ from moco_nb.measures import decibels
 from moco_nb.passes.clusters import is_clustered
 from moco_nb.quantize.operators import Layer, has_weights
 from moco_nb.quantize.placement import uncalibrated_nodes
-from moco_nb.quantize.plan import Decisions, Plan, step
+from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.scales import WEIGHT_LIMIT, nearest, per_channel, to_int8, weight_scales
 from moco_nb.quantize.statistics import WORKING_ELEMENTS, InputMoments
 from moco_nb.quantize.weight_only import small_weights
-from moco_nb.targets.saturation import LARGEST_PAIR_SUM, is_depthwise, pairs
+from moco_nb.targets.integer_limits import LARGEST_PAIR_SUM, is_depthwise, pairs
 
 _DAMPING = 0.01
 _COLUMNS_AT_ONCE = 32
@@ -32,7 +32,6 @@ _SWEEPS = 2
 _OUTPUTS_TO_MEASURE = 8
 
 
-@step("Rounds clustered weights so that they still share a few values.")
 def keep_clusters(plan: Plan, decisions: Decisions) -> Plan:
     """Runs before any other step can scatter their values."""
     rounded = dict(plan.weights)
@@ -44,7 +43,6 @@ def keep_clusters(plan: Plan, decisions: Decisions) -> Plan:
     return plan._replace(weights=rounded)
 
 
-@step("GPTQ: rounds weights so that their errors cancel.")
 def compensate_rounding(plan: Plan, decisions: Decisions) -> Plan:
     """Rounds the weights whose inputs were calibrated, each once for all its users."""
     rounded, uses = dict(plan.weights), Counter(v for n in plan.graph.walk() for v in n.inputs)
@@ -74,7 +72,6 @@ def compensate_rounding(plan: Plan, decisions: Decisions) -> Plan:
     return plan._replace(weights=rounded)
 
 
-@step("Rounds to nearest the weights that no earlier step has rounded.")
 def round_weights(plan: Plan, decisions: Decisions) -> Plan:
     """Some float nodes get integer weights too: sub-byte ones, tied ones, and uncalibrated ones."""
     graph, rounded, readers = plan.graph, dict(plan.weights), []

@@ -69,7 +69,7 @@ class IntegerKernels(NamedTuple):
     """Whether the file keeps QDQ patterns, which the runtime fuses as it loads. Other runtimes
     read such a file too, so the quantiser also prepares the listed ops that this one lacks."""
     saturates_weight_pairs: bool = False
-    """Whether products of neighbouring int8 weights are added in 16 bits: see `saturation`."""
+    """Whether the products of neighbouring int8 weights are added in 16 bits, which saturate."""
 
     def has(self, operator: str, dtype: str) -> bool:
         """Whether the operator of this name takes activations of this dtype."""

@@ -1,8 +1,8 @@
-"""The scales and sizes beyond which TFLite's integer kernels abort, overflow or lose accuracy.
+"""The scales and sizes beyond which integer kernels abort, overflow or lose accuracy.
 
 Profiles name these checks in their rows. An op that fails one is left in float between its
 DEQUANTIZE and its QUANTIZE, which is what the quantised graph means. The limits are those of LiteRT
-without XNNPACK, which TFLite Micro and onert share.
+without XNNPACK, which TFLite Micro and onert share, apart from `LARGEST_PAIR_SUM`.
 """
 
 from __future__ import annotations
@@ -12,13 +12,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from moco_nb.ir import Node, Quantization, dims
+from moco_nb.ir import Array, Node, Quantization, dims
 from moco_nb.ir.dims import Dim
 from moco_nb.ir.dtypes import value_range
 from moco_nb.targets.integer_kernels import BYTES
-from moco_nb.targets.saturation import MOST_BYTE_PRODUCTS
-
-Inputs = Sequence[Quantization]
 
 _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 2**-31, 256
 """LiteRT takes a smaller multiplier to be zero, and XNNPACK refuses a larger one."""
@@ -37,9 +34,27 @@ _WIDEST_BYTE_SOFTMAX = 2**12 - 1
 """The sum of the exponentials has 12 integer bits."""
 _MOST_TERMS = {"int8": 2**23, "uint8": 2**23, "int16": 2**16 - 1}
 """How many elements an int32 can sum."""
+MOST_BYTE_PRODUCTS = 2**31 // 255**2
+"""How many products of two 8-bit activations an int32 can sum."""
+LARGEST_PAIR_SUM = 128
+"""On x86 without VNNI, onnxruntime uses `vpmaddubsw`, which multiplies two neighbouring int8
+weights by two uint8 activations and adds the products in 16 bits. 255 times this still fits."""
 
 
-def accumulator_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool:
+def is_depthwise(outputs: int, inputs_per_group: int, groups: int) -> bool:
+    """The depthwise kernel widens each weight first, so it cannot saturate."""
+    return inputs_per_group == 1 and outputs == groups
+
+
+def pairs(rows: Array) -> tuple[Array, Array]:
+    """Views of the first and the second weight of each pair.
+
+    A row has the weights of one output, tap by tap, with the input channels varying fastest.
+    """
+    return rows[..., :-1:2], rows[..., 1::2]
+
+
+def accumulator_scales(dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
     """Whether a kernel can bring the sums of its inputs' products to the output's scale.
 
     An 8-bit kernel's sums have 32 bits, so a multiplier that is taken as zero loses under a step.
@@ -49,39 +64,41 @@ def accumulator_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool
     return bool(keeps_finest and multipliers.max() < _LARGEST_MULTIPLIER)
 
 
-def add_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool:
+def add_scales(dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
     """The 8-bit kernels may wrap around. The int16 ones abort on a last multiplier above one."""
     if dtype in BYTES:
         return sum(_magnitudes(dtype, inputs)) < _LARGEST_BYTE_RESULT * output.scale
     return 2 * _coarsest(inputs) < 2**15 * output.scale
 
 
-def mul_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool:
+def mul_scales(dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
     """The 8-bit kernels may wrap around."""
     largest = math.prod(_magnitudes(dtype, inputs))
     return dtype not in BYTES or largest < _LARGEST_BYTE_RESULT * output.scale
 
 
-def squared_difference_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool:
+def squared_difference_scales(
+    dtype: str, inputs: Sequence[Quantization], output: Quantization
+) -> bool:
     """The kernel aborts on a last multiplier above one."""
     return (2 * _coarsest(inputs)) ** 2 < 2**14 * output.scale
 
 
-def hard_swish_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool:
+def hard_swish_scales(dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
     """The kernel refuses an output multiplier above one."""
     return _coarsest(inputs) < 128 * output.scale
 
 
-def tanh_scales(dtype: str, inputs: Inputs, output: Quantization) -> bool:
+def tanh_scales(dtype: str, inputs: Sequence[Quantization], output: Quantization) -> bool:
     """The int16 kernel would round away most digits of a narrow input."""
     return dtype in BYTES or _coarsest(inputs) >= _FINEST_TANH_INPUT
 
 
-def _coarsest(inputs: Inputs) -> float:
+def _coarsest(inputs: Sequence[Quantization]) -> float:
     return max(quantization.scale for quantization in inputs)
 
 
-def _magnitudes(dtype: str, inputs: Inputs) -> list[float]:
+def _magnitudes(dtype: str, inputs: Sequence[Quantization]) -> list[float]:
     """The largest real magnitude that each input can hold."""
     return [max(abs(n - q.zero_point) for n in value_range(dtype)) * q.scale for q in inputs]
 
@@ -150,9 +167,8 @@ def _bilinear_drift(node: Node, old: Dim, new: Dim) -> float:
 def nearest_sizes(node: Node, dtype: str) -> bool:
     """Only the plain 8-bit kernel steps in fixed point. The others find positions as floats do."""
     is_plain = not (node.attrs.get("align_corners") or node.attrs.get("half_pixel_centers"))
-    if dtype not in BYTES or not is_plain:
-        return True
-    return all(_takes_same_pixels(old, new) for old, new in _resized_axes(node))
+    is_same = (_takes_same_pixels(old, new) for old, new in _resized_axes(node))
+    return dtype not in BYTES or not is_plain or all(is_same)
 
 
 def _takes_same_pixels(old: Dim, new: Dim) -> bool:

@@ -16,8 +16,8 @@ from moco_nb.ir import Graph, Node, Quantization, Value
 from moco_nb.rewrite import Log, Match, Replacement, RulePass
 from moco_nb.rewrite.passes import graph_pass
 from moco_nb.targets.integer_kernels import BYTES
+from moco_nb.targets.integer_limits import LARGEST_PAIR_SUM, is_depthwise, pairs
 from moco_nb.targets.integer_signs import constant_with_other_sign, shifted
-from moco_nb.targets.saturation import can_saturate, is_depthwise
 
 unsigned_activations = RulePass(
     "unsigned_activations",
@@ -129,17 +129,15 @@ def unsigned_weights(graph: Graph, log: Log) -> Graph:
 
 def _multiplies_exactly(dequantize: Node, layer: Node | None) -> bool:
     """Whether these int8 constants are the weights of a layer whose kernel cannot saturate."""
-    (weights,) = dequantize.inputs
     if not layer or layer.inputs[1:2] != dequantize.outputs:
         return False
-    if layer.op is ops.Conv:
-        outputs, inputs, *_ = weights.static_shape
-        rows = np.moveaxis(weights.array, 1, -1).reshape(outputs, -1)
-        return is_depthwise(outputs, inputs, layer.attrs["groups"]) or not can_saturate(rows)
-    if layer.op is ops.Dense:
-        return not can_saturate(weights.array)
-    # onnxruntime has no integer kernel for a transposed convolution.
-    return layer.op is ops.TransposedConv
+    if layer.op not in (ops.Conv, ops.Dense):
+        return layer.op is ops.TransposedConv  # onnxruntime has no integer kernel for it.
+    outputs, inputs, *_ = (weights := dequantize.inputs[0].array).shape
+    if layer.op is ops.Conv and is_depthwise(outputs, inputs, layer.attrs["groups"]):
+        return True
+    sums = np.add(*pairs(np.moveaxis(weights, 1, -1).reshape(outputs, -1)), dtype=np.int16)
+    return bool(np.abs(sums).max(initial=0) <= LARGEST_PAIR_SUM)
 
 
 @graph_pass("Lets layers share int8 weights in the file, though onnxruntime needs a copy for each.")

@@ -1,6 +1,6 @@
 """The passes that turn float operators between DEQUANTIZE and QUANTIZE into integer kernels.
 
-The fusion runs on TFL ops, after legalization, so the reshapes, pads and transposes that it adds are
+The fusion runs after legalization, so the reshapes, pads and transposes that legalizing adds are
 ops like any other. Whatever has no exact integer kernel stays in float, which is still right.
 """
 
