@@ -73,8 +73,7 @@ def reach_min_snr(plan: Plan, decisions: Decisions) -> Plan:
 
 
 def _units(plan: Plan) -> list[Unit]:
-    units: dict[Value, Unit] = {}
-    fused = set()
+    units, fused = dict[Value, Unit](), set()
     for node in plan.integer_nodes():
         if node not in fused and (node.op not in MOVES or any(v.const for v in data_inputs(node))):
             fused.add(activation := fused_activation(plan.graph, node, plan.target.kernels))

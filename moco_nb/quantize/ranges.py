@@ -56,9 +56,8 @@ def choose_ranges(plan: Plan, decisions: Decisions) -> Plan:
 
 def clipped_on_purpose(plan: Plan, graph: Graph) -> dict[Value, tuple[float, float]]:
     """The ranges of a signature's tensors that lose values which their reader has no use for."""
-    clipped = {*plan.range_owners, *plan.narrowed}
-    ranges = {v: plan.range_of(v) for v in (*graph.inputs, *graph.producers) if v in clipped}
-    return {value: limits for value, limits in ranges.items() if limits}
+    own = {*graph.inputs, *graph.producers} & {*plan.range_owners, *plan.narrowed}
+    return {value: limits for value in own if (limits := plan.range_of(value))}
 
 
 def _description(value: Value, low: float, high: float, seen: TensorStatistics) -> str:
@@ -185,9 +184,8 @@ def _source_of_scale(value: Value, plan: Plan) -> tuple[Value, Quantization | No
 
 def _spans(quantization: Quantization, reals: list[float], dtype: str) -> bool:
     """Whether none of the numbers is more than one step outside the dtype's range."""
-    first, last = value_range(dtype)
-    positions = (real / quantization.scale + quantization.zero_point for real in reals)
-    return all(first - 1 <= position <= last + 1 for position in positions)
+    positions = np.divide(reals, quantization.scale) + quantization.zero_point
+    return bool(np.abs(positions - positions.clip(*value_range(dtype))).max() <= 1)
 
 
 def _extremes(value: Value, plan: Plan) -> tuple[float, ...]:

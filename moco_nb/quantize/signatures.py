@@ -30,12 +30,10 @@ def with_weights_read(
     int4 and int2 weights that an integer layer can take as they are. The second result has those
     integers, by their float values.
     """
-    read, given = dict[Value, Value](), {}
-    first: dict[Hashable, Value] = {}
+    read, given, first = dict[Value, Value](), {}, dict[Hashable, Value]()
     for graph in graphs.values():
         for node in graph.nodes:
-            if integers := _sub_byte_weights(graph, node):
-                assert integers.const
+            if (integers := _sub_byte_weights(graph, node)) and integers.const:
                 if (key := (pool.key(integers.const), integers.type)) not in first:
                     reals = interpreter.run_node(node, [integers.array])[0]
                     first[key] = constant_like(integers, reals)

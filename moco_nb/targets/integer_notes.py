@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import FLOATS
@@ -22,31 +21,31 @@ _MOST_NAMED = 8
 
 def note_float_operators(kernels: IntegerKernels) -> GraphPass:
     """The last pass of every target."""
-    description = "Lists the operators of an integer model that compute in float."
-    return GraphPass("note_float_operators", description, partial(_note, kernels))
 
-
-def _note(kernels: IntegerKernels, graph: Graph, log: Log) -> Graph:
-    """The reasons are the quantiser's. Whatever it meant for integers lacks a kernel."""
-    reasons, otherwise = graph.calibration.float_reasons, NO_KERNEL
-    if reasons is None:
-        if not _has_quantized_activations(graph):
+    def run(graph: Graph, log: Log) -> Graph:
+        """The reasons are the quantiser's. Whatever it meant for integers lacks a kernel."""
+        reasons = graph.calibration.float_reasons
+        if reasons is None and not _has_quantized_activations(graph):
             return graph
-        reasons, otherwise = {}, f"the source has it so or {NO_KERNEL}"
-    by_reason: dict[str, list[Node]] = {}
-    for node in _float_nodes(graph, kernels):
-        reason = reasons.get(node.name, otherwise)
-        by_reason.setdefault(reason, []).append(node)
-        text = f"{node.op.name} runs in float, as {reason}."
-        log.decisions.append(Decision("note_float_operators", node, text))
-    for reason, nodes in by_reason.items():
-        counts = Counter(node.op.name for node in nodes)
-        listed = ", ".join(f"{count} {operator}" for operator, count in counts.items())
-        names = list(dict.fromkeys(repr(node.name) for node in nodes))
-        if len(names) > _MOST_NAMED:
-            names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
-        log.notes.append(f"Left in float, as {reason}: {listed}, at {', '.join(names)}.")
-    return graph
+        otherwise = f"the source has it so or {NO_KERNEL}" if reasons is None else NO_KERNEL
+        by_reason: dict[str, list[Node]] = {}
+        for node in _float_nodes(graph, kernels):
+            reason = (reasons or {}).get(node.name, otherwise)
+            by_reason.setdefault(reason, []).append(node)
+            text = f"{node.op.name} runs in float, as {reason}."
+            log.decisions.append(Decision("note_float_operators", node, text))
+        log.notes += [f"Left in float, as {why}: {_listed(own)}." for why, own in by_reason.items()]
+        return graph
+
+    description = "Lists the operators of an integer model that compute in float."
+    return GraphPass("note_float_operators", description, run)
+
+
+def _listed(nodes: list[Node]) -> str:
+    counts = [f"{n} {operator}" for operator, n in Counter(node.op.name for node in nodes).items()]
+    names = list(dict.fromkeys(repr(node.name) for node in nodes))
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"{', '.join(counts)}, at {', '.join(names[:_MOST_NAMED])}{more}"
 
 
 def _has_quantized_activations(graph: Graph) -> bool:
@@ -67,11 +66,11 @@ def _floats(values: Iterable[Value | None]) -> list[Value]:
 def _float_nodes(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
     """Leaves out the nodes that only rearrange the float inputs or outputs."""
     moves = kernels.with_role(SELECTS)
-    # A runtime that fuses QDQ patterns also takes the moves beside them into the integer part.
-    first = [n.output for n in graph.nodes if kernels.is_qdq and n.op.name in _DEQUANTIZE]
-    last = [n.inputs[0] for n in graph.nodes if kernels.is_qdq and n.op.name in _QUANTIZE]
-    moved_in, moved_out = {*graph.inputs, *first}, {*graph.outputs, *last}
-    exempt = set(_fused_at_load(graph, kernels)) if kernels.is_qdq else set()
+    moved_in, moved_out, exempt = set(graph.inputs), set(graph.outputs), set[Node]()
+    if kernels.is_qdq:  # The runtime also takes the moves beside a pattern into the integer part.
+        moved_in.update(node.output for node in graph.nodes if node.op.name in _DEQUANTIZE)
+        moved_out.update(node.inputs[0] for node in graph.nodes if node.op.name in _QUANTIZE)
+        exempt.update(_fused_at_load(graph, kernels))
     for node in graph.nodes:
         if node.op.name in moves and moved_in.issuperset(_floats(node.inputs)):
             exempt.add(node)

@@ -16,7 +16,7 @@ from moco_nb.canonical import Builder
 from moco_nb.canonical.quantization import parameters
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import CLIPS, bias_quantization
-from moco_nb.ir import Array, Node, Op, Quantization, TensorType, Value
+from moco_nb.ir import Array, Node, Quantization, TensorType, Value
 from moco_nb.ir.dtypes import SUB_BYTE, value_range
 from moco_nb.ir.sharing import SMALL
 from moco_nb.ir.types import UNKNOWN
@@ -26,7 +26,7 @@ from moco_nb.targets.integer_signs import with_other_sign
 
 QUANTIZE, DEQUANTIZE = tfl["QUANTIZE"], tfl["DEQUANTIZE"]
 _REARRANGING = "RESHAPE", "REVERSE_V2", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TRANSPOSE"
-_CLAMP_LIMITS: dict[str, tuple[float, float]] = {"RELU": (0, math.inf), **CLIPS}
+_CLAMP_LIMITS = {tfl[name]: limits for name, limits in {"RELU": (0, math.inf), **CLIPS}.items()}
 _UNFIT_SCALES = "the integer kernel of {} cannot bring its operands' scales to its result's"
 _FEWEST_PER_SCALE = 32
 """With fewer weights than this for each, added scales would take too much of the file."""
@@ -52,18 +52,17 @@ LAYERS = {
 def fusion_rules(kernels: IntegerKernels, hybrid: bool) -> RulePass:
     """The rules for one runtime's kernels, in the order in which they are tried."""
     rules, fusion = RulePass("integer_kernels", ""), _Fusion(kernels)
-    rules.rule(*_ops(_REARRANGING))(move_weights)
-    for op in _ops(kernels.hybrid if hybrid else ()):
-        rules.rule(op)(hybrid_kernel)
-    rules.rule(*_ops(kernels.with_role(SELECTS)))(fusion.sink_dequantize)
-    rules.rule(*_ops(kernels.with_role(IGNORES_SCALE)))(fusion.read_integers)
+    for rule, names in (
+        (move_weights, _REARRANGING),
+        (hybrid_kernel, kernels.hybrid if hybrid else ()),
+        (fusion.sink_dequantize, kernels.with_role(SELECTS)),
+        (fusion.read_integers, kernels.with_role(IGNORES_SCALE)),
+    ):
+        for name in names:
+            rules.rule(tfl[name])(rule)
     for rule in (fusion.requantize, fusion.integer_op, fusion.saturate, fusion.raise_quantize):
         rules.rule(QUANTIZE)(rule)
     return rules
-
-
-def _ops(names: Iterable[str]) -> list[Op]:
-    return [tfl[name] for name in names]
 
 
 def _has_activation(node: Node) -> bool:
@@ -135,12 +134,9 @@ class _Fusion:
             return before.inputs
         if x.const and x.type.quantization:
             return quantized(m, m.b.const(_real_values(x).astype(np.float32)), type_)
-        is_possible = x.dtype == "float32" or (
-            is_activation(x.type)
-            and quantization_of(type_).axis is None
-            and (x.dtype, type_.dtype) in self._kernels.requantizes
-        )
-        return m.become(QUANTIZE, x) if is_possible else None
+        is_plain = is_activation(x.type) and quantization_of(type_).axis is None
+        has_kernel = is_plain and (x.dtype, type_.dtype) in self._kernels.requantizes
+        return m.become(QUANTIZE, x) if x.dtype == "float32" or has_kernel else None
 
     def _accepts(self, node: Node, operands: Iterable[Value], result: TensorType) -> bool:
         """Whether these scales and zero points meet all of the kernel's demands."""
@@ -188,10 +184,10 @@ class _Fusion:
 
     def saturate(self, m: Match) -> Replacement:
         """Clips after rounding, or not at all where the type's own range does it."""
-        node, type_ = m.sole_producer(0, *_ops(_CLAMP_LIMITS)), m.output.type
+        node, type_ = m.sole_producer(0, *_CLAMP_LIMITS), m.output.type
         if not node or node.output.dtype != "float32" or not is_activation(type_):
             return None
-        (low, high), own = _CLAMP_LIMITS[node.op.name], quantization_of(type_)
+        (low, high), own = _CLAMP_LIMITS[node.op], quantization_of(type_)
         least, most = ((n - own.zero_point) * own.scale for n in value_range(m.output.dtype))
         y = quantized(m, node.inputs[0], type_)
         if low - own.scale / 2 < least and most < high + own.scale / 2:
@@ -218,12 +214,9 @@ class _Fusion:
 
 def _without_loss(m: Match, value: Value, like: TensorType) -> Value | None:
     """A constant quantised as `like` is, if that changes none of its values."""
-    if not value.const:
-        return None
-    rounded = quantized(m, value, like)
-    return (
-        rounded if np.array_equal(_real_values(rounded).astype(np.float32), value.array) else None
-    )
+    rounded = value.const and quantized(m, value, like)
+    is_exact = rounded and np.array_equal(_real_values(rounded).astype(np.float32), value.array)
+    return rounded if is_exact else None
 
 
 def _takes_weights(layer: LayerOperands, weights: Value, dtype: str) -> bool:
@@ -270,24 +263,22 @@ def _integer_bias(
     if bias is None:
         return Value.constant(np.zeros(weights.static_dim(layer.axis), dtype), "", wanted)
     bias = _integers_behind(m, bias) or bias
-    if not bias.const:
-        return None
-    if _has_scales(bias.type.quantization, wanted):
-        steps = bias.array
-    else:
-        with np.errstate(all="ignore"):
-            steps = np.rint(_real_values(bias) / wanted.scales.astype(np.float64))
-    if not (np.abs(steps) < 2.0 ** (47 if dtype == "int64" else 31)).all():
+    limit = 2.0 ** (47 if dtype == "int64" else 31)
+    if not bias.const or not (np.abs(steps := _in_steps(bias, wanted)) < limit).all():
         return None
     result = Value.constant(steps.astype(dtype), bias.name, wanted)
     result.origin = bias.origin
     return result
 
 
-def _has_scales(given: Quantization | None, wanted: Quantization) -> bool:
-    if given is None or given.zero_points.any() or len(given.scales) != len(wanted.scales):
-        return False
-    return np.allclose(given.scales, wanted.scales, rtol=1e-6, atol=0)
+def _in_steps(bias: Value, wanted: Quantization) -> Array:
+    """A bias whose scales differ only by rounding keeps its integers."""
+    given = bias.type.quantization
+    is_like = given and not given.zero_points.any() and given.scales.shape == wanted.scales.shape
+    if given and is_like and np.allclose(given.scales, wanted.scales, rtol=1e-6, atol=0):
+        return bias.array
+    with np.errstate(all="ignore"):
+        return np.asarray(np.rint(_real_values(bias) / wanted.scales.astype(np.float64)))
 
 
 def move_weights(m: Match) -> Replacement:
