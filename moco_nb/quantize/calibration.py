@@ -81,9 +81,8 @@ def _with_statistics(plan: Plan, key: str, samples: Any, decisions: Decisions) -
     for value, node in clamps.items():
         if node.inputs[0] in found:
             found[value] = found[node.inputs[0]].through(partial(clamp, node))
-    for value in filter(found.__contains__, graph.producers):
-        low, high = found[value].limits
-        decisions[value] = f"On the samples, its result lies between {low:.3g} and {high:.3g}."
+    text = "On the samples, its result lies between {:.3g} and {:.3g}."
+    decisions |= {v: text.format(*found[v].limits) for v in graph.producers if v in found}
     finite = {value: seen for value, seen in found.items() if seen.magnitudes.max() < LARGEST}
     usable = {y: m.flush() for y, m in moments.items() if y in finite and m.layer.data in finite}
     return plan._replace(

@@ -8,7 +8,6 @@ weights get the same gains, so that the weights stay one constant.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -35,22 +34,16 @@ class Channels(NamedTuple):
 
 def trace_channels(graph: Graph) -> dict[Value, Channels]:
     """The channels of each tensor that holds some layer's outputs."""
-    tracer = _Tracer()
+    tracer, pinned = _Tracer(), list(graph.outputs)
     for node in graph.nodes:
         carried = tracer.carry(node) if node.inputs and all(map(is_real, node.outputs)) else ()
-        for index, value in enumerate(node.inputs):
-            if node.op is not ops.ShapeOf and index not in carried and value and not value.const:
-                tracer.pin(value)
-    # Weights that have any use but as those of a layer here must stay as they are.
-    uses = Counter(value for node in graph.walk() for value in node.inputs)
-    uses.subtract(node.inputs[1] for node in graph.nodes if _is_layer(node))
-    for value in (*graph.outputs, *(value for value in +uses if value and value.const)):
+        if node.op is not ops.ShapeOf:
+            pinned += [value for index, value in enumerate(node.inputs) if index not in carried]
+        # Weights that a loop or a branch reads too must stay as they are.
+        pinned += [v for region in node.regions for inner in region.walk() for v in inner.inputs]
+    for value in pinned:
         tracer.pin(value)
     return tracer.result()
-
-
-def _is_layer(node: Node) -> bool:
-    return has_weights(node) and is_real(node.inputs[0])
 
 
 class _Tracer:
@@ -67,9 +60,8 @@ class _Tracer:
         return {v: Channels(axis, roots[labels]) for v, (axis, labels) in self._found.items()}
 
     def _root(self, label: int) -> int:
-        parents = self._parents
-        while parents[label] != label:
-            parents[label] = label = parents[parents[label]]
+        while (parent := self._parents[label]) != label:
+            self._parents[label], label = self._parents[parent], parent
         return label
 
     def _tie(self, labels: Array, others: Array) -> None:
@@ -86,7 +78,7 @@ class _Tracer:
     def carry(self, node: Node) -> Collection[int]:
         """Labels the node's output. Gives the indices of the inputs whose gains it can take."""
         first = self._found.get(node.inputs[0])
-        if _is_layer(node):
+        if has_weights(node) and is_real(node.inputs[0]):
             return self._layer(Layer(node), first)
         if node.op in _SUMS or node.op is ops.Concat:
             return self._join(node)
@@ -110,11 +102,10 @@ class _Tracer:
         first_inputs, outputs = self._of_weights[layer.weights]
         self._found[layer.node.output] = Channels(layer.axis, outputs)
         if len(inputs) != len(first_inputs):  # These users group the same weights differently.
-            self.pin(layer.weights)
             return []
         if inputs is not first_inputs:
             self._tie(inputs, first_inputs)
-        return [0] if read else []
+        return [0, 1] if read else [1]
 
     def _join(self, node: Node) -> Collection[int]:
         known = [self._found.get(value) for value in node.inputs]

@@ -42,9 +42,8 @@ class IntegerTarget:
             low, high = node.attrs["levels"]
             is_per_tensor = node.attrs["quantization"].axis is None
             return self.dtype == "int8" and high - low < 256 and is_per_tensor
-        if (node.op in WEIGHTED and not has_weights(node)) or has_fill(node):
-            return False
-        return node.op in self._by_op or node.op in NO_ARITHMETIC
+        is_unfit = (node.op in WEIGHTED and not has_weights(node)) or has_fill(node)
+        return not is_unfit and (node.op in self._by_op or node.op in NO_ARITHMETIC)
 
     def keeps_scale(self, op: Op) -> bool:
         """Whether the output must have the first input's scale and zero point."""

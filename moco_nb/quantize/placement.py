@@ -106,12 +106,11 @@ def _only_read_in_float(graph: Graph, target: IntegerTarget) -> set[Node]:
 
 def _exact_nodes(graph: Graph) -> set[Node]:
     """The arithmetic on sizes and coordinates, where a small error would become a whole step."""
-    exact: set[Node] = set()
     sizes: set[Value] = set()
     for node in graph.nodes:
         if node.op is ops.ShapeOf or all(v.const or v in sizes for v in node.inputs if v):
-            exact.add(node)
             sizes.update(node.outputs)
+    exact = {graph.producers[value] for value in sizes}
     rounding = {node for node in graph.nodes if _makes_whole(node)} - exact
     source_ops = {node.name for node in rounding if node.op is not ops.Cast}
     between = {node for node in graph.nodes if node.op.family not in ("convolution", "linear")}

@@ -168,8 +168,8 @@ def share_state_grids(plan: Plan, decisions: Decisions) -> Plan:
                 shared = quantization_for(min(reached), max(reached), target.dtype)
                 if computed:
                     ranges[plan.owner(source)] = min(reached), max(reached)
-            states[state], scale = shared, f"the scale {shared.scale:.3g}"
-            decisions[after] = f"The state {state.name!r} and its next value share {scale}."
+            states[state] = shared
+            decisions[after] = f"It has the scale of the state {state.name!r}, {shared.scale:.3g}."
     return plan
 
 

@@ -114,9 +114,8 @@ class _Fusion:
     def read_integers(self, m: Match) -> Replacement:
         """Skips the DEQUANTIZE before an operator whose result does not depend on the scale."""
         x = _integers_behind(m, m.inputs[0])
-        if x and is_activation(x.type) and self._kernels.has(m.node.op.name, x.dtype):
-            return m.become(m.node.op, x, *m.inputs[1:], **m.attrs)
-        return None
+        has_kernel = x and is_activation(x.type) and self._kernels.has(m.node.op.name, x.dtype)
+        return m.become(m.node.op, x, *m.inputs[1:], **m.attrs) if has_kernel else None
 
     def requantize(self, m: Match) -> Replacement:
         """Skips a step that loses nothing: a DEQUANTIZE, or a change of sign."""
@@ -295,8 +294,7 @@ def move_weights(m: Match) -> Replacement:
     results, quantization = moved(Value.constant(weights.const)), quantization_of(weights.type)
     each: list[Quantization | None] = [quantization] * len(results)
     if quantization.axis is not None and all(result.const for result in results):
-        count = len(quantization.scales)
-        numbers = m.b.along(m.b.range(0, count), quantization.axis, weights.rank).array
+        numbers = np.indices(weights.static_shape, np.int32, sparse=True)[quantization.axis]
         channels = moved(Value.constant(np.broadcast_to(numbers, weights.static_shape)))
         each = [_of_channels(quantization, value.array) for value in channels]
     integers = [Value.constant(r.const, "", q) for r, q in zip(results, each) if r.const and q]
@@ -350,9 +348,8 @@ def _on_integers(
     m: Match, node: Node, inputs: Sequence[Value | None], types: Iterable[TensorType], **attrs: Any
 ) -> tuple[Value, ...]:
     """Emits the float `node` again, under its own name, with integer operands and results."""
-    name, m.b.name = m.b.name, node.name
     outputs = m.b.emit_typed(node.op, inputs, {**node.attrs, **attrs}, types)
-    m.b.name = name
+    m.b.nodes[-1].name = node.name
     return outputs
 
 
