@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -183,11 +183,11 @@ class Noise:
         """By axis and length. Where no axis was given it is -1, and the tensor is one channel."""
         self.noise = 0.0
         self._by_sample, self._finds_masks = by_sample, finds_masks
-        self._across: dict[object, Columns] = {}
+        self._across: dict[Any, Columns] = {}
         """Those of `channels` that lie along the last axis given, which count each element once."""
-        self._within: dict[int, Columns] = defaultdict(Columns)
+        self._within: dict[Any, Columns] = defaultdict(Columns)
         """By their length, the rows less their own means."""
-        self._samples: dict[tuple[int, ...], Columns] = defaultdict(Columns)
+        self._samples: dict[Any, Columns] = defaultdict(Columns)
         """By shape, the batch items, with a column for each element."""
 
     def add(self, want: Array, got: Array, axes: Sequence[int] = ()) -> Noise:

@@ -51,6 +51,6 @@ def _checked(options: Options) -> Options:
         raise UsageError(f"quantize={scheme.name!r} takes io_dtype={scheme.io_dtypes[0]!r}.")
     if min_snr is not None and not (isinstance(min_snr, Real) and math.isfinite(min_snr)):
         raise UsageError(f"min_snr= takes a number of decibels, such as 30, not {min_snr!r}.")
-    if name := min({"calibrate", "round_weights"}.intersection(options.skip_passes), default=None):
-        raise UsageError(f"The pass {name!r} cannot be skipped. Leave quantize= out instead.")
+    if needed := [name for name in options.skip_passes if name in ("calibrate", "round_weights")]:
+        raise UsageError(f"The pass {needed[0]!r} cannot be skipped. Leave quantize= out instead.")
     return options._replace(io_dtype=io_dtype)

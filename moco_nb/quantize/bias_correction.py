@@ -47,7 +47,7 @@ def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
     Rounding and clipping an activation errs the same way wherever the input is alike, as in the
     flat parts of an image, and no statistic of the float graph shows that.
     """
-    drift = {}
+    drift = Means()
     for key, assembly in assemble(plan).items():
         nodes, samples = filter(plan.is_integer, assembly.source.nodes), plan.samples.get(key, ())
         axes = {node.output: Layer(node).axis for node in nodes if node.output in plan.moments}

@@ -143,7 +143,7 @@ class Layer:
     def rows(self) -> Array:
         """The weights of each output, in the `kernel_order`."""
         weights = np.moveaxis(self.weights.array, -1 if self._channels_last else 1, -1)
-        return weights.reshape(self.outputs, -1)
+        return np.reshape(weights, (self.outputs, -1))
 
     def bias(self) -> Array:
         """A number for each output channel, which is zero if the layer has no bias."""

@@ -189,4 +189,4 @@ class _Rounder:
 
 def _limits(wanted: Array) -> Array:
     """The least and the largest integer that each weight may be rounded to."""
-    return np.multiply.outer(np.array([-WEIGHT_LIMIT, WEIGHT_LIMIT], np.float32), wanted != 0)
+    return np.array([(wanted != 0) * np.float32(limit) for limit in (-WEIGHT_LIMIT, WEIGHT_LIMIT)])

@@ -181,3 +181,53 @@ def test_each_signature_has_its_own_state_samples_and_patterns(tmp_path):
     for wrong in ({"stream": FRAMES}, FRAMES):
         with pytest.raises(mn.UsageError, match="'stream': samples, 'other': samples"):
             mn.convert(sources, calibration=wrong, **keywords)
+
+
+@pytest.mark.parametrize("wrong", [None, [], SAMPLES["small"]])
+def test_an_error_in_the_samples_names_their_signature(wrong):
+    with pytest.raises(mn.UsageError, match=r"^In 'large': "):
+        mn.convert(GRAPHS, quantize="int8", calibration={**CALIBRATION, "large": wrong})
+
+
+def test_a_signature_without_weights_needs_no_note():
+    sources = {"small": GRAPHS["small"], "copy": network(lambda b, x: b.relu(x))}
+    assert not mn.convert(sources, quantize="dynamic").notes
+    assert "Nothing was quantised" in mn.convert(sources["copy"], quantize="dynamic").notes[0]
+
+
+def test_each_signature_gets_its_own_decisions_and_can_be_replayed():
+    generators = {key: iter(samples[: 5 + len(key)]) for key, samples in SAMPLES.items()}
+    for own in mn.convert(GRAPHS, quantize="int8", calibration=generators).signatures.values():
+        records = {r.name: r for r in own.history.records if r.stage == "quantized"}
+        assert len(records["compensate_rounding"].decisions) == 2
+        for record in records.values():
+            assert {each.node for each in record.decisions} <= set(record.after.nodes)
+            assert record.pass_.run(record.before, mn.rewrite.Log()).nodes == record.after.nodes
+
+
+@pytest.mark.parametrize("to", ["tflite"])
+@pytest.mark.parametrize("mode", BYTES_PER_WEIGHT)
+def test_shared_int2_weights_stay_int2(mode, to):
+    integers = np.random.default_rng(0).choice([-2, -1, 0, 1, 1, 1], [512, 512]).astype("int2")
+    stored = mn.Quantization(sample([512], low=0.01, high=0.02), 0, 0)
+
+    def body(b, x):
+        for _ in range(2):
+            x = b.tanh(b.dense(x, b.dequantize(b.const(integers), stored), b.bias(512)))
+        return x
+
+    graph = network(body, [2, 512])
+    result = quantized(graph, mode, to)
+    assert result.nbytes < 0.4 * integers.size and snr(result, graph, 1) > 24
+
+
+def test_flattened_weights_do_not_get_a_scale_each():
+    stored = mn.Quantization(sample([32], low=0.01, high=0.02), 0, 0)
+
+    def body(b, x):
+        weights = b.dequantize(b.const(sample([32, 128], "int8", -127, 127)), stored)
+        return b.mul(x, b.reshape(weights, [4096]))
+
+    graph = network(body, [2, 4096])
+    result = mn.convert(graph)
+    assert result.nbytes < 2 * 4096 and snr(result, graph, 1) > 100

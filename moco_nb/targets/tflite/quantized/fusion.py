@@ -213,7 +213,7 @@ class _Fusion:
 
 def _without_loss(m: Match, value: Value, like: TensorType) -> Value | None:
     """A constant quantised as `like` is, if that changes none of its values."""
-    rounded = value.const and quantized(m, value, like)
+    rounded = quantized(m, value, like) if value.const else None
     is_exact = rounded and np.array_equal(_real_values(rounded).astype(np.float32), value.array)
     return rounded if is_exact else None
 
