@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from ml_dtypes import int2
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
@@ -208,7 +209,7 @@ def test_each_signature_gets_its_own_decisions_and_can_be_replayed():
 @pytest.mark.parametrize("to", ["tflite"])
 @pytest.mark.parametrize("mode", BYTES_PER_WEIGHT)
 def test_shared_int2_weights_stay_int2(mode, to):
-    integers = np.random.default_rng(0).choice([-2, -1, 0, 1, 1, 1], [512, 512]).astype("int2")
+    integers = np.random.default_rng(0).choice([-2, -1, 0, 1, 1, 1], [512, 512]).astype(int2)
     stored = mn.Quantization(sample([512], low=0.01, high=0.02), 0, 0)
 
     def body(b, x):
