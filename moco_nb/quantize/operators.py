@@ -166,10 +166,11 @@ class Layer:
     def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
         """What the kernel sees at up to `count` random places: [places, taps, channels]."""
         x, attrs = np.atleast_2d(np.moveaxis(x, self.axis, -1)), self.node.attrs
-        views: Array | None = x
-        if self.node.op is ops.Conv:
-            kernel, pads = kernel_of(self.weights, self._channels_last), attrs["padding"]
-            views = Window(kernel, attrs["strides"], attrs["dilations"]).patches(x, pads)
+        views: Array | None = x  # This is all that a dense or a pointwise layer sees.
+        pads, strides = attrs.get("padding", ()), attrs.get("strides", ())
+        if self.taps > 1 or set(strides) - {1} or pads != ((0, 0),) * len(strides):
+            kernel = kernel_of(self.weights, self._channels_last)
+            views = Window(kernel, strides, attrs["dilations"]).patches(x, pads)
         if views is None:  # The kernel fits nowhere.
             return np.empty((0, self.taps, x.shape[-1]), x.dtype)
         total = math.prod(extent := views.shape[: x.ndim - 1])

@@ -168,7 +168,7 @@ class _Rounder:
             aims = wanted[:, part] + mixes[:, part, :start] @ errors[:, :start]
             for index in range(start, start + aims.shape[1]):
                 recent = mixes[:, index, None, start:index] @ errors[:, start:index]
-                chosen = np.rint(aims[:, index - start] + recent[:, 0]).clip(*limits[:, :, index])
+                chosen = _whole(aims[:, index - start] + recent[:, 0], limits[:, index])
                 errors[:, index], rounded[:, index] = wanted[:, index] - chosen, chosen
         return np.asarray(rounded)
 
@@ -182,11 +182,15 @@ class _Rounder:
         errors = wanted - rounded
         for index in [*range(wanted.shape[1])] * _SWEEPS:
             aim = rounded[:, index] + (pulls[:, index, None] @ errors)[:, 0]
-            rounded[:, index] = np.rint(aim).clip(*limits[:, :, index])
+            rounded[:, index] = _whole(aim, limits[:, index])
             errors[:, index] = wanted[:, index] - rounded[:, index]
         return rounded
 
 
 def _limits(wanted: Array) -> Array:
-    """The least and the largest integer that each weight may be rounded to."""
-    return np.array([(wanted != 0) * np.float32(limit) for limit in (-WEIGHT_LIMIT, WEIGHT_LIMIT)])
+    """The largest magnitude that each weight may be rounded to."""
+    return np.asarray((wanted != 0) * np.float32(WEIGHT_LIMIT))
+
+
+def _whole(aims: Array, limits: Array) -> Array:
+    return np.asarray(np.minimum(np.maximum(np.rint(aims), -limits), limits))

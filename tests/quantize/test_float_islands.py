@@ -2,16 +2,18 @@
 
 import gc
 
+import flatbuffers
 import onnx
 import onnx.parser
 import onnxruntime
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import moco_nb as mn
 from moco_nb.quantize.statistics import TensorStatistics
-from tests.quantize.networks import between, float_kernels, network, quantized, snr
+from tests.quantize.networks import between, decibels, float_kernels, network, quantized, snr
 from tests.quantize.test_networks import ALL_INTEGER
-from tests.support import sample
+from tests.support import run_onnx, run_tflite, sample
 
 SAMPLES = list(sample([16, 4, 64], low=-1, high=1))
 
@@ -176,3 +178,15 @@ def test_an_int4_table_is_not_stored_again_as_int8():
     graph = network(body, [20], "int32")
     result = quantized(graph)
     assert result.nbytes < 0.9 * integers.size and snr(result, graph) > 28
+
+
+@pytest.mark.parametrize("middle", ["Sin", "mine.Mystery"])
+@pytest.mark.parametrize("mode", ["float16", "dynamic", "int8", "int16x8"])
+def test_the_file_is_right_once_the_custom_operator_has_a_kernel(mode, middle):
+    model = schema.ModelT.InitFromPackedBuf(bytes(with_custom(middle, mode)))
+    (code,) = [code for code in model.operatorCodes if code.customCode]
+    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.SIN
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    x = [sample([4, 64], low=-1, high=1, seed=99)]
+    assert decibels(run_tflite(bytes(builder.Output()), x), run_onnx(around("Sin"), x)) > 24
