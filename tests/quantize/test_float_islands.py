@@ -10,7 +10,10 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import moco_nb as mn
+from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.quantize.statistics import TensorStatistics
+from moco_nb.targets.integer_kernels import IntegerKernel, IntegerKernels
+from moco_nb.targets.tflite.quantized.fusion import fusion_rules
 from tests.quantize.networks import between, decibels, float_kernels, network, quantized, snr
 from tests.quantize.test_networks import ALL_INTEGER
 from tests.support import run_onnx, run_tflite, sample
@@ -190,3 +193,8 @@ def test_the_file_is_right_once_the_custom_operator_has_a_kernel(mode, middle):
     builder.Finish(model.Pack(builder), b"TFL3")
     x = [sample([4, 64], low=-1, high=1, seed=99)]
     assert decibels(run_tflite(bytes(builder.Output()), x), run_onnx(around("Sin"), x)) > 24
+
+
+def test_a_role_that_no_kernel_has_gives_its_rule_to_no_operator():
+    kernels = IntegerKernels({"ADD": IntegerKernel(["int8"])})
+    assert not fusion_rules(kernels, hybrid=False).rules_for(tfl["ADD"])
