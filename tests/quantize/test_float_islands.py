@@ -10,7 +10,6 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import moco_nb as mn
-from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.quantize.statistics import TensorStatistics
 from moco_nb.targets.integer_kernels import IntegerKernel, IntegerKernels
 from moco_nb.targets.tflite.quantized.fusion import fusion_rules
@@ -195,6 +194,11 @@ def test_the_file_is_right_once_the_custom_operator_has_a_kernel(mode, middle):
     assert decibels(run_tflite(bytes(builder.Output()), x), run_onnx(around("Sin"), x)) > 24
 
 
-def test_a_role_that_no_kernel_has_gives_its_rule_to_no_operator():
-    kernels = IntegerKernels({"ADD": IntegerKernel(["int8"])})
-    assert not fusion_rules(kernels, hybrid=False).rules_for(tfl["ADD"])
+def test_a_runtime_may_have_no_selecting_kernel_at_all():
+    graph = network(lambda b, x: b.add(x, b.tanh(x)), [2, 4])
+    unfused = quantized(graph, skip_passes="integer_kernels").graph
+    rules = fusion_rules(IntegerKernels({"ADD": IntegerKernel(["int8"])}), hybrid=False)
+    dtypes = {
+        node.op.name: node.output.dtype for node in rules.run(unfused, mn.rewrite.Log()).nodes
+    }
+    assert (dtypes["ADD"], dtypes["TANH"]) == ("int8", "float32")
