@@ -137,6 +137,8 @@ def _loaded(model: Any, asked: Any, keywords: dict[str, Any]) -> Model:
         loaded = load(model, signature=every if asked else None, **keywords)
         if isinstance(loaded, Graph) and asked in loaded.provenance.signatures:
             raise
+    else:  # A module's method would otherwise have the default key.
+        loaded = Model({asked: loaded}) if asked and isinstance(loaded, Graph) else loaded
     return Model.of(loaded) if isinstance(loaded, Graph) else loaded
 
 
@@ -219,6 +221,7 @@ def _check_each(
         except UsageError as error:
             if len(runners) == 1:
                 raise
-            way_out = f"Samples and labels go under the keys {listed(map(repr, runners))}"
+            keys = f"Samples and labels go under the keys {listed(map(repr, runners))}"
+            way_out = f"{keys}, and signature= (--signature) leaves signatures out"
             raise UsageError(f"In the signature {key!r}: {error} {way_out}.") from None
     return Report.joined(reports)

@@ -1,11 +1,15 @@
 """Files with int4, int2 and blockwise weights raise no false alarm, and hide no wrong block."""
 
+import random
+
 import numpy as np
 import pytest
 
 import moco_nb as mn
+from moco_nb.ir import Value
 from tests.lowbit import models as lowbit
 from tests.verify.models import as_file, one_op
+from tests.verify.planting import planted
 
 SHAPE = 96, 256
 SOURCES = {
@@ -119,3 +123,15 @@ def test_noise_is_not_called_amplified_unless_a_simulation_shows_that():
         return lowbit.onnx_file(f"(float[3, 256] x) => (float[72] y) {{ {nodes} }}", **operands)
 
     assert mn.compare(model("Sin"), model("Cos")).verdict == "differs"
+
+
+def test_a_result_whose_only_quantised_op_is_matmulnbits_has_its_weights_checked():
+    source = bytes(lowbit.fully_connected(lowbit.weights("int4", SHAPE, scales="float16")))
+    result = mn.convert(source, to="onnx")
+    (layer,) = (node for node in result.graph.nodes if node.op.name.endswith("MatMulNBits"))
+    node = result.graph.producers[layer.inputs[2]]  # It widens the float16 scales.
+    scales = node.inputs[0].array.copy()
+    scales.flat[42] *= 1.05
+    wrong = node.replace(inputs=(Value.constant(scales),))
+    faulty, _ = planted(result, lambda each, _: each is node and wrong, random.Random(0))
+    assert (result.verify().verdict, faulty.verify().verdict) == ("match", "differs")

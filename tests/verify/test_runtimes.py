@@ -111,3 +111,13 @@ def test_a_run_that_never_ends_is_stopped():
     report = mn.compare(source, as_file(one_op(_forever, [])), timeout=1)
     assert report.verdict == "failed"
     assert "timeout=1" in str(report)
+
+
+def test_a_live_models_frozen_state_is_fed_to_tensorflow():
+    import tensorflow as tf
+
+    total = tf.Variable(tf.ones(3))
+    step = tf.function(lambda x: total.assign_add(x) * x, input_signature=[tf.TensorSpec([3])])
+    report = mn.convert(step, state="frozen").verify()
+    assert (report.ok, report.reference, report.notes) == (True, "TensorFlow", [])
+    assert total.numpy().tolist() == [1, 1, 1]

@@ -236,6 +236,12 @@ def test_a_modules_other_methods_need_not_be_in_the_result(shape):
 
     report = mn.compare(network := Network(), as_file(network, "tflite"))
     assert report.ok and "not compared: 'other'" in str(report)
+    if shape:
+        assert not mn.compare(network, as_file(network, "onnx"), signature="other").ok
+
+
+def test_a_method_of_a_module_may_be_chosen(module):
+    assert mn.compare(module, as_file(module, "onnx", signature="second"), signature="second").ok
 
 
 def test_a_keyword_that_does_not_fit_the_chosen_signature_picks_no_other(sources):

@@ -17,6 +17,8 @@ TOLERANCE = 1e-4
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 _HALVES = "float16", "bfloat16"
 _HALF_BITS = 11
+_ONNX_QUANTIZED = "quantizelinear", "matmulnbits", "gatherblockquantized"
+"""The ops that show a graph to be quantised before it is lowered, as its types have no scales."""
 
 
 class WeightFormat(NamedTuple):
@@ -116,7 +118,7 @@ class Precision:
 
 
 def _quantizes(node: Node) -> bool:
-    is_rounding = node.op is ops.FakeQuant or node.op.name.lower().endswith("quantizelinear")
+    is_rounding = node.op is ops.FakeQuant or node.op.name.lower().endswith(_ONNX_QUANTIZED)
     return is_rounding or bool(node.attrs.get("quantization"))
 
 

@@ -279,13 +279,14 @@ class SourceRunner(NativeRunner):
         origin, whole, asked = self._origin, self._whole, self._origin.selection
         selection = Selection(asked.inputs, signature=origin.signature, tags=origin.tags)
         own = without_state(whole, whole.provenance.runtime_state)
+        cuts = {*asked.cuts} - {*(self._traced.variables if self._traced else ())}
         job = Job(
             origin.format,
             "" if self._traced else str(_write_model(origin, self._workspace)),
             tuple(value.name for value in values) or self.graph.output_names,
             selection._replace(trusted=asked.trusted),
             io_names=(own.input_names, own.output_names),
-            is_cut=bool(values or asked.cuts) or asked.outputs is not None,
+            is_cut=bool(values or cuts) or asked.outputs is not None,
             state=self.graph.state,
             variables=self._variables,
             checkpoint=origin.checkpoint.name if origin.checkpoint else "",
