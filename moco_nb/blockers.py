@@ -28,15 +28,7 @@ def find_blockers(graph: Graph, imported: Graph, dialects: tuple[str, ...]) -> l
     if not stuck:
         return []
     source_ops = {node.name: node.op.name for node in imported.walk()}
-    found = [
-        Blocker(
-            node.name,
-            source_ops.get(node.name, node.op.name),
-            _reason(node, source_ops.get(node.name)),
-            _way_out(node, imported),
-        )
-        for node in causes or stuck[:1]
-    ]
+    found = [_blocker(node, source_ops.get(node.name), imported) for node in causes or stuck[:1]]
     return list(dict.fromkeys(found))
 
 
@@ -50,22 +42,22 @@ def _stuck(graph: Graph, dialects: tuple[str, ...], is_lowered: bool = True) -> 
             yield from _stuck(region, dialects, is_lowered and not is_stuck)
 
 
-def _reason(node: Node, source_op: str | None) -> str:
+def _blocker(node: Node, source_op: str | None, imported: Graph) -> Blocker:
     reason = str(node.blocker or "the target has no such op").rstrip(".")
-    is_part = node.op.is_canonical and source_op not in (None, node.op.name)
-    return f"as {node.op.name}, {reason}" if is_part else reason
+    if node.op.is_canonical and source_op not in (None, node.op.name):
+        reason = f"as {node.op.name}, {reason}"
+    return Blocker(node.name, source_op or node.op.name, reason, _way_out(node, imported))
 
 
 def _way_out(node: Node, imported: Graph) -> str:
     if isinstance(node.blocker, NeedsFloat64) and node.role != "decides size":
         return 'To compute float64 in float32, give quantize="float32" (--quantize float32).'
     if isinstance(node.blocker, NeedsFloat64):
-        unfixed = [
-            f"{v.name!r} {shape_text(v.type.shape)}" for v in imported.inputs if not v.is_static
-        ]
+        dynamic = [value for value in imported.inputs if not value.is_static]
+        unfixed = ", ".join(f"{value.name!r} {shape_text(value.type.shape)}" for value in dynamic)
         return (
             "A size or an index is computed in float64 from an open size, and float32 could change "
-            f"it. Fix the sizes of {', '.join(unfixed) or 'the inputs'} with inputs= (--input)."
+            f"it. Fix the sizes of {unfixed or 'the inputs'} with inputs= (--input)."
         )
     if isinstance(node.blocker, UnknownType):
         name = next((value.name for value in imported.inputs if value.type.shape is None), "x")

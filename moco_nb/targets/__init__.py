@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Node
+from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.options import Options
-from moco_nb.rewrite import Pass
+from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.integer_notes import note_float_operators
-from moco_nb.targets.missing_kernels import report_missing_kernels
-from moco_nb.targets.profile import Profile
+from moco_nb.targets.profile import NO_KERNEL, Profile
 
 PROFILE_MODULES = {
     "tflite": "moco_nb.targets.profiles.litert",
@@ -16,6 +18,8 @@ PROFILE_MODULES = {
     "onnx": "moco_nb.targets.profiles.onnxruntime",
 }
 """For each value of `to=`, the module that defines the profile. Only the one in use is imported."""
+_DATA_IS_SECOND = "SPLIT SELECT_V2 FILL SCATTER_ND TRANSPOSE_CONV CONV_3D_TRANSPOSE Where Loop"
+"""The operators whose first operand is an axis, a shape, an index or a mask."""
 
 
 def profile_for(options: Options) -> Profile:
@@ -26,9 +30,53 @@ def profile_for(options: Options) -> Profile:
 
 def final_passes(profile: Profile, options: Options) -> list[Pass]:
     """The format's passes, and then those that report on the graph that will be written."""
-    checks = [] if profile.has_every_operator else [report_missing_kernels(profile)]
-    return [
-        *profile.format.passes(profile, options),
-        *checks,
-        note_float_operators(profile.integer),
-    ]
+    check = [] if profile.has_every_operator else [report_missing_kernels(profile)]
+    return [*profile.format.passes(profile, options), *check, note_float_operators(profile.integer)]
+
+
+def report_missing_kernels(profile: Profile) -> GraphPass:
+    """The pass that refuses what the runtime cannot run, or lists it if there is a fallback."""
+
+    dialects, runtime = profile.format.dialect_names, profile.runtime
+
+    def run(graph: Graph, log: Log) -> Graph:
+        missing = set(profile.unrunnable(graph, graph not in log.signatures[1:]))
+
+        def checked(node: Node) -> Node:
+            if node.blocker or node.op.dialect not in dialects:
+                return node
+            reason = _why_too_many_axes(node, profile) or profile.why_wrong(node)
+            if not reason and (dtype := _missing_dtype(node, profile)):
+                if profile.has_fallback:
+                    missing.add(f"{node.op.name} of {dtype}")
+                elif node.op.name != "CUSTOM":
+                    reason = f"{runtime} has no kernel for {node.op.name} in {dtype}"
+            return node.replace(blocker=Unsupported(reason)) if reason else node
+
+        graph = graph.map_nodes(checked)
+        if missing:
+            lack = f"{runtime} has no CPU kernel for {', '.join(sorted(missing))}"
+            log.notes.append(f"The file is valid {profile.format.title}, but {lack}.")
+        return graph
+
+    return GraphPass("report_missing_kernels", "Finds what the runtime cannot run.", run)
+
+
+def _why_too_many_axes(node: Node, profile: Profile) -> str | None:
+    limit = profile.kernels.get(node.op.name, NO_KERNEL).max_rank
+    rank = max(len(value.type.shape or ()) for value in (*node.inputs, *node.outputs) if value)
+    return f"{profile.runtime}'s {node.op.name} stops at rank {limit}" if rank > limit else None
+
+
+def _missing_dtype(node: Node, profile: Profile) -> str | None:
+    """The dtype of the node's data, or of a cast's result, if the runtime has no kernel for it."""
+    operator = node.op.name
+    first = int(operator in _DATA_IS_SECOND.split())
+    data = [value for value in node.inputs[first : first + 1] if value]
+    for value in [*data, *node.outputs] if operator in ("CAST", "Cast") else data or node.outputs:
+        dtype = value.type.dtype or "unknown"
+        is_quantized = value.type.quantization and profile.has_integer_kernel(operator, dtype)
+        is_low_bit = value.const and dtype in SUB_BYTE  # Only a kernel that takes it is given it.
+        if not (is_quantized or is_low_bit or profile.has_kernel(operator, dtype)):
+            return dtype
+    return None

@@ -8,43 +8,47 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial, wraps
-from itertools import takewhile
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Builder, Trait, ops, ops_with
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Node, Op, Shape, TensorType, Value
+from moco_nb.ir.dtypes import FLOATS
 from moco_nb.options import Options
-from moco_nb.rewrite import Log, Match, Replacement, Rule
+from moco_nb.rewrite import Log, Match, Replacement
 from moco_nb.rewrite.driver import Sweep
+from moco_nb.targets.fitting import (
+    data_dtype,
+    data_operands,
+    lower_rank,
+    rank_limit_exceeded,
+    widen,
+)
 from moco_nb.targets.profile import NO_KERNEL, Profile
-from moco_nb.targets.ranks import lower_rank, rank_limit_exceeded
-from moco_nb.targets.widening import data_dtype, data_operands, widen
 
-TargetRule: TypeAlias = Callable[["TargetMatch"], Replacement]
+TargetRule: TypeAlias = Callable[..., Replacement]
+"""A function of a `TargetMatch`, and of whatever else `Rules` says that it may ask for."""
+Guard: TypeAlias = Callable[[TargetRule, "TargetMatch"], Replacement]
+"""Decides whether to call a rule, and may rewrite the node in its place."""
 Register: TypeAlias = Callable[[TargetRule], TargetRule]
 Operator: TypeAlias = str | Callable[["TargetMatch"], str | None]
 """An operator's name, or a function that picks one for a node, or None if none suits it."""
 
+COMBINERS = {"add": ops.Add, "mul": ops.Mul, "max": ops.Maximum, "min": ops.Minimum}
+"""For each way in which ScatterND can combine, the op that does it for one update."""
 _QUANTIZED = frozenset({"int8", "uint8", "int16"})
 
 
 class TargetMatch(Match):
     """A match that knows the profile, and that writes the operators of its format by name."""
 
-    __slots__ = ("operator", "options", "profile")
+    __slots__ = ("operator", "opset", "options", "profile")
     operator: str
     """In a kernel rule, the operator to whose kernel the node has been fitted."""
 
     def __init__(self, profile: Profile, options: Options, sweep: Sweep, node: Node) -> None:
         Match.__init__(self, sweep, node)
-        self.profile, self.options = profile, options
-
-    @property
-    def opset(self) -> int:
-        """The ONNX opset that is being written."""
-        assert self.profile.opset
-        return self.profile.opset
+        self.profile, self.options, self.opset = profile, options, profile.opset
 
     def has_kernel(self, operator: str) -> bool:
         """Whether the runtime runs this operator at the dtype and rank of the node's data."""
@@ -54,7 +58,7 @@ class TargetMatch(Match):
     def write(self, operator: str, *inputs: Value | None, **attrs: Any) -> tuple[Value, ...]:
         """Emits an operator that has the matched node's output types and regions."""
         types = [value.type for value in self.node.outputs]
-        return self.emit_all(operator, types, *inputs, regions=self.node.regions, **attrs)
+        return self.b.emit_typed(self._op(operator, attrs), inputs, attrs, types, self.node.regions)
 
     def emit(
         self, operator: str, dtype: str, shape: Shape | None, *inputs: Value | None, **attrs: Any
@@ -63,81 +67,110 @@ class TargetMatch(Match):
         return self.emit_all(operator, [TensorType.of(dtype, shape)], *inputs, **attrs)[0]
 
     def emit_all(
-        self,
-        operator: str,
-        types: Iterable[TensorType],
-        *inputs: Value | None,
-        regions: tuple[Graph, ...] = (),
-        **attrs: Any,
+        self, operator: str, types: Iterable[TensorType], *inputs: Value | None, **attrs: Any
     ) -> tuple[Value, ...]:
-        """Emits an operator that has outputs of these types."""
-        if self.profile.opset:
-            attrs["opset"] = self.profile.opset
-        op = self.profile.format.dialects[0][operator]
-        return self.b.emit_typed(op, inputs, attrs, types, regions)
+        """Emits an operator that has outputs of these types, and the `regions=` if given."""
+        regions = attrs.pop("regions", ())
+        return self.b.emit_typed(self._op(operator, attrs), inputs, attrs, types, regions)
 
-    def reasons(self) -> list[str]:
-        """Why the rules that were tried before this one have declined the node."""
-        own = takewhile(lambda each: each.node is self.node, reversed(self._sweep.log.decisions))
-        return [decision.text for decision in own]
+    def _op(self, operator: str, attrs: dict[str, Any]) -> Op:
+        """The format's op of this name. For ONNX, it also adds the opset to `attrs`."""
+        if self.opset:
+            attrs["opset"] = self.opset
+        return self.profile.format.dialects[0][operator]
+
+    def last_reason(self) -> str | None:
+        """The reason that an earlier rule has last given for declining the node."""
+        return next((d.text for d in self._sweep.log.decisions[-1:] if d.node is self.node), None)
 
 
 class Rules:
     """One module's rules. Those for the same op are tried in the order in which they are written.
 
-    A rule gives operators of the format, or other Canonical ops, which are legalized in turn.
+    A rule gives operators of the format, or other Canonical ops, which are legalized in turn. After
+    the match it may take the builder `b`, the node's first operands, and attributes as keywords,
+    as a decomposition does: `def softmax(m, b, x, *, axis)`.
     """
 
     def __init__(self) -> None:
         self.by_op: dict[Op, list[tuple[TargetRule, bool]]] = {}
-        """Each rule, and whether it is optional."""
+        """Each rule as a function of the match alone, and whether it is optional."""
 
-    def rule(self, *roots: Op, is_optional: bool = False) -> Register:
-        """Adds a rule for these ops."""
+    def rule(self, *roots: Op, only: Collection[str] = (), is_optional: bool = False) -> Register:
+        """Adds a rule for these ops. With `only`, it is for their data in just those dtypes."""
+        return self._add(roots, partial(_if_dtype, only) if only else None, is_optional)
 
-        def register(rule: TargetRule) -> TargetRule:
-            for root in roots:
-                self.by_op.setdefault(root, []).append((rule, is_optional))
-            return rule
-
-        return register
-
-    def optional(self, *roots: Op) -> Register:
+    def optional(self, *roots: Op, only: Collection[str] = ()) -> Register:
         """Adds a fast form or a workaround, which applies only if the profile lists its name."""
-        return self.rule(*roots, is_optional=True)
+        return self.rule(*roots, only=only, is_optional=True)
 
     def kernel(self, operators: Mapping[Op, Operator]) -> Register:
         """Adds a rule that writes each op as its operator, once the node fits that kernel."""
+        return self._add(operators, partial(_fit, operators))
 
-        def register(rule: TargetRule) -> TargetRule:
-            self.rule(*operators)(wraps(rule)(lambda m: _fit(m, operators[m.node.op], rule)))
-            return rule
+    def direct(self, operators: Mapping[Op, Operator], *moved: str, **renamed: str | None) -> None:
+        """Adds the rule for ops that are one operator each, with the same operands.
 
-        return register
+        The attributes in `moved` follow those operands, as integer constants. The others stay
+        attributes, unless `renamed` has None for them.
+        """
+        names = renamed | dict.fromkeys(moved)
+
+        @self.kernel(operators)
+        def write_operator(m: TargetMatch) -> Replacement:
+            numbers = [m.b.const(m.attrs[key], m.profile.format.index_dtype) for key in moved]
+            attrs = {name: each for key, each in m.attrs.items() if (name := names.get(key, key))}
+            return m.write(m.operator, *m.inputs, *numbers, **attrs)
 
     def emulation(self, *roots: Op, dtypes: Collection[str]) -> Register:
         """Adds a rule that is made of other ops and takes these dtypes. Others are widened."""
+        return self._add(roots, lambda rule, m: rule(m) if _takes(m, dtypes) else widen(m, dtypes))
 
+    def as_pass(self, name: str, description: str) -> Callable[[Profile, Options], TargetPass]:
+        """What makes a pass of these rules alone, for a profile."""
+        return partial(TargetPass, name, description, [self])
+
+    def _add(self, roots: Iterable[Op], guard: Guard | None, is_optional: bool = False) -> Register:
         def register(rule: TargetRule) -> TargetRule:
-            self.rule(*roots)(
-                wraps(rule)(lambda m: rule(m) if _takes(m, dtypes) else widen(m, dtypes))
-            )
+            call = _with_arguments(rule)
+            call = wraps(rule)(partial(guard, call)) if guard else call
+            for root in roots:
+                self.by_op.setdefault(root, []).append((call, is_optional))
             return rule
 
         return register
 
 
-def _fit(m: TargetMatch, choice: Operator, rule: TargetRule) -> Replacement:
+def _with_arguments(rule: TargetRule) -> TargetRule:
+    """The rule as a function of the match alone. `inspect` would be slow to import."""
+    code = rule.__code__
+    names = code.co_varnames[code.co_varnames.index("m") + 1 : code.co_argcount]
+    keys = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    takes_builder, count = "b" in names, len(names) - names.count("b")
+
+    def call(m: TargetMatch) -> Replacement:
+        given = (m, m.b, *m.inputs[:count]) if takes_builder else (m, *m.inputs[:count])
+        return rule(*given, **{key: m.attrs[key] for key in keys}) if keys else rule(*given)
+
+    return wraps(rule)(call) if names or keys else rule
+
+
+def _if_dtype(dtypes: Collection[str], rule: TargetRule, m: TargetMatch) -> Replacement:
+    return rule(m) if data_dtype(m.node) in dtypes else None
+
+
+def _fit(operators: Mapping[Op, Operator], rule: TargetRule, m: TargetMatch) -> Replacement:
     """Applies a kernel rule, or takes the node one step nearer to what the kernel takes."""
+    choice = operators[m.node.op]
     if (operator := choice if isinstance(choice, str) else choice(m)) is None:
         return None
     runtime, kernel = m.profile.runtime, m.profile.kernels.get(operator, NO_KERNEL)
     if not (_takes(m, kernel.dtypes) or _takes(m, kernel.fallback_dtypes)):
         widened = widen(m, kernel.dtypes) or widen(m, kernel.fallback_dtypes)
         return widened or m.fail(f"{runtime} has no kernel for {operator} in {data_dtype(m.node)}")
-    for constraint in kernel.constraints:
-        if not constraint.is_met(m):
-            return m.fail(f"{runtime}'s {operator} needs {constraint.demand}")
+    for demand, is_met in kernel.constraints.items():
+        if not is_met(m):
+            return m.fail(f"{runtime}'s {operator} needs {demand}")
     if limit := rank_limit_exceeded(m.node, kernel):
         return lower_rank(m, limit) or m.fail(f"{runtime}'s {operator} stops at rank {limit}")
     m.operator = operator
@@ -165,7 +198,7 @@ def decompose(m: TargetMatch) -> Replacement:
     # A Gather decomposes only into one without batch axes.
     if not op.decompose or step in earlier or (op is ops.Gather and not m.attrs["batch_dims"]):
         fallback = f"{m.profile.runtime} has no kernel for these types and attributes"
-        raise Unsupported(next(iter(m.reasons()), fallback))
+        raise Unsupported(m.last_reason() or fallback)
     parts: Replacement = op.decompose(m.b, *m.inputs, **m.attrs)
     ancestry |= dict.fromkeys([node.output for node in m.b.nodes], earlier | {step})
     return parts
@@ -175,33 +208,22 @@ class TargetPass:
     """Applies the rules that a profile asks for. Earlier sets of rules come before later ones."""
 
     def __init__(
-        self,
-        name: str,
-        description: str,
-        rule_sets: Sequence[Rules],
-        profile: Profile,
-        options: Options,
+        self, name: str, description: str, sets: Sequence[Rules], profile: Profile, options: Options
     ) -> None:
         self.name, self.description = name, description
-        self._rule_sets, self._profile, self._options = rule_sets, profile, options
+        self._sets, self._profile = sets, profile
+        self._new_match = partial(TargetMatch, profile, options)
 
     def _rules_for(self, op: Op) -> list[TargetRule]:
-        return [
-            rule
-            for rules in self._rule_sets
-            for rule, is_optional in rules.by_op.get(op, ())
-            if not is_optional or self._profile.wants(rule.__name__)
-        ]
+        listed = [each for rules in self._sets if op in rules.by_op for each in rules.by_op[op]]
+        wants = self._profile.wants
+        return [rule for rule, is_optional in listed if not is_optional or wants(rule.__name__)]
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep over the graph, unless it has no op that a rule is for."""
-        is_idle = all(graph.ops.isdisjoint(rules.by_op) for rules in self._rule_sets)
-        return graph if is_idle else self._sweep(graph, log, records_refusals=False)
-
-    def _sweep(self, graph: Graph, log: Log, records_refusals: bool) -> Graph:
-        rules_for = cast("Callable[[Op], list[Rule]]", cache(self._rules_for))
-        new_match = partial(TargetMatch, self._profile, self._options)
-        return Sweep(graph, rules_for, log, records_refusals, new_match).run()
+        if all(graph.ops.isdisjoint(rules.by_op) for rules in self._sets):
+            return graph
+        return Sweep(graph, cache(self._rules_for), log, new_match=self._new_match).run()
 
 
 class Legalizer(TargetPass):
@@ -212,5 +234,21 @@ class Legalizer(TargetPass):
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep, and gives a graph in the format's own dialect."""
-        legal = self._sweep(graph, log, records_refusals=True)
-        return legal.replace(dialect=self._profile.format.dialects[-1].name)
+        sweep = Sweep(graph, cache(self._rules_for), log, True, self._new_match)
+        return sweep.run().replace(dialect=self._profile.format.dialects[-1].name)
+
+
+common_rules = Rules()
+"""The rules for nodes that need no operator of their own, in any format."""
+
+
+@common_rules.rule(ops.Identity, *ops_with(Trait.ROUNDING))
+def identity(m: Match) -> Replacement:
+    """Rounding does not change an integer either."""
+    return m.inputs if m.node.op is ops.Identity or m.output.dtype not in FLOATS else None
+
+
+@common_rules.rule(ops.NonZero)
+def nonzero_of_scalar(m: Match, b: Builder, x: Value) -> Replacement:
+    """The operators need an axis. A scalar's result has one row or none, and no columns."""
+    return b.slice_axis(m.redo(b.reshape(x, [1])), 1, 0, 0) if x.type.shape == () else None

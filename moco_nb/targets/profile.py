@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from moco_nb.canonical import ops
 from moco_nb.formats.files import Files
 from moco_nb.ir import Dialect, Graph, Model, Node, Op
+from moco_nb.ir.empty import EMPTY
 from moco_nb.options import Options
 from moco_nb.rewrite import Match, Pass
 from moco_nb.targets.integer_kernels import IntegerKernels
 from moco_nb.targets.low_bit import LowBitKernels
 
 ANY_RANK = sys.maxsize
+_Row = TypeVar("_Row")
 
 
 class Format(NamedTuple):
@@ -27,6 +29,8 @@ class Format(NamedTuple):
     """Whether one file can hold several signatures."""
     has_quantized_tensors: bool
     """Whether a tensor's type holds its scale, so that kernels read its integers as reals."""
+    index_dtype: str
+    """The dtype in which operators take sizes and axes."""
     passes: Callable[[Profile, Options], Sequence[Pass]]
     """The passes from Canonical to the dialects. A node left outside them blocks the conversion."""
     write: Callable[[Model, str], Files]
@@ -45,14 +49,6 @@ class Format(NamedTuple):
         return tuple([dialect.name for dialect in self.dialects])
 
 
-class Constraint(NamedTuple):
-    """Something that a kernel demands of a Canonical node, other than a dtype or a rank."""
-
-    demand: str
-    """Completes the sentence "The kernel needs ..."."""
-    is_met: Callable[[Match], bool]
-
-
 class Kernel(NamedTuple):
     """What a runtime's implementation of one operator takes."""
 
@@ -61,7 +57,8 @@ class Kernel(NamedTuple):
     max_rank: int = ANY_RANK
     max_broadcast_rank: int = ANY_RANK
     """The highest rank at which its operands may differ in shape."""
-    constraints: tuple[Constraint, ...] = ()
+    constraints: Mapping[str, Callable[[Match], bool]] = EMPTY
+    """Its other demands on a Canonical node: each completes "It needs ...", and has a test."""
     fallback_dtypes: frozenset[str] = frozenset()
     """Dtypes that it lacks, but that are written all the same where no cast leads to `dtypes`."""
 
@@ -92,8 +89,6 @@ class Profile(NamedTuple):
     """What one runtime can run, what it runs fast, and what it gets wrong."""
 
     runtime: str
-    version: str
-    """The version that the profile describes."""
     package: str
     """The Python package in which `verify` runs it."""
     format: Format
@@ -121,8 +116,8 @@ class Profile(NamedTuple):
     low_bit: LowBitKernels = LowBitKernels()
     """Its kernels for weights of under 8 bits, and for blockwise ones."""
     accuracy: Accuracy = Accuracy()
-    opset: int | None = None
-    """The ONNX opset that the kernels belong to, once one has been chosen."""
+    opset: int = 0
+    """The ONNX opset that the kernels belong to, or 0 until one has been chosen."""
 
     def has_kernel(self, operator: str, dtype: str) -> bool:
         """Whether the runtime runs this operator on plain data of this dtype."""
@@ -135,9 +130,8 @@ class Profile(NamedTuple):
 
     def has_integer_kernel(self, operator: str, dtype: str) -> bool:
         """Whether the runtime runs this operator on quantised data of this dtype."""
-        if self.native_integer is None:
-            return self.integer.has(operator, dtype)
-        return operator in self.native_integer.get(dtype, ())
+        is_native = self.native_integer is None or operator in self.native_integer.get(dtype, ())
+        return is_native and self.integer.has(operator, dtype)
 
     def wants(self, rewrite: str) -> bool:
         """Whether the profile lists a fast form or a workaround of this name."""
@@ -146,29 +140,21 @@ class Profile(NamedTuple):
     def restricted(
         self,
         runtime: str,
-        version: str,
         *,
         without_operators: Collection[str] = (),
         without_dtypes: Collection[str] = (),
         max_rank: int = ANY_RANK,
     ) -> Profile:
         """The profile of a runtime that reads the same files, but has only some of the kernels."""
+        lacks = {*without_operators, *without_dtypes}
         kernels = {
-            operator: kernel._replace(
-                dtypes=kernel.dtypes.difference(without_dtypes),
-                max_rank=min(kernel.max_rank, max_rank),
-            )
-            for operator, kernel in self.kernels.items()
-            if operator not in without_operators
+            name: old._replace(dtypes=old.dtypes - lacks, max_rank=min(old.max_rank, max_rank))
+            for name, old in self.kernels.items()
+            if name not in lacks
         }
-        integer = self.integer.restricted(
-            lambda operator, dtype: (
-                operator not in without_operators and dtype not in without_dtypes
-            )
-        )
+        integer = self.integer.restricted(lambda *kernel: lacks.isdisjoint(kernel))
         return self._replace(
             runtime=runtime,
-            version=version,
             kernels=kernels,
             integer=integer._replace(hybrid=[name for name in integer.hybrid if name in kernels]),
             low_bit=self.low_bit.without(without_operators),
@@ -176,11 +162,9 @@ class Profile(NamedTuple):
         )
 
 
-def kernel_table(rows: Mapping[str, Kernel]) -> dict[str, Kernel]:
-    """Expands rows whose keys each list several operators, apart by spaces."""
-    return {
-        operator: kernel for operators, kernel in rows.items() for operator in operators.split()
-    }
+def kernel_table(rows: Mapping[str, _Row]) -> dict[str, _Row]:
+    """Expands rows whose keys each list several operators, separated by spaces."""
+    return {operator: row for operators, row in rows.items() for operator in operators.split()}
 
 
 def workarounds(seen_in: str | None, **faults: str) -> dict[str, Workaround]:

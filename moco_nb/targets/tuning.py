@@ -5,19 +5,21 @@ from __future__ import annotations
 import numpy as np
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Op
+from moco_nb.canonical.registry import Ints
+from moco_nb.ir import Op, Value
 from moco_nb.options import Options
 from moco_nb.passes.layer_fusion import with_scaled_inputs
-from moco_nb.passes.matching import at_hand, is_finite, is_float, with_constant
+from moco_nb.passes.matching import at_hand, is_finite, with_constant
 from moco_nb.passes.movement import moves_only_units, reshape_to
 from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.windows import absorbed_zeros
 from moco_nb.rewrite import Match, Pass, Replacement
-from moco_nb.targets.legalizer import Rules, TargetPass
+from moco_nb.targets.fitting import with_unit_height
+from moco_nb.targets.legalizer import Rules
 from moco_nb.targets.profile import Profile
-from moco_nb.targets.ranks import with_unit_height
 
 rules = Rules()
+_tune = rules.as_pass("tune_for_layout", "Picks the forms that the target runs fastest.")
 _SAFE_SCALES = 1e-6, 1e6
 
 
@@ -28,20 +30,13 @@ def kept_whole(profile: Profile, options: Options) -> list[Op]:
 
 def tuning_passes(profile: Profile, options: Options) -> list[Pass]:
     """The passes that run once the layout is chosen."""
-    description = "Picks the forms that the target runs fastest."
-    return [
-        TargetPass("tune_for_layout", description, [rules], profile, options),
-        move_pointwise(profile.wants("explicit_padding")),
-    ]
+    return [_tune(profile, options), move_pointwise(profile.wants("explicit_padding"))]
 
 
 @rules.rule(ops.Transpose)
-def only_unit_axes_move(m: Match) -> Replacement:
+def only_unit_axes_move(m: Match, x: Value, *, perm: Ints) -> Replacement:
     """A transpose that moves only axes of size 1 is a reshape."""
-    x = m.inputs[0]
-    return (
-        reshape_to(m.b, x, m.output.shape) if moves_only_units(x.shape, m.attrs["perm"]) else None
-    )
+    return reshape_to(m.b, x, m.output.shape) if moves_only_units(x.shape, perm) else None
 
 
 @rules.optional(ops.Conv, ops.TransposedConv, ops.MaxPool, ops.AvgPool)
@@ -51,19 +46,21 @@ def lift_to_two_dimensions(m: Match) -> Replacement:
 
 
 @rules.optional(ops.MaxPool)
-def zeros_around_rectified_input(m: Match) -> Replacement:
+def zeros_around_rectified_input(m: Match, *, kernel: Ints, dilations: Ints) -> Replacement:
     """Zeros cannot win a maximum of values that are not negative, so they are plain padding."""
     pad = m.sole_producer(0, ops.Pad)
-    if not pad or not m.producer(pad.inputs[0], ops.Relu):
+    if not pad or not m.producer(pad.inputs[0], ops.Relu) or max(dilations) > 1:
         return None
     padding = absorbed_zeros(m, pad)
-    if (
-        not padding
-        or set(m.attrs["dilations"]) != {1}
-        or max(map(max, padding)) >= min(m.attrs["kernel"])
-    ):
+    if not padding or max(map(max, padding)) >= min(kernel):
         return None
     return m.redo(pad.inputs[0], padding=tuple(padding))
+
+
+@rules.rule(ops.MaxPool)
+def unabsorbed_padding(m: Match) -> Replacement:
+    """Changes nothing. It says why a Pad before a pool stays an operator of its own."""
+    return m.fail("a pool ignores only its own padding") if m.producer(0, ops.Pad) else None
 
 
 @rules.optional(ops.Conv)
@@ -72,17 +69,15 @@ def scale_before_relu(m: Match) -> Replacement:
 
     This is a batch norm that no earlier layer can absorb, as after a concat.
     """
-    relu = m.sole_producer(0, ops.Relu) if is_float(m.output) else None
+    relu = m.sole_producer(0, ops.Relu)
     add = relu and m.sole_producer(relu.inputs[0], ops.Add)
     shift = with_constant(add) if add else None
     mul = m.sole_producer(shift[0], ops.Mul) if shift else None
     if not shift or not mul or not (scaled := with_constant(mul)) or m.output.dtype != "float32":
         return None
     x, factor = scaled
-    array = at_hand(factor)
-    if array is None or not np.array_equal(array, array.clip(*_SAFE_SCALES)):
+    if (array := at_hand(factor)) is None or not np.array_equal(array, array.clip(*_SAFE_SCALES)):
         return None
     offset = shift[1] / factor
-    if not offset.const or not is_finite(offset):
-        return None
-    return with_scaled_inputs(m, m.b.relu(x + offset), factor)
+    is_safe = offset.const and is_finite(offset)
+    return with_scaled_inputs(m, m.b.relu(x + offset), factor) if is_safe else None

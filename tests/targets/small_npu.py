@@ -4,7 +4,6 @@ from moco_nb.targets.profiles.litert import PROFILE as LITERT
 
 PROFILE = LITERT.restricted(
     "SmallNPU",
-    "1.0",
     without_operators={"HARD_SWISH", "TRANSPOSE_CONV", "GATHER_ND", "LOG_SOFTMAX", "CUMSUM"},
     without_dtypes={"int64", "int16"},
     max_rank=4,

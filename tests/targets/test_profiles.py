@@ -12,7 +12,6 @@ import moco_nb as mn
 from moco_nb import targets
 from moco_nb.canonical import interpreter
 from moco_nb.options import TARGETS, Options
-from moco_nb.targets.profile import Constraint
 from moco_nb.targets.profiles.litert import PROFILE as LITERT
 from tests.canonical.cases import CASES
 from tests.narrowing import convert_allowing_float32
@@ -90,8 +89,8 @@ def test_a_missing_dtype_is_widened(use):
 
 
 def test_a_constraint_picks_another_form_or_is_the_reason(use):
-    small = Constraint("at most 8 elements", lambda m: m.output.type.size <= 8)
-    rows = {name: LITERT.kernels[name]._replace(constraints=(small,)) for name in ("RELU", "EXP")}
+    small = {"at most 8 elements": lambda m: m.output.type.size <= 8}
+    rows = {name: LITERT.kernels[name]._replace(constraints=small) for name in ("RELU", "EXP")}
     use(LITERT._replace(kernels={**LITERT.kernels, **rows}))
     assert op_names(assert_converts(graph_of(mn.Builder.relu, [8]), "tflite").graph) == ["RELU"]
     assert op_names(assert_converts(graph_of(mn.Builder.relu, [9]), "tflite").graph) == ["MAXIMUM"]
@@ -174,7 +173,7 @@ def test_the_table_lists_every_kernel_that_the_rules_write(use, to):
     ],
 )
 def test_ops_that_decompose_into_each_other_are_refused(use, to, missing, dtype, function):
-    use(PROFILES[to].restricted("Tiny", "1", without_operators=missing))
+    use(PROFILES[to].restricted("Tiny", without_operators=missing))
     with pytest.raises(mn.Unsupported, match="Tiny has no kernel"):
         mn.convert(graph_of(function, [4], dtype), to)
 

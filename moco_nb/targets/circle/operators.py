@@ -1,26 +1,60 @@
-"""Rewrites the TFL operators that onert runs only in other forms or dtypes."""
+"""Circle's own normalisations, and the TFL operators that onert runs only in other forms."""
 
 from __future__ import annotations
 
-from moco_nb.canonical import ops
+from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.quantization import parameters
+from moco_nb.dialects.circle.dialect import circle
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Quantization, TensorType, Value
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.targets.integer_signs import constant_with_other_sign, with_other_sign
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.profile import Profile
-from moco_nb.targets.tflite.quantized.tensors import (
+from moco_nb.targets.tflite.quantized.fusion import (
+    LAYERS,
     dequantized,
     is_activation,
     is_alike,
     quantization_of,
     quantized,
 )
-from moco_nb.targets.tflite.quantized.weights import LAYERS
 
-rules = Rules()
+rules, _rms_rules = Rules(), Rules()
+fuse_rms_norm = _rms_rules.as_pass("fuse_rms_norm", "Writes RMS_NORM.")
+fuse_instance_norm = RulePass("fuse_instance_norm", "Makes INSTANCE_NORM of a spatial LayerNorm.")
 widen_float16 = RulePass("widen_float16", "Makes float32 of float16 weights.")
+
+
+@fuse_instance_norm.rule(ops.LayerNorm)
+def instance_norm(m: Match) -> Replacement:
+    """The scale and the offset may vary only by channel."""
+    x, scale, offset = m.inputs
+    if x.dtype != "float32" or x.rank != 4 or m.attrs["axes"] != (1, 2):
+        return None
+    vectors = _by_channel(m, scale, 1.0), _by_channel(m, offset, 0.0)
+    if not all(vectors):
+        return m.fail("its scale or offset varies by more than the channel")
+    return m.become(circle["INSTANCE_NORM"], x, *vectors, epsilon=m.attrs["epsilon"])
+
+
+@_rms_rules.kernel({ops.RMSNorm: "RMS_NORM"})
+def rms_normalization(m: Match, b: Builder, x: Value, scale: Value | None) -> Replacement:
+    """The kernel normalises the last axis, at rank 3 or 4."""
+    is_last = m.attrs["axes"] == (x.rank - 1,) and x.type.size
+    if not is_last or not (vector := _by_channel(m, scale, 1.0)):
+        return None
+    if x.rank < 3:
+        return b.reshape(m.redo(b.at_rank(x, 3), vector, axes=(2,)), x.static_shape)
+    return m.become(circle["RMS_NORM"], x, vector, epsilon=m.attrs["epsilon"])
+
+
+def _by_channel(m: Match, given: Value | None, neutral: float) -> Value | None:
+    """A scale or an offset as a vector along the last axis, unless it varies along another."""
+    given = given or m.b.const(neutral)
+    if any(size != 1 for size in given.shape[:-1]):
+        return None
+    return m.b.broadcast_to(m.b.reshape(given, [-1]), [m.output.static_dim(-1)])
 
 
 @widen_float16.rule(tfl["DEQUANTIZE"])
@@ -34,34 +68,28 @@ def widen(m: Match) -> Replacement:
 
 
 @rules.optional(tfl["DEQUANTIZE"])
-def dequantize_channels(m: Match) -> Replacement:
+def dequantize_channels(m: Match, b: Builder, x: Value) -> Replacement:
     """Applies per-channel scales and zero points as float arithmetic."""
-    b, (x,) = m.b, m.inputs
     if x.type.quantization is None or x.type.quantization.axis is None:
         return None
     scales, zero_points = parameters(x.type.quantization, x.rank)
-    if x.const:
-        steps = dequantized(m, Value.constant(x.const, x.name, Quantization(1.0, 0)))
-    else:
-        steps = b.cast(x, "float32")
+    unscaled = x.const and Value.constant(x.const, x.name, Quantization(1.0, 0))
+    steps = dequantized(m, unscaled) if unscaled else b.cast(x, "float32")
     return (steps - zero_points if zero_points.any() else steps) * scales
 
 
 @rules.optional(tfl["QUANTIZE"])
-def quantize_through_other_sign(m: Match) -> Replacement:
+def quantize_through_other_sign(m: Match, x: Value) -> Replacement:
     """Rounds to the other 8-bit dtype first, and then changes the sign."""
-    (x,), type_ = m.inputs, m.output.type
+    type_ = m.output.type
     if m.node.blocker:
         return None
     if (quantization := quantization_of(type_)).axis is not None:
         assert ops.Quantize.decompose
         return [ops.Quantize.decompose(m.b, x, dtype=type_.dtype, quantization=quantization)]
     before = m.producer(0, m.node.op)
-    if (
-        before
-        and is_alike(before.inputs[0].type, type_)
-        and is_alike(with_other_sign(x.type), type_)
-    ):
+    undoes = before and is_alike(before.inputs[0].type, type_)
+    if before and undoes and is_alike(with_other_sign(x.type), type_):
         return before.inputs[:1]
     if (x.dtype, type_.dtype) not in (("float32", "int8"), ("int8", "int8"), ("uint8", "uint8")):
         return None
@@ -105,9 +133,8 @@ def dense_as_matrix(m: Match) -> Replacement:
     op, attrs, ones = m.node.op, {**m.attrs, "keep_num_dims": False}, []
     if x.dtype == "int8":
         op, ones = tfl["CONV_2D"], [1, 1]
-        activation = m.attrs.get("fused_activation_function", "NONE")
         attrs = {"padding": "VALID", "stride_h": 1, "stride_w": 1}
-        attrs["fused_activation_function"] = activation
+        attrs["fused_activation_function"] = m.attrs.get("fused_activation_function", "NONE")
         kernel = b.reshape(weights, [units, *ones, inner])
         if not kernel.const:
             return None
@@ -119,8 +146,7 @@ def dense_as_matrix(m: Match) -> Replacement:
 
 
 @rules.rule(tfl["RELU_N1_TO_1"])
-def clip(m: TargetMatch) -> Replacement:
+def clip(m: TargetMatch, x: Value) -> Replacement:
     """An activation that no layer has absorbed may lack a kernel of its own."""
-    if m.output.dtype != "float32" or m.profile.has_kernel("RELU_N1_TO_1", "float32"):
-        return None
-    return m.b.minimum(m.b.maximum(*m.inputs, -1), 1)
+    is_missing = x.dtype == "float32" and not m.profile.has_kernel("RELU_N1_TO_1", "float32")
+    return m.b.minimum(m.b.maximum(x, -1), 1) if is_missing else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Node, TensorType, Value
@@ -21,14 +20,11 @@ def branch(m: TargetMatch) -> Replacement:
 
 def _applied(region: Graph, arguments: Sequence[Value]) -> tuple[list[Node], Value]:
     """The nodes of a loop's condition on these arguments, and its result."""
-    new: dict[Any, Value] = dict(zip(region.inputs, arguments, strict=True))
-    nodes = []
+    new, nodes = dict(zip(region.inputs, arguments, strict=True)), []
     for node in region.nodes:
-        new |= {value: Value(value.type, basis="inferred") for value in node.outputs}
-        inputs, outputs = (
-            tuple(new.get(v, v) for v in side) for side in (node.inputs, node.outputs)
-        )
-        nodes.append(node.replace(inputs=inputs, outputs=outputs))
+        outputs = tuple([Value(value.type, basis="inferred") for value in node.outputs])
+        new.update(zip(node.outputs, outputs))
+        nodes.append(node.with_inputs(new).replace(outputs=outputs))
     return nodes, new.get(region.outputs[0], region.outputs[0])
 
 
@@ -39,9 +35,8 @@ def loop(m: TargetMatch) -> Replacement:
     before, starts = _applied(condition, m.inputs)
     after, continues = _applied(condition, [*body.outputs, *body.inputs[count:]])
     counters = Value(TensorType("int64", []), "iteration"), Value(TensorType("bool", []), "running")
-    step = Graph(
-        [*counters, *body.inputs], [*body.nodes, *after], [continues, *body.outputs], dialect="onnx"
-    )
+    inputs, outputs = [*counters, *body.inputs], [continues, *body.outputs]
+    step = Graph(inputs, [*body.nodes, *after], outputs, dialect="onnx")
     m.b.nodes += before
     types, captures = [value.type for value in m.node.outputs], len(m.inputs) - count
     return m.emit_all("Loop", types, None, starts, *m.inputs, regions=(step,), captures=captures)

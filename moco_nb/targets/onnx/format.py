@@ -10,22 +10,8 @@ from moco_nb.ir import Graph
 from moco_nb.ir.names import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
-from moco_nb.targets import trivial
-from moco_nb.targets.legalizer import Legalizer
-from moco_nb.targets.onnx import (
-    bits,
-    control,
-    elementwise,
-    float64,
-    fusions,
-    indexing,
-    linear,
-    movement,
-    normalization,
-    quantization,
-    recurrent,
-    spatial,
-)
+from moco_nb.targets.legalizer import Legalizer, common_rules
+from moco_nb.targets.onnx import control, elementwise, fusions, movement, quantization, spatial
 from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
 from moco_nb.targets.onnx.unsigned import (
@@ -36,21 +22,8 @@ from moco_nb.targets.onnx.unsigned import (
 from moco_nb.targets.onnx.writer import export
 from moco_nb.targets.profile import Format, Profile
 
-RULES = (
-    trivial.rules,
-    float64.rules,
-    quantization.rules,
-    fusions.rules,
-    elementwise.rules,
-    bits.rules,
-    movement.rules,
-    indexing.rules,
-    spatial.rules,
-    linear.rules,
-    normalization.rules,
-    recurrent.rules,
-    control.rules,
-)
+_MODULES = quantization, fusions, elementwise, movement, spatial, control
+RULES = common_rules, *[module.rules for module in _MODULES]
 """An op's rules are tried in this order."""
 
 
@@ -97,6 +70,7 @@ ONNX = Format(
     (onnx,),
     has_signatures=False,
     has_quantized_tensors=False,
+    index_dtype="int64",
     passes=_passes,
     passes_before_lowering=lambda _, options: [keep_low_bit_nodes(options)],
     write=export,

@@ -32,9 +32,8 @@ def needed_opset(graph: Graph, log: Log) -> int:
 
 def _opset_for(node: Node) -> int:
     dtypes = {value.type.dtype for value in (*node.inputs[:1], *node.outputs) if value}
-    if node.op is ops.Bitcast and dtypes & FLOATS:
-        return 26
-    return max(DEFAULT_OPSET, opset_for_quantization(node))
+    reads_float_bits = node.op is ops.Bitcast and dtypes & FLOATS
+    return 26 if reads_float_bits else max(DEFAULT_OPSET, opset_for_quantization(node))
 
 
 def at_opset(profile: Profile, opset: int) -> Profile:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from moco_nb.canonical import Trait, interpreter, ops, ops_with
-from moco_nb.canonical.windows import Padding, Window, kernel_of
+from moco_nb.canonical.windows import Padding, Pads, Window
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Value, dims
 from moco_nb.ir.dtypes import value_range
 from moco_nb.rewrite import Replacement
+from moco_nb.targets.fitting import window_of
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.onnx.operands import int64, transposed
 
@@ -31,11 +32,6 @@ def require_channels_first(m: TargetMatch) -> Replacement:
     return None
 
 
-def _window(m: TargetMatch) -> Window:
-    kernel = m.attrs.get("kernel") or kernel_of(m.inputs[1], False)
-    return Window(kernel, m.attrs["strides"], m.attrs["dilations"])
-
-
 def _geometry(window: Window, padding: Padding) -> dict[str, Any]:
     attrs: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.strides}
     if max(window.dilations) > 1:
@@ -50,30 +46,30 @@ def _pads_by_itself(window: Window) -> bool:
     return max(window.dilations) == 1 and all(map(int.__ge__, window.kernel, window.strides))
 
 
-def _padded(m: TargetMatch, x: Value, window: Window, padding: Padding, fill: float = 0) -> Value:
-    return m.b.pad(x, [(0, 0), (0, 0), *m.b.window_pads(x, window, padding, False)], fill)
+def _padded(m: TargetMatch, x: Value, window: Window, fill: float = 0) -> tuple[Value, Padding]:
+    """The input padded by an operator of its own, and the padding that is then left to do."""
+    pads = m.b.window_pads(x, window, m.attrs["padding"], False)
+    return m.b.pad(x, [(0, 0), (0, 0), *pads], fill), ((0, 0),) * len(pads)
 
 
 @rules.kernel({ops.Conv: "Conv"})
-def conv(m: TargetMatch) -> Replacement:
+def conv(m: TargetMatch, x: Value, weights: Value, bias: Value | None) -> Replacement:
     """Padding that the runtime would get wrong takes an operator of its own."""
-    (x, weights, bias), padding, window = m.inputs, m.attrs["padding"], _window(m)
+    window, padding = window_of(m), m.attrs["padding"]
     if padding == "same" and not _pads_by_itself(window):
-        x, padding = _padded(m, x, window, padding), ((0, 0),) * len(window.kernel)
+        x, padding = _padded(m, x, window)
     operands = filter(None, (x, weights, bias))
     return m.write("Conv", *operands, **_geometry(window, padding), group=m.attrs["groups"])
 
 
 @rules.kernel({ops.TransposedConv: "ConvTranspose"})
-def transposed_conv(m: TargetMatch) -> Replacement:
+def transposed_conv(m: TargetMatch, *, padding: Pads, groups: int) -> Replacement:
     """ConvTranspose has the input channels first in its weights, and can add little padding."""
-    b, (x, weights, bias), window = m.b, m.inputs, _window(m)
-    padding, groups = m.attrs["padding"], m.attrs["groups"]
+    b, (x, weights, bias), window = m.b, m.inputs, window_of(m)
     crops = tuple((max(before, 0), max(after, 0)) for before, after in padding)
     extra = [(max(-before, 0), max(-after, 0)) for before, after in padding]
     if any(before or after >= stride for (before, after), stride in zip(extra, window.strides)):
-        y = m.redo(x, weights, None, padding=crops)
-        y = b.pad(y, [(0, 0), (0, 0), *extra])
+        y = b.pad(m.redo(x, weights, None, padding=crops), [(0, 0), (0, 0), *extra])
         return b.add(y, b.along(bias, 1, y.rank)) if bias else y
     if groups == 1:
         weights = transposed(m, weights, (1, 0, *range(2, weights.rank)))
@@ -86,9 +82,9 @@ def transposed_conv(m: TargetMatch) -> Replacement:
 
 
 @rules.kernel({ops.MaxPool: "MaxPool", ops.AvgPool: "AveragePool"})
-def pool(m: TargetMatch) -> Replacement:
+def pool(m: TargetMatch, x: Value, *, padding: Padding) -> Replacement:
     """Padding that the runtime would get wrong is done first, or left to the decomposition."""
-    (x,), padding, window = m.inputs, m.attrs["padding"], _window(m)
+    window = window_of(m)
     if padding == "same":
         fits = _pads_by_itself(window)
     else:
@@ -96,11 +92,9 @@ def pool(m: TargetMatch) -> Replacement:
     if m.node.op is ops.AvgPool:
         is_native = fits and (m.opset >= 19 or max(window.dilations) == 1)
         return m.write("AveragePool", x, **_geometry(window, padding)) if is_native else None
-    if not fits:
-        if x.dtype == "uint8":
-            return None
-        x = _padded(m, x, window, padding, value_range(x.dtype)[0])
-        padding = ((0, 0),) * len(window.kernel)
+    if not fits and x.dtype == "uint8":
+        return None
+    x, padding = (x, padding) if fits else _padded(m, x, window, value_range(x.dtype)[0])
     return m.write("MaxPool", x, **_geometry(window, padding))
 
 
@@ -147,9 +141,8 @@ def _follows_odd_transpose(m: TargetMatch, x: Value) -> bool:
 
 
 @rules.kernel({ops.Resize: "Resize"})
-def resize(m: TargetMatch) -> Replacement:
+def resize(m: TargetMatch, x: Value, size: Value, *, mode: str, coordinates: Any) -> Replacement:
     """It is left to the decomposition wherever the runtime might pick other elements."""
-    (x, size), mode, coordinates = m.inputs, m.attrs["mode"], m.attrs["coordinates"]
     pairs = list(zip(x.shape[2:], m.output.shape[2:]))
     attrs = {"mode": mode, "coordinate_transformation_mode": coordinates}
     if mode == "nearest":
@@ -167,11 +160,10 @@ def resize(m: TargetMatch) -> Replacement:
 
 
 @rules.kernel({ops.LocalResponseNorm: "LRN"})
-def local_response_norm(m: TargetMatch) -> Replacement:
+def local_response_norm(m: TargetMatch, x: Value, *, radius: int) -> Replacement:
     """LRN divides alpha by the window's size, and needs positive parameters."""
-    (x,), (alpha, beta, bias) = m.inputs, (m.attrs[key] for key in ("alpha", "beta", "bias"))
+    alpha, beta, bias = (float(m.attrs[key]) for key in ("alpha", "beta", "bias"))
     if x.rank != 4 or alpha <= 0 or beta <= 0:
         return None
-    size = 2 * m.attrs["radius"] + 1
-    numbers = {"alpha": float(alpha * size), "beta": float(beta), "bias": float(bias)}
-    return m.write("LRN", x, size=size, **numbers)
+    size = 2 * radius + 1
+    return m.write("LRN", x, size=size, alpha=alpha * size, beta=beta, bias=bias)

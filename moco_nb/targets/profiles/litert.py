@@ -1,9 +1,11 @@
-"""LiteRT on a CPU, with and without its XNNPACK delegate."""
+"""LiteRT 2.4.1 on a CPU, with and without its XNNPACK delegate."""
 
 from __future__ import annotations
 
+from itertools import product
+
 from moco_nb.canonical import ops
-from moco_nb.ir.dtypes import FLOATS, INTEGERS
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, SUB_BYTE
 from moco_nb.targets import integer_limits as limits
 from moco_nb.targets.integer_kernels import (
     BYTES,
@@ -17,7 +19,7 @@ from moco_nb.targets.integer_kernels import (
     IntegerKernels,
 )
 from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
-from moco_nb.targets.profile import Constraint, Kernel, Profile, kernel_table, workarounds
+from moco_nb.targets.profile import Kernel, Profile, kernel_table, workarounds
 from moco_nb.targets.tflite.format import TFLITE
 
 _FLOAT, _INT32, _BOOL = frozenset({"float32"}), frozenset({"int32"}), frozenset({"bool"})
@@ -25,19 +27,13 @@ _NUMBERS_32 = _FLOAT | _INT32
 _NUMBERS = _NUMBERS_32 | {"int64"}
 """Arithmetic kernels read narrower integers as quantised, so those are not listed for them."""
 _MOVABLE = _NUMBERS.union(BYTES)
-_CASTABLE = (FLOATS | INTEGERS | {"bool", "complex64"}) - {
-    "int2",
-    "uint2",
-    "int4",
-    "uint4",
-    "uint64",
-}
+_CASTABLE = (FLOATS | INTEGERS | {"bool", "complex64"}) - SUB_BYTE - {"uint64"}
 _ANY = _CASTABLE | {"uint64", "complex128", "string"}
 _XNNPACK_RANK = 6
 """Past it, XNNPACK takes some operators and then fails, so that the model cannot be loaded."""
 
 # REVERSE_V2 crashes if a dynamic size turns out to be zero.
-_STATIC_SHAPE = Constraint("a static shape", lambda m: m.inputs[0].is_static)
+_STATIC_SHAPE = {"a static shape": lambda m: m.inputs[0].is_static}
 
 _KERNELS = {
     # Arithmetic and logic
@@ -84,7 +80,7 @@ _KERNELS = {
     "BROADCAST_TO": Kernel(_MOVABLE | {"bool", "int16"}, max_rank=8),
     "EMBEDDING_LOOKUP": Kernel(_INT32),
     "TILE": Kernel(_MOVABLE | {"bool", "string"}),
-    "REVERSE_V2": Kernel(_MOVABLE | {"bool", "int16"}, max_rank=8, constraints=(_STATIC_SHAPE,)),
+    "REVERSE_V2": Kernel(_MOVABLE | {"bool", "int16"}, max_rank=8, constraints=_STATIC_SHAPE),
     "DEPTH_TO_SPACE SPACE_TO_DEPTH SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": Kernel(_MOVABLE),
     "GATHER GATHER_ND": Kernel(_MOVABLE | {"bool", "int16", "string"}),
     "DYNAMIC_UPDATE_SLICE": Kernel(_NUMBERS | _BOOL, max_rank=8),
@@ -95,27 +91,23 @@ _INT8, _SIGNED = ("int8",), ("int8", "int16")
 _SELECTING = """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION EXPAND_DIMS GATHER GATHER_ND MAXIMUM
     MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RESHAPE REVERSE_V2 SELECT_V2
     SLICE SPACE_TO_BATCH_ND SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TRANSPOSE UNPACK"""
+_SELECTION = IntegerKernel(EVERY_WIDTH, role=SELECTS)
 _LAYER = IntegerKernel(EVERY_WIDTH, takes_scales=limits.accumulator_scales)
 # The int16 kernels of EXP, GELU, LOG, PRELU and RSQRT are too inexact to be listed.
 _INTEGER_KERNELS = {
-    **dict.fromkeys(_SELECTING.split(), IntegerKernel(EVERY_WIDTH, role=SELECTS)),
-    **dict.fromkeys(
-        ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "TILE"), IntegerKernel(BYTES, role=SELECTS)
-    ),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), IntegerKernel(BYTES, role=IGNORES_SCALE)),
-    **dict.fromkeys(("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), _LAYER),
-    **dict.fromkeys(("RELU", "RELU6"), IntegerKernel(EVERY_WIDTH)),
-    **dict.fromkeys(("RELU_0_TO_1", "RELU_N1_TO_1"), IntegerKernel(BYTES)),
+    _SELECTING: _SELECTION,
+    "DEPTH_TO_SPACE SPACE_TO_DEPTH TILE": IntegerKernel(BYTES, role=SELECTS),
+    "ARG_MAX ARG_MIN": IntegerKernel(BYTES, role=IGNORES_SCALE),
+    "DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV": _LAYER,
+    "RELU RELU6": IntegerKernel(EVERY_WIDTH),
+    "RELU_0_TO_1 RELU_N1_TO_1": IntegerKernel(BYTES),
     "ABS": IntegerKernel(_SIGNED, (ops.Abs,)),
     "ADD": IntegerKernel(EVERY_WIDTH, (ops.Add,), takes_scales=limits.add_scales),
     "AVERAGE_POOL_2D": IntegerKernel(
         EVERY_WIDTH, (ops.AvgPool,), keeps_scale=True, is_accurate=limits.average_pool_sizes
     ),
     "BATCH_MATMUL": IntegerKernel(
-        _SIGNED,
-        (ops.MatMul,),
-        takes_scales=limits.accumulator_scales,
-        is_accurate=limits.matmul_sizes,
+        _SIGNED, (ops.MatMul,), takes_scales=_LAYER.takes_scales, is_accurate=limits.matmul_sizes
     ),
     # A runtime that lacks the other layers' kernels computes them as convolutions.
     "CONV_2D": _LAYER._replace(computes=(ops.Conv, ops.Dense, ops.TransposedConv)),
@@ -136,9 +128,7 @@ _INTEGER_KERNELS = {
     "RESIZE_BILINEAR": IntegerKernel(
         EVERY_WIDTH, (ops.Resize,), keeps_scale=True, is_accurate=limits.bilinear_sizes
     ),
-    "RESIZE_NEAREST_NEIGHBOR": IntegerKernel(
-        EVERY_WIDTH, role=SELECTS, is_accurate=limits.nearest_sizes
-    ),
+    "RESIZE_NEAREST_NEIGHBOR": _SELECTION._replace(is_accurate=limits.nearest_sizes),
     "RSQRT": IntegerKernel(_INT8, (ops.Rsqrt,)),
     "SHAPE": IntegerKernel(EVERY_WIDTH, role=IGNORES_SCALE),
     "SOFTMAX": IntegerKernel(
@@ -154,11 +144,8 @@ _INTEGER_KERNELS = {
     ),
 }
 _INTEGER = IntegerKernels(
-    _INTEGER_KERNELS,
-    requantizes=[
-        *[(source, target) for source in BYTES for target in BYTES],
-        *[("int16", target) for target in ("int8", "int16", "int32")],
-    ],
+    kernel_table(_INTEGER_KERNELS),
+    requantizes=[*product(BYTES, BYTES), *product(["int16"], ["int8", "int16", "int32"])],
     hybrid=("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
 )
 
@@ -182,7 +169,6 @@ _LOW_BIT = LowBitKernels(
 
 PROFILE = Profile(
     "LiteRT",
-    "2.4.1",
     "ai_edge_litert",
     TFLITE,
     channels_last=True,

@@ -1,4 +1,4 @@
-"""The CPU backend of onert, the runtime of Samsung's ONE.
+"""The CPU backend of onert 0.1.0, the runtime of Samsung's ONE.
 
 ONE's compilers read the same files and take more than onert does. So what onert cannot run in any
 form is written as LiteRT would take it, and the result says so.
@@ -6,10 +6,9 @@ form is written as LiteRT would take it, and the result says so.
 
 from __future__ import annotations
 
-from moco_nb.targets.circle.dynamic_shapes import unrunnable_shapes, why_cut_short
-from moco_nb.targets.circle.format import CIRCLE
+from moco_nb.targets.circle.format import CIRCLE, unrunnable_shapes, why_cut_short
 from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
-from moco_nb.targets.profile import Constraint, Kernel, Profile, workarounds
+from moco_nb.targets.profile import Kernel, Profile, workarounds
 from moco_nb.targets.profiles.litert import PROFILE as LITERT
 
 
@@ -54,31 +53,32 @@ _UP_TO_RANK_4 = _names("""BATCH_MATMUL BROADCAST_TO SLICE STRIDED_SLICE PAD PADV
     FLOOR_MOD SELECT_V2 NOT_EQUAL LESS_EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR""")
 
 # These kernels are set up before dynamic sizes are known.
-_STATIC_MODEL = Constraint(
-    "static shapes", lambda m: all(x.is_static for x in (m.inputs[0], *m.graph.inputs))
-)
-_IMAGE = Constraint("rank 4", lambda m: m.output.rank == 4)
+_STATIC = {"static shapes": lambda m: all(x.is_static for x in (m.inputs[0], *m.graph.inputs))}
+_STATIC_IMAGE = _STATIC | {"rank 4": lambda m: m.output.rank == 4}
 _CONSTRAINTS = {
-    "CONV_2D": (Constraint("a single group", lambda m: m.attrs["groups"] == 1),),
-    "GATHER": (Constraint("no batch axes", lambda m: not m.attrs["batch_dims"]),),
-    "STRIDED_SLICE": (Constraint("constant bounds", lambda m: all(x.const for x in m.inputs[1:])),),
-    "DEPTH_TO_SPACE": (_STATIC_MODEL,),
-    "SPACE_TO_DEPTH": (_STATIC_MODEL,),
-    "SPACE_TO_BATCH_ND": (_STATIC_MODEL, _IMAGE),
-    "BATCH_TO_SPACE_ND": (_STATIC_MODEL, _IMAGE),
+    "CONV_2D": {"a single group": lambda m: m.attrs["groups"] == 1},
+    "GATHER": {"no batch axes": lambda m: not m.attrs["batch_dims"]},
+    "STRIDED_SLICE": {"constant bounds": lambda m: all(x.const for x in m.inputs[1:])},
+    **dict.fromkeys(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH"], _STATIC),
+    **dict.fromkeys(["SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"], _STATIC_IMAGE),
 }
 
 
-def _kernel(operator: str, in_litert: Kernel) -> Kernel:
+def _kernel(operator: str) -> Kernel:
+    """Its kernel, with the dtypes that only LiteRT has as the fallback."""
+    in_litert = LITERT.kernels[operator]
     dtypes = frozenset(dtype for dtype, names in _OPERATORS.items() if operator in names.split())
     rewritten = {"bool", *(("int32", "int64") if operator in _REWRITTEN_FOR_INDICES else ())}
     return in_litert._replace(
         dtypes=frozenset(_OPERATORS) if operator in _ON_EVERY_DTYPE else dtypes,
         fallback_dtypes=in_litert.dtypes - rewritten,
         max_rank=4 if operator in _UP_TO_RANK_4 else min(in_litert.max_rank, _HIGHEST_RANK),
-        constraints=in_litert.constraints + _CONSTRAINTS.get(operator, ()),
+        constraints={**in_litert.constraints, **_CONSTRAINTS.get(operator, {})},
     )
 
+
+_KERNELS = {name: _kernel(name) for name in LITERT.kernels if name not in _ALWAYS_REWRITTEN}
+_KERNELS["RMS_NORM"] = Kernel(frozenset({"float32"}), max_rank=4, constraints=_STATIC)
 
 # int8 can always borrow a uint8 kernel. onert has none for int16, but ONE's compilers do. Its
 # hybrid convolutions overrun their buffers on a batch of two.
@@ -98,17 +98,11 @@ _LOW_BIT = LowBitKernels(
 
 PROFILE = Profile(
     "onert",
-    "0.1.0",
     "onert",
     CIRCLE,
     channels_last=True,
     has_fallback=True,
-    kernels={
-        operator: _kernel(operator, kernel)
-        for operator, kernel in LITERT.kernels.items()
-        if operator not in _ALWAYS_REWRITTEN
-    }
-    | {"RMS_NORM": Kernel(frozenset({"float32"}), max_rank=4, constraints=(_STATIC_MODEL,))},
+    kernels=_KERNELS,
     integer=_INTEGER,
     low_bit=_LOW_BIT,
     native_integer={"int8": _IN_INT8, "uint8": _IN_UINT8},

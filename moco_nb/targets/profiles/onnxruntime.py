@@ -1,8 +1,10 @@
-"""The CPU execution provider of onnxruntime."""
+"""The CPU execution provider of onnxruntime 1.32.0."""
 
 from __future__ import annotations
 
 from moco_nb.canonical import ops
+from moco_nb.ir import Node
+from moco_nb.ir.dtypes import SUB_BYTE
 from moco_nb.targets.integer_kernels import (
     BYTES,
     EVERY_WIDTH,
@@ -61,9 +63,7 @@ _KERNELS = {
     "ScatterND": Kernel(_ANY - {"bfloat16", "float16"}),
     "Range": Kernel(_COMMON - {"float16"}),
     "QuantizeLinear": Kernel(_SINGLE),
-    "DequantizeLinear": Kernel(
-        _BYTES | {"int2", "uint2", "int4", "uint4", "int16", "uint16", "int32"}
-    ),
+    "DequantizeLinear": Kernel(_BYTES | SUB_BYTE | {"int16", "uint16", "int32"}),
     "com.microsoft.MatMulNBits": Kernel(_SINGLE),
     "com.microsoft.GatherBlockQuantized": Kernel(frozenset({"int4", "uint4", "uint8"})),
 }
@@ -74,9 +74,15 @@ _UNFUSED = (
     ops.Abs, ops.Elu, ops.Exp, ops.Gelu, ops.HardSwish, ops.PRelu, ops.ReduceSum, ops.Rsqrt,
     ops.SquaredDifference, ops.Sub, ops.TransposedConv,
 )  # fmt: skip
+
+
+def _is_nearest(resize: Node, _: str) -> bool:
+    return bool(resize.attrs.get("mode", "nearest") == "nearest")
+
+
 # The fixed outputs are those of TFLite, so that a file can be converted onwards.
 _INTEGER_KERNELS = {
-    **dict.fromkeys(_MOVING.split(), IntegerKernel(EVERY_WIDTH, role=SELECTS)),
+    _MOVING: IntegerKernel(EVERY_WIDTH, role=SELECTS),
     "Add": IntegerKernel(BYTES, (ops.Add,)),
     "AveragePool": IntegerKernel(BYTES, (ops.AvgPool,), keeps_scale=True),
     "Conv": IntegerKernel(BYTES, (ops.Conv,)),
@@ -87,19 +93,14 @@ _INTEGER_KERNELS = {
     "MatMul": IntegerKernel(BYTES, (ops.MatMul,)),
     "MaxPool": IntegerKernel(BYTES),
     "Mul": IntegerKernel(BYTES, (ops.Mul,)),
-    "Resize": IntegerKernel(
-        BYTES,
-        (ops.Resize,),
-        keeps_scale=True,
-        is_accurate=lambda node, _: node.attrs.get("mode", "nearest") == "nearest",
-    ),
+    "Resize": IntegerKernel(BYTES, (ops.Resize,), keeps_scale=True, is_accurate=_is_nearest),
     "Shape": IntegerKernel(EVERY_WIDTH, role=IGNORES_SCALE),
     "Sigmoid": IntegerKernel(BYTES, (ops.Sigmoid,), fixed_output=UNIT_INTERVAL),
     "Softmax": IntegerKernel(BYTES, (ops.Softmax,), fixed_output=UNIT_INTERVAL),
     "Tanh": IntegerKernel((), (ops.Tanh,), fixed_output=SIGNED_UNIT_INTERVAL),
     **{op.name: IntegerKernel((), (op,)) for op in _UNFUSED},
 }
-_INTEGER = IntegerKernels(_INTEGER_KERNELS, is_qdq=True, saturates_weight_pairs=True)
+_INTEGER = IntegerKernels(kernel_table(_INTEGER_KERNELS), is_qdq=True, saturates_weight_pairs=True)
 
 _BLOCKS = ("uint2", "uint4", "uint8"), (16, 32, 64, 128, 256)
 _LOW_BIT = LowBitKernels(
@@ -109,7 +110,6 @@ _LOW_BIT = LowBitKernels(
 
 PROFILE = Profile(
     "onnxruntime",
-    "1.32.0",
     "onnxruntime",
     ONNX,
     channels_last=False,

@@ -24,11 +24,9 @@ def custom_operators(names: Collection[str], writes_stubs: bool = True) -> Graph
     """
 
     def run(graph: Graph, log: Log) -> Graph:
-        nodes = [
-            node if node.op.is_canonical and not node.regions else rewritten(node, graph, log)
-            for node in graph.nodes
-        ]
-        return graph if tuple(nodes) == graph.nodes else graph.replace(nodes=nodes)
+        others = [node for node in graph.nodes if node.regions or not node.op.is_canonical]
+        new = {node: made for node in others if (made := rewritten(node, graph, log)) is not node}
+        return graph.replace(nodes=[new.get(node, node) for node in graph.nodes]) if new else graph
 
     def rewritten(node: Node, graph: Graph, log: Log) -> Node:
         is_stub = (writes_stubs or node.attrs.get("_tflite_op") in names) and _is_stub(node, graph)
@@ -37,12 +35,10 @@ def custom_operators(names: Collection[str], writes_stubs: bool = True) -> Graph
         if not is_stub and not _is_custom(node, graph, names):
             return node
         attrs = node.attrs
+        code = attrs.get("custom_code", attrs.get("_tflite_op", node.op.name))
         if "custom_code" not in attrs:
-            code = attrs.get("_tflite_op", node.op.name)
             attrs = {"custom_code": code, "custom_options": _flexbuffer(attrs)}
-        log.notes.append(
-            f"{attrs['custom_code']} is a custom operator: the runtime needs a kernel for it."
-        )
+        log.notes.append(f"{code} is a custom operator: the runtime needs a kernel for it.")
         outputs = tuple([v if v.type.dtype else Value(_UNREAD, v.name) for v in node.outputs])
         return Node(tfl["CUSTOM"], node.inputs, outputs, attrs, (), node.name, node.origin)
 
@@ -51,9 +47,8 @@ def custom_operators(names: Collection[str], writes_stubs: bool = True) -> Graph
 
 def _is_stub(node: Node, graph: Graph) -> bool:
     """Whether the source says that the node stands for a custom operator, and nothing lowers it."""
-    if "_tflite_op" not in node.attrs or not any(map(graph.use_counts.get, node.outputs)):
-        return False
-    return any(part.blocker for part in node.lowered or ())
+    is_marked = "_tflite_op" in node.attrs and any(map(graph.use_counts.get, node.outputs))
+    return is_marked and any(part.blocker for part in node.lowered or ())
 
 
 def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:

@@ -5,14 +5,20 @@ from __future__ import annotations
 from functools import partial
 
 from moco_nb.canonical import ops
-from moco_nb.ir import Value
+from moco_nb.ir import Graph, Value
 from moco_nb.passes.narrowing import TAKE_ANY_FLOAT, computed_in_float32
 from moco_nb.rewrite import Match, Replacement, RulePass
-
-widen_floats = RulePass("use_float32", "Computes float16 and bfloat16 in float32.")
+from moco_nb.targets.low_bit import low_bit_matrix
 
 _BACK_TO = {dtype: {"dtype": dtype} for dtype in ("float16", "bfloat16")}
 """The attributes of this pass's own casts, which unlike the model's need not round."""
+
+
+def _has_16_bit_floats(graph: Graph) -> bool:
+    return any(x and x.type.dtype in _BACK_TO for node in graph.walk() for x in node.inputs)
+
+
+widen_floats = RulePass("use_float32", "Computes 16-bit floats in float32.", _has_16_bit_floats)
 
 
 @widen_floats.rule()
@@ -24,12 +30,12 @@ def compute_in_float32(m: Match) -> Replacement:
     if m.node.op is ops.Cast:
         source = _before_cast(m, others[0])
         return source and m.b.cast(source, m.output.dtype)
-    m.note(
-        f"TFLite has few {others[0].dtype} kernels, so {others[0].dtype} is computed in float32."
-    )
-    return computed_in_float32(
-        m, partial(_as_float32, m), lambda x, dtype: m.b.emit(ops.Cast, [x], _BACK_TO[dtype])[0]
-    )
+    m.note("TFLite has few {0} kernels, so {0} is computed in float32.".format(others[0].dtype))
+    return computed_in_float32(m, partial(_as_float32, m), partial(_cast_back, m))
+
+
+def _cast_back(m: Match, value: Value, dtype: str) -> Value:
+    return m.b.emit(ops.Cast, [value], _BACK_TO[dtype])[0]
 
 
 def _before_cast(m: Match, value: Value) -> Value | None:
@@ -43,4 +49,6 @@ def _as_float32(m: Match, value: Value) -> Value:
     is_weight = value.const and value.rank > 1 and m.node.op.family in ("convolution", "linear")
     if is_weight and value.dtype == "float16":
         return m.b.dequantize(value)  # So it stays small in the file.
+    if (cast := m.producer(value, ops.Cast)) and low_bit_matrix(m, value):
+        return m.b.const(cast.inputs[0])  # A cast would keep low-bit weights from their kernels.
     return _before_cast(m, value) or m.b.cast(value, "float32")

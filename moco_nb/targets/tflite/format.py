@@ -7,61 +7,47 @@ from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph
 from moco_nb.options import Options
 from moco_nb.passes.narrowing import has_float64
-from moco_nb.rewrite import GraphPass, Log, Pass
-from moco_nb.targets import trivial
-from moco_nb.targets.legalizer import Legalizer, TargetPass
+from moco_nb.rewrite import Log, Pass
+from moco_nb.rewrite.passes import graph_pass
+from moco_nb.targets.legalizer import Legalizer, common_rules
 from moco_nb.targets.profile import Format, Profile
 from moco_nb.targets.tflite import (
     aliasing,
-    any_op,
     control,
-    convolution,
     elementwise,
-    indexing,
-    integers,
-    linear,
     movement,
-    pooling,
     quantization,
     reductions,
-    slicing,
+    spatial,
     special_values,
 )
 from moco_nb.targets.tflite.custom import custom_operators
 from moco_nb.targets.tflite.floats import widen_floats
 from moco_nb.targets.tflite.fusion import fuse_operators, merge_shape_arithmetic
 from moco_nb.targets.tflite.low_bit import low_bit_weights
-from moco_nb.targets.tflite.outputs import separate_outputs
 from moco_nb.targets.tflite.placeholders import choose_placeholder_sizes
 from moco_nb.targets.tflite.quantized import integer_kernels, pad_as_reals
 from moco_nb.targets.tflite.verbatim import keep_operators
 from moco_nb.targets.tflite.writer import write_model
 
-RULES = (
-    any_op.rules,
-    trivial.rules,
-    special_values.rules,
-    elementwise.rules,
-    integers.rules,
-    convolution.rules,
-    pooling.rules,
-    linear.rules,
-    reductions.rules,
-    movement.rules,
-    slicing.rules,
-    indexing.rules,
-    control.rules,
-    quantization.rules,
-)
+_MODULES = elementwise, spatial, reductions, movement, control, quantization
+RULES = special_values.rules, common_rules, *[module.rules for module in _MODULES]
 """An op's rules are tried in this order."""
+_expand_constants = quantization.expanding_rules.as_pass(
+    "expand_constants", "Widens the constants that no kernel takes as they are."
+)
 
 
-def _keep_float64_exact(graph: Graph, _: Log) -> Graph:
-    if not has_float64(graph):
-        return graph
-    from moco_nb.targets.tflite.float64 import in_other_dtypes  # Few models need it.
+def _keep_float64_exact(profile: Profile, options: Options) -> Pass:
+    @graph_pass("Computes float64 exactly in other dtypes, or refuses it.")
+    def keep_float64_exact(graph: Graph, _: Log) -> Graph:
+        if not has_float64(graph):
+            return graph
+        from moco_nb.targets.tflite.float64 import in_other_dtypes  # Few models need it.
 
-    return in_other_dtypes(graph)
+        return in_other_dtypes(graph, profile, options)
+
+    return keep_float64_exact
 
 
 def passes_before_lowering(profile: Profile, options: Options) -> list[Pass]:
@@ -74,37 +60,21 @@ def passes_before_lowering(profile: Profile, options: Options) -> list[Pass]:
 
 def legalizing_passes(profile: Profile, options: Options) -> list[Pass]:
     """The passes that TFLite and Circle share."""
-    title = profile.format.title
+    description = f"Turns each op into {profile.format.title}'s operators."
     return [
         custom_operators(options.custom_ops),
         choose_placeholder_sizes,
-        GraphPass(
-            "keep_float64_exact",
-            "Computes float64 exactly in other dtypes, or refuses it.",
-            _keep_float64_exact,
-        ),
+        _keep_float64_exact(profile, options),
         widen_floats,
         pad_as_reals,
         low_bit_weights(profile, options),
-        Legalizer("legalize", f"Turns each op into {title}'s operators.", RULES, profile, options),
+        Legalizer("legalize", description, RULES, profile, options),
         fuse_operators,
         merge_shape_arithmetic,
         integer_kernels(profile.integer, hybrid=options.scheme.is_hybrid),
-        TargetPass(
-            "expand_constants",
-            "Widens the constants that no kernel takes as they are.",
-            [quantization.expanding_rules],
-            profile,
-            options,
-        ),
-        TargetPass(
-            "protect_shared_memory",
-            "Copies a tensor that the runtime would overwrite too early.",
-            [aliasing.rules],
-            profile,
-            options,
-        ),
-        separate_outputs(profile),
+        _expand_constants(profile, options),
+        aliasing.protect_shared_memory(profile, options),
+        aliasing.separate_outputs(profile),
     ]
 
 
@@ -113,6 +83,7 @@ TFLITE = Format(
     (tfl,),
     has_signatures=True,
     has_quantized_tensors=True,
+    index_dtype="int32",
     passes_before_lowering=passes_before_lowering,
     passes=legalizing_passes,
     write=lambda model, name: {name: write_model(model, schema("tflite"))},

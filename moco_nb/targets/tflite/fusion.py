@@ -3,33 +3,29 @@
 from __future__ import annotations
 
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.ir import Node, Value
+from moco_nb.ir import Node, Op
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.rewrite.duplicates import merging_duplicates
+from moco_nb.rewrite.passes import merging_duplicates
 from moco_nb.targets.tflite.movement import VIEWS
 from moco_nb.targets.tflite.operands import ints
 
+
+def _operators(names: str) -> set[Op]:
+    return {tfl[name] for name in names.split()}
+
+
 fuse_operators = RulePass("fuse_operators", "Folds activations and reshapes into other operators.")
 
-_ON_SIZES = {
-    *("SHAPE", "SLICE", "STRIDED_SLICE", "RESHAPE", "CAST", "BITCAST", "PACK", "CONCATENATION"),
-    *("ADD", "SUB", "MUL", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "RANGE", "FILL"),
-}
+_ON_SIZES = _operators("""SHAPE SLICE STRIDED_SLICE RESHAPE CAST BITCAST PACK CONCATENATION ADD SUB
+    MUL FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM RANGE FILL""")
 """The operators that legalization repeats, as each rule reads dynamic sizes for itself."""
 _ACTIVATION = "fused_activation_function"
-_OTHER_ACTIVATIONS = "LOGISTIC TANH LEAKY_RELU PRELU ELU GELU HARD_SWISH MAXIMUM MINIMUM"
-_MOVES = (*VIEWS, tfl["DEPTH_TO_SPACE"], tfl["SLICE"], tfl["STRIDED_SLICE"])
-_HOSTS = [
-    tfl[name]
-    for name in (
-        *("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "TRANSPOSE_CONV", "FULLY_CONNECTED"),
-        *("ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
-    )
-]
 
-merge_shape_arithmetic = merging_duplicates(
-    "merge_shape_arithmetic", lambda op: op.dialect == tfl.name and op.name in _ON_SIZES
-)
+_MOVES = (*VIEWS, tfl["DEPTH_TO_SPACE"], tfl["SLICE"], tfl["STRIDED_SLICE"])
+_HOSTS = _operators("""CONV_2D DEPTHWISE_CONV_2D CONV_3D TRANSPOSE_CONV FULLY_CONNECTED ADD SUB MUL
+    DIV AVERAGE_POOL_2D MAX_POOL_2D""")
+
+merge_shape_arithmetic = merging_duplicates("merge_shape_arithmetic", _ON_SIZES.__contains__)
 
 
 @fuse_operators.rule(tfl["RELU"], tfl["RELU6"], tfl["RELU_N1_TO_1"])
@@ -38,9 +34,8 @@ def fuse_activation(m: Match) -> Replacement:
     x, moves = m.inputs[0], list[Node]()
     while move := m.sole_producer(x, *_MOVES):
         x, moves = move.inputs[0], [move, *moves]
-    if (source := m.producer(x)) and source.op not in (*_HOSTS, *_MOVES):
-        return m.fail(f"{source.op.name} has no option for a fused activation")
-    host = m.fusable_producer(x, *_HOSTS)
+    if (host := m.fusable_producer(x)) and host.op not in _HOSTS:
+        return m.fail(f"{host.op.name} has no option for a fused activation")
     if not host or host.output.dtype != "float32":
         return None
     if host.attrs.get(_ACTIVATION, "NONE") != "NONE":
@@ -53,12 +48,12 @@ def fuse_activation(m: Match) -> Replacement:
     return fused
 
 
-@fuse_operators.rule(*map(tfl.__getitem__, _OTHER_ACTIVATIONS.split()))
+@fuse_operators.rule(*_operators("LOGISTIC TANH LEAKY_RELU PRELU ELU GELU HARD_SWISH"))
+@fuse_operators.rule(tfl["MAXIMUM"], tfl["MINIMUM"])
 def unfused_activation(m: Match) -> Replacement:
     """Changes nothing. It says why an activation after a layer stays an operator of its own."""
-    if m.producer(0, *_HOSTS):
-        return m.fail("an operator can absorb only RELU, RELU6 and RELU_N1_TO_1")
-    return None
+    reason = "an operator can absorb only RELU, RELU6 and RELU_N1_TO_1"
+    return m.fail(reason) if m.producer(0, *_HOSTS) else None
 
 
 @fuse_operators.rule(*VIEWS)
@@ -66,9 +61,8 @@ def merge_views(m: Match) -> Replacement:
     """Of two changes of shape in a row, the first is not needed."""
     if not (inner := m.producer(0, *VIEWS)):
         return None
-    source: Value = inner.inputs[0]
-    if source.type == m.output.type and source.type.shape is not None:
-        return source
+    if (source := inner.inputs[0]).type == m.output.type and source.type.shape is not None:
+        return [source]
     return m.redo(source) if m.node.op is tfl["RESHAPE"] else None
 
 

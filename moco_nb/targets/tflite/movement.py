@@ -1,14 +1,18 @@
-"""Ops that rearrange elements."""
+"""Ops that rearrange elements, or that read, write or find them by index."""
 
 from __future__ import annotations
 
-from moco_nb.canonical import ops
+import numpy as np
+
+from moco_nb.canonical import END, Builder, Size, ops
+from moco_nb.canonical.registry import Ints
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.ir import TensorType, Value
+from moco_nb.ir import Dim, TensorType, Value, dims
 from moco_nb.ir.dims import fixed_sizes
 from moco_nb.rewrite import Match, Replacement
-from moco_nb.targets.legalizer import Rules, TargetMatch
-from moco_nb.targets.tflite.operands import int32, ints
+from moco_nb.targets.fitting import gather_mirrored, merge_axes
+from moco_nb.targets.legalizer import COMBINERS, Rules, TargetMatch
+from moco_nb.targets.tflite.operands import holds_sizes, int32, ints
 
 rules = Rules()
 VIEWS = tfl["RESHAPE"], tfl["SQUEEZE"], tfl["EXPAND_DIMS"]
@@ -28,10 +32,9 @@ def _before_views(m: Match, x: Value) -> Value:
 
 
 @rules.rule(ops.Reshape, ops.Squeeze, ops.Unsqueeze)
-def reshape(m: TargetMatch) -> Replacement:
+def reshape(m: TargetMatch, b: Builder, x: Value) -> Replacement:
     """A constant shape is preferred, since it keeps the tensor static, and so in XNNPACK."""
-    b, x, wanted = m.b, m.inputs[0], m.output.type
-    source = _before_views(m, x)
+    source, wanted = _before_views(m, x), m.output.type
     if wanted.shape is not None and source.type == wanted:
         return source
     if (target := fixed_sizes(wanted.shape)) is not None:
@@ -46,16 +49,12 @@ def reshape(m: TargetMatch) -> Replacement:
     return m.write("EXPAND_DIMS", b.unsqueeze(x, others), ints(b, last))
 
 
-@rules.kernel({ops.Transpose: "TRANSPOSE"})
-def transpose(m: TargetMatch) -> Replacement:
-    """The permutation is an operand."""
-    return m.write("TRANSPOSE", *m.inputs, ints(m.b, m.attrs["perm"]))
+rules.direct({ops.Transpose: "TRANSPOSE"}, "perm")
 
 
 @rules.kernel({ops.Concat: "CONCATENATION"})
-def concatenate(m: TargetMatch) -> Replacement:
+def concatenate(m: TargetMatch, *, axis: int) -> Replacement:
     """Parts that were each given a new axis are packed, which saves those reshapes."""
-    axis = m.attrs["axis"]
     if all(part.shape[axis] == 1 for part in m.inputs) and m.has_kernel("PACK"):
         shape = m.output.shape[:axis] + m.output.shape[axis + 1 :]
         items = [m.b.squeeze(x, [axis]) if x.const else _before_views(m, x) for x in m.inputs]
@@ -65,9 +64,8 @@ def concatenate(m: TargetMatch) -> Replacement:
 
 
 @rules.kernel({ops.Split: lambda m: "SPLIT" if len(set(m.attrs["sizes"])) == 1 else "SPLIT_V"})
-def split(m: TargetMatch) -> Replacement:
+def split(m: TargetMatch, b: Builder, x: Value, *, axis: int, sizes: Ints) -> Replacement:
     """Parts that each lose the axis next are unpacked, which saves those reshapes."""
-    b, (x,), axis, sizes = m.b, m.inputs, m.attrs["axis"], m.attrs["sizes"]
     if len(sizes) == 1:
         return m.inputs
     if 0 in sizes:
@@ -83,35 +81,29 @@ def split(m: TargetMatch) -> Replacement:
 
 def _are_squeezed(m: Match) -> bool:
     users = [user for value in m.node.outputs for user in m.graph.consumers.get(value, ())]
-    return bool(users) and all(
-        user.op in (ops.Squeeze, ops.Reshape) and user.output.rank == m.output.rank - 1
-        for user in users
-    )
+    are_views = all(user.op in (ops.Squeeze, ops.Reshape) for user in users)
+    return are_views and {user.output.rank for user in users} == {m.output.rank - 1}
 
 
 @rules.rule(ops.BroadcastTo)
-def fill(m: TargetMatch) -> Replacement:
+def fill(m: TargetMatch, x: Value, sizes: Value) -> Replacement:
     """A broadcast that repeats nothing is a reshape, and one of a single element is a FILL."""
-    x, sizes = m.inputs
     if m.output.is_static and x.type.size == m.output.type.size:
         return m.b.reshape(x, m.output.static_shape)
-    if x.type.size == 1 and m.has_kernel("FILL"):
-        return m.write("FILL", int32(m, sizes), m.b.scalar(x))
-    return None
+    is_fill = x.type.size == 1 and m.has_kernel("FILL")
+    return m.write("FILL", int32(m, sizes), m.b.scalar(x)) if is_fill else None
 
 
 @rules.kernel({ops.BroadcastTo: "BROADCAST_TO"})
-def broadcast_to(m: TargetMatch) -> Replacement:
+def broadcast_to(m: TargetMatch, x: Value, sizes: Value) -> Replacement:
     """A scalar becomes a vector first, which every runtime takes."""
-    x, sizes = m.inputs
     is_scalar = x.type.shape == () != m.output.type.shape
     return m.write("BROADCAST_TO", m.b.reshape(x, [1]) if is_scalar else x, int32(m, sizes))
 
 
 @rules.kernel({ops.Tile: "TILE"})
-def tile(m: TargetMatch) -> Replacement:
+def tile(m: TargetMatch, x: Value, repeats: Value) -> Replacement:
     """A scalar has no axis to repeat."""
-    x, repeats = m.inputs
     return m.write("TILE", x, int32(m, repeats)) if x.type.shape != () else x
 
 
@@ -123,29 +115,298 @@ def reverse(m: TargetMatch) -> Replacement:
 
 
 @rules.kernel({ops.Range: "RANGE"})
-def count(m: TargetMatch) -> Replacement:
+def count(m: TargetMatch, b: Builder, start: Value, stop: Value, step: Value) -> Replacement:
     """A range that would be empty may have to end where it starts."""
-    b, (start, stop, step) = m.b, m.inputs
-    if not m.profile.wants("clamp_empty_range"):
-        return m.write("RANGE", *m.inputs)
-    if step.const:
+    if (clamps := m.profile.wants("clamp_empty_range")) and step.const:
         stop = (b.maximum if step.item > 0 else b.minimum)(stop, start)
-    else:
+    elif clamps:
         stop = b.where(b.greater(step, 0), b.maximum(stop, start), b.minimum(stop, start))
     return m.write("RANGE", start, stop, step)
 
 
-@rules.kernel({ops.DepthToSpace: "DEPTH_TO_SPACE", ops.SpaceToDepth: "SPACE_TO_DEPTH"})
-def trade_depth(m: TargetMatch) -> Replacement:
-    """Moves blocks of pixels to or from the channels."""
-    return m.write(m.operator, *m.inputs, block_size=m.attrs["block"])
+_DEPTH_TRADES = {ops.DepthToSpace: "DEPTH_TO_SPACE", ops.SpaceToDepth: "SPACE_TO_DEPTH"}
+rules.direct(_DEPTH_TRADES, block="block_size", channels_last=None)
 
 
 @rules.kernel({ops.SpaceToBatch: "SPACE_TO_BATCH_ND", ops.BatchToSpace: "BATCH_TO_SPACE_ND"})
-def trade_batch(m: TargetMatch) -> Replacement:
+def trade_batch(m: TargetMatch, b: Builder, x: Value, *, blocks: Ints) -> Replacement:
     """The kernels take one or two spatial axes, each with a block size."""
-    b, (x,), blocks = m.b, m.inputs, m.attrs["blocks"]
     if x.rank not in (3, 4) or len(blocks) > x.rank - 2:
         return None
     blocks += (1,) * (x.rank - 2 - len(blocks))
     return m.write(m.operator, x, ints(b, blocks), ints(b, [[0, 0]] * len(blocks)))
+
+
+def _constant_bounds(m: TargetMatch) -> list[tuple[int, int, int]] | None:
+    """The start, stop and step of each axis, within int32 and counted from the front."""
+    x, begin, end = m.inputs
+    if not (begin.const and end.const):
+        return None
+    nothing = 0, 0, 2 if m.profile.wants("strided_empty_slice") else 1
+
+    def normal(size: Dim, *bounds: int) -> tuple[int, int, int]:
+        start, stop, step = map(_within_int32, bounds)
+        if not isinstance(size, int):
+            return nothing if stop == 0 and step > 0 else (start, stop, step)
+        taken = range(size)[start:stop:step]
+        if len(taken) < 2:
+            return (taken.start, taken.start + 1, 1) if taken else nothing
+        return taken.start, taken.stop if taken.stop >= 0 else -END, step
+
+    return list(map(normal, x.shape, begin.ints, end.ints, m.attrs["steps"]))
+
+
+def _within_int32(number: int) -> int:
+    return max(-END, min(number, END))
+
+
+def _computed_bounds(m: Match, bounds: Value) -> Value:
+    """The bounds as int32. One past either end means that end, so it is clipped, not wrapped."""
+    if bounds.dtype == "int32" or holds_sizes(bounds):
+        return int32(m, bounds)
+    return m.b.cast(m.b.clip(bounds, -END, END), "int32")
+
+
+@rules.kernel({ops.Slice: "SLICE"})
+def slice_(m: TargetMatch, x: Value) -> Replacement:
+    """SLICE takes constant sizes and no steps. Of a dynamic size, it can only take all."""
+    if not m.attrs["steps"]:
+        return x
+    if not (axes := _constant_bounds(m)) or any(step != 1 for _, _, step in axes):
+        return None
+    if not all(isinstance(size, int) or cut == (0, END, 1) for size, cut in zip(x.shape, axes)):
+        return None
+    sizes = [-1 if stop == END else stop - start for start, stop, _ in axes]
+    return m.write("SLICE", x, ints(m.b, [start for start, _, _ in axes]), ints(m.b, sizes))
+
+
+@rules.kernel({ops.Slice: "STRIDED_SLICE"})
+def strided_slice(m: TargetMatch, b: Builder, x: Value) -> Replacement:
+    """A mask says which axes run to their end."""
+    if (axes := _constant_bounds(m)) is None:
+        begin, end = (_computed_bounds(m, value) for value in m.inputs[1:])
+        steps = ints(b, list(map(_within_int32, m.attrs["steps"])))
+        return m.write("STRIDED_SLICE", x, begin, end, steps)
+    to_end = [stop == (END if step > 0 else -END) for _, stop, step in axes]
+    axes = [(start, 0 if ends else stop, step) for (start, stop, step), ends in zip(axes, to_end)]
+    bounds = (ints(b, column) for column in zip(*axes))
+    mask = sum(ends << axis for axis, ends in enumerate(to_end))
+    return m.write("STRIDED_SLICE", x, *bounds, end_mask=mask) if axes else x
+
+
+@rules.rule(ops.Slice)
+def gather_computed_slice(m: Match, b: Builder, x: Value, begin: Value, end: Value) -> Replacement:
+    """Where no kernel takes computed bounds, each such axis is a gather over a range."""
+    if begin.const and end.const:
+        return None
+    starts, ends = (b.elements(_computed_bounds(m, value)) for value in (begin, end))
+    for axis, (start, stop, step) in enumerate(zip(starts, ends, m.attrs["steps"])):
+        if isinstance(start, Value) or isinstance(stop, Value):
+            size, shift = b.dim(x, axis), -(step < 0)
+            bounds = (b.wrap_indices(b.const(bound), size) for bound in (start, stop))
+            first, last = (b.minimum(b.maximum(n, shift), size + shift) for n in bounds)
+            x = b.gather(x, b.range(first, last, step), axis)
+        elif (start, stop, step) != (0, END, 1):
+            x = b.slice_axis(x, axis, start, stop, step)
+    return [x]
+
+
+def mirrors_twice(x: Value, pads: Value, mode: str) -> bool:
+    """Whether a padding is longer than the static axis that it mirrors."""
+    room = np.maximum(np.subtract(x.static_shape, mode == "reflect"), 0)
+    return mode != "constant" and bool((pads.array.max(1, initial=0) > room).any())
+
+
+@rules.rule(ops.Pad)
+def gather_long_mirror(m: Match, x: Value, pads: Value, *, mode: str) -> Replacement:
+    """MIRROR_PAD reflects only once, so a longer padding is gathered by a table of indices."""
+    is_long = mode != "constant" and pads.const and x.is_static and mirrors_twice(x, pads, mode)
+    return gather_mirrored(m.b, x, pads, mode) if is_long else None
+
+
+def _pad_operator(m: Match) -> str:
+    """PAD fills a quantised tensor with its zero point, where Canonical fills it with 0."""
+    x, _, fill = m.inputs
+    if m.attrs["mode"] != "constant":
+        return "MIRROR_PAD"
+    return "PADV2" if fill or x.type.quantization else "PAD"
+
+
+@rules.kernel({ops.Pad: _pad_operator})
+def pad(m: TargetMatch, x: Value, pads: Value, fill: Value | None) -> Replacement:
+    """A scalar has no axis to pad."""
+    if not x.rank:
+        return [x]
+    if m.operator == "MIRROR_PAD":
+        return m.write("MIRROR_PAD", x, int32(m, pads), mode=m.attrs["mode"].upper())
+    if m.operator == "PAD":
+        return m.write("PAD", x, int32(m, pads))
+    fill = fill or Value.constant(np.zeros((), x.dtype), quantization=x.type.quantization)
+    return m.write("PADV2", x, int32(m, pads), fill)
+
+
+@rules.rule(ops.Pad)
+def gather_mirror(m: Match, b: Builder, x: Value, pads: Value, *, mode: str) -> Replacement:
+    """The decomposition's slices are empty where an amount is zero, and kernels fail on that."""
+    if mode == "constant" or pads.const:
+        return None
+    amounts, repeats_edge = b.elements(pads), int(mode == "symmetric")
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2])):
+        size = b.dim(x, axis)
+        at = b.range(-before, size + after)
+        at = b.maximum(at, -repeats_edge - at)
+        x = b.gather(x, b.minimum(at, size * 2 + (repeats_edge - 2) - at), axis)
+    return [x]
+
+
+def _indices(m: Match, indices: Value) -> Value:
+    """The kernels take computed int64 indices as they are. All others become int32."""
+    return indices if indices.dtype == "int64" and not indices.const else int32(m, indices)
+
+
+@rules.rule(ops.Gather)
+def pick_sizes(m: TargetMatch, x: Value, indices: Value) -> Replacement:
+    """Neighbouring entries of a shape are a slice, for runtimes that cannot gather its dtype."""
+    is_listed = len(x.type.shape or ()) == 1 and indices.const and indices.rank <= 1
+    if not is_listed or m.has_kernel("GATHER") or not m.has_kernel("STRIDED_SLICE"):
+        return None
+    positions = indices.ints
+    if not positions or positions != list(range(max(positions[0], 0), positions[-1] + 1)):
+        return None
+    part = m.b.slice_axis(x, 0, positions[0], positions[-1] + 1)
+    return m.b.reshape(part, m.output.static_shape)
+
+
+@rules.kernel({ops.Gather: "GATHER"})
+def gather(m: TargetMatch, x: Value, indices: Value) -> Replacement:
+    """The axis and the batch axes are options of the same names."""
+    if m.output.dtype == "string" and m.output.rank != indices.rank:
+        return m.fail("GATHER takes strings only from a vector")
+    return m.write("GATHER", x, _indices(m, indices), **m.attrs)
+
+
+@rules.kernel({ops.GatherND: "GATHER_ND"})
+def gather_nd(m: TargetMatch, b: Builder, x: Value, indices: Value) -> Replacement:
+    """An index of no coordinates names the whole tensor, which the kernel does not take."""
+    if indices.shape[-1] == 0:
+        return b.broadcast_to(x, [*b.dims(indices)[:-1], *b.dims(x)])
+    return m.write("GATHER_ND", x, _indices(m, indices))
+
+
+@rules.rule(ops.UpdateSlice)
+def update_row(m: TargetMatch, b: Builder, x: Value, update: Value, begin: Value) -> Replacement:
+    """Without a kernel, a mask writes one whole row, as a recurrent layer's loop needs."""
+    has_kernel = m.profile.has_kernel("DYNAMIC_UPDATE_SLICE", "float32")
+    if has_kernel or not x.rank or update.shape != (1, *x.shape[1:]):
+        return None
+    rows = b.range(0, b.dim(x, 0))
+    is_written = b.equal(rows, b.cast(b.slice_axis(begin, 0, 0, 1), "int32"))
+    return b.where(b.along(is_written, 0, x.rank), update, x)
+
+
+@rules.kernel({ops.UpdateSlice: "DYNAMIC_UPDATE_SLICE"})
+def update_slice(m: TargetMatch, x: Value, update: Value, begin: Value) -> Replacement:
+    """Updating a scalar replaces it."""
+    return m.write("DYNAMIC_UPDATE_SLICE", x, update, int32(m, begin)) if x.rank else update
+
+
+@rules.emulation(ops.ScatterND, dtypes={"float32", "int32", "int64"})
+def scatter(m: TargetMatch, b: Builder, x: Value, indices: Value, updates: Value) -> Replacement:
+    """Every form works on a table with a row for each place that an index can name."""
+    combine, depth, sizes = m.attrs["combine"], indices.static_dim(-1), b.dims(x)
+    rows = merge_axes(b, x, [range(depth), range(depth, x.rank)])
+    places = b.reshape(b.flat_indices(int32(m, indices), sizes[:depth]), [-1])
+    updates = b.reshape(updates, [b.dim(places, 0), b.dim(rows, 1)])
+    if combine == "replace":
+        count = b.dim(rows, 0)
+        last = _last_update(m, places, count)
+        source = b.where(b.less(last, 0), b.range(0, count), last + count)
+        result = b.gather(b.concat([rows, updates], 0), source)
+    elif x.dtype != "int64" or combine == "add":
+        result = _combine_segments(m, rows, places, updates)
+    else:
+        result = _combine_one_by_one(b, rows, places, updates, combine)
+    return b.reshape(result, sizes)
+
+
+def _segments(m: TargetMatch, kind: str, data: Value, places: Value, count: Size) -> Value:
+    shape = (count if isinstance(count, int) else dims.unknown(), *data.shape[1:])
+    return m.emit(f"UNSORTED_SEGMENT_{kind}", data.dtype, shape, data, places, m.b.const(count))
+
+
+def _last_update(m: TargetMatch, places: Value, count: Size) -> Value:
+    """For each row, the last update that names it, or a negative number."""
+    b, order = m.b, m.b.range(0, m.b.dim(places, 0))
+    if places.const and isinstance(count, int):
+        last = b.scatter_nd(b.fill([count], -1, "int32"), b.unsqueeze(places, [1]), order)
+        if last.const:
+            return last
+    return _segments(m, "MAX", order, places, count)
+
+
+def _combine_segments(m: TargetMatch, rows: Value, places: Value, updates: Value) -> Value:
+    b, count, how = m.b, m.b.dim(rows, 0), m.attrs["combine"]
+    if how == "add":
+        operands = b.unsqueeze(places, [1]), updates, b.shape(rows)
+        sums = m.emit("SCATTER_ND", rows.dtype, rows.shape, *operands)
+        return sums if rows.const and not rows.array.any() else rows + sums
+    gathered = _segments(m, "PROD" if how == "mul" else how.upper(), updates, places, count)
+    combined = b.apply(COMBINERS[how], rows, gathered)
+    if how == "mul" or rows.dtype != "float32":
+        return combined
+    # An empty segment gives the largest finite number, which would replace an infinity.
+    return b.where(b.less(b.unsqueeze(_last_update(m, places, count), [1]), 0), rows, combined)
+
+
+def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, how: str) -> Value:
+    """A loop over the updates, for int64, which the segment operators do not take."""
+
+    def step(b: Builder, i: Value, rows: Value) -> list[Value]:
+        place = b.gather(places, i)
+        row = b.apply(COMBINERS[how], b.gather(rows, place), b.gather(updates, i))
+        return [i + 1, b.update_slice(rows, b.unsqueeze(row, [0]), [place, 0])]
+
+    count = b.dim(places, 0)
+    return b.while_loop(lambda b, i, _: b.less(i, count), step, [b.const(0), rows])[1]
+
+
+@rules.rule(ops.NonZero)
+def nonzero(m: TargetMatch) -> Replacement:
+    """With one operand, WHERE lists the coordinates."""
+    return m.write("WHERE", *m.inputs)
+
+
+@rules.kernel({ops.TopK: "TOPK_V2"})
+def top_k(m: TargetMatch) -> Replacement:
+    """The count is an int32 operand."""
+    return m.write("TOPK_V2", m.inputs[0], int32(m, m.inputs[1]))
+
+
+@rules.kernel({ops.NonMaxSuppression: "NON_MAX_SUPPRESSION_V4"})
+def non_max_suppression(m: TargetMatch) -> Replacement:
+    """The kernel breaks ties at random, so it is given each box's rank as its score."""
+    b, (boxes, scores, most, overlap, least) = m.b, m.inputs
+    count = b.dim(scores, 0)
+    falling, order = b.top_k(scores, count)
+    ranks = b.where(b.greater(falling, least), b.cast(b.range(count, 0, -1), "float32"), 0)
+    boxes = _with_area(b, b.gather(boxes, order), b.less(overlap, 1))
+    # It also drops a box whose overlap equals the limit, so the limit becomes the next float.
+    overlap = b.minimum(overlap + b.maximum(b.mul(overlap, 1.001 * 2**-24), 1e-37), 1)
+    most = b.clip(b.minimum(int32(m, most), count), 0, 2**31 - 1)
+    room = most.item if most.const else dims.unknown()
+    types = TensorType.of("int32", (room,)), TensorType.of("int32", ())
+    chosen, found = m.emit_all(m.operator, types, boxes, ranks, most, overlap, b.const(0.5))
+    return b.gather(order, b.slice_axis(chosen, 0, 0, found))
+
+
+def _with_area(b: Builder, boxes: Value, can_suppress: Value) -> Value:
+    """Puts a box that overlaps no other in the place of each that cannot suppress one.
+
+    The kernel chooses a box again and again until its overlap with itself suppresses it.
+    """
+    top, left, bottom, right = b.split(boxes, 1, 4)
+    has_area = b.greater(b.abs((bottom - top) * (right - left)), 1e-37)
+    beyond = b.reduce_max(b.abs(boxes)) * 2 + 1
+    row = b.unsqueeze(b.cast(b.range(0, b.dim(boxes, 0)), "float32"), [1])
+    apart = b.mul(b.add(row, [0, 0, 1, 0]), [1, 0, 1, 0]) + b.mul(beyond, [0, 1, 0, 2])
+    return b.where(b.logical_and(has_area, can_suppress), boxes, apart)

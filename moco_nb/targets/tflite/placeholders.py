@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from moco_nb.canonical import Builder, ops
 from moco_nb.errors import MALFORMED, MocoError
 from moco_nb.ir import Dim, Graph, Node, Sym, TensorType, Value
-from moco_nb.rewrite import GraphPass, Log
-from moco_nb.targets.tflite.slicing import mirrors_twice
+from moco_nb.rewrite import Log
+from moco_nb.rewrite.passes import graph_pass
+from moco_nb.targets.tflite.movement import mirrors_twice
 
 _LIKELY_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256, 512, 3, 6, 12, 28, 96, 299, 1024, 16384)
 
 
-def _choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
+@graph_pass("Finds small values of the open sizes at which every op can run.")
+def choose_placeholder_sizes(graph: Graph, log: Log) -> Graph:
     """The runtime prepares every operator at the sizes in the file, before any is resized."""
     open_sizes = {d for value in graph.inputs for d in value.type.shape or () if isinstance(d, Sym)}
     if not open_sizes or _has_only_open_batches(graph):
         return graph
     for chosen in _candidates(graph, open_sizes):
         if (sizes := _resulting_sizes(graph, chosen)) is not None:
-            if set(sizes.values()) == {1}:
-                break
-            return graph.replace(placeholder_sizes=sizes)
+            return graph if set(sizes.values()) == {1} else graph.replace(placeholder_sizes=sizes)
     return graph
 
 
@@ -61,9 +61,8 @@ def _resulting_sizes(graph: Graph, chosen: dict[Dim, int]) -> dict[Dim, int] | N
         if _needs_more_room(twin):
             return None
         for value, other in zip(node.outputs, twin.outputs):
-            for dim, size in zip(value.type.shape or (), other.type.shape or ()):
-                if isinstance(dim, Sym) and isinstance(size, int):
-                    sizes[dim] = size
+            pairs = zip(value.type.shape or (), other.type.shape or ())
+            sizes |= {dim: n for dim, n in pairs if isinstance(dim, Sym) and isinstance(n, int)}
     return None if 0 in sizes.values() else sizes
 
 
@@ -78,10 +77,3 @@ def _needs_more_room(node: Node) -> bool:
         return bool(second.const) and mirrors_twice(x, second, node.attrs["mode"])
     inner = second if node.op is ops.UpdateSlice else node.output
     return any(map(operator.gt, inner.static_shape, x.static_shape))
-
-
-choose_placeholder_sizes = GraphPass(
-    "choose_placeholder_sizes",
-    "Finds small values of the open sizes at which every op can run.",
-    _choose_placeholder_sizes,
-)

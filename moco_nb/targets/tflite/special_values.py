@@ -1,4 +1,4 @@
-"""Workarounds for kernels that get zeros, infinities, NaN or huge numbers wrong."""
+"""Steers around kernels that get empty tensors, zeros, infinities, NaN or huge numbers wrong."""
 
 from __future__ import annotations
 
@@ -7,15 +7,22 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from moco_nb.canonical import Builder, Trait, ops, ops_with
+import numpy as np
+
+from moco_nb.canonical import CANONICAL, Builder, Trait, ops, ops_with
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.ir import Graph, Node, Value
-from moco_nb.ir.dtypes import float_limits
+from moco_nb.errors import Unsupported
+from moco_nb.ir import Graph, Value
+from moco_nb.ir.dtypes import FLOATS, INTEGERS, float_limits, numpy_dtype
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.bounds import arithmetic_before, bounds, largest_constant
 from moco_nb.targets.legalizer import Rules
+from moco_nb.targets.tflite.operands import is_empty
 
 rules = Rules()
+_COMPUTABLE = FLOATS | INTEGERS | {"bool", None}
+_ANY_DTYPE = ops.Cast, ops.Bitcast, ops.Equal, ops.NotEqual
+_NO_ARITHMETIC = "shape", "indexing", "quantization", "control"
 _LIMIT_INFINITY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Rsqrt
 """Outside XNNPACK, and in onert, these can give the largest float32 for an infinity."""
 _LOSE_NAN = ops.Exp, ops.Maximum, ops.Minimum, ops.Clip
@@ -25,6 +32,36 @@ _FLOAT32 = float_limits("float32")
 _TESTS = ops_with(Trait.COMPARISON) | {ops.IsNan, ops.IsInf}
 _LARGEST_LOGIT = 1e20
 """XNNPACK's LOGISTIC is NaN from about 4e26."""
+
+
+@rules.rule(*CANONICAL.values())
+def empty_tensors(m: Match) -> Replacement:
+    """Many kernels fail on a tensor with no elements, but such a tensor is a constant.
+
+    Arithmetic in a dtype that no kernel computes in is refused here, before it is taken apart.
+    """
+    op, dtype = m.node.op, m.inputs[0].type.dtype if m.inputs else None
+    if dtype not in _COMPUTABLE and op not in _ANY_DTYPE and op.family not in _NO_ARITHMETIC:
+        raise Unsupported(f"TFLite has no arithmetic in {dtype}")
+    if not any(map(is_empty, m.inputs + m.node.outputs)):
+        return None
+    if all(map(is_empty, m.node.outputs)) and all(v.is_static for v in m.node.outputs):
+        return list(map(_empty_constant, m.node.outputs))
+    if not any(map(is_empty, m.inputs)) or m.node.regions:
+        return None
+    if op is ops.Concat:
+        parts = [part for part in m.inputs if part.shape[m.attrs["axis"]] != 0] or m.inputs[:1]
+        return m.b.concat(parts, m.attrs["axis"]) if len(parts) < len(m.inputs) else None
+    if op in (ops.ScatterND, ops.UpdateSlice):
+        return m.inputs[:1]
+    inputs = [_empty_constant(v) if is_empty(v) and v.is_static else v for v in m.inputs]
+    results = m.b.emit(op, inputs, m.attrs)
+    return results if all(value.const for value in results) else None
+
+
+def _empty_constant(value: Value) -> Value:
+    array = np.empty(value.static_shape, numpy_dtype(value.dtype))
+    return Value.constant(array, quantization=value.type.quantization)
 
 
 class _Tested(NamedTuple):
@@ -74,11 +111,9 @@ def nan_for_test(m: Match) -> Replacement:
     return reduce(lambda y, x: b.where(b.is_nan(x), x, y), computed, b.redo(m.node))
 
 
-@rules.optional(ops.Sigmoid)
+@rules.optional(ops.Sigmoid, only=["float32"])
 def sigmoid_of_huge_number(m: Match) -> Replacement:
     """Limits an operand that a mask, or an exponential, can make too large for the kernel."""
-    if m.output.dtype != "float32":
-        return None
     before = arithmetic_before(m.canonical_producer, m.inputs)
     is_masked = largest_constant(before) > _LARGEST_LOGIT
     if not is_masked and not any(node.op is ops.Exp for node in before):
@@ -89,9 +124,8 @@ def sigmoid_of_huge_number(m: Match) -> Replacement:
 
 
 @rules.optional(ops.Softmax)
-def softmax_of_masked_row(m: Match) -> Replacement:
+def softmax_of_masked_row(m: Match, x: Value) -> Replacement:
     """Attention finds the rows that are all -inf by the NaN that their softmax gives."""
-    (x,) = m.inputs
     if m.output not in m.cached(_tested, m.graph).for_nan or x.dtype != "float32":
         return None
     before = arithmetic_before(m.canonical_producer, [x])
@@ -100,37 +134,29 @@ def softmax_of_masked_row(m: Match) -> Replacement:
     return m.redo(_with_negative_infinity(m.b, x))
 
 
-@rules.optional(ops.Rsqrt)
-def reciprocal_root_of_zero(m: Match) -> Replacement:
+@rules.optional(ops.Rsqrt, only=["float32"])
+def reciprocal_root_of_zero(m: Match, b: Builder, x: Value) -> Replacement:
     """XNNPACK's RSQRT is NaN at zero, so it is only for operands that are known to be positive."""
-    b, (x,) = m.b, m.inputs
-    if x.dtype != "float32" or _becomes_int8_kernel(m):
-        return None
-    if bounds(m.canonical_producer, x).low >= _FLOAT32.smallest_normal:
+    if _becomes_int8_kernel(m) or bounds(m.canonical_producer, x).low >= _FLOAT32.smallest_normal:
         return None
     return -_with_negative_infinity(b, -1 / b.sqrt(x))
 
 
 def _tested(graph: Graph) -> _Tested:
-    tested = _Tested(set(), set())
-    for test in graph.nodes:
-        if test.op in _TESTS:
-            _add_tested(graph, test, tested)
-    return tested
-
-
-def _add_tested(graph: Graph, test: Node, tested: _Tested) -> None:
     def flowing_into(values: Sequence[Value]) -> list[Value]:
         nodes = arithmetic_before(graph.producers.get, values)
         return [*values, *(value for node in nodes for value in node.inputs)]
 
-    is_comparison = len(test.inputs) == 2
-    if test.op is ops.IsNan or (is_comparison and test.inputs[0] is test.inputs[1]):
-        tested.for_nan.update(flowing_into(test.inputs))
-        for node in arithmetic_before(graph.producers.get, test.inputs):
-            if node.op in _LIMIT_INFINITY:  # These make NaN of infinities, as in 0 * inf.
-                tested.for_infinity.update(flowing_into(node.inputs))
-    elif not is_comparison or largest_constant([test]) == math.inf:
-        tested.for_infinity.update(flowing_into(test.inputs))
-        if test.op in (ops.Less, ops.Greater):  # A test for finite numbers rejects NaN too.
+    tested = _Tested(set(), set())
+    for test in [node for node in graph.nodes if node.op in _TESTS]:
+        is_comparison = len(test.inputs) == 2
+        if test.op is ops.IsNan or (is_comparison and test.inputs[0] is test.inputs[1]):
             tested.for_nan.update(flowing_into(test.inputs))
+            for node in arithmetic_before(graph.producers.get, test.inputs):
+                if node.op in _LIMIT_INFINITY:  # These make NaN of infinities, as in 0 * inf.
+                    tested.for_infinity.update(flowing_into(node.inputs))
+        elif not is_comparison or largest_constant([test]) == math.inf:
+            tested.for_infinity.update(flowing_into(test.inputs))
+            if test.op in (ops.Less, ops.Greater):  # A test for finite numbers rejects NaN too.
+                tested.for_nan.update(flowing_into(test.inputs))
+    return tested

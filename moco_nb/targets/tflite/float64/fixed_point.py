@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from moco_nb.ir import Node, Value, dims
 from moco_nb.ir.dtypes import INTEGERS, value_range
 from moco_nb.passes.narrowing import is_float64
 from moco_nb.targets.tflite.float64 import bits
-from moco_nb.targets.tflite.float64.selection import AS_THEY_ARE, COMPARISONS, only_moves
+from moco_nb.targets.tflite.float64.bits import AS_THEY_ARE, COMPARISONS, only_moves
 
 _MOST_STEPS = 2**60
 """It leaves room in int64 for a sum of two, and for rounding."""
@@ -123,11 +123,9 @@ def _of_integers(b: Builder, x: Value) -> Ratio | None:
     if x.dtype not in INTEGERS and x.dtype != "bool":
         return None
     low, high = map(int, value_range(x.dtype))
-    if x.elements is not None and x.dtype != "bool" and None not in x.elements.flat:
-        most = max(map(dims.largest_magnitude, x.elements.flat))
-        if most <= high:
-            is_nonnegative = all(map(dims.is_nonnegative, x.elements.flat))
-            low, high = (0 if is_nonnegative else max(low, -most)), most
+    sizes: Any = [None] if x.elements is None or x.dtype == "bool" else list(x.elements.flat)
+    if None not in sizes and (most := max(map(dims.largest_magnitude, sizes))) <= high:
+        low, high = (0 if all(map(dims.is_nonnegative, sizes)) else max(low, -most)), most
     return Ratio(b.cast(x, "int64"), 1, low, high)
 
 

@@ -17,8 +17,7 @@ from moco_nb.ir import Node, Op, Value
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.passes.narrowing import is_float64
 from moco_nb.targets.tflite.float64 import bits
-from moco_nb.targets.tflite.float64.bits import BINADE, INFINITY, NAN, ONE
-from moco_nb.targets.tflite.float64.selection import keeps_magnitudes
+from moco_nb.targets.tflite.float64.bits import BINADE, INFINITY, NAN, ONE, keeps_magnitudes
 
 _WIDEST_EXPONENT = 450
 """Within it nothing overflows or becomes subnormal, even when one addend is aligned to another."""
@@ -49,9 +48,7 @@ class SoftFloat:
         elif node.op is ops.Cast and not known:
             exponent = 150 if node.inputs[0].dtype in FLOATS else 64
         elif keeps_magnitudes(node):
-            ends = [
-                b.const(node.attrs[end], "float64") for end in node.attrs.keys() & {"low", "high"}
-            ]
+            ends = [b.const(n, "float64") for k, n in node.attrs.items() if k in ("low", "high")]
             exponent = max([*known, *map(self._exponent, ends)])
         else:
             return None
@@ -112,11 +109,8 @@ def _add(b: Builder, x: Value, y: Value) -> Value:
     cancels = b.logical_and(b.equal(x_size, y_size), b.not_equal(x_negative, y_negative))
     is_finite = b.less(larger, INFINITY)
     sign_of_larger = b.where(b.greater(x_size, y_size), x_negative, y_negative)
-    return bits.assembled(
-        b,
-        b.where(is_finite, is_negative, sign_of_larger),
-        b.where(is_finite, size, b.where(cancels, NAN, larger)),
-    )
+    sign = b.where(is_finite, is_negative, sign_of_larger)
+    return bits.assembled(b, sign, b.where(is_finite, size, b.where(cancels, NAN, larger)))
 
 
 def _subtract(b: Builder, x: Value, y: Value) -> Value:

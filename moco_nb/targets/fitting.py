@@ -1,20 +1,95 @@
-"""Rewrites an op at another rank, for kernels that take only certain ranks.
+"""Rewrites an op in another dtype or at another rank, so that a kernel takes it.
 
-To lower a rank, neighbouring axes are merged, or the op is applied to one axis at a time. The
-results have at most rank 4, so no kernel's limit may be below that.
+A wider dtype is used only if it gives the same results. To lower a rank, neighbouring axes are
+merged, or the op is applied to one axis at a time. The results have at most rank 4, so no kernel's
+limit may be below that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from itertools import groupby
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial, reduce
+from itertools import chain, groupby, repeat
+from operator import indexOf
+from typing import Any
+
+import numpy as np
 
 from moco_nb.canonical import END, Builder, Size, Trait, ops, ops_with
+from moco_nb.canonical.windows import Window, kernel_of
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Node, Op, Shape, Value
 from moco_nb.rewrite import Match
 from moco_nb.targets.profile import ANY_RANK, Kernel
+
+_SMALL_INTEGERS = "bool", "int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16"
+_WIDER = {
+    **dict.fromkeys(_SMALL_INTEGERS, ("int32", "int64")),
+    **dict.fromkeys(["int32", "uint32"], ("int64",)),
+    **dict.fromkeys(["float16", "bfloat16", "float8"], ("float32",)),
+}
+"""The dtypes that hold every value of another, and in which its arithmetic wraps alike."""
+_NEVER_WRAP = ops_with(Trait.MOVES) | ops_with(Trait.MERGES) | {ops.MaxPool, ops.Resize}
+"""Their results stay within their operands' range, so float32 will do for small integers."""
+_SIGN_DEPENDENT = ops_with(Trait.WHOLE_DIVISION) | {ops.ReduceMean}
+
+
+def data_dtype(node: Node) -> str:
+    """The dtype that a kernel is chosen by, as opposed to those of sizes, indices and masks."""
+    dtype: str = node.inputs[_first_data_position(node.op)].dtype
+    return dtype
+
+
+def data_operands(node: Node) -> list[Value]:
+    """The operands that have that dtype by their op's declaration."""
+    return [value for value, is_data in zip(node.inputs, _data_flags(node.op)) if value and is_data]
+
+
+def _data_flags(op: Op) -> Iterator[bool]:
+    """Whether each operand is data. The last one that is declared may repeat."""
+    assert op.declaration
+    flags = [operand.is_data for operand in op.declaration.operands]
+    return chain(flags, repeat(flags[-1]))
+
+
+@cache
+def _first_data_position(op: Op) -> int:
+    return indexOf(_data_flags(op), True)
+
+
+def widen(m: Match, dtypes: Collection[str]) -> list[Value] | None:
+    """The node computed in one of these dtypes, if one gives the same results."""
+    dtype = data_dtype(m.node)
+    if dtype == "uint64" and "int64" in dtypes and m.node.op not in _SIGN_DEPENDENT:
+        return _as_signed(m)
+    choices = _WIDER.get(dtype.partition("_")[0], ())
+    if dtype in _SMALL_INTEGERS and m.node.op in _NEVER_WRAP:
+        choices += ("float32",)
+    wider = next((choice for choice in choices if choice in dtypes), None)
+    return computed_in(m, wider) if wider else None
+
+
+def computed_in(m: Match, dtype: str) -> list[Value]:
+    """The same op on data that is cast to `dtype`, with its results cast back."""
+    results = _on_converted(m, lambda value: m.b.cast(value, dtype))
+    return [m.b.cast(new, old.dtype) for new, old in zip(results, m.node.outputs)]
+
+
+def _as_signed(m: Match) -> list[Value]:
+    """uint64 wraps as int64 does, and is ordered like it once its top bit is flipped."""
+
+    def flip(value: Value) -> Value:
+        return value + -(2**63) if Trait.ORDERING in m.node.op.traits else value
+
+    results = _on_converted(m, lambda value: flip(m.b.bitcast(value, "int64")))
+    pairs = zip(results, [old.dtype for old in m.node.outputs])
+    return [m.b.bitcast(flip(new), dtype) if dtype == "uint64" else new for new, dtype in pairs]
+
+
+def _on_converted(m: Match, convert: Callable[[Value], Value]) -> Sequence[Value]:
+    flags = _data_flags(m.node.op)
+    inputs = [convert(x) if x and is_data else x for x, is_data in zip(m.inputs, flags)]
+    return m.b.emit(m.node.op, inputs, m.attrs)
 
 
 def rank_limit_exceeded(node: Node, kernel: Kernel) -> int | None:
@@ -30,8 +105,7 @@ def rank_limit_exceeded(node: Node, kernel: Kernel) -> int | None:
 
 def lower_rank(m: Match, rank: int) -> Value | None:
     """The matched node as ops of at most this rank, between reshapes. None if no way is known."""
-    lower = _LOWERINGS.get(m.node.op)
-    return lower(m, rank) if lower else None
+    return _LOWERINGS[m.node.op](m, rank) if m.node.op in _LOWERINGS else None
 
 
 def merge_axes(b: Builder, x: Value, groups: Sequence[Sequence[int]]) -> Value:
@@ -52,15 +126,26 @@ def on_middle_axis(b: Builder, x: Value, axis: int, function: Callable[[Value], 
     return b.reshape(y, sizes)
 
 
+def window_of(m: Match) -> Window:
+    """The window of the matched convolution or pool."""
+    kernel = m.attrs.get("kernel") or kernel_of(m.inputs[1], m.attrs["channels_last"])
+    return Window(kernel, m.attrs["strides"], m.attrs["dilations"])
+
+
 def with_unit_height(m: Match) -> Value:
     """The matched 1-D convolution or pool as a 2-D one. Channels must be last."""
-    geometry = {
-        key: ((0, 0) if key == "padding" else 1, *value)
-        for key, value in m.attrs.items()
-        if isinstance(value, tuple)
-    }
+    by_axis = [key for key, value in m.attrs.items() if isinstance(value, tuple)]
+    geometry = {key: ((0, 0) if key == "padding" else 1, *m.attrs[key]) for key in by_axis}
     lifted = [m.b.unsqueeze(value, [1]) for value in m.inputs[:2]]
     return m.b.squeeze(m.redo(*lifted, **geometry), [1])
+
+
+def gather_mirrored(b: Builder, x: Value, pads: Value, mode: Any) -> Value:
+    """A mirror padding by constant amounts, as a gather from a table of indices on each axis."""
+    for axis, pair in enumerate(pads.array):
+        if pair.any():
+            x = b.gather(x, np.pad(np.arange(x.static_dim(axis)), pair, mode), axis)
+    return x
 
 
 def broadcast_sizes(b: Builder, operands: Sequence[Value], shape: Shape) -> list[Size]:
@@ -121,11 +206,8 @@ def _transpose(m: Match, rank: int) -> Value:
     b, (x,), perm = m.b, m.inputs, m.attrs["perm"]
     sizes = b.dims(x)
     moving = [axis for axis in perm if sizes[axis] != 1]
-    place = {axis: index for index, axis in enumerate(sorted(moving))}
-    runs = [
-        [axis for _, axis in run]
-        for _, run in groupby(enumerate(moving), lambda pair: place[pair[1]] - pair[0])
-    ]
+    place = sorted(moving).index
+    runs = [list(run) for _, run in groupby(moving, lambda axis: place(axis) - moving.index(axis))]
     order = sorted(runs)
     if len(runs) <= rank:
         x = b.transpose(merge_axes(b, x, order), map(order.index, runs))
