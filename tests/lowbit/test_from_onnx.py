@@ -148,6 +148,23 @@ def test_float16(to, skipped):
     check(source, to, x, np.float32(x) @ w.reals.T, w.nbytes, 2e-3, skip_passes=skipped)
 
 
+@pytest.mark.parametrize(("mode", "level"), [(None, 0), (None, 4), ("dynamic", 0)])
+def test_a_float16_model_gets_the_kernels(mode, level):
+    w, x = weights("uint4", scales="float16", signs=(1, -1)), np.int32([[0, 95, 7]])
+    source = models.onnx_file(
+        f"""(int32[1, 3] x) => (y) <int64[2] flat = {{96, -1}}> {{
+            t = Reshape(w, flat)
+            e = {lookup_node(w)}
+            y = {models.matmul_n_bits_node(w, "e", level=level)}
+        }}""",
+        **models.packed_operands(w),
+    )
+    want, tolerance = w.reals[x] @ w.reals.T, HYBRID if mode or level else 2e-3
+    result = check(source, "tflite", x, want, w.nbytes + 6000, tolerance, quantize=mode)
+    assert "EMBEDDING_LOOKUP" in operators(result)
+    assert ("BATCH_MATMUL" in operators(result)) == (not mode and not level)
+
+
 def test_packed_weights_as_an_input():
     w, x = weights("uint4", (4, 40), zeros="int"), sample([3, 40])
     operands = models.packed_operands(w)

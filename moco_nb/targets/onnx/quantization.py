@@ -158,7 +158,10 @@ def dequantize(m: TargetMatch) -> Replacement:
     # onnxruntime folds arithmetic on weights as it loads, but runs DequantizeLinear on every call.
     is_in_float_model = ops.Quantize not in m.graph.ops and not m.options.scheme.is_hybrid
     is_long = x.dtype in ("int8", "uint8") and _is_in_long_product(m)
-    if _is_native(m, x, quantization) and not is_long and not (is_weight and is_in_float_model):
+    # It fuses 2-bit weights between QDQ pairs into kernels that do not take them, and then fails.
+    is_misfused = x.dtype in ("int2", "uint2") and x.const and ops.Quantize in m.graph.ops
+    is_arithmetic = is_long or is_misfused or (is_weight and is_in_float_model)
+    if _is_native(m, x, quantization) and not is_arithmetic:
         return _linear(m, x, x.dtype, quantization)
     if quantization.block_size:
         return scale_blocks(m.b, m.b.dequantize(x, UNIT), quantization, x.dtype)
