@@ -9,13 +9,15 @@ from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.ir.dtypes import INTEGERS, SUB_BYTE, bit_width, narrowed
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass, Replacement
-from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
+from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.low_bit import BlockKernel, labelled, low_bit_matrix, with_sign
 from moco_nb.targets.onnx.operands import int64
 from moco_nb.targets.onnx.quantization import LAST_OPSET, opset_for_quantization
-from moco_nb.targets.profile import Profile
 
 rules = Rules()
+low_bit_weights = rules.as_pass(
+    "low_bit_weights", "Chooses kernels for sub-byte and blockwise weights."
+)
 
 _KEPT = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 _INT8_ACCURACY = 4
@@ -43,12 +45,6 @@ def keep_low_bit_nodes(options: Options) -> Pass:
         return graph if nodes == graph.nodes else graph.replace(nodes=nodes)
 
     return GraphPass("keep_operators", "Leaves the ops on low-bit weights as they are.", run)
-
-
-def low_bit_weights(profile: Profile, options: Options) -> Pass:
-    """The pass that writes the profile's low-bit kernels. Other ops stay Canonical."""
-    description = "Chooses kernels for sub-byte and blockwise weights."
-    return TargetPass("low_bit_weights", description, [rules], profile, options)
 
 
 @rules.rule(ops.Dense)

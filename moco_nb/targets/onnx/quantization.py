@@ -138,9 +138,8 @@ def _fits_int32(bias: Value, data: Node, weights: Node) -> bool:
 
 
 @rules.rule(ops.Quantize)
-def quantize(m: TargetMatch) -> Replacement:
+def quantize(m: TargetMatch, x: Value, *, dtype: str, quantization: Quantization) -> Replacement:
     """A Sum of one operand keeps onnxruntime from quantising a float layer before it."""
-    (x,), dtype, quantization = m.inputs, m.attrs["dtype"], m.attrs["quantization"]
     if not _is_native(m, m.output, quantization):
         return None
     if _follows_float_layer(m, x):
@@ -149,9 +148,8 @@ def quantize(m: TargetMatch) -> Replacement:
 
 
 @rules.rule(ops.Dequantize)
-def dequantize(m: TargetMatch) -> Replacement:
+def dequantize(m: TargetMatch, x: Value, *, quantization: Quantization | None) -> Replacement:
     """Where the op is not used, weights become arithmetic on integers that stay small."""
-    (x,), quantization = m.inputs, m.attrs["quantization"]
     if quantization is None:
         return m.write("Cast", x, to=DTYPE_CODES["float32"])
     is_weight = x.const and x.const.size > SMALL and x.rank > 1 and not quantization.block_size

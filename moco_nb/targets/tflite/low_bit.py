@@ -51,9 +51,8 @@ def low_bit_weights(profile: Profile, options: Options) -> Pass:
     return GraphPass(name, description, run)
 
 
-def signed_weights(m: Match) -> Replacement:
+def signed_weights(m: Match, x: Value, *, quantization: Quantization | None) -> Replacement:
     """Only signed low-bit weights have kernels other than DEQUANTIZE."""
-    (x,), quantization = m.inputs, m.attrs["quantization"]
     if not is_low_bit(x, quantization):
         return None
     signed = with_sign(labelled(x, quantization), True)

@@ -24,16 +24,14 @@ def _has_kernel(dtype: str, quantization: Quantization | None) -> bool:
     return dtype in ("int8", "uint8")
 
 
-@rules.rule(ops.Quantize)
-def quantize(m: Match) -> Replacement:
-    has_kernel = m.inputs[0].dtype == "float32" and _has_kernel(**m.attrs)
-    return m.become(tfl["QUANTIZE"], *m.inputs) if has_kernel else None
+@rules.rule(ops.Quantize, only=["float32"])
+def quantize(m: Match, x: Value, *, dtype: str, quantization: Quantization) -> Replacement:
+    return m.become(tfl["QUANTIZE"], x) if _has_kernel(dtype, quantization) else None
 
 
 @rules.rule(ops.Dequantize)
-def dequantize(m: Match) -> Replacement:
+def dequantize(m: Match, x: Value, *, quantization: Quantization | None) -> Replacement:
     """The kernel reads the parameters from its input's type."""
-    (x,), quantization = m.inputs, m.attrs["quantization"]
     if x.const:
         x = labelled(x, quantization)
         return None if x.type.is_blockwise else m.become(tfl["DEQUANTIZE"], x)
