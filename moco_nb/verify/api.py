@@ -132,7 +132,7 @@ def _loaded(model: Any, asked: Any, keywords: dict[str, Any]) -> Model:
     """The keywords of `load` that name tensors are about the default signature alone."""
     every = "*" if keywords.keys() <= {"trusted", "tags", "state"} else None
     try:
-        loaded = load(model, signature=asked or every, **keywords)
+        loaded: Graph | Model = load(model, signature=asked or every, **keywords)
     except MocoError:  # It may lack the key, or have a further signature that cannot be read.
         loaded = load(model, signature=every if asked else None, **keywords)
         if isinstance(loaded, Graph) and asked in loaded.provenance.signatures:

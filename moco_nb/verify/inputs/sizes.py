@@ -62,29 +62,25 @@ def inferred_at(graph: Graph, shapes: Shapes, budget: Budget) -> Graph | None:
     """
     new, nodes = inputs_shaped(graph, shapes), []
     dynamic = [math.prod(s) for s, old in zip(shapes, graph.inputs) if not old.is_static]
-    outputs, io_elements = set(graph.outputs), sum(dynamic)
+    outputs, io_elements, work = set(graph.outputs), sum(dynamic), 0
     if max(dynamic, default=0) > budget.elements or io_elements > budget.io_elements:
         return None
     pairs = (pair for s, old in zip(shapes, graph.inputs) for pair in zip(s, old.type.shape or s))
     longest = max((size for size, dim in pairs if size != dim), default=1)
-    may_be_empty, work = 0 in dynamic, 0
     try:
         for old, node in zip(graph.nodes, Builder().replay_nodes(graph, new)):
             nodes.append(node)
-            if isinstance(node.blocker, InvalidModel):
-                return None
             sizes = [(a.type.size, b.type.size) for a, b in zip(old.outputs, node.outputs)]
-            if not may_be_empty and any(after == 0 != before for before, after in sizes):
+            has_vanished = 0 not in dynamic and any(now == 0 != before for before, now in sizes)
+            if has_vanished or isinstance(node.blocker, InvalidModel):
                 return None
             if all(value and value.is_static for value in (*old.inputs, *old.outputs)):
                 continue  # It costs the same at every size.
             io_elements += 0 if outputs.isdisjoint(old.outputs) else _largest_output(node, longest)
-            if io_elements > budget.io_elements:
+            work += sum(_work(part, longest) for part in flattened([node]))
+            largest = max((_largest_output(part, longest) for part in flattened([node])), default=0)
+            if work > budget.work or largest > budget.elements or io_elements > budget.io_elements:
                 return None
-            for part in flattened([node]):
-                work += _work(part, longest)
-                if work > budget.work or _largest_output(part, longest) > budget.elements:
-                    return None
     except MocoError:
         return None
     return Graph([new[value] for value in graph.inputs], nodes, ())
@@ -141,14 +137,9 @@ class _Choice(NamedTuple):
 
 def _batches_and_lengths(guess: Guess) -> tuple[list[Sym], list[Sym]]:
     """A batch size is on the first of several axes of some input, and never twice in one."""
-    free = guess.free
-    batches = [
-        size
-        for size, places in free.items()
-        if any(place.axis == 0 and len(guess.shapes[place.input]) > 1 for place in places)
-        and len({place.input for place in places}) == len(places)
-    ]
-    return batches, [size for size in free if size not in batches]
+    firsts = {shape[0] for shape in guess.shapes if len(shape) > 1}
+    batches = [s for s in guess.free if s in firsts and all(x.count(s) < 2 for x in guess.shapes)]
+    return batches, [size for size in guess.free if size not in batches]
 
 
 def _choices(guess: Guess, length: int, batch: int) -> Iterator[_Choice]:

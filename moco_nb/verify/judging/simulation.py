@@ -60,18 +60,12 @@ def _with_weights(graph: Graph, change: Callable[[Array, Node], Array]) -> Graph
     """The graph with `change(weights, reader)` in place of each matrix or kernel of floats."""
     changed: dict[Value, Value] = {}
 
-    def operand(value: Value | None, node: Node) -> Value | None:
-        if not (value and value.const and value.dtype.startswith("float")):
-            return value
-        if sum(size > 1 for size in value.static_shape) < 2 and value.rank != 2:
-            return value
-        if value not in changed:
-            changed[value] = Value.constant(change(value.array, node))
-        return changed[value]
-
     def rebuilt(node: Node) -> Node:
-        node = node.map_regions(lambda region: _with_weights(region, change))
-        return node.replace(inputs=tuple(operand(value, node) for value in node.inputs))
+        for value in (v for v in node.inputs if v and v.const and v not in changed):
+            is_matrix = value.rank == 2 or sum(size > 1 for size in value.static_shape) > 1
+            if is_matrix and value.dtype.startswith("float"):
+                changed[value] = Value.constant(change(value.array, node))
+        return node.map_regions(lambda region: _with_weights(region, change)).with_inputs(changed)
 
     return graph.replace(nodes=map(rebuilt, live_part(graph).nodes))
 
@@ -136,12 +130,11 @@ class Sensitivity:
     @cached_property
     def _spreads(self) -> list[Error]:
         shares = _LEAST, _LAST_DIGITS * self.is_everywhere, _LAST_DIGITS * self.is_random
-        try:
-            model, observe = _perturbed(self.model, self.criterion.accuracy, *shares)
+        model, observe = _perturbed(self.model, self.criterion.accuracy, *shares)
+        with suppress(RunFailed):
             runs = self.model.interpret(self.feed), model.interpret(self.feed, observe)
-        except RunFailed:
-            return []
-        return [Error().add(a, b) if a.shape == b.shape else Error() for a, b in zip(*runs)]
+            return [Error().add(a, b) if a.shape == b.shape else Error() for a, b in zip(*runs)]
+        return []
 
     def explains(self, output: int, error: Error) -> bool:
         """Whether rounding alone may give this error in the output at that position."""

@@ -123,7 +123,7 @@ class Judge:
         harm, runs, is_random = self._harm(min_snr), self._runs, self._simulations.is_random
         if not self._criterion.widths:
             return ("differs", harm) if harm else _MATCH
-        quiet = [self._over(runs[i] for i in half) for half in self._quiet_half(runs)]
+        quiet = [self._over(half.values()) for half in self._quiet_half(runs)]
         if not harm and all(map(_is_clean, (self._measures, *quiet))):
             return _MATCH
         excess = self._excess(runs, self._rounded)
@@ -190,7 +190,7 @@ class Judge:
             broken = [c for c in broken if (c.axis, c.position) not in sensitive]
         return sorted({*self._error.erased_channels(), *broken})
 
-    def _quiet_half(self, runs: Runs) -> Iterator[list[int]]:
+    def _quiet_half(self, runs: Runs) -> Iterator[Runs]:
         """Yields the trials with the smaller random inputs, where the others may drown a fault."""
 
         def largest_input(trial: int) -> float:
@@ -198,7 +198,7 @@ class Judge:
             return max((float(np.abs(x).max(initial=0)) for x in floats), default=0)
 
         if self._simulations.is_random and len(runs) >= 2 * FEWEST_ROWS:
-            yield sorted(runs, key=largest_input)[: len(runs) // 2]
+            yield {i: runs[i] for i in sorted(runs, key=largest_input)[: len(runs) // 2]}
 
     def _side_by_side(self, runs: Runs, others: Runs) -> tuple[Measures, Measures]:
         """The measures of each, over the trials that both have."""
@@ -208,8 +208,8 @@ class Judge:
     def _excess(self, runs: Runs, simulated: Runs, margin_db: float = _MARGIN_DB) -> str:
         """How the runs are further from the source than the simulated ones, if they are."""
         shared = {trial: pair for trial, pair in runs.items() if trial in simulated}
-        for trials in (shared, *self._quiet_half(shared)):
-            real, expected = self._side_by_side({i: shared[i] for i in trials}, simulated)
+        for part in (shared, *self._quiet_half(shared)):
+            real, expected = self._side_by_side(part, simulated)
             snr, expected_snr = real.error.snr, expected.error.snr
             if snr < min(_CLEAN_DB, expected_snr - margin_db):
                 return f"it is {min(expected_snr, 99) - snr:.0f} dB noisier than rounding explains"
@@ -229,7 +229,7 @@ def _fine_fault(real: Measures, expected: Measures, share: float, floor: float) 
     """
     for error, rounded in (real.error, expected.error), (real.with_masks, expected.with_masks):
         for key, columns in error.channels.items():
-            (axis, width), count = key, columns.moments.count
+            (axis, width), count = key, columns.count
             allowed = np.maximum(share**2 * columns.signal, count * floor**2)
             if key in rounded.channels:
                 allowed = np.maximum(allowed, _FLOAT_MARGIN * rounded.channels[key].noise)

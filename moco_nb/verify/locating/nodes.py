@@ -155,12 +155,11 @@ class NodeComparison:
         if not self._differs(value):
             return "match"
         errors, criterion = self._errors[value], self._criterion
-        if errors.has_new_nan or not errors.own.count:
-            _, operands = self._slice([value], self._errors, _MOST_COVERED)
-            if errors.has_new_nan and not any(self._errors[v].has_new_nan for v in operands):
-                return "differs"
-            if not errors.own.count:
-                return "inherited" if any(map(self._differs, operands)) else "differs"
+        _, operands = self._slice([value], self._errors, _MOST_COVERED)
+        if errors.has_new_nan and not any(self._errors[v].has_new_nan for v in operands):
+            return "differs"
+        if not errors.own.count:
+            return "inherited" if any(map(self._differs, operands)) else "differs"
         is_small = errors.own.relative <= criterion.tolerance * errors.inherited.relative
         is_accepted = criterion.accepts(errors.own, errors.is_float)
         return "inherited" if is_small or is_accepted or errors.is_rounding else "differs"

@@ -92,8 +92,7 @@ def _windows_by_depth(ours: dict[Value, int], theirs: dict[Value, int]) -> list[
     scale, found = max(ours.values(), default=0) / max([*theirs.values(), 1]), []
     for part in parts:
         low, high = min(part.values()) - WINDOW_ELEMENTS, max(part.values()) + WINDOW_ELEMENTS
-        near = [value for value, depth in theirs.items() if low <= depth * scale <= high]
-        found.append(Window(list(part), near))
+        found.append(Window(list(part), [v for v in theirs if low <= theirs[v] * scale <= high]))
     return found
 
 
@@ -203,8 +202,7 @@ def _twins_by_value(
             nearest = sorted(others, key=lambda value: _distance(others[value], quantiles))
             for value in nearest[:_NEAREST_TRIED]:
                 scores.setdefault(value, _snr(ours[value], array))
-        if scores:
-            value = max(scores, key=scores.__getitem__)
-            if scores[value] >= max(best.get(value, (0,))[0], _ALIKE_DECIBELS):
-                best[value] = scores[value], twin
+        own = max(scores, key=scores.__getitem__, default=None)
+        if own and scores[own] >= max(best.get(own, (0,))[0], _ALIKE_DECIBELS):
+            best[own] = scores[own], twin
     return {value: twin for value, (_, twin) in best.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,11 +84,9 @@ def _partners(own: _Named, others: _Named) -> dict[int, int]:
         lambda a, b: _perm_between(a[1], b[1]) is not None,
         lambda a, b: True,
     ]
-    for matches in tests:
-        for i in sorted(own.keys() - found.keys()):
-            free = sorted(others.keys() - found.values())
-            if (j := next((j for j in free if matches(own[i], others[j])), None)) is not None:
-                found[i] = j
+    for matches, i, j in product(tests, own, others):
+        if i not in found and j not in found.values() and matches(own[i], others[j]):
+            found[i] = j
     return found
 
 
@@ -167,10 +166,8 @@ class ModelPair:
             perm = None if j is None else _perm_between(ours[j][1], value, self._input_perms[i])
             if perm is None:
                 listed = ", ".join(f"{n!r} ({other.type})" for n, other in ours.values()) or "none"
-                raise UsageError(
-                    f"The second model's input {name!r} ({value.type}) is like none of the "
-                    f"first's: {listed}."
-                )
+                stranger = f"The second model's input {name!r} ({value.type})"
+                raise UsageError(f"{stranger} is like none of the first's: {listed}.")
             self._input_perms[i] = perm
             if perm:
                 self.notes.append(f"The input {name!r} has its axes in the order {list(perm)}.")
