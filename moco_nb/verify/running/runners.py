@@ -35,7 +35,7 @@ from moco_nb.result import Result
 from moco_nb.rewrite import Log
 from moco_nb.targets import profile_for
 from moco_nb.targets.profile import Profile
-from moco_nb.targets.tflite.outputs import copy_read_outputs
+from moco_nb.targets.tflite.aliasing import copy_read_outputs
 from moco_nb.verify.dataflow import live_part
 from moco_nb.verify.running import process
 from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run, RunFailed, guarded
