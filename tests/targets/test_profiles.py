@@ -190,7 +190,7 @@ def test_fast_forms_and_workarounds_apply_only_where_they_are_listed(use):
 
 def test_the_profiles_and_the_code_name_the_same_rewrites():
     source = "".join(path.read_text() for path in Path(mn.__file__).parent.rglob("*.py"))
-    asked = set(re.findall(r'wants\(\s*"(\w+)"', source))
+    asked = set(re.findall(r'(?:wants|_needs)\(\s*"(\w+)"', source))
     optional = set(re.findall(r"\.optional\([^@]*?\)\ndef (\w+)", source))
     listed = {name for each in PROFILES.values() for name in (*each.fast_forms, *each.workarounds)}
     assert listed == asked | optional

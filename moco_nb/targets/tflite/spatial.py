@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from moco_nb.canonical import END, Builder, ops
+from moco_nb.canonical.registry import Ints
 from moco_nb.canonical.windows import Padding, Pads, Window
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Constant, Graph, Node, Shape, Value
@@ -31,20 +33,21 @@ _RESIZES = {"linear": "RESIZE_BILINEAR", "nearest": "RESIZE_NEAREST_NEIGHBOR"}
 
 def _named_padding(window: Window, sizes: Shape, padding: Padding) -> str | None:
     """SAME or VALID, if either places the same windows as `padding`."""
-    if padding == "same":
+    if padding == "same" or not any(map(any, padding)):
+        return "SAME" if padding == "same" else "VALID"
+    same, starts = window.same_pads(sizes), [before for before, _ in padding]
+    if same == padding and any(starts):  # The usual case needs no sizes.
         return "SAME"
-    if not any(map(any, padding)):
-        return "VALID"
     outputs = window.output_sizes(sizes, padding)
     unpadded = ((n - e) // s + 1 for n, e, s in zip(sizes, window.extents, window.strides))
-    if not any(before for before, _ in padding) and tuple(unpadded) == outputs:
+    if not any(starts) and tuple(unpadded) == outputs:
         return "VALID"
-    if not (same := window.same_pads(sizes)) or any(p[0] != q[0] for p, q in zip(padding, same)):
-        return None
-    return "SAME" if same == padding or window.output_sizes(sizes, same) == outputs else None
+    starts_alike = same and starts == [before for before, _ in same]
+    return "SAME" if same and starts_alike and window.output_sizes(sizes, same) == outputs else None
 
 
-def _stride_options(strides: tuple[int, ...], dilations: tuple[int, ...] = ()) -> dict[str, Any]:
+@cache
+def _stride_options(strides: Ints, dilations: Ints = ()) -> Mapping[str, Any]:
     """Strides and dilations under the names that TFLite's options give them."""
     axes = "dhw"[-len(strides) :]
     options = {f"stride_{axis}": n for axis, n in zip(axes, strides)}
