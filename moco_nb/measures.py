@@ -87,10 +87,6 @@ class Columns:
         self.count, self.noise = total, self.noise + _squares(errors)
 
     @property
-    def moments(self) -> Columns:
-        return self
-
-    @property
     def power(self) -> Array:
         """The sum of squares about zero."""
         return self._squares + self.count * self._mean**2

@@ -206,7 +206,7 @@ def test_each_signature_gets_its_own_decisions_and_can_be_replayed():
             assert record.pass_.run(record.before, mn.rewrite.Log()).nodes == record.after.nodes
 
 
-@pytest.mark.parametrize("to", ["tflite"])
+@pytest.mark.parametrize("to", ["tflite", "onnx"])
 @pytest.mark.parametrize("mode", BYTES_PER_WEIGHT)
 def test_shared_int2_weights_stay_int2(mode, to):
     integers = np.random.default_rng(0).choice([-2, -1, 0, 1, 1, 1], [512, 512]).astype(int2)
