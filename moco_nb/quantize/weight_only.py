@@ -43,12 +43,11 @@ def _as_float16(weights: Value, in_layer: bool) -> Value | None:
 
 def _as_int8(weights: Value, in_layer: bool) -> Value | None:
     """A layer's weights are quantised per-channel, and all others per-tensor."""
-    array = weights.array
-    if array.ndim < 2 or not np.isfinite(array).all():
+    weights = constant_like(weights, weights.array)  # A lazy constant is computed only once.
+    if weights.rank < 2 or not np.isfinite(weights.array).all():
         return None
-    rows = array.reshape(len(array) if in_layer else 1, -1)
-    evaluated = constant_like(weights, array)  # A lazy constant would be computed again.
-    return to_int8(evaluated, weight_scales(rows, is_summed=in_layer), 0 if in_layer else None)
+    rows = weights.array.reshape(weights.static_dim(0) if in_layer else 1, -1)
+    return to_int8(weights, weight_scales(rows, is_summed=in_layer), 0 if in_layer else None)
 
 
 FORMATS = {
