@@ -42,7 +42,7 @@ def judged(path: Path, case: dict[str, Any], to: str) -> tuple[str, str]:
     except mn.MocoError as refusal:
         return "not converted", str(refusal)
     try:
-        report = result.verify()
+        report = result.verify(timeout=30)  # One source loops forever on some random inputs.
     except mn.UsageError as error:
         return "needs samples", str(error)
     details = [

@@ -118,6 +118,7 @@ class RuntimeProcess:
             stderr=self._log,
             env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "PYTHONPATH": path},
         )
+        threading.Thread(target=self._process.wait, daemon=True).start()  # It leaves no zombie.
 
     def _ask(self, request: object, timeout: float, failure: type[RunFailed]) -> Any:
         process, logged = self._process, os.fstat(self._log.fileno()).st_size
