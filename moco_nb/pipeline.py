@@ -98,14 +98,13 @@ def run_stages(source: Any, to: str, **keywords: Any) -> Outcome:
     return Outcome(histories, asked, _compile(histories, asked))
 
 
-def _model_for(loaded: Graph | Model, file_format: Format) -> Model:
+def _model_for(loaded: Graph | Model, form: Format) -> Model:
     """The signatures to convert. A lone graph's companions are left out if the format holds one."""
-    has_signatures = file_format.has_signatures
     if isinstance(loaded, Graph):
-        return Model.of(loaded if has_signatures else loaded.with_provenance(companions=()))
-    if len(loaded.signatures) > 1 and not has_signatures:
+        return Model.of(loaded if form.has_signatures else loaded.with_provenance(companions=()))
+    if len(loaded.signatures) > 1 and not form.has_signatures:
         raise UsageError(
-            f"A file for to={file_format.name!r} holds one signature, not "
+            f"A file for to={form.name!r} holds one signature, not "
             f"{list(loaded.signatures)}. Convert each by itself, with signature= (--signature)."
         )
     return loaded

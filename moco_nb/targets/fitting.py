@@ -7,7 +7,7 @@ limit may be below that.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial, reduce
 from itertools import chain, groupby, repeat
 from operator import indexOf
@@ -71,8 +71,7 @@ def widen(m: Match, dtypes: Collection[str]) -> list[Value] | None:
 
 def computed_in(m: Match, dtype: str) -> list[Value]:
     """The same op on data that is cast to `dtype`, with its results cast back."""
-    results = _on_converted(m, lambda value: m.b.cast(value, dtype))
-    return [m.b.cast(new, old.dtype) for new, old in zip(results, m.node.outputs)]
+    return [m.b.cast(*result) for result in _on_converted(m, lambda value: m.b.cast(value, dtype))]
 
 
 def _as_signed(m: Match) -> list[Value]:
@@ -82,14 +81,14 @@ def _as_signed(m: Match) -> list[Value]:
         return value + -(2**63) if Trait.ORDERING in m.node.op.traits else value
 
     results = _on_converted(m, lambda value: flip(m.b.bitcast(value, "int64")))
-    pairs = zip(results, [old.dtype for old in m.node.outputs])
-    return [m.b.bitcast(flip(new), dtype) if dtype == "uint64" else new for new, dtype in pairs]
+    return [m.b.bitcast(flip(new), dtype) if dtype == "uint64" else new for new, dtype in results]
 
 
-def _on_converted(m: Match, convert: Callable[[Value], Value]) -> Sequence[Value]:
+def _on_converted(m: Match, convert: Callable[[Value], Value]) -> Iterable[tuple[Value, str]]:
+    """The op's results on converted data, each with the dtype that it should have."""
     flags = _data_flags(m.node.op)
     inputs = [convert(x) if x and is_data else x for x, is_data in zip(m.inputs, flags)]
-    return m.b.emit(m.node.op, inputs, m.attrs)
+    return zip(m.b.emit(m.node.op, inputs, m.attrs), [old.dtype for old in m.node.outputs])
 
 
 def rank_limit_exceeded(node: Node, kernel: Kernel) -> int | None:

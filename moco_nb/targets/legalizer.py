@@ -93,8 +93,8 @@ class Rules:
     """
 
     def __init__(self) -> None:
-        self.by_op: dict[Op, list[tuple[TargetRule, bool]]] = {}
-        """Each rule as a function of the match alone, and whether it is optional."""
+        self.by_op: dict[Op, list[tuple[TargetRule, str | None]]] = {}
+        """Each rule as a function of the match alone, and the name that a profile must list."""
 
     def rule(self, *roots: Op, only: Collection[str] = (), is_optional: bool = False) -> Register:
         """Adds a rule for these ops. With `only`, it is for their data in just those dtypes."""
@@ -132,10 +132,10 @@ class Rules:
 
     def _add(self, roots: Iterable[Op], guard: Guard | None, is_optional: bool = False) -> Register:
         def register(rule: TargetRule) -> TargetRule:
-            call = _with_arguments(rule)
+            call, needs = _with_arguments(rule), rule.__name__ if is_optional else None
             call = wraps(rule)(partial(guard, call)) if guard else call
             for root in roots:
-                self.by_op.setdefault(root, []).append((call, is_optional))
+                self.by_op.setdefault(root, []).append((call, needs))
             return rule
 
         return register
@@ -210,14 +210,12 @@ class TargetPass:
     def __init__(
         self, name: str, description: str, sets: Sequence[Rules], profile: Profile, options: Options
     ) -> None:
-        self.name, self.description = name, description
-        self._sets, self._profile = sets, profile
+        self.name, self.description, self._sets, self._profile = name, description, sets, profile
         self._new_match = partial(TargetMatch, profile, options)
 
     def _rules_for(self, op: Op) -> list[TargetRule]:
         listed = [each for rules in self._sets if op in rules.by_op for each in rules.by_op[op]]
-        wants = self._profile.wants
-        return [rule for rule, is_optional in listed if not is_optional or wants(rule.__name__)]
+        return [rule for rule, needs in listed if not needs or self._profile.wants(needs)]
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep over the graph, unless it has no op that a rule is for."""

@@ -67,3 +67,11 @@ def test_scales_stay_on_their_axis_of_a_square_matrix(shape, axis):
     x = sample(shape)
     got = onnxruntime.InferenceSession(bytes(mn.convert(graph, "onnx"))).run(None, {"x": x})[0]
     assert np.abs(got - interpreter.run(graph, [x])[0]).max() <= 1 / 32
+
+
+@pytest.mark.parametrize("dtypes", [("float64", "float32"), ("float32", "float64")])
+def test_suppression_does_not_round_float64_boxes_or_scores(dtypes):
+    b = mn.Builder()
+    boxes, scores = b.input("boxes", dtypes[0], [3, 4]), b.input("scores", dtypes[1], [3])
+    with pytest.raises(mn.Unsupported, match="NonMaxSuppression in float64"):
+        mn.convert(b.graph(b.non_max_suppression(boxes, scores, 2, 0.5, 0.0)), "onnx")

@@ -12,6 +12,8 @@ import moco_nb as mn
 from moco_nb import targets
 from moco_nb.canonical import interpreter
 from moco_nb.options import TARGETS, Options
+from moco_nb.rewrite import Log
+from moco_nb.targets.legalizer import Rules
 from moco_nb.targets.profiles.litert import PROFILE as LITERT
 from tests.canonical.cases import CASES
 from tests.narrowing import convert_allowing_float32
@@ -208,3 +210,37 @@ print(*[name for name in sys.modules if name.startswith("moco_nb.targets.")])
     others = {"tflite": "onnx|circle|onert", "circle": "onnx", "onnx": "tflite|circle|litert|onert"}
     assert f"targets.{to}.format" in loaded
     assert not re.findall(rf"\S*(?:{others[to]}|tflite\.float64)\S*", loaded)
+
+
+def test_a_restricted_profile_has_no_native_integer_kernel_that_it_left_out():
+    onert = PROFILES["circle"]
+    smaller = onert.restricted("Smaller", without_operators={"ADD"}, without_dtypes={"uint8"})
+    assert onert.has_integer_kernel("ADD", "int8") and onert.has_integer_kernel("MUL", "uint8")
+    assert smaller.has_integer_kernel("MUL", "int8")
+    assert not smaller.has_integer_kernel("ADD", "int8")
+    assert not smaller.has_integer_kernel("MUL", "uint8")
+
+
+def test_a_rule_is_given_what_it_declares():
+    rules, seen = Rules(), []
+
+    @rules.rule(mn.ops.Softmax, only=["float32"])
+    def spy(m, b, x, *, axis):
+        seen.append((b is m.b, x.name, axis))
+
+    spying = rules.as_pass("spy", "")(LITERT, Options("tflite"))
+    for dtype in ("float16", "float32"):
+        spying.run(graph_of(lambda b, x: b.softmax(x, 2), dtype=dtype), Log())
+    assert seen == [(True, "x", 2)]
+
+
+def test_reasons_for_an_unfused_pad_and_a_shared_activation():
+    b = mn.Builder()
+    x = b.input("x", "float32", [1, 2, 6, 6])
+    conv = b.conv(x, weights(b, 3, 2, 3, 3), channels_last=False)
+    padded = b.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    pooled = b.max_pool(padded, [3, 3], channels_last=False)
+    result = mn.convert(b.graph({"conv": conv, "relu": b.relu(conv), "pooled": pooled}))
+    reasons = {each.rule: each.text for _, each in result.history.decisions()}
+    assert reasons["unabsorbed_padding"] == "a pool ignores only its own padding"
+    assert reasons["fuse_activation"].endswith("has other users")

@@ -57,9 +57,8 @@ def unrunnable_shapes(graph: Graph, is_first: bool) -> Iterator[str]:
 def why_cut_short(node: Node) -> str | None:
     """The reason to refuse a branch that onert would run without complaint, and get wrong."""
     sizes = (size for value in node.outputs for size in value.type.shape or ())
-    if node.op.name == "IF" and not all(map(dims.knowledge, sizes)):
-        return "its results' sizes depend on the branch, and onert would cut them short"
-    return None
+    reason = "its results' sizes depend on the branch, and onert would cut them short"
+    return reason if node.op.name == "IF" and not all(map(dims.knowledge, sizes)) else None
 
 
 def _passes(profile: Profile, options: Options) -> list[Pass]:

@@ -91,9 +91,8 @@ def quantize_through_other_sign(m: Match, x: Value) -> Replacement:
     undoes = before and is_alike(before.inputs[0].type, type_)
     if before and undoes and is_alike(with_other_sign(x.type), type_):
         return before.inputs[:1]
-    if (x.dtype, type_.dtype) not in (("float32", "int8"), ("int8", "int8"), ("uint8", "uint8")):
-        return None
-    return m.redo(quantized(m, x, with_other_sign(type_)))
+    lacks = (x.dtype, type_.dtype) in (("float32", "int8"), ("int8", "int8"), ("uint8", "uint8"))
+    return m.redo(quantized(m, x, with_other_sign(type_))) if lacks else None
 
 
 def borrowing_rules(profile: Profile) -> Rules:

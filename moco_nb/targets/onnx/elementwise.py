@@ -42,11 +42,13 @@ _FIRST_OPSET_TO_CAST = {"float8": 19, "int4": 21, "uint4": 21, "int2": 25, "uint
 _ON_ONE_BIT = {ops.BitwiseAnd: ops.And, ops.BitwiseOr: ops.Or, ops.BitwiseXor: ops.Xor}
 
 
-@rules.rule(ops.Conv, ops.TransposedConv, ops.NonMaxSuppression, only=["float64"])
-@rules.rule(ops.Erf, ops.Erfc, ops.Atan, ops.Asin, ops.Acos, only=["float64"])
+@rules.rule(ops.Conv, ops.TransposedConv, ops.NonMaxSuppression)
+@rules.rule(ops.Erf, ops.Erfc, ops.Atan, ops.Asin, ops.Acos)
 def refuse_float64(m: TargetMatch) -> Replacement:
     """These have no float64 kernel, and no decomposition that is as exact as one."""
-    raise NeedsFloat64(f"{m.profile.runtime} cannot compute {m.node.op.name} in float64")
+    if "float64" in [x.type.dtype for x in m.inputs if x]:
+        raise NeedsFloat64(f"{m.profile.runtime} cannot compute {m.node.op.name} in float64")
+    return None
 
 
 @rules.rule(ops.Log1p, only=["float64"])

@@ -30,9 +30,8 @@ def _per_channel(constant: Value, x: Value) -> bool:
 @rules.optional(ops.Add)
 def batch_normalization(m: TargetMatch) -> Replacement:
     """A per-channel scale and offset, written as a batch norm with neutral statistics."""
-    if not m.has_kernel("BatchNormalization") or not (added := split_constant(m.node)):
-        return None
-    if not (scaled := split_constant(m.sole_producer(added[0], onnx["Mul"]))):
+    added = split_constant(m.node) if m.has_kernel("BatchNormalization") else None
+    if not added or not (scaled := split_constant(m.sole_producer(added[0], onnx["Mul"]))):
         return None
     (x, scale), offset = scaled, added[1]
     if len(x.type.shape or ()) < 3 or not (_per_channel(scale, x) and _per_channel(offset, x)):

@@ -18,7 +18,7 @@ from moco_nb.targets.onnx.quantization import has_plain_parameters
 
 rules = Rules()
 _LONGEST_TABLE = 2**16
-_FIRST_OPSET_TO_COMBINE = {"add": 16, "mul": 16, "max": 18, "min": 18}
+_FIRST_OPSET_TO_COMBINE = {"replace": 11, "add": 16, "mul": 16, "max": 18, "min": 18}
 
 
 @rules.kernel({ops.ShapeOf: "Shape"})
@@ -189,10 +189,9 @@ def gather_elements(m: TargetMatch, x: Value, indices: Value, *, axis: int) -> R
 def scatter_nd(m: TargetMatch, x: Value, indices: Value, updates: Value) -> Replacement:
     """Before the opset that can combine updates in this way, a loop applies them one by one."""
     b, combine = m.b, m.attrs["combine"]
-    if combine == "replace":
-        return m.write("ScatterND", x, int64(m, indices), updates)
     if m.opset >= _FIRST_OPSET_TO_COMBINE[combine]:
-        return m.write("ScatterND", x, int64(m, indices), updates, reduction=combine)
+        attrs = {} if combine == "replace" else {"reduction": combine}
+        return m.write("ScatterND", x, int64(m, indices), updates, **attrs)
     depth, count = indices.static_dim(-1), b.product(b.dims(indices)[:-1])
     places = b.reshape(indices, [count, 1, depth])
     rows = b.reshape(updates, [count, 1, *b.dims(x)[depth:]])

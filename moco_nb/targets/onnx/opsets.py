@@ -8,16 +8,14 @@ from moco_nb.ir import Graph, Node
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Log
 from moco_nb.targets.onnx.quantization import opset_for_quantization
-from moco_nb.targets.profile import Profile
+from moco_nb.targets.profile import Profile, kernel_table
 
 OPSETS = range(13, 29)
 DEFAULT_OPSET = 18
 
 _CONVERSIONS = ops.Quantize, ops.Dequantize, onnx["DequantizeLinear"]
-_DTYPES_FROM_OPSET_14 = {
-    **dict.fromkeys(["Add", "Sub", "Mul", "Div"], ("int8", "uint8", "int16", "uint16")),
-    "CumSum": ("float16",),
-}
+_FROM_OPSET_14 = kernel_table({"Add Sub Mul Div": "int8 uint8 int16 uint16", "CumSum": "float16"})
+"""The dtypes that these operators did not take before."""
 
 
 def needed_opset(graph: Graph, log: Log) -> int:
@@ -39,7 +37,7 @@ def _opset_for(node: Node) -> int:
 def at_opset(profile: Profile, opset: int) -> Profile:
     """The profile with this opset, and with only the dtypes that its operators take."""
     kernels = dict(profile.kernels)
-    for operator in _DTYPES_FROM_OPSET_14.keys() & kernels if opset < 14 else ():
-        dtypes = kernels[operator].dtypes.difference(_DTYPES_FROM_OPSET_14[operator])
+    for operator in _FROM_OPSET_14.keys() & kernels if opset < 14 else ():
+        dtypes = kernels[operator].dtypes.difference(_FROM_OPSET_14[operator].split())
         kernels[operator] = kernels[operator]._replace(dtypes=dtypes)
     return profile._replace(opset=opset, kernels=kernels)

@@ -9,7 +9,7 @@ import numpy as np
 from moco_nb.canonical import Trait, interpreter, ops, ops_with
 from moco_nb.canonical.windows import Padding, Pads, Window
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Array, Value, dims
+from moco_nb.ir import Value, dims
 from moco_nb.ir.dtypes import value_range
 from moco_nb.rewrite import Replacement
 from moco_nb.targets.fitting import window_of
@@ -18,13 +18,13 @@ from moco_nb.targets.onnx.operands import int64, transposed
 
 rules = Rules()
 
-_NEED_CHANNELS_FIRST = ops_with(Trait.SPATIAL) - {ops.DepthToSpace, ops.SpaceToDepth}
+
 _LONGEST_CHECKED = 2**20
 _STOP_TRANSPOSES = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Shape"}
 _FARTHEST_TRANSPOSE = 256
 
 
-@rules.rule(*_NEED_CHANNELS_FIRST)
+@rules.rule(*ops_with(Trait.SPATIAL) - {ops.DepthToSpace, ops.SpaceToDepth})
 def require_channels_first(m: TargetMatch) -> Replacement:
     """Channels can still be last if the layout passes were skipped."""
     if m.attrs["channels_last"]:
@@ -98,17 +98,14 @@ def pool(m: TargetMatch, x: Value, *, padding: Padding) -> Replacement:
     return m.write("MaxPool", x, **_geometry(window, padding))
 
 
-def _nearest_in_onnx(old: int, new: int, coordinates: str) -> Array:
+def _nearest_in_onnx(old: int, new: int, coordinates: str) -> Any:
     """The element that each output takes, with onnxruntime's float32 arithmetic."""
-    at: Array = np.arange(new, dtype=np.float32)
-    scale, half = np.float32(new) / np.float32(old), 0.5
+    at, scale = np.arange(new, dtype=np.float32), np.float32(new) / np.float32(old)
     if coordinates == "asymmetric":
-        at, half = at / scale, 0
-    elif coordinates == "half_pixel":
-        at = (at + 0.5) / scale - 0.5
-    else:
-        at = at * (old - 1) / max(new - 1, 1)
-    return np.clip(np.floor(at.astype(np.float64) + half), 0, old - 1)
+        return np.clip(np.floor(at / scale), 0, old - 1)
+    is_centred = coordinates == "half_pixel"
+    place = (at + 0.5) / scale - 0.5 if is_centred else at * (old - 1) / max(new - 1, 1)
+    return np.clip(np.floor(place.astype(np.float64) + 0.5), 0, old - 1)
 
 
 def _rounds_alike(m: TargetMatch, old: dims.Dim, new: dims.Dim, coordinates: Any) -> bool:

@@ -164,7 +164,8 @@ def separate_outputs(profile: Profile) -> GraphPass:
     def prepared_when_taken(graph: Graph, name: str) -> Graph:
         """LiteRT prepares nothing past an operator whose result's size depends on data, until that
         has run. So the branch starts with a tiny WHERE, whose result nothing reads."""
-        if all(map(_keeps_dynamic_sizes, graph.nodes)):
+        suits_any_size = all(map(_keeps_dynamic_sizes, graph.nodes))
+        if suits_any_size or not profile.wants("prepare_branch_when_taken"):
             return graph
         b = Builder(name)
         flag = late_copy(b, b.const([True]))
@@ -189,9 +190,7 @@ def separate_outputs(profile: Profile) -> GraphPass:
         if node.op is tfl["WHILE"]:
             return node.replace(regions=(branch(node.regions[0]), loop_body(node.regions[1])))
         if node.op is tfl["IF"]:
-            node = node.map_regions(branch)
-            if profile.wants("prepare_branch_when_taken"):
-                return node.map_regions(lambda region: prepared_when_taken(region, node.name))
+            return node.map_regions(lambda region: prepared_when_taken(branch(region), node.name))
         return node
 
     def run(graph: Graph, _: Log) -> Graph:

@@ -13,11 +13,10 @@ from moco_nb.targets.legalizer import Legalizer, common_rules
 from moco_nb.targets.profile import Format, Profile
 from moco_nb.targets.tflite import (
     aliasing,
+    arithmetic,
     control,
-    elementwise,
     movement,
     quantization,
-    reductions,
     spatial,
     special_values,
 )
@@ -30,7 +29,7 @@ from moco_nb.targets.tflite.quantized import integer_kernels, pad_as_reals
 from moco_nb.targets.tflite.verbatim import keep_operators
 from moco_nb.targets.tflite.writer import write_model
 
-_MODULES = elementwise, spatial, reductions, movement, control, quantization
+_MODULES = arithmetic, spatial, movement, control, quantization
 RULES = special_values.rules, common_rules, *[module.rules for module in _MODULES]
 """An op's rules are tried in this order."""
 _expand_constants = quantization.expanding_rules.as_pass(
@@ -52,10 +51,8 @@ def _keep_float64_exact(profile: Profile, options: Options) -> Pass:
 
 def passes_before_lowering(profile: Profile, options: Options) -> list[Pass]:
     """Custom operators stay as they are, and so may others if the runtime has them all."""
-    return [
-        custom_operators(options.custom_ops, writes_stubs=profile.has_every_operator),
-        keep_operators(options, profile.has_every_operator),
-    ]
+    has_all = profile.has_every_operator
+    return [custom_operators(options.custom_ops, has_all), keep_operators(options, has_all)]
 
 
 def legalizing_passes(profile: Profile, options: Options) -> list[Pass]:

@@ -101,10 +101,10 @@ def broadcast_to(m: TargetMatch, x: Value, sizes: Value) -> Replacement:
     return m.write("BROADCAST_TO", m.b.reshape(x, [1]) if is_scalar else x, int32(m, sizes))
 
 
-@rules.kernel({ops.Tile: "TILE"})
-def tile(m: TargetMatch, x: Value, repeats: Value) -> Replacement:
-    """A scalar has no axis to repeat."""
-    return m.write("TILE", x, int32(m, repeats)) if x.type.shape != () else x
+@rules.kernel({ops.Tile: "TILE", ops.TopK: "TOPK_V2"})
+def with_counts(m: TargetMatch, x: Value, counts: Value) -> Replacement:
+    """The counts are an int32 operand. A scalar has no axis to repeat."""
+    return m.write(m.operator, x, int32(m, counts)) if x.type.shape != () else x
 
 
 @rules.kernel({ops.Reverse: "REVERSE_V2"})
@@ -162,16 +162,13 @@ def _within_int32(number: int) -> int:
 
 def _computed_bounds(m: Match, bounds: Value) -> Value:
     """The bounds as int32. One past either end means that end, so it is clipped, not wrapped."""
-    if bounds.dtype == "int32" or holds_sizes(bounds):
-        return int32(m, bounds)
-    return m.b.cast(m.b.clip(bounds, -END, END), "int32")
+    fits = bounds.dtype == "int32" or holds_sizes(bounds)
+    return int32(m, bounds if fits else m.b.clip(bounds, -END, END))
 
 
 @rules.kernel({ops.Slice: "SLICE"})
 def slice_(m: TargetMatch, x: Value) -> Replacement:
     """SLICE takes constant sizes and no steps. Of a dynamic size, it can only take all."""
-    if not m.attrs["steps"]:
-        return x
     if not (axes := _constant_bounds(m)) or any(step != 1 for _, _, step in axes):
         return None
     if not all(isinstance(size, int) or cut == (0, END, 1) for size, cut in zip(x.shape, axes)):
@@ -374,12 +371,6 @@ def _combine_one_by_one(b: Builder, rows: Value, places: Value, updates: Value, 
 def nonzero(m: TargetMatch) -> Replacement:
     """With one operand, WHERE lists the coordinates."""
     return m.write("WHERE", *m.inputs)
-
-
-@rules.kernel({ops.TopK: "TOPK_V2"})
-def top_k(m: TargetMatch) -> Replacement:
-    """The count is an int32 operand."""
-    return m.write("TOPK_V2", m.inputs[0], int32(m, m.inputs[1]))
 
 
 @rules.kernel({ops.NonMaxSuppression: "NON_MAX_SUPPRESSION_V4"})

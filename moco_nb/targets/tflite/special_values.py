@@ -25,8 +25,6 @@ _ANY_DTYPE = ops.Cast, ops.Bitcast, ops.Equal, ops.NotEqual
 _NO_ARITHMETIC = "shape", "indexing", "quantization", "control"
 _LIMIT_INFINITY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Rsqrt
 """Outside XNNPACK, and in onert, these can give the largest float32 for an infinity."""
-_LOSE_NAN = ops.Exp, ops.Maximum, ops.Minimum, ops.Clip
-"""These can give a number for NaN."""
 
 _FLOAT32 = float_limits("float32")
 _TESTS = ops_with(Trait.COMPARISON) | {ops.IsNan, ops.IsInf}
@@ -102,9 +100,9 @@ def infinity_for_test(m: Match) -> Replacement:
     return b.where(b.equal(y, -_FLOAT32.largest), -math.inf, y) if low == -math.inf else y
 
 
-@rules.optional(*_LOSE_NAN)
+@rules.optional(ops.Exp, ops.Maximum, ops.Minimum, ops.Clip)
 def nan_for_test(m: Match) -> Replacement:
-    """Passes on the NaN of an operand, where the model goes on to test for it."""
+    """These can give a number for NaN, so it is passed on where the model later tests for it."""
     if m.output not in m.cached(_tested, m.graph).for_nan or m.output.dtype != "float32":
         return None
     b, computed = m.b, [x for x in m.inputs if not x.const]
@@ -112,15 +110,14 @@ def nan_for_test(m: Match) -> Replacement:
 
 
 @rules.optional(ops.Sigmoid, only=["float32"])
-def sigmoid_of_huge_number(m: Match) -> Replacement:
+def sigmoid_of_huge_number(m: Match, x: Value) -> Replacement:
     """Limits an operand that a mask, or an exponential, can make too large for the kernel."""
     before = arithmetic_before(m.canonical_producer, m.inputs)
     is_masked = largest_constant(before) > _LARGEST_LOGIT
-    if not is_masked and not any(node.op is ops.Exp for node in before):
+    may_be_huge = is_masked or any(node.op is ops.Exp for node in before)
+    if not may_be_huge or max(map(abs, bounds(m.canonical_producer, x))) <= _LARGEST_LOGIT:
         return None
-    if max(map(abs, bounds(m.canonical_producer, m.inputs[0]))) <= _LARGEST_LOGIT:
-        return None
-    return m.become(tfl["LOGISTIC"], m.b.clip(m.inputs[0], -_LARGEST_LOGIT, _LARGEST_LOGIT))
+    return m.become(tfl["LOGISTIC"], m.b.clip(x, -_LARGEST_LOGIT, _LARGEST_LOGIT))
 
 
 @rules.optional(ops.Softmax)

@@ -15,8 +15,8 @@ from moco_nb.ir import Node, Value
 from moco_nb.passes.narrowing import computed_in_float32, is_float64
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.passes import decompose
-from moco_nb.targets.legalizer import Rules
-from moco_nb.targets.tflite.elementwise import atan2
+from moco_nb.targets.legalizer import Rules, identity
+from moco_nb.targets.tflite.arithmetic import atan2
 
 rules = Rules()
 on_bits = rules.as_pass("on_bits", "Computes these ops in float32, or on the bits as int64.")
@@ -110,10 +110,7 @@ def _all_as_float32(m: Match, node: Node) -> dict[Value, Value] | None:
     return narrow if narrow.keys() >= set(filter(None, node.inputs)) else None
 
 
-@rules.rule(ops.Identity)
-def identity(m: Match) -> Replacement:
-    """Drops the links that rewriting in integers has left."""
-    return m.inputs
+rules.rule(ops.Identity)(identity)  # It drops the links that rewriting in integers has left.
 
 
 @rules.rule(*_SAME_IN_FLOAT32, *_MOVES, only=_FLOAT64)

@@ -1,4 +1,4 @@
-"""Arithmetic, comparison, logic, activations and casts.
+"""Elementwise ops, casts, matrix products and reductions.
 
 The integer arithmetic that has no kernel, such as 64-bit division, is made exactly of other ops.
 """
@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from moco_nb.canonical import CANONICAL, Builder, ops
+from moco_nb.canonical.registry import Ints
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Op, Value
@@ -17,7 +18,7 @@ from moco_nb.ir.dtypes import FLOATS, UNSIGNED, numpy_dtype
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.fitting import broadcast_sizes, computed_in
 from moco_nb.targets.legalizer import Operator, Rules, TargetMatch
-from moco_nb.targets.tflite.operands import holds_sizes
+from moco_nb.targets.tflite.operands import holds_sizes, ints, is_empty
 
 rules = Rules()
 _SAME_NAME = """ADD SUB MUL DIV FLOOR_DIV FLOOR_MOD POW MAXIMUM MINIMUM SQUARED_DIFFERENCE EQUAL
@@ -34,6 +35,9 @@ _OPERATORS: dict[Op, Operator] = {
 }
 _CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 _SIGNED = "int32", "int64"
+_REDUCE_OPS = ops.ReduceProd, ops.ReduceMax, ops.ReduceMin, ops.ReduceAny, ops.ReduceAll
+_REDUCTIONS = {op: op.name.upper().replace("REDUCE", "REDUCE_") for op in _REDUCE_OPS}
+_REDUCTIONS |= {ops.ReduceSum: "SUM", ops.ReduceMean: "MEAN"}
 
 
 @rules.optional(ops.Pow)
@@ -166,12 +170,10 @@ def divide_uint64(m: Match, b: Builder, x: Value, y: Value) -> Replacement:
     return quotient if m.node.op is ops.FloorDiv else x - quotient * y
 
 
-@rules.rule(ops.TruncDiv, ops.TruncMod, ops.Abs, only=UNSIGNED)
-def without_sign(m: Match) -> Replacement:
-    """For unsigned integers, truncating is flooring and the absolute value is the value."""
-    if m.node.op is ops.Abs:
-        return m.inputs
-    return (m.b.floor_div if m.node.op is ops.TruncDiv else m.b.floor_mod)(*m.inputs)
+@rules.rule(ops.TruncDiv, ops.TruncMod, only=UNSIGNED)
+def without_sign(m: Match, x: Value, y: Value) -> Replacement:
+    """For unsigned integers, truncating is flooring."""
+    return x // y if m.node.op is ops.TruncDiv else x % y
 
 
 @rules.emulation(ops.TruncMod, dtypes=_SIGNED)
@@ -235,3 +237,83 @@ def shift_right_wide(m: Match) -> Replacement:
     if dtype == "uint64":
         shifted = shifted + is_negative * _power_of_two(b, 64 - count)
     return b.bitcast(shifted, dtype)
+
+
+@rules.kernel({ops.Dense: lambda m: None if m.inputs[0].shape[-1] == 0 else "FULLY_CONNECTED"})
+def dense(m: TargetMatch) -> Replacement:
+    """The kernel gives a matrix unless it is told to keep the leading axes."""
+    return m.write("FULLY_CONNECTED", *m.inputs, keep_num_dims=m.output.rank != 2)
+
+
+@rules.optional(ops.MatMul)
+def constant_on_the_right(m: Match, b: Builder, x: Value, y: Value) -> Replacement:
+    """The product of the transposed operands, in the other order, is the transposed product."""
+    flags = not m.attrs["transpose_y"], not m.attrs["transpose_x"]
+    return b.move_axis(b.matmul(y, x, *flags), -1, -2) if x.const and not y.const else None
+
+
+@rules.kernel({ops.MatMul: lambda m: None if any(map(is_empty, m.inputs)) else "BATCH_MATMUL"})
+def matmul(m: TargetMatch, *, transpose_x: bool, transpose_y: bool) -> Replacement:
+    """The kernel transposes its operands by itself."""
+    return m.write("BATCH_MATMUL", *m.inputs, adj_x=transpose_x, adj_y=transpose_y)
+
+
+@rules.emulation(ops.MatMul, dtypes={"float32", "int32", "int64"})
+def sum_of_products(m: Match, b: Builder, x: Value, y: Value) -> Replacement:
+    """For integers and for empty operands, which BATCH_MATMUL does not take."""
+    x = b.move_axis(x, -1, -2) if m.attrs["transpose_x"] else x
+    y = y if m.attrs["transpose_y"] else b.move_axis(y, -1, -2)
+    return b.reduce_sum(b.unsqueeze(x, [-2]) * b.unsqueeze(y, [-3]), [-1])
+
+
+@rules.rule(ops.ReduceMin, only=["float32"])
+def least_by_greatest(m: TargetMatch, b: Builder, x: Value) -> Replacement:
+    """For floats, where REDUCE_MIN has no kernel."""
+    has_kernel = m.profile.has_kernel("REDUCE_MIN", x.dtype)
+    return None if has_kernel else -b.apply(ops.ReduceMax, -x, **m.attrs)
+
+
+@rules.kernel(_REDUCTIONS)
+def reduce(m: TargetMatch, b: Builder, x: Value, *, axes: Ints, keepdims: bool) -> Replacement:
+    """Some runtimes drop the reduced axes of an image only if those are its height and width."""
+    if x.rank == 4 and not keepdims and axes != (1, 2) and m.profile.wants("keep_reduced_axes"):
+        return b.squeeze(m.redo(keepdims=True), axes)
+    return m.write(m.operator, x, ints(b, axes), keep_dims=keepdims)
+
+
+@rules.emulation(ops.ReduceMean, dtypes={"int64"})
+def integer_mean(m: Match) -> Replacement:
+    """Narrower integers are widened on the way here, so that their sum cannot overflow."""
+    return None
+
+
+@rules.kernel({ops.ArgMax: "ARG_MAX", ops.ArgMin: "ARG_MIN"})
+def arg_extreme(m: TargetMatch, b: Builder, x: Value, *, dtype: str) -> Replacement:
+    """The kernels give only int32 and int64."""
+    if dtype not in ("int32", "int64"):
+        return b.cast(m.redo(x, dtype="int32"), dtype)
+    return m.write(m.operator, x, ints(b, m.attrs["axis"]), output_type=dtype)
+
+
+@rules.emulation(ops.ArgMax, ops.ArgMin, dtypes={"int32", "int64"})
+def arg_extreme_int64(m: Match, b: Builder, x: Value, *, axis: int) -> Replacement:
+    """Finds the first element that equals the extreme."""
+    if x.dtype != "int64":
+        return None
+    extreme = (b.reduce_max if m.node.op is ops.ArgMax else b.reduce_min)(x, [axis], True)
+    return b.argmax(b.equal(x, extreme), axis, m.attrs["dtype"])
+
+
+rules.direct({ops.CumSum: "CUMSUM"}, "axis")
+
+
+@rules.kernel({ops.Softmax: "SOFTMAX", ops.LogSoftmax: "LOG_SOFTMAX"})
+def softmax(m: TargetMatch, b: Builder, x: Value, *, axis: int) -> Replacement:
+    """The kernels work on the last axis, so another axis is made the last."""
+    last = x.rank - 1
+    if axis == last:
+        return m.write(m.operator, x, **({"beta": 1.0} if m.node.op is ops.Softmax else {}))
+    if all(size == 1 for size in x.shape[axis + 1 :]):
+        after = range(axis + 1, x.rank)
+        return b.unsqueeze(m.redo(b.squeeze(x, after)), after)
+    return b.move_axis(m.redo(b.move_axis(x, axis, last), axis=last), last, axis)
