@@ -140,11 +140,12 @@ def with_unit_height(m: Match) -> Value:
 
 
 def gather_mirrored(b: Builder, x: Value, pads: Value, mode: Any) -> Value:
-    """A mirror padding by constant amounts, as a gather from a table of indices on each axis."""
-    for axis, pair in enumerate(pads.array):
-        if pair.any():
-            x = b.gather(x, np.pad(np.arange(x.static_dim(axis)), pair, mode), axis)
-    return x
+    """A mirror padding by constant amounts, with each static axis gathered by a table."""
+    rest = pads.array.copy()
+    for axis, (size, pair) in enumerate(zip(x.shape, pads.array)):
+        if pair.any() and isinstance(size, int):
+            x, rest[axis] = b.gather(x, np.pad(np.arange(size), pair, mode), axis), 0
+    return b.pad(x, b.const(rest), mode=mode) if rest.any() else x
 
 
 def broadcast_sizes(b: Builder, operands: Sequence[Value], shape: Shape) -> list[Size]:

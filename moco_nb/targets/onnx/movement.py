@@ -134,8 +134,9 @@ def pad(m: TargetMatch, x: Value, pads: Value, fill: Value | None, *, mode: str)
         mode = "edge"
     if mode in ("symmetric", "reflect") and pads.const:
         padded = [(size, pair) for size, pair in zip(x.shape, pads.array.tolist()) if any(pair)]
-        fits = all(isinstance(n, int) and 0 < n <= _LONGEST_TABLE - sum(pair) for n, pair in padded)
-        if fits and (mode == "symmetric" or any(max(pair) >= n for n, pair in padded)):
+        static = [(size, pair) for size, pair in padded if isinstance(size, int)]
+        needs = (mode == "symmetric" and static == padded) or any(max(p) >= n for n, p in static)
+        if needs and all(0 < size <= _LONGEST_TABLE - sum(pair) for size, pair in static):
             return gather_mirrored(m.b, x, pads, mode)
     if mode == "symmetric":
         return None

@@ -209,15 +209,15 @@ def gather_computed_slice(m: Match, b: Builder, x: Value, begin: Value, end: Val
 
 
 def mirrors_twice(x: Value, pads: Value, mode: str) -> bool:
-    """Whether a padding is longer than the static axis that it mirrors."""
-    room = np.maximum(np.subtract(x.static_shape, mode == "reflect"), 0)
-    return mode != "constant" and bool((pads.array.max(1, initial=0) > room).any())
+    """Whether a padding is longer than a static axis that it mirrors."""
+    axes, edge = zip(x.type.shape or (), pads.array.max(1, initial=0)), mode == "reflect"
+    return mode != "constant" and any(isinstance(n, int) and k > max(n - edge, 0) for n, k in axes)
 
 
 @rules.rule(ops.Pad)
 def gather_long_mirror(m: Match, x: Value, pads: Value, *, mode: str) -> Replacement:
     """MIRROR_PAD reflects only once, so a longer padding is gathered by a table of indices."""
-    is_long = mode != "constant" and pads.const and x.is_static and mirrors_twice(x, pads, mode)
+    is_long = mode != "constant" and pads.const and mirrors_twice(x, pads, mode)
     return gather_mirrored(m.b, x, pads, mode) if is_long else None
 
 
