@@ -272,9 +272,9 @@ class Sweep:
     def _try(self, node: Node, rules: Sequence[Rule]) -> Node:
         if isinstance(node.blocker, InvalidModel):
             return node  # Rules may assume that a node is well formed.
+        match = self._match = self._new_match(self, node)
         for rule in rules:
-            match = self._match = self._new_match(self, node)
-            self.rule = rule
+            self.rule, match._builder = rule, None
             try:
                 result = rule(match)
             except Unsupported as error:
@@ -315,6 +315,8 @@ class Sweep:
         if len(results) != len(root.outputs):
             raise InvalidModel(f"it gave {len(results)} values for {len(root.outputs)} outputs")
         built = match._builder.nodes if match._builder else []
+        if built and built[-1].outputs == results and _takes_over(built[-1], root):
+            built[-1].outputs = results = root.outputs  # Their readers then need no update.
         fresh = {value for node in built for value in node.outputs}
         live = [new for old, new in zip(root.outputs, results) if uses.get(old)]
         added = needed([n for n in built if not all(v.const for v in n.outputs)], live)
@@ -324,7 +326,9 @@ class Sweep:
                 uses[value] = uses.get(value, 0) + 1
         for old, new in zip(root.outputs, results):
             if new is old:
-                del producers[old]  # It is unused or a constant, so it needs no node.
+                self.stands_for[old] = root
+                if producers[old] is root:
+                    del producers[old]  # It is unused or a constant, so it needs no node.
                 continue
             merged = old.type if new.type is old.type else _merged(old, new)
             if new in fresh or (new.const and not new.name and new not in uses):
@@ -363,6 +367,12 @@ class Sweep:
 
 def _invalid(node: Node, what: str, error: Exception) -> InvalidModel:
     return InvalidModel(f"Node {node.name!r} ({node.op.name}): {what} ({error}).")
+
+
+def _takes_over(new: Node, old: Node) -> bool:
+    """Whether a target's operator gives just what the node that it replaces gave."""
+    is_alike = len(old.outputs) == 1 and new.outputs[0].type is old.outputs[0].type
+    return is_alike and not new.op.is_canonical and not old.outputs[0].const
 
 
 def _merged(old: Value, new: Value) -> TensorType:

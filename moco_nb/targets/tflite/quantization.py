@@ -50,6 +50,8 @@ _WITH_WEIGHTS = "DEQUANTIZE FULLY_CONNECTED CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_
 @expanding_rules.rule(*[tfl[name] for name in _WITH_WEIGHTS.split()])
 def widen_sub_byte_weights(m: TargetMatch) -> Replacement:
     """Gives a kernel its weights in a dtype that it takes. Blockwise ones have their kernel."""
+    if SUB_BYTE.isdisjoint([x.type.dtype for x in m.inputs if x]):
+        return None
     taken = m.profile.low_bit.sub_byte.get((m.node.op.name, m.output.dtype), ())
     reason = f"{m.profile.runtime}'s {m.node.op.name} does not take them"
 

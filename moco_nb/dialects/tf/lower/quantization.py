@@ -44,7 +44,7 @@ def fake_quant(
         return b.fake_quant(x, Quantization(scale.array.ravel(), zero.ints, axis), (first, last))
     low, high = ((level - zero) * scale for level in (first, last))
     # Ties follow each kernel's own arithmetic: only that for a single range divides.
-    shifted = clamp(b, x, low, high) - low
+    shifted = b.maximum(b.minimum(x, high), low) - low
     steps = shifted * ((last - first) / span) if scale.rank else shifted / scale
     from_zero = round_half_up(b, steps - (zero - first))
     return b.where(is_empty, 0, from_zero * scale)
@@ -89,7 +89,7 @@ def quantize_and_dequantize(
     last = levels - 1
     scale = _symmetric_scale(b, low, high, first, last)
     if range_given:
-        x = clamp(b, x, first / scale, last / scale)
+        x = b.maximum(b.minimum(x, last / scale), first / scale)
     steps = x * scale
     return (round_half_up(b, steps) if round_mode == "HALF_UP" else b.round(steps)) / scale
 

@@ -1,1 +1,0 @@
-from moco_nb.rewrite.passes import merging_duplicates as merging_duplicates
