@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from moco_nb import collector, displays
 from moco_nb.errors import InvalidModel, LimitExceeded, MocoError, Unsupported, UsageError
+from moco_nb.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from moco_nb.result import Result
     from moco_nb.verify import compare
 
-__version__ = "0.1.0"
 __all__ = [
     "Builder",
     "Graph",
@@ -73,9 +73,7 @@ displays.attach(lambda: import_module("moco_nb.notebook"))
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'moco_nb' has no attribute {name!r}")
-    with collector.seldom(many=1000):
-        found = globals()[name] = getattr(import_module(f"moco_nb.{_HOMES[name]}"), name)
-    return found
+    return getattr(collector.imported(f"moco_nb.{_HOMES[name]}"), name)
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

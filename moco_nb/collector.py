@@ -7,11 +7,14 @@ doubles the time of a large conversion. The user's own code always runs at the u
 from __future__ import annotations
 
 import gc
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 # These thresholds are not round numbers, so that they can be told from the program's own.
 _BESIDE_OTHER_THREADS = 50_021, 101, 101
@@ -39,7 +42,7 @@ as_usual = partial(_requesting, "as usual")
 
 @contextmanager
 def seldom(many: int = _MANY_OBJECTS) -> Iterator[None]:
-    """For code that builds graphs or imports modules. Past `many` new objects, none is scanned."""
+    """For code that builds graphs. If it makes more than `many` objects, none is scanned."""
     if gc.isenabled() and gc.get_threshold()[0] and not _requests["seldom"]:
         gc.collect(0)  # The caller's fresh garbage must not grow old along with the graphs.
     with _requesting("seldom"):
@@ -49,6 +52,14 @@ def seldom(many: int = _MANY_OBJECTS) -> Iterator[None]:
             # Nothing else ran, so the young objects are ours. This ages them without a scan.
             gc.freeze()
             gc.unfreeze()
+
+
+def imported(name: str) -> Any:
+    """Imports a module. What that makes lives for good, so the collector need not scan it."""
+    if name in sys.modules:
+        return import_module(name)
+    with seldom(many=0):
+        return import_module(name)
 
 
 def _count(pace: str, change: int) -> None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import os
 from contextlib import nullcontext
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ _LIVE_PACKAGES = "onnx", "keras", "tf_keras", "tensorflow"
 
 def import_graph(source: Source, selection: Selection) -> Graph:
     """One signature of the source, cut down to the selection, with its types inferred."""
-    importer = import_module(f"moco_nb.importers.{source.importer}")
+    importer = collector.imported(f"moco_nb.importers.{source.importer}")
     may_trace_users_code = source.live is not None or source.importer == "keras"
     with collector.as_usual() if may_trace_users_code else nullcontext():
         graph = importer.read(source, selection)

@@ -47,24 +47,30 @@ def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple
     """New output values, which are constants if all inputs are and folding is worth the room."""
     types = output_types(op, inputs, attrs)
     outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
-    if op.folds and None not in [value.const for value in inputs if value]:
+    if not op.folds:
+        return outputs
+    for value in inputs:
+        if value and not value.const:
+            break
+    else:
         _fold(op, inputs, attrs, outputs, origin)
-    elif op.folds and op.symbolic and all(map(_is_shape_sized, outputs)):
+        return outputs
+    if op.symbolic and all(map(_is_shape_sized, outputs)):
         # Following shape arithmetic element by element resolves it even for dynamic shapes.
         for value, elements in zip(outputs, _symbolic_results(op.symbolic, inputs, attrs)):
             set_elements(value, np.asarray(elements, object), origin)
     return outputs
 
 
+@np.errstate(all="ignore")
 def evaluate(
     op: Op, arrays: Sequence[Array | None], attrs: Attrs, dtypes: Sequence[str]
 ) -> list[Array]:
     """The op's results on arrays, in these dtypes."""
     assert op.evaluate, f"{op} has no evaluation"
-    with np.errstate(all="ignore"):
-        results = op.evaluate(*arrays, **attrs)
-        results = results if isinstance(results, list) else [results]
-        return [np.asarray(r, numpy_dtype(dtype)) for r, dtype in zip(results, dtypes)]
+    results = op.evaluate(*arrays, **attrs)
+    results = results if isinstance(results, list) else [results]
+    return [np.asarray(r, numpy_dtype(dtype)) for r, dtype in zip(results, dtypes)]
 
 
 def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin: Origin) -> None:
@@ -74,13 +80,19 @@ def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin
     if op.name == "Identity":  # Nearly every weight of a TensorFlow graph is read through one.
         _make_constant(outputs[0], present[0], origin)
         return
-    dtypes = [value.dtype for value in outputs]
-    sizes = [value.type.size for value in outputs]
-    nbytes = sum([(size or 0) * numpy_dtype(d).itemsize for size, d in zip(sizes, dtypes)])
+    dtypes: list[str] = []
+    sizes: list[int | None] = []
+    nbytes = 0
+    for value in outputs:
+        dtypes.append(value.dtype)
+        sizes.append(value.type.size)
+        nbytes += (sizes[-1] or 0) * numpy_dtype(dtypes[-1]).itemsize
     parents = tuple(dict.fromkeys([const.traced() for const in present]))
-    at_least = max([parent.at_least for parent in parents], default=0)
-    lineage = parents[0] if len(parents) == 1 else Lineage(at_least, parents)
-    if _outgrows(present, lineage, sum(filter(None, sizes)), nbytes):
+    if len(parents) == 1:
+        lineage = parents[0]
+    else:
+        lineage = Lineage(max([parent.at_least for parent in parents], default=0), parents)
+    if nbytes > EAGER_BYTES and _outgrows(present, lineage, sum(filter(None, sizes)), nbytes):
         return
     steps = sum([const.steps for const in present])
     is_cheap = nbytes <= EAGER_BYTES or (op.is_view and not steps)

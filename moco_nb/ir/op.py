@@ -101,14 +101,15 @@ class Op:
         """
         if not (lowering := self.lowering) or not (dialect := self.home):
             raise Unsupported("there is no lowering for this op")
-        read = attrs.keys() if lowering.keywords is None else lowering.keywords
-        unread = attrs.keys() - read - self.harmless
-        if ignored := [name for name in unread if not dialect.is_harmless(self.name, name, attrs)]:
+        read = attrs if lowering.keywords is None else lowering.keywords
+        for name in attrs:
+            if name in read or name in self.harmless or dialect.is_harmless(self.name, name, attrs):
+                continue
             raise Unsupported(
-                f"its lowering does not read the attribute {min(ignored)!r}; if that cannot change "
-                f"the result, add it to moco_nb.dialect({dialect.name!r})[{self.name!r}].harmless"
+                f"its lowering does not read the attribute {name!r}; if that cannot change the "
+                f"result, add it to moco_nb.dialect({dialect.name!r})[{self.name!r}].harmless"
             )
-        arguments = lowering.arguments(attrs, **{"op_name": self.name} | context)
+        arguments = lowering.arguments(attrs, **{"op_name": self.name, **context})
         try:
             if (results := builder.build(lowering.function, *inputs, **arguments)) is None:
                 raise InvalidCall("a lowering must return the node's outputs")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from moco_nb.canonical import Builder
@@ -57,12 +58,14 @@ class Log:
         self.notes: list[str] = []
         self.analyses: dict[tuple[Any, ...], Any] = {}
         """What `Match.cached` has computed in this run."""
-        self._limit, self.weights, self.signatures = limit, weights or Weights(), tuple(signatures)
+        self.weights, self.signatures = weights or Weights(), tuple(signatures)
+        self.limit = limit
+        """The number of rewrites after which a pass that is being replayed stops."""
 
     @property
     def is_full(self) -> bool:
         """Whether a pass that is being replayed should stop here."""
-        return len(self.rewrites) == self._limit
+        return len(self.rewrites) == self.limit
 
 
 class Match:
@@ -212,7 +215,8 @@ class Sweep:
             vars(self).pop("_match", None)  # It refers to this sweep, which would make a cycle.
 
     def _rewritten(self) -> Graph:
-        graph, replaced, dead, rules_for = self.graph, self._replaced, self._dead, self._rules_for
+        graph, replaced, dead = self.graph, self._replaced, self._dead
+        rules_for, rewrites, limit = cache(self._rules_for), self.log.rewrites, self.log.limit
         pending = self._pending = list(reversed(graph.nodes))
         done = []
         while pending:
@@ -227,7 +231,7 @@ class Sweep:
                     continue
             if node.regions:
                 node = self._sweep_regions(node)
-            if (rules := rules_for(node.op)) and not self.log.is_full:
+            if (rules := rules_for(node.op)) and len(rewrites) != limit:
                 node = self._try(node, rules)
             done.append(node)
         if not self._changed:

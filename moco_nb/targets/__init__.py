@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-
+from moco_nb import collector
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dtypes import SUB_BYTE
@@ -24,7 +23,7 @@ _DATA_IS_SECOND = "SPLIT SELECT_V2 FILL SCATTER_ND TRANSPOSE_CONV CONV_3D_TRANSP
 
 def profile_for(options: Options) -> Profile:
     """The profile of the runtime that a conversion with these options is for."""
-    profile: Profile = import_module(PROFILE_MODULES[options.to]).PROFILE
+    profile: Profile = collector.imported(PROFILE_MODULES[options.to]).PROFILE
     return profile
 
 

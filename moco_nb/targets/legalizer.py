@@ -7,7 +7,7 @@ every format: fit the dtype to the kernel, fit the rank, else decompose, else re
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, TypeAlias
 
 from moco_nb.canonical import Builder, Trait, ops, ops_with
@@ -221,7 +221,7 @@ class TargetPass:
         """Makes one sweep over the graph, unless it has no op that a rule is for."""
         if all(graph.ops.isdisjoint(rules.by_op) for rules in self._sets):
             return graph
-        return Sweep(graph, cache(self._rules_for), log, new_match=self._new_match).run()
+        return Sweep(graph, self._rules_for, log, new_match=self._new_match).run()
 
 
 class Legalizer(TargetPass):
@@ -232,7 +232,7 @@ class Legalizer(TargetPass):
 
     def run(self, graph: Graph, log: Log) -> Graph:
         """Makes one sweep, and gives a graph in the format's own dialect."""
-        sweep = Sweep(graph, cache(self._rules_for), log, True, self._new_match)
+        sweep = Sweep(graph, self._rules_for, log, True, self._new_match)
         return sweep.run().replace(dialect=self._profile.format.dialects[-1].name)
 
 

@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 import tensorflow as tf
 
+import moco_nb as mn
+from tests.support import assert_close, run_tflite, sample
 from tests.tf_ops.table import Fed, apply, check, data, fed, row
 
 X, IMAGE = fed(20, 3), fed(1, 5, 4, 3)
@@ -101,3 +104,16 @@ def test_average_pool_truncates():
         return [tf.cast(means + 1e-9, tf.uint8), *limits]
 
     check(*row(unary, IMAGE, "QuantizedAvgPool", **POOL).values, truncated)
+
+
+def test_a_range_that_is_upside_down_at_run_time_clamps_as_in_tensorflow():
+    feeds = [sample((4, 5)), np.array(2, "float32"), np.array(-1, "float32")]
+    function = tf.function(
+        lambda x, low, high: tf.quantization.fake_quant_with_min_max_vars(x, low, high)
+    )
+    concrete = function.get_concrete_function(
+        *map(tf.TensorSpec.from_tensor, map(tf.constant, feeds))
+    )
+    assert_close(
+        run_tflite(bytes(mn.convert(concrete)), feeds), [concrete(*map(tf.constant, feeds))]
+    )

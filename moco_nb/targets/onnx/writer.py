@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb import __version__
 from moco_nb.errors import UnknownType, Unsupported
 from moco_nb.formats import state
 from moco_nb.formats.files import Chunk, Files, chunk_size
@@ -25,6 +24,7 @@ from moco_nb.ir.op import Attrs
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.targets.onnx.opsets import DEFAULT_OPSET
 from moco_nb.targets.state import state_records
+from moco_nb.version import __version__
 
 Names = Sequence[str]
 
