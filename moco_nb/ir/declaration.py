@@ -29,6 +29,8 @@ class Trait(Enum):
     SPATIAL = "It works on images, whose layout `channels_last` gives."
     DATA_DEPENDENT_SHAPE = "The shape of a result depends on the values of its data."
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and shows in start-up time.
+
 
 Kind: TypeAlias = Literal["any", "ordered", "number", "real", "float", "integer", "bits", "bool"]
 """A set of dtypes. "number" and "float" include the complex dtypes."""

@@ -137,7 +137,7 @@ WITH_A_PATH = {
     "info": lambda path: mn.load(examples.digits(), info=path),
     "customop": lambda path: mn.load(examples.digits(), customop=path),
     "picture": lambda path: RESULT.graph.show().save(path),
-    "command": lambda path: cli.execute(["convert", path]),
+    "command": lambda path: cli.parse(["convert", path]),
 }
 
 
