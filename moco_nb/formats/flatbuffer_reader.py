@@ -31,12 +31,17 @@ class Flatbuffer:
 
     def view(self, start: int, size: int) -> memoryview:
         if start < 0 or start + size > len(self.data):
-            raise damaged(f"{size} bytes at offset {start} lie outside its {len(self.data)} bytes")
+            raise self._outside(start, size)
         return self.data[start : start + size]
 
     def scalar(self, kind: str, position: int) -> Any:
         layout = _SCALARS[kind]
-        return layout.unpack(self.view(position, layout.size))[0]
+        if not 0 <= position <= len(self.data) - layout.size:
+            raise self._outside(position, layout.size)
+        return layout.unpack_from(self.data, position)[0]
+
+    def _outside(self, start: int, size: int) -> InvalidModel:
+        return damaged(f"{size} bytes at offset {start} lie outside its {len(self.data)} bytes")
 
     def follow(self, position: int) -> int:
         """The position that the offset stored at `position` points to."""
@@ -104,6 +109,11 @@ class Table:
     def get(self, name: str) -> Any:
         """Reads a field that only some schemas have, and gives None in the others."""
         return self[name] if name in self.fields else None
+
+    def element(self, name: str, index: int) -> Table:
+        """One table of a vector, without reading the others. The index must be known to fit."""
+        start = self._buffer.follow(self.position_of(name) + 4 + 4 * index)
+        return Table(self._buffer, self.fields[name].kind[1:-1], start)
 
     def position_of(self, name: str) -> int:
         """Where in the file the vector, string or table of a field that is present starts."""

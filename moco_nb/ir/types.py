@@ -42,7 +42,9 @@ class Quantization:
             self.scales: NDArray[np.float32] = np.atleast_1d(np.asarray(scales, np.float32))
             given = np.asarray(zero_points)
             points = given.astype(np.float32 if block_size else np.int64, copy=False)
-            self.zero_points: NDArray[Any] = np.broadcast_to(points, self.scales.shape)
+            if points.shape != self.scales.shape:
+                points = np.broadcast_to(points, self.scales.shape)
+            self.zero_points: NDArray[Any] = points
         except (TypeError, ValueError):
             raise UsageError("Give numbers as scales, and a zero point for all or each.") from None
         if axis is not None and not (isinstance(axis, int | np.integer) and axis >= 0):

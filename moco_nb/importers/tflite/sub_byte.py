@@ -55,7 +55,7 @@ def _widened(x: Value | None) -> Value | None:
 
 def widening_notes(subgraph: Table) -> list[str]:
     """Tells the user of the inputs and outputs that an application must no longer pack."""
-    tensors = (subgraph["tensors"][i] for i in (*subgraph["inputs"], *subgraph["outputs"]))
+    tensors = [subgraph.element("tensors", i) for i in (*subgraph["inputs"], *subgraph["outputs"])]
     return [
         f"{tensor['name']!r} is {tensor_type(tensor).dtype}, with the values that it had as "
         f"{tensor['type']}, one to a byte."
