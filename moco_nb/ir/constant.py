@@ -60,12 +60,14 @@ class Constant:
     history holds no copies of the weights.
     """
 
-    __slots__ = ("_source", "dtype", "lineage", "shape", "steps")
+    __slots__ = ("_source", "dtype", "lineage", "shape", "size", "steps")
 
     def __init__(
         self, dtype: str, shape: Sizes, source: Array | Computation | _Read, steps: int = 1
     ) -> None:
         self.dtype, self.shape, self._source = dtype, shape, source
+        self.size = math.prod(shape)
+        """The number of elements."""
         self.steps = steps
         """How many computations reading this runs; 0 for stored data."""
         self.lineage: Lineage | None = None
@@ -159,7 +161,7 @@ class Constant:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.dtype, self.shape, self.steps, self.lineage, read = state
-        self._source = read if self.steps else read()
+        self._source, self.size = read if self.steps else read(), math.prod(self.shape)
 
     def traced(self) -> Lineage:
         """The lineage. For a constant that was not folded, that is its own stored elements."""
@@ -167,11 +169,6 @@ class Constant:
             stored = self if callable(self._source) else unbroadcast(self._source)
             self.lineage = Lineage(stored.size)
         return self.lineage
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

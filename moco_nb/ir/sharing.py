@@ -85,7 +85,7 @@ class ConstantPool:
         if (compact := unbroadcast(array)).size < array.size:
             return first((array.shape, self.key(Constant.of(compact))), const)
         signature = const.dtype, array.size, array.flat[:: array.size // _SAMPLES | 1].tobytes()
-        if _has_bits(found := first(signature, const), array):
+        if (found := first(signature, const)) is const or _has_bits(found, array):
             return found
         # Sparse weights can agree in every sample. A checksum saves comparing each with each.
         checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
