@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def counted(number: int, noun: str) -> str:
+    """The number with its noun, as in "1 node" and "1,200 nodes"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 class MocoError(Exception):
     """The base of every error that a model, a file or an argument can cause."""
 

@@ -115,7 +115,7 @@ def _load(opened: _Opened, selection: Selection) -> Graph:
     if isinstance(opened, Source):
         return import_graph(opened, selection)
     if isinstance(opened, Model) or selection.signature is not None:
-        model = _as_model(opened)
+        model = Model.of(opened)
         key = selection.signature or next(iter(model.signatures))
         if key not in model.signatures:
             raise no_such_signature(key, list(model.signatures))
@@ -129,10 +129,6 @@ def _load(opened: _Opened, selection: Selection) -> Graph:
     )
     graph = typed_part(opened, selection).with_provenance(selection=combined)
     return graph.replace(name=graph.name or "model")
-
-
-def _as_model(loaded: Graph | Model) -> Model:
-    return Model.of(loaded) if isinstance(loaded, Graph) else loaded
 
 
 def _listed_in(info: str | os.PathLike[str], opened: _Opened, selection: Selection) -> Graph:
@@ -175,7 +171,7 @@ def _signatures(opened: _Opened, keys: tuple[str, ...], selection: Selection) ->
     if keys != ("*",):
         return {key: _load(opened, _whole(selection, key)) for key in keys}
     if not isinstance(opened, Source):
-        return dict(_as_model(opened).signatures)
+        return dict(Model.of(opened).signatures)
     first = import_graph(opened, _whole(selection, "*"))
     graphs = {first.provenance.signature or DEFAULT_SIGNATURE: first}
     others = [key for key in first.provenance.signatures if key not in graphs]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moco_nb.errors import UsageError
+from moco_nb.errors import UsageError, suggestion
 from moco_nb.ir import TensorType
 from moco_nb.schemes import EXACT, SCHEMES, Scheme
 
@@ -56,6 +56,13 @@ def input_types(inputs: Mapping[str, Any] | Iterable[str]) -> dict[str, TensorTy
         name: given if isinstance(given, TensorType) else TensorType(None, given)
         for name, given in inputs.items()
     }
+
+
+def check_keywords(given: Iterable[str], known: Sequence[str]) -> None:
+    """Raises UsageError for a keyword that is not known, and offers the nearest that is."""
+    if unknown := set(given).difference(known):
+        name = min(unknown)
+        raise UsageError(f"{name}= is not a keyword.{suggestion(name, list(known))}")
 
 
 def one_of(keyword: str, given: Any, choices: tuple[str, ...]) -> Any:

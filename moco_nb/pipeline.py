@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from moco_nb import collector
 from moco_nb.blockers import Blocker, find_blockers, refusal
-from moco_nb.errors import UsageError, suggestion
+from moco_nb.errors import UsageError
 from moco_nb.ir import Graph, Model, TensorType
 from moco_nb.ir.state import state_notes
 from moco_nb.loading import File, Names, load
-from moco_nb.options import Options, checked_options
+from moco_nb.options import Options, check_keywords, checked_options
 from moco_nb.passes import optimise
 from moco_nb.result import Result
 from moco_nb.rewrite import History
@@ -88,9 +88,7 @@ class Outcome(NamedTuple):
 @collector.seldom()
 def run_stages(source: Any, to: str, **keywords: Any) -> Outcome:
     """Does all that `convert` does short of writing the file, and lists what blocks it."""
-    if unknown := keywords.keys() - KEYWORDS:
-        name = min(unknown)
-        raise UsageError(f"{name}= is not a keyword.{suggestion(name, list(KEYWORDS))}")
+    check_keywords(keywords, KEYWORDS)
     given = {name: keywords.pop(name) for name in Options._fields if name in keywords}
     asked = checked_options(Options(to, **given))
     model = _model_for(load(source, **keywords), profile_for(asked).format)

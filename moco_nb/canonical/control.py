@@ -117,7 +117,7 @@ def _close(regions: list[Graph]) -> tuple[tuple[Graph, ...], list[Value]]:
         inner: dict[Any, Value] = {v: Value(v.type, v.name, basis="inferred") for v in captured}
         for outer, value in inner.items():
             value.elements = outer.elements
-        nodes = [n.replace(inputs=tuple(inner.get(v, v) for v in n.inputs)) for n in region.nodes]
+        nodes = [node.with_inputs(inner) for node in region.nodes]
         outputs = [inner.get(v, v) for v in region.outputs]
         closed.append(Graph([*region.inputs, *inner.values()], nodes, outputs))
     return tuple(closed), list(captured)

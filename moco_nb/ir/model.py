@@ -25,9 +25,11 @@ class Model(Drawable):
         self.extras = self.graph.provenance.extras if extras is None else extras
 
     @staticmethod
-    def of(graph: Graph) -> Model:
-        """The graph under its own key, followed by the signatures that were loaded with it."""
-        graphs = graph, *graph.provenance.companions
+    def of(loaded: Graph | Model) -> Model:
+        """A model as it is, or a graph under its own key, and then those loaded with it."""
+        if isinstance(loaded, Model):
+            return loaded
+        graphs = loaded, *loaded.provenance.companions
         return Model({_key_of(each): each for each in graphs})
 
     @property

@@ -8,12 +8,12 @@ from inspect import unwrap
 from itertools import chain, repeat
 from typing import NamedTuple
 
+from moco_nb.errors import counted
 from moco_nb.ir import Node, Value
 from moco_nb.ir.declaration import Trait
 from moco_nb.notebook.facts import fused_activation, is_packed, is_weight
 from moco_nb.notebook.formatting import (
     amount,
-    counted,
     dotted,
     is_known,
     limited,

@@ -22,11 +22,6 @@ def file_size(nbytes: int) -> str:
     return amount(nbytes, (" bytes", " kB", " MB", " GB", " TB"))
 
 
-def counted(number: int, noun: str) -> str:
-    """The number with its noun, as in "1 node" and "1,200 nodes"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def dotted(*parts: object) -> str:
     """The parts that are not empty, on one line."""
     return " · ".join(str(part) for part in parts if part)

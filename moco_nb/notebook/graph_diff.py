@@ -7,14 +7,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from moco_nb.errors import UsageError
+from moco_nb.errors import UsageError, counted
 from moco_nb.ir import Graph, Model, Node, Value
 from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import bare
 from moco_nb.notebook.cards import Mark
 from moco_nb.notebook.facts import facts_of
-from moco_nb.notebook.formatting import counted, dotted, shortened_name
+from moco_nb.notebook.formatting import dotted, shortened_name
 from moco_nb.notebook.outline import MOST_UNGROUPED, Level, Outline, leaves
 from moco_nb.notebook.overview import (
     Overview,
@@ -207,7 +207,7 @@ def _pairs(*sides: Graph | Model) -> dict[str, list[Graph]]:
     """The two graphs of each signature. An empty graph stands in for one that a side lacks."""
     if all(len(graphs_of(side)) == 1 for side in sides):
         return {UNKEYED: [graph for side in sides for graph in graphs_of(side).values()]}
-    models = [Model.of(side) if isinstance(side, Graph) else side for side in sides]
+    models = list(map(Model.of, sides))
     empty = [m.graph.replace(inputs=(), nodes=(), outputs=(), output_names=()) for m in models]
     keys = [key for model in models for key in model.signatures]
     return {key: [m.signatures.get(key, none) for m, none in zip(models, empty)] for key in keys}

@@ -16,11 +16,10 @@ from itertools import accumulate, chain, groupby, pairwise
 from math import ceil
 from typing import Any, Literal, NamedTuple
 
-from moco_nb.errors import UsageError, suggestion
+from moco_nb.errors import UsageError, counted, suggestion
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.names import spellings
 from moco_nb.notebook.facts import facts_of, region_names
-from moco_nb.notebook.formatting import counted
 from moco_nb.notebook.sugiyama import successors
 
 SPAN = " … "

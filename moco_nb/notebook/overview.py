@@ -7,13 +7,13 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from moco_nb.errors import counted
 from moco_nb.ir import Graph, Model, Node, Value
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.notebook.facts import facts_of, graphs_in, node_count, stored_bytes, weight_identity
 from moco_nb.notebook.formatting import (
     amount,
-    counted,
     dotted,
     file_size,
     is_known,

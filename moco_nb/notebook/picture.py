@@ -11,11 +11,11 @@ from textwrap import wrap
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from moco_nb.errors import UsageError
+from moco_nb.errors import UsageError, counted
 from moco_nb.formats.files import checked_path, save_atomically
 from moco_nb.ir import Graph
 from moco_nb.notebook import style
-from moco_nb.notebook.formatting import counted, dotted, quoted_keys, shortened, shortened_name
+from moco_nb.notebook.formatting import dotted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Level, Outline
 from moco_nb.notebook.overview import Overview, overview_of
 from moco_nb.notebook.scene import draw_level

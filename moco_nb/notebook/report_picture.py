@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from moco_nb.errors import counted
 from moco_nb.notebook import style
 from moco_nb.notebook.cards import Mark
-from moco_nb.notebook.formatting import counted, quoted_keys, shortened, shortened_name
+from moco_nb.notebook.formatting import quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Outline
 from moco_nb.notebook.overview import Overview, as_section, figure
 from moco_nb.notebook.picture import Picture, page

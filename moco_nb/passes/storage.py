@@ -13,6 +13,7 @@ from moco_nb.ir.constant import unbroadcast
 from moco_nb.ir.dtypes import float_limits, value_range
 from moco_nb.ir.graph import reachable
 from moco_nb.ir.inference import EAGER_BYTES, folded_op
+from moco_nb.ir.integer_signs import constant_with_other_sign, shifted
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.passes.layer_fusion import channel_axis
 from moco_nb.passes.matching import ELEMENTWISE, LAYERS, RESHAPES, at_hand, with_constant
@@ -61,9 +62,9 @@ def cast_weights(m: Match) -> Replacement:
     if not _is_large_matrix(x) or m.output.dtype != "float32" or _must_take_a_scale(m):
         return None
     if x.dtype == "uint8":  # XNNPACK reads per-channel weights only as int8.
-        signed = m.b.bitcast(m.b.bitwise_xor(x, 128), "int8")
-        signed.name = x.name
-        return m.b.dequantize(signed, Quantization(1, -128))
+        signed = constant_with_other_sign(x)
+        signed.type.quantization = None  # A cast reads the stored integers, whatever their scale.
+        return m.b.dequantize(signed, shifted(Quantization(1), "int8"))
     if x.dtype == "int8":
         return m.b.dequantize(x, Quantization(1))
     return m.b.dequantize(x) if x.dtype == "float16" else None

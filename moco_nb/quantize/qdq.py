@@ -9,13 +9,13 @@ import numpy as np
 from moco_nb.canonical import Builder, interpreter, ops
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, Graph, Node, Quantization, TensorType, Value
+from moco_nb.ir.integer_signs import shifted
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize import operators
 from moco_nb.quantize.plan import Plan
 from moco_nb.quantize.scales import LARGEST, per_channel, quantization_for, to_int8
 from moco_nb.quantize.weight_only import read_stored_weights
 from moco_nb.rewrite import Log
-from moco_nb.targets.integer_signs import shifted
 
 _LARGEST_BIAS = {"int32": 2**30, "int64": 2**40}
 """By dtype, a size that leaves room in the accumulator for the sum of products."""

@@ -11,8 +11,8 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Quantization, Value
 from moco_nb.ir.dtypes import SIGNED, SUB_BYTE, bit_width, in_bytes, narrowed
 from moco_nb.ir.empty import EMPTY
+from moco_nb.ir.integer_signs import constant_with_other_sign
 from moco_nb.rewrite import Match
-from moco_nb.targets.integer_signs import constant_with_other_sign
 
 
 class BlockKernel(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from moco_nb.errors import MocoError, UsageError, suggestion
+from moco_nb.errors import MocoError, UsageError
 from moco_nb.importers import open_source
 from moco_nb.ir import Graph, Model, TensorType
 from moco_nb.ir.model import no_such_signature
 from moco_nb.loading import load
-from moco_nb.options import Options, names
+from moco_nb.options import Options, check_keywords, names
 from moco_nb.pipeline import KEYWORDS
 from moco_nb.quantize.samples import by_signature
 from moco_nb.result import Result
@@ -30,21 +30,7 @@ Runners = dict[str, Runner]
 def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report:
     """Runs each signature of a result and its source, each in its own runtime, and compares them.
 
-    `inputs`, `labels` and `metric` may be dicts with an entry under each signature's key.
-    Otherwise samples and labels are the first signature's. One without samples gets seeded inputs.
-
-    Args:
-        inputs: Samples: an array, `{input name: array}`, an iterable of either, or an .npz file.
-        per_node: Compares inner tensors too, to find the first node at fault.
-        draws: How many seeded inputs to make, where none are given.
-        seed: The seed of those inputs.
-        tolerance: The error allowed, as a share of an output's largest magnitude.
-        min_snr: The signal-to-noise ratio in dB at which an output passes instead.
-        timeout: The seconds that one run may take.
-        labels: The right answer for each sample, or `{output name: labels}`, or a file of them.
-        metric: What to measure with the labels: a name such as "accuracy", "top5", "perplexity",
-            "mse" or "mae", a function of `(labels, outputs)`, or a list of those.
-        max_drop: The share of the source's figure that the result may lose.
+    `Result.verify` describes the arguments.
     """
     settings, parts = _settings(keywords), result.signatures
 
@@ -139,7 +125,7 @@ def _loaded(model: Any, asked: Any, keywords: dict[str, Any]) -> Model:
             raise
     else:  # A module's method would otherwise have the default key.
         loaded = Model({asked: loaded}) if asked and isinstance(loaded, Graph) else loaded
-    return Model.of(loaded) if isinstance(loaded, Graph) else loaded
+    return Model.of(loaded)
 
 
 def _partners(ours: Runners, theirs: Runners) -> dict[str, str]:
@@ -176,9 +162,7 @@ def _is_one_signature(model: Any) -> bool:
 
 def _settings(keywords: dict[str, Any], others: Iterable[str] = ()) -> Settings:
     """Checks `keywords`, and takes those of `verify` out of it."""
-    known = [*Settings._fields, *others]
-    if unknown := keywords.keys() - known:
-        raise UsageError(f"{min(unknown)}= is not a keyword.{suggestion(min(unknown), known)}")
+    check_keywords(keywords, [*Settings._fields, *others])
     given = {key: keywords.pop(key) for key in Settings._fields if key in keywords}
     given = {key: value for key, value in given.items() if value is not None}
     for key in given.keys() - {"per_node", "labels", "metric"}:

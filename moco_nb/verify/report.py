@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from moco_nb import displays
-from moco_nb.errors import printable
+from moco_nb.errors import counted, printable
 from moco_nb.ir import Graph, Node
 from moco_nb.measures import Channel
 from moco_nb.verify.judging.criteria import Criterion
@@ -149,11 +149,6 @@ def channels_text(channels: Sequence[Channel]) -> str:
 def quoted(name: str) -> str:
     """The name in quotes, cut short, as converters join those of fused nodes into long ones."""
     return repr(name if len(name) <= 80 else f"{name[:79]}…")
-
-
-def counted(number: int, noun: str) -> str:
-    """The number with its noun, in the plural unless it is one."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:

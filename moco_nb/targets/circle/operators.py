@@ -7,8 +7,8 @@ from moco_nb.canonical.quantization import parameters
 from moco_nb.dialects.circle.dialect import circle
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.ir import Quantization, TensorType, Value
+from moco_nb.ir.integer_signs import constant_with_other_sign, with_other_sign
 from moco_nb.rewrite import Match, Replacement, RulePass
-from moco_nb.targets.integer_signs import constant_with_other_sign, with_other_sign
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.quantized.fusion import (

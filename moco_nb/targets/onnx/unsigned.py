@@ -13,11 +13,11 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.ir import Graph, Node, Quantization, Value
+from moco_nb.ir.integer_signs import constant_with_other_sign, shifted
 from moco_nb.rewrite import Log, Match, Replacement, RulePass
 from moco_nb.rewrite.passes import graph_pass
 from moco_nb.targets.integer_kernels import BYTES
 from moco_nb.targets.integer_limits import LARGEST_PAIR_SUM, is_depthwise, pairs
-from moco_nb.targets.integer_signs import constant_with_other_sign, shifted
 
 unsigned_activations = RulePass(
     "unsigned_activations",

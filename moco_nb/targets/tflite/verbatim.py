@@ -87,7 +87,7 @@ def _with_state_inside(graph: Graph, is_kept: Callable[[Node], bool]) -> Graph:
         states, own = [node.inputs[i] for i in positions], len(node.outputs) - len(positions)
         if states and is_kept(node) and all(map(is_private, states, node.outputs[own:])):
             first = {state: _first_value(graph, state) for state in states}
-            inputs = tuple([first.get(value, value) for value in node.inputs])
+            inputs = node.with_inputs(first).inputs
             node = Node(node.op, inputs, node.outputs[:own], attrs, (), node.name, node.origin)
             hidden += [state.name for state in states]
         nodes.append(node)
@@ -122,7 +122,7 @@ def _keeping_sparse(graph: Graph) -> Graph:
                 dense = unfolded[node.output] = Value(node.output.type, node.output.name)
                 node = node.replace(outputs=(dense,), lowered=None)
         elif _is_writable(node) and (sparse_operand(node) or unfolded.keys() & node.inputs):
-            node = node.replace(inputs=tuple(unfolded.get(v, v) for v in node.inputs), lowered=None)
+            node = node.with_inputs(unfolded).replace(lowered=None)
         nodes.append(node)
     return graph if tuple(nodes) == graph.nodes else graph.replace(nodes=nodes)
 

@@ -18,11 +18,11 @@ from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import CLIPS, bias_quantization
 from moco_nb.ir import Array, Node, Quantization, TensorType, Value
 from moco_nb.ir.dtypes import SUB_BYTE, value_range
+from moco_nb.ir.integer_signs import with_other_sign
 from moco_nb.ir.sharing import SMALL
 from moco_nb.ir.types import UNKNOWN
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.targets.integer_kernels import BYTES, COMPUTES, IGNORES_SCALE, SELECTS, IntegerKernels
-from moco_nb.targets.integer_signs import with_other_sign
 
 QUANTIZE, DEQUANTIZE = tfl["QUANTIZE"], tfl["DEQUANTIZE"]
 _REARRANGING = "RESHAPE", "REVERSE_V2", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "TRANSPOSE"

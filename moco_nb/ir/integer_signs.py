@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from moco_nb.ir import Array, Constant, Quantization, TensorType, Value
+from moco_nb.ir.constant import Array, Constant
 from moco_nb.ir.dtypes import UNSIGNED, bit_width, numpy_dtype
+from moco_nb.ir.graph import Value
+from moco_nb.ir.types import Quantization, TensorType
 
 
 def shifted(quantization: Quantization, to: str) -> Quantization:
