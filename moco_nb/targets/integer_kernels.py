@@ -78,6 +78,8 @@ class IntegerKernels(NamedTuple):
     """The pairs of dtypes that one operator converts from and to."""
     hybrid: Collection[str] = ()
     """The operators that take int8 weights with float data, for dynamic-range quantisation."""
+    hybrid_pays: Callable[[Node], bool] = lambda layer: True
+    """Whether a layer is faster in its hybrid kernel. Any other computes in float."""
     fused_clamps: Collection[tuple[float, float]] = ((0, math.inf), (0, 6), (-1, 1))
     """The limits of the activation functions that a layer applies before it rounds."""
     gathers_int8: bool = True

@@ -7,6 +7,7 @@ from itertools import product
 from moco_nb.canonical import ops
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, SUB_BYTE
 from moco_nb.targets import integer_limits as limits
+from moco_nb.targets.hybrid import pays_in_xnnpack
 from moco_nb.targets.integer_kernels import (
     BYTES,
     EVERY_WIDTH,
@@ -147,6 +148,7 @@ _INTEGER = IntegerKernels(
     kernel_table(_INTEGER_KERNELS),
     requantizes=[*product(BYTES, EVERY_WIDTH), *product(["int16"], ["int8", "int16", "int32"])],
     hybrid=("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
+    hybrid_pays=pays_in_xnnpack,
 )
 
 _LOW_BIT = LowBitKernels(

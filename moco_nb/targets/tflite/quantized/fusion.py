@@ -62,7 +62,7 @@ def fusion_rules(kernels: IntegerKernels, hybrid: bool) -> RulePass:
     rules, fusion = RulePass("integer_kernels", ""), _Fusion(kernels)
     for rule, names in (
         (move_weights, _REARRANGING),
-        (hybrid_kernel, kernels.hybrid if hybrid else ()),
+        (fusion.hybrid_kernel, kernels.hybrid if hybrid else ()),
         (fusion.sink_dequantize, kernels.with_role(SELECTS)),
         (fusion.read_integers, kernels.with_role(IGNORES_SCALE)),
     ):
@@ -113,6 +113,12 @@ class _Fusion:
         if not is_float or has_tanh or not is_activation(m.output.type):
             return None
         return node if self._has_kernel(m, node, m.output.dtype) else None
+
+    def hybrid_kernel(self, m: Match) -> Replacement:
+        """Gives int8 weights to a kernel that quantises its float data at run time."""
+        if self._kernels.hybrid_pays(m.node) or not _integers_behind(m, m.inputs[1]):
+            return _as_hybrid(m)
+        return m.fail("the float kernel is faster than the hybrid one")
 
     def sink_dequantize(self, m: Match) -> Replacement:
         """Selects among the integers, and dequantises the result."""
@@ -255,8 +261,7 @@ def _layer_form(layer: LayerOperands, weights: Value, dtype: str) -> LayerForm |
     return LayerForm(dtype, "int8" if stored in ("int4", "int2") else stored, granularity)
 
 
-def hybrid_kernel(m: Match) -> Replacement:
-    """Gives int8 weights to a kernel that quantises its float data at run time."""
+def _as_hybrid(m: Match) -> Replacement:
     name, (x, given, *rest) = m.node.op.name, m.inputs
     layer, attrs = LAYERS.get(name, LayerOperands()), dict(m.attrs)
     if not (weights := _integers_behind(m, given)) or not weights.const:
