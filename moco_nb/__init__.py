@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from moco_nb.ir import Graph, Model, Quantization, TensorType
     from moco_nb.loading import load
     from moco_nb.notebook.graph_diff import diff
+    from moco_nb.notebook.profile_view import profile
     from moco_nb.notebook.tables import check
     from moco_nb.pipeline import convert
     from moco_nb.result import Result
@@ -43,6 +44,7 @@ __all__ = [
     "load",
     "lowering",
     "ops",
+    "profile",
     "remove_rule",
     "rule",
 ]
@@ -62,6 +64,7 @@ _HOMES = {
     "compare": "verify",
     "check": "notebook.tables",
     "diff": "notebook.graph_diff",
+    "profile": "notebook.profile_view",
     "dialect": "extensions",
     "lowering": "extensions",
     "rule": "extensions",

@@ -233,6 +233,14 @@ class Result(displays.Displayed):
         """
         return displays.views().memory(self)
 
+    def profile(self, inputs: Any = None, **keywords: Any) -> Any:
+        """Times each op in the file's runtime, and says which ones XNNPACK left out, and why.
+
+        It draws itself as the graph coloured by time, and its `table()` has a row for each
+        operator. The arguments are those of `moco_nb.profile`.
+        """
+        return displays.views().profile(self, inputs, **keywords)
+
     def explore(self) -> Any:
         """A widget that steps through the stages, the passes, and each rewrite and decision."""
         return displays.views().ResultExplorer(self)

@@ -127,6 +127,17 @@ def _add_verify_flags(command: ArgumentParser) -> None:
     group.add_argument("--per-node", action="store_true", help="find the first node that differs")
 
 
+def _add_profile_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a TFLite, Circle or ONNX file")
+    command.add_argument("-o", dest="out", default="", metavar="times.csv|times.html|times.svg")
+    group = command.add_argument_group("how to run it", "KEY is that of a signature.")
+    _add_list(group, "--input", "inputs", "NAME=1,224,224,3", "the size of an input", _named_type)
+    _add_list(group, "--samples", "samples", "[KEY=]x.npz", "inputs to use, not random ones")
+    _add_list(group, "--signature", "signature", "KEY", "a signature to time (default: all)")
+    group.add_argument("--runs", type=int, metavar="N", help="default: enough to fill a second")
+    group.add_argument("--threads", type=int, default=1, metavar="N", help="default: 1")
+
+
 def parse(argv: Sequence[str]) -> Namespace:
     """Reads the arguments of any command. It raises UsageError where argparse would exit."""
     if any("\0" in word for word in argv):  # %moco can pass one, though no shell can.
@@ -142,6 +153,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     check = add("check", "list what blocks a conversion, and what a device leaves to the CPU")
     show = add("show", "print a model's table, or draw it")
     verify = add("verify", "run two models in their own runtimes, and compare them")
+    _add_profile_flags(add("profile", "time each op of a file, and say what XNNPACK leaves out"))
     ops = add("ops", "list the ops that can be read")
     _add_load_flags(convert, sources="*")
     for command in (check, show, verify):

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     """What a command gives to the terminal or to %moco."""
 
     value: Any
-    """The Graph, Model, Result, Report or list, for a notebook to show."""
+    """The Graph, Model, Result, Report, Timings or list, for a notebook to show."""
     text: str
     """What a terminal prints."""
     ok: bool = True
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 def run(arguments: Namespace) -> Outcome:
     """Runs a command, without printing its outcome."""
     flags = {name: given and _keyword(name, given) for name, given in vars(arguments).items()}
-    commands = {command.__name__: command for command in (convert, check, show, verify, ops)}
+    commands = {each.__name__: each for each in (convert, check, show, verify, profile, ops)}
     return commands[arguments.command](Namespace(**flags))
 
 
@@ -270,6 +270,20 @@ def verify(arguments: Namespace) -> Outcome:
     keywords = _keywords(arguments, (*pipeline.KEYWORDS, *_CHECKS))
     report = compare(_one_source(arguments), arguments.converted, arguments.samples, **keywords)
     return Outcome(report, str(report), report.ok)
+
+
+def profile(arguments: Namespace) -> Outcome:
+    """Prints the time of each op of a file, or writes the table or the picture."""
+    from moco_nb.notebook import profile_view
+
+    if arguments.inputs and arguments.samples:
+        raise UsageError("The samples have their own sizes, so give --samples or --input.")
+    path = arguments.out and profile_view.checked_file(arguments.out)
+    keywords = _keywords(arguments, ("signature", "runs", "threads"))
+    timings = profile_view.profile(
+        arguments.file, arguments.inputs or arguments.samples, **keywords
+    )
+    return Outcome(timings, printable(f"Wrote {timings.save(path)}.") if path else timings.text())
 
 
 def ops(arguments: Namespace) -> Outcome:

@@ -12,6 +12,7 @@ _VIEWS = {
     "rows": ("table_text",),
     "tables": ("table", "summary", "passes", "trace", "damage", "report_table"),
     "memory_view": ("memory",),
+    "profile_view": ("profile",),
     "report_picture": ("report_html",),
     "explorer.widgets": ("GraphExplorer", "ResultExplorer"),
     "explorer.assets": ("explorer_page",),

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import unwrap
 from itertools import chain, repeat
 from textwrap import wrap
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from moco_nb.errors import counted
 from moco_nb.ir import Node, Value
@@ -41,6 +41,10 @@ class Mark(NamedTuple):
     weight: float = 0
 
 
+Marks: TypeAlias = Mapping[Node, Mark] | Callable[[Sequence[Node]], list[Mark]]
+"""A mark for each node, or a function that gives those of a card from all the nodes in it."""
+
+
 class Card:
     """One box, with the arrowhead above it and the types of its edges below it."""
 
@@ -58,7 +62,7 @@ class Card:
 class Cards:
     """Draws the items of one level, whose names lose the scope that they all share."""
 
-    def __init__(self, level: Level, marks: Mapping[Node, Mark]) -> None:
+    def __init__(self, level: Level, marks: Marks) -> None:
         self._uses, self._facts, self._marks = level.outline.uses, level.outline.facts, marks
         self._scope = _shared_scope(level.items)
 
@@ -89,7 +93,7 @@ class Cards:
         lines = [(self._name(item), ""), *_operands(item, node), *_window(facts.principal)]
         lines += [(region.title, counted(len(region.nodes()), "node")) for region in item.children]
         lines = list(filter(any, [*lines, *_remarks(node)]))
-        marks = self._marks_of([node]) or self._marks_of(item.nodes()[1:], are_inside=True)
+        marks = self._marks_of(item)
         tag_width = TAG.width(activation) + 14 if activation else 0
         width = _width(HEADING.width(op) + tag_width, lines, marks)
         head = _cap(-width // 2, 0, width, _HEAD, FAMILY_COLORS[facts.family], (_CORNER, _CORNER))
@@ -113,7 +117,7 @@ class Cards:
         families = [family for family in FAMILY_COLORS if family in shares]
         leading = [node for node, known in zip(nodes, facts) if known.family == families[0]]
         lines += [(op_counts(leading, _TEXT_LENGTH), "")] if nodes else []
-        marks = self._marks_of(nodes, are_inside=True)
+        marks = self._marks_of(item)
         width = _width(max(HEADING.width(title), 140), lines, marks)
         x = float(_PAD - width // 2)
         head = HEADING.text(x, 17, title)
@@ -144,13 +148,22 @@ class Cards:
         sheet = _rect(width - 12, y + 4, surface) * is_stack
         return Drawing(width, y + 4 * is_stack, sheet + _rect(width, y, surface) + inside)
 
-    def _marks_of(self, nodes: Iterable[Node], are_inside: bool = False) -> list[Mark]:
+    def _marks_of(self, item: Item) -> list[Mark]:
+        """A node's own marks, or else those of what the card hides."""
+        if callable(given := self._marks):
+            return given(item.nodes())
+        own = self._ranked([item.node], given, are_inside=False) if item.node else []
+        return own or self._ranked(item.nodes()[bool(item.node) :], given, are_inside=True)
+
+    def _ranked(
+        self, nodes: Iterable[Node], given: Mapping[Node, Mark], are_inside: bool
+    ) -> list[Mark]:
         """The marks to show, heaviest first. Those of hidden nodes are counted or cut to one."""
         marks: Counter[Mark] = Counter()
         for node in nodes:
             marks.update([Mark(RED, "unsupported")] * self._facts.of[node].is_unsupported)
             marks.update([Mark(AMBER, "on the CPU")] * bool(node.cpu_fallback))
-            marks.update([self._marks[node]] if node in self._marks else [])
+            marks.update([given[node]] if node in given else [])
         shown = sorted(marks, key=lambda mark: -mark.weight)
         if are_inside and len(shown) <= _MOST_CAPTIONS and not any(m.weight for m in shown):
             shown = [mark._replace(caption=f"{marks[mark]} {mark.caption}") for mark in shown]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from moco_nb.errors import printable
 from moco_nb.ir import Dim, TensorType
+
+_WIDEST_PADDING = 72
 
 
 def amount(number: float, units: Sequence[str] = ("", " K", " M", " G", " T")) -> str:
@@ -20,6 +22,27 @@ def amount(number: float, units: Sequence[str] = ("", " K", " M", " G", " T")) -
 def file_size(nbytes: int) -> str:
     """Three significant digits, as in "53.6 kB"."""
     return amount(nbytes, (" bytes", " kB", " MB", " GB", " TB"))
+
+
+def duration(seconds: float) -> str:
+    """Three significant digits, as in "1.25 ms"."""
+    return amount(seconds * 1e9, (" ns", " µs", " ms", " s")) if seconds else "0"
+
+
+def percentage(share: float) -> str:
+    """A whole number, or below 10% one decimal."""
+    return f"{share:.0%}" if share >= 0.0995 else f"{share:.1%}"
+
+
+def aligned(columns: Mapping[str, Sequence[str]], right: Container[str] = ()) -> str:
+    """The cells under their titles, made printable. A column with nothing in it is left out."""
+    padded = []
+    for title, texts in columns.items():
+        if any(cells := list(map(printable, texts))):
+            width = min(max(map(len, [title, *cells])), _WIDEST_PADDING)
+            align = str.rjust if title in right else str.ljust
+            padded.append([align(text, width) for text in (title, *cells)])
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded))
 
 
 def dotted(*parts: object) -> str:

@@ -15,6 +15,7 @@ from moco_nb.errors import UsageError, counted
 from moco_nb.formats.files import checked_path, save_atomically
 from moco_nb.ir import Graph
 from moco_nb.notebook import style
+from moco_nb.notebook.cards import Marks
 from moco_nb.notebook.formatting import dotted, quoted_keys, shortened, shortened_name
 from moco_nb.notebook.outline import Level, Outline
 from moco_nb.notebook.overview import Overview, overview_of
@@ -29,6 +30,8 @@ _MOST_LISTED_REGIONS = 4
 _MOST_DRAWN_SIGNATURES = 8
 _REGION_BYTES = 120_000
 """How much HTML the regions may add, so that a notebook's output stays small."""
+_OPEN_GRAPH = "Open a group with the graph's .show(inside={!r}) or .explore()."
+_OPEN_MODEL = _OPEN_GRAPH.replace("graph", "model")
 _Drawings: TypeAlias = Mapping[str, Drawing]
 """A drawing for each signature's key."""
 _Legend: TypeAlias = Mapping[Any, str]
@@ -68,7 +71,7 @@ class Picture:
         return path
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
     """The keywords of `Drawable.show`."""
 
     around: str | None = None
@@ -96,18 +99,23 @@ class _View(NamedTuple):
 def default_picture(shown: Shown) -> Picture:
     """What a notebook displays. It asks for each format in turn, so the picture is cached."""
     if shown not in _pictures:
-        _pictures[shown] = _draw(shown, _View(), _MOST_DRAWN_SIGNATURES)
+        _pictures[shown] = _draw(shown, View(), _MOST_DRAWN_SIGNATURES)
     return _pictures[shown]
 
 
 def show(shown: Shown, around: str | None, depth: int, **given: Any) -> Picture:
     """See `Drawable.show`."""
-    if unknown := given.keys() - (known := _View._fields):
+    return _draw(shown, view_of(around, depth, given))
+
+
+def view_of(around: str | None, depth: int, given: Mapping[str, Any]) -> View:
+    """Checks the keywords of `Drawable.show`."""
+    if unknown := given.keys() - (known := View._fields):
         raise UsageError(f"{min(unknown)}= is not a keyword. The keywords are {', '.join(known)}.")
-    return _draw(shown, _View(around, depth, **given))
+    return View(around, depth, **given)
 
 
-def _draw(shown: Shown, view: _View, most_signatures: int | None = None) -> Picture:
+def _draw(shown: Shown, view: View, most_signatures: int | None = None) -> Picture:
     graphs = graphs_of(shown)
     found = where_found(dict([*graphs.items()][:most_signatures]), view.level_of)
     levels = {key: level for key, (level, _) in found.items()}
@@ -116,29 +124,34 @@ def _draw(shown: Shown, view: _View, most_signatures: int | None = None) -> Pict
     drawings = {key: draw_level(level, {}, PAGE_WIDTH) for key, level in levels.items()}
     families = {family for level in levels.values() for family in level.families()}
     legend = {family: color for family, color in FAMILY_COLORS.items() if family in families}
-    hint = max((_hint(lv, "model" if key else "graph") for key, lv in levels.items()), key=bool)
-    regions = list(_regions(levels, view.theme))
-    if len(regions) > _MOST_LISTED_REGIONS:
-        regions = [_collapsed("If and While regions", "".join(regions))]
-    whole = page(overview, drawings, legend, hint, view.theme)
-    return Picture(whole, str(overview), "".join(regions))
+    hints = (group_hint(lv, _OPEN_MODEL if key else _OPEN_GRAPH) for key, lv in levels.items())
+    whole = page(overview, drawings, legend, max(hints, key=bool), view.theme)
+    return Picture(whole, str(overview), regions_html(levels, view.theme, {}))
 
 
-def _hint(level: Level, owner: str = "graph") -> str:
-    """Says how to open the largest of the level's groups, if it has any."""
+def group_hint(level: Level, sentence: str) -> str:
+    """The sentence with the name of the level's largest group in it, if it has any."""
     if not (closed := [item for item in level.items if item.kind == "group"]):
         return ""
     name = shortened_name(max(closed, key=lambda item: len(item.nodes())).heading, 40)
-    return f"Open a group with the {owner}'s .show(inside={name!r}) or .explore()."
+    return sentence.format(name)
 
 
-def _regions(levels: Mapping[str, Level], theme: str | None) -> Iterator[str]:
+def regions_html(levels: Mapping[str, Level], theme: str | None, marks: Marks) -> str:
+    """What goes below a picture: its If and While regions, each of which opens on a click."""
+    regions = list(_regions(levels, theme, marks))
+    html = "".join(regions)
+    return _collapsed("If and While regions", html) if len(regions) > _MOST_LISTED_REGIONS else html
+
+
+def _regions(levels: Mapping[str, Level], theme: str | None, marks: Marks) -> Iterator[str]:
     """A closed <details> for each If and While region, while there is room."""
     regions = [(key, lv, region) for key, lv in levels.items() for region in lv.regions()]
     room = _REGION_BYTES
     for count, (key, outer, region) in enumerate(regions):
         level, name = Level(outer.outline, region.children), shortened_name(region.name, 80)
-        whole = page(None, {key: draw_level(level, {}, PAGE_WIDTH)}, {}, _hint(level), theme)
+        drawing, hint = draw_level(level, marks, PAGE_WIDTH), group_hint(level, _OPEN_GRAPH)
+        whole = page(None, {key: drawing}, {}, hint, theme)
         image = Picture(whole, name)._repr_html_()
         if (room := room - len(image)) < 0:
             left = counted(len(regions) - count, "more region")

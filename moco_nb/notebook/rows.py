@@ -6,17 +6,16 @@ from collections.abc import Hashable, Iterator
 from itertools import chain
 from typing import Any
 
-from moco_nb.errors import printable
 from moco_nb.ir import Graph, Model, TensorType, Value
 from moco_nb.ir.dims import plain_shape, shape_text
 from moco_nb.ir.graph import source_names
 from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.notebook.facts import Facts, graphs_in, is_weight, stored_bytes, weight_identity
+from moco_nb.notebook.formatting import aligned
 from moco_nb.notebook.overview import other_signatures
 from moco_nb.notebook.signatures import facts_in_turn
 
-_WIDEST_PADDING = 72
 _TEXT_COLUMNS = "name", "op", "shape", "dtype", "parameters", "multiply_adds", "region", "note"
 
 
@@ -103,13 +102,9 @@ def _rows(graph: Graph, facts: Facts) -> Iterator[tuple[Value, Row]]:
 def table_text(shown: Graph | Model) -> str:
     """The main columns, aligned. A column with nothing in it is left out."""
     lines = [{"signature": key, **vars(row)} for key, own in rows(shown).items() for row in own]
-    columns = []
-    for title in ("signature", *_TEXT_COLUMNS):
-        if any(cells := [printable(_cell(title, line[title])) for line in lines]):
-            width = min(max(map(len, [title, *cells])), _WIDEST_PADDING)
-            align = str.rjust if title in ("parameters", "multiply_adds") else str.ljust
-            columns.append([align(text, width) for text in (title, *cells)])
-    text = "\n".join("  ".join(cells).rstrip() for cells in zip(*columns))
+    titles = "signature", *_TEXT_COLUMNS
+    columns = {title: [_cell(title, line[title]) for line in lines] for title in titles}
+    text = aligned(columns, right=("parameters", "multiply_adds"))
     others = isinstance(shown, Graph) and other_signatures(shown)
     return f"{text}\n\nSignature: {others}." if others else text
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from moco_nb.ir import Node
-from moco_nb.notebook.cards import ARROW, Card, Cards, Mark
+from moco_nb.notebook.cards import ARROW, Card, Cards, Marks
 from moco_nb.notebook.outline import Level, predecessors
 from moco_nb.notebook.style import Drawing
 from moco_nb.notebook.sugiyama import Vertex, arrange
@@ -26,7 +25,7 @@ class Scene:
     edges that leave it.
     """
 
-    def __init__(self, level: Level, marks: Mapping[Node, Mark], page_width: int = 0) -> None:
+    def __init__(self, level: Level, marks: Marks, page_width: int = 0) -> None:
         """With a `page_width`, a tall scene is wrapped into as many columns as fit in it."""
         self.items = level.outline.with_stubs(level.items)
         self.cards = list(map(Cards(level, marks).card, self.items))
@@ -39,7 +38,7 @@ class Scene:
                 self.paths[vertex.source] += row.edges_from(vertex)
 
 
-def draw_level(level: Level, marks: Mapping[Node, Mark], page_width: int) -> Drawing:
+def draw_level(level: Level, marks: Marks, page_width: int) -> Drawing:
     """The level's scene as a still drawing."""
     scene = Scene(level, marks, page_width)
     svg = f'<path class="edge" d="{"".join(scene.paths)}"/>'

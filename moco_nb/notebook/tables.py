@@ -21,7 +21,7 @@ from moco_nb.rewrite import History
 from moco_nb.verify.report import NodeRow, OutputRow, Report
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_COUNTS = ("parameters", "bytes", "multiply_adds")
+_COUNTS = ("parameters", "bytes", "multiply_adds", "partition")
 _PROSE = ("description", "reason", "way_out")
 _ESTIMATES = "before", "after", "change"
 _MOST_ROWS = 300

@@ -33,7 +33,7 @@ def verify_result(result: Result, inputs: Any = None, **keywords: Any) -> Report
 
     `Result.verify` describes the arguments.
     """
-    settings, parts = _settings(keywords), result.signatures
+    settings, parts = checked_settings(keywords), result.signatures
 
     def check(key: str, samples: Any, own: Settings) -> Report:
         pair = ModelPair(sources[key], ResultRunner(parts[key], workspace))
@@ -53,8 +53,8 @@ def compare(a: Any, b: Any, samples: Any = None, **keywords: Any) -> Report:
     `b` if that is of the same format. `inputs=` may hold samples, as in `verify`, or shapes, as in
     `load`. A Graph or a Model is run as it stands, by the interpreter.
     """
-    settings = _settings(keywords, set(KEYWORDS) - set(Options._fields))
-    if samples is None and not _selects(keywords.get("inputs")):
+    settings = checked_settings(keywords, set(KEYWORDS) - set(Options._fields))
+    if samples is None and not selects(keywords.get("inputs")):
         samples = keywords.pop("inputs")
     asked = keywords.pop("signature", None)
     keywords = {name: given for name, given in keywords.items() if given is not None}
@@ -161,7 +161,7 @@ def _is_one_signature(model: Any) -> bool:
     return is_view or isinstance(model, Graph)
 
 
-def _settings(keywords: dict[str, Any], others: Iterable[str] = ()) -> Settings:
+def checked_settings(keywords: dict[str, Any], others: Iterable[str] = ()) -> Settings:
     """Checks `keywords`, and takes those of `verify` out of it."""
     check_keywords(keywords, [*Settings._fields, *others])
     given = {key: keywords.pop(key) for key in Settings._fields if key in keywords}
@@ -174,7 +174,7 @@ def _settings(keywords: dict[str, Any], others: Iterable[str] = ()) -> Settings:
     return Settings(**given)
 
 
-def _selects(inputs: Any) -> bool:
+def selects(inputs: Any) -> bool:
     """Whether `inputs=` is names or shapes, and not samples."""
     if isinstance(inputs, Mapping):
         return all(isinstance(x, TensorType | None) or _is_shape(x) for x in inputs.values())

@@ -58,9 +58,13 @@ class Job(NamedTuple):
     checkpoint: str = ""
     """The prefix of the checkpoint beside the model."""
     runner: str = ""
-    """The module of this package that opens it, if that is a device's."""
+    """The module that opens it, if not the usual one: of this package, or with its full name."""
     arena: int = 0
     """The bytes of arena that TFLite Micro gets, or 0 for plenty."""
+    runs: int | None = None
+    """For a profiler, how many runs to time, or None to let it choose."""
+    threads: int = 1
+    """For a profiler, how many threads the runtime may use."""
 
 
 class RunFailed(Exception):
@@ -102,8 +106,8 @@ class RuntimeProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._job: Job | None = None
 
-    def run(self, job: Job, feeds: Arrays, continues: bool, timeout: float) -> Arrays:
-        """Opens the job unless it is open already, and runs it once."""
+    def run(self, job: Job, feeds: Arrays, continues: bool, timeout: float) -> Any:
+        """Opens the job unless it is open already, runs it once, and gives its module's answer."""
         with self._lock:
             is_about_to_end = time.monotonic() - self._last_answer > 0.9 * _IDLE_SECONDS
             if self._process is None or is_about_to_end or self._process.poll() is not None:
@@ -114,7 +118,7 @@ class RuntimeProcess:
                 self._job = None
                 self._ask(job, max(timeout, _SECONDS_TO_OPEN), CannotRun)
                 self._job = job
-            return cast(Arrays, self._ask((feeds, continues), timeout, RunFailed))
+            return self._ask((feeds, continues), timeout, RunFailed)
 
     def _start(self) -> None:
         self.stop()
@@ -205,5 +209,6 @@ def _exit_in(seconds: float) -> None:
 def _open(job: Job) -> Run:
     """Calls the function `open_<format>`. Its module is imported only here, in the child."""
     usual = "runtimes" if job.format in TARGETS else "tensorflow"
-    module = import_module(f".{job.runner or usual}", __package__)
+    name = job.runner if "." in job.runner else f".{job.runner or usual}"
+    module = import_module(name, __package__)
     return cast(Run, getattr(module, f"open_{job.format}")(job))

@@ -62,7 +62,7 @@ class ResultRunner(NativeRunner):
 
     def _call(self, feed: Feed, continues: bool, extra: list[Value]) -> list[Array]:
         """The outputs, followed by the extra tensors."""
-        feeds = dict(zip(self.graph.input_names, feed))
+        feeds = self.named(feed)
         try:
             results = self._opened(extra)(feeds, continues)
         except RunFailed as error:
@@ -100,7 +100,7 @@ class ResultRunner(NativeRunner):
         unique = UniqueNames(map(bare, (*self.graph.input_names, *self.graph.output_names)))
         return *self.graph.output_names, *(unique.claim("inner") for _ in extra)
 
-    def _open(self, values: Sequence[Value]) -> Run:
+    def job(self, values: Sequence[Value] = ()) -> Job:
         path, form, names = self._path, self.profile.format, self._output_names(values)
         model = self._model
         if values:
@@ -112,14 +112,18 @@ class ResultRunner(NativeRunner):
             save_atomically(path.parent, form.write(model, path.name))
         selection = Selection(signature=self._key if form.has_signatures else None)
         job = Job(form.name, str(path), names, selection)
-        if self.runtime == INTERPRETER:
-            return _read_back(job)
         if self.profile.device_runner or self._needs("run_first_signature"):
             # Such a runtime may read no signature's names.
             job = job._replace(io_names=(self.graph.input_names, names))
         # It must start in the arena that the header states, unless that leaves kernels out.
         if self._device == "micro" and not values and not uncounted(self.graph):
             job = job._replace(arena=arena_of(model).size)
+        return job
+
+    def _open(self, values: Sequence[Value]) -> Run:
+        job = self.job(values)
+        if self.runtime == INTERPRETER:
+            return _read_back(job)
         return self._in_child(job._replace(runner=self._runtimes[0].module))
 
 

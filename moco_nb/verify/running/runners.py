@@ -190,6 +190,14 @@ class NativeRunner(Runner, ABC):
         """Runs the model in its runtime, and gives these inner tensors."""
 
     @abstractmethod
+    def job(self, values: Sequence[Value] = ()) -> Job:
+        """Writes the model's file, and says how a runtime opens it to show these inner tensors."""
+
+    def named(self, feed: Feed, continues: bool = False) -> Arrays:
+        """A feed as the runtime takes it."""
+        return dict(zip(self.graph.input_names, feed))
+
+    @abstractmethod
     def _open(self, values: Sequence[Value]) -> Run:
         """Opens the model so that it shows these inner tensors or, without any, its outputs."""
 
@@ -237,13 +245,13 @@ class SourceRunner(NativeRunner):
             return self.graph
         return import_graph(self._source, Selection(signature=self._origin.signature))
 
-    def _open(self, values: Sequence[Value]) -> Run:
+    def job(self, values: Sequence[Value] = ()) -> Job:
         """Unless the source is live, its runtime opens a copy of it."""
         origin, whole, asked = self._origin, self._whole, self._origin.selection
         selection = Selection(asked.inputs, signature=origin.signature, tags=origin.tags)
         own = without_state(whole, whole.provenance.runtime_state)
         cuts = {*asked.cuts} - {*(self._traced.variables if self._traced else ())}
-        job = Job(
+        return Job(
             origin.format,
             "" if self._traced else str(_write_model(origin, self._workspace)),
             tuple(value.name for value in values) or self.graph.output_names,
@@ -254,6 +262,9 @@ class SourceRunner(NativeRunner):
             variables=self._variables,
             checkpoint=origin.checkpoint.name if origin.checkpoint else "",
         )
+
+    def _open(self, values: Sequence[Value]) -> Run:
+        job = self.job(values)
         if not self._traced:
             return self._in_child(job)
         # A live object cannot be sent to another process.
@@ -267,13 +278,18 @@ class SourceRunner(NativeRunner):
         given = set(map(bare, self._origin.selection.constants))
         return {v.name: np.array(v.array) for v in self.graph.constants if bare(v.name) in given}
 
-    def _call(self, feed: Feed, continues: bool, values: Sequence[Value] = ()) -> Arrays:
+    def named(self, feed: Feed, continues: bool = False) -> Arrays:
         """A state inside the runtime is fed only if the runtime would not have that value."""
-        feeds, inside = self._constants | dict(zip(self.graph.input_names, feed)), self._variables
-        continues = continues and bool(inside) and inside.keys().isdisjoint(self._constants)
-        for name in inside.keys() & feeds.keys():
+        feeds = self._constants | super().named(feed)
+        for name in self._variables.keys() & feeds.keys():
             if continues or np.array_equal(feeds[name], self._whole.first_state.get(name, ())):
                 del feeds[name]
+        return feeds
+
+    def _call(self, feed: Feed, continues: bool, values: Sequence[Value] = ()) -> Arrays:
+        inside = self._variables
+        continues = continues and bool(inside) and inside.keys().isdisjoint(self._constants)
+        feeds = self.named(feed, continues)
         return self._opened(values)(feeds, continues)
 
     def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:

@@ -29,11 +29,10 @@ def _read(model: Any, index: int, subgraph: int) -> Any:
     return model.GetTensor(index, subgraph)
 
 
-def open_tflite(job: Job) -> Run:
-    from ai_edge_litert.interpreter import Interpreter
-
-    plain, key = Interpreter(job.path), job.selection.signature
-    subgraph, sides = 0, (plain.get_input_details(), plain.get_output_details())
+def tflite_ports(plain: Any, job: Job) -> tuple[int, dict[str, int], dict[str, int]]:
+    """The subgraph of the job's signature, and the tensor index of each input and each output."""
+    key, subgraph = job.selection.signature, 0
+    sides = plain.get_input_details(), plain.get_output_details()
     named = [dict(zip(names, details)) for names, details in zip(job.io_names, sides)]
     if key is not None:
         runner = plain.get_signature_runner(key)
@@ -45,6 +44,30 @@ def open_tflite(job: Job) -> Run:
     variables = {name: i for name, i in job.variables.items() if i is not None}
     inputs |= variables
     outputs |= {job.state[name]: i for name, i in variables.items() if name in job.state}
+    return subgraph, inputs, outputs
+
+
+def feed_tflite(
+    model: Any, subgraph: int, inputs: dict[str, int], feeds: Arrays, is_new: bool
+) -> None:
+    """Resizes and sets the inputs of the interpreter that LiteRT's public class wraps."""
+    arrays = {_lookup(inputs, name): array for name, array in feeds.items()}
+    if None in arrays:
+        raise CannotRun("it cannot feed an inner tensor or a variable")
+    resized = [i for i, x in arrays.items() if tuple(model.TensorSize(i, subgraph)) != x.shape]
+    for index in resized:
+        model.ResizeInputTensor(index, np.array(arrays[index].shape, np.int32), False, subgraph)
+    if resized or is_new:
+        model.AllocateTensors(subgraph)
+    for index, array in arrays.items():
+        model.SetTensor(index, array, subgraph)
+
+
+def open_tflite(job: Job) -> Run:
+    from ai_edge_litert.interpreter import Interpreter
+
+    plain = Interpreter(job.path)
+    subgraph, inputs, outputs = tflite_ports(plain, job)
     hidden = {job.state.get(name) for name in job.variables}
     has_inner = any(_lookup(outputs, name) is None for name in job.wanted if name not in hidden)
     inner = plain.get_tensor_details(subgraph) if has_inner else []
@@ -58,16 +81,7 @@ def open_tflite(job: Job) -> Run:
         if not continues:  # Only a new interpreter has every variable at its first value.
             model = Interpreter(job.path, experimental_preserve_all_tensors=has_inner)
             model = model._interpreter  # The public class can address only the first subgraph.
-        arrays = {_lookup(inputs, name): array for name, array in feeds.items()}
-        if None in arrays:
-            raise CannotRun("it cannot feed an inner tensor or a variable")
-        resized = [i for i, x in arrays.items() if tuple(model.TensorSize(i, subgraph)) != x.shape]
-        for index in resized:
-            model.ResizeInputTensor(index, np.array(arrays[index].shape, np.int32), False, subgraph)
-        if resized or not continues:
-            model.AllocateTensors(subgraph)
-        for index, array in arrays.items():
-            model.SetTensor(index, array, subgraph)
+        feed_tflite(model, subgraph, inputs, feeds, is_new=not continues)
         model.Invoke(subgraph)
         return {name: _read(model, index, subgraph) for name, index in wanted.items()}
 
@@ -105,13 +119,21 @@ def _cut(graph: Any, feeds: Arrays, wanted: tuple[str, ...]) -> None:
         graph.output.add(name=name)
 
 
-def open_onnx(job: Job) -> Run:
+def onnx_options(job: Job) -> Any:
+    """Options for a quiet session that is given the file's bytes, and finds any data beside it."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     folder = str(Path(job.path).parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    return options
+
+
+def open_onnx(job: Job) -> Run:
+    import onnxruntime
+
+    options = onnx_options(job)
     session: Any = None
 
     def run(feeds: Arrays, continues: bool) -> Arrays:
