@@ -29,6 +29,19 @@ def _attention_shape(query: Value, key: Value, value: Value, mask: Value | None,
     return batch, q[1], q[2], v[3]
 
 
+def grouped_product(b: Builder, x: Value, y: Value, transpose_y: bool) -> Value:
+    """Multiplies [..., heads, rows, n] by matrices of which adjacent heads may share one.
+
+    The heads of a group become rows of one matrix, so that no key or value is copied.
+    """
+    if dims.look_alike(x.shape[-3], y.shape[-3]):
+        return b.matmul(x, y, transpose_y=transpose_y)
+    (*batch, heads, queries, size), groups = b.dims(x), b.dim(y, -3)
+    rows = b.reshape(x, [*batch, groups, b.floor_div(heads, groups) * queries, size])
+    product = b.matmul(rows, y, transpose_y=transpose_y)
+    return b.reshape(product, [*b.dims(product)[:-3], heads, queries, b.dim(product, -1)])
+
+
 @declare(family="linear", dtypes="float", shape=_attention_shape)
 def Attention(
     b: Builder,
@@ -48,20 +61,10 @@ def Attention(
     is true for the keys seen. `causal` hides the keys above the diagonal through that corner. Every
     query must see a key.
     """
-    (batch, heads, queries, _), keys = b.dims(query), b.dim(key, 2)
-
-    def by_group(x: Value, y: Value, transpose: bool) -> Value:
-        """The heads of a group become rows of one matrix, so that no key or value is copied."""
-        if dims.look_alike(x.shape[1], y.shape[1]):
-            return b.matmul(x, y, transpose_y=transpose)
-        groups = b.dim(y, 1)
-        rows = b.reshape(x, [batch, groups, b.floor_div(heads, groups) * queries, b.dim(x, 3)])
-        product = b.matmul(rows, y, transpose_y=transpose)
-        return b.reshape(product, [batch, heads, queries, b.dim(product, 3)])
-
+    queries, keys = b.dim(query, 2), b.dim(key, 2)
     if query.dtype == "float16":  # The products could overflow before they were scaled.
         query, scale = query * scale, 1
-    scores = by_group(query, key, True)
+    scores = grouped_product(b, query, key, True)
     scores = b.tanh(scores * (scale / soft_cap)) * soft_cap if soft_cap else scores * scale
     zero = b.const(0, scores.dtype)
     if mask:
@@ -70,7 +73,7 @@ def Attention(
         first = 0 if causal == "top_left" else keys - queries
         is_later = b.greater(b.range(0, keys), b.unsqueeze(b.range(0, queries) + first, [1]))
         scores += b.where(is_later, -math.inf, zero)
-    return by_group(b.softmax(scores), value, False)
+    return grouped_product(b, b.softmax(scores), value, False)
 
 
 class Attending(Linear):

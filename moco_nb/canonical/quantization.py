@@ -128,6 +128,24 @@ def FakeQuant(b: Builder, x: Value, *, quantization: Quantization, levels: Ints)
     return b.floor(steps + 0.5) * scales + low
 
 
+@declare(
+    family="quantization",
+    dtypes="float",
+    shape=lambda x: [x.shape, (), ()],
+    dtype=lambda x: ["uint8", x.type.dtype, "uint8"],
+)
+def DynamicQuantize(b: Builder, x: Value) -> list[Value]:
+    """Rounds to uint8 on the tensor's own range, widened to include zero. Gives the integers, the
+    scale and the zero point. The scale of a tensor of zeros is 1.
+    """
+    low, high = b.minimum(b.reduce_min(x), 0), b.maximum(b.reduce_max(x), 0)
+    step = (high - low) / 255
+    scale = step + (1 - b.ceil(b.minimum(step, 1)))  # A Where would leave a runtime's delegate.
+    zero_point = b.round(b.clip(-low / scale, 0, 255))
+    levels = b.clip(b.round(x / scale) + zero_point, 0, 255)
+    return [b.cast(levels, "uint8"), scale, b.cast(zero_point, "uint8")]
+
+
 class Quantizing(Elementwise):
     """The builder's methods for quantised tensors."""
 
@@ -149,6 +167,10 @@ class Quantizing(Elementwise):
         if quantization.block_size:
             raise Unsupported("fake quantisation cannot be blockwise")
         return self.apply(FakeQuant, x, quantization=quantization, levels=levels)
+
+    def dynamic_quantize(self, x: Value) -> tuple[Value, ...]:
+        """The uint8 integers, the scale and the zero point, as `ops.DynamicQuantize` says."""
+        return self.emit(DynamicQuantize, [x])
 
     def cast_weights(self, x: Value, dtype: str) -> Value:
         """Like `cast`, but constants of under 8 bits stay packed on their way to a float."""

@@ -11,6 +11,8 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from operator import add, mul
 from typing import Any, TypeAlias, cast
 
 from moco_nb.errors import InvalidModel
@@ -165,8 +167,9 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
     if dividend == divisor:
         return 1
     (divisor_symbols, by), *more = _terms(divisor).items()
-    if more:
-        return None
+    if more:  # Of a sum's multiples, only those by a number are found.
+        factor = _terms(dividend).get(divisor_symbols, 0) // by
+        return factor if divisor * factor == dividend else None
     quotient = []
     for symbols, n in _terms(dividend).items():
         left = list(symbols)
@@ -189,6 +192,16 @@ def substituted(dim: Dim, sizes: Mapping[Sym, Dim]) -> Dim:
     """The polynomial with these sizes in place of some of its symbols."""
     terms = [(n, map(_dim_of, symbols)) for symbols, n in _terms(dim).items()]
     return sum(n * product(sizes.get(part, part) for part in parts) for n, parts in terms)
+
+
+def evaluated(dim: Sym, values: Mapping[Dim, Any]) -> Any:
+    """The polynomial on anything that can be added and multiplied, in the order of `values`."""
+    terms = []
+    for symbols, n in sorted(dim.terms.items(), key=lambda term: not term[0]):
+        parts: list[Dim] = list(map(_dim_of, symbols))
+        factors = [value for size, value in values.items() for _ in range(parts.count(size))]
+        terms.append(reduce(mul, factors + [n] * (n != 1 or not factors)))
+    return reduce(add, terms)
 
 
 def is_nonnegative(dim: Dim) -> bool:

@@ -30,11 +30,15 @@ Origin: TypeAlias = "str | tuple[Origin, ...]"
 """Source names, nested so that merging two origins takes constant time."""
 Basis: TypeAlias = Literal["declared", "inferred", "hint"]
 """Where a value's type comes from."""
-Role: TypeAlias = Literal["noise floor", "decides size", "recurrence", "LSTM layer"]
+Role: TypeAlias = Literal[
+    "noise floor", "decides size", "exact product", "hybrid", "recurrence", "LSTM layer"
+]
 """A purpose that a node's op does not show, and that later passes need to know.
 
 An Add with the first role keeps a spectrum from exact zeros, and is dropped where a zero would do
 no harm. A node with the second computes a size or an index in float64, and is never narrowed.
+The third ends a product of integers that is taken a few bits at a time. The fourth marks a layer
+that is to have a hybrid kernel, whatever the scheme.
 The last two mark a recurrent layer that is to be quantised: as a loop, or as one fused kernel.
 """
 _Item = TypeVar("_Item")

@@ -8,6 +8,8 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Op
 from moco_nb.options import Options
 from moco_nb.passes import cleanup, formulas, layout, movement, narrowing, storage, windows
+from moco_nb.passes.attention import simplify_attention
+from moco_nb.passes.integer_products import round_products_once, skip_whole_casts
 from moco_nb.passes.layer_fusion import fold_into_layers
 from moco_nb.passes.shapes import fold_shapes
 from moco_nb.passes.sub_byte import widen_sub_byte_integers
@@ -33,18 +35,19 @@ def optimise(
     """Takes all signatures through the stages "canonical", "simplified" and "laid out".
 
     `tuning` has the target's own passes, which pick the forms that its runtime runs fastest.
-    Attention and RMSNorm are decomposed first, so that their parts are optimised, unless they are
+    Some composites are decomposed first, so that their parts are optimised, unless they are
     in `kept_whole`. `early` has the target's passes whose results are still to be simplified.
     """
     weights = Weights("float16" if options.scheme.weights == "float16" else None)
     for history in histories:
         history.weights = weights
     decomposing = RulePass("decompose_composites", "Takes apart the ops that the target lacks.")
-    for op in {ops.Attention, ops.RMSNorm}.difference(kept_whole):
+    for op in {ops.Attention, ops.RMSNorm, ops.DynamicQuantize}.difference(kept_whole):
         decomposing.rule(op)(decompose)
     folding = storage.keep_stored_weights, cleanup.fold_constants, decomposing, fold_shapes
     run_together(histories, "canonical", [cleanup.canonicalize])
-    run_together(histories, "simplified", [*folding, widen_sub_byte_integers, *early])
+    run_together(histories, "simplified", [round_products_once, *folding])
+    run_together(histories, "simplified", [widen_sub_byte_integers, *early])
 
     weights.rule_out_sharing([history.graph for history in histories])
     simplifications = _simplifications(kept_whole)
@@ -71,6 +74,7 @@ def _simplifications(kept_whole: Collection[Op]) -> list[Pass]:
     """The passes that are repeated until none changes anything."""
     return [
         cleanup.remove_identities,
+        skip_whole_casts,
         cleanup.sink_broadcasts,
         movement.merge_reshapes,
         cleanup.remove_dead_nodes,
@@ -83,6 +87,7 @@ def _simplifications(kept_whole: Collection[Op]) -> list[Pass]:
         formulas.recognise_functions,
         formulas.recognise_norms,
         *([formulas.recognise_rms_norm] if ops.RMSNorm in kept_whole else []),
+        simplify_attention,
         windows.recognise_dilation,
         windows.fold_padding,
         fold_into_layers,

@@ -29,6 +29,8 @@ _GELU_FORMS = {
     ops.Tanh: ([GELU_TANH_SCALE * GELU_CUBIC, 0, GELU_TANH_SCALE, 0], [0.5, 0.5]),
 }
 """For each op, the polynomials with which GELU is x * outer(op(inner(x))), inner first."""
+_CONSTANT_ERRORS = {"float16": 2**-10, "bfloat16": 2**-7}
+"""A coefficient may be the product of two constants, each rounded to the dtype."""
 _ON_POLYNOMIALS: dict[Op, Callable[..., Array | None]] = {
     ops.Add: np.polyadd,
     ops.Sub: np.polysub,
@@ -188,11 +190,12 @@ def _polynomial(m: Match, value: Value, x: Value, depth: int = 0) -> Array | Non
     return None if any(part is None for part in parts) else _ON_POLYNOMIALS[node.op](*parts)
 
 
-def _equals(found: Array | None, wanted: Sequence[float], factor: float = 1) -> bool:
+def _equals(found: Array | None, wanted: Sequence[float], dtype: str, factor: float = 1) -> bool:
     """Whether they agree in as many digits as frameworks write their constants with."""
     if found is None or len(found) != len(wanted):
         return False
-    return all(abs(a * factor - b) <= 2e-6 * abs(b) for a, b in zip(found.tolist(), wanted))
+    share = _CONSTANT_ERRORS.get(dtype, 2e-6)
+    return all(abs(a * factor - b) <= share * abs(b) for a, b in zip(found.tolist(), wanted))
 
 
 def _curve_in(m: Match, gate: Value, depth: int = 0) -> Node | None:
@@ -216,7 +219,7 @@ def gated_activation(m: Match) -> Replacement:
         hard_swish = ([top / 6, top / 2], [1 / top, 0]) if 0 < top < math.inf else ([], [])
         inner, outer = _GELU_FORMS.get(curve.op, hard_swish)
         outside = _polynomial(m, gate, curve.output)
-        if _equals(inside, inner) and _equals(outside, outer, coefficient):
+        if _equals(inside, inner, x.dtype) and _equals(outside, outer, x.dtype, coefficient):
             is_tanh = curve.op is ops.Tanh
             return m.b.hard_swish(x) if curve.op is ops.Clip else m.b.gelu(x, approximate=is_tanh)
         name = "hard swish" if curve.op is ops.Clip else "GELU"

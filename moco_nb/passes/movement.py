@@ -115,6 +115,22 @@ def _reshape_first(shape: Shape, perm: Perm, target: Shape) -> tuple[Shape, Perm
     return tuple(target[axis] for axis in order), inverse(order)
 
 
+@merge_transposes.rule(ops.Reshape)
+def swap_between_reshapes(m: Match) -> Replacement:
+    """Matrices need not be put in one stack to be transposed, as PyTorch's attention does."""
+    swap = m.sole_producer(0, ops.Transpose)
+    stack = swap and swap.attrs["perm"] == (0, 2, 1) and m.producer(swap.inputs[0], ops.Reshape)
+    if not swap or not stack or (x := stack.inputs[0]).rank < 3:
+        return None
+    *batch, rows, columns = x.shape
+    is_same = stack.output.shape[1:] == (rows, columns) and m.output.shape == (
+        *batch,
+        columns,
+        rows,
+    )
+    return m.b.move_axis(x, -1, -2) if is_same else None
+
+
 @merge_transposes.rule(ops.MatMul)
 def transposed_operand(m: Match) -> Replacement:
     """A matrix product can transpose its second operand itself."""

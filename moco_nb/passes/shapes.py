@@ -29,11 +29,13 @@ def _input_axes(graph: Graph) -> Places:
     return places
 
 
-def _can_read(places: Places, size: Dim | None) -> bool:
-    """Whether it is a number, an input's size, or the broadcast of inputs' sizes."""
+def _can_read(places: Places, size: Dim | None, with_arithmetic: bool) -> bool:
+    """Whether it is a number, an input's size, their broadcast, or if allowed their polynomial."""
     if not isinstance(size, Sym):
         return size is not None
-    return size in places or places.keys() >= dims.broadcast_parts(size)
+    if size in places or places.keys() >= dims.broadcast_parts(size):
+        return True
+    return with_arithmetic and all(symbol in places for symbol in dims.symbols_in(size))
 
 
 def _read(b: Builder, places: Places, sizes: Sequence[Dim], like: Value) -> Value:
@@ -48,7 +50,11 @@ def _read(b: Builder, places: Places, sizes: Sequence[Dim], like: Value) -> Valu
 
     parts = []
     for source, run in [(source, list(run)) for source, run in groupby(sizes, source_of)]:
-        if isinstance(source, Sym):
+        if isinstance(source, Sym) and dims.symbols_in(source) != [source]:
+            symbols = dims.symbols_in(source)
+            known = {size: gathered([size]) for size in places if size in symbols}
+            parts += [dims.evaluated(source, known)] * len(run)
+        elif isinstance(source, Sym):
             values = [gathered([part]) for part in places if part in dims.broadcast_parts(source)]
             parts += [reduce(lambda x, y: b.where(b.equal(x, 1), y, x), values)] * len(run)
         else:
@@ -65,7 +71,8 @@ def read_from_inputs(m: Match) -> Replacement:
         return None
     places, sizes = m.cached(_input_axes, m.graph), m.output.elements.ravel().tolist()
     emitted, results = m.cached(set[Value]), m.cached(dict[Hashable, Value])
-    if m.output in emitted or not all(_can_read(places, size) for size in sizes):
+    is_shape = m.node.op is ops.ShapeOf  # Other nodes do their own arithmetic on what it gives.
+    if m.output in emitted or not all(_can_read(places, size, is_shape) for size in sizes):
         return None
     # Every layer of a transformer asks for the same sizes. A result that nothing uses is gone.
     key = m.graph, m.output.dtype, m.output.rank, *sizes

@@ -25,7 +25,10 @@ _SAFE_SCALES = 1e-6, 1e6
 
 def kept_whole(profile: Profile, options: Options) -> list[Op]:
     """The composites that have a fast kernel. Integer kernels exist only for their parts."""
-    return [ops.RMSNorm] * (profile.wants("rms_normalization") and not options.scheme.activations)
+    fast = {"rms_normalization": ops.RMSNorm, "dynamic_quantization": ops.DynamicQuantize}
+    return [
+        op for name, op in fast.items() if profile.wants(name) and not options.scheme.activations
+    ]
 
 
 def tuning_passes(profile: Profile, options: Options) -> list[Pass]:

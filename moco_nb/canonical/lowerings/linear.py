@@ -132,4 +132,6 @@ def exact_product(b: Builder, product: Callable[[Value], Value], x: Value, terms
         rest = b.floor(x * (1 / base))
         sums.append(b.cast(product(x - rest * base), "int32") * unit)
         x, unit = rest, unit * base
-    return add_n(b, *sums, b.cast(product(x), "int32") * unit)
+    total = add_n(b, *sums, b.cast(product(x), "int32") * unit)
+    b.nodes[-1].role = "exact product"
+    return total

@@ -12,6 +12,7 @@ from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.legalizer import Legalizer, common_rules
 from moco_nb.targets.onnx import control, elementwise, fusions, movement, quantization, spatial
+from moco_nb.targets.onnx.integer_products import write_integer_products
 from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
 from moco_nb.targets.onnx.unsigned import (
@@ -39,6 +40,7 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
 
     return [
         low_bit_weights(profile, options),
+        write_integer_products(profile, options),
         unsigned_activations,
         unsigned_weights,
         GraphPass("legalize", description, legalize),

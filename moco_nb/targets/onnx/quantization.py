@@ -147,6 +147,12 @@ def quantize(m: TargetMatch, x: Value, *, dtype: str, quantization: Quantization
     return _linear(m, x, dtype, quantization)
 
 
+@rules.rule(ops.DynamicQuantize, only=["float32"])
+def dynamic_quantize(m: TargetMatch, x: Value) -> Replacement:
+    """onnxruntime fuses it with the MatMulInteger that reads it."""
+    return m.write("DynamicQuantizeLinear", x)
+
+
 @rules.rule(ops.Dequantize)
 def dequantize(m: TargetMatch, x: Value, *, quantization: Quantization | None) -> Replacement:
     """Where the op is not used, weights become arithmetic on integers that stay small."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.ir import Graph, Node, Quantization, Value
+from moco_nb.ir import Array, Graph, Node, Quantization, Value
 from moco_nb.ir.integer_signs import constant_with_other_sign, shifted
 from moco_nb.rewrite import Log, Match, Replacement, RulePass
 from moco_nb.rewrite.passes import graph_pass
@@ -136,8 +136,12 @@ def _multiplies_exactly(dequantize: Node, layer: Node | None) -> bool:
     outputs, inputs, *_ = (weights := dequantize.inputs[0].array).shape
     if layer.op is ops.Conv and is_depthwise(outputs, inputs, layer.attrs["groups"]):
         return True
-    sums = np.add(*pairs(np.moveaxis(weights, 1, -1).reshape(outputs, -1)), dtype=np.int16)
-    return bool(np.abs(sums).max(initial=0) <= LARGEST_PAIR_SUM)
+    return not may_saturate(np.moveaxis(weights, 1, -1).reshape(outputs, -1))
+
+
+def may_saturate(rows: Array) -> bool:
+    """Whether the products of two neighbours among these int8 weights can exceed 16 bits."""
+    return bool(np.abs(np.add(*pairs(rows), dtype=np.int16)).max(initial=0) > LARGEST_PAIR_SUM)
 
 
 @graph_pass("Lets layers share int8 weights in the file, though onnxruntime needs a copy for each.")

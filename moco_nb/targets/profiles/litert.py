@@ -22,6 +22,7 @@ from moco_nb.targets.integer_kernels import (
 from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
 from moco_nb.targets.profile import Kernel, Profile, kernel_table, workarounds
 from moco_nb.targets.tflite.format import TFLITE
+from moco_nb.targets.xnnpack.passes import FAST_FORMS, REWRITES
 
 _FLOAT, _INT32, _BOOL = frozenset({"float32"}), frozenset({"int32"}), frozenset({"bool"})
 _NUMBERS_32 = _FLOAT | _INT32
@@ -184,8 +185,9 @@ PROFILE = Profile(
         "scale_before_relu": "It has no batch normalisation kernel.",
         "integer_recurrence": "Its WHILE carries integers, and it has int16 kernels for a cell.",
         "small_power": "POW is slow, and XNNPACK does not take it.",
-        "subpixel_convolution": "XNNPACK runs it 2 to 3 times as fast as TRANSPOSE_CONV.",
+        **FAST_FORMS,
     },
+    rewrites=REWRITES,
     workarounds=workarounds(
         "LiteRT 2.4.1",
         reciprocal_root_of_zero="XNNPACK's RSQRT is NaN at zero.",

@@ -133,6 +133,7 @@ PROFILE = Profile(
         "hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
         "scaled_hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
         "rms_normalization": "Its fused kernel is about twice as fast as the parts.",
+        "dynamic_quantization": "It fuses DynamicQuantizeLinear into an integer product.",
         "pick_one": "A Gather is one kernel, where a Slice and a Squeeze are two.",
     },
     workarounds=workarounds(

@@ -12,6 +12,7 @@ from moco_nb.targets.low_bit import low_bit_matrix
 
 _BACK_TO = {dtype: {"dtype": dtype} for dtype in ("float16", "bfloat16")}
 """The attributes of this pass's own casts, which unlike the model's need not round."""
+_LOOKUPS = ops.Gather, ops.GatherND
 
 
 def _has_16_bit_floats(graph: Graph) -> bool:
@@ -47,9 +48,10 @@ def _before_cast(m: Match, value: Value) -> Value | None:
 def _as_float32(m: Match, value: Value) -> Value:
     if value.type.dtype not in _BACK_TO:
         return value
-    is_weight = value.const and value.rank > 1 and m.node.op.family in ("convolution", "linear")
+    reads_weights = m.node.op.family in ("convolution", "linear") or m.node.op in _LOOKUPS
+    is_weight = value.const and value.rank > 1 and reads_weights
     if is_weight and value.dtype == "float16":
-        return m.b.dequantize(value)  # So it stays small in the file.
+        return m.b.dequantize(value)  # So it stays small in the file, and is widened only once.
     if (cast := m.producer(value, ops.Cast)) and low_bit_matrix(m, value):
         return m.b.const(cast.inputs[0])  # A cast would keep low-bit weights from their kernels.
     return _before_cast(m, value) or m.b.cast(value, "float32")

@@ -13,6 +13,7 @@ from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.fitting import gather_mirrored, merge_axes
 from moco_nb.targets.legalizer import COMBINERS, Rules, TargetMatch
 from moco_nb.targets.tflite.operands import holds_sizes, int32, ints
+from moco_nb.targets.xnnpack.delegation import MOST_JOINED, is_worth_delegating
 
 rules = Rules()
 VIEWS = tfl["RESHAPE"], tfl["SQUEEZE"], tfl["EXPAND_DIMS"]
@@ -52,10 +53,17 @@ def reshape(m: TargetMatch, b: Builder, x: Value) -> Replacement:
 rules.direct({ops.Transpose: "TRANSPOSE"}, "perm")
 
 
+def _may_use(m: TargetMatch, operator: str) -> bool:
+    """Between layers, a few float parts are better left to the operators that XNNPACK takes."""
+    is_few = max(len(m.inputs), len(m.node.outputs)) <= MOST_JOINED
+    is_avoided = m.profile.wants("concat_for_pack") and is_few and is_worth_delegating(m)
+    return m.has_kernel(operator) and not (is_avoided and fixed_sizes(m.output.shape))
+
+
 @rules.kernel({ops.Concat: "CONCATENATION"})
 def concatenate(m: TargetMatch, *, axis: int) -> Replacement:
     """Parts that were each given a new axis are packed, which saves those reshapes."""
-    if all(part.shape[axis] == 1 for part in m.inputs) and m.has_kernel("PACK"):
+    if all(part.shape[axis] == 1 for part in m.inputs) and _may_use(m, "PACK"):
         shape = m.output.shape[:axis] + m.output.shape[axis + 1 :]
         items = [m.b.squeeze(x, [axis]) if x.const else _before_views(m, x) for x in m.inputs]
         if all(item.type.shape == shape for item in items):
@@ -70,7 +78,7 @@ def split(m: TargetMatch, b: Builder, x: Value, *, axis: int, sizes: Ints) -> Re
         return m.inputs
     if 0 in sizes:
         return None
-    if set(sizes) == {1} and m.has_kernel("UNPACK") and _are_squeezed(m):
+    if set(sizes) == {1} and _may_use(m, "UNPACK") and _are_squeezed(m):
         item = TensorType.of(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])
         items = m.emit_all("UNPACK", [item] * len(sizes), x, num=len(sizes), axis=axis)
         return [b.unsqueeze(value, [axis]) for value in items]

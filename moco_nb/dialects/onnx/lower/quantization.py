@@ -113,10 +113,7 @@ def dequantize(
 
 @onnx.op("DynamicQuantizeLinear")
 def dynamic_quantize(b: Builder, x: Value) -> list[Value]:
-    low, high = b.minimum(b.reduce_min(x), 0), b.maximum(b.reduce_max(x), 0)
-    scale = b.where(b.equal(low, high), 1, (high - low) / 255)
-    zero = b.cast(b.round(b.clip(-low / scale, 0, 255)), "uint8")
-    return [quantize(b, x, scale, zero), scale, zero]
+    return list(b.dynamic_quantize(x))
 
 
 def first_inputs(inputs: Sequence[Value | None], count: int) -> list[Any]:

@@ -34,7 +34,7 @@ def integer_kernels(kernels: IntegerKernels, hybrid: bool) -> Pass:
     """The pass that fuses the kernels of one runtime.
 
     Hybrid kernels round their inputs at run time, which changes the results. So they are used only
-    with `hybrid`, or if the source had them.
+    with `hybrid`, if the source had them, or for a layer that has the role "hybrid".
     """
 
     def run(graph: Graph, log: Log) -> Graph:

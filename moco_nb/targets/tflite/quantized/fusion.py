@@ -59,10 +59,10 @@ LAYERS = {
 
 def fusion_rules(kernels: IntegerKernels, hybrid: bool) -> RulePass:
     """The rules for one runtime's kernels, in the order in which they are tried."""
-    rules, fusion = RulePass("integer_kernels", ""), _Fusion(kernels)
+    rules, fusion = RulePass("integer_kernels", ""), _Fusion(kernels, hybrid)
     for rule, names in (
         (move_weights, _REARRANGING),
-        (fusion.hybrid_kernel, kernels.hybrid if hybrid else ()),
+        (fusion.hybrid_kernel, kernels.hybrid),
         (fusion.sink_dequantize, kernels.with_role(SELECTS)),
         (fusion.read_integers, kernels.with_role(IGNORES_SCALE)),
     ):
@@ -91,8 +91,8 @@ def _float_positions(node: Node) -> list[int]:
 
 
 class _Fusion:
-    def __init__(self, kernels: IntegerKernels) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: IntegerKernels, hybrid: bool = False) -> None:
+        self._kernels, self._is_hybrid = kernels, hybrid
 
     def _has_kernel(self, m: Match, node: Node, dtype: str) -> bool | None:
         name, is_accurate = node.op.name, self._kernels.operators[node.op.name].is_accurate
@@ -116,6 +116,8 @@ class _Fusion:
 
     def hybrid_kernel(self, m: Match) -> Replacement:
         """Gives int8 weights to a kernel that quantises its float data at run time."""
+        if not self._is_hybrid and m.node.role != "hybrid":
+            return None
         if self._kernels.hybrid_pays(m.node) or not _integers_behind(m, m.inputs[1]):
             return _as_hybrid(m)
         return m.fail("the float kernel is faster than the hybrid one")

@@ -1,0 +1,1 @@
+"""Rewrites for LiteRT on a CPU, where the XNNPACK delegate runs all that it can take."""
