@@ -80,6 +80,9 @@ class IntegerKernels(NamedTuple):
     """The operators that take int8 weights with float data, for dynamic-range quantisation."""
     hybrid_pays: Callable[[Node], bool] = lambda layer: True
     """Whether a layer is faster in its hybrid kernel. Any other computes in float."""
+    faster_than_float: Collection[str] = ()
+    """On a CPU, which runs float kernels between integer ones at little cost, the dtypes whose
+    layers are faster than float. Any other runtime is kept as wholly integer as it can be."""
     fused_clamps: Collection[tuple[float, float]] = ((0, math.inf), (0, 6), (-1, 1))
     """The limits of the activation functions that a layer applies before it rounds."""
     gathers_int8: bool = True

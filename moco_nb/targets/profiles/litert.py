@@ -148,6 +148,7 @@ _INTEGER_KERNELS = {
 _INTEGER = IntegerKernels(
     kernel_table(_INTEGER_KERNELS),
     requantizes=[*product(BYTES, EVERY_WIDTH), *product(["int16"], ["int8", "int16", "int32"])],
+    faster_than_float=BYTES,  # XNNPACK has no int16.
     hybrid=("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
     hybrid_pays=pays_in_xnnpack,
 )

@@ -104,6 +104,7 @@ _INTEGER_KERNELS = {
 }
 _INTEGER = IntegerKernels(
     kernel_table(_INTEGER_KERNELS),
+    faster_than_float=BYTES,
     is_qdq=True,
     saturates_weight_pairs=True,
     # QLinearConv fails on weights whose channels have different zero points.
