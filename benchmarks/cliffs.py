@@ -4,8 +4,8 @@
 
 Each case is a graph of one op, converted twice: "plain" without the passes that avoid cliffs, and
 "steered" with them. A row gives the median time on one thread, as picoseconds for each
-multiply-add or, for an op that has none, for each byte read and written. "!" marks a case that takes
-over three times its family's median, and "outside" lists what LiteRT's XNNPACK delegate left out.
+multiply-add or, for an op that has none, for each byte read and written. "!" marks a case that
+takes over three times its family's median, and the last column has what XNNPACK did not take.
 """
 
 import argparse

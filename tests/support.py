@@ -134,3 +134,22 @@ def assert_converts(graph, to, inputs=None, **keywords):
 
 def op_names(graph):
     return [node.op.name for node in graph.nodes]
+
+
+def partitions(model):
+    """How many pieces XNNPACK takes of the first subgraph, and the operators that it leaves."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    runtime = Interpreter(model_content=model, num_threads=1)
+    runtime.allocate_tensors()
+    operators = runtime._get_ops_details()
+    pieces = [each for each in operators if each["op_name"] == "DELEGATE"]
+    left = {each["index"]: each for each in operators if each["op_name"] != "DELEGATE"}
+    makers = {tensor: each for each in left.values() for tensor in each["outputs"]}
+    for piece in pieces:
+        pending = list(piece["outputs"])
+        for tensor in pending:
+            maker = makers.get(tensor) if tensor not in piece["inputs"] else None
+            if maker and left.pop(maker["index"], None):
+                pending += list(maker["inputs"])
+    return len(pieces), sorted({each["op_name"] for each in left.values()})

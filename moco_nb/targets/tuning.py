@@ -25,10 +25,11 @@ _SAFE_SCALES = 1e-6, 1e6
 
 def kept_whole(profile: Profile, options: Options) -> list[Op]:
     """The composites that have a fast kernel. Integer kernels exist only for their parts."""
-    fast = {"rms_normalization": ops.RMSNorm, "dynamic_quantization": ops.DynamicQuantize}
-    return [
-        op for name, op in fast.items() if profile.wants(name) and not options.scheme.activations
-    ]
+    is_fast = {
+        ops.RMSNorm: profile.wants("rms_normalization"),
+        ops.DynamicQuantize: profile.wants("dynamic_quantization"),
+    }
+    return [] if options.scheme.activations else [op for op in is_fast if is_fast[op]]
 
 
 def tuning_passes(profile: Profile, options: Options) -> list[Pass]:

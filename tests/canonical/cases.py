@@ -634,6 +634,12 @@ for t in ("int8", "uint8", "int16"):
 case(
     "quantize-per-axis", lambda b, x: b.dequantize(b.quantize(x, "int8", PER_AXIS)), drawn(2, 3, 4)
 )
+for name, data in {
+    "signed": drawn("n", 9),
+    "positive": given([[0.5, 3, 1.25]], "float32"),
+    "zeros": given([[0, 0, 0]], "float32"),
+}.items():
+    case(f"dynamic_quantize-{name}", calling("dynamic_quantize"), data)
 case("quantize-round-trip", lambda b, x: b.dequantize(b.quantize(x, "int8", WHOLE)), drawn("n", 9))
 case("dequantize-float16", calling("dequantize"), drawn(4, 9, dtype="float16"))
 for t in ("int8", "int32"):

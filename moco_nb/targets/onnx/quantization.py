@@ -147,10 +147,10 @@ def quantize(m: TargetMatch, x: Value, *, dtype: str, quantization: Quantization
     return _linear(m, x, dtype, quantization)
 
 
-@rules.rule(ops.DynamicQuantize, only=["float32"])
+@rules.kernel({ops.DynamicQuantize: "DynamicQuantizeLinear"})
 def dynamic_quantize(m: TargetMatch, x: Value) -> Replacement:
     """onnxruntime fuses it with the MatMulInteger that reads it."""
-    return m.write("DynamicQuantizeLinear", x)
+    return m.write(m.operator, x)
 
 
 @rules.rule(ops.Dequantize)

@@ -7,7 +7,7 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.canonical.quantization import UNIT
 from moco_nb.ir import Value
-from moco_nb.ir.integer_signs import constant_with_other_sign
+from moco_nb.ir.integer_signs import constant_with_other_sign, shifted
 from moco_nb.passes.integer_products import byte_weights, is_whole
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.bounds import bounds
@@ -16,6 +16,18 @@ from moco_nb.targets.legalizer import Rules
 rules = Rules()
 _FEWEST_INPUTS = 64
 """Two more columns would add over 3% to narrower weights."""
+
+
+@rules.rule(ops.Dense, ops.Conv)
+def signed_weights(m: Match, x: Value, weights: Value) -> Replacement:
+    """XNNPACK expands stored weights for a float layer itself, but only from int8."""
+    stored = byte_weights(m, weights)
+    if not stored or stored.inputs[0].dtype != "uint8" or m.producer(x, ops.Dequantize):
+        return None
+    if m.is_shared(stored.inputs[0]):
+        return m.fail("its weights have other users, so they would be stored twice")
+    quantization = shifted(stored.attrs["quantization"], "int8")
+    return m.redo(x, m.b.dequantize(constant_with_other_sign(stored.inputs[0]), quantization))
 
 
 @rules.optional(ops.Dense)
@@ -34,10 +46,8 @@ def exact_hybrid_product(m: Match, x: Value, weights: Value, bias: Value | None)
     (low, high), middle = bounds(m.producer, levels), bounds(m.producer, zero_point)
     if high - low != 255 or not low <= middle.low <= middle.high <= high:
         return None
-    offsets = stored.attrs["quantization"].zero_points
-    if integers.dtype == "uint8":
-        integers, offsets = constant_with_other_sign(integers), offsets - 128
-    if offsets.any() or integers.array.min() < -127:
+    is_symmetric = integers.dtype == "int8" and not stored.attrs["quantization"].zero_points.any()
+    if not is_symmetric or integers.array.min() < -127:
         return m.fail("the hybrid kernel takes only symmetric weights above -128")
     if x not in (rows := m.cached(dict[Value, Value])):
         ends = np.array([0] * x.static_dim(-1) + [low, high], np.float32)
