@@ -61,6 +61,7 @@ def _with_statistics(plan: Plan, key: str, samples: Any, decisions: Decisions) -
     # A clamp's statistics follow from its input's, so it need not be watched.
     clamps = {node.output: node for node in nodes if node.op in CLAMPS}
     watched = [v for v in (*graph.inputs, *graph.producers) if is_real(v) and v not in clamps]
+    watched = [value for value in watched if not plan.is_inside_stream(value)]
     samplers = {value: TensorSampler(_channel_axis(value, plan)) for value in watched}
     sizes, kept = dict[Value, int](), list[Feed]()
 

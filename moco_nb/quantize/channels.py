@@ -2,23 +2,27 @@
 
 A channel can be multiplied by any positive gain if all that it passes through commutes with the
 gain, and it ends only in weights, which divide the gain out again. All users of the same
-weights get the same gains, so that the weights stay one constant.
+weights get the same gains, so that the weights stay one constant. Gains start in a layer's weights,
+or in a norm's own gain and shift, as in SmoothQuant (Xiao et al. 2023).
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from moco_nb.canonical import Trait, ops
 from moco_nb.ir import Array, Graph, Node, Value, dims
+from moco_nb.quantize.norms import WHOLE_NORMS, find_norms
 from moco_nb.quantize.operators import Layer, has_fill, has_weights, is_real
 
 PINNED = 0
 """The label of every channel that must keep its size."""
+SMOOTHING = "/smoothing"
+"""How the name ends of a product that is there only to carry gains."""
 _ELEMENTWISE = (ops.Relu, ops.LeakyRelu, ops.PRelu, ops.Abs)
 _REDUCTIONS = (ops.ReduceMean, ops.ReduceSum, ops.ReduceMax, ops.ReduceMin)
 _SUMS = (ops.Add, ops.Sub, ops.Maximum, ops.Minimum)
@@ -33,8 +37,8 @@ class Channels(NamedTuple):
 
 
 def trace_channels(graph: Graph) -> dict[Value, Channels]:
-    """The channels of each tensor that holds some layer's outputs."""
-    tracer, pinned = _Tracer(), list(graph.outputs)
+    """The channels of each tensor that holds the outputs of some layer or carrier."""
+    tracer, pinned = _Tracer(carriers(graph)), list(graph.outputs)
     for node in graph.nodes:
         carried = tracer.carry(node) if node.inputs and all(map(is_real, node.outputs)) else ()
         if node.op is not ops.ShapeOf:
@@ -46,10 +50,33 @@ def trace_channels(graph: Graph) -> dict[Value, Channels]:
     return tracer.result()
 
 
+def carriers(graph: Graph) -> dict[Node, int]:
+    """The nodes whose constants can take a gain for each channel, with the channels' axis."""
+    affine = [node for norm in find_norms(graph) for node in norm.affine]
+    found = {}
+    for node in (*affine, *filter(is_idle_carrier, graph.nodes)):
+        given = [value for value in node.inputs[1:] if value]
+        constants = [value for value in node.inputs if value and value.const]
+        is_affine = node.op not in WHOLE_NORMS or (node.inputs[1] and given == constants)
+        if is_affine and is_real(node.output):
+            sizes = (enumerate(c.static_shape, node.output.rank - c.rank) for c in constants)
+            if len(axes := {axis for each in sizes for axis, size in each if size > 1}) == 1:
+                found[node] = axes.pop()
+    return found
+
+
+def is_idle_carrier(node: Node) -> bool:
+    """Whether the node multiplies by ones. Only smoothing leaves such a node in a graph."""
+    if node.op is not ops.Mul or not node.name.endswith(SMOOTHING):
+        return False
+    return bool(node.inputs[1].const and (node.inputs[1].array == 1).all())
+
+
 class _Tracer:
     """Ties together the labels of channels that need the same gain, by union-find."""
 
-    def __init__(self) -> None:
+    def __init__(self, carriers: Mapping[Node, int]) -> None:
+        self._carriers = carriers
         self._found: dict[Value, Channels] = {}
         self._of_weights: dict[Value, tuple[Array, Array]] = {}
         """The labels of the channels that each weight's first user reads and writes."""
@@ -80,6 +107,8 @@ class _Tracer:
         first = self._found.get(node.inputs[0])
         if has_weights(node) and is_real(node.inputs[0]):
             return self._layer(Layer(node), first)
+        if node in self._carriers:
+            return self._carrier(node, self._carriers[node])
         if node.op in _SUMS or node.op is ops.Concat:
             return self._join(node)
         if node.op is ops.Mul:
@@ -92,13 +121,29 @@ class _Tracer:
             return [0]
         return []
 
+    def _new_labels(self, count: int) -> Array:
+        start = len(self._parents)
+        self._parents += range(start, start + count)
+        return np.arange(start, start + count)
+
+    def _carrier(self, node: Node, axis: int) -> Collection[int]:
+        """A gain starts new channels, and a shift follows those of the gain before it."""
+        size = next(c.type.size for c in node.inputs if c and c.const and c.type.size != 1)
+        if node.op is not ops.Add:
+            self._found[node.output] = Channels(axis, self._new_labels(size or 0))
+            return []
+        for index, value in enumerate(node.inputs):
+            found = self._found.get(value)
+            if found and found.axis == axis and value.shape == node.output.shape:
+                self._found[node.output] = found
+                return [index]
+        return []
+
     def _layer(self, layer: Layer, read: Channels | None) -> Collection[int]:
         read = read if read and read.axis == layer.axis else None
         inputs = read.labels if read else np.full(layer.groups * layer.inputs, PINNED)
         if layer.weights not in self._of_weights:
-            start = len(self._parents)
-            self._parents += range(start, start + layer.outputs)
-            self._of_weights[layer.weights] = inputs, np.arange(start, len(self._parents))
+            self._of_weights[layer.weights] = inputs, self._new_labels(layer.outputs)
         first_inputs, outputs = self._of_weights[layer.weights]
         self._found[layer.node.output] = Channels(layer.axis, outputs)
         if len(inputs) != len(first_inputs):  # These users group the same weights differently.

@@ -2,44 +2,56 @@
 
 A tensor has one scale for all its channels, so small channels are rounded coarsely. A gain on a
 channel shrinks the rounding noise of the activation, as the next layer sees it, and magnifies that
-of the weights which read it. Each gain minimises the sum of the two.
+of the weights which read it. Each gain minimises the sum of the two. After a norm this is
+SmoothQuant (Xiao et al. 2023), with that sum in place of its fixed migration strength.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
 
 from moco_nb.canonical import ops
 from moco_nb.ir import Array, Node, Value
-from moco_nb.quantize.channels import PINNED
+from moco_nb.quantize.channels import PINNED, carriers, is_idle_carrier
+from moco_nb.quantize.layer_kernels import row_step, too_noisy_for_integers
+from moco_nb.quantize.norms import makers
 from moco_nb.quantize.operators import CLAMPS, Layer, clamp, has_weights
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.scales import WEIGHT_LIMIT, constant_like
+from moco_nb.quantize.statistics import TensorStatistics
 
 _LARGEST_GAIN = 16
 _DEVIATIONS = 5.0
 """How far beyond its usual peak a channel is expected to go on samples not yet seen."""
+_USUAL, _ROW_MARGIN = 0.9, 2.0
+"""The largest of a few hundred normal values is about twice the 0.9 quantile of their sizes."""
 _LEFT_BY_GPTQ = 0.5
 """The share of the weights' rounding noise that GPTQ is expected to leave."""
 _ROUNDS, _SMALL_ROUNDS = 3, 40
 _NORM = 16
 _TINY = 1e-30
+_LEAST_BENEFIT = 1.5
+"""How many times less noise a product must leave, if it is there only to carry gains."""
+_NoiseModel = Callable[[Array], tuple[Array, Array | float]]
 
 
 def equalize_channels(plan: Plan, decisions: Decisions) -> Plan:
     """Rescales the layers, and their statistics and any rounded weights to match."""
-    by_label, gains, tensors = _best_gains(plan), {}, dict(plan.tensors)
-    for value, (axis, labels) in plan.channels.items():
-        if (own := by_label[labels].astype(np.float32)).max() > 1:
-            gains[value] = own.reshape(-1, *[1] * (value.rank - axis - 1))
-            tensors[value] = tensors[value].through(partial(np.multiply, own))
+    gains, tensors = _by_tensor(plan, _best_gains(plan, ())), dict(plan.tensors)
+    if hybrid := too_noisy_for_integers(plan, gains):
+        gains = _by_tensor(plan, _best_gains(plan, hybrid))
+    for value in filter(tensors.__contains__, gains):
+        tensors[value] = tensors[value].through(partial(np.multiply, gains[value].ravel()))
     moments, rounded, nodes = dict(plan.moments), dict(plan.weights), list(plan.graph.nodes)
-    rescaled: dict[Value, Value] = {}
+    rescaled, carrying = dict[Value, Value](), carriers(plan.graph)
     for index, node in enumerate(nodes):
+        if node in carrying and (gain := gains.get(node.output)) is not None:
+            scaled = {c: constant_like(c, c.array * gain) for c in node.inputs if c and c.const}
+            nodes[index], decisions[node.output] = node.with_inputs(scaled), _description(gain)
         if not has_weights(node) or gains.keys().isdisjoint((node.inputs[0], node.output)):
             continue
         layer, (x, old, bias) = Layer(node), node.inputs
@@ -55,13 +67,25 @@ def equalize_channels(plan: Plan, decisions: Decisions) -> Plan:
             moments[node.output] = moments[node.output].rescaled(before)
         if after is not None:
             bias = bias and constant_like(bias, layer.bias() * after.ravel())
-            span = f"{after.min():.2g} to {after.max():.2g}"
-            decisions[node.output] = f"Its output channels are scaled up by {span}."
+            decisions[node.output] = _description(after)
         nodes[index] = node.replace(inputs=(x, rescaled[old], bias))
     graph = plan.graph.replace(nodes=nodes)
     recorded = plan.signatures.as_recorded(plan.signatures.split(graph), gains)
     plan = plan._replace(graph=graph, recorded=recorded, weights=rounded, gains=gains)
     return plan._replace(tensors=tensors, moments=moments)
+
+
+def _by_tensor(plan: Plan, by_label: Array) -> dict[Value, Array]:
+    """The gains of each tensor that has any, shaped to broadcast."""
+    return {
+        value: own.reshape(-1, *[1] * (value.rank - axis - 1))
+        for value, (axis, labels) in plan.channels.items()
+        if (own := by_label[labels].astype(np.float32)).max() > 1
+    }
+
+
+def _description(gains: Array) -> str:
+    return f"Its output channels are scaled up by {gains.min():.2g} to {gains.max():.2g}."
 
 
 def _rescaled(layer: Layer, before: Array | None, after: Array | None) -> tuple[Value, Array]:
@@ -73,11 +97,11 @@ def _rescaled(layer: Layer, before: Array | None, after: Array | None) -> tuple[
     return constant_like(layer.weights, layer.weights_from(matrices)), row_gains
 
 
-def _best_gains(plan: Plan) -> Array:
+def _best_gains(plan: Plan, hybrid: Collection[Value]) -> Array:
     """For each label, the gain that makes the noise least. The gains interact, so this repeats."""
-    limits, channels = _gain_limits(plan), plan.channels
+    limits, channels = _gain_limits(plan, hybrid), plan.channels
     readers = [
-        (channels[node.inputs[0]].labels, _noise_model(node, plan))
+        (channels[node.inputs[0]].labels, _noise_model(node, plan, node.output in hybrid))
         for node in plan.graph.nodes
         if node.op in (ops.Conv, ops.Dense) and node.output in channels
         if (x := node.inputs[0]) in channels and channels[x].labels.any()
@@ -100,7 +124,29 @@ def _best_gains(plan: Plan) -> Array:
             layer.add_noise(gains, falling, rising)
         best = ((falling + _TINY) / (rising + _TINY)) ** 0.25
         gains = np.clip(best**pace * gains ** (1 - pace), 1, limits)
+    for node in filter(is_idle_carrier, plan.graph.nodes):
+        own = channels[node.output].labels if node.output in channels else np.array([PINNED])
+        models = [noise for labels, noise in readers if np.array_equal(labels, own)]
+        plain, smoothed = (_total_noise(models, each) for each in (np.ones(len(own)), gains[own]))
+        if smoothed * _LEAST_BENEFIT >= plain and not _keeps_float(node, plan, hybrid):
+            gains[own] = 1
     return np.asarray(gains)
+
+
+def _keeps_float(carrier: Node, plan: Plan, hybrid: Collection[Value]) -> bool:
+    """Whether a GELU would stand alone between two integer layers, were it not for this product.
+
+    The target would then make an int8 kernel of it, which XNNPACK does not take.
+    """
+    graph, maker = plan.graph, plan.graph.producers[carrier.inputs[0]]
+    layers = [*makers(graph, maker), *graph.consumers[carrier.output]]
+    is_between = all(has_weights(node) and node.output not in hybrid for node in layers)
+    return maker.op is ops.Gelu and is_between and not plan.target.kernels.is_qdq
+
+
+def _total_noise(models: list[_NoiseModel], gains: Array) -> float:
+    factors = (noise(gains) for noise in models)
+    return sum(float(np.sum(falling / gains**2 + rising * gains**2)) for falling, rising in factors)
 
 
 def _is_per_tensor(node: Node, plan: Plan) -> bool:
@@ -144,7 +190,7 @@ class _OneScale:
         np.add.at(rising, outputs, (share * by_output / after**2).ravel())
 
 
-def _gain_limits(plan: Plan) -> Array:
+def _gain_limits(plan: Plan, hybrid: Collection[Value]) -> Array:
     """For each label, the gain at which a channel would start to widen some tensor's range."""
     graph, channels, owners = plan.graph, plan.channels, plan.range_owners
     count = 1 + max((int(labels.max()) for _, labels in channels.values()), default=PINNED)
@@ -157,9 +203,15 @@ def _gain_limits(plan: Plan) -> Array:
             for value in (node.inputs[0], node.output) if _is_per_tensor(node, plan) else pinned:
                 shares[channels[value].labels if value in channels else PINNED] = 1
     for value, (_, labels) in channels.items():
+        if plan.is_inside_stream(value):
+            continue
         producer, seen = graph.producers[value], plan.tensors.get(value)
         if not seen or (producer.op in CLAMPS and producer.inputs[0] not in plan.tensors):
             shares[labels] = 1
+        elif (
+            hybrid and (own := graph.consumers.get(value)) and all(n.output in hybrid for n in own)
+        ):
+            np.maximum.at(shares, labels, _shares_of_a_row(seen))
         elif value not in owners or producer.op is ops.Clip:
             top = np.inf if value in owners else seen.magnitudes.max()
             top = min(top, producer.attrs["high"]) if producer.op is ops.Clip else top
@@ -168,6 +220,13 @@ def _gain_limits(plan: Plan) -> Array:
             share = np.maximum(_likely_peaks(producer, plan) / top, least) if top > 0 else 1
             np.maximum.at(shares, labels, np.minimum(share, 1))
     return np.asarray(1 / shares)
+
+
+def _shares_of_a_row(seen: TensorStatistics) -> Array:
+    """How much of a typical row's range each channel fills, as a hybrid kernel finds that range."""
+    sizes = np.abs(seen.rows)
+    top, usual = np.median(sizes.max(axis=1)), np.quantile(sizes, _USUAL, axis=0)
+    return np.asarray(np.minimum(_ROW_MARGIN * usual / top, 1) if top > 0 else np.ones_like(usual))
 
 
 def _likely_peaks(producer: Node, plan: Plan) -> Array:
@@ -181,7 +240,7 @@ def _likely_peaks(producer: Node, plan: Plan) -> Array:
     return np.asarray(np.abs(clamp(producer, both) if is_clamped else both).max(axis=0))
 
 
-def _noise_model(node: Node, plan: Plan) -> Callable[[Array], tuple[Array, Array | float]]:
+def _noise_model(node: Node, plan: Plan, is_hybrid: bool) -> _NoiseModel:
     """The noise that a layer's output gets from each input channel, relative to its own power.
 
     For the channels' gains, the result gives the factors of 1 / gain ** 2 and of gain ** 2.
@@ -189,6 +248,8 @@ def _noise_model(node: Node, plan: Plan) -> Callable[[Array], tuple[Array, Array
     layer, (low, high) = Layer(node), plan.tensors[plan.owner(node.inputs[0])].limits
     steps = plan.target_of(node.inputs[0]).steps
     step_size = (np.float32(max(high, 0)) - np.float32(min(low, 0))) / steps
+    if is_hybrid:
+        step_size = np.float32(row_step(plan.tensors[layer.data], steps))
     by_channel = (layer.groups, -1, layer.inputs, layer.taps)
     weights = layer.matrices().reshape(by_channel)
     power = float(plan.tensors[node.output].rows.var(axis=0).sum()) + _TINY

@@ -45,7 +45,8 @@ def float_reasons(plan: Plan) -> dict[Value, str]:
         is_real_kernel = node in real and plan.target_of(node.output).has_kernel(node)
         return is_real_kernel or node.output in carrying
 
-    light = _only_read_in_float(graph, target, carrying)
+    # Beside float norms, the residual sums of an int16 model are still to be integers.
+    light = _only_read_in_float(graph, target, carrying.union(plan.stream))
     if plan.options.device == "npu":  # Every float op falls to the CPU, so few are worth it.
         light = {node for node in light if _guards_against_zero(graph, node)}
     groups = {
@@ -56,6 +57,9 @@ def float_reasons(plan: Plan) -> dict[Value, str]:
         "the samples cannot be run past a custom operator": uncalibrated,
         "no integer kernel takes the weights as the source stores them": given,
         "sizes and coordinates must be exact": _exact_nodes(graph),
+        "norms, attention and residual streams need the precision": (
+            node for node in graph.nodes if node.output in plan.stream
+        ),
         NO_KERNEL: (n for n in graph.nodes if not has_kernel(n)),
         "rounding gains nothing before a float operator": light,
         "the parts of an output keep their own scales": concats,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from moco_nb.canonical import ops
 from moco_nb.ir import Array, Graph, Node, Quantization, Value
 from moco_nb.ir.empty import EMPTY
 from moco_nb.options import Options
@@ -35,6 +36,8 @@ class Plan(NamedTuple):
     """The tensors of an 8-bit model that are int16. A node computes at its output's width."""
     recurrent: Collection[Value] = ()
     """Those of them that a recurrent layer computes."""
+    stream: Collection[Value] = ()
+    """The results of the norms, the attention and the nodes between them that stay in float."""
     # From `calibrate`
     float_reasons: Mapping[Value, str] = EMPTY
     """For each node that stays in float, the reason."""
@@ -52,6 +55,10 @@ class Plan(NamedTuple):
     # From the later steps, in their order
     gains: Mapping[Value, Array] = EMPTY
     """The factors by which equalization has scaled the channels of tensors, shaped to broadcast."""
+    float_data: Mapping[Value, str] = EMPTY
+    """For each layer or lookup of which only the weights are rounded here, the reason."""
+    float_results: Collection[Value] = ()
+    """The integer layers whose results are not rounded."""
     ranges: Mapping[Value, tuple[float, float]] = EMPTY
     """The ranges that were chosen. Any other runs from the least to the largest value seen."""
     byte_ranges: Mapping[Value, tuple[float, float]] = EMPTY
@@ -74,6 +81,13 @@ class Plan(NamedTuple):
     def is_integer(self, node: Node) -> bool:
         """Whether the node is to be quantised."""
         return node.output not in self.float_reasons
+
+    def is_inside_stream(self, value: Value) -> bool:
+        """Whether only float nodes of the stream make and read the tensor, so it needs no range."""
+        readers = self.graph.consumers.get(value, ())
+        if value not in self.stream or len(readers) < self.graph.use_counts[value]:
+            return False
+        return all(node.output in self.stream or node.op is ops.ShapeOf for node in readers)
 
     def target_of(self, value: Value) -> IntegerTarget:
         """The kernels for the dtype in which an input, or a node's result, is held."""

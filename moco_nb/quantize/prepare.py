@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import wraps
 
 from moco_nb.canonical import interpreter, ops
@@ -50,14 +51,26 @@ def widen_weights(options: Options) -> RulePass:
     return rules
 
 
-def prepare_for_integers(options: Options) -> RulePass:
+def prepare_for_integers(options: Options) -> GraphPass:
     """The pass of rules below. They make new tensors, whose ranges only samples can give."""
-    rules = RulePass("prepare_for_integers", "Rewrites ops as ones that have integer kernels.")
+
+    def run(graph: Graph, log: Log) -> Graph:
+        from moco_nb.quantize.streams import float_stream  # Weight-only schemes do without it.
+
+        stream = {node.output for node in float_stream(graph, options)}
+        return _integer_forms(options, stream).run(graph, log)
+
+    return GraphPass("prepare_for_integers", "Rewrites ops as ones that have integer kernels.", run)
+
+
+def _integer_forms(options: Options, stream: Container[Value]) -> RulePass:
+    rules = RulePass("prepare_for_integers", "")
 
     def unless_kept(rule: Rule) -> Rule:
         @wraps(rule)
         def guarded(m: Match) -> Replacement:
-            return rule(m) if is_real(m.output) and not is_kept_float(m.node, options) else None
+            is_float = m.output in stream or is_kept_float(m.node, options)
+            return rule(m) if is_real(m.output) and not is_float else None
 
         return guarded
 

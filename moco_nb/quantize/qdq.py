@@ -23,9 +23,11 @@ from moco_nb.quantize.scales import (
     to_integers,
     without_loss,
 )
+from moco_nb.quantize.smoothing import without_idle_carriers
 from moco_nb.quantize.weight_only import read_stored_weights
 from moco_nb.rewrite import Log
 from moco_nb.schemes import LayerForm
+from moco_nb.targets.integer_notes import HYBRID
 from moco_nb.targets.state import as_fed
 
 _NARROWEST_FOR_NEW_BIAS = 64
@@ -53,7 +55,8 @@ def assemble(plan: Plan) -> dict[str, Assembly]:
         done = {key: Assembly(plan, key, graph, in_use) for key, graph in graphs.items()}
     stored = {**plan.always_stored, **in_use}
     for key, each in done.items():
-        each.graph = read_stored_weights(stored, plan.target.kernels, each.graph, Log())
+        graph = without_idle_carriers(each.graph)
+        each.graph = read_stored_weights(stored, plan.target.kernels, graph, Log())
         each.runnable = plan.signatures.runnable(key, each.graph)
     return done
 
@@ -123,9 +126,12 @@ class Assembly:
             self.b.nodes.append(node.with_inputs(self.rounded))
             # Several nodes may have one name. A reason for computing says more than a move's.
             if reason != _FLOAT_DATA or node.name not in self.reasons:
-                inner = (part for region in node.regions for part in region.walk())
-                floats = (n for n in (node, *inner) if any(map(operators.is_real, n.outputs)))
-                self.reasons |= {part.name: reason for part in floats}
+                self._explain(node, reason)
+
+    def _explain(self, node: Node, reason: str) -> None:
+        inner = (part for region in node.regions for part in region.walk())
+        floats = (n for n in (node, *inner) if any(map(operators.is_real, n.outputs)))
+        self.reasons |= {part.name: reason for part in floats}
 
     def inside(self, body: Graph) -> Assembly:
         """An empty assembly for a loop's body, which enters its weights and reasons in this one."""
@@ -209,6 +215,8 @@ class Assembly:
         if node.op is ops.FakeQuant:
             self.rounded[node.output] = self._as_learned(node)
             return None
+        if node.output in plan.float_data:
+            return self._emit_with_float_data(node)
         only_moves = node.op in operators.MOVES or node.op is ops.Concat
         is_float = self.rounded.keys().isdisjoint(data) and not operators.is_table_lookup(node)
         if only_moves and is_float:
@@ -238,12 +246,36 @@ class Assembly:
             inputs[1:], finest = self._weights_and_bias(node, given[0].scale, result.scale)
             result = result.replace(scales=max(result.scale, finest))
         self.b.nodes.append(node.replace(inputs=tuple(inputs)))
+        if node.output in plan.float_results:
+            return None
         if last is not node:
             self.b.nodes.append(last)
         for value in last.outputs:
             name = value.name or f"{last.name}/result"
             self.rounded[value] = self._round(value, result, dtype, name)
         return None
+
+    def _emit_with_float_data(self, node: Node) -> str | None:
+        """Emits a layer of which only the weights are rounded. A table is rounded later."""
+        reason, data = self._plan.float_data[node.output], node.inputs[0]
+        if operators.is_table_lookup(node):
+            if data in self._plan.weights:
+                self._weights_in_use.setdefault(data, self._plan.weights[data])
+            return reason
+        _, reals, given = node.inputs
+        weights = self._weights_in_use.setdefault(reals, self._plan.weights[reals])
+        bias = constant_like(given or Value(), np.array(self._bias(node), np.float32))
+        inputs = self.rounded.get(data, data), self.b.dequantize(weights), bias
+        self.b.nodes.append(node.replace(inputs=inputs))
+        if reason == HYBRID:
+            self.b.nodes[-1].role = "hybrid"
+        else:
+            self._explain(node, reason)
+        return None
+
+    def _bias(self, node: Node) -> Array:
+        plan, y = self._plan, node.output
+        return np.asarray(plan.biases.get(y, operators.Layer(node).bias()) - plan.drift.get(y, 0))
 
     def _as_learned(self, node: Node) -> Value:
         """Replaces a FakeQuant by real rounding. One of fewer than 8 bits also needs a clamp."""
@@ -262,7 +294,7 @@ class Assembly:
         """The dequantised weights and bias, and the finest scale that the output can have."""
         plan, layer = self._plan, operators.Layer(node)
         dtype = (form := plan.target_of(node.output).layer_form).bias
-        bias = plan.biases.get(node.output, layer.bias()) - plan.drift.get(node.output, 0)
+        bias = self._bias(node)
         is_narrow = node.op is ops.Dense and layer.outputs < _NARROWEST_FOR_NEW_BIAS
         if plan.options.device == "micro" and is_narrow and not layer.bias().any():
             bias = layer.bias()

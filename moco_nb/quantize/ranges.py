@@ -37,7 +37,8 @@ _CURVES = ops.Sigmoid, ops.Tanh, ops.LeakyRelu, ops.HardSwish, ops.Gelu, ops.Elu
 def choose_ranges(plan: Plan, decisions: Decisions) -> Plan:
     """Improves the range of each tensor that an integer node reads or writes."""
     graph, ranges, byte_ranges, narrowed = plan.graph, {}, {}, set()
-    used = [v for n in plan.integer_nodes() for v in (*data_inputs(n), *n.outputs)]
+    nodes = [node for node in plan.integer_nodes() if node.output not in plan.float_data]
+    used = [value for node in nodes for value in (*data_inputs(node), *node.outputs)]
     for value in dict.fromkeys(map(plan.owner, used)):
         if not (seen := plan.tensors.get(value)):
             continue

@@ -12,11 +12,11 @@ import numpy as np
 from moco_nb.canonical import interpreter, ops
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.graph import reachable
+from moco_nb.quantize.norms import SUMS, applies_factor, centres, is_square
 from moco_nb.quantize.operators import ARITHMETIC, CLAMPS, MOVES, NO_ARITHMETIC, data_inputs
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.targets.integer_limits import MOST_TERMS
 
-_SUMS = ops.ReduceMean, ops.ReduceSum
 _WIDEST_RATIO = 16
 """Of the largest variance to the least. Past it, the least has too few 8-bit steps."""
 _MOST_NOISE = 4
@@ -40,7 +40,9 @@ def widen_variances(plan: Plan, decisions: Decisions) -> Plan:
         is_spread = seen.limits[0] * _WIDEST_RATIO < seen.limits[1]
         nodes = _statistics(graph, root) if is_spread else []
         if not nodes and seen.limits[0] >= 0 and (magnitudes := _magnitudes(plan, root)):
-            is_factor = is_spread and loud * _MOST_NOISE < quiet and any(map(_applies, products))
+            is_factor = (
+                is_spread and loud * _MOST_NOISE < quiet and any(map(applies_factor, products))
+            )
             nodes = magnitudes if is_factor or _is_steep(plan, root, magnitudes) else []
         each = [*nodes, *products]
         if not nodes or not all(plan.is_integer(n) and kernels.has_kernel(n) for n in each):
@@ -53,7 +55,7 @@ def widen_variances(plan: Plan, decisions: Decisions) -> Plan:
             live = np.abs(factors.rows).max(where=np.abs(factors.rows) < quiet, initial=0)
             needed = min(quiet, max(live * _HEADROOM, loud * _QUIETEST**-0.5))
             share = min(_HEADROOM, float(needed / factors.magnitudes.max()))
-            for y in (node.output for node in products if not _applies(node)):
+            for y in (node.output for node in products if not applies_factor(node)):
                 if y in plan.tensors:
                     low, high = plan.tensors[y].limits
                     ranges[plan.owner(y)] = low * share, high * share
@@ -69,20 +71,20 @@ def _statistics(graph: Graph, root: Node) -> list[Node]:
     def earlier(node: Node) -> list[Node]:
         makers = filter(None, map(graph.producers.get, data_inputs(node)))
         if node.output.type.size != size:
-            return [maker for maker in makers if _is_square(node) and _centres(graph, maker)]
-        if node.op in _SUMS:
-            return list(filter(_is_square, makers))
-        return [maker for maker in makers if maker.op in (*_SUMS, *ARITHMETIC, *NO_ARITHMETIC)]
+            return [maker for maker in makers if is_square(node) and centres(graph, maker)]
+        if node.op in SUMS:
+            return list(filter(is_square, makers))
+        return [maker for maker in makers if maker.op in (*SUMS, *ARITHMETIC, *NO_ARITHMETIC)]
 
     nodes = [node for node in reachable([root], earlier) if node is not root]
-    has_squares = any(_is_square(node) and node.output.type.size != size for node in nodes)
+    has_squares = any(is_square(node) and node.output.type.size != size for node in nodes)
     return nodes if size and has_squares and all(map(_fits_int32, nodes)) else []
 
 
 def _fits_int32(node: Node) -> bool:
     """Whether the kernel's accumulator holds what the node sums, in int16."""
     terms, sums = node.inputs[0].type.size, node.output.type.size
-    return node.op not in _SUMS or bool(terms and sums and terms <= sums * MOST_TERMS["int16"])
+    return node.op not in SUMS or bool(terms and sums and terms <= sums * MOST_TERMS["int16"])
 
 
 def _is_steep(plan: Plan, root: Node, before: list[Node]) -> bool:
@@ -106,7 +108,7 @@ def _magnitudes(plan: Plan, root: Node) -> list[Node]:
     """The light arithmetic before `root` whose results are never negative, such as squares."""
 
     def is_magnitude(node: Node) -> bool:
-        is_light = node.op in (*_SUMS, *ARITHMETIC, *NO_ARITHMETIC, ops.Curve, ops.Abs)
+        is_light = node.op in (*SUMS, *ARITHMETIC, *NO_ARITHMETIC, ops.Curve, ops.Abs)
         # A clamp of signed numbers is most often the activation of a layer.
         seen = plan.tensors.get(node.inputs[0] if node.op in CLAMPS else node.output)
         return bool(is_light and seen and seen.limits[0] >= 0 and _fits_int32(node))
@@ -119,25 +121,11 @@ def _magnitudes(plan: Plan, root: Node) -> list[Node]:
     return nodes if any(node.op not in NO_ARITHMETIC for node in nodes) else []
 
 
-def _is_square(node: Node) -> bool:
-    return node.op is ops.Mul and node.inputs[0] is node.inputs[1]
-
-
-def _centres(graph: Graph, node: Node) -> bool:
-    mean = graph.producers.get(node.inputs[-1])
-    return node.op is ops.Sub and bool(mean and mean.op is ops.ReduceMean)
-
-
-def _applies(node: Node) -> bool:
-    """Whether the node applies the factor to the data."""
-    return node.op is ops.Mul and not any(x.const for x in node.inputs)
-
-
 def _products(graph: Graph, root: Node) -> list[Node]:
     """The root, the nodes that move it or scale it by constants, and those that then apply it."""
 
     def later(node: Node) -> list[Node]:
-        readers = () if _applies(node) else graph.consumers.get(node.output, ())
+        readers = () if applies_factor(node) else graph.consumers.get(node.output, ())
         return [reader for reader in readers if reader.op is ops.Mul or reader.op in MOVES]
 
     return list(reachable([root], later))

@@ -12,11 +12,15 @@ from moco_nb.errors import listed
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import FLOATS
 from moco_nb.rewrite import Decision, GraphPass, Log
-from moco_nb.targets.integer_kernels import SELECTS, IntegerKernels
+from moco_nb.targets.integer_kernels import BYTES, SELECTS, IntegerKernels
 
 _QUANTIZE, _DEQUANTIZE = ("QUANTIZE", "QuantizeLinear"), ("DEQUANTIZE", "DequantizeLinear")
 _COMPUTE_NOTHING = (*_QUANTIZE, *_DEQUANTIZE, "SHAPE", "Shape", "Identity")
 NO_KERNEL = "the runtime has no exact integer kernel for that"
+HYBRID = (
+    "one scale for all tokens would lose too much; these are hybrid kernels, which have int8 "
+    "weights and round each row of their data at run time"
+)
 
 
 def note_float_operators(kernels: IntegerKernels) -> GraphPass:
@@ -43,7 +47,7 @@ def float_reason(graph: Graph, node: Node) -> str:
     reasons = graph.calibration.float_reasons
     if reasons is None:
         return f"the source has it so or {NO_KERNEL}"
-    return reasons.get(node.name, NO_KERNEL)
+    return HYBRID if node.role == "hybrid" else reasons.get(node.name, NO_KERNEL)
 
 
 def _listed(nodes: list[Node]) -> str:
@@ -84,7 +88,8 @@ def _float_nodes(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
             moved_out.update(node.inputs)
     for node in graph.walk():
         is_float = _floats(node.outputs) or any(not v.const for v in _floats(node.inputs))
-        if is_float and node not in exempt and node.op.name not in _COMPUTE_NOTHING:
+        is_copy = node.op.name == "Sum" and len(node.inputs) == 1
+        if is_float and not is_copy and node not in exempt and node.op.name not in _COMPUTE_NOTHING:
             yield node
 
 
@@ -96,6 +101,17 @@ def _fused_at_load(graph: Graph, kernels: IntegerKernels) -> Iterator[Node]:
         while (node := graph.producers.get(value)) and node.op.name in moves:
             value = node.inputs[0]
         return node.inputs[0] if node and node.op.name in _DEQUANTIZE else None
+
+    def is_stored(value: Value) -> bool:
+        return bool((integers := integers_behind(value)) and integers.const)
+
+    # A layer's matrix product also has a kernel that gives floats, if its bias is integers.
+    for layer in (n for n in graph.nodes if n.op.name in ("Gemm", "MatMul")):
+        data, readers = integers_behind(layer.inputs[0]), graph.consumers.get(layer.output, ())
+        adds = [n for n in readers if n.op.name == "Add" and is_stored(n.inputs[1])]
+        has_bias = adds or len(layer.inputs) > 2
+        if data and data.dtype in BYTES and has_bias and all(map(is_stored, layer.inputs[1:])):
+            yield from (layer, *adds)
 
     # From each Quantize, walk back over what a kernel absorbs, to the op that would be the kernel.
     for rounding in (node for node in graph.nodes if node.op.name in _QUANTIZE):

@@ -83,16 +83,16 @@ ALL_INTEGER = {name: network(between(body)) for name, body in INNER.items()} | {
     "flatten": network(lambda b, x: b.linear(b.reshape(b.relu(b.layer(x)), [-1, 384]))),
     "channels_first": network(channels_first),
     "conv1d": network(lambda b, x: b.linear(b.relu(b.layer(x, 32, kernel=(3,)))), SEQUENCE),
-    "attention": network(attention, SEQUENCE),
-    "layer_norm": network(
-        lambda b, x: b.layer_norm(b.linear(x, 64), b.add(b.bias(64), 1.0), b.bias(64), [-1], 1e-5),
-        SEQUENCE,
-    ),
     "embedding": network(lambda b, x: b.linear(b.gather(b.weights(40, 32), x)), [2, 5], "int32"),
     "lstm": network(recurrent, [2, 6, 16]),
     "loop": network(loop, [2, 16]),
 }
 PARTLY_FLOAT = {
+    "attention": network(attention, SEQUENCE),
+    "layer_norm": network(
+        lambda b, x: b.layer_norm(b.linear(x, 64), b.add(b.bias(64), 1.0), b.bias(64), [-1], 1e-5),
+        SEQUENCE,
+    ),
     "open_image": network(sized_by_floats, [1, "height", "width", 4]),
     "sine": network(between(lambda b, x: b.sin(x))),
     "mask": network(lambda b, x: attention(b, x, np.triu(np.full((6, 6), -1e9, "f"), 1)), SEQUENCE),
