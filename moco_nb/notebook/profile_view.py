@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 from moco_nb.errors import UsageError, counted, printable
 from moco_nb.formats.files import checked_path, save_atomically
@@ -28,18 +28,24 @@ from moco_nb.notebook.picture import Picture, view_of
 from moco_nb.notebook.profile_picture import draw_times
 from moco_nb.notebook.profile_rows import Row, rows_of
 from moco_nb.notebook.signatures import UNKEYED
+from moco_nb.options import check_keywords
 from moco_nb.profiling.measuring import Measurement, measure
 from moco_nb.result import Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-SUFFIXES = ".csv", ".html", ".svg"
+_SUFFIXES = ".csv", ".html", ".svg"
 _DELEGATE_COLUMNS = "delegated", "partition", "reason"
 _MOST_PRINTED, _MOST_INPUTS, _MOST_REASONS = 10, 4, 5
 _NOTABLE_SHARE = 0.02
 _CLOSE_RATIOS = 0.8, 1.25
 """The ops' times are expected to add up to between these shares of the latency."""
+_PAGE_STYLE = (
+    "body{font:13px sans-serif}table{margin-top:16px;border-collapse:collapse}"
+    "td,th{padding:2px 8px;text-align:left;white-space:nowrap}"
+    "tbody tr:nth-child(odd){background:#f3f5f9}"
+)
 _DEVICES = {"gpu": "a GPU", "micro": "a microcontroller", "npu": "an NPU"}
 
 
@@ -100,16 +106,18 @@ class Timings:
         """Writes the table as .csv, the picture as .svg or both as .html, and returns the path."""
         if (suffix := (path := checked_file(path)).suffix.lower()) == ".svg":
             return self._picture.save(path)
-        if suffix == ".csv":
-            content = self.table().to_csv(index=False)
-        else:
-            cells = {"seconds": duration, "share": percentage, "sources": ", ".join}
-            table = self.table().to_html(index=False, border=0, formatters=cells)  # type: ignore[arg-type,unused-ignore]
-            head = f'<!DOCTYPE html><meta charset="utf-8"><title>{escape(self._title)}</title>'
-            style = "body{font:13px sans-serif}td,th{padding:2px 8px;text-align:left}"
-            content = f"{head}<style>{style}</style>{self._repr_html_()}{table}"
+        content = self.table().to_csv(index=False) if suffix == ".csv" else self._web_page()
         save_atomically(path.parent, {path.name: [content.encode()]})
         return path
+
+    def _web_page(self) -> str:
+        table = self.table().astype(object)
+        table = table.where(table.notna(), "")
+        table["seconds"], table["share"] = table.seconds.map(duration), table.share.map(percentage)
+        table["sources"] = table.sources.map(", ".join)
+        cells = table.rename(columns={"seconds": "time"}).to_html(index=False, border=0)
+        head = f'<!DOCTYPE html><meta charset="utf-8"><title>{escape(self._title)}</title>'
+        return f"{head}<style>{_PAGE_STYLE}</style>{self._repr_html_()}{cells}"
 
     def text(self, most: int | None = None) -> str:
         """The header and the operators, slowest first: all, or the `most` of each signature."""
@@ -152,6 +160,7 @@ def profile(
     threads: int = 1,
     seed: int = 0,
     timeout: float | None = None,
+    **unknown: Never,
 ) -> Timings:
     """Times each op of a TFLite, Circle or ONNX file from any converter, in its own runtime.
 
@@ -168,6 +177,7 @@ def profile(
     Returns:
         The timings, which draw themselves, and whose `table()` has a row for each operator.
     """
+    check_keywords(unknown, list(profile.__kwdefaults__ or ()))
     parts = measure(model, inputs, signature, runs, threads, seed=seed, timeout=timeout)
     if isinstance(model, Result):
         return Timings(parts, title_of(model.stages["imported"]), model.options.device)
@@ -176,7 +186,7 @@ def profile(
 
 def checked_file(path: str | os.PathLike[str]) -> Path:
     """The path, if timings can be saved under its suffix."""
-    if (file := checked_path(path)).suffix.lower() not in SUFFIXES:
+    if (file := checked_path(path)).suffix.lower() not in _SUFFIXES:
         raise UsageError(f"Timings are saved as .csv, .html or .svg, not as {file.name!r}.")
     return file
 
@@ -207,10 +217,10 @@ def _header(title: str, kind: str, part: Measurement, rows: Sequence[Row]) -> Ov
 
 def _warnings(part: Measurement, ratio: float) -> Iterator[str]:
     if ratio < _CLOSE_RATIOS[0]:
-        yield "Much of a run is spent between ops, as in any very small model."
+        yield "Much of a run passes between the ops: they are very short, or the machine is busy."
     if ratio > _CLOSE_RATIOS[1]:
         yield "Timing has slowed the ops down: they are very short, or the machine is busy."
-    if not all(value.is_static for value in part.graph.inputs):
+    if part.has_guessed_sizes:
         yield "The model has open sizes. Choose them with inputs= (--input)."
 
 

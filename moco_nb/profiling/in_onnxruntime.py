@@ -7,6 +7,7 @@ traced back to a node of the file through the names of nodes and tensors that ha
 from __future__ import annotations
 
 import json
+import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
@@ -34,6 +35,8 @@ _Place = tuple[int, int]
 _LAYERS = "Conv", "ConvTranspose", "MatMul", "Gemm", "MatMulInteger", "ConvInteger"
 _LAYER_KERNELS = "Conv", "MatMul", "Gemm", "Attention"
 """A kernel with one of these in its name does the work of a layer."""
+_NODE_NAME = re.compile(r"node\d+\.\d+\.")
+"""What the file's nodes are renamed to. Most fused nodes keep one of those in their own names."""
 _TIMED = "_kernel_time"
 
 
@@ -120,8 +123,6 @@ class _File:
         """
         nodes = list(graph.node)
         places = [self._origin(node, scope) for node in nodes]
-        taken = set(places)
-        places = [place and self._layer(n, place, taken, scope) for n, place in zip(nodes, places)]
         for backwards in (True, False):
             neighbours: dict[str, _Place] = {}
             for i in sorted(range(len(nodes)), reverse=backwards):
@@ -129,9 +130,11 @@ class _File:
                 if place := places[i] or next(filter(None, map(neighbours.get, towards)), None):
                     places[i] = place
                     neighbours |= dict.fromkeys(filter(None, away), place)
-        for node, place in zip(nodes, places):
-            if not place:
+        taken = set(places)
+        for node, near in zip(nodes, places):
+            if not near:
                 continue
+            place = self._layer(node, near, taken, scope)
             operator = self.operators[place[0]][place[1]]
             if time := times.get(node.name):
                 self.operators[place[0]][place[1]] = operator._replace(
@@ -150,7 +153,8 @@ class _File:
             return None
         tensor = node.name.removesuffix("_nchwc").removesuffix("_bn").removesuffix("_mul")
         made = map(scope.get, [tensor, *node.output])
-        return self._named.get(node.name) or next(filter(None, made), None)
+        named = _NODE_NAME.search(node.name)
+        return self._named.get(named[0] if named else "") or next(filter(None, made), None)
 
     def _layer(
         self, kernel: Any, last: _Place, taken: set[_Place | None], scope: Mapping[str, _Place]

@@ -12,13 +12,13 @@ field that is needed here.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_int, c_void_p
 from pathlib import Path
 from statistics import median
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,6 +133,34 @@ class Step:
         self.kernels: list[str] = []
         """For a partition, the names of XNNPACK's kernels in the order that they run."""
         self.kernel_seconds: list[Any] = []
+        """An array for each run, in which XNNPACK has rounded each call down to a microsecond."""
+
+    def medians(self) -> Any:
+        """The seconds of each kernel of a partition in a typical run, or of any other step."""
+        if not self.is_partition:
+            return np.array([median(map(sum, zip(*self.seconds.values())))])
+        by_run = [np.broadcast_to(seconds, len(self.kernels)) for seconds in self.kernel_seconds]
+        return np.median(by_run, axis=0)
+
+
+class _Wrapper(NamedTuple):
+    """A function that takes the place of one of a step's own."""
+
+    registration: _Registration
+    field: str
+    usual: int
+    function: Any
+
+
+@contextmanager
+def _installed(wrappers: Sequence[_Wrapper]) -> Iterator[None]:
+    for each in wrappers:
+        setattr(each.registration, each.field, _address(each.function))
+    try:
+        yield
+    finally:
+        for each in wrappers:
+            setattr(each.registration, each.field, each.usual)
 
 
 class Hooks:
@@ -148,7 +176,7 @@ class Hooks:
         if len(self._found) != interpreter.NumSubgraphs():
             raise CannotRun("it hides some of the file's subgraphs from delegates")
         self.steps: list[Step] = []
-        self._timers: list[tuple[_Registration, str, int, Any]] = []
+        self._timers, self._readers = list[_Wrapper](), list[_Wrapper]()
         self._is_understood = True
         self._inside = self._inner_cost = self._outer_cost = 0.0
 
@@ -166,7 +194,6 @@ class Hooks:
         """Finds the steps, once XNNPACK has taken its part, and turns the profiler off."""
         for subgraph, (context, get_plan, get_step) in enumerate(self._found):
             plan, node, functions = c_void_p(), POINTER(_Node)(), POINTER(_Registration)()
-            context.profiler = None
             get_plan(byref(context), byref(plan))
             for index in _integers(plan):
                 get_step(byref(context), index, byref(node), byref(functions))
@@ -175,12 +202,17 @@ class Hooks:
                     partition = _Partition.from_address(node.contents.parameters)
                     step.operators = _integers(partition.operators)
                 self.steps.append(step)
+        self._set_profiler(None)
         self._calibrate()
         for step in self.steps:
             for field in step.seconds:
                 if usual := getattr(step.registration, field):
                     timer = self._timer(step, field, usual)
-                    self._timers.append((step.registration, field, usual, timer))
+                    self._timers.append(_Wrapper(step.registration, field, usual, timer))
+            if step.is_partition:
+                usual = step.registration.invoke
+                reader = self._reader(step, usual)
+                self._readers.append(_Wrapper(step.registration, "invoke", usual, reader))
 
     def _calibrate(self) -> None:
         """Measures what a timer adds inside and around its span, on a function that is empty."""
@@ -197,49 +229,61 @@ class Hooks:
     def _timer(self, step: Step, field: str, function: Any) -> Any:
         """A C function that calls another, and adds to the step its time without inner steps."""
         kernel, is_call = _Kernel(function), field == "invoke"
-        has_kernels = is_call and step.is_partition
 
         def timed(context: int, node: int) -> int:
             entered, before, self._inside = perf_counter_ns(), self._inside, 0.0
-            if has_kernels:
-                self._profiler.restart()
             start = perf_counter_ns()
             status: int = kernel(context, node)
             own = perf_counter_ns() - start - self._inside - self._inner_cost
             step.seconds[field][-1] += max(own, 0) * _NANOSECOND
             if is_call:
                 step.calls[-1] += 1
-            if has_kernels:
-                self._add_kernels(step)
             self._inside = before + perf_counter_ns() - entered + self._outer_cost
             return status
 
         return _Kernel(timed)
 
-    def _add_kernels(self, step: Step) -> None:
-        if (events := self._profiler.events()) is None:
-            self._is_understood = False  # An exception would be lost on its way through C.
-            return
-        step.kernels = step.kernels or [ctypes.string_at(int(p)).decode() for p in events["name"]]
-        # XNNPACK rounds down to whole microseconds, which loses half of one on average.
-        step.kernel_seconds[-1] += (events["microseconds"] + 0.5) * _MICROSECOND
+    def _reader(self, step: Step, function: int) -> Any:
+        """A C function that runs a partition, and adds to it the times of XNNPACK's kernels."""
+        partition = _Kernel(function)
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        """Times the steps of the one run that is made inside the block."""
+        def read(context: int, node: int) -> int:
+            self._profiler.restart()
+            status: int = partition(context, node)
+            if (events := self._profiler.events()) is None:
+                self._is_understood = False  # An exception would be lost on its way through C.
+                return status
+            names = (ctypes.string_at(int(name)).decode() for name in events["name"])
+            step.kernels = step.kernels or list(names)
+            step.kernel_seconds[-1] += events["microseconds"] * _MICROSECOND
+            return status
+
+        return _Kernel(read)
+
+    def time_steps(self, run: Callable[[], object]) -> None:
+        """Makes one run with a timer around each step."""
         for step in self.steps:
-            for entries in (step.calls, step.kernel_seconds, *step.seconds.values()):
+            step.calls.append(0)
+            for entries in step.seconds.values():
                 entries.append(0)
-        self._switch(is_on=True)
-        try:
-            yield
-        finally:
-            self._switch(is_on=False)
+        with _installed(self._timers):
+            run()
+
+    def time_kernels(self, run: Callable[[], object]) -> None:
+        """Makes one run in which XNNPACK reports its kernels.
+
+        The other steps are not timed in it. Some of LiteRT's kernels take much longer straight
+        after a partition, and reading the events in between would hide that.
+        """
+        for step in self.steps:
+            step.kernel_seconds.append(0)
+        self._set_profiler(self._profiler.handle)
+        with _installed(self._readers):
+            run()
+        self._set_profiler(None)
         if not self._is_understood:
             raise CannotRun("this release's profiler writes its events in a form that is not known")
 
-    def _switch(self, is_on: bool) -> None:
+    def _set_profiler(self, handle: c_void_p | None) -> None:
         for context, *_ in self._found:
-            context.profiler = self._profiler.handle if is_on else None
-        for registration, field, usual, timer in self._timers:
-            setattr(registration, field, _address(timer) if is_on else usual)
+            context.profiler = handle

@@ -44,7 +44,8 @@ def _nodes(operators: Sequence[TimedOperator], nodes: Sequence[Node]) -> list[No
         return list(nodes)
     named = {(node.op.name, value.name): node for node in nodes for value in node.outputs}
     found = [named.pop((operator.op, operator.name), None) for operator in operators]
-    left, open_places, used = defaultdict(list), defaultdict(list), set(found)
+    left, open_places = defaultdict[str, list[Node]](list), defaultdict[str, list[int]](list)
+    used = set(found)
     for node in nodes:
         left[node.op.name] += [node] * (node not in used)
     for position, operator in enumerate(operators):

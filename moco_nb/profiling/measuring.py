@@ -38,6 +38,8 @@ class Measurement(NamedTuple):
     """Whether the graph was read from the file, and so knows nothing of the file's source."""
     shapes: tuple[tuple[int, ...], ...]
     """Those that the graph's inputs were given."""
+    has_guessed_sizes: bool
+    """Whether any of those is a size that neither the file nor the user has chosen."""
     threads: int
     recording: Recording
     entries: list[Entry]
@@ -91,14 +93,16 @@ def measure(
     with (workspace := Workspace(settings.timeout)):
         for key, part in parts.items():
             runner, source = _runners(part, workspace)
-            feed = _feed(runner, source, given.get(key), settings.seed)
+            feed, is_guess = _feed(runner, source, given.get(key), settings.seed)
             try:
                 recording = _record(runner, feed, runs, threads, settings.timeout)
             except RunFailed as error:
                 raise _failure(runner, key if len(parts) > 1 else None, error) from None
             shapes, graph = tuple(array.shape for array in feed), graphs[key]
             found = entries(recording, graph)
-            measured[key] = Measurement(graph, graph is part, shapes, threads, recording, found)
+            measured[key] = Measurement(
+                graph, graph is part, shapes, is_guess, threads, recording, found
+            )
     return measured
 
 
@@ -106,12 +110,12 @@ def _parts(model: Any, signature: Any) -> dict[str, Result | Graph]:
     """The chosen signatures, or by default all."""
     if not isinstance(model, Result):
         is_loaded = isinstance(model, Graph | Model | Mapping)
-        if is_loaded or (source := open_source(model)).importer not in TARGETS:
+        if is_loaded or open_source(model).importer not in TARGETS:
             raise UsageError(
                 "profile takes a TFLite, Circle or ONNX file. Convert any other model first, as in "
                 "moco_nb.convert(model).profile()."
             )
-        whole = load(source.path or model, signature="*" if signature is None else signature)
+        whole = load(model, signature="*" if signature is None else signature)
         return dict(Model.of(whole).signatures)
     parts, keys = model.signatures, [key for key in names("signature", signature) if key != "*"]
     if missing := set(keys) - parts.keys():
@@ -145,11 +149,14 @@ def _runners(part: Result | Graph, workspace: Workspace) -> tuple[NativeRunner, 
     return runner, Runner(part.replace(io_perms=None))
 
 
-def _feed(runner: NativeRunner, source: Runner, given: Any, seed: int) -> Feed:
+def _feed(runner: NativeRunner, source: Runner, given: Any, seed: int) -> tuple[Feed, bool]:
+    """The inputs, and whether any of their sizes had to be guessed."""
     if given is None or (isinstance(given, Mapping) and selects(given)):
-        return SeededInputs(_Sized(runner, given), seed).ordinary(1)[0]
+        sized = _Sized(runner, given)
+        is_guess = any(type_.size is None for type_ in sized.input_types())
+        return SeededInputs(sized, seed).ordinary(1)[0], is_guess
     pair = ModelPair(source, runner)
-    return pair.to_candidate(given_feeds(given, pair)[0][0])
+    return pair.to_candidate(given_feeds(given, pair)[0][0]), False
 
 
 def _record(
@@ -164,6 +171,8 @@ def _record(
     if not find_spec(on_cpu.package):
         package = _PACKAGES.get(on_cpu.package, on_cpu.package)
         raise Unsupported(f"{on_cpu.runtime} is needed to time this file: pip install {package}")
+    if foreign := [array.dtype for array in feed if array.dtype.isbuiltin == 2]:
+        raise Unsupported(f"Python cannot give {on_cpu.runtime} {foreign[0]} inputs, to time it.")
     job = job._replace(runner=f"{__package__}.{_PROFILERS[job.format]}", runs=runs, threads=threads)
     child = RuntimeProcess()
     try:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moco_nb.targets.profiles.xnnpack import PREPARING_KERNELS, RULES
+from moco_nb.targets.profiles.xnnpack import ACTIVATING_KERNEL, PREPARING_KERNELS, RULES
 
 _LAYERS = "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"
 _LAYER_WEIGHT = 100
@@ -50,8 +50,8 @@ def _aligned(ops: Sequence[str], kinds: Sequence[str]) -> dict[int, int]:
 def owners(ops: Sequence[str], kernels: Sequence[str]) -> list[int]:
     """For each kernel, the position in `ops` of the operator that is charged with its time.
 
-    A kernel with no partner goes to the layer that it prepares data for, else to an operator in
-    the same gap that has no kernel, as in a fusion, else to the operator before it.
+    A kernel with no partner goes to the layer that it prepares data for, or to the operator whose
+    activation it is. Any other is a fusion of the operators that have no kernel at that place.
     """
     kinds = list(map(_kind, kernels))
     pairs, found, before = _aligned(ops, kinds), list[int](), -1
@@ -64,6 +64,8 @@ def owners(ops: Sequence[str], kernels: Sequence[str]) -> list[int]:
             owner = before = after
         elif kind in PREPARING_KERNELS and after < len(ops) and ops[after] in _LAYERS:
             owner = after
+        elif kind == ACTIVATING_KERNEL and before >= 0:
+            owner = before
         else:
             idle = [i for i in range(before + 1, after) if ops[i] not in ("DEQUANTIZE", "DENSIFY")]
             owner = idle[-1] if idle else max(before, 0)

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 100
-_WARM_UP_RUNS = 2
+WARM_UP_RUNS = 2
 """The first allocates memory and may pack weights, so only the second says how long a run takes."""
 
 NEVER_RAN = "it did not run on these inputs"
@@ -59,5 +59,5 @@ def seconds_of(action: Callable[[], object]) -> float:
 
 def warm_up(timed_run: Callable[[], float], asked: int | None) -> int:
     """Runs the model until it is warm, and gives the number of runs to time."""
-    *_, seconds = (timed_run() for _ in range(_WARM_UP_RUNS))
+    *_, seconds = (timed_run() for _ in range(WARM_UP_RUNS))
     return asked or min(max(int(_SECONDS / max(seconds, 1e-6)), _FEWEST_RUNS), _MOST_RUNS)

@@ -13,10 +13,9 @@ from moco_nb.ir import Node, Value
 from moco_nb.ir.empty import EMPTY
 
 HIGHEST_RANK = 6
-_FLOAT32 = ("float32",)
 _FLOATS = "float32", "float16"
 _BYTES = "int8", "uint8"
-_NO_HALVES = *_FLOAT32, *_BYTES
+_NO_HALVES = "float32", *_BYTES
 _ALL = *_FLOATS, *_BYTES
 _ACTIVATIONS = "NONE", "RELU", "RELU6", "RELU_N1_TO_1"
 _BLOCK = 32
@@ -177,7 +176,7 @@ def _blocks(node: Node) -> Iterator[str]:
 
 def _space_to_depth(node: Node) -> Iterator[str]:
     yield from _blocks(node)
-    if not node.inputs[0].is_static and not all(isinstance(n, int) for n in node.output.shape[1:3]):
+    if not all(isinstance(size, int) for size in node.inputs[0].shape[1:3]):
         yield "its height or width is open, and the file's stand-in is no multiple of the block"
 
 
@@ -230,8 +229,6 @@ def _fully_connected(node: Node) -> Iterator[str]:
         yield "the file does not give its weights two axes"
     if not (quantization := weights.type.quantization):
         return
-    if not weights.const:
-        yield "its quantised weights are computed at run time"
     if x.dtype == weights.dtype == "int8" and quantization.zero_points.any():
         yield "its int8 weights have a zero point"
     if (quantization.block_size or 0) % _BLOCK:
@@ -240,8 +237,6 @@ def _fully_connected(node: Node) -> Iterator[str]:
         yield f"its rows of {weights.dtype} weights do not fill whole bytes"
     if weights.dtype == "int2" and quantization.scales.size != weights.shape[0]:
         yield "its int2 weights do not have a scale for each row"
-    if (bias := _operand(node, 2)) and not bias.const and bias.dtype != "float32":
-        yield "its quantised bias is computed at run time"
 
 
 def _batch_matmul(node: Node) -> Iterator[str]:
@@ -269,30 +264,32 @@ def _reducing(*kernels: str) -> Rule:
 _LAYER = {1: "weights", 2: "bias"}
 _DENSE = "Fully Connected", "Dynamic Fully Connected"
 _COPIES = "Static Reshape", "Copy"
-_SLICES = "Static Slice", "Slice"
+_SLICES = ("Slice",)
 
 RULES = {
     "ABS": _elementwise("Abs"),
     "ADD": _elementwise("Add", _ALL, _sum),
     "ASSIGN_VARIABLE": Rule(("Copy",), _ALL, slice(1, 2)),
-    "AVERAGE_POOL_2D": Rule(("Average Pooling", "Clamp"), _FLOAT32, limits=_pool),
-    "BATCH_MATMUL": Rule(("Batch Matrix Multiply", *_DENSE), _NO_HALVES, limits=_batch_matmul),
+    "AVERAGE_POOL_2D": Rule(("Average Pooling", "Clamp"), _FLOATS, limits=_pool),
+    "BATCH_MATMUL": Rule(
+        ("Batch Matrix Multiply", *_DENSE), (*_FLOATS, "int8"), limits=_batch_matmul
+    ),
     "CAST": _elementwise("Convert", _FLOATS, _cast),
     "CEIL": _elementwise("Ceiling"),
-    "CONCATENATION": _elementwise("Concatenate|Copy", _ALL, _concatenation),
-    "CONV_2D": Rule(("Convolution", *_DENSE), _NO_HALVES, weights=_LAYER, limits=_convolution),
+    "CONCATENATION": _elementwise("Copy", _ALL, _concatenation),
+    "CONV_2D": Rule(("Convolution", *_DENSE), _ALL, weights=_LAYER, limits=_convolution),
     "COS": _elementwise("Cosine"),
-    "DEPTHWISE_CONV_2D": Rule(("Convolution",), _NO_HALVES, weights=_LAYER, limits=_convolution),
-    "DEPTH_TO_SPACE": Rule(("Depth To Space",), _NO_HALVES, limits=_blocks),
+    "DEPTHWISE_CONV_2D": Rule(("Convolution",), _ALL, weights=_LAYER, limits=_convolution),
+    "DEPTH_TO_SPACE": Rule(("Depth To Space",), _ALL, limits=_blocks),
     "DEQUANTIZE": _elementwise("Convert", _ALL),
     "DIV": _elementwise("Divide"),
     "ELU": _elementwise("ELU", (*_FLOATS, "int8")),
     "EXP": _elementwise("Exp"),
     "FLOOR": _elementwise("Floor"),
-    "FULLY_CONNECTED": Rule(_DENSE, _NO_HALVES, limits=_fully_connected),
+    "FULLY_CONNECTED": Rule(_DENSE, _ALL, weights=_LAYER, limits=_fully_connected),
     "GELU": _elementwise("GELU|ApproxGELU"),
     "HARD_SWISH": _elementwise("HardSwish"),
-    "LEAKY_RELU": _elementwise("Leaky ReLU", _ALL, _leaky_relu),
+    "LEAKY_RELU": _elementwise("LeakyReLU", _ALL, _leaky_relu),
     "LOG": _elementwise("Log"),
     "LOGISTIC": _elementwise("Sigmoid", _ALL),
     "MAXIMUM": _elementwise("Maximum|Clamp"),
@@ -301,7 +298,7 @@ RULES = {
     "MINIMUM": _elementwise("Minimum|Clamp"),
     "MUL": _elementwise("Multiply|Square", _ALL, _product),
     "NEG": _elementwise("Negate"),
-    "PAD": Rule(("Constant Pad",), _NO_HALVES, settings={1: "paddings"}, limits=_pad),
+    "PAD": Rule(("Constant Pad",), _ALL, settings={1: "paddings"}, limits=_pad),
     "PRELU": _elementwise("PReLU")._replace(weights={1: "slopes"}),
     "QUANTIZE": _elementwise("Convert", _ALL, _quantize),
     "READ_VARIABLE": Rule(("Copy",), _ALL, slice(0), limits=_read_variable),
@@ -312,13 +309,13 @@ RULES = {
     "RELU_N1_TO_1": _elementwise("Clamp"),
     "RESHAPE": Rule(_COPIES, _ALL, settings={1: "shape"}, limits=_reshape),
     "RESIZE_BILINEAR": Rule(("Resize Bilinear",), _NO_HALVES, settings={1: "size"}, limits=_resize),
-    "ROUND": _elementwise("Bankers Rounding"),
+    "ROUND": _elementwise("Bankders Rounding|Bankers Rounding"),  # The first is as 2.5 spells it.
     "RSQRT": _elementwise("Reciprocal Square Root"),
     "SIN": _elementwise("Sine"),
     "SLICE": Rule(_SLICES, _ALL, settings={1: "start", 2: "size"}, limits=_slice),
-    "SOFTMAX": Rule(("Softmax",), _FLOAT32, limits=_softmax),
+    "SOFTMAX": Rule(("Softmax",), _FLOATS, limits=_softmax),
     "SPACE_TO_DEPTH": Rule(("Space To Depth",), _NO_HALVES, limits=_space_to_depth),
-    "SPLIT": Rule(("Even Split", "Copy"), _ALL, slice(1, 2), {0: "axis"}, limits=_split),
+    "SPLIT": Rule(("Copy",), _ALL, slice(1, 2), {0: "axis"}, limits=_split),
     "SQRT": _elementwise("Square Root"),
     "SQUARE": _elementwise("Square"),
     "SQUARED_DIFFERENCE": _elementwise("Squared Difference"),
@@ -326,8 +323,8 @@ RULES = {
         _SLICES, _ALL, settings={1: "start", 2: "end", 3: "strides"}, limits=_strided_slice
     ),
     "SUB": _elementwise("Subtract", _ALL, _sum),
-    "SUM": _reducing("Sum", "Sum Squared"),
-    "TANH": _elementwise("Tanh", _ALL),
+    "SUM": _reducing("Sum"),
+    "TANH": _elementwise("TanH", _ALL),
     "TRANSPOSE": Rule(("Transpose", *_COPIES), _ALL, settings={1: "order"}, limits=_has_axes),
     "TRANSPOSE_CONV": Rule(
         ("Deconvolution",),
@@ -349,6 +346,8 @@ FOLLOWERS = {
 
 PREPARING_KERNELS = "Convert", "Pack LH", "Static Reshape", "Transpose"
 """The kernels that the delegate adds before a layer, to quantise, pack or arrange its data."""
+ACTIVATING_KERNEL = "Clamp"
+"""The kernel that it adds after an operator whose own kernel cannot apply a fused activation."""
 
 
 def unpacks_constant(node: Node, unpacked: Container[Value]) -> bool:

@@ -158,6 +158,13 @@ class RuntimeProcess:
             raise answer
         return answer
 
+    def finish(self) -> None:
+        """Lets the process end by itself, so that its runtime flushes the files that it writes."""
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            self._process.wait()
+        self.stop()
+
     def stop(self) -> None:
         """Kills the process, if there is one."""
         process, self._process, self._job = self._process, None, None
