@@ -1,8 +1,8 @@
 """Post-training quantisation, on the Canonical graphs of all signatures together.
 
 The result is in QDQ form: float ops between Dequantize and Quantize, which each target fuses into
-its integer kernels. `weight_only` has the float16 and dynamic-range schemes, and `full_integer`
-lists the steps of the schemes that quantise activations too.
+its integer kernels. `weights_alone` and `weights_with_samples` list the steps of the float16 and
+dynamic-range schemes, and `full_integer` those of the schemes that quantise activations too.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from moco_nb.options import Options
 from moco_nb.quantize.prepare import check_request, prepare_for_integers, widen_weights
 from moco_nb.quantize.request import checked_request
-from moco_nb.quantize.weight_only import check_savings, quantize_weights
+from moco_nb.quantize.weight_only import check_savings
+from moco_nb.quantize.weights_alone import quantize_without_samples
 from moco_nb.rewrite import History
 from moco_nb.rewrite.history import run_together
 from moco_nb.targets.patterns import check_patterns
@@ -31,6 +32,11 @@ def quantize(histories: Mapping[str, History], options: Options) -> None:
 
         run_together(each, "quantized", [prepare_for_integers(options)])
         quantize_activations(histories, options)
+        return
+    if options.calibration is None:
+        quantize_without_samples(histories, options)
     else:
-        graphs = [history.graph for history in each]
-        run_together(each, "quantized", [quantize_weights(graphs, options), check_savings])
+        from moco_nb.quantize.weights_with_samples import quantize_with_samples
+
+        quantize_with_samples(histories, options)
+    run_together(each, "quantized", [check_savings])

@@ -16,6 +16,7 @@ from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.operators import Layer
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import assemble
+from moco_nb.quantize.weights_alone import SHIFT, bias_shift
 
 Means = dict[Value, Array]
 """By the output of each layer, a mean for each of its channels."""
@@ -23,7 +24,6 @@ Axes = dict[Value, int]
 """By the output of each layer, the axis of its channels."""
 
 _FEWEST_SAMPLES = 4
-_SHIFT = "Its bias shifts by up to {:.2g}, for the mean error of {}."
 
 
 def correct_biases(plan: Plan, decisions: Decisions) -> Plan:
@@ -31,12 +31,10 @@ def correct_biases(plan: Plan, decisions: Decisions) -> Plan:
     biases = {}
     for node in plan.integer_nodes():
         if moments := plan.moments.get(node.output):
-            layer, integers = Layer(node), plan.weights[node.inputs[1]]
-            errors = layer.reals(integers)
-            errors -= layer.matrices()
-            shift = -(errors @ moments.mean.mT).ravel()
+            layer = Layer(node)
+            shift = bias_shift(layer, plan.weights[layer.weights], moments.mean)
             biases[node.output] = layer.bias() + shift
-            decisions[node.output] = _SHIFT.format(np.abs(shift).max(), "its weights")
+            decisions[node.output] = SHIFT.format(np.abs(shift).max(), "its weights")
     return plan._replace(biases=biases)
 
 
@@ -63,7 +61,7 @@ def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
             decisions |= dict.fromkeys(errors, text)
         else:
             drift |= errors
-            decisions |= {y: _SHIFT.format(np.abs(drift[y]).max(), "its inputs") for y in errors}
+            decisions |= {y: SHIFT.format(np.abs(drift[y]).max(), "its inputs") for y in errors}
     return plan._replace(drift=drift)
 
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from moco_nb.measures import Channel, Noise, squared_error
 from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, IntegerTarget, is_real
 from moco_nb.quantize.placement import last_nodes
 from moco_nb.quantize.plan import Decisions, Plan
-from moco_nb.quantize.qdq import Assembly
 
 Outputs = Iterable[list[Array]]
 """The outputs of a graph for each sample."""
@@ -49,6 +48,21 @@ class Damage(NamedTuple):
     """The ratio of each channel. It is NaN for one that is always zero."""
 
 
+class Quantized(Protocol):
+    """One signature as the interpreter can run it, in any scheme."""
+
+    @property
+    def runnable(self) -> Graph:
+        """The quantised graph. It also computes each rounded tensor as it is before rounding."""
+
+    @property
+    def rounded(self) -> dict[Value, Value]:
+        """For each tensor of the float graph that gains noise, the value that has it."""
+
+    def outputs(self, samples: Iterable[list[Array]]) -> Iterator[list[Array]]:
+        """Runs the samples."""
+
+
 def _comparable(got: Array, want: Array) -> Array:
     """A result of another shape, such as another number of boxes, is all noise."""
     return got if got.shape == want.shape else np.zeros_like(want)
@@ -70,9 +84,9 @@ def output_snr(plan: Plan, key: str, got: Outputs, wanted: Outputs) -> float:
 
 
 def measure_damage(
-    plan: Plan, key: str, assembly: Assembly, clipped: Mapping[Value, tuple[float, float]]
+    plan: Plan, key: str, assembly: Quantized, clipped: Mapping[Value, tuple[float, float]]
 ) -> dict[Value, Damage]:
-    """A row for each integer tensor and each float output of a signature, in the graph's order.
+    """A row for each rounded tensor and each float output of a signature, in the graph's order.
 
     What is `clipped` on purpose does not count: any harm shows in the tensor that it was done for.
     """
@@ -113,7 +127,9 @@ def _row(graph: Graph, value: Value, noise: Noise, own_noise: float) -> Damage:
 
 def warn_of_ruin(plan: Plan, key: str, damage: Mapping[Value, Damage]) -> list[str]:
     """Warns of each output that quantisation has ruined, and gives the same texts as notes."""
-    graph, notes = plan.signatures.reference[key], []
+    graph, notes, ways = plan.signatures.reference[key], [], "min_snr= or keep_float="
+    if plan.options.scheme.activations:
+        ways = "min_snr=, keep_float=, keep_int16= or quantize='int16x8'"
     for name, value in zip(graph.output_names, graph.outputs):
         if not (found := damage.get(value)):
             continue
@@ -131,7 +147,7 @@ def warn_of_ruin(plan: Plan, key: str, damage: Mapping[Value, Damage]) -> list[s
         worst = _steepest_fall(graph, damage)
         notes.append(
             f"Quantising {harm}. The most is lost at {worst.node!r} ({worst.op}). "
-            "See result.damage(), and try min_snr=, keep_float=, keep_int16= or quantize='int16x8'."
+            f"See result.damage(), and try {ways}."
         )
         warnings.warn(printable(notes[-1]), RuntimeWarning, stacklevel=1)
     return notes

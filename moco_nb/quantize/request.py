@@ -26,13 +26,19 @@ def checked_request(options: Options) -> Options:
         raise UsageError("keep_float= has no effect without quantize=.")
     if options.keep_int16 and scheme.activations not in ("int8", "uint8"):
         raise UsageError("keep_int16= needs quantize='int8' or 'uint8'.")
-    given = {"calibration": options.calibration, "min_snr": min_snr, "io_dtype": io_dtype}
-    for keyword, value in (given | {"granularity": options.granularity}).items():
-        if value is not None and not scheme.activations:
-            calibrated = " or ".join(repr(s.name) for s in SCHEMES.values() if s.activations)
-            raise UsageError(f"{keyword}= needs quantize={calibrated}.")
+    for keyword, value, needs in (
+        ("calibration", options.calibration, "weights"),
+        ("min_snr", min_snr, "weights"),
+        ("io_dtype", io_dtype, "activations"),
+        ("granularity", options.granularity, "activations"),
+    ):
+        if value is not None and not getattr(scheme, needs):
+            suitable = " or ".join(repr(s.name) for s in SCHEMES.values() if getattr(s, needs))
+            raise UsageError(f"{keyword}= needs quantize={suitable}.")
     if min_snr is not None and not (isinstance(min_snr, Real) and math.isfinite(min_snr)):
         raise UsageError(f"min_snr= takes a number of decibels, such as 30, not {min_snr!r}.")
+    if min_snr is not None and options.calibration is None and not scheme.activations:
+        raise UsageError("min_snr= needs calibration=, typical inputs on which to measure it.")
     if needed := [name for name in options.skip_passes if name in _NEEDED_PASSES]:
         raise UsageError(f"The pass {needed[0]!r} cannot be skipped. Leave quantize= out instead.")
     if scheme.activations:

@@ -27,6 +27,8 @@ FORMS = (
     "an iterable of arrays or of {input name: array}, a function that gives one, an array of "
     "samples, or an .npz file"
 )
+SAMPLES_TO_VERIFY = 16
+_FEWEST_REPLAYED, _MOST_REPLAYED, _ELEMENTS_TO_REPLAY = 4, 64, 2**24
 _IF_STATE = "State may be left out once feedback={input: output} (--feedback) says what feeds it."
 
 
@@ -53,6 +55,11 @@ def calibration_feeds(
             yield {v.name: _checked(feed[v.name], v, graph, where) for v in inputs}
     if inputs is None:
         raise UsageError(f"The {purpose} data has no samples. A generator can be used only once.")
+
+
+def samples_to_replay(elements: int) -> int:
+    """How many samples a plain conversion measures on, if one run computes this many elements."""
+    return min(max(_ELEMENTS_TO_REPLAY // max(elements, 1), _FEWEST_REPLAYED), _MOST_REPLAYED)
 
 
 def feeds(data: Any, graph: Graph, purpose: str) -> Iterator[Feed]:

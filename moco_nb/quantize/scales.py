@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from moco_nb.ir import Array, Constant, Quantization, Value
@@ -19,6 +21,8 @@ _LARGEST_WEIGHT_SUM = 0.9 * 2**30 / 255
 """In steps. The products may fill half of an int32 accumulator, less a margin for rounding."""
 _STRETCHES = np.linspace(1, 1.25, 64, dtype=np.float32)
 """What the finest scale is multiplied by, in the search for the one that suits some clusters."""
+_TILE = 2**16
+"""This many floats stay in the processor's cache from one pass over them to the next."""
 
 
 def quantization_for(low: float, high: float, dtype: str) -> Quantization:
@@ -83,9 +87,34 @@ def to_integers(weights: Value, grid: Quantization, dtype: str) -> Value:
     return constant_like(weights, nearest(weights.array, scales, zero_points, dtype), grid)
 
 
-def to_int8(weights: Value, scales: Array, axis: int | None = 0) -> Value:
-    """The weights rounded to nearest, per-channel or, without an axis, per-tensor."""
-    return to_integers(weights, Quantization(scales.ravel(), 0, axis), "int8")
+def in_rows(weights: Array) -> tuple[Array, list[int]]:
+    """A row for each slice along the first axis, and the order in which that has the axes.
+
+    Each row runs in the order of the memory, so that transposed weights need no copy.
+    """
+    order = [0, *sorted(range(1, weights.ndim), key=lambda axis: -abs(weights.strides[axis]))]
+    return weights.transpose(order).reshape(len(weights), -1), order
+
+
+def to_int8(weights: Array, scales: Array) -> Array:
+    """The weights rounded to nearest, with a column of scales that spans every row or each."""
+    rows, order = in_rows(weights)
+    integers, scales = np.empty_like(rows, np.int8), np.broadcast_to(scales, (len(rows), 1))
+    for tile, room in _tiles(rows):
+        np.divide(rows[tile], scales[tile[0]], out=room)
+        integers[tile] = np.rint(room, out=room)
+    return integers.reshape([weights.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def _tiles(rows: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
+    """Cuts a matrix along its memory. Gives the index of each part, and room for its floats."""
+    by_column = abs(rows.strides[0]) < abs(rows.strides[1])
+    count, length = rows.shape[::-1] if by_column else rows.shape
+    step, whole = max(_TILE // max(length, 1), 1), slice(None)
+    spare = np.empty((min(step, count), length), rows.dtype)
+    for start in range(0, count, step):
+        part, room = slice(start, start + step), spare[: count - start]
+        yield ((whole, part), room.T) if by_column else ((part, whole), room)
 
 
 def weight_grid(rows: Array, form: LayerForm, *, limits_pairs: bool = False) -> Quantization:
@@ -94,7 +123,7 @@ def weight_grid(rows: Array, form: LayerForm, *, limits_pairs: bool = False) -> 
     if form.weights == "int8":
         scales = weight_scales(rows, is_summed=form.bias == "int32", limits_pairs=limits_pairs)
     elif form.weights == "int16":
-        scales = _nonzero(_magnitudes(rows)) / weight_limits("int16")[1]
+        scales = _nonzero(magnitudes(rows)) / weight_limits("int16")[1]
     else:
         scales, zero_points = _unsigned_grid(rows.reshape(1, -1) if is_per_tensor else rows)
         scales = _summable(rows, scales, weight_limits("uint8")[1])
@@ -125,16 +154,19 @@ def _summable(rows: Array, scales: Array, limit: int) -> Array:
     return np.asarray(np.maximum(scales, np.maximum(sums[0], -sums[1]) / _LARGEST_WEIGHT_SUM))
 
 
-def weight_scales(rows: Array, *, is_summed: bool, limits_pairs: bool = False) -> Array:
+def weight_scales(
+    rows: Array, *, is_summed: bool, limits_pairs: bool = False, peaks: Array | None = None
+) -> Array:
     """A column with the scale of each row. Quantisation-aware training keeps its scales.
 
     Args:
         rows: The weights of each output, or all the weights as one row.
         is_summed: Whether a kernel adds up each row's products in an int32.
         limits_pairs: Whether the sum of two neighbouring weights must fit in an int8 too.
+        peaks: The `magnitudes` of the rows, if they are at hand.
     """
-    largest = _nonzero(_magnitudes(rows))
-    reach = np.maximum(largest, _magnitudes(np.add(*pairs(rows)))) if limits_pairs else largest
+    largest = _nonzero(magnitudes(rows) if peaks is None else peaks)
+    reach = np.maximum(largest, magnitudes(np.add(*pairs(rows)))) if limits_pairs else largest
     scales = reach / WEIGHT_LIMIT
     levels = _trained_levels(rows, largest, LARGEST_PAIR_SUM // 2 if limits_pairs else WEIGHT_LIMIT)
     if not levels.all() and is_clustered(rows):
@@ -145,9 +177,24 @@ def weight_scales(rows: Array, *, is_summed: bool, limits_pairs: bool = False) -
     return np.asarray(np.maximum(scales, _SMALLEST_SCALE), np.float32)
 
 
-def _magnitudes(rows: Array) -> Array:
-    high, low = (pick(rows, axis=1, keepdims=True, initial=0) for pick in (np.max, np.min))
-    return np.asarray(np.maximum(high, -low))
+def magnitudes(rows: Array) -> Array:
+    """A column with the largest magnitude of each row. It is not finite if any weight is not."""
+    largest = np.zeros(len(rows), rows.dtype)
+    for tile, room in _tiles(rows):
+        so_far = largest[tile[0]]
+        np.maximum(so_far, np.abs(rows[tile], out=room).max(axis=1, initial=0), out=so_far)
+    return largest[:, None]
+
+
+def has_own_levels(rows: Array) -> bool:
+    """Whether the weights were trained or rounded to a few values, which rescaling would undo."""
+    return _may_be_whole(rows, _nonzero(magnitudes(rows[:4])), WEIGHT_LIMIT) or is_clustered(rows)
+
+
+def _may_be_whole(rows: Array, largest: Array, most: int) -> bool:
+    """Whether each of the first few rows starts with multiples of some step."""
+    counts = np.arange(1, most + 1, dtype=rows.dtype)[:, None, None]
+    return bool(_are_whole(rows[:4, :16] / largest[:4] * counts).any(axis=0).all())
 
 
 def _trained_levels(rows: Array, largest: Array, preferred: int, most: int = WEIGHT_LIMIT) -> Array:
@@ -157,7 +204,7 @@ def _trained_levels(rows: Array, largest: Array, preferred: int, most: int = WEI
     """
     levels = np.zeros_like(largest)
     unsettled = np.arange(len(rows))
-    if _lattice_levels(rows[:4, :64] / largest[:4], most).any(axis=0).all():
+    if _may_be_whole(rows, largest, most):
         fits = _lattice_levels(rows[:, :64] / largest, most)
         for count in (*range(preferred, 0, -1), *range(preferred + 1, most + 1)):
             tried = unsettled[fits[count - 1, unsettled]]
@@ -172,7 +219,7 @@ def _lattice_levels(fractions: Array, most: int) -> Array:
 
 
 def _are_whole(rows: Array) -> Array:
-    return np.asarray((np.abs(rows - np.rint(rows)) < 1e-3).all(axis=1))
+    return np.asarray((np.abs(rows - np.rint(rows)) < 1e-3).all(axis=-1))
 
 
 def _cluster_scales(rows: Array, finest: Array) -> Array:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from moco_nb.options import Options
 from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, is_real
 from moco_nb.quantize.scales import (
     constant_like,
+    has_own_levels,
+    in_rows,
+    magnitudes,
     quantization_for,
     to_int8,
     to_integers,
@@ -28,35 +31,49 @@ from moco_nb.targets.patterns import is_kept_float
 
 MATRIX_READERS = WEIGHTED | {ops.MatMul, ops.Gather, ops.LSTM, ops.GRU}
 _HALF = np.finfo(np.float16)
+_NARROWEST_OWN_ROW = 32
+"""Beside a narrower row of a table, its scale would take over an eighth as much room."""
+_UNEVEN_ROWS = 1.25
+"""With a largest row this many times the usual one, a scale for each row gains 2 dB."""
+
+Scales: TypeAlias = Literal["layer", "table", "tensor"]
+"""A layer's weights have a scale for each row, and a table's do if its rows differ in size."""
 
 
 class WeightFormat(NamedTuple):
     """How weights are stored in one dtype."""
 
-    store: Callable[[Value, bool], Value | None]
-    """Given whether a layer reads the weights, makes their small constant if they suit it."""
+    store: Callable[[Value, Scales], Value | None]
+    """Makes the small constant, if the weights suit it."""
     readers: Collection[Op]
     """The ops whose constant operands count as weights."""
     fewest_elements: int
     """Smaller constants would save too little, or less than their Dequantize node takes."""
 
 
-def _as_float16(weights: Value, in_layer: bool) -> Value | None:
+def _as_float16(weights: Value, kind: Scales) -> Value | None:
     array = weights.array
     fits = _HALF.smallest_normal <= max(array.max(), -array.min()) <= _HALF.max
     return constant_like(weights, array.astype(np.float16)) if fits else None
 
 
-def _as_int8(weights: Value, in_layer: bool) -> Value | None:
-    """A layer's weights are quantised per-channel, and all others per-tensor."""
-    weights = constant_like(weights, weights.array)  # A lazy constant is computed only once.
-    if weights.rank < 2 or not np.isfinite(weights.array).all():
+def _as_int8(weights: Value, kind: Scales) -> Value | None:
+    if weights.rank < 2:
         return None
-    rows = weights.array.reshape(weights.static_dim(0) if in_layer else 1, -1)
-    return to_int8(weights, weight_scales(rows, is_summed=in_layer), 0 if in_layer else None)
+    rows, _ = in_rows(array := weights.array)  # A lazy constant is computed only once.
+    if not np.isfinite(peaks := magnitudes(rows)).all():
+        return None
+    is_wide_table = kind == "table" and rows.shape[1] >= _NARROWEST_OWN_ROW
+    is_uneven = is_wide_table and peaks.max() > _UNEVEN_ROWS * np.median(peaks)
+    by_row = kind == "layer" or (is_uneven and not has_own_levels(rows))
+    if not by_row:
+        rows, peaks = rows.ravel("K")[None], peaks.max(keepdims=True)
+    scales = weight_scales(rows, is_summed=kind == "layer", peaks=peaks)
+    grid = Quantization(scales.ravel(), 0, 0 if by_row else None)
+    return constant_like(weights, to_int8(array, scales), grid)
 
 
-def _per_tensor(dtype: str, weights: Value, in_layer: bool) -> Value | None:
+def _per_tensor(dtype: str, weights: Value, kind: Scales) -> Value | None:
     """Only a Dequantize reads these, and not every runtime's takes a scale for each channel."""
     if weights.rank < 2 or not np.isfinite(array := weights.array).all():
         return None
@@ -79,21 +96,40 @@ def small_weights(
 
     Weights stay float if `keep_float=` names any of their users, since the file holds them once.
     """
-    form = FORMATS[options.scheme.weights or ""]
+    form, stored = FORMATS[options.scheme.weights or ""], dict[Value, Value]()
     wanted = {value for node in readers if node.op in form.readers for value in node.inputs}
-    uses: dict[Hashable, list[tuple[Value, Node]]] = {}
-    for node in (node for graph in graphs for node in graph.walk() if wanted):
-        for value in filter(is_real, node.inputs):
-            if value.const and value.const.size >= form.fewest_elements:
-                uses.setdefault(pool.key(value.const), []).append((value, node))
-    stored: dict[Value, Value] = {}
-    for values, users in (zip(*each) for each in uses.values()):
+    for uses in weight_uses(graphs if wanted else (), options, pool).values():
+        values, users = zip(*uses)
         if wanted.isdisjoint(values) or any(is_kept_float(node, options) for node in users):
             continue
-        by_channel = options.granularity != "tensor" and any(n.op in WEIGHTED for n in users)
-        if small := form.store(values[0], by_channel):
+        if small := form.store(values[0], _kind_of_scales(users, options)):
             stored |= dict.fromkeys(values, small)
     return stored
+
+
+def weight_uses(
+    graphs: Iterable[Graph], options: Options, pool: ConstantPool
+) -> dict[Hashable, list[tuple[Value, Node]]]:
+    """By its key in the pool, each use of a constant that is large enough to be stored small."""
+    fewest = FORMATS[options.scheme.weights or ""].fewest_elements
+    uses: dict[Hashable, list[tuple[Value, Node]]] = {}
+    for node in (node for graph in graphs for node in graph.walk()):
+        for value in node.inputs:
+            if value and value.const and value.const.size >= fewest and is_real(value):
+                uses.setdefault(pool.key(value.const), []).append((value, node))
+    return uses
+
+
+def is_row_lookup(node: Node) -> bool:
+    """Whether the node gathers whole rows, as an embedding does."""
+    return node.op is ops.Gather and not node.attrs["axis"]
+
+
+def _kind_of_scales(users: Sequence[Node], options: Options) -> Scales:
+    if options.granularity != "tensor" and any(node.op in WEIGHTED for node in users):
+        return "layer"
+    is_table = options.scheme.is_hybrid and all(map(is_row_lookup, users))
+    return "table" if is_table and profile_for(options).integer.gathers_int8 else "tensor"
 
 
 def read_stored_weights(
@@ -117,7 +153,7 @@ def read_stored_weights(
 
 
 def _look_up_rows(m: Match, table: Value) -> Value | None:
-    """Gathers the integers and the scales of a tied embedding, which has a scale for each row.
+    """Gathers the integers and the scales of a table that has a scale for each row.
 
     Gathering after a Dequantize would expand the whole table at run time.
     """
@@ -130,13 +166,12 @@ def _look_up_rows(m: Match, table: Value) -> Value | None:
     return m.b.dequantize(integers) * scales
 
 
-def quantize_weights(graphs: Sequence[Graph], options: Options) -> GraphPass:
-    """The pass that stores the weights of these graphs as the scheme asks."""
-    nodes, kernels = [n for graph in graphs for n in graph.walk()], profile_for(options).integer
-    stored = cache(partial(small_weights, graphs, options, nodes))  # once for all signatures
+def quantize_weights(stored: Callable[[], Mapping[Value, Value]], options: Options) -> GraphPass:
+    """The pass that stores the weights as the scheme asks. `stored` gives their small constants."""
+    kernels = profile_for(options).integer
 
     def run(graph: Graph, log: Log) -> Graph:
-        return read_stored_weights(stored(log.weights.pool), kernels, graph, log)
+        return read_stored_weights(stored(), kernels, graph, log)
 
     return GraphPass("quantize_weights", f"Stores the weights as {options.scheme.weights}.", run)
 

@@ -98,7 +98,7 @@ def _limits_pairs(layer: Layer, plan: Plan) -> bool:
     op, target = layer.node.op, plan.target_of(layer.node.output)
     mixes = op is ops.Conv and not is_depthwise(layer.outputs, layer.inputs, layer.groups)
     saturates = target.kernels.saturates_weight_pairs and target.dtype == "int8"
-    return saturates and (op is ops.Dense or mixes)
+    return saturates and not plan.options.scheme.is_hybrid and (op is ops.Dense or mixes)
 
 
 def _grid(layer: Layer, plan: Plan) -> Quantization:

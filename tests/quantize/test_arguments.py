@@ -83,7 +83,7 @@ def test_bad_samples_for_several_inputs(calibration, complaint):
         ({"keep_float": "conb*"}, "no node matches 'conb"),
         ({"min_snr": "high"}, "decibels"),
         ({"io_dtype": "int7"}, "is not one of"),
-        ({"mode": "float16", "calibration": STACK}, "calibration= needs"),
+        ({"mode": "float32", "calibration": STACK}, "calibration= needs"),
         ({"mode": "dynamic", "io_dtype": "int8"}, "io_dtype= needs"),
         ({"mode": "dynamic", "min_snr": 30}, "min_snr= needs"),
     ],

@@ -1,0 +1,299 @@
+"""Balances the channels that hybrid kernels read, as SmoothQuant does (Xiao et al. 2023).
+
+A few large channels set the step to which a kernel rounds its whole input, and they magnify the
+error of the weights that read them. So the norm or layer that makes such a channel shrinks it, and
+those weights grow to match. The float model computes what it did.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from moco_nb.canonical import Builder, ops
+from moco_nb.ir import Array, Constant, Graph, Node, Value
+from moco_nb.ir.sharing import ConstantPool
+from moco_nb.options import Options
+from moco_nb.quantize.expectations import Expected
+from moco_nb.quantize.gain_sites import NORMS, Site, Span, own_constants, site_at
+from moco_nb.quantize.operators import Layer, has_weights
+from moco_nb.quantize.scales import constant_like, has_own_levels, in_rows, magnitudes
+from moco_nb.quantize.weight_only import is_row_lookup, weight_uses
+from moco_nb.targets.patterns import is_kept_float
+
+Sizes = Callable[[Graph, Site], Array | None]
+"""How large each channel of a site is, if that is known."""
+
+_STRENGTH, _LARGEST_GAIN = 0.75, 16
+"""A strength of 0.5 would even out a channel and its weights. Both signs of an outlier understate
+it, so the gains go further."""
+_WORTH_A_PASS, _WORTH_A_MUL = 1.5, 2.0
+"""The gain that some channel must need, before weights are rescaled or an op is added."""
+_IDLE_RATIO = 64
+"""A channel is scaled up only if it is this many times too small for its weights. Up to there, a
+norm's small gain more often means that it tames a large input."""
+_OUTLIER = 3
+"""An estimate is acted on only if some channel's mean is this many times the usual size."""
+_DEAD = 1e-3
+_SAMPLED_RUNS, _RUN = 8, 16
+_FEWEST_CENTRED, _WORTH_CENTRING = 256, 1.4
+
+
+class Balanced(NamedTuple):
+    """The graphs after balancing. Every tensor keeps its value object."""
+
+    graphs: dict[str, Graph]
+    input_gains: dict[Value, Array]
+    """By a layer's output, the factor on each channel of its input."""
+    centred: dict[Value, Value]
+    """By the old output of each layer whose common row is applied apart, the layer's new one."""
+    decisions: dict[Value, str]
+
+
+def sizes_from_weights(
+    expected: Mapping[Value, Expected], graph: Graph, site: Site
+) -> Array | None:
+    """A norm's channels are as large as its gain and offset. The first layers' are `expected`."""
+    if site.source.op in NORMS or _follows_norm(graph, site.source):
+        parts = [value.array.ravel() for value in own_constants(site.source)]
+        return np.asarray(np.hypot.reduce(np.abs(parts)))
+    found = expected.get((span := site.layers[0][1]).value)
+    if not found or found.axis != span.axis:
+        return None
+    has_outlier = np.abs(found.mean).max() > _OUTLIER * _usual(found.sizes)
+    return seen_sizes(found.sizes, site) if has_outlier else None
+
+
+def seen_sizes(sizes: Array, site: Site) -> Array:
+    """The site's part of the sizes at its first layer. A channel that seems idle may yet fire."""
+    start = site.layers[0][1].start
+    return np.asarray(np.maximum(sizes, _usual(sizes) / 4)[start : start + site.width])
+
+
+def _follows_norm(graph: Graph, node: Node) -> bool:
+    """Whether the node multiplies a normalised tensor, even one that is written out in parts."""
+    maker = next((graph.producers[x] for x in node.inputs if x in graph.producers), None)
+    if node.op is not ops.Mul or not maker:
+        return False
+    before = {graph.producers[x].op for x in maker.inputs if x in graph.producers}
+    is_in_parts = maker.op in (ops.Mul, ops.Div) and not before.isdisjoint((ops.Rsqrt, ops.Sqrt))
+    return is_in_parts or (maker.op in NORMS and not any(maker.inputs[1:]))
+
+
+def balanced(
+    graphs: Mapping[str, Graph], options: Options, pool: ConstantPool, sizes_at: Sizes
+) -> Balanced:
+    """Rescales each weight once, with the same gains for every layer and lookup that reads it."""
+    groups: dict[Hashable, list[tuple[Site, Array]]] = {}
+    for graph in graphs.values():
+        for site in filter(None, (site_at(graph, node) for node in graph.nodes)):
+            if (sizes := sizes_at(graph, site)) is not None and np.isfinite(sizes).all():
+                read = frozenset((_key(n, pool), span.start) for n, span in site.layers)
+                groups.setdefault((read, site.width), []).append((site, sizes))
+    changes = _Changes(pool)
+    uses = weight_uses(graphs.values() if groups else (), options, pool)
+    users = {key: [node for _, node in each] for key, each in uses.items()}
+    for group in groups.values():
+        sites, each = zip(*group)
+        if _is_free(sites, users, options, pool):
+            changes.add(sites, np.max(each, axis=0))
+    changed = {key: changes.applied(graph) for key, graph in graphs.items()}
+    return Balanced(changed, changes.input_gains, changes.centred, changes.decisions)
+
+
+def _key(node: Node, pool: ConstantPool) -> Hashable:
+    """That of a layer's weights, or of a lookup's table."""
+    weights = node.inputs[0 if node.op is ops.Gather else 1].const
+    return weights and pool.key(weights)
+
+
+def _is_free(
+    sites: Sequence[Site],
+    users: Mapping[Hashable, Sequence[Node]],
+    options: Options,
+    pool: ConstantPool,
+) -> bool:
+    """Whether some of the weights will be rounded, and all their users can follow the gains."""
+    layers = {node for site in sites for node, _ in site.layers}
+    sources = {site.source for site in sites if has_weights(site.source)}
+    sharing = {user for node in layers for user in users.get(_key(node, pool), ())}
+    others = {user for node in sources for user in users.get(_key(node, pool), ())} - sources
+    others |= {n for n in sharing - layers if not (is_row_lookup(n) and n.inputs[0].rank == 2)}
+    return bool(sharing and not others and not any(is_kept_float(n, options) for n in sharing))
+
+
+def _usual(sizes: Array) -> float:
+    """The median, without the channels that training has switched off."""
+    return float(np.median(sizes[sizes >= _DEAD * sizes.max()])) or 1.0
+
+
+def _some_rows(layer: Layer) -> Array:
+    """Runs of outputs from all over the weights, as [outputs, taps, inputs]."""
+    weights = layer.weights.array
+    if layer.outputs > _SAMPLED_RUNS * _RUN:
+        starts = np.arange(_SAMPLED_RUNS) * (layer.outputs // _SAMPLED_RUNS)
+        weights = np.concatenate([weights[start : start + _RUN] for start in starts])
+    moved = np.moveaxis(weights, _input_axis(layer), -1)
+    return np.reshape(moved, (len(weights), -1, layer.inputs))
+
+
+def _input_axis(layer: Layer) -> int:
+    return layer.weights.rank - 1 if layer.node.attrs.get("channels_last", True) else 1
+
+
+def _gains(sizes: Array, columns: Array) -> Array:
+    """What to divide each channel by, given its size and that of the weights which read it."""
+    ratios = sizes / _usual(sizes) / np.maximum(columns / _usual(columns), 1 / _IDLE_RATIO)
+    ratios = np.where(ratios > 1, ratios, np.minimum(ratios * _IDLE_RATIO, 1))
+    return np.asarray((ratios**_STRENGTH).clip(_DEAD, _LARGEST_GAIN), np.float32)
+
+
+def _rescaled(
+    weights: Array, mean: Array | None, columns: Array | None, rows: Array | None
+) -> Array:
+    result = weights if mean is None else weights - mean
+    for factor in columns, rows:
+        if factor is not None:
+            result = np.multiply(result, factor, out=None if result is weights else result)
+    return result
+
+
+class _Changes:
+    """Collects the gains, and then rewrites the graphs. Weights go by their keys in the pool."""
+
+    def __init__(self, pool: ConstantPool) -> None:
+        self._pool = pool
+        self.input_gains: dict[Value, Array] = {}
+        self.centred: dict[Value, Value] = {}
+        self.decisions: dict[Value, str] = {}
+        self._columns: dict[Hashable, Array] = {}
+        """The gain on each input channel's weights."""
+        self._means: dict[Hashable, Array] = {}
+        """The row that is first taken from every row of the weights."""
+        self._shrunk: dict[Node, Array] = {}
+        """For each source, the factor on its channels."""
+        self._tensors: dict[Value, Array] = {}
+        self._own_inputs: dict[Node, Array] = {}
+        """For each layer that needs a Mul before it, the factors."""
+
+    def add(self, sites: Sequence[Site], sizes: Array) -> None:
+        """Chooses the gains of sites that reach the same weights."""
+        first, pool = sites[0], self._pool
+        layers = [
+            (Layer(node), slice(at.start, at.start + len(sizes))) for node, at in first.layers
+        ]
+        samples = [_some_rows(layer) for layer, _ in layers]
+        powers = [
+            np.square(x[..., part]).mean(axis=(0, 1)) for x, (_, part) in zip(samples, layers)
+        ]
+        if not np.isfinite(powers).all():
+            return
+        gains = _gains(sizes, np.sqrt(np.mean([power / _usual(power) for power in powers], axis=0)))
+        least = _WORTH_A_PASS if all(site.carriers for site in sites) else _WORTH_A_MUL
+        if max(gains.max(), 1 / gains.min()) < least:
+            return
+        own = [_some_rows(Layer(first.source))] if has_weights(first.source) else []
+        if any(has_own_levels(in_rows(rows)[0]) for rows in samples + own):
+            return
+        for (layer, part), rows in zip(layers, samples):
+            key = _key(layer.node, pool)
+            self._columns.setdefault(key, np.ones(layer.inputs, np.float32))[part] = gains
+            if len(gains) == layer.inputs and (mean := _common_row(layer, rows, gains)) is not None:
+                self._means[key] = mean
+        for site in sites:
+            self._enter(site, 1 / gains)
+
+    def _enter(self, site: Site, factors: Array) -> None:
+        def along(span: Span, known: Array | None) -> Array:
+            shape = span.value.static_dim(span.axis), *[1] * (span.value.rank - span.axis - 1)
+            whole = np.ones(shape, np.float32) if known is None else known
+            whole.reshape(-1)[span.start : span.start + len(factors)] *= factors
+            return whole
+
+        for span in site.carriers:
+            self._tensors[span.value] = along(span, self._tensors.get(span.value))
+        text = f"scaled by {factors.min():.2g} to {factors.max():.2g}"
+        for node, span in site.layers:
+            self.input_gains[node.output] = along(span, self.input_gains.get(node.output))
+            self.decisions[node.output] = f"Its input channels are {text}, which its weights undo."
+            if not site.carriers:
+                self._own_inputs[node] = along(span, None)
+        if site.carriers:
+            self._shrunk[site.source] = along(site.carriers[0], None)
+            self.decisions.setdefault(site.source.output, f"Its output channels are {text}.")
+
+    def applied(self, graph: Graph) -> Graph:
+        """The graph with the gains, and a record of them by which tensors can be compared."""
+        if not self._columns:
+            return graph
+        gains = {y.name: self._tensors[y] for y in graph.producers if y in self._tensors}
+        calibration = graph.calibration._replace(channel_gains=gains)
+        return self._rewritten(graph).replace(calibration=calibration)
+
+    def _rewritten(self, graph: Graph) -> Graph:
+        b, scaled = Builder(), dict[Value, Value]()
+        for node in graph.nodes:
+            b.name, b.origin = node.name, node.origin
+            if node in self._own_inputs and (x := node.inputs[0]) not in scaled:
+                scaled[x] = b.mul(x, b.const(self._own_inputs[node]))
+            changed = node.with_inputs(scaled) if node in self._own_inputs else node
+            b.nodes.extend(self._parts(node, changed.map_regions(self._rewritten)))
+        return graph if tuple(b.nodes) == graph.nodes else graph.replace(nodes=b.nodes)
+
+    def _parts(self, original: Node, node: Node) -> Iterator[Node]:
+        """What takes the place of a node."""
+        factors, is_lookup = self._shrunk.get(original), is_row_lookup(node)
+        if factors is not None and not has_weights(node):
+            scaled = {c: constant_like(c, _times(c, factors)) for c in own_constants(node)}
+            node = node.with_inputs(scaled)
+        if not (is_lookup or has_weights(node)):
+            yield node
+            return
+        key = _key(node, self._pool)
+        if factors is None and key not in self._columns:
+            yield node
+            return
+        old, mean = node.inputs[0 if is_lookup else 1], self._means.get(key)
+        node = node.with_inputs({old: self._new_weights(node, old, key, factors)})
+        if factors is not None and (bias := node.inputs[2]):
+            node = node.with_inputs({bias: constant_like(bias, _times(bias, factors))})
+        if mean is None and not is_lookup:
+            yield node
+            return
+        b = Builder()
+        b.name, b.origin, columns = node.name, node.origin, self._columns[key]
+        y = b.redo(node)
+        if is_lookup:
+            y = b.mul(y, b.const(1 / columns))
+            y = y if mean is None else b.add(y, b.const(mean))
+        else:
+            assert mean is not None
+            self.centred[node.output] = y
+            common = b.reduce_sum(b.mul(node.inputs[0], b.const(mean * columns)), [-1], True)
+            b.add(y, common if factors is None else b.mul(common, b.const(factors)))
+            self.decisions[node.output] += " The row that its weights share is applied in float."
+        yield from (*b.nodes[:-1], b.nodes[-1].replace(outputs=node.outputs))
+
+    def _new_weights(self, node: Node, old: Value, key: Hashable, rows: Array | None) -> Value:
+        """They are computed only as they are rounded, so that no copy of them is kept."""
+        columns, shape = self._columns.get(key), old.static_shape
+        if columns is not None and not node.attrs.get("channels_last", True):
+            columns = columns.reshape(-1, *[1] * (len(shape) - 2))
+        rows = None if rows is None else rows.reshape(-1, *[1] * (len(shape) - 1))
+        operands = old.const, self._means.get(key), columns, rows
+        return constant_like(old, Constant.lazy("float32", shape, _rescaled, *operands))
+
+
+def _times(constant: Value, factors: Array) -> Array:
+    return np.asarray(constant.array * factors.reshape(constant.static_shape))
+
+
+def _common_row(layer: Layer, sample: Array, gains: Array) -> Array | None:
+    """The mean row of a wide dense layer, if it would set the rows' scales, as in a tied head."""
+    if layer.node.op is not ops.Dense or min(layer.inputs, layer.outputs) < _FEWEST_CENTRED:
+        return None
+    mean = np.median(rows := sample[:, 0], axis=0)
+    before, after = (np.median(magnitudes(each * gains)) for each in (rows, rows - mean))
+    return np.asarray(mean) if before > _WORTH_CENTRING * after else None

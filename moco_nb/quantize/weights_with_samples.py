@@ -1,0 +1,179 @@
+"""The steps of float16 and dynamic-range quantisation with samples.
+
+They read the samples, round the weights, measure and search as the full-integer schemes do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from moco_nb.ir import Array, Graph, Value
+from moco_nb.options import Options
+from moco_nb.quantize import weights_alone
+from moco_nb.quantize.balancing import balanced, seen_sizes
+from moco_nb.quantize.bias_correction import correct_biases
+from moco_nb.quantize.calibration import calibrate
+from moco_nb.quantize.damage import measure_damage, warn_of_ruin
+from moco_nb.quantize.gain_sites import Site
+from moco_nb.quantize.operators import IntegerTarget, has_weights
+from moco_nb.quantize.plan import Decisions, Plan
+from moco_nb.quantize.ranking import Unit
+from moco_nb.quantize.samples import SAMPLES_TO_VERIFY
+from moco_nb.quantize.search import Search
+from moco_nb.quantize.signatures import Signatures, with_weights_read
+from moco_nb.quantize.simulation import Simulation, Simulator
+from moco_nb.quantize.steps import graphs_of, record_step
+from moco_nb.quantize.weight_only import quantize_weights, small_weights
+from moco_nb.quantize.weight_rounding import compensate_rounding, keep_clusters
+from moco_nb.rewrite import History
+from moco_nb.rewrite.history import run_together
+
+_MARGIN_DB = 0.25
+"""A runtime adds in another order, so in a deep model its hybrid kernels round other ways."""
+_MOST_NAMED = 8
+
+
+def quantize_with_samples(histories: Mapping[str, History], options: Options) -> None:
+    """Takes all signatures through the steps, and enters each in their histories."""
+    steps = _Steps(histories, options)
+    steps.calibrate()
+    if options.scheme.is_hybrid:
+        steps.balance_channels()
+    steps.round_weights()
+    steps.store_weights(steps.reach_min_snr())
+
+
+class _Steps:
+    """The steps, with the plan and the small weights that they hand on to each other."""
+
+    def __init__(self, histories: Mapping[str, History], options: Options) -> None:
+        self._histories, self._options = histories, options
+        self._pool = next(iter(histories.values())).weights.pool
+        graphs, self._given = with_weights_read(graphs_of(histories), self._pool)
+        self._stored: dict[Value, Value] = {}
+        # The weights are those of int8. Nothing that calibration decides for activations is used.
+        target, signatures = IntegerTarget(options._replace(quantize="int8")), self._joined(graphs)
+        self._plan = Plan(options, target, signatures, signatures.joined, graphs, self._given)
+
+    def _joined(self, graphs: Mapping[str, Graph]) -> Signatures:
+        imported = {key: history.stages["imported"] for key, history in self._histories.items()}
+        return Signatures(graphs, imported, None)
+
+    def _record(self, name: str, description: str, decisions: Decisions) -> None:
+        record_step(self._histories, name, description, self._plan.recorded, decisions)
+
+    def _is_wanted(self, name: str) -> bool:
+        return name not in self._options.skip_passes
+
+    def calibrate(self) -> None:
+        """No moments are gathered for a layer that stays float, and float16 needs none."""
+        options, decisions = self._options, Decisions()
+        asked = options if options.scheme.is_hybrid else options._replace(keep_float=("*",))
+        plan = calibrate(self._plan._replace(options=asked), decisions)
+        self._plan = plan._replace(options=options)
+        self._record(
+            "calibrate", "Runs the samples, and records what each tensor holds.", decisions
+        )
+
+    def balance_channels(self) -> None:
+        """Later steps take the balanced graphs as the float model."""
+        plan, decisions = self._plan, Decisions()
+
+        def sizes_at(graph: Graph, site: Site) -> Array | None:
+            seen = plan.tensors.get((span := site.layers[0][1]).value)
+            return seen_sizes(seen.magnitudes, site) if seen and seen.axis == span.axis else None
+
+        if self._is_wanted(weights_alone.BALANCING[0]):
+            found = balanced(plan.recorded, self._options, self._pool, sizes_at)
+            decisions, moments = found.decisions, dict(plan.moments)
+            for y in found.input_gains.keys() & moments.keys():
+                moments[found.centred.get(y, y)] = moments.pop(y).rescaled(found.input_gains[y])
+            graphs, _ = with_weights_read(found.graphs, self._pool)
+            signatures = self._joined(graphs)
+            plan = plan._replace(signatures=signatures, graph=signatures.joined, recorded=graphs)
+            self._plan = plan._replace(moments=moments)
+        self._record(*weights_alone.BALANCING, decisions)
+
+    def round_weights(self) -> None:
+        """Rounds to nearest, and then does better for the int8 layers that the samples reach."""
+        plan, graphs = self._plan, list(self._plan.recorded.values())
+        if self._is_wanted("quantize_weights"):
+            nodes = [node for graph in graphs for node in graph.walk()]
+            self._stored = small_weights(graphs, self._options, nodes, self._pool)
+        if self._options.scheme.is_hybrid:
+            layers = (n for n in plan.graph.nodes if has_weights(n) and n.inputs[1] in self._stored)
+            seen = plan.moments.keys() & {node.output for node in layers}
+            floats = {n.output: "" for n in plan.graph.nodes if n.output not in seen}
+            self._plan = plan._replace(float_reasons=floats)
+            self._improve_rounding()
+        self._stored |= self._plan.weights
+
+    def _improve_rounding(self) -> None:
+        steps = {
+            keep_clusters: "Rounds clustered weights so that they still share a few values.",
+            compensate_rounding: "GPTQ: rounds weights so that their errors cancel.",
+            correct_biases: weights_alone.CORRECTING[1],
+        }
+        for step, description in steps.items():
+            plan, decisions = self._plan, Decisions()
+            if step is correct_biases:
+                plan = plan._replace(weights={**self._stored, **plan.weights})
+            self._plan = step(plan, decisions) if self._is_wanted(step.__name__) else plan
+            self._record(step.__name__, description, decisions)
+
+    def reach_min_snr(self) -> set[Value]:
+        """The weights that must stay float."""
+        plan, decisions, raised = self._plan, Decisions(), list[Unit]()
+        weights_of = _units(plan.recorded.values(), self._stored)
+        if (min_snr := self._options.min_snr) is not None and self._is_wanted("reach_min_snr"):
+            simulator = Simulator(self._stored, plan.biases, self._options)
+
+            def trial(units: Collection[Unit]) -> dict[str, Simulation]:
+                in_float, exact = {weights_of[unit] for unit in units}, plan.signatures.reference
+                return {key: simulator.simulation(graph, in_float) for key, graph in exact.items()}
+
+            search = Search(plan, trial, min_snr + _MARGIN_DB * self._options.scheme.is_hybrid)
+            if (snr := search.snr(trial(()))) < search.goal:
+                raised = search.fewest_in_float(list(weights_of), snr, decisions)
+        description = "Mixed precision: keeps in float the fewest layers that reach min_snr."
+        self._record("reach_min_snr", description, decisions)
+        return {weights_of[unit] for unit in raised}
+
+    def store_weights(self, in_float: set[Value]) -> None:
+        """Writes the graphs, each with its damage and the samples for verifying."""
+        plan, options, histories = self._plan, self._options, self._histories
+        stored = {old: small for old, small in self._stored.items() if old not in in_float}
+        layers = (n for n in plan.graph.nodes if n.output in plan.biases and n.inputs[1] in stored)
+        biases = {node.output: plan.biases[node.output] for node in layers}
+        simulator, graphs = Simulator(stored, biases, options), {}
+        for key, graph in plan.recorded.items():
+            simulation = simulator.simulation(plan.signatures.reference[key])
+            damage = measure_damage(plan, key, simulation, {})
+            histories[key].notes += _float_notes(graph, in_float, options)
+            histories[key].notes += warn_of_ruin(plan, key, damage)
+            found = graph.calibration._replace(
+                samples=plan.samples[key][:SAMPLES_TO_VERIFY], damage=tuple(damage.values())
+            )
+            graphs[key] = weights_alone.with_biases(graph, biases).replace(calibration=found)
+        description = "Gives the layers their corrected biases, and measures the damage."
+        record_step(histories, "quantize_graph", description, graphs, {})
+        passes = [quantize_weights(lambda: stored, options)]
+        run_together(list(histories.values()), "quantized", passes)
+
+
+def _units(graphs: Collection[Graph], stored: Collection[Value]) -> dict[Unit, Value]:
+    """For each weight, its users' results and then the weight itself, which keeps units apart."""
+    results: dict[Value, list[Value]] = {}
+    for node in (node for graph in graphs for node in graph.walk()):
+        for weights in filter(stored.__contains__, node.inputs):
+            results.setdefault(weights, []).append(node.output)
+    return {(*own, weights): weights for weights, own in results.items()}
+
+
+def _float_notes(graph: Graph, in_float: set[Value], options: Options) -> list[str]:
+    names = [repr(node.name) for node in graph.walk() if not in_float.isdisjoint(node.inputs)]
+    if not names:
+        return []
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    listed = ", ".join(names[:_MOST_NAMED]) + more
+    return [f"Left in float, as min_snr={options.min_snr:g} needs that: {listed}."]
