@@ -27,6 +27,8 @@ from moco_nb.quantize.statistics import TensorStatistics
 _LARGEST_GAIN = 16
 _DEVIATIONS = 5.0
 """How far beyond its usual peak a channel is expected to go on samples not yet seen."""
+_STREAM_MARGIN = 2.0
+"""A transformer's channels have heavier tails: an unusual sentence can drive a quiet one hard."""
 _USUAL, _ROW_MARGIN = 0.9, 2.0
 """The largest of a few hundred normal values is about twice the 0.9 quantile of their sizes."""
 _LEFT_BY_GPTQ = 0.5
@@ -128,8 +130,9 @@ def _best_gains(plan: Plan, hybrid: Collection[Value]) -> Array:
         own = channels[node.output].labels if node.output in channels else np.array([PINNED])
         models = [noise for labels, noise in readers if np.array_equal(labels, own)]
         plain, smoothed = (_total_noise(models, each) for each in (np.ones(len(own)), gains[own]))
-        if smoothed * _LEAST_BENEFIT >= plain and not _keeps_float(node, plan, hybrid):
-            gains[own] = 1
+        if smoothed * _LEAST_BENEFIT >= plain:
+            # A gain of 2 on every channel changes no digit, but keeps the product in the graph.
+            gains[own] = 2 if own.all() and _keeps_float(node, plan, hybrid) else 1
     return np.asarray(gains)
 
 
@@ -217,7 +220,8 @@ def _gain_limits(plan: Plan, hybrid: Collection[Value]) -> Array:
             top = min(top, producer.attrs["high"]) if producer.op is ops.Clip else top
             # A few samples say little about how far one channel can go.
             least = max(2 / math.sqrt(seen.row_count), 1 / len(seen.highs))
-            share = np.maximum(_likely_peaks(producer, plan) / top, least) if top > 0 else 1
+            peaks = _likely_peaks(producer, plan) * (_STREAM_MARGIN if value in plan.stream else 1)
+            share = np.maximum(peaks / top, least) if top > 0 else 1
             np.maximum.at(shares, labels, np.minimum(share, 1))
     return np.asarray(1 / shares)
 

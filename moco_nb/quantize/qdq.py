@@ -13,6 +13,7 @@ from moco_nb.ir import Array, Graph, Node, Quantization, TensorType, Value
 from moco_nb.ir.integer_signs import shifted
 from moco_nb.ir.state import state_positions
 from moco_nb.quantize import operators
+from moco_nb.quantize.hybrid_rounding import as_kernel_reads
 from moco_nb.quantize.loop_assembly import add_loop
 from moco_nb.quantize.loops import is_open
 from moco_nb.quantize.plan import Plan
@@ -57,8 +58,21 @@ def assemble(plan: Plan) -> dict[str, Assembly]:
     for key, each in done.items():
         graph = without_idle_carriers(each.graph)
         each.graph = read_stored_weights(stored, plan.target.kernels, graph, Log())
-        each.runnable = plan.signatures.runnable(key, each.graph)
+        each.runnable = _with_hybrid_rounding(plan.signatures.runnable(key, each.graph), plan)
     return done
+
+
+def _with_hybrid_rounding(graph: Graph, plan: Plan) -> Graph:
+    """The graph with the rounding that each hybrid kernel does to its data at run time."""
+    b, rounded = Builder(), dict[Value, Value]()
+    for node in graph.nodes:
+        if plan.float_data.get(node.output) == HYBRID and node.role == "hybrid":
+            x, stored = node.inputs[0], graph.producers[node.inputs[1]].inputs[0]
+            b.name, b.origin = node.name, node.origin
+            rounded[x] = rounded.get(x) or as_kernel_reads(b, node, stored, plan.target.kernels)
+            node = node.with_inputs({x: rounded[x]})
+        b.nodes.append(node)
+    return graph.replace(nodes=b.nodes) if rounded else graph
 
 
 class Assembly:

@@ -78,10 +78,12 @@ def _writers(graph: Graph, stream: set[Node]) -> set[Node]:
 
 
 def _shortcuts(graph: Graph, stream: set[Node]) -> list[Node]:
-    """The residual sums round a block that has a layer before its norm, as ConvNeXt's has."""
-    beside = (
-        n for layer in _writers(graph, stream) for n in graph.consumers.get(layer.inputs[0], ())
-    )
+    """The residual sums that bypass a norm, or a layer before one as in ConvNeXt.
+
+    No later norm need read such a sum, and its shortcut may come from a layer or an input.
+    """
+    bypassed = (node.inputs[0] for node in stream | _writers(graph, stream))
+    beside = (node for x in bypassed for node in graph.consumers.get(x, ()))
     return [node for node in beside if node.op is ops.Add and not any(x.const for x in node.inputs)]
 
 

@@ -165,6 +165,16 @@ def test_the_layers_are_integer_in_one_partition(activation):
     assert "DEQUANTIZE" not in {result.graph.producers[x].op.name for x in rounded}
 
 
+def test_a_gelu_that_needs_no_smoothing_stays_in_the_partition():
+    def body(b, x):
+        hidden = b.gelu(dense(b, layer_norm(b, x, np.ones(WIDTH, "float32")), WIDTH))
+        return x + dense(b, hidden, WIDTH)
+
+    result = quantized(network(body, [1, TOKENS, WIDTH]))
+    assert layers(result) == {("int8", "int8"): 2}
+    assert partitions(result) == 1
+
+
 def test_onnxruntime_fuses_every_layer_and_the_notes_agree(tmp_path):
     result, options = convert(pre_norm(), to="onnx"), onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "fused.onnx")
@@ -196,6 +206,20 @@ def test_a_layer_with_a_massive_token_is_hybrid_and_the_notes_say_so():
     assert any("hybrid kernels" in note and "1 FULLY_CONNECTED" in note for note in result.notes)
     assert snr(result, graph) > 30 > snr(convert(graph, skip_passes=["choose_kernels"]), graph) + 15
     assert result.verify()
+
+
+def test_damage_counts_the_rounding_that_a_hybrid_kernel_does():
+    def body(b, x):
+        weights = b.const(np.eye(WIDTH, dtype="float32"))  # These are rounded without error.
+        return layer_norm(b, b.dense(x, weights), np.ones(WIDTH, "float32"))
+
+    graph = network(body, [1, TOKENS, WIDTH])
+    samples = np.random.default_rng(0).normal(size=(8, 1, TOKENS, WIDTH)).astype("float32")
+    samples[:, :, 0] *= 200
+    result = quantized(graph, calibration=list(samples))
+    assert layers(result) == {("float32", "int8"): 1}
+    real = snr(result, graph, list(samples))
+    assert result.damage()["snr"].iloc[-1] == pytest.approx(real, abs=2)
 
 
 @pytest.mark.parametrize("to", ["onnx", "circle"])
