@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from functools import partial
 
-from moco_nb.ir import Graph
 from moco_nb.ir.graph import Calibration
 from moco_nb.options import Options
 from moco_nb.quantize.bias_correction import correct_biases, correct_drift
@@ -26,10 +24,11 @@ from moco_nb.quantize.recurrence import prepare_recurrence
 from moco_nb.quantize.signatures import Signatures, with_weights_read
 from moco_nb.quantize.smoothing import prepare_smoothing
 from moco_nb.quantize.spreads import widen_variances
+from moco_nb.quantize.steps import record_step
 from moco_nb.quantize.streams import keep_streams_float
 from moco_nb.quantize.weight_rounding import compensate_rounding, keep_clusters, round_weights
 from moco_nb.quantize.widths import choose_widths
-from moco_nb.rewrite import Decision, GraphPass, History, Log
+from moco_nb.rewrite import History
 from moco_nb.rewrite.history import run_together
 from moco_nb.targets import profile_for
 
@@ -109,18 +108,9 @@ def quantize_activations(histories: Mapping[str, History], options: Options) -> 
         name, decisions = step.__name__, Decisions()
         plan = plan if name in options.skip_passes else step(plan, decisions)
         seconds = (time.perf_counter() - start) / len(histories)
+        record_step(histories, name, description, plan.recorded, decisions)
         for key, history in histories.items():
-            repeat = partial(_repeat, name, plan.recorded[key], decisions)
-            history.run("quantized", [GraphPass(name, description, repeat)])
             history.notes += plan.notes.get(key, ())
             if name not in options.skip_passes:
                 history.records[-1] = history.records[-1]._replace(seconds=seconds)
         start = time.perf_counter()
-
-
-def _repeat(name: str, after: Graph, decisions: Decisions, before: Graph, log: Log) -> Graph:
-    """A decision about an input goes to the first node that reads it."""
-    for value, text in decisions.items():
-        if node := after.producers.get(value) or next(iter(after.consumers.get(value, ())), None):
-            log.decisions.append(Decision(name, node, text))
-    return after
