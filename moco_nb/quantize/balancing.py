@@ -8,6 +8,7 @@ those weights grow to match. The float model computes what it did.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,11 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.ir import Array, Constant, Graph, Node, Value
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.options import Options
+from moco_nb.quantize.columns import DEAD, Columns, common_row, part_levels, usual
 from moco_nb.quantize.expectations import Expected
 from moco_nb.quantize.gain_sites import NORMS, Site, Span, own_constants, site_at
 from moco_nb.quantize.operators import Layer, has_weights
-from moco_nb.quantize.scales import constant_like, has_own_levels, in_rows, magnitudes
+from moco_nb.quantize.scales import constant_like
 from moco_nb.quantize.weight_only import is_row_lookup, weight_uses
 from moco_nb.targets.patterns import is_kept_float
 
@@ -36,9 +38,6 @@ _IDLE_RATIO = 64
 norm's small gain more often means that it tames a large input."""
 _OUTLIER = 3
 """An estimate is acted on only if some channel's mean is this many times the usual size."""
-_DEAD = 1e-3
-_SAMPLED_RUNS, _RUN = 8, 16
-_FEWEST_CENTRED, _WORTH_CENTRING = 256, 1.4
 
 
 class Balanced(NamedTuple):
@@ -62,14 +61,14 @@ def sizes_from_weights(
     found = expected.get((span := site.layers[0][1]).value)
     if not found or found.axis != span.axis:
         return None
-    has_outlier = np.abs(found.mean).max() > _OUTLIER * _usual(found.sizes)
+    has_outlier = np.abs(found.mean).max() > _OUTLIER * usual(found.sizes)
     return seen_sizes(found.sizes, site) if has_outlier else None
 
 
 def seen_sizes(sizes: Array, site: Site) -> Array:
     """The site's part of the sizes at its first layer. A channel that seems idle may yet fire."""
     start = site.layers[0][1].start
-    return np.asarray(np.maximum(sizes, _usual(sizes) / 4)[start : start + site.width])
+    return np.asarray(np.maximum(sizes, usual(sizes) / 4)[start : start + site.width])
 
 
 def _follows_norm(graph: Graph, node: Node) -> bool:
@@ -86,19 +85,30 @@ def balanced(
     graphs: Mapping[str, Graph], options: Options, pool: ConstantPool, sizes_at: Sizes
 ) -> Balanced:
     """Rescales each weight once, with the same gains for every layer and lookup that reads it."""
-    groups: dict[Hashable, list[tuple[Site, Array]]] = {}
-    for graph in graphs.values():
-        for site in filter(None, (site_at(graph, node) for node in graph.nodes)):
-            if (sizes := sizes_at(graph, site)) is not None and np.isfinite(sizes).all():
-                read = frozenset((_key(n, pool), span.start) for n, span in site.layers)
-                groups.setdefault((read, site.width), []).append((site, sizes))
+    groups: dict[Hashable, list[tuple[Site, Array | None, Array | float]]] = {}
     changes = _Changes(pool)
+    for graph in graphs.values():
+        found = [site for node in graph.nodes if (site := site_at(graph, node))]
+        levels = part_levels(graph, found, changes.columns_of)
+        for site in found:
+            sizes = sizes_at(graph, site)
+            sizes = sizes if sizes is not None and np.isfinite(sizes).all() else None
+            if sizes is not None or site.source in levels:
+                read = frozenset((_key(n, pool), span.start) for n, span in site.layers)
+                group = groups.setdefault((read, site.width), [])
+                group.append((site, sizes, levels.get(site.source, 1)))
     uses = weight_uses(graphs.values() if groups else (), options, pool)
     users = {key: [node for _, node in each] for key, each in uses.items()}
     for group in groups.values():
-        sites, each = zip(*group)
+        # Two sites of one layer, such as both sides of a product, must not both take the gain.
+        sites, taken = list[Site](), set[Node]()
+        for site, _, _ in group:
+            if taken.isdisjoint(layers := {node for node, _ in site.layers}):
+                sites.append(site)
+                taken |= layers
+        known = [sizes for _, sizes, _ in group if sizes is not None]
         if _is_free(sites, users, options, pool):
-            changes.add(sites, np.max(each, axis=0))
+            changes.add(sites, np.max(known, axis=0) if known else None, group[0][2])
     changed = {key: changes.applied(graph) for key, graph in graphs.items()}
     return Balanced(changed, changes.input_gains, changes.centred, changes.decisions)
 
@@ -124,30 +134,11 @@ def _is_free(
     return bool(sharing and not others and not any(is_kept_float(n, options) for n in sharing))
 
 
-def _usual(sizes: Array) -> float:
-    """The median, without the channels that training has switched off."""
-    return float(np.median(sizes[sizes >= _DEAD * sizes.max()])) or 1.0
-
-
-def _some_rows(layer: Layer) -> Array:
-    """Runs of outputs from all over the weights, as [outputs, taps, inputs]."""
-    weights = layer.weights.array
-    if layer.outputs > _SAMPLED_RUNS * _RUN:
-        starts = np.arange(_SAMPLED_RUNS) * (layer.outputs // _SAMPLED_RUNS)
-        weights = np.concatenate([weights[start : start + _RUN] for start in starts])
-    moved = np.moveaxis(weights, _input_axis(layer), -1)
-    return np.reshape(moved, (len(weights), -1, layer.inputs))
-
-
-def _input_axis(layer: Layer) -> int:
-    return layer.weights.rank - 1 if layer.node.attrs.get("channels_last", True) else 1
-
-
 def _gains(sizes: Array, columns: Array) -> Array:
     """What to divide each channel by, given its size and that of the weights which read it."""
-    ratios = sizes / _usual(sizes) / np.maximum(columns / _usual(columns), 1 / _IDLE_RATIO)
+    ratios = sizes / usual(sizes) / np.maximum(columns / usual(columns), 1 / _IDLE_RATIO)
     ratios = np.where(ratios > 1, ratios, np.minimum(ratios * _IDLE_RATIO, 1))
-    return np.asarray((ratios**_STRENGTH).clip(_DEAD, _LARGEST_GAIN), np.float32)
+    return np.asarray((ratios**_STRENGTH).clip(DEAD, _LARGEST_GAIN), np.float32)
 
 
 def _rescaled(
@@ -164,7 +155,7 @@ class _Changes:
     """Collects the gains, and then rewrites the graphs. Weights go by their keys in the pool."""
 
     def __init__(self, pool: ConstantPool) -> None:
-        self._pool = pool
+        self._pool, self.columns_of = pool, cache(Columns.of)
         self.input_gains: dict[Value, Array] = {}
         self.centred: dict[Value, Value] = {}
         self.decisions: dict[Value, str] = {}
@@ -174,33 +165,35 @@ class _Changes:
         """The row that is first taken from every row of the weights."""
         self._shrunk: dict[Node, Array] = {}
         """For each source, the factor on its channels."""
+        self._absorbed: dict[Node, Array] = {}
+        """For each Mul that undoes gains, the factors on its input."""
         self._tensors: dict[Value, Array] = {}
         self._own_inputs: dict[Node, Array] = {}
         """For each layer that needs a Mul before it, the factors."""
 
-    def add(self, sites: Sequence[Site], sizes: Array) -> None:
-        """Chooses the gains of sites that reach the same weights."""
-        first, pool = sites[0], self._pool
-        layers = [
-            (Layer(node), slice(at.start, at.start + len(sizes))) for node, at in first.layers
-        ]
-        samples = [_some_rows(layer) for layer, _ in layers]
-        powers = [
-            np.square(x[..., part]).mean(axis=(0, 1)) for x, (_, part) in zip(samples, layers)
-        ]
-        if not np.isfinite(powers).all():
+    def add(self, sites: Sequence[Site], sizes: Array | None, level: Array | float) -> None:
+        """Chooses the gains of sites that reach the same weights. `level` multiplies them."""
+        first, pool, width = sites[0], self._pool, sites[0].width
+        layers = {(_key(node, pool), at.start): node for node, at in first.layers}
+        parts = [(node, key, slice(at, at + width)) for (key, at), node in layers.items()]
+        gains = np.ones(width, np.float32)
+        if not all(self.columns_of(node).can_change for node in layers.values()):
             return
-        gains = _gains(sizes, np.sqrt(np.mean([power / _usual(power) for power in powers], axis=0)))
-        least = _WORTH_A_PASS if all(site.carriers for site in sites) else _WORTH_A_MUL
-        if max(gains.max(), 1 / gains.min()) < least:
+        if sizes is not None:
+            each = [self.columns_of(node).sizes[part] for node, _, part in parts]
+            wanted = _gains(sizes, np.hypot.reduce([columns / usual(columns) for columns in each]))
+            least = _WORTH_A_PASS if all(site.carriers for site in sites) else _WORTH_A_MUL
+            gains = wanted if max(wanted.max(), 1 / wanted.min()) >= least else gains
+        gains *= level
+        earlier = (self._columns[key][part] for _, key, part in parts if key in self._columns)
+        if (gains == 1).all() or any((columns != 1).any() for columns in earlier):
             return
-        own = [_some_rows(Layer(first.source))] if has_weights(first.source) else []
-        if any(has_own_levels(in_rows(rows)[0]) for rows in samples + own):
+        if has_weights(first.source) and not self.columns_of(first.source).can_change:
             return
-        for (layer, part), rows in zip(layers, samples):
-            key = _key(layer.node, pool)
-            self._columns.setdefault(key, np.ones(layer.inputs, np.float32))[part] = gains
-            if len(gains) == layer.inputs and (mean := _common_row(layer, rows, gains)) is not None:
+        for node, key, part in parts:
+            inputs = len(self.columns_of(node).sizes)
+            self._columns.setdefault(key, np.ones(inputs, np.float32))[part] = gains
+            if width == inputs and (mean := common_row(Layer(node), gains)) is not None:
                 self._means[key] = mean
         for site in sites:
             self._enter(site, 1 / gains)
@@ -214,6 +207,8 @@ class _Changes:
 
         for span in site.carriers:
             self._tensors[span.value] = along(span, self._tensors.get(span.value))
+        for node, span in site.absorbers:
+            self._absorbed[node] = along(span, self._absorbed.get(node))
         text = f"scaled by {factors.min():.2g} to {factors.max():.2g}"
         for node, span in site.layers:
             self.input_gains[node.output] = along(span, self.input_gains.get(node.output))
@@ -245,6 +240,9 @@ class _Changes:
     def _parts(self, original: Node, node: Node) -> Iterator[Node]:
         """What takes the place of a node."""
         factors, is_lookup = self._shrunk.get(original), is_row_lookup(node)
+        factors = self._tensors.get(node.output) if node.op is ops.Add else factors
+        if (absorbed := self._absorbed.get(original)) is not None:
+            factors = (1 if factors is None else factors) / absorbed
         if factors is not None and not has_weights(node):
             scaled = {c: constant_like(c, _times(c, factors)) for c in own_constants(node)}
             node = node.with_inputs(scaled)
@@ -288,12 +286,3 @@ class _Changes:
 
 def _times(constant: Value, factors: Array) -> Array:
     return np.asarray(constant.array * factors.reshape(constant.static_shape))
-
-
-def _common_row(layer: Layer, sample: Array, gains: Array) -> Array | None:
-    """The mean row of a wide dense layer, if it would set the rows' scales, as in a tied head."""
-    if layer.node.op is not ops.Dense or min(layer.inputs, layer.outputs) < _FEWEST_CENTRED:
-        return None
-    mean = np.median(rows := sample[:, 0], axis=0)
-    before, after = (np.median(magnitudes(each * gains)) for each in (rows, rows - mean))
-    return np.asarray(mean) if before > _WORTH_CENTRING * after else None

@@ -16,14 +16,13 @@ from moco_nb.quantize.damage import output_snr
 from moco_nb.quantize.operators import Layer
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import assemble
+from moco_nb.quantize.samples import FEWEST_REPLAYED
 from moco_nb.quantize.weights_alone import SHIFT, bias_shift
 
 Means = dict[Value, Array]
 """By the output of each layer, a mean for each of its channels."""
 Axes = dict[Value, int]
 """By the output of each layer, the axis of its channels."""
-
-_FEWEST_SAMPLES = 4
 
 
 def correct_biases(plan: Plan, decisions: Decisions) -> Plan:
@@ -48,7 +47,7 @@ def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
     for key, assembly in assemble(plan).items():
         nodes, samples = filter(plan.is_integer, assembly.source.nodes), plan.samples.get(key, ())
         axes = {node.output: Layer(node).axis for node in nodes if node.output in plan.moments}
-        if len(samples) < _FEWEST_SAMPLES or not axes:
+        if len(samples) < FEWEST_REPLAYED or not axes:
             continue
         exact = plan.signatures.runnable(key, assembly.source)
         means, wanted = zip(*(_run_exactly(exact, feed, axes) for feed in samples))

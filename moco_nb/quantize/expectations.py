@@ -15,6 +15,7 @@ import numpy as np
 from moco_nb.canonical import Trait, interpreter, ops
 from moco_nb.ir import Array, Graph, Node, Value
 from moco_nb.quantize.operators import Layer, has_fill, has_weights, is_real
+from moco_nb.quantize.scales import median
 
 _MOST_LAYERS, _MOST_WEIGHTS = 12, 2**19
 _INPUT_DEVIATIONS = np.array([[0.25], [1.0]], np.float32)
@@ -51,10 +52,7 @@ class Expected(NamedTuple):
         if not np.square(mean).sum() > variance.sum():
             return False
         is_live = self.sizes > 0
-        usual_mean, usual_variance = np.median(
-            [np.square(mean[is_live]), variance[is_live]], axis=1
-        )
-        return bool(usual_mean < _LARGEST_USUAL_OFFSET**2 * usual_variance)
+        return median(mean[is_live] ** 2) < _LARGEST_USUAL_OFFSET**2 * median(variance[is_live])
 
     def moments(self) -> tuple[Array, Array]:
         """The means and the variances, with a row for each of the two inputs."""

@@ -5,7 +5,7 @@ Only the graphs' structure is read, since this runs in every dynamic-range conve
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from moco_nb.canonical import ops
@@ -34,6 +34,8 @@ class Site(NamedTuple):
     carriers: list[Span]
     """The tensors that the gains would change. Without any, other ops need the result as it is, and
     the layers need a Mul of their own."""
+    absorbers: Sequence[tuple[Node, Span]] = ()
+    """The Mul nodes on the way whose constants undo the gains, each with its input."""
 
     @property
     def width(self) -> int:
@@ -46,27 +48,29 @@ def site_at(graph: Graph, source: Node) -> Site | None:
     if not is_real(source.output) or (axis := _own_axis(source)) is None:
         return None
     first = Span(source.output, axis)
-    carriers, layers, is_closed = [first], [], True
+    carriers, layers, absorbers, is_closed = [first], [], [], True
     for span in carriers:
         readers = graph.consumers.get(span.value, ())
         is_closed &= len(set(readers)) == graph.use_counts[span.value]
         for reader in readers:
             if _mixes(reader, span):
                 layers.append((reader, span))
+            elif reader.op is ops.Mul and _is_by_channel(reader, span):
+                absorbers.append((reader, span))
             elif after := _carried(reader, span):
                 carriers.append(after)
             else:
                 is_closed &= reader.op is ops.ShapeOf
     # Where two paths from the source meet again, a channel would take its gain twice.
     if is_closed and len({span.value for span in carriers}) == len(carriers):
-        return Site(source, axis, layers, carriers) if layers else None
+        return Site(source, axis, layers, carriers, absorbers) if layers else None
     direct = [(layer, span) for layer, span in layers if span is first]
     return Site(source, axis, direct, []) if direct and not has_weights(source) else None
 
 
 def own_constants(source: Node) -> Iterator[Value]:
-    """A source's constants, each of which is proportional to its channels."""
-    operands = source.inputs if source.op is ops.Mul else source.inputs[1:]
+    """The constants of a source or a shift, each of which is proportional to its channels."""
+    operands = source.inputs if source.op in (ops.Mul, ops.Add) else source.inputs[1:]
     return (value for value in operands if value and value.const)
 
 
@@ -87,8 +91,14 @@ def _mixes(node: Node, span: Span) -> bool:
     return (layer := Layer(node)).groups == 1 and layer.axis == span.axis
 
 
+def _is_by_channel(node: Node, span: Span) -> bool:
+    """Whether the node's other operand is a constant with a number for each channel."""
+    axes = [sole_axis(x, span.value.rank) for x in node.inputs if x.const]
+    return axes == [span.axis] and node.output.type.shape == span.value.shape
+
+
 def _carried(node: Node, span: Span) -> Span | None:
-    """The channels in the node's result, if it commutes with positive gains."""
+    """The channels in the node's result, if it commutes with gains once its shift has them too."""
     if not is_real(y := node.output):
         return None
     if node.op is ops.Concat and node.attrs["axis"] == span.axis:
@@ -96,6 +106,8 @@ def _carried(node: Node, span: Span) -> Span | None:
             return None
         earlier = node.inputs[: node.inputs.index(span.value)]
         return Span(y, span.axis, span.start + sum(x.static_dim(span.axis) for x in earlier))
+    if node.op is ops.Add:
+        return span._replace(value=y) if _is_by_channel(node, span) else None
     is_first = node.inputs[0] is span.value
     if node.op is ops.Mul or (is_first and node.op in (ops.Relu, ops.LeakyRelu, ops.PRelu)):
         return span._replace(value=y) if y.shape == span.value.shape else None

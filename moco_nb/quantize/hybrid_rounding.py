@@ -28,7 +28,7 @@ def weights_on_input(node: Node) -> Value | None:
 
 
 def as_kernel_reads(b: Builder, node: Node, stored: Value, kernels: IntegerKernels) -> Value:
-    """The first input as the runtime sees it, if these integers are the node's `weights_on_input`."""
+    """The first input as the runtime sees it, if the `weights_on_input` are these integers."""
     x: Value = node.inputs[0]
     grid = stored.type.quantization
     block_size = grid.block_size if grid else None

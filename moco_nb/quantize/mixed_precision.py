@@ -31,14 +31,14 @@ def reach_min_snr(plan: Plan, decisions: Decisions) -> Plan:
         return plan._replace(float_reasons={**plan.float_reasons, **added}, drift={})
 
     search = Search(plan, lambda units: assemble(in_float(units)), min_snr)
-    if (snr := search.snr(assemble(plan))) >= min_snr:
+    if (snr := search.snr(assemble(plan))) >= search.goal:
         return plan
-    found = in_float(search.fewest_in_float(_units(plan), snr, decisions))
+    found = in_float(search.fewest_in_float(dict.fromkeys(_units(plan), 1), snr, decisions))
     is_skipped = correct_drift.__name__ in plan.options.skip_passes
     if is_skipped or not search.can_afford(_PASSES_TO_CORRECT):
         return found
     corrected = correct_drift(found, {})
-    return corrected if search.snr(assemble(corrected)) >= min_snr else found
+    return corrected if search.snr(assemble(corrected)) >= search.goal else found
 
 
 def _units(plan: Plan) -> list[Unit]:

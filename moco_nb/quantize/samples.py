@@ -28,7 +28,9 @@ FORMS = (
     "samples, or an .npz file"
 )
 SAMPLES_TO_VERIFY = 16
-_FEWEST_REPLAYED, _MOST_REPLAYED, _ELEMENTS_TO_REPLAY = 4, 64, 2**24
+FEWEST_REPLAYED = 4
+"""Fewer samples than this are too few to correct a drift."""
+_MOST_REPLAYED, _ELEMENTS_TO_REPLAY = 64, 2**24
 _IF_STATE = "State may be left out once feedback={input: output} (--feedback) says what feeds it."
 
 
@@ -59,7 +61,7 @@ def calibration_feeds(
 
 def samples_to_replay(elements: int) -> int:
     """How many samples a plain conversion measures on, if one run computes this many elements."""
-    return min(max(_ELEMENTS_TO_REPLAY // max(elements, 1), _FEWEST_REPLAYED), _MOST_REPLAYED)
+    return min(max(_ELEMENTS_TO_REPLAY // max(elements, 1), FEWEST_REPLAYED), _MOST_REPLAYED)
 
 
 def feeds(data: Any, graph: Graph, purpose: str) -> Iterator[Feed]:

@@ -106,6 +106,23 @@ def to_int8(weights: Array, scales: Array) -> Array:
     return integers.reshape([weights.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
+def to_int8_evenly(weights: Array, scales: Array) -> Array:
+    """Like `to_int8`, but the errors of each row nearly cancel, as in SQuant (Guo et al. 2022).
+
+    Shifting a row by its mean error rounds the other way only weights that are close to a tie.
+    """
+    steps = weights / scales.reshape(-1, *[1] * (weights.ndim - 1))
+    errors = np.rint(steps)
+    errors -= steps
+    steps -= errors.mean(axis=tuple(range(1, weights.ndim)), keepdims=True)
+    return np.asarray(np.rint(steps, out=steps), np.int8)
+
+
+def median(numbers: Array) -> float:
+    """The upper median. numpy's own imports masked arrays, which slows every conversion."""
+    return float(np.sort(numbers, axis=None)[numbers.size // 2])
+
+
 def _tiles(rows: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
     """Cuts a matrix along its memory. Gives the index of each part, and room for its floats."""
     by_column = abs(rows.strides[0]) < abs(rows.strides[1])

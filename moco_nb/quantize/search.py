@@ -18,28 +18,32 @@ from moco_nb.quantize.damage import Quantized, measure_damage, output_snr
 from moco_nb.quantize.operators import is_real
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.ranking import Share, Unit, noise_shares
-from moco_nb.quantize.samples import samples_to_replay
+from moco_nb.quantize.samples import FEWEST_REPLAYED, samples_to_replay
 
 Trial = Callable[[Collection[Unit]], Mapping[str, Quantized]]
 """Makes each signature's quantised graph, with these units in float."""
 
 _RUNS_PER_SAMPLE, _RUNS_PER_REPLAYED = 5, 36
-"""A plain int8 conversion runs each sample once, and those that it replays four times more. With
-this budget, a conversion that searches makes at most ten times as many runs."""
+"""A plain int8 conversion runs each sample once, and those that it replays four times more, or
+twice if they are few. With this budget, a conversion that searches makes at most ten
+times as many runs."""
 _RANKING_SHARE, _MOST_PROBES = 0.45, 96
 _OUTPUTS_TO_RANK = 2048
 """This many output elements are enough to compare the noise of two units."""
+_MARGIN_DB = 0.25
+"""A runtime adds in another order, so in a deep model some of its roundings go the other way."""
 _FAINTEST, _LOUDEST = 1e-30, 1e30
 
 
 class Search:
     """Compares quantised graphs with the float ones on the plan's samples, and counts the runs."""
 
-    def __init__(self, plan: Plan, trial: Trial, goal: float) -> None:
+    def __init__(self, plan: Plan, trial: Trial, min_snr: float) -> None:
         exact = plan.signatures.reference
         if not any(is_real(value) for graph in exact.values() for value in graph.outputs):
             raise UsageError("min_snr= needs a float output to measure. Name one with outputs=.")
-        self._plan, self._trial, self.goal, sizes = plan, trial, goal, dict[Value, int]()
+        self._plan, self._trial, sizes = plan, trial, dict[Value, int]()
+        self._min_snr, self.goal = min_snr, min_snr + _MARGIN_DB
 
         def note_size(value: Value, array: Array) -> None:
             sizes[value] = array.size
@@ -50,7 +54,8 @@ class Search:
         }
         self._count = max(map(len, plan.samples.values()))
         replayed = min(samples_to_replay(sum(sizes.values())), self._count)
-        self._runs_left = (_RUNS_PER_SAMPLE - 1) * self._count + _RUNS_PER_REPLAYED * replayed
+        replays = _RUNS_PER_REPLAYED // (1 if replayed >= FEWEST_REPLAYED else 2)
+        self._runs_left = (_RUNS_PER_SAMPLE - 1) * self._count + replays * replayed
 
     def can_afford(self, passes: int) -> bool:
         """Whether the budget has room to run all the samples this many more times."""
@@ -63,14 +68,15 @@ class Search:
         return min(output_snr(plan, key, got[key], self._wanted[key]) for key in got)
 
     def fewest_in_float(
-        self, units: Sequence[Unit], snr: float, decisions: Decisions
+        self, costs: Mapping[Unit, float], snr: float, decisions: Decisions
     ) -> list[Unit]:
         """Units that, in float, have been seen to reach the goal. With none the ratio is `snr`.
 
-        It leaves the noisiest in float, and then puts back each one that can be spared.
+        It leaves in float those with the most noise for their cost, and then puts back each one
+        that can be spared.
         """
-        shares = self._shares(units)
-        ranked = sorted(units, key=lambda unit: -shares[unit].noise)
+        shares = self._shares(list(costs))
+        ranked = sorted(costs, key=lambda unit: -shares[unit].noise / costs[unit])
         raised = ranked[: self._shortest_prefix(ranked, shares, snr)]
         for unit in progress(raised[-2::-1], "Lowering layers again"):
             fewer = [other for other in raised if other is not unit]
@@ -125,14 +131,13 @@ class Search:
             snr = self.snr(self._trial(ranked[:tried]))
             too_few, enough = (too_few, tried) if snr >= self.goal else (tried, enough)
             stride = 2 * stride if (snr >= self.goal) == was_enough else stride
-        if enough > len(ranked):
-            options = self._plan.options
+        if enough > len(ranked) and snr < self._min_snr:
             raise Unsupported(
-                f"min_snr={options.min_snr:g} is out of reach: with every layer in float the worst "
+                f"min_snr={self._min_snr:g} is out of reach: with every layer in float the worst "
                 f"output has {snr:.1f} dB. "
-                f"Lower it{', or leave io_dtype= out' if options.io_dtype else ''}."
+                f"Lower it{', or leave io_dtype= out' if self._plan.options.io_dtype else ''}."
             )
-        return enough
+        return min(enough, len(ranked))
 
 
 def _power(snr: float) -> float:

@@ -12,14 +12,17 @@ from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Node, Op, Quantization, Value
 from moco_nb.ir.sharing import ConstantPool
 from moco_nb.options import Options
-from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, is_real
+from moco_nb.passes.clusters import is_clustered
+from moco_nb.quantize.operators import ARITHMETIC, CLAMPS, SELECTS, WEIGHTED, is_real
 from moco_nb.quantize.scales import (
     constant_like,
     has_own_levels,
     in_rows,
     magnitudes,
+    median,
     quantization_for,
     to_int8,
+    to_int8_evenly,
     to_integers,
     weight_scales,
 )
@@ -30,14 +33,20 @@ from moco_nb.targets.integer_kernels import IntegerKernels
 from moco_nb.targets.patterns import is_kept_float
 
 MATRIX_READERS = WEIGHTED | {ops.MatMul, ops.Gather, ops.LSTM, ops.GRU}
+_PASS_ON = SELECTS | {ops.AvgPool, ops.ReduceMean}
 _HALF = np.finfo(np.float16)
 _NARROWEST_OWN_ROW = 32
 """Beside a narrower row of a table, its scale would take over an eighth as much room."""
 _UNEVEN_ROWS = 1.25
 """With a largest row this many times the usual one, a scale for each row gains 2 dB."""
+_MOST_EVENED = 2**17
+"""Evening out the errors doubles the work of rounding, so it is for the smaller layers."""
 
-Scales: TypeAlias = Literal["layer", "table", "tensor"]
-"""A layer's weights have a scale for each row, and a table's do if its rows differ in size."""
+Scales: TypeAlias = Literal["layer", "rectified layer", "table", "tensor"]
+"""A layer's weights have a scale for each row, and a table's do if its rows differ in size.
+
+The input of a rectified layer is never negative, so the errors of its weights would add up.
+"""
 
 
 class WeightFormat(NamedTuple):
@@ -64,13 +73,15 @@ def _as_int8(weights: Value, kind: Scales) -> Value | None:
     if not np.isfinite(peaks := magnitudes(rows)).all():
         return None
     is_wide_table = kind == "table" and rows.shape[1] >= _NARROWEST_OWN_ROW
-    is_uneven = is_wide_table and peaks.max() > _UNEVEN_ROWS * np.median(peaks)
-    by_row = kind == "layer" or (is_uneven and not has_own_levels(rows))
+    is_uneven = is_wide_table and peaks.max() > _UNEVEN_ROWS * median(peaks)
+    is_layer = kind in ("layer", "rectified layer")
+    by_row = is_layer or (is_uneven and not has_own_levels(rows))
     if not by_row:
         rows, peaks = rows.ravel("K")[None], peaks.max(keepdims=True)
-    scales = weight_scales(rows, is_summed=kind == "layer", peaks=peaks)
+    scales = weight_scales(rows, is_summed=is_layer, peaks=peaks)
     grid = Quantization(scales.ravel(), 0, 0 if by_row else None)
-    return constant_like(weights, to_int8(array, scales), grid)
+    evens = kind == "rectified layer" and array.size <= _MOST_EVENED and not is_clustered(rows)
+    return constant_like(weights, (to_int8_evenly if evens else to_int8)(array, scales), grid)
 
 
 def _per_tensor(dtype: str, weights: Value, kind: Scales) -> Value | None:
@@ -98,11 +109,13 @@ def small_weights(
     """
     form, stored = FORMATS[options.scheme.weights or ""], dict[Value, Value]()
     wanted = {value for node in readers if node.op in form.readers for value in node.inputs}
+    evens = options.scheme.is_hybrid and "correct_biases" not in options.skip_passes
+    rectified = _rectified(graphs) if evens else set()
     for uses in weight_uses(graphs if wanted else (), options, pool).values():
         values, users = zip(*uses)
         if wanted.isdisjoint(values) or any(is_kept_float(node, options) for node in users):
             continue
-        if small := form.store(values[0], _kind_of_scales(users, options)):
+        if small := form.store(values[0], _kind_of_scales(users, rectified, options)):
             stored |= dict.fromkeys(values, small)
     return stored
 
@@ -125,9 +138,21 @@ def is_row_lookup(node: Node) -> bool:
     return node.op is ops.Gather and not node.attrs["axis"]
 
 
-def _kind_of_scales(users: Sequence[Node], options: Options) -> Scales:
+def _rectified(graphs: Iterable[Graph]) -> set[Value]:
+    """The tensors that a Relu or a Clip keeps from being negative."""
+    found: set[Value] = set()
+    for node in (node for graph in graphs for node in graph.walk()):
+        is_clamp = node.op in CLAMPS and node.attrs.get("low", 0) >= 0
+        is_passed_on = node.op in _PASS_ON and node.inputs[0] in found
+        if is_clamp or is_passed_on or (node.op is ops.Concat and found.issuperset(node.inputs)):
+            found.add(node.output)
+    return found
+
+
+def _kind_of_scales(users: Sequence[Node], rectified: set[Value], options: Options) -> Scales:
     if options.granularity != "tensor" and any(node.op in WEIGHTED for node in users):
-        return "layer"
+        is_rectified = all(node.inputs[0] in rectified for node in users)
+        return "rectified layer" if is_rectified else "layer"
     is_table = options.scheme.is_hybrid and all(map(is_row_lookup, users))
     return "table" if is_table and profile_for(options).integer.gathers_int8 else "tensor"
 

@@ -28,8 +28,6 @@ from moco_nb.quantize.weight_rounding import compensate_rounding, keep_clusters
 from moco_nb.rewrite import History
 from moco_nb.rewrite.history import run_together
 
-_MARGIN_DB = 0.25
-"""A runtime adds in another order, so in a deep model its hybrid kernels round other ways."""
 _MOST_NAMED = 8
 
 
@@ -122,7 +120,7 @@ class _Steps:
             self._record(step.__name__, description, decisions)
 
     def reach_min_snr(self) -> set[Value]:
-        """The weights that must stay float."""
+        """The weights that must stay float, as few elements of them as the search can find."""
         plan, decisions, raised = self._plan, Decisions(), list[Unit]()
         weights_of = _units(plan.recorded.values(), self._stored)
         if (min_snr := self._options.min_snr) is not None and self._is_wanted("reach_min_snr"):
@@ -132,9 +130,10 @@ class _Steps:
                 in_float, exact = {weights_of[unit] for unit in units}, plan.signatures.reference
                 return {key: simulator.simulation(graph, in_float) for key, graph in exact.items()}
 
-            search = Search(plan, trial, min_snr + _MARGIN_DB * self._options.scheme.is_hybrid)
+            search = Search(plan, trial, min_snr)
             if (snr := search.snr(trial(()))) < search.goal:
-                raised = search.fewest_in_float(list(weights_of), snr, decisions)
+                sizes = {unit: weights.array.size for unit, weights in weights_of.items()}
+                raised = search.fewest_in_float(sizes, snr, decisions)
         description = "Mixed precision: keeps in float the fewest layers that reach min_snr."
         self._record("reach_min_snr", description, decisions)
         return {weights_of[unit] for unit in raised}

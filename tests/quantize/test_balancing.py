@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moco_nb as mn
-from moco_nb.canonical import interpreter
+from moco_nb.canonical import interpreter, ops
 from tests.quantize.networks import decibels, draws, network, quantized, snr
 
 TARGETS = ["tflite", "circle", "onnx"]
@@ -50,6 +50,18 @@ def offset_stem(b, x):
     return b.conv(b.concat([inner, stem], -1), b.const(weights), bias)
 
 
+def dense_block(b, x):
+    """Batch norms even out the parts of a concatenation, but their scales move into the weights."""
+    x, sizes = b.layer(x, 32), np.ones(32)
+    for _ in range(2):
+        x, sizes = (
+            b.concat([x, b.layer(x / b.const(sizes, "float32"), 16) * 12.0], -1),
+            [*sizes, *[12] * 16],
+        )
+    normal = x * b.const(1 / np.array(sizes), "float32") + b.bias(64)
+    return b.layer(b.relu(normal), 32, (1, 1))
+
+
 def tied_head(b, tokens):
     """As in GPT-2, every row has the same weights on the largest channels of the last norm."""
     table = b.rng.normal(0, 0.1, (600, WIDTH)).astype("float32")
@@ -63,6 +75,7 @@ FRAGILE = {
     "rms norm in parts": network(rms_norm_in_parts, TOKENS),
     "a norm that a residual reads too": network(post_norm, TOKENS),
     "offsets": network(offset_stem, [1, 10, 10, 4]),
+    "dense block": network(dense_block, [1, 10, 10, 4]),
     "tied head": network(tied_head, [1, 8], "int32"),
 }
 
@@ -76,7 +89,9 @@ def after(result, name):
 def test_outlier_channels_are_tamed_exactly_and_at_no_cost_in_size(kind, to):
     graph = FRAGILE[kind]
     plain, result = quantized(graph, "dynamic", to, **PLAIN), quantized(graph, "dynamic", to)
-    assert snr(result, graph) > snr(plain, graph) + 6
+    # A dense block is fragile only for a target that moves its norms' scales into the weights.
+    is_sound = kind == "dense block" and ops.Mul in result.stages["laid out"].ops
+    assert snr(result, graph) >= snr(plain, graph) + (0 if is_sound else 6)
     assert result.nbytes < plain.nbytes + 5000
     (x,) = draws(graph, 1, seed=3)
     exact = interpreter.run(after(result, "balance_channels"), [x])[0]
@@ -99,10 +114,29 @@ def test_samples_balance_as_well(kind):
     assert snr(result, graph) > snr(quantized(graph, "dynamic", **PLAIN), graph) + 6
 
 
+def test_both_sides_of_a_product_do_not_take_the_same_gain():
+    def body(b, x):
+        return reading(b, b.relu(b.linear(x, WIDTH)) * b.linear(x, WIDTH) * gains(b))
+
+    graph = network(body, TOKENS)
+    result = quantized(graph, "dynamic", calibration=(samples := draws(graph, 8, seed=1)))
+    exact = interpreter.run(after(result, "balance_channels"), samples[:1])[0]
+    assert result.graph.calibration.channel_gains
+    assert decibels(exact, interpreter.run(graph, samples[:1])[0]) > 90
+
+
+def test_after_a_relu_the_errors_of_each_row_cancel():
+    graph = network(
+        lambda b, x: b.dense(b.relu(b.tanh(x) * b.sigmoid(x) + 3.0), b.weights(256, WIDTH)), TOKENS
+    )
+    plain = quantized(graph, "dynamic", "circle", **PLAIN)
+    assert snr(quantized(graph, "dynamic", "circle"), graph) > snr(plain, graph) + 5
+
+
 def test_an_even_model_is_left_alone():
     def body(b, x):
         ones = b.const(b.rng.uniform(0.8, 1.2, WIDTH), "float32")
-        return b.linear(b.relu(b.linear(b.layer_norm(x, ones, b.bias(WIDTH), [-1], 1e-5), 64)), 64)
+        return b.linear(b.tanh(b.linear(b.layer_norm(x, ones, b.bias(WIDTH), [-1], 1e-5), 64)), 64)
 
     graph = network(body, TOKENS)
     assert bytes(quantized(graph, "dynamic")) == bytes(quantized(graph, "dynamic", **PLAIN))

@@ -99,6 +99,20 @@ def test_a_min_snr_that_is_said_to_be_met_is_met_in_the_runtime(mode, goal, to):
         assert float_layers(result) == [1, 4]
 
 
+def test_a_small_layer_stays_float_rather_than_a_large_table_that_is_a_little_noisier():
+    def body(b, x):
+        table = b.const(b.rng.standard_t(2, size=(2000, 64)), "float32")
+        return b.dense(b.gather(table, x), b.const(b.rng.normal(size=(64, 64)), "float32"))
+
+    graph = network(body, [1, 16], "int32")
+    samples = draws(graph, 8, seed=1)
+    plain = quantized(graph, "dynamic", calibration=samples)
+    table, layer = plain.damage().itertuples()
+    result = quantized(graph, "dynamic", calibration=samples, min_snr=layer.snr + 0.5)
+    assert table.own_snr < layer.own_snr
+    assert float_layers(result) == [0] and result.nbytes < 1.2 * plain.nbytes
+
+
 def test_the_table_and_the_trace_name_the_weak_layers():
     graph = network(chain, TOKENS)
     samples = draws(graph, 8, seed=1)
