@@ -39,4 +39,5 @@ def quantize(histories: Mapping[str, History], options: Options) -> None:
         from moco_nb.quantize.weights_with_samples import quantize_with_samples
 
         quantize_with_samples(histories, options)
-    run_together(each, "quantized", [check_savings])
+    if options.min_snr is None:  # Otherwise its own note says why the weights are float.
+        run_together(each, "quantized", [check_savings])

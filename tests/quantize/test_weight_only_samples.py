@@ -25,6 +25,15 @@ def recurrent(kind):
     return body
 
 
+def loop(b, x):
+    weights = b.weights(72, 72)
+
+    def step(b, count, h):
+        return [count + 1, b.tanh(b.dense(h, weights))]
+
+    return b.while_loop(lambda b, count, h: b.less(count, 3), step, [b.const(0, "int32"), x])[1]
+
+
 KERNELS = {
     "matrix": (lambda b, x: b.linear(x, 40), [6, 72]),
     "tokens": (lambda b, x: b.linear(x, 40), TOKENS),
@@ -38,6 +47,7 @@ KERNELS = {
     "batched product": (lambda b, x: b.matmul(x, b.weights(2, 72, 24)), TOKENS),
     "lstm": (recurrent("lstm"), TOKENS),
     "gru": (recurrent("gru"), TOKENS),
+    "loop": (loop, TOKENS),
     "one step": (recurrent("lstm"), [1, 6, 72]),
 }
 
@@ -122,6 +132,13 @@ def test_the_table_and_the_trace_name_the_weak_layers():
     result = quantized(graph, "dynamic", calibration=samples, min_snr=42)
     reasons = " ".join(result.trace(layers.node.iloc[1]).reason.dropna())
     assert "It stays float. Quantising it alone leaves" in reasons
+
+
+def test_a_goal_that_needs_every_layer_in_float_gives_one_note():
+    graph = network(chain, TOKENS)
+    result = quantized(graph, "dynamic", calibration=draws(graph, 4, seed=1), min_snr=200)
+    (note,) = result.notes
+    assert len(float_layers(result)) == 6 and "min_snr=200 needs that" in note
 
 
 def test_a_ruined_output_is_announced():
