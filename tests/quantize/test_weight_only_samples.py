@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
@@ -85,7 +86,10 @@ def float_layers(result):
 
 @pytest.mark.parametrize("to", TARGETS)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_the_damage_is_what_the_runtime_gives(kernel, to):
+def test_the_damage_is_what_the_runtime_gives(kernel, to, request):
+    if (kernel, to) == ("loop", "onnx"):
+        reason = "onnxruntime cannot fuse a MatMul in a loop with weights from outside it"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=Fail, strict=True))
     graph = network(*KERNELS[kernel])
     samples = spiky(graph)
     result = quantized(graph, "dynamic", to, calibration=samples)
