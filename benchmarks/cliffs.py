@@ -20,6 +20,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import moco_nb as mn
 from moco_nb.canonical.cost import multiply_adds
+from moco_nb.targets.profiles.xnnpack import refusal
 
 STEERING = {
     "tflite": ["simplify_attention", "tune_for_xnnpack", "stay_in_xnnpack"],
@@ -209,8 +210,7 @@ def median_seconds(calls, budget=0.1):
 def outside_delegate(result):
     if result.options.to == "onnx":
         return ""
-    table = result.profile(runs=1).table()
-    return " ".join(sorted(set(table.op[~table.delegated])))
+    return " ".join(sorted({node.op.name for node in result.graph.nodes if refusal(node)}))
 
 
 def survey(family, to, mode):

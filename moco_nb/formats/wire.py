@@ -49,11 +49,12 @@ def delimited_fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
     try:
         while at < size:
             start = at
-            tag, at = read_varint(data, at)
+            # Most tags and lengths are one byte, and a model has many thousands of them.
+            tag, at = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
             if tag & 7 == 0:
                 _, at = read_varint(data, at)
             elif tag & 7 == 2:
-                length, payload = read_varint(data, at)
+                length, payload = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
                 if (at := payload + length) <= size:
                     yield tag >> 3, start, payload, at
             else:

@@ -35,7 +35,7 @@ def nan_guard(m: Match) -> Replacement:
         return None
     if weights.shape != m.output.shape or softmax.attrs["axis"] != weights.rank - 1:
         return None
-    if _are_plain_scores(m, softmax.inputs[0]):
+    if are_plain_scores(m, softmax.inputs[0]):
         return [weights]
     if not (found := _scores_and_mask(m, softmax.inputs[0])):
         return m.fail("its softmax may be NaN for other reasons than one mask")
@@ -57,7 +57,7 @@ def nan_guard(m: Match) -> Replacement:
     return safe * b.cast(is_usable, weights.dtype)
 
 
-def _are_plain_scores(m: Match, x: Value) -> bool:
+def are_plain_scores(m: Match, x: Value) -> bool:
     """Whether it is a matrix product, with at most finite arithmetic of modest size after it."""
     before = arithmetic_before(m.producer, [x])
     is_modest = largest_constant(before) < math.sqrt(float_limits(x.dtype).largest)
@@ -71,7 +71,7 @@ def _are_plain_scores(m: Match, x: Value) -> bool:
 def _scores_and_mask(m: Match, x: Value) -> tuple[Value, Value] | None:
     if add := m.producer(x, ops.Add):
         for scores, mask in either_order(add):
-            if scores.shape[-1:] and scores.rank == x.rank and _are_plain_scores(m, scores):
+            if scores.shape[-1:] and scores.rank == x.rank and are_plain_scores(m, scores):
                 return scores, mask
     return None
 

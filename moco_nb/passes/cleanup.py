@@ -70,6 +70,14 @@ def neutral_operand(m: Match) -> Replacement:
     return operands[0] if operands and is_all(operands[1], _NEUTRAL[m.node.op]) else None
 
 
+@remove_identities.rule(ops.LayerNorm)
+def neutral_affine(m: Match) -> Replacement:
+    """ONNX needs a scale, so a norm that has none is exported with ones."""
+    x, scale, offset = m.inputs
+    kept = [None if v and is_all(v, n) else v for v, n in ((scale, 1), (offset, 0))]
+    return None if kept == [scale, offset] else m.redo(x, *kept)
+
+
 @remove_identities.rule(ops.Add)
 def idle_noise_floor(m: Match) -> Replacement:
     """Drops the Add that keeps a Fourier transform from exact zeros, where they do no harm.

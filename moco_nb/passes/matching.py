@@ -6,12 +6,14 @@ import numpy as np
 
 from moco_nb.canonical import Trait, ops, ops_with
 from moco_nb.ir import Array, Node, Value
+from moco_nb.ir.constant import unbroadcast
 from moco_nb.ir.dtypes import FLOATS
 
 ELEMENTWISE = ops_with(Trait.ELEMENTWISE)
 LAYERS = ops_with(Trait.WEIGHTED)
 REDUCTIONS = ops_with(Trait.REDUCTION)
 RESHAPES = ops_with(Trait.RESHAPE) - {ops.Identity}
+_LARGEST_MASK = 2**22
 
 
 def at_hand(value: Value) -> Array | None:
@@ -22,10 +24,11 @@ def at_hand(value: Value) -> Array | None:
 
 def is_all(value: Value, number: float) -> bool:
     """Whether the value is a constant whose elements all equal the number."""
-    array = at_hand(value)
-    if array is None or not array.size or array.flat[0] != number:
+    const = value.const
+    is_cheap = const and const.size and (not const.steps or const.size <= _LARGEST_MASK)
+    if not is_cheap or (array := value.array).flat[0] != number:
         return False
-    return bool((array == number).all())
+    return bool((unbroadcast(array) == number).all())
 
 
 def scalar(value: Value) -> float | None:

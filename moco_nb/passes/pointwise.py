@@ -22,6 +22,7 @@ def move_pointwise(pads_explicitly: bool) -> RulePass:
     rules = RulePass("move_pointwise", description)
     rules.rule(ops.AvgPool)(after_shrinking_average)
     rules.rule(ops.Conv)(before_smoothing_average)
+    rules.rule(ops.Conv)(after_skipping_pixels)
     rules.rule(ops.Add)(sum_of_projections)
 
     @rules.rule(ops.Conv)
@@ -64,6 +65,15 @@ def before_smoothing_average(m: Match) -> Replacement:
     if x.shape != pool.output.shape or 2 * m.output.static_dim(axis) > x.static_dim(axis):
         return None
     return m.b.redo(pool, m.redo(x))
+
+
+def after_skipping_pixels(m: Match) -> Replacement:
+    """A pool over single pixels only strides, which the convolution can do itself."""
+    pool = m.sole_producer(0, ops.MaxPool, ops.AvgPool)
+    if not pool or not _is_pointwise(m.node) or max(pool.attrs["kernel"]) > 1:
+        return None
+    is_plain = pool.attrs["padding"] == m.attrs["padding"]
+    return m.redo(pool.inputs[0], strides=pool.attrs["strides"]) if is_plain else None
 
 
 def _pointwise_readers(graph: Graph) -> Counter[tuple[Value, tuple[int, ...]]]:

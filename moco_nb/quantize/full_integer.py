@@ -21,6 +21,7 @@ from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.qdq import assemble
 from moco_nb.quantize.ranges import choose_ranges, clipped_on_purpose, share_state_grids
 from moco_nb.quantize.recurrence import prepare_recurrence
+from moco_nb.quantize.samples import SAMPLES_TO_VERIFY
 from moco_nb.quantize.signatures import Signatures, with_weights_read
 from moco_nb.quantize.smoothing import prepare_smoothing
 from moco_nb.quantize.spreads import widen_variances
@@ -31,8 +32,6 @@ from moco_nb.quantize.widths import choose_widths
 from moco_nb.rewrite import History
 from moco_nb.rewrite.history import run_together
 from moco_nb.targets import profile_for
-
-_SAMPLES_TO_VERIFY = 16
 
 
 def quantize_graph(plan: Plan, decisions: Decisions) -> Plan:
@@ -46,7 +45,7 @@ def quantize_graph(plan: Plan, decisions: Decisions) -> Plan:
             damage = measure_damage(plan, key, assembly, clipped)
             notes[key] += warn_of_ruin(plan, key, damage)
             found = found._replace(
-                samples=plan.samples[key][:_SAMPLES_TO_VERIFY],
+                samples=plan.samples[key][:SAMPLES_TO_VERIFY],
                 damage=tuple(damage.values()),
                 clipped_ranges={value.name: limits for value, limits in clipped.items()},
             )

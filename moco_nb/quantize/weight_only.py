@@ -39,6 +39,7 @@ _NARROWEST_OWN_ROW = 32
 """Beside a narrower row of a table, its scale would take over an eighth as much room."""
 _UNEVEN_ROWS = 1.25
 """With a largest row this many times the usual one, a scale for each row gains 2 dB."""
+_MOST_IN_FLOAT16, _SHORT_ROW = 2**13, 25
 _MOST_EVENED = 2**17
 """Evening out the errors doubles the work of rounding, so it is for the smaller layers."""
 
@@ -115,9 +116,24 @@ def small_weights(
         values, users = zip(*uses)
         if wanted.isdisjoint(values) or any(is_kept_float(node, options) for node in users):
             continue
-        if small := form.store(values[0], _kind_of_scales(users, rectified, options)):
+        kind = _kind_of_scales(users, rectified, options)
+        halves = _suits_float16(values[0], users, options) and _as_float16(values[0], kind)
+        if small := halves or form.store(values[0], kind):
             stored |= dict.fromkeys(values, small)
     return stored
+
+
+def _suits_float16(weights: Value, users: Sequence[Node], options: Options) -> bool:
+    """Whether layers that compute in float anyway read these weights, and they are few.
+
+    An int8 row also takes 12 bytes for its scale and zero point, which is more than a depthwise
+    kernel saves.
+    """
+    kernels = profile_for(options).integer
+    if not options.scheme.is_hybrid or any(map(kernels.hybrid_pays, users)):
+        return False
+    size = weights.type.size or 0
+    return size <= max(_MOST_IN_FLOAT16, _SHORT_ROW * weights.static_dim(0))
 
 
 def weight_uses(

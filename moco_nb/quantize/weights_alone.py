@@ -55,10 +55,11 @@ def _corrected(graph: Graph, stored: Mapping[Value, Value], decisions: dict[Valu
     """Corrects the first layers for the means that their inputs are expected to have."""
     expected, biases = expectations(graph), {}
     for node in filter(None, map(graph.producers.get, expected)):
-        if has_weights(node) and node.inputs[1] in stored and expected[node.inputs[0]].axis:
+        small = stored.get(node.inputs[1]) if has_weights(node) else None
+        if small and small.dtype == "int8" and expected[node.inputs[0]].axis:
             layer, mean = Layer(node), expected[node.inputs[0]].mean
             mean = np.broadcast_to(mean, layer.groups * layer.inputs)
-            shift = bias_shift(layer, stored[layer.weights], layer.by_column(mean))
+            shift = bias_shift(layer, small, layer.by_column(mean))
             biases[node.output] = layer.bias() + shift
             decisions[node.output] = SHIFT.format(np.abs(shift).max(), "its weights")
     return with_biases(graph, biases)

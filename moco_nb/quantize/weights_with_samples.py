@@ -99,7 +99,8 @@ class _Steps:
             nodes = [node for graph in graphs for node in graph.walk()]
             self._stored = small_weights(graphs, self._options, nodes, self._pool)
         if self._options.scheme.is_hybrid:
-            layers = (n for n in plan.graph.nodes if has_weights(n) and n.inputs[1] in self._stored)
+            rounded = {old for old, small in self._stored.items() if small.dtype == "int8"}
+            layers = (n for n in plan.graph.nodes if has_weights(n) and n.inputs[1] in rounded)
             seen = plan.moments.keys() & {node.output for node in layers}
             floats = {n.output: "" for n in plan.graph.nodes if n.output not in seen}
             self._plan = plan._replace(float_reasons=floats)

@@ -46,7 +46,7 @@ def final_passes(profile: Profile, options: Options, has_state: bool) -> list[Pa
         passes.append(screen_for_device(profile.screen, options))
     elif not profile.has_every_operator:
         passes.append(report_missing_kernels(profile))
-    return [*passes, note_float_operators(profile.integer)]
+    return [*passes, note_float_operators(profile.integer_for(options))]
 
 
 def report_missing_kernels(profile: Profile) -> GraphPass:

@@ -83,6 +83,8 @@ class IntegerKernels(NamedTuple):
     faster_than_float: Collection[str] = ()
     """On a CPU, which runs float kernels between integer ones at little cost, the dtypes whose
     layers are faster than float. Any other runtime is kept as wholly integer as it can be."""
+    is_slow_in_bytes: Callable[[Node], bool] = lambda operator: False
+    """Whether an operator is faster in float, between DEQUANTIZE and QUANTIZE, than on 8 bits."""
     fused_clamps: Collection[tuple[float, float]] = ((0, math.inf), (0, 6), (-1, 1))
     """The limits of the activation functions that a layer applies before it rounds."""
     gathers_int8: bool = True
@@ -94,6 +96,11 @@ class IntegerKernels(NamedTuple):
     """Whether the products of neighbouring int8 weights are added in 16 bits, which saturate."""
     layers: Collection[LayerForm] = TFLITE_LAYERS
     """The forms that its layers take, in those dtypes for which `operators` lists a layer."""
+
+    def without_costs(self) -> IntegerKernels:
+        """The same kernels for a runtime whose speeds differ: each is used wherever it is right."""
+        costs = "hybrid_pays", "is_slow_in_bytes"
+        return self._replace(**{name: self._field_defaults[name] for name in costs})
 
     def takes(self, form: LayerForm) -> bool:
         """Whether the quantiser may make layers of this form."""

@@ -32,6 +32,8 @@ def note_float_operators(kernels: IntegerKernels) -> GraphPass:
         by_reason: dict[str, list[Node]] = {}
         for node in _float_nodes(graph, kernels):
             reason = float_reason(graph, node)
+            if reason.endswith(NO_KERNEL) and kernels.is_slow_in_bytes(node):
+                reason = "the runtime's integer kernel is slower (io_dtype= asks for it anyway)"
             by_reason.setdefault(reason, []).append(node)
             text = f"{node.op.name} runs in float, as {reason}."
             log.decisions.append(Decision("note_float_operators", node, text))

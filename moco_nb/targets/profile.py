@@ -146,6 +146,10 @@ class Profile(NamedTuple):
         """Whether the runtime runs this operator on quantised data of this dtype."""
         return self.integer.has(operator, dtype)
 
+    def integer_for(self, options: Options) -> IntegerKernels:
+        """Integer ports are for hardware that needs every integer kernel, fast here or not."""
+        return self.integer.without_costs() if options.io_dtype else self.integer
+
     def wants(self, rewrite: str) -> bool:
         """Whether the profile lists a fast form or a workaround of this name."""
         return rewrite in self.fast_forms or rewrite in self.workarounds

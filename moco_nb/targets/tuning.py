@@ -7,9 +7,11 @@ import numpy as np
 from moco_nb.canonical import ops
 from moco_nb.canonical.registry import Ints
 from moco_nb.ir import Op, Value
+from moco_nb.ir.dtypes import float_limits
 from moco_nb.options import Options
+from moco_nb.passes.attention import are_plain_scores
 from moco_nb.passes.layer_fusion import with_scaled_inputs
-from moco_nb.passes.matching import at_hand, is_finite, with_constant
+from moco_nb.passes.matching import at_hand, is_finite, scalar, with_constant
 from moco_nb.passes.movement import moves_only_units, reshape_to
 from moco_nb.passes.pointwise import move_pointwise
 from moco_nb.passes.windows import absorbed_zeros
@@ -66,6 +68,22 @@ def zeros_around_rectified_input(m: Match, *, kernel: Ints, dilations: Ints) -> 
 def unabsorbed_padding(m: Match) -> Replacement:
     """Changes nothing. It says why a Pad before a pool stays an operator of its own."""
     return m.fail("a pool ignores only its own padding") if m.producer(0, ops.Pad) else None
+
+
+@rules.optional(ops.Where, only=["float32"])
+def additive_mask(m: Match, is_first: Value, first: Value, second: Value) -> Replacement:
+    """Attention's masked_fill becomes arithmetic, and only the smaller mask is selected."""
+    scores, fill = (second, first) if first.const else (first, second)
+    is_smaller = scores.shape == m.output.shape != is_first.shape
+    if (number := scalar(fill)) is None or not is_smaller or not are_plain_scores(m, scores):
+        return None
+
+    def chosen(kept: float, hidden: float) -> Value:
+        pair = (hidden, kept) if first.const else (kept, hidden)
+        return m.b.where(is_first, *map(m.b.const, pair))
+
+    absorbs_scores = number <= -float_limits("float32").largest
+    return (scores if absorbs_scores else scores * chosen(1.0, 0.0)) + chosen(0.0, number)
 
 
 @rules.optional(ops.Conv)

@@ -25,13 +25,13 @@ def taps_of(result):
     return [node.inputs[1].shape[1] * node.inputs[1].shape[2] for node in layers]
 
 
-@given(st.integers(1, 33), st.integers(1, 33))
+@given(st.sampled_from([9, 25]), st.integers(1, 33), st.integers(1, 33))
 @settings(max_examples=60, derandomize=True, deadline=None)
-def test_the_parts_of_a_kernel_have_each_tap_once_and_share_its_centre(rows, columns):
+def test_the_parts_of_a_kernel_have_each_tap_once_and_share_its_centre(most, rows, columns):
     counts = np.zeros((rows, columns), int)
-    for down, across in centred_parts(range(rows), range(columns)):
+    for down, across in centred_parts(most, range(rows), range(columns)):
         counts[np.ix_(down, across)] += 1
-        assert len(down) * len(across) <= 25
+        assert len(down) * len(across) <= most
         assert (down[0] + down[-1], across[0] + across[-1]) == (rows - 1, columns - 1)
     assert (counts == 1).all()
 

@@ -31,6 +31,7 @@ MARKERS = ("_implements", "api_implements")
 _FUSABLE = "tfl_fusable_op"
 _LIBRARIES = ("addons:", "tftext:")
 """Prefixes of the ops that TFLite's converter replaces by rules of its own."""
+_ONE_OF_A_KIND = ("Const", "VarHandleOp", "Placeholder")
 _PASSING_ON = ("Identity", "IdentityN", "StopGradient", "Snapshot", "Cast", "Reshape")
 _READING_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
@@ -46,6 +47,8 @@ class Library:
     def __init__(self, graph_def: Any, payload: Payload) -> None:
         self.protos = {proto.signature.name: proto for proto in graph_def.library.function}
         self.graph_def, self.payload = graph_def, payload
+        self.headers: dict[tuple[bytes, int], tuple[Definition, dict[str, int]]] = {}
+        """By `_likeness`, the header of a node that was read, and where its outputs start."""
         self._bodies: dict[str, Body] = {}
         self._reading: list[str] = []
 
@@ -129,11 +132,17 @@ class Scope:
     def header(self, name: str) -> Definition:
         """A node's op, attributes and output types, without its inputs."""
         if name not in self._headers:
-            proto = self.protos[name]
+            proto, known = self.protos[name], self.library.headers
+            if (key := _likeness(proto)) in known:
+                like, self._output_starts[name] = known[key]
+                self._headers[name] = Definition(name, like.op, like.types, like.attrs)
+                return self._headers[name]
             try:
                 self._headers[name] = self._read_header(proto)
             except InvalidModel as error:
                 raise InvalidModel(f"Node {name!r} ({proto.op}) is not valid: {error}.") from None
+            if key:
+                known[key] = self._headers[name], self._output_starts[name]
         return self._headers[name]
 
     def _read_header(self, proto: Any) -> Definition:
@@ -219,6 +228,20 @@ class Scope:
         definitions = fed | {node: wire(node) for node in self.protos if node in found}
         dataflow.structure(definitions)
         return Body(parameters, dataflow.ordered(definitions, roots, fed), results, name)
+
+
+def _likeness(proto: Any) -> tuple[bytes, int] | None:
+    """What nodes have in common if they differ only in names. Most of a model's nodes do.
+
+    Constants are too seldom alike, and the outputs of an unknown op are found node by node.
+    """
+    if proto.op in _ONE_OF_A_KIND or signature_of(proto.op) is None:
+        return None
+    rest = type(proto)()
+    rest.CopyFrom(proto)
+    rest.name = ""
+    rest.ClearField("input")
+    return rest.SerializeToString(), len([text for text in proto.input if text[:1] != "^"])
 
 
 def _stub_of(function: Any, body: Body, payload: Payload) -> tuple[str, dict[str, Any]] | None:

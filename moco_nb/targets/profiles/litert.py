@@ -7,7 +7,6 @@ from itertools import product
 from moco_nb.canonical import ops
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, SUB_BYTE
 from moco_nb.targets import integer_limits as limits
-from moco_nb.targets.hybrid import pays_in_xnnpack
 from moco_nb.targets.integer_kernels import (
     BYTES,
     EVERY_WIDTH,
@@ -22,6 +21,7 @@ from moco_nb.targets.integer_kernels import (
 from moco_nb.targets.low_bit import BlockKernel, LowBitKernels
 from moco_nb.targets.profile import Kernel, Profile, kernel_table, workarounds
 from moco_nb.targets.tflite.format import TFLITE
+from moco_nb.targets.xnnpack import costs
 from moco_nb.targets.xnnpack.passes import FAST_FORMS, REWRITES
 
 _FLOAT, _INT32, _BOOL = frozenset({"float32"}), frozenset({"int32"}), frozenset({"bool"})
@@ -150,7 +150,8 @@ _INTEGER = IntegerKernels(
     requantizes=[*product(BYTES, EVERY_WIDTH), *product(["int16"], ["int8", "int16", "int32"])],
     faster_than_float=BYTES,  # XNNPACK has no int16.
     hybrid=("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
-    hybrid_pays=pays_in_xnnpack,
+    hybrid_pays=costs.hybrid_pays,
+    is_slow_in_bytes=costs.is_slow_in_bytes,
 )
 
 _LOW_BIT = LowBitKernels(

@@ -84,7 +84,7 @@ PROFILE = LITERT._replace(
     runtime="LiteRT's GPU delegate",
     kernels={name: kernel for name, kernel in LITERT.kernels.items() if name not in _AVOIDED}
     | {"SLICE": _SLICE},
-    integer=LITERT.integer._replace(faster_than_float=()),
+    integer=LITERT.integer.without_costs()._replace(faster_than_float=()),
     fast_forms={k: why for k, why in LITERT.fast_forms.items() if k not in _FOR_XNNPACK}
     | {"root_then_reciprocal": "It is right at zero on the CPU too, with fewer operators."},
     workarounds={k: each for k, each in LITERT.workarounds.items() if k not in _FOR_XNNPACK}

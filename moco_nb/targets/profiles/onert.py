@@ -82,12 +82,14 @@ _KERNELS["RMS_NORM"] = Kernel(frozenset({"float32"}), max_rank=4, constraints=_S
 
 # int8 can always borrow a uint8 kernel. Its hybrid convolutions overrun their buffers on a batch
 # of two.
-_INTEGER = LITERT.integer.restricted(
-    lambda operator, dtype: dtype != "int16" and operator in _IN_UINT8
-)._replace(
-    hybrid=(),
-    gathers_int8=False,
-    layers=layer_forms("int8", "int8") | layer_forms("uint8", "uint8"),
+_INTEGER = (
+    LITERT.integer.without_costs()
+    .restricted(lambda operator, dtype: dtype != "int16" and operator in _IN_UINT8)
+    ._replace(
+        hybrid=(),
+        gathers_int8=False,
+        layers=layer_forms("int8", "int8") | layer_forms("uint8", "uint8"),
+    )
 )
 _SHARED_WITH_LITERT = _names("""infinity_for_test softmax_of_masked_row nan_for_test
     strided_empty_slice clamp_empty_range copy_early_branch_outputs resize_loop_state_late

@@ -68,7 +68,7 @@ def legalizing_passes(profile: Profile, options: Options) -> list[Pass]:
         Legalizer("legalize", description, [*profile.rewrites.rules, *RULES], profile, options),
         fuse_operators,
         merge_shape_arithmetic,
-        integer_kernels(profile.integer, hybrid=options.scheme.is_hybrid),
+        integer_kernels(profile.integer_for(options), hybrid=options.scheme.is_hybrid),
         _expand_constants(profile, options),
         aliasing.protect_shared_memory(profile, options),
         aliasing.separate_outputs(profile),

@@ -17,11 +17,10 @@ from moco_nb.passes.matching import LAYERS
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.rewrite.passes import decompose
 from moco_nb.targets.legalizer import Rules, TargetRule
+from moco_nb.targets.xnnpack.costs import LARGE
 
 rules = Rules()
 MOST_JOINED, _MOST_SPLIT = 5, 4
-_LARGE = 2**12
-"""In a graph without layers, a smaller tensor is left in the plainer form."""
 _MOST_COPIES = MOST_JOINED**2
 _HEAVY = {*LAYERS, ops.MatMul}
 
@@ -31,7 +30,7 @@ def is_worth_delegating(m: Match) -> bool:
     x = m.inputs[0]
     if m.output.type.dtype != "float32" or x.type.shape is None or m.output.type.size == 0:
         return False
-    return (m.output.type.size or 0) >= _LARGE or not m.graph.ops.isdisjoint(_HEAVY)
+    return (m.output.type.size or 0) >= LARGE or not m.graph.ops.isdisjoint(_HEAVY)
 
 
 def _rule(*roots: Op) -> Callable[[TargetRule], TargetRule]:
@@ -135,21 +134,31 @@ def repeat_by_concat(m: Match, x: Value) -> Replacement:
     return [x]
 
 
-@_rule(ops.Resize)
-def repeat_pixels(m: Match, b: Builder, x: Value, *, mode: str, coordinates: str) -> Replacement:
-    """Nearest neighbours at a whole factor that is a power of two are copies of each pixel."""
-    if mode != "nearest" or coordinates == "align_corners" or x.rank != 4:
+@_rule(ops.Pad)
+def mirror_by_slices(m: Match, b: Builder, x: Value, pads: Value, *, mode: str) -> Replacement:
+    """MIRROR_PAD finds each element by itself, 60 times as slowly as a concat copies it."""
+    if mode == "constant" or not pads.const or pads.array.sum(1).max() >= _MOST_COPIES:
         return None
-    if not (factor := next((n for n in (2, 4) if _is_scaled_by(m, n)), None)):
+    edge, amounts = int(mode == "reflect"), list(enumerate(pads.array.tolist()))
+    sizes = {axis: x.shape[axis] for axis, pair in amounts if any(pair)}
+    if any(isinstance(n, int) and n < max(amounts[axis][1]) + edge for axis, n in sizes.items()):
         return None
-    return b.depth_to_space(b.concat([x] * factor**2, -1), factor)
+    for axis, (before, after) in reversed(amounts):
+        head = [b.slice_axis(x, axis, n + edge, n + edge + 1) for n in reversed(range(before))]
+        tail = [b.slice_axis(x, axis, -n - edge - 1, -n - edge or END) for n in range(after)]
+        x = b.concat([*head, x, *tail], axis)
+    return [x]
 
 
-def _is_scaled_by(m: Match, factor: int) -> bool:
-    return all(old * factor == new for old, new in zip(m.inputs[0].shape[1:3], m.output.shape[1:3]))
+@_rule(ops.Softplus)
+def softplus_without_select(m: Match, b: Builder, x: Value) -> Replacement:
+    """log(1 + t) is log(u) for the rounded sum u, less what rounding added to t, over u."""
+    small = b.exp(-abs(x))
+    total = small + 1
+    return b.relu(x) + (b.log(total) - ((total - 1) - small) / total)
 
 
 @_rule(ops.LogSoftmax)
-def log_softmax_by_parts(m: Match) -> Replacement:
-    """XNNPACK has each of its parts."""
-    return decompose(m)
+def log_softmax_by_parts(m: Match, x: Value) -> Replacement:
+    """XNNPACK has each of its parts. An integer one is left to `is_slow_in_bytes`."""
+    return None if m.producer(x, ops.Dequantize) else decompose(m)

@@ -4,7 +4,8 @@ computes each channel as a matrix product of its own.
 
 from __future__ import annotations
 
-from functools import cache, reduce
+import math
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from moco_nb.canonical.windows import Padding
 from moco_nb.ir import Value
 from moco_nb.rewrite import Match, Replacement
 from moco_nb.targets.fitting import window_of
-from moco_nb.targets.legalizer import Rules
+from moco_nb.targets.legalizer import Rules, TargetMatch
 
 rules = Rules()
 _TILES = 4, 9, 25
@@ -21,6 +22,8 @@ _TILES = 4, 9, 25
 _COST_OF_SUM = 8
 """Adding one more part takes about as long as this many taps."""
 _LONGEST_AXIS = 255
+_CACHE_BYTES = 2**15
+"""A part's weights are read for every pixel, so they should fit the first level of the cache."""
 
 Part = tuple[range, range]
 """Some rows and columns of a kernel. Each range is symmetric about the kernel's centre."""
@@ -38,34 +41,37 @@ def _cuts(rows: range, columns: range) -> list[tuple[Part, Part]]:
 
 
 @cache
-def _cost(rows: int, columns: int) -> int:
-    if tile := next((tile for tile in _TILES if rows * columns <= tile), None):
-        return tile + _COST_OF_SUM
-    return min(map(_cost_of_cut, _cuts(range(rows), range(columns))))
+def _cost(most: int, rows: int, columns: int) -> int:
+    if rows * columns <= most:
+        return next(tile for tile in _TILES if rows * columns <= tile) + _COST_OF_SUM
+    return min(_cost_of_cut(most, cut) for cut in _cuts(range(rows), range(columns)))
 
 
-def _cost_of_cut(cut: tuple[Part, Part]) -> int:
-    return sum(_cost(len(rows), len(columns)) for rows, columns in cut)
+def _cost_of_cut(most: int, cut: tuple[Part, Part]) -> int:
+    return sum(_cost(most, len(rows), len(columns)) for rows, columns in cut)
 
 
-def centred_parts(rows: range, columns: range) -> list[Part]:
-    """The cheapest dilated kernels that XNNPACK takes and that together have each tap once.
+def centred_parts(most: int, rows: range, columns: range) -> list[Part]:
+    """The cheapest dilated kernels of at most this many taps that together have each tap once.
 
     They share the kernel's centre, so where it has SAME padding they do too, and copy nothing.
     """
-    if len(rows) * len(columns) <= _TILES[-1]:
+    if len(rows) * len(columns) <= most:
         return [(rows, columns)]
-    return [p for half in min(_cuts(rows, columns), key=_cost_of_cut) for p in centred_parts(*half)]
+    halves = min(_cuts(rows, columns), key=partial(_cost_of_cut, most))
+    return [part for half in halves for part in centred_parts(most, *half)]
 
 
 @rules.optional(ops.Conv, only=["float32"])
-def split_depthwise(m: Match, x: Value, weights: Value, *, groups: int) -> Replacement:
+def split_depthwise(m: TargetMatch, x: Value, weights: Value, *, groups: int) -> Replacement:
     """A convolution is the sum of the convolutions with each part of its kernel."""
     if x.rank != 4 or not weights.const or groups == 1 or weights.shape[::3] != (groups, 1):
         return None
     window, padding = window_of(m), m.attrs["padding"]
-    if len(parts := _parts_of(window.kernel)) < 2:
+    if math.prod(window.kernel) <= _TILES[-1] or max(window.kernel) > _LONGEST_AXIS:
         return None
+    fits = _TILES[-1] * groups * (1 if m.options.scheme.activations else 4) <= _CACHE_BYTES
+    parts = centred_parts(_TILES[-1 if fits else -2], *map(range, window.kernel))
     if padding == "same" and any(len(taps) < max(window.strides) for p in parts for taps in p):
         return m.fail("at dynamic sizes, its parts would need other padding than SAME")
     if m.is_shared(weights):
@@ -74,10 +80,6 @@ def split_depthwise(m: Match, x: Value, weights: Value, *, groups: int) -> Repla
     return reduce(
         m.b.add, [_with_part(m, part, bias, padding) for part, bias in zip(parts, biases)]
     )
-
-
-def _parts_of(kernel: tuple[int, ...]) -> list[Part]:
-    return centred_parts(*map(range, kernel)) if max(kernel) <= _LONGEST_AXIS else []
 
 
 def _with_part(m: Match, part: Part, bias: Value | None, padding: Padding) -> Value:

@@ -92,7 +92,7 @@ def _integer_kernels() -> IntegerKernels:
     )
     signed = [(old, new) for old in ("int8", "int16") for new in ("int8", "int16", "int32")]
     requantizes = [*signed, ("int8", "uint8"), ("uint8", "int8")]
-    return own._replace(
+    return own.without_costs()._replace(
         operators=operators, requantizes=requantizes, hybrid=(), faster_than_float=()
     )
 

@@ -98,6 +98,8 @@ class _Fusion:
         name, is_accurate = node.op.name, self._kernels.operators[node.op.name].is_accurate
         if not self._kernels.has(name, dtype):
             return m.fail(f"the runtime has no {dtype} kernel for {name}")
+        if dtype in BYTES and self._kernels.is_slow_in_bytes(node):
+            return m.fail(f"the float kernel of {name} is faster than the {dtype} one")
         if is_accurate and not is_accurate(node, dtype):
             return m.fail(f"the {dtype} kernel of {name} would be inexact at these sizes")
         return True
