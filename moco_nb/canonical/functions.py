@@ -22,11 +22,12 @@ _ERF_SERIES = [1 / 216, -1 / 42, 1 / 10, -1 / 3, 1]
 _ERFC_FIT = [0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807]
 _ERFC_FIT += [-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223]
 """A Chebyshev fit whose relative error stays near 1.2e-7 in the tail, where 1 - erf is 0."""
+_FEW, _IN_CACHE, _NO_TAIL = 2**12, 2**16, 12
 
 
 def _error_function(x: Array, complement: bool = False) -> Array:
     """numpy has no erf. Large float32 arrays use a fit, which is faster than `math.erf`."""
-    if x.dtype == np.float64 or x.size <= 4096:
+    if x.dtype == np.float64 or x.size <= _FEW:
         exact = map(math.erfc if complement else math.erf, x.ravel().tolist())
         return np.fromiter(exact, float, x.size).reshape(x.shape)
     wide = x.astype(np.float64)
@@ -143,15 +144,37 @@ _rising = partial(_monotonic, family="activation")
 _clamp = partial(_activation, dtypes="number", traits={Trait.MONOTONIC, Trait.CLAMP})
 
 
-@declare(_activation)
-def Gelu(b: Builder, x: Value, *, approximate: bool) -> Value:
-    """x * (1 + erf(x / sqrt(2))) / 2, or its approximation by tanh (Hendrycks and Gimpel 2016)."""
+def _decompose_gelu(b: Builder, x: Value, *, approximate: bool) -> Value:
     if approximate:
         cubic = x + b.square(x) * x * GELU_CUBIC
         gate = b.tanh(cubic * GELU_TANH_SCALE)
     else:
         gate = b.erf(x * math.sqrt(0.5))
     return x * 0.5 * (gate + 1)
+
+
+@declare(_activation, decompose=_decompose_gelu)
+def Gelu(x: Array, *, approximate: bool) -> Any:
+    """x * (1 + erf(x / sqrt(2))) / 2, or its approximation by tanh (Hendrycks and Gimpel 2016)."""
+    x = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
+    if approximate:
+        return x * 0.5 * (np.tanh((x + x * x * x * GELU_CUBIC) * GELU_TANH_SCALE) + 1)
+    if x.dtype == np.float64 or x.size <= _FEW:
+        return x * 0.5 * (_error_function(x * math.sqrt(0.5)) + 1)
+    pieces = np.array_split(x.ravel(), -(-x.size // _IN_CACHE))
+    return np.concatenate(list(map(_gelu_in_float32, pieces))).reshape(x.shape)
+
+
+def _gelu_in_float32(x: Array) -> Any:
+    """relu(x) less |x| times the normal tail, in place, as calibration spends much time here."""
+    size = np.minimum(np.abs(x), _NO_TAIL)
+    t = 1 / (size * (0.5 * math.sqrt(0.5)) + 1)
+    tail = np.full_like(x, _ERFC_FIT[0])
+    for coefficient in _ERFC_FIT[1:]:
+        tail *= t
+        tail += coefficient
+    tail -= size * size * 0.5
+    return np.maximum(x, 0) - np.exp(tail, out=tail) * t * size * 0.5
 
 
 def _prelu(x: Array, alpha: Array | float) -> Array:
@@ -191,7 +214,12 @@ def HardSwish(x: Array) -> Any:
     return x * np.clip(x + 3, 0, 6) / 6
 
 
-Relu = _clamp("Relu(x)", "max(x, 0).", lambda x: np.maximum(x, 0), lambda b, x: b.maximum(x, 0))
+@declare(_clamp, decompose=lambda b, x: b.maximum(x, 0))
+def Relu(x: Array) -> Any:
+    """max(x, 0)."""
+    return x.clip(0, np.inf) if x.dtype == np.float32 else np.maximum(x, 0)  # clip is faster.
+
+
 Tanh = _rising("Tanh(x)", "The hyperbolic tangent.", np.tanh)
 Sigmoid = _rising("Sigmoid(x)", "1 / (1 + exp(-x)).", lambda x: 1 / (1 + np.exp(-x)))
 _LEAKY = "x * alpha where x is negative, and x elsewhere.", _prelu, _decompose_prelu

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from moco_nb.canonical.indexing import Indexing
 from moco_nb.canonical.registry import declare, require, require_shape, shape_at_rank
@@ -48,7 +51,9 @@ def _decompose_dense(b: Builder, x: Value, weights: Value, bias: Value | None) -
 @_linear(traits={Trait.WEIGHTED}, shape=_dense_shape, decompose=_decompose_dense)
 def Dense(x: Array, weights: Array, bias: Array | None) -> Any:
     """A fully connected layer, x @ weights.T + bias. Weights are [units, inputs], bias [units]."""
-    return x @ weights.T if bias is None else x @ weights.T + bias
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])  # One product is faster than a stack.
+    y = (rows @ weights.T).reshape(*x.shape[:-1], len(weights))
+    return y if bias is None else np.add(y, bias, out=y)
 
 
 def _parse_equation(equation: str, ranks: list[int]) -> tuple[list[str], str]:

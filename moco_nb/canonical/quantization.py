@@ -16,7 +16,7 @@ from moco_nb.canonical.elementwise import Elementwise
 from moco_nb.canonical.registry import Ints, declare, require
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Array, AxisMap, Quantization, Value
-from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, narrowed, value_range
+from moco_nb.ir.dtypes import FLOATS, SUB_BYTE, bit_width, narrowed, value_range
 
 if TYPE_CHECKING:
     from moco_nb.canonical import Builder
@@ -102,7 +102,10 @@ def _decompose_dequantize(b: Builder, x: Value, *, quantization: Quantization | 
 def Quantize(x: Array, *, dtype: str, quantization: Quantization) -> Any:
     """Rounds float32 to integers, with halves going to the even neighbour, and saturates."""
     scales, zero_points = _parameters_for(x, quantization)
-    return np.clip((np.rint(x / scales) + zero_points).astype(np.float64), *value_range(dtype))
+    steps = np.asarray(x / scales)
+    steps = np.add(np.rint(steps, out=steps), zero_points, out=steps)
+    steps = steps if bit_width(dtype) <= 16 else steps.astype(np.float64)
+    return steps.clip(*value_range(dtype), out=steps)
 
 
 @_conversion(decompose=_decompose_dequantize, dtypes="number", dtype="float32", folds=False)
@@ -114,7 +117,10 @@ def Dequantize(x: Array, *, quantization: Quantization | None) -> Any:
     if quantization is None:
         return x
     scales, zero_points = _parameters_for(x, quantization)
-    return (x.astype(np.float32) - zero_points) * scales
+    reals = x.astype(np.float32)
+    if zero_points.any():
+        reals -= zero_points
+    return np.multiply(reals, scales, out=reals)
 
 
 @_conversion()

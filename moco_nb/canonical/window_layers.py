@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from moco_nb.canonical import Builder
 
 _CONVOLUTION = "x, weights, bias?, *, strides, dilations, padding, groups, channels_last"
+_LARGE_IMAGE, _STRIP = 2**12, 2**20
 _POOL = "x, *, kernel, strides, dilations, padding, channels_last"
 
 
@@ -69,6 +71,17 @@ def _mix_channels(x: Array, matrix: Array, groups: int) -> Any:
     return mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], outputs)
 
 
+def _by_patches(patches: Array, weights: Array) -> Any:
+    """Multiplies the windows as rows of a matrix (im2col), which is copied a strip at a time."""
+    matrix = weights.reshape(len(weights), -1).T
+    y = np.empty((*patches.shape[: weights.ndim - 1], len(weights)), weights.dtype)
+    step = max(_STRIP // max(patches[:1, :1].size, 1), 1)
+    for item, start in product(range(len(y)), range(0, y.shape[1], step)):
+        rows, strip = patches[item, start : start + step], y[item, start : start + step]
+        np.matmul(rows.reshape(-1, len(matrix)), matrix, out=strip.reshape(-1, len(weights)))
+    return y
+
+
 def _depthwise(patches: Array, taps: Array) -> Any:
     """Merges a row's pixels and channels into one axis, because numpy is slow on short ones."""
     count = taps.ndim - 1
@@ -91,6 +104,9 @@ def Conv(
     total: Any = 0 if bias is None else bias
     if len(weights) == groups == x.shape[-1]:
         y = _depthwise(window.patches(x, padding), np.moveaxis(weights[..., 0], 0, -1))
+        return np.add(y, total, out=y)
+    if groups == 1 and x[:1].size >= _LARGE_IMAGE and weights.size:
+        y = _by_patches(np.moveaxis(window.patches(x, padding), x.ndim - 1, -1), weights)
         return np.add(y, total, out=y)
     for position, seen in window.taps(x, padding).items():
         part = _mix_channels(seen, weights[:, *position], groups)

@@ -112,7 +112,7 @@ def _add_convert_flags(command: ArgumentParser) -> None:
     group.add_argument("--io-dtype", type=_ends, metavar="int8|uint8,float32", help=f"dtype {ends}")
     group.add_argument("--io-layout", type=_ends, metavar="nhwc|nchw,nhwc", help=f"layout {ends}")
     group.add_argument("--opset", type=int, help="the ONNX opset to write (default: 18)")
-    _add_list(group, "--calibration", "calibration", "[KEY=]x.npz", "samples for integer schemes")
+    _add_list(group, "--calibration", "calibration", "[KEY=]x.npz", "samples for quantising")
     _add_list(group, "--keep-float", "keep_float", "PATTERN", "source nodes to leave unquantised")
     _add_list(group, "--keep-int16", "keep_int16", "PATTERN", "source nodes to compute in int16")
     _add_list(group, "--custom-op", "custom_ops", "OP", "an op to write as a TFLite custom op")

@@ -247,8 +247,8 @@ class Calibration(NamedTuple):
 
     samples: Sequence[list[Array]] = ()
     """The first few samples, each with an array for each input."""
-    damage: tuple[Any, ...] | None = None
-    """The rows of `Result.damage`, once the quantised graph has been measured."""
+    damage: Sequence[Any] | None = None
+    """The rows of `Result.damage`, if there were samples. They may be measured only when read."""
     clipped_ranges: Mapping[str, tuple[float, float]] = EMPTY
     """The ranges of the tensors that are clipped on purpose."""
     channel_gains: Mapping[str, Array] = EMPTY

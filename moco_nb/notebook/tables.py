@@ -122,7 +122,7 @@ def damage(result: Result) -> pd.DataFrame:
 
     measured = {key: graph.calibration.damage for key, graph in graphs_of(result).items()}
     if None in measured.values():
-        raise UsageError("Damage is measured with quantize='int8' or 'int16x8', and samples.")
+        raise UsageError("Damage is measured only with quantize= and calibration=.")
     return frame({key: found or () for key, found in measured.items()}, Damage._fields)
 
 

@@ -43,14 +43,13 @@ def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
     Rounding and clipping an activation errs the same way wherever the input is alike, as in the
     flat parts of an image, and no statistic of the float graph shows that.
     """
-    drift = Means()
+    drift, replayed = Means(), {}
     for key, assembly in assemble(plan).items():
         nodes, samples = filter(plan.is_integer, assembly.source.nodes), plan.samples.get(key, ())
         axes = {node.output: Layer(node).axis for node in nodes if node.output in plan.moments}
         if len(samples) < FEWEST_REPLAYED or not axes:
             continue
-        exact = plan.signatures.runnable(key, assembly.source)
-        means, wanted = zip(*(_run_exactly(exact, feed, axes) for feed in samples))
+        means, wanted = zip(*(_run_exactly(plan, key, feed, axes) for feed in samples))
         errors, got = _mean_errors(assembly.runnable, samples, axes, means)
         # Where noise exceeds the signal, a few wild positions set the means, and the shifts can add
         # more noise. Only then is it worth running the uncorrected graph to compare.
@@ -60,8 +59,9 @@ def correct_drift(plan: Plan, decisions: Decisions) -> Plan:
             decisions |= dict.fromkeys(errors, text)
         else:
             drift |= errors
+            replayed[key] = list(zip(wanted, got))
             decisions |= {y: SHIFT.format(np.abs(drift[y]).max(), "its inputs") for y in errors}
-    return plan._replace(drift=drift)
+    return plan._replace(drift=drift, replayed=replayed)
 
 
 def _mean_errors(
@@ -93,14 +93,14 @@ def _mean_errors(
     return found, [[each[index] for each in outputs] for index in range(count)]
 
 
-def _run_exactly(graph: Graph, feed: list[Array], axes: Axes) -> tuple[Means, list[Array]]:
+def _run_exactly(plan: Plan, key: str, feed: list[Array], axes: Axes) -> tuple[Means, list[Array]]:
     means = {}
 
     def observe(value: Value, array: Array) -> None:
         if value in axes:
-            means[value] = _mean(array, axes[value])
+            means[value] = _mean(array, axes[value]) * np.ravel(plan.gains.get(value, 1))
 
-    return means, interpreter.run(graph, feed, observe)
+    return means, plan.float_runs[key](feed, observe)
 
 
 def _mean(array: Array, axis: int) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,16 @@ from moco_nb.quantize.loops import Loop, loops_of, opened
 from moco_nb.quantize.operators import CLAMPS, Layer, clamp, is_real
 from moco_nb.quantize.placement import float_reasons, range_owners
 from moco_nb.quantize.plan import Decisions, Plan
-from moco_nb.quantize.samples import FORMS, Feed, calibration_feeds, for_each_signature
+from moco_nb.quantize.running import FloatRuns
+from moco_nb.quantize.samples import (
+    FORMS,
+    Feed,
+    calibration_feeds,
+    for_each_signature,
+    samples_to_replay,
+)
 from moco_nb.quantize.scales import LARGEST
 from moco_nb.quantize.statistics import WORKING_ELEMENTS, InputMoments, TensorSampler
-
-_FEWEST_KEPT, _MOST_KEPT = 4, 64
-_ELEMENTS_TO_REPLAY = 2**24
-"""Bounds the time that measuring the damage takes. A search for `min_snr` may take 4 times this."""
 
 
 def calibrate(plan: Plan, decisions: Decisions) -> Plan:
@@ -63,21 +66,20 @@ def _with_statistics(plan: Plan, key: str, samples: Any, decisions: Decisions) -
     watched = [v for v in (*graph.inputs, *graph.producers) if is_real(v) and v not in clamps]
     watched = [value for value in watched if not plan.is_inside_stream(value)]
     samplers = {value: TensorSampler(_channel_axis(value, plan)) for value in watched}
-    sizes, kept = dict[Value, int](), list[Feed]()
+    runs, kept = FloatRuns(plan.signatures.reference[key]), list[Feed]()
 
     def observe(value: Value, array: Array) -> None:
-        sizes[value] = array.size
         if value in samplers:
-            samplers[value].add(array, rng)
+            samplers[value].add(array)
         for reader in graph.consumers.get(value, ()):
             if reader.output in moments:
-                moments[reader.output].add(array, rng)
+                moments[reader.output].add(array)
 
-    steps = _Steps(loops, observe)
-    budget = _ELEMENTS_TO_REPLAY * (1 if options.min_snr is None else 4)
-    for index, feed in enumerate(_calls(plan.signatures.reference[key], samples, observe, steps)):
+    steps, searches = _Steps(loops, observe), options.min_snr is not None
+    run = partial(runs, observe=observe, in_loops=steps)
+    for index, feed in enumerate(_calls(plan.signatures.reference[key], samples, run)):
         steps.flush()
-        if len(kept) < np.clip(budget // max(sum(sizes.values()), 1), _FEWEST_KEPT, _MOST_KEPT):
+        if len(kept) < samples_to_replay(runs.elements, searches):
             kept.append(feed)
         elif (slot := rng.integers(index + 1)) < len(kept):
             kept[slot] = feed
@@ -94,6 +96,7 @@ def _with_statistics(plan: Plan, key: str, samples: Any, decisions: Decisions) -
         tensors={**plan.tensors, **finite},
         moments={**plan.moments, **usable},
         samples={**plan.samples, key: kept},
+        float_runs={**plan.float_runs, key: runs},
     )
 
 
@@ -124,7 +127,7 @@ class _Steps:
         self._elements = 0
 
 
-def _calls(graph: Graph, samples: Any, *observers: interpreter.Observer) -> Iterator[Feed]:
+def _calls(graph: Graph, samples: Any, run: Callable[[Feed], list[Array]]) -> Iterator[Feed]:
     """Runs each sample and gives it. One without the state takes that of the call before."""
     carried: list[Any] = [graph.first_state.get(name) for name in graph.input_names]
     for index, given in enumerate(calibration_feeds(samples, graph)):
@@ -137,7 +140,7 @@ def _calls(graph: Graph, samples: Any, *observers: interpreter.Observer) -> Iter
         feed = [given.get(name, state) for name, state in zip(graph.input_names, carried)]
         try:
             with np.errstate(all="ignore"):
-                carried = next_feed(graph, feed, interpreter.run(graph, feed, *observers))
+                carried = next_feed(graph, feed, run(feed))
         except MALFORMED as error:
             raise UsageError(f"The model cannot run calibration sample {index}: {error}") from error
         yield feed

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from moco_nb.measures import Channel, Noise, squared_error
 from moco_nb.quantize.operators import ARITHMETIC, WEIGHTED, IntegerTarget, is_real
 from moco_nb.quantize.placement import last_nodes
 from moco_nb.quantize.plan import Decisions, Plan
+from moco_nb.quantize.simulation import Simulation
 
 Outputs = Iterable[list[Array]]
 """The outputs of a graph for each sample."""
@@ -118,6 +120,54 @@ def measure_damage(
     return {value: _row(exact, value, noise, own_noises[value]) for value, noise in noises.items()}
 
 
+class DeferredDamage(Sequence[Damage]):
+    """The rows of `measure_damage`. It runs the samples twice, so it waits until they are read."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        key: str,
+        assembly: Quantized,
+        clipped: Mapping[Value, tuple[float, float]],
+    ) -> None:
+        lean = plan._replace(tensors={}, moments={}, float_runs={}, replayed={})
+        runs = Simulation(assembly.runnable, assembly.rounded)
+        self._measure = partial(measure_damage, lean, key, runs, clipped)
+
+    @cached_property
+    def by_tensor(self) -> dict[Value, Damage]:
+        """The rows, by the float graph's tensors."""
+        found = self._measure()
+        del self._measure  # It holds the float weights.
+        return found
+
+    def __len__(self) -> int:
+        return len(self.by_tensor)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+    @cached_property
+    def _rows(self) -> tuple[Damage, ...]:
+        return tuple(self.by_tensor.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self._rows,)
+
+
+def _output_damage(plan: Plan, key: str, damage: DeferredDamage) -> Mapping[Value, Damage]:
+    """At least the outputs' rows. They need no run if the plan has the outputs at hand."""
+    if key not in plan.replayed:
+        return damage.by_tensor
+    exact, rows = plan.signatures.reference[key], {}
+    for i, value in filter(lambda each: is_real(each[1]), enumerate(exact.outputs)):
+        noise = Noise(by_sample=True)
+        for wanted, got in plan.replayed[key]:
+            _add(noise, value, wanted[i], got[i], plan)
+        rows[value] = _row(exact, value, noise, 0)
+    return rows
+
+
 def _row(graph: Graph, value: Value, noise: Noise, own_noise: float) -> Damage:
     node, worst = graph.producers.get(value), noise.worst_channel() or Channel(0, 0, math.inf)
     maker = (node.name, node.op.name) if node else (value.name, "input")
@@ -125,13 +175,14 @@ def _row(graph: Graph, value: Value, noise: Noise, own_noise: float) -> Damage:
     return Damage(value.name, *maker, *whole, worst.position, worst.snr, noise.channel_snr())
 
 
-def warn_of_ruin(plan: Plan, key: str, damage: Mapping[Value, Damage]) -> list[str]:
+def warn_of_ruin(plan: Plan, key: str, damage: DeferredDamage) -> list[str]:
     """Warns of each output that quantisation has ruined, and gives the same texts as notes."""
     graph, notes, ways = plan.signatures.reference[key], [], "min_snr= or keep_float="
     if plan.options.scheme.activations:
         ways = "min_snr=, keep_float=, keep_int16= or quantize='int16x8'"
+    at_outputs = _output_damage(plan, key, damage)
     for name, value in zip(graph.output_names, graph.outputs):
-        if not (found := damage.get(value)):
+        if not (found := at_outputs.get(value)):
             continue
         # An improbable class or a unit that seldom fires is rightly rounded to zero.
         seen, producer = plan.tensors.get(value), graph.producers.get(value)
@@ -144,7 +195,7 @@ def warn_of_ruin(plan: Plan, key: str, damage: Mapping[Value, Damage]) -> list[s
             harm = f"erases channel {found.worst_channel} of {name!r}"
         else:
             continue
-        worst = _steepest_fall(graph, damage)
+        worst = _steepest_fall(graph, damage.by_tensor)
         notes.append(
             f"Quantising {harm}. The most is lost at {worst.node!r} ({worst.op}). "
             f"See result.damage(), and try {ways}."

@@ -9,7 +9,7 @@ from moco_nb.ir.graph import Calibration
 from moco_nb.options import Options
 from moco_nb.quantize.bias_correction import correct_biases, correct_drift
 from moco_nb.quantize.calibration import calibrate
-from moco_nb.quantize.damage import measure_damage, protect_outputs, warn_of_ruin
+from moco_nb.quantize.damage import DeferredDamage, protect_outputs, warn_of_ruin
 from moco_nb.quantize.equalization import equalize_channels
 from moco_nb.quantize.feedback import hidden_cell_states, leave_headroom, widen_recurrence
 from moco_nb.quantize.fused_lstm import fuse_lstms
@@ -42,11 +42,11 @@ def quantize_graph(plan: Plan, decisions: Decisions) -> Plan:
         notes[key] = plan.signatures.float_io_notes(key) + _speed_notes(plan)
         if key in plan.samples:
             clipped = clipped_on_purpose(plan, plan.signatures.graphs[key])
-            damage = measure_damage(plan, key, assembly, clipped)
+            damage = DeferredDamage(plan, key, assembly, clipped)
             notes[key] += warn_of_ruin(plan, key, damage)
             found = found._replace(
                 samples=plan.samples[key][:SAMPLES_TO_VERIFY],
-                damage=tuple(damage.values()),
+                damage=damage,
                 clipped_ranges={value.name: limits for value, limits in clipped.items()},
             )
         graphs[key] = assembly.with_integer_io().replace(calibration=found)

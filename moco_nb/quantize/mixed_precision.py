@@ -28,7 +28,7 @@ def reach_min_snr(plan: Plan, decisions: Decisions) -> Plan:
 
     def in_float(units: Collection[Unit]) -> Plan:
         added = {y: f"min_snr={min_snr:g} needs that" for unit in units for y in unit}
-        return plan._replace(float_reasons={**plan.float_reasons, **added}, drift={})
+        return plan._replace(float_reasons={**plan.float_reasons, **added}, drift={}, replayed={})
 
     search = Search(plan, lambda units: assemble(in_float(units)), min_snr)
     if (snr := search.snr(assemble(plan))) >= search.goal:

@@ -183,16 +183,14 @@ class Layer:
         return reals
 
     def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
-        """What the kernel sees at up to `count` random places: [places, taps, channels]."""
+        """What the kernel sees at up to `count` random places, as the `matrices`' columns."""
         x, attrs = np.atleast_2d(np.moveaxis(x, self.axis, -1)), self.node.attrs
-        views: Array | None = x  # This is all that a dense or a pointwise layer sees.
+        views = x  # This is all that a dense or a pointwise layer sees.
         pads, strides = attrs.get("padding", ()), attrs.get("strides", ())
         if self.taps > 1 or set(strides) - {1} or pads != ((0, 0),) * len(strides):
             kernel = kernel_of(self.weights, self._channels_last)
             views = Window(kernel, strides, attrs["dilations"]).patches(x, pads)
-        if views is None:  # The kernel fits nowhere.
-            return np.empty((0, self.taps, x.shape[-1]), x.dtype)
         total = math.prod(extent := views.shape[: x.ndim - 1])
         places = np.arange(total) if total <= count else rng.integers(total, size=count)
         chosen = views[np.unravel_index(places, extent)]
-        return np.ascontiguousarray(chosen.reshape(len(places), -1, self.taps).mT)
+        return np.reshape(chosen, (len(places), x.shape[-1] * self.taps))

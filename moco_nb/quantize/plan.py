@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from moco_nb.canonical import ops
@@ -11,6 +11,7 @@ from moco_nb.ir.empty import EMPTY
 from moco_nb.options import Options
 from moco_nb.quantize.channels import Channels
 from moco_nb.quantize.operators import WEIGHTED, IntegerTarget, Layer
+from moco_nb.quantize.running import FloatRuns
 from moco_nb.quantize.scales import quantization_for, without_loss
 from moco_nb.quantize.signatures import Signatures
 from moco_nb.quantize.statistics import InputMoments, TensorStatistics
@@ -52,6 +53,8 @@ class Plan(NamedTuple):
     """For each layer to quantise, the moments of what its weights multiply."""
     samples: Mapping[str, list[list[Array]]] = EMPTY
     """By signature, a fair few of the samples, on which later steps run the quantised graph."""
+    float_runs: Mapping[str, FloatRuns] = EMPTY
+    """By signature, what runs its float graph as calibration saw it, without any gains."""
     # From the later steps, in their order
     gains: Mapping[Value, Array] = EMPTY
     """The factors by which equalization has scaled the channels of tensors, shaped to broadcast."""
@@ -75,6 +78,8 @@ class Plan(NamedTuple):
     """For each LSTM's loop that becomes one kernel, the parameters of h and of c."""
     drift: Mapping[Value, Array] = EMPTY
     """For each layer, the mean error that rounded activations cause, to subtract from its bias."""
+    replayed: Mapping[str, Sequence[tuple[list[Array], list[Array]]]] = EMPTY
+    """By signature, each sample's float and quantised outputs, if this very plan has been run."""
     notes: Mapping[str, list[str]] = EMPTY
     """By signature, what to tell the user."""
 

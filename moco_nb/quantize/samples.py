@@ -59,9 +59,13 @@ def calibration_feeds(
         raise UsageError(f"The {purpose} data has no samples. A generator can be used only once.")
 
 
-def samples_to_replay(elements: int) -> int:
-    """How many samples a plain conversion measures on, if one run computes this many elements."""
-    return min(max(_ELEMENTS_TO_REPLAY // max(elements, 1), FEWEST_REPLAYED), _MOST_REPLAYED)
+def samples_to_replay(elements: int, searches: bool = False) -> int:
+    """How many samples to measure on, if one run computes this many elements.
+
+    A search for `min_snr` takes up to four times as many.
+    """
+    affordable = _ELEMENTS_TO_REPLAY * (4 if searches else 1) // max(elements, 1)
+    return min(max(affordable, FEWEST_REPLAYED), _MOST_REPLAYED)
 
 
 def feeds(data: Any, graph: Graph, purpose: str) -> Iterator[Feed]:

@@ -18,15 +18,14 @@ from moco_nb.quantize.damage import Quantized, measure_damage, output_snr
 from moco_nb.quantize.operators import is_real
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.ranking import Share, Unit, noise_shares
-from moco_nb.quantize.samples import FEWEST_REPLAYED, samples_to_replay
+from moco_nb.quantize.samples import samples_to_replay
 
 Trial = Callable[[Collection[Unit]], Mapping[str, Quantized]]
 """Makes each signature's quantised graph, with these units in float."""
 
-_RUNS_PER_SAMPLE, _RUNS_PER_REPLAYED = 5, 36
-"""A plain int8 conversion runs each sample once, and those that it replays four times more, or
-twice if they are few. With this budget, a conversion that searches makes at most ten
-times as many runs."""
+_RUNS_PER_SAMPLE, _RUNS_PER_REPLAYED = 5, 18
+"""A plain int8 conversion runs each sample once, and those that it replays twice more. With this
+budget, a conversion that searches makes at most ten times as many runs."""
 _RANKING_SHARE, _MOST_PROBES = 0.45, 96
 _OUTPUTS_TO_RANK = 2048
 """This many output elements are enough to compare the noise of two units."""
@@ -54,8 +53,7 @@ class Search:
         }
         self._count = max(map(len, plan.samples.values()))
         replayed = min(samples_to_replay(sum(sizes.values())), self._count)
-        replays = _RUNS_PER_REPLAYED // (1 if replayed >= FEWEST_REPLAYED else 2)
-        self._runs_left = (_RUNS_PER_SAMPLE - 1) * self._count + replays * replayed
+        self._runs_left = (_RUNS_PER_SAMPLE - 1) * self._count + _RUNS_PER_REPLAYED * replayed
 
     def can_afford(self, passes: int) -> bool:
         """Whether the budget has room to run all the samples this many more times."""

@@ -59,13 +59,13 @@ class TensorSampler:
     """Gathers the statistics of one tensor, whose channels lie on `axis`."""
 
     def __init__(self, axis: int | None) -> None:
-        self._axis, self._share = axis, 1.0
+        self._axis, self._share, self._rng = axis, 1.0, np.random.default_rng(0)
         self.count = self._items = self._kept = 0
         self._rows: list[Array] = []
         self._peaks: dict[int, tuple[Array, Array]] = {}
         """The lows and highs of each batch item. Once space runs out, items share a slot."""
 
-    def add(self, array: Array, rng: np.random.Generator) -> None:
+    def add(self, array: Array) -> None:
         """Takes in the tensor's array for one sample."""
         if not array.size:
             return
@@ -76,9 +76,9 @@ class TensorSampler:
             least, largest = self._peaks.get(slot, (low, high))
             self._peaks[slot] = np.minimum(least, low), np.maximum(largest, high)
             self._items += 1
-        self._keep_some(items.reshape(-1, array.shape[-1]), rng)
+        self._keep_some(items.reshape(-1, array.shape[-1]))
 
-    def _keep_some(self, rows: Array, rng: np.random.Generator) -> None:
+    def _keep_some(self, rows: Array) -> None:
         """Every row so far has the same chance of being kept, which halves when space runs out."""
         self.count += len(rows)
         room = 2 * max(_KEPT_ELEMENTS // rows.shape[1], _affordable(_USUAL_ROWS, rows.shape[1]))
@@ -86,8 +86,8 @@ class TensorSampler:
             self._share /= 2
             self._rows = [np.concatenate(self._rows)[::2].copy()] if self._rows else []
             self._kept = sum(map(len, self._rows))
-        if count := rng.binomial(len(rows), self._share):
-            self._rows.append(rows[rng.choice(len(rows), count, replace=False)])
+        if count := self._rng.binomial(len(rows), self._share):
+            self._rows.append(rows[self._rng.choice(len(rows), count, replace=False)])
             self._kept += count
 
     def statistics(self) -> TensorStatistics:
@@ -112,7 +112,7 @@ class InputMoments:
     """
 
     def __init__(self, layer: Layer) -> None:
-        self.layer = layer
+        self.layer, self._rng = layer, np.random.default_rng(0)
         self.columns = layer.inputs * layer.taps
         widest = max(WORKING_ELEMENTS * 2 // self.columns, layer.outputs // layer.groups)
         self._blocks = -(-self.columns // min(widest, _WIDEST_BLOCK))
@@ -123,12 +123,12 @@ class InputMoments:
         self._centre = self._sum = self._products = np.zeros((), np.float32)
         self._gains = np.ones((layer.groups, 1, self.columns), np.float32)
 
-    def add(self, x: Array, rng: np.random.Generator) -> None:
+    def add(self, x: Array) -> None:
         """Takes in some patches of the layer's input for one sample."""
         if x.size:
             has_enough = self.count >= max(4 * self._width, _PATCHES_PER_PRODUCT)
             places = _PLACES_LATER if has_enough else _PLACES_AT_FIRST
-            self._pending.append(self.layer.patches(x, places * len(x), rng))
+            self._pending.append(self.layer.patches(x, places * len(x), self._rng))
         if sum(map(len, self._pending)) >= self._batch:
             self.flush()
 
@@ -137,15 +137,19 @@ class InputMoments:
         if not self._pending:
             return self
         patches, self._pending = np.concatenate(self._pending), []
-        rows = patches.transpose(2, 1, 0).reshape(self.layer.groups, self.columns, -1)
-        blocks = self.in_blocks(rows)
+        if not len(patches):  # The kernel fits nowhere.
+            return self
+        rows = patches.reshape(len(patches), self.layer.groups, self.columns)
+        if spare := self._blocks * self._width - self.columns:
+            rows = np.pad(rows, [(0, 0), (0, 0), (0, spare)])
+        blocks = rows.reshape(len(patches), -1, self._width).transpose(1, 2, 0)
         if not self.count:
             # Products are taken about a first guess at the mean, or float32 would cancel.
             self._centre = blocks.mean(axis=2, keepdims=True)
-            self._products = np.zeros((len(blocks), self._width, self._width), np.float32)
-        blocks = np.subtract(blocks, self._centre, order="C")  # else the product is not BLAS's
+        blocks -= self._centre
         self._sum = self._sum + blocks.sum(axis=2, keepdims=True)
-        self._products += blocks @ blocks.mT
+        products = blocks @ blocks.mT
+        self._products = np.add(products, self._products, out=products)
         self.count += len(patches)
         return self
 

@@ -13,7 +13,7 @@ from moco_nb.quantize import weights_alone
 from moco_nb.quantize.balancing import balanced, seen_sizes
 from moco_nb.quantize.bias_correction import correct_biases
 from moco_nb.quantize.calibration import calibrate
-from moco_nb.quantize.damage import measure_damage, warn_of_ruin
+from moco_nb.quantize.damage import DeferredDamage, warn_of_ruin
 from moco_nb.quantize.gain_sites import Site
 from moco_nb.quantize.operators import IntegerTarget, has_weights
 from moco_nb.quantize.plan import Decisions, Plan
@@ -148,11 +148,11 @@ class _Steps:
         simulator, graphs = Simulator(stored, biases, options), {}
         for key, graph in plan.recorded.items():
             simulation = simulator.simulation(plan.signatures.reference[key])
-            damage = measure_damage(plan, key, simulation, {})
+            damage = DeferredDamage(plan, key, simulation, {})
             histories[key].notes += _float_notes(graph, in_float, options)
             histories[key].notes += warn_of_ruin(plan, key, damage)
             found = graph.calibration._replace(
-                samples=plan.samples[key][:SAMPLES_TO_VERIFY], damage=tuple(damage.values())
+                samples=plan.samples[key][:SAMPLES_TO_VERIFY], damage=damage
             )
             graphs[key] = weights_alone.with_biases(graph, biases).replace(calibration=found)
         description = "Gives the layers their corrected biases, and measures the damage."
