@@ -36,28 +36,33 @@ class Simulator:
         self._stored, self._biases, self._options = stored, biases, options
         self._reals = {weights: _dequantized(small) for weights, small in stored.items()}
 
-    def simulation(self, graph: Graph, in_float: Container[Value] = ()) -> Simulation:
+    def simulation(
+        self, graph: Graph, in_float: Container[Value] = (), in_region: bool = False
+    ) -> Simulation:
         """The graph with the stored weights, their corrected biases, and hybrid kernels."""
-        b, rounded = Builder(), dict[Value, Value]()
+        b, rounded, kernels = Builder(), dict[Value, Value](), profile_for(self._options).integer
+        is_hybrid = self._options.scheme.is_hybrid and not (in_region and kernels.is_qdq)
         for original in graph.nodes:
             node = original.with_inputs(rounded)
-            node = node.map_regions(lambda region: self.simulation(region, in_float).runnable)
+            node = node.map_regions(lambda region: self.simulation(region, in_float, True).runnable)
             b.nodes.append(node)
             b.name, b.origin = node.name, node.origin
-            if (changed := self._changed(b, graph, node, in_float)) is not node:
+            if (changed := self._changed(b, graph, node, in_float, is_hybrid)) is not node:
                 noisy = tuple([Value(y.type, f"{y.name}/rounded") for y in node.outputs])
                 b.nodes.append(changed.replace(outputs=noisy))
                 rounded |= {y: own for y, own in zip(node.outputs, noisy) if graph.use_counts[y]}
         outputs = [rounded.get(y, y) for y in graph.outputs]
         return Simulation(graph.replace(nodes=b.nodes, outputs=outputs), rounded)
 
-    def _changed(self, b: Builder, graph: Graph, node: Node, in_float: Container[Value]) -> Node:
+    def _changed(
+        self, b: Builder, graph: Graph, node: Node, in_float: Container[Value], is_hybrid: bool
+    ) -> Node:
         small = [x for x in node.inputs if x in self._stored and x not in in_float]
         inputs = [self._reals[x] if x in small else x for x in node.inputs]
         if small and node.output in self._biases:
             inputs[2] = b.const(self._biases[node.output])
         weights = weights_on_input(node)
-        if self._options.scheme.is_hybrid and weights and is_real(inputs[0]):
+        if is_hybrid and weights and is_real(inputs[0]):
             stored = self._stored[weights] if weights in small else _as_given(graph, weights)
             if stored:
                 inputs[0] = as_kernel_reads(b, node, stored, profile_for(self._options).integer)

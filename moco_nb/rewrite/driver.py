@@ -98,6 +98,11 @@ class Match:
         return self._sweep.graph
 
     @property
+    def in_region(self) -> bool:
+        """Whether the node is inside a loop or a branch."""
+        return self._sweep.in_region
+
+    @property
     def weights(self) -> Weights:
         """How the file will store its weights, and which of them a rule may replace."""
         return self._sweep.log.weights
@@ -189,8 +194,9 @@ class Sweep:
         log: Log,
         records_refusals: bool = False,
         new_match: Callable[[Sweep, Node], Match] = Match,
+        in_region: bool = False,
     ) -> None:
-        self.graph, self.log, self._new_match = graph, log, new_match
+        self.graph, self.log, self._new_match, self.in_region = graph, log, new_match, in_region
         self.producers: Mapping[Value, Node] = graph.producers
         self.uses: Mapping[Value, int] = graph.use_counts
         self.stands_for: dict[Value, Node] = {}
@@ -270,7 +276,7 @@ class Sweep:
 
     def _sweep_regions(self, node: Node) -> Node:
         settings = self._rules_for, self.log, self._records_refusals, self._new_match
-        swept = node.map_regions(lambda region: Sweep(region, *settings).run())
+        swept = node.map_regions(lambda region: Sweep(region, *settings, True).run())
         return node if swept is node else self._update(node, regions=swept.regions)
 
     def _try(self, node: Node, rules: Sequence[Rule]) -> Node:

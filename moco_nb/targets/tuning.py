@@ -70,9 +70,15 @@ def unabsorbed_padding(m: Match) -> Replacement:
     return m.fail("a pool ignores only its own padding") if m.producer(0, ops.Pad) else None
 
 
-@rules.optional(ops.Where, only=["float32"])
-def additive_mask(m: Match, is_first: Value, first: Value, second: Value) -> Replacement:
-    """Attention's masked_fill becomes arithmetic, and only the smaller mask is selected."""
+@rules.optional(ops.Softmax, only=["float32"])
+def additive_mask(m: Match) -> Replacement:
+    """Attention's masked_fill becomes arithmetic, and only the smaller mask is selected.
+
+    Anywhere but before a softmax, a selection may be there to hide NaN.
+    """
+    if not (choice := m.sole_producer(0, ops.Where)):
+        return None
+    is_first, first, second = choice.inputs
     scores, fill = (second, first) if first.const else (first, second)
     is_smaller = scores.shape == m.output.shape != is_first.shape
     if (number := scalar(fill)) is None or not is_smaller or not are_plain_scores(m, scores):
@@ -83,7 +89,7 @@ def additive_mask(m: Match, is_first: Value, first: Value, second: Value) -> Rep
         return m.b.where(is_first, *map(m.b.const, pair))
 
     absorbs_scores = number <= -float_limits("float32").largest
-    return (scores if absorbs_scores else scores * chosen(1.0, 0.0)) + chosen(0.0, number)
+    return m.redo((scores if absorbs_scores else scores * chosen(1.0, 0.0)) + chosen(0.0, number))
 
 
 @rules.optional(ops.Conv)

@@ -43,10 +43,10 @@ def offset_stem(b, x):
     stem = b.relu(
         b.conv(x, b.const(b.rng.normal(0, 0.15, (32, 3, 3, 4)), "float32"), b.const(offsets))
     )
-    weights = b.weights(48, 1, 1, 32).array
+    weights = b.weights(96, 1, 1, 32).array
     inner = b.relu(b.conv(stem, b.const(weights), b.const(-weights[:, 0, 0] @ offsets)))
-    weights = b.weights(32, 1, 1, 80).array
-    bias = b.const(-weights[:, 0, 0, 48:] @ offsets)
+    weights = b.weights(48, 1, 1, 128).array
+    bias = b.const(-weights[:, 0, 0, 96:] @ offsets)
     return b.conv(b.concat([inner, stem], -1), b.const(weights), bias)
 
 
@@ -59,7 +59,7 @@ def dense_block(b, x):
             [*sizes, *[12] * 16],
         )
     normal = x * b.const(1 / np.array(sizes), "float32") + b.bias(64)
-    return b.layer(b.relu(normal), 32, (1, 1))
+    return b.layer(b.relu(normal), 64, (1, 1))
 
 
 def tied_head(b, tokens):

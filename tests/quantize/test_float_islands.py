@@ -80,7 +80,7 @@ def left_in_float(result):
     ("body", "mode", "operator"),
     [
         (lambda b, x: b.hard_swish(x), "int16x8", "HARD_SWISH"),
-        (lambda b, x: b.tile(x, [1, 2, 1, 1]), "int16x8", "TILE"),
+        (lambda b, x: b.tile(x, [1, 30, 1, 1]), "int16x8", "TILE"),
         (lambda b, x: b.resize(x, [18, 24], "linear", "half_pixel"), "int16x8", "RESIZE_BILINEAR"),
         (
             lambda b, x: b.squeeze(

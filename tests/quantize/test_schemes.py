@@ -45,7 +45,8 @@ def test_the_digits_are_read_in_the_real_runtime(to, mode, granularity, wide):
     result = digits(to, quantize=mode, granularity=granularity, keep_int16=wide, batch=8)
     scores = np.concatenate([RUN[to](bytes(result), [x])[0] for x in np.split(IMAGES, 25)])
     assert np.mean(scores.argmax(axis=1) == LABELS) >= 0.985
-    assert to == "onnx" or not float_kernels(result)
+    # XNNPACK averages only floats, and is faster at it than LiteRT's integer kernel.
+    assert to == "onnx" or float_kernels(result) in ([], ["AVERAGE_POOL_2D"] * (to == "tflite"))
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "channel"])

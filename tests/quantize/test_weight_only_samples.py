@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import moco_nb as mn
 from moco_nb.canonical import interpreter
@@ -40,8 +39,9 @@ KERNELS = {
     "tokens": (lambda b, x: b.linear(x, 40), TOKENS),
     "open batch": (lambda b, x: b.linear(x, 40), ["batch", 6, 72]),
     "convolution": (lambda b, x: b.layer(x, 16), [2, 6, 6, 16]),
-    "pointwise": (lambda b, x: b.layer(x, 64, (1, 1)), [2, 6, 6, 32]),
-    "strided pointwise": (lambda b, x: b.layer(x, 64, (1, 1), strides=(2, 2)), [2, 6, 6, 32]),
+    "pointwise": (lambda b, x: b.layer(x, 96, (1, 1)), [2, 6, 6, 32]),
+    "strided pointwise": (lambda b, x: b.layer(x, 96, (1, 1), strides=(2, 2)), [2, 6, 6, 32]),
+    "narrow pointwise": (lambda b, x: b.layer(x, 64, (1, 1)), [2, 6, 6, 32]),
     "one-dimensional": (lambda b, x: b.layer(x, 32, (3,)), [2, 9, 16]),
     "depthwise": (lambda b, x: b.layer(x, 128, groups=128), [2, 5, 5, 128]),
     "grouped": (lambda b, x: b.layer(x, 32, groups=2), [2, 5, 5, 16]),
@@ -86,15 +86,14 @@ def float_layers(result):
 
 @pytest.mark.parametrize("to", TARGETS)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_the_damage_is_what_the_runtime_gives(kernel, to, request):
-    if (kernel, to) == ("loop", "onnx"):
-        reason = "onnxruntime cannot fuse a MatMul in a loop with weights from outside it"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=Fail, strict=True))
+def test_the_damage_is_what_the_runtime_gives(kernel, to):
     graph = network(*KERNELS[kernel])
     samples = spiky(graph)
     result = quantized(graph, "dynamic", to, calibration=samples)
     said = result.damage().iloc[-1].snr
-    assert 25 < said < 60 and said == pytest.approx(in_runtime(result, graph, samples), abs=0.2)
+    is_float16 = to == "tflite" and kernel in ("narrow pointwise", "depthwise", "grouped")
+    assert 70 < said < 80 if is_float16 else 25 < said < 60
+    assert said == pytest.approx(in_runtime(result, graph, samples), abs=0.2)
 
 
 @pytest.mark.parametrize(
@@ -219,14 +218,16 @@ def test_the_command_line_takes_samples_and_a_goal(tmp_path):
 def test_the_search_costs_at_most_ten_plain_conversions_however_deep_the_model(mode, monkeypatch):
     weak = 17, 58, 103
     graph = network(lambda b, x: chain(b, x, 120, weak, 40), [1, 4, 72])
-    samples, runs, run = draws(graph, 4, seed=1), [], interpreter.run
-    monkeypatch.setattr(interpreter, "run", lambda *given: runs.append(1) or run(*given))
+    samples, runs, run = draws(graph, 4, seed=1), [], interpreter.run_node
+    monkeypatch.setattr(
+        interpreter, "run_node", lambda *given: runs.append(given[0].op.name) or run(*given)
+    )
     quantized(graph, "int8", calibration=samples)
-    plain = len(runs)
+    plain = runs.count("Dense")
     names = [node.name for node in graph.nodes if node.op.name == "Dense"]
     kept = quantized(graph, mode, calibration=samples, keep_float=[names[i] for i in weak])
     goal = kept.damage().iloc[-1].snr - 1
     runs.clear()
     result = quantized(graph, mode, calibration=samples, min_snr=goal)
-    assert len(runs) <= 10 * plain and result.damage().iloc[-1].snr >= goal
+    assert runs.count("Dense") <= 10 * plain and result.damage().iloc[-1].snr >= goal
     assert 0 < len(float_layers(result)) <= 4

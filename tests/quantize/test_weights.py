@@ -9,7 +9,7 @@ import moco_nb as mn
 from moco_nb.passes.clusters import is_clustered
 from tests.quantize.networks import network, quantized, snr
 
-SHAPES = {"conv": (16, 3, 3, 32), "depthwise": (128, 3, 3, 1), "dense": (32, 64)}
+SHAPES = {"conv": (16, 3, 3, 32), "depthwise": (128, 3, 3, 1), "dense": (96, 64)}
 CLUSTERS = 8
 
 
@@ -44,14 +44,15 @@ def around(weights, before=None, after=None):
 
 
 def stored_rows(result, weights):
-    """The integers in the file, with a row for each output, in any order within the row."""
+    """The numbers in the file, with a row for each output, in any order within the row."""
     (found,) = [
         value.array
         for value in mn.load(bytes(result)).constants
-        if value.dtype in ("int8", "uint8") and sorted(value.shape) == sorted(weights.shape)
+        if value.dtype in ("int8", "uint8", "float16")
+        and sorted(value.shape) == sorted(weights.shape)
     ]
     axis = found.shape.index(len(weights))
-    rows = np.moveaxis(found, axis, 0).reshape(len(weights), -1).astype(int)
+    rows = np.moveaxis(found, axis, 0).reshape(len(weights), -1).astype(float)
     return rows - 128 if found.dtype == "uint8" else rows
 
 

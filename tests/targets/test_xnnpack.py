@@ -9,6 +9,7 @@ import moco_nb as mn
 from moco_nb.canonical import END
 from moco_nb.targets.xnnpack.depthwise import centred_parts
 from tests.passes.support import graph_of, weights
+from tests.quantize.networks import between, float_kernels, network, quantized, snr
 from tests.support import assert_converts, op_names, partitions
 
 IMAGE = [2, 11, 10, 12]
@@ -102,3 +103,109 @@ def test_a_move_between_layers_stays_inside(name, batch):
 
     result = assert_converts(graph_of(between, [batch, *IMAGE[1:]]), "tflite")
     assert partitions(bytes(result)) == (1, [])
+
+
+LARGE_IMAGE = [2, 21, 20, 12]
+PADS = [(0, 0), (1, 3), (2, 0), (0, 0)]
+CLIFFS = {
+    "depth multiplier": (
+        lambda b, x: b.conv(x, weights(b, 24, 3, 3, 1), groups=12),
+        {"CONCATENATION": 1},
+    ),
+    "large pool": (
+        lambda b, x: b.max_pool(x, (9, 7), strides=(1, 1), padding="same"),
+        {"MAX_POOL_2D": 2},
+    ),
+    "narrow pad": (lambda b, x: b.pad(x, PADS), {"RESHAPE": 2, "PAD": 1}),
+    "reflection": (lambda b, x: b.pad(x, PADS, mode="reflect"), {"MIRROR_PAD": 0}),
+    "symmetry": (lambda b, x: b.pad(x, PADS, mode="symmetric"), {"MIRROR_PAD": 0}),
+    "softplus": (lambda b, x: b.softplus(x * 10.0), {"SELECT_V2": 0}),
+}
+
+
+@pytest.mark.parametrize("name", CLIFFS)
+@pytest.mark.parametrize("batch", [2, "n"])
+def test_a_slow_kernel_gives_way_to_an_exact_faster_form(name, batch):
+    body, counts = CLIFFS[name]
+    graph = graph_of(
+        lambda b, x: body(b, b.conv(x, weights(b, 12, 1, 1, 12))), [batch, *LARGE_IMAGE[1:]]
+    )
+    result = assert_converts(graph, "tflite")
+    assert {name: op_names(result.graph).count(name) for name in counts} == counts
+    assert partitions(bytes(result)) == (1, [])
+
+
+@pytest.mark.parametrize("padding", ["same", [(3, 3), (3, 3)], [(0, 0), (0, 0)]], ids=str)
+@pytest.mark.parametrize("width", [40, 41])
+@pytest.mark.parametrize("mode", ["dynamic", "int8"])
+def test_the_stride_of_a_quantised_stem_becomes_channels(mode, width, padding):
+    graph = network(
+        lambda b, x: b.layer(x, 16, (7, 7), 1, padding, strides=(2, 2)), [2, 37, width, 3]
+    )
+    result = quantized(graph, mode)
+    (layer,) = [node for node in result.graph.nodes if node.op.name == "CONV_2D"]
+    assert layer.inputs[1].shape == (16, 7, 4, 6) and snr(result, graph) > 33
+
+
+def test_large_attention_takes_a_few_heads_at_a_time():
+    def attend(b, q, k, v, mask):
+        return b.matmul(b.softmax(b.matmul(q, k, transpose_y=True) + mask), v)
+
+    shapes = [1, 6, 610, 8], [1, 6, 600, 8], [1, 6, 600, 4], [1, 1, 610, 600]
+    result = assert_converts(graph_of(attend, *shapes), "tflite")
+    assert op_names(result.graph).count("SOFTMAX") == 6
+    assert partitions(bytes(result)) == (1, [])
+
+
+@pytest.mark.parametrize("fill", [-np.inf, np.finfo("float32").min, -3.0])
+def test_a_mask_is_added_to_the_scores_and_not_selected_from_them(fill):
+    def attend(b, q, k):
+        is_seen = b.logical_or(b.greater(b.reduce_max(k, [0, 2]), 1.0), b.const(np.arange(7) < 1))
+        return b.softmax(b.where(is_seen, b.matmul(q, k, transpose_y=True), float(fill)))
+
+    result = assert_converts(graph_of(attend, [2, 5, 4], [2, 7, 4]), "tflite")
+    selected = [node.output.shape for node in result.graph.nodes if "SELECT" in node.op.name]
+    assert set(selected) == {(7,)}
+
+
+def test_a_selection_that_hides_nan_stays():
+    def body(b, x):
+        roots = b.matmul(b.sqrt(x), weights(b, 3, 5))
+        return b.where(b.greater(b.reduce_min(x, [1], True), 0.0), roots, 0.0)
+
+    assert_converts(graph_of(body, [2, 3]), "tflite", [np.float32([[1, 2, 3], [1, -2, 3]])])
+
+
+def test_dynamic_makes_hybrid_kernels_only_where_they_pay():
+    def body(b, x):
+        x = b.layer(b.layer(b.layer(x, 128), 128, groups=128), 128, (1, 1))
+        return b.layer(x, 16, (1, 1))
+
+    graph = network(body, [1, 12, 12, 4])
+    result = quantized(graph, "dynamic")
+    stored = [node.inputs[1] for node in result.graph.nodes if "CONV" in node.op.name]
+    assert [value.dtype for value in stored] == ["int8", "float32", "int8", "float32"]
+    assert {result.graph.producers[value].inputs[0].dtype for value in stored[1::2]} == {"float16"}
+    assert snr(result, graph) > 33 and partitions(bytes(result)) == (1, [])
+
+
+@pytest.mark.parametrize(("io_dtype", "in_float"), [(None, ["HARD_SWISH"]), ("int8", [])])
+def test_a_slow_integer_kernel_is_kept_only_in_a_wholly_integer_file(io_dtype, in_float):
+    graph = network(between(lambda b, x: b.hard_swish(x)), [1, 24, 24, 4])
+    assert float_kernels(quantized(graph, io_dtype=io_dtype)) == in_float
+
+
+def test_a_pool_of_one_pixel_becomes_the_stride_of_the_next_layer():
+    def body(b, x):
+        return b.conv(b.max_pool(x, (1, 1), strides=(2, 3)), weights(b, 4, 1, 1, 12))
+
+    assert op_names(assert_converts(graph_of(body, IMAGE), "tflite").graph) == ["CONV_2D"]
+
+
+def test_a_norm_with_ones_and_zeros_costs_what_one_without_does():
+    def neutral(b, x):
+        return b.layer_norm(x, b.fill([12], 1, "float32"), b.fill([12], 0, "float32"), [-1], 1e-5)
+
+    bare = mn.convert(graph_of(lambda b, x: b.layer_norm(x, None, None, [-1], 1e-5), IMAGE))
+    result = assert_converts(graph_of(neutral, IMAGE), "tflite")
+    assert op_names(result.graph) == op_names(bare.graph)

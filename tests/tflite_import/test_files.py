@@ -152,8 +152,16 @@ def test_a_variable_that_never_changes_is_a_constant(to):
     assert_close(RUN[to](bytes(mn.convert(file, to=to)), x), run_tflite(file, x))
 
 
+def test_a_hybrid_depthwise_layer_keeps_its_integers_but_computes_in_float():
+    case = HYBRID_CASES[2]
+    result = mn.convert(case.file(), skip_passes="keep_operators")
+    assert result.graph.producers[result.graph.nodes[-1].inputs[1]].inputs[0].dtype == "int8"
+    exact = interpreter.run(mn.convert(case.file(), to="onnx").stages["canonical"], case.feeds)
+    assert_close(run_tflite(bytes(result), case.feeds), exact)
+
+
 def test_a_hybrid_model_stays_hybrid_when_it_goes_through_canonical():
-    for case in HYBRID_CASES[:3]:
+    for case in HYBRID_CASES[:2]:
         result = mn.convert(case.file(), skip_passes="keep_operators")
         assert result.graph.nodes[-1].inputs[1].dtype == "int8"
         assert_close(run_tflite(bytes(result), case.feeds), run_tflite(case.file(), case.feeds))

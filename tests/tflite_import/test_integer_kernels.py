@@ -168,13 +168,12 @@ def test_weights_alone_make_hybrid_kernels_only_when_asked(to, run, mode, stored
     b = mn.Builder()
     x = b.tanh(b.conv(b.input("x", "float32", [2, 6, 7, 4]), kernel(b, 128, 2, 2, 4)))
     x = b.tanh(b.conv(x, kernel(b, 128, 3, 4, 1), groups=128))
-    graph, inputs = b.graph({"y": b.dense(x, kernel(b, 16, 128))}), [sample([2, 6, 7, 4])]
+    graph, inputs = b.graph({"y": b.dense(x, kernel(b, 48, 128))}), [sample([2, 6, 7, 4])]
     result = mn.convert(graph, to=to, quantize=mode)
     layers = [node for node in result.graph.nodes if len(node.inputs) == 3]
-    assert [node.inputs[1].dtype for node in layers] == [
-        stored if to == "tflite" else "float32"
-    ] * 3
-    assert sum(value.dtype == "int8" for value in result.graph.constants) == 3
+    hybrid = stored if to == "tflite" else "float32"
+    assert [node.inputs[1].dtype for node in layers] == [hybrid, "float32", hybrid]
+    assert sum(value.dtype in ("int8", "float16") for value in result.graph.constants) == 3
     (want,) = interpreter.run(graph, inputs)
     tolerance = (0.03 if mode else 1e-5) * np.abs(want).max()
     np.testing.assert_allclose(run(bytes(result), inputs)[0], want, rtol=0, atol=tolerance)

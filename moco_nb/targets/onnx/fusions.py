@@ -147,7 +147,9 @@ def matmul(m: TargetMatch, x: Value, y: Value) -> Replacement:
     if transpose_x or transpose_y:
         return (_swapped(m, x) if transpose_x else x) @ (_swapped(m, y) if transpose_y else y)
     data = m.producer(x, onnx["DequantizeLinear"])
-    is_rounded = m.options.scheme.is_hybrid or (data and data.inputs[0].dtype in BYTES)
+    # onnxruntime fails to load a loop in which it fuses a product with weights from outside.
+    is_hybrid = m.options.scheme.is_hybrid and not m.in_region
+    is_rounded = is_hybrid or (data and data.inputs[0].dtype in BYTES)
     would_round = not is_rounded and m.profile.wants("keep_data_exact")
     y = _unfused(m, y) if would_round else _safe_to_fuse(m, y, len(y.type.shape or ()) - 1)
     return m.write("MatMul", x, y)
