@@ -20,7 +20,7 @@ from typing import Any
 _BESIDE_OTHER_THREADS = 50_021, 101, 101
 """Other threads' garbage is still collected, in larger batches."""
 _ALONE = 2**31 - 3, 101, 101
-_MANY_OBJECTS = 500_000
+_MANY_OBJECTS = 20_000
 
 _lock = threading.RLock()
 _requests = Counter[str]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -148,7 +149,8 @@ def _compile(histories: dict[str, History], options: Options) -> list[Blocker]:
 
         if blockers := _blockers(histories, ("canonical", *dialects)):
             return blockers
-        with collector.as_usual():  # The samples may come from the user's generator.
+        # The samples may come from the user's generator.
+        with nullcontext() if options.calibration is None else collector.as_usual():
             quantize(histories, options)
     has_state = any(history.graph.state for history in together)
     run_together(together, options.to, final_passes(profile, options, has_state))

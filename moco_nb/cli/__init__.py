@@ -5,6 +5,8 @@ Each flag's destination is the Python keyword of the same meaning.
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -187,6 +189,9 @@ def _is_stdout(path: str) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Gives 0, or 1 for a failed conversion or check, or 2 for a wrong argument."""
+    if argv is None:
+        # The process is ours. On the way out, Python would scan every module for garbage 3 times.
+        atexit.register(gc.freeze)
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         from moco_nb.cli.commands import run  # It is imported late, so that --help needs no numpy.

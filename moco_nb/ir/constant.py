@@ -77,7 +77,7 @@ class Constant:
     def of(array: Array) -> Constant:
         """A constant that is a read-only view of the array."""
         view = array.view()
-        view.flags.writeable = False
+        view.setflags(write=False)
         return Constant(dtype_name(array.dtype), array.shape, view, 0)
 
     @staticmethod

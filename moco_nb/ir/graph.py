@@ -119,7 +119,7 @@ class Value(Arithmetic):
     @property
     def static_shape(self) -> tuple[int, ...]:
         """The sizes, which must all be numbers."""
-        return tuple(self.static_dim(axis) for axis in range(self.rank))
+        return tuple(map(self.static_dim, range(self.rank)))
 
     def static_dim(self, axis: int) -> int:
         """The size on one axis, which must be a number."""

@@ -45,6 +45,11 @@ def output_types(op: Op, inputs: Inputs, attrs: Attrs) -> list[TensorType]:
 
 def infer_outputs(op: Op, inputs: Inputs, attrs: Attrs, origin: Origin) -> tuple[Value, ...]:
     """New output values, which are constants if all inputs are and folding is worth the room."""
+    if op.name == "Identity" and (x := inputs[0]) and x.const:
+        # Nearly every weight of a TensorFlow graph is read through one.
+        same = Value(TensorType.of(x.dtype, x.shape, x.type.quantization), "", x.const, "inferred")
+        same.origin = x.origin, origin
+        return (same,)
     types = output_types(op, inputs, attrs)
     outputs = tuple([Value(type_, "", None, "inferred") for type_ in types])
     if not op.folds:
@@ -75,11 +80,8 @@ def evaluate(
 
 def _fold(op: Op, inputs: Inputs, attrs: Attrs, outputs: Sequence[Value], origin: Origin) -> None:
     consts = [value.const if value else None for value in inputs]
-    present = [const for const in consts if const]
+    present = list(filter(None, consts))
     origin = (*[value.origin for value in inputs if value], origin)
-    if op.name == "Identity":  # Nearly every weight of a TensorFlow graph is read through one.
-        _make_constant(outputs[0], present[0], origin)
-        return
     dtypes: list[str] = []
     sizes: list[int | None] = []
     nbytes = 0

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,12 +102,13 @@ class Signature:
 
 
 @cache
-def _op_defs() -> dict[str, Any]:
-    ops = SCHEMA.parse("OpList", Path(__file__).with_name("ops.binpb").read_bytes())
-    return {op.name: op for op in ops.op}
+def _op_defs() -> Any:
+    """They are sorted by name."""
+    return SCHEMA.parse("OpList", Path(__file__).with_name("ops.binpb").read_bytes()).op
 
 
 @cache
 def signature_of(op: str) -> Signature | None:
     """The op's declaration, or None if TensorFlow has no such op."""
-    return Signature(_op_defs()[op]) if op in _op_defs() else None
+    at = bisect_left(protos := _op_defs(), op, key=attrgetter("name"))
+    return Signature(protos[at]) if at < len(protos) and protos[at].name == op else None

@@ -39,6 +39,8 @@ def tensor_name(node: str, index: int) -> str:
 class Definition:
     """A validated NodeDef. Its inputs and bodies are filled in once it is needed."""
 
+    __slots__ = ("attrs", "bodies", "controls", "inputs", "name", "op", "types")
+
     def __init__(
         self, name: str, op: str, types: list[TensorType], attrs: Mapping[str, Any] = EMPTY
     ) -> None:

@@ -99,6 +99,9 @@ class Scope:
 
     def tensor(self, text: str, user: str) -> Tensor:
         """Resolves "node", "node:1" or, as functions have it, "node:output:1"."""
+        is_node = ":" not in text and text in self.protos and (text, 0) not in self._fed
+        if is_node and self.header(text).types:  # This is by far the most usual case.
+            return text, 0
         name, index = parse_tensor(text)
         argument = ""
         if name not in self.protos and ":" in name:
