@@ -20,7 +20,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import moco_nb as mn
 from moco_nb.canonical.cost import multiply_adds
-from moco_nb.targets.profiles.xnnpack import refusal
+from moco_nb.targets.profiles.xnnpack import refusal, unpacks_constant
 
 STEERING = {
     "tflite": ["simplify_attention", "tune_for_xnnpack", "stay_in_xnnpack"],
@@ -210,7 +210,13 @@ def median_seconds(calls, budget=0.1):
 def outside_delegate(result):
     if result.options.to == "onnx":
         return ""
-    return " ".join(sorted({node.op.name for node in result.graph.nodes if refusal(node)}))
+    unpacked, left = set(), set()
+    for node in result.graph.nodes:
+        if unpacks_constant(node, unpacked):
+            unpacked.update(node.outputs)
+        elif refusal(node, unpacked):
+            left.add(node.op.name)
+    return " ".join(sorted(left))
 
 
 def survey(family, to, mode):

@@ -33,7 +33,9 @@ def as_kernel_reads(b: Builder, node: Node, stored: Value, kernels: IntegerKerne
     grid = stored.type.quantization
     block_size = grid.block_size if grid else None
     if kernels.is_qdq:
-        is_fused = node.op is ops.Dense and (x.rank != 2 or block_size)
+        is_fused = node.op is ops.Dense and (
+            block_size or (x.rank != 2 and kernels.hybrid_pays(node))
+        )
         return _in_blocks(b, x, stored.static_dim(1), block_size or _BLOCK) if is_fused else x
     if _operator(node) not in kernels.hybrid or not kernels.hybrid_pays(node):
         return x

@@ -130,7 +130,7 @@ def _suits_float16(weights: Value, users: Sequence[Node], options: Options) -> b
     kernel saves.
     """
     kernels = profile_for(options).integer
-    if not options.scheme.is_hybrid or any(map(kernels.hybrid_pays, users)):
+    if not options.scheme.is_hybrid or kernels.is_qdq or any(map(kernels.hybrid_pays, users)):
         return False
     size = weights.type.size or 0
     return size <= max(_MOST_IN_FLOAT16, _SHORT_ROW * weights.static_dim(0))

@@ -9,13 +9,12 @@ from moco_nb.canonical import Builder, ops
 from moco_nb.canonical.recurrent import repacked
 from moco_nb.canonical.registry import Ints
 from moco_nb.dialects.onnx.dialect import onnx
-from moco_nb.formats.onnx import DTYPE_CODES
 from moco_nb.ir import Node, TensorType, Value
 from moco_nb.rewrite import Replacement
 from moco_nb.targets.integer_kernels import BYTES
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.onnx.operands import int64, split_constant, transposed
-from moco_nb.targets.onnx.quantization import has_plain_parameters
+from moco_nb.targets.onnx.quantization import unfused, widened_once
 
 rules = Rules()
 _EPSILON = 2**-10
@@ -99,6 +98,16 @@ def _parameter(b: Builder, x: Value, given: Value | None, absent: int, axes: Int
     return given if is_whole else b.broadcast_to(given, sizes)
 
 
+def _as_sum(m: TargetMatch, x: Value) -> Value:
+    """A residual Add becomes a Sum, which the runtime does not fuse into the norm after it."""
+    add = m.sole_producer(x, onnx["Add"]) if m.profile.wants("sum_before_norm") else None
+    if not add or x.rank != 3 or any(value.const for value in add.inputs):
+        return x
+    total = m.emit("Sum", x.dtype, x.shape, *add.inputs)
+    total.name = x.name
+    return total
+
+
 @rules.kernel({ops.LayerNorm: "LayerNormalization"})
 def normalization(m: TargetMatch, *, axes: Ints, epsilon: float) -> Replacement:
     """The operators normalise the last axes, with a scale along those or along the channels."""
@@ -112,7 +121,9 @@ def normalization(m: TargetMatch, *, axes: Ints, epsilon: float) -> Replacement:
     is_image = axes[0] == 2 and fits((1,)) and m.has_kernel("InstanceNormalization")
     if m.opset >= 17 and fits(axes) and not (is_image and rank > 3):
         operands = [_parameter(b, x, each, 1, axes) for each in (scale, *filter(None, [offset]))]
-        return m.write("LayerNormalization", x, *operands, axis=axes[0] - rank, epsilon=epsilon)
+        return m.write(
+            "LayerNormalization", _as_sum(m, x), *operands, axis=axes[0] - rank, epsilon=epsilon
+        )
     if is_image:
         operands = [_parameter(b, x, scale, 1, (1,)), _parameter(b, x, offset, 0, (1,))]
         return m.write("InstanceNormalization", x, *operands, epsilon=epsilon)
@@ -149,9 +160,10 @@ def matmul(m: TargetMatch, x: Value, y: Value) -> Replacement:
     data = m.producer(x, onnx["DequantizeLinear"])
     # onnxruntime fails to load a loop in which it fuses a product with weights from outside.
     is_hybrid = m.options.scheme.is_hybrid and not m.in_region
+    is_hybrid = is_hybrid and m.profile.integer.hybrid_pays(m.node)
     is_rounded = is_hybrid or (data and data.inputs[0].dtype in BYTES)
     would_round = not is_rounded and m.profile.wants("keep_data_exact")
-    y = _unfused(m, y) if would_round else _safe_to_fuse(m, y, len(y.type.shape or ()) - 1)
+    y = unfused(m, y) if would_round else _safe_to_fuse(m, y, len(y.type.shape or ()) - 1)
     return m.write("MatMul", x, y)
 
 
@@ -164,25 +176,15 @@ def _safe_to_fuse(m: TargetMatch, weights: Value, columns: int) -> Value:
     stored = m.producer(weights, onnx["DequantizeLinear"])
     if not stored or stored.inputs[1].type.size == 1 or stored.attrs.get("axis", 1) == columns:
         return weights
-    return _unfused(m, weights) if m.profile.wants("keep_scales_on_their_axis") else weights
-
-
-def _unfused(m: TargetMatch, weights: Value) -> Value:
-    """Dequantises stored weights by arithmetic, which the runtime cannot fuse into the product."""
-    stored = m.producer(weights, onnx["DequantizeLinear"])
-    if not (stored and stored.inputs[0].const and has_plain_parameters(stored)):
-        return weights
-    b, (steps, *vectors), axis = m.b, stored.inputs, stored.attrs.get("axis", 0)
-    steps = m.emit("Cast", "float32", steps.shape, steps, to=DTYPE_CODES["float32"])
-    scales, zero_points = (b.along(b.cast(v, "float32"), axis, steps.rank) for v in vectors)
-    return (steps - zero_points if zero_points.array.any() else steps) * scales
+    return unfused(m, weights) if m.profile.wants("keep_scales_on_their_axis") else weights
 
 
 @rules.kernel({ops.Dense: "MatMul"})
 def dense(m: TargetMatch, x: Value, weights: Value, bias: Value | None) -> Replacement:
     """Gemm reads the weights as they are, but takes only a matrix of data."""
     if len(x.type.shape or ()) == 2 and m.has_kernel("Gemm"):
-        return m.write("Gemm", x, _safe_to_fuse(m, weights, 0), *filter(None, [bias]), transB=1)
+        weights = _safe_to_fuse(m, widened_once(m, weights), 0)
+        return m.write("Gemm", x, weights, *filter(None, [bias]), transB=1)
     weights = _swapped(m, weights)
     y = m.write("MatMul", x, weights)[0] if x.type.shape is None else m.b.matmul(x, weights)
     return y + bias if bias else y

@@ -55,6 +55,23 @@ def has_plain_parameters(node: Node) -> bool:
     )
 
 
+def unfused(m: TargetMatch, weights: Value) -> Value:
+    """Dequantises stored weights by arithmetic, which the runtime cannot fuse into the product."""
+    stored = m.producer(weights, onnx["DequantizeLinear"])
+    if not (stored and stored.inputs[0].const and has_plain_parameters(stored)):
+        return weights
+    b, (steps, *vectors), axis = m.b, stored.inputs, stored.attrs.get("axis", 0)
+    steps = m.emit("Cast", "float32", steps.shape, steps, to=DTYPE_CODES["float32"])
+    scales, zero_points = (b.along(b.cast(v, "float32"), axis, steps.rank) for v in vectors)
+    return (steps - zero_points if zero_points.array.any() else steps) * scales
+
+
+def widened_once(m: TargetMatch, weights: Value) -> Value:
+    """The weights of a layer that computes in float, in a form that is folded as the file loads."""
+    is_wanted = m.options.scheme.is_hybrid and m.profile.wants("widen_weights_once")
+    return unfused(m, weights) if is_wanted else weights
+
+
 def _linear(m: TargetMatch, x: Value, dtype: str, quantization: Quantization) -> Replacement:
     b, scales, zero_points = m.b, quantization.scales, quantization.zero_points
     if quantization.block_size:

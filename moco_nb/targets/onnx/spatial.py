@@ -15,6 +15,7 @@ from moco_nb.rewrite import Replacement
 from moco_nb.targets.fitting import window_of
 from moco_nb.targets.legalizer import Rules, TargetMatch
 from moco_nb.targets.onnx.operands import int64, transposed
+from moco_nb.targets.onnx.quantization import widened_once
 
 rules = Rules()
 
@@ -58,7 +59,7 @@ def conv(m: TargetMatch, x: Value, weights: Value, bias: Value | None) -> Replac
     window, padding = window_of(m), m.attrs["padding"]
     if padding == "same" and not _pads_by_itself(window):
         x, padding = _padded(m, x, window)
-    operands = filter(None, (x, weights, bias))
+    operands = filter(None, (x, widened_once(m, weights), bias))
     return m.write("Conv", *operands, **_geometry(window, padding), group=m.attrs["groups"])
 
 
@@ -78,7 +79,8 @@ def transposed_conv(m: TargetMatch, *, padding: Pads, groups: int) -> Replacemen
         weights = b.move_axis(b.reshape(weights, [groups, -1, inputs, *kernel]), 1, 2)
         weights = b.reshape(weights, [groups * inputs, outputs // groups, *kernel])
     attrs = _geometry(window, crops) | {"output_padding": tuple(after for _, after in extra)}
-    return m.write("ConvTranspose", *filter(None, (x, weights, bias)), **attrs, group=groups)
+    operands = filter(None, (x, widened_once(m, weights), bias))
+    return m.write("ConvTranspose", *operands, **attrs, group=groups)
 
 
 @rules.kernel({ops.MaxPool: "MaxPool", ops.AvgPool: "AveragePool"})

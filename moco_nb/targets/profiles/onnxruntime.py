@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from moco_nb.canonical import ops
 from moco_nb.ir import Node
 from moco_nb.ir.dtypes import SUB_BYTE
@@ -104,9 +106,22 @@ _INTEGER_KERNELS = {
     "Tanh": IntegerKernel((), (ops.Tanh,), fixed_output=SIGNED_UNIT_INTERVAL),
     **{op.name: IntegerKernel((), (op,)) for op in _UNFUSED},
 }
+_FEW_ROWS, _LONG_ROW = 16, 384
+
+
+def _hybrid_pays(layer: Node) -> bool:
+    """On many short rows, MatMulNBits is 2 to 4 times as slow as a float product."""
+    if layer.op not in (ops.Dense, ops.MatMul) or not (shape := layer.inputs[0].type.shape):
+        return True
+    *rows, width = shape
+    count = math.prod(n if isinstance(n, int) else _FEW_ROWS for n in rows)
+    return count < _FEW_ROWS or not isinstance(width, int) or width >= _LONG_ROW
+
+
 _INTEGER = IntegerKernels(
     kernel_table(_INTEGER_KERNELS),
     faster_than_float=BYTES,
+    hybrid_pays=_hybrid_pays,
     is_qdq=True,
     saturates_weight_pairs=True,
     # QLinearConv fails on weights whose channels have different zero points.
@@ -137,6 +152,8 @@ PROFILE = Profile(
         "scaled_hard_sigmoid": "It replaces three kernels, and a convolution can absorb it.",
         "rms_normalization": "Its fused kernel is about twice as fast as the parts.",
         "dynamic_quantization": "It fuses DynamicQuantizeLinear into an integer product.",
+        "sum_before_norm": "SkipLayerNormalization is far slower than the two ops that it fuses.",
+        "widen_weights_once": "It folds a Cast and a Mul, but runs a DequantizeLinear every time.",
         "pick_one": "A Gather is one kernel, where a Slice and a Squeeze are two.",
     },
     workarounds=workarounds(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from moco_nb.ir import Node
+from moco_nb.ir import Node, Value
 
 LARGE = 2**12
 """An op on fewer elements takes microseconds in any kernel."""
@@ -33,20 +33,19 @@ def hybrid_pays(layer: Node) -> bool:
     if layer.op.name not in _PRODUCTS or not layer.inputs[1].is_static:
         return True
     outputs, *kernel, inputs = layer.inputs[1].static_shape
-    if math.prod(kernel) > 1 or _elements(layer) < _FEW_ROWS * outputs:
+    if math.prod(kernel) > 1 or _elements(layer.output) < _FEW_ROWS * outputs:
         return True
     return bool(inputs * (outputs + -outputs % _LANES - _LANES) > _ROW_COST)
 
 
 def is_slow_in_bytes(operator: Node) -> bool:
     """Whether a TFLite operator on 8-bit tensors is better left between DEQUANTIZE and QUANTIZE."""
-    return operator.op.name in _LEFT_OUT and _elements(operator, of_input=True) >= LARGE
+    return operator.op.name in _LEFT_OUT and max(map(_elements, operator.inputs)) >= LARGE
 
 
-def _elements(node: Node, of_input: bool = False) -> float:
+def _elements(value: Value) -> float:
     """An open batch counts as 1, and any other open size as large."""
-    shape = (node.inputs[0] if of_input else node.output).type.shape
-    if shape is None:
+    if (shape := value.type.shape) is None:
         return math.inf
     sizes = enumerate(shape)
     return math.prod(n if isinstance(n, int) else math.inf if axis else 1 for axis, n in sizes)
