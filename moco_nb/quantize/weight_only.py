@@ -132,8 +132,9 @@ def _suits_float16(weights: Value, users: Sequence[Node], options: Options) -> b
     kernels = profile_for(options).integer
     if not options.scheme.is_hybrid or kernels.is_qdq or any(map(kernels.hybrid_pays, users)):
         return False
+    # XNNPACK leaves a layer that has a float16 bias beside int8 weights.
     size = weights.type.size or 0
-    return size <= max(_MOST_IN_FLOAT16, _SHORT_ROW * weights.static_dim(0))
+    return weights.rank > 1 and size <= max(_MOST_IN_FLOAT16, _SHORT_ROW * weights.static_dim(0))
 
 
 def weight_uses(

@@ -209,3 +209,10 @@ def test_a_norm_with_ones_and_zeros_costs_what_one_without_does():
     bare = mn.convert(graph_of(lambda b, x: b.layer_norm(x, None, None, [-1], 1e-5), IMAGE))
     result = assert_converts(graph_of(neutral, IMAGE), "tflite")
     assert op_names(result.graph) == op_names(bare.graph)
+
+
+@pytest.mark.parametrize("groups", [17, 1088])
+def test_a_wide_dynamic_layer_with_groups_stays_inside(groups):
+    graph = network(lambda b, x: b.layer(x, 1088, groups=groups), [1, 3, 3, 1088])
+    result = quantized(graph, "dynamic")
+    assert partitions(bytes(result)) == (1, []) and snr(result, graph, 1) > 35
