@@ -59,11 +59,11 @@ class FloatRuns:
         """Every tensor. Where a sample does not run, numpy is left to say why."""
         if not (session := self._session):
             return None
-        from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+        from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
         try:
             results = session.run(None, {f"in{i}": array for i, array in enumerate(feed)})
-        except (Fail, InvalidArgument):
+        except (errors.Fail, errors.InvalidArgument, errors.RuntimeException):
             return None
         return dict(zip((*self._graph.inputs, *self._computed), (*feed, *results)))
 

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+import moco_nb as mn
 from moco_nb.canonical import interpreter
 from moco_nb.quantize.running import FloatRuns
 from tests.quantize.networks import between, draws, network, quantized, snr
@@ -52,3 +53,12 @@ def test_gelu_of_a_large_array_is_as_exact_as_of_a_small_one():
         for dtype in ("float32", "float64")
     )
     np.testing.assert_allclose(got, want, rtol=2e-6, atol=1e-7)
+
+
+def test_a_sample_that_onnxruntime_cannot_run_is_named():
+    def body(b, x):
+        return b.layer(b.reshape(b.layer(x), [1, 360, -1, 8]))
+
+    samples = [np.ones((1, height, 1001, 4), "float32") for height in (360, 360, 7)]
+    with pytest.raises(mn.UsageError, match="calibration sample 2"):
+        quantized(network(body, [1, "height", 1001, 4]), calibration=samples)
