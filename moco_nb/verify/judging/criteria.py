@@ -10,6 +10,7 @@ from moco_nb.ir import Graph, Node
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.empty import EMPTY
 from moco_nb.measures import Error
+from moco_nb.quantize.weight_only import FORMATS
 from moco_nb.targets.profile import Accuracy
 from moco_nb.verify.running.runners import Runner
 
@@ -119,7 +120,15 @@ class Precision:
 
 def _quantizes(node: Node) -> bool:
     is_rounding = node.op is ops.FakeQuant or node.op.name.lower().endswith(_ONNX_QUANTIZED)
-    return is_rounding or bool(node.attrs.get("quantization"))
+    return is_rounding or bool(node.attrs.get("quantization")) or _widens_weights(node)
+
+
+def _widens_weights(node: Node) -> bool:
+    """ONNX files also dequantise a layer's weights by a Cast and a Mul."""
+    if node.op is not ops.Cast or not (weights := node.inputs[0].const):
+        return False
+    is_large = len(weights.shape) > 1 and weights.size >= FORMATS["int8"].fewest_elements
+    return is_large and weights.dtype == "int8" and node.output.dtype == "float32"
 
 
 def criterion_for(before: Precision, after: Precision, is_quantized_anew: bool) -> Criterion:
