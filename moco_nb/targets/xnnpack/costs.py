@@ -25,8 +25,8 @@ _ROW_COST = 2300
 def hybrid_pays(layer: Node) -> bool:
     """Takes a Canonical layer with its channels last, or the TFLite operator for one.
 
-    A hybrid kernel finds the range of its float input and rounds it to 8 bits on every run. XNNPACK
-    has none for groups, and rounds a pointwise layer's input row by row.
+    A hybrid kernel finds the range of its float input and rounds it to 8 bits on every run. None is
+    written for groups, and XNNPACK rounds a pointwise layer's input row by row.
     """
     if layer.op.name == "DEPTHWISE_CONV_2D" or layer.attrs.get("groups", 1) > 1:
         return False
