@@ -19,7 +19,8 @@ from moco_nb.ir.sharing import ConstantPool
 from moco_nb.options import Options
 from moco_nb.quantize.columns import DEAD, Columns, common_row, part_levels, usual
 from moco_nb.quantize.expectations import Expected
-from moco_nb.quantize.gain_sites import NORMS, Site, Span, own_constants, site_at
+from moco_nb.quantize.gain_sites import Site, Span, own_constants, site_at
+from moco_nb.quantize.norms import WHOLE_NORMS
 from moco_nb.quantize.operators import Layer, has_weights
 from moco_nb.quantize.scales import constant_like
 from moco_nb.quantize.weight_only import is_row_lookup, weight_uses
@@ -55,7 +56,7 @@ def sizes_from_weights(
     expected: Mapping[Value, Expected], graph: Graph, site: Site
 ) -> Array | None:
     """A norm's channels are as large as its gain and offset. The first layers' are `expected`."""
-    if site.source.op in NORMS or _follows_norm(graph, site.source):
+    if site.source.op in WHOLE_NORMS or _follows_norm(graph, site.source):
         parts = [value.array.ravel() for value in own_constants(site.source)]
         return np.asarray(np.hypot.reduce(np.abs(parts)))
     found = expected.get((span := site.layers[0][1]).value)
@@ -78,7 +79,7 @@ def _follows_norm(graph: Graph, node: Node) -> bool:
         return False
     before = {graph.producers[x].op for x in maker.inputs if x in graph.producers}
     is_in_parts = maker.op in (ops.Mul, ops.Div) and not before.isdisjoint((ops.Rsqrt, ops.Sqrt))
-    return is_in_parts or (maker.op in NORMS and not any(maker.inputs[1:]))
+    return is_in_parts or (maker.op in WHOLE_NORMS and not any(maker.inputs[1:]))
 
 
 def balanced(

@@ -11,9 +11,8 @@ from typing import NamedTuple
 from moco_nb.canonical import ops
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.quantize.expectations import carried_axis, sole_axis
+from moco_nb.quantize.norms import WHOLE_NORMS
 from moco_nb.quantize.operators import Layer, has_weights, is_real
-
-NORMS = ops.LayerNorm, ops.RMSNorm
 
 
 class Span(NamedTuple):
@@ -77,7 +76,7 @@ def own_constants(source: Node) -> Iterator[Value]:
 def _own_axis(node: Node) -> int | None:
     if node.op in (ops.Conv, ops.Dense):
         return Layer(node).axis if has_weights(node) else None
-    if node.op in NORMS:
+    if node.op in WHOLE_NORMS:
         is_fixed = node.inputs[1] and all(value.const for value in node.inputs[1:] if value)
     else:
         is_fixed = node.op is ops.Mul and sum(bool(value.const) for value in node.inputs) == 1

@@ -23,7 +23,7 @@ from moco_nb.quantize.placement import range_owners
 from moco_nb.quantize.plan import Decisions, Plan
 from moco_nb.quantize.statistics import TensorStatistics
 from moco_nb.quantize.streams import borders
-from moco_nb.quantize.weight_only import FORMATS
+from moco_nb.quantize.weight_only import FORMATS, is_row_lookup
 from moco_nb.targets.integer_notes import HYBRID
 
 _INTEGER_DB = 28.0
@@ -111,7 +111,7 @@ def _has_choice(plan: Plan, node: Node) -> bool:
 
 def _wants_row_scales(plan: Plan, lookup: Node) -> bool:
     """A runtime that cannot look up int8 rows must expand the table, which only need justifies."""
-    if lookup.op is not ops.Gather or not is_table_lookup(lookup) or lookup.attrs["axis"]:
+    if not is_row_lookup(lookup) or not is_table_lookup(lookup):
         return False
     if (table := lookup.inputs[0]).rank < 2 or plan.options.granularity == "tensor":
         return False
