@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from moco_nb.canonical.attention import Attending
 from moco_nb.canonical.blocks import Blocks
+from moco_nb.canonical.draws import Drawing
 from moco_nb.canonical.normalization import Normalization
 from moco_nb.canonical.quantization import Quantizing
 from moco_nb.canonical.recurrent import Recurrent
@@ -13,7 +14,7 @@ from moco_nb.ir import Graph, Value
 from moco_nb.ir.emitter import apply_hint
 
 
-class Builder(Recurrent, Attending, Resizing, Windows, Normalization, Blocks, Quantizing):
+class Builder(Recurrent, Attending, Resizing, Windows, Normalization, Blocks, Drawing, Quantizing):
     """Makes graphs by hand, and the replacements in lowerings and rules.
 
     >>> b = Builder()

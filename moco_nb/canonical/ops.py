@@ -5,6 +5,7 @@ from moco_nb.canonical.attention import *
 from moco_nb.canonical.blocks import *
 from moco_nb.canonical.control import *
 from moco_nb.canonical.curves import *
+from moco_nb.canonical.draws import *
 from moco_nb.canonical.elementwise import *
 from moco_nb.canonical.functions import *
 from moco_nb.canonical.indexing import *

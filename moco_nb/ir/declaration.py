@@ -28,6 +28,7 @@ class Trait(Enum):
     WEIGHTED = "It is a layer with the operands x, weights (output channels first) and bias."
     SPATIAL = "It works on images, whose layout `channels_last` gives."
     DATA_DEPENDENT_SHAPE = "The shape of a result depends on the values of its data."
+    RANDOM = "It gives new numbers on every call, so no two nodes of it are the same."
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and shows in start-up time.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from moco_nb.canonical import Builder, ops
+from moco_nb.canonical import Builder, Trait, ops
 from moco_nb.ir import Graph, Node, Value, dims
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.ir.graph import needed, reachable
@@ -15,7 +15,9 @@ from moco_nb.rewrite import Log, Match, Replacement, Rewrite, RulePass
 from moco_nb.rewrite.bounds import arithmetic_before
 from moco_nb.rewrite.passes import graph_pass, merging_duplicates
 
-merge_duplicates = merging_duplicates("merge_duplicates", lambda op: op.is_canonical)
+merge_duplicates = merging_duplicates(
+    "merge_duplicates", lambda op: op.is_canonical and Trait.RANDOM not in op.traits
+)
 remove_identities = RulePass("remove_identities", "Drops ops that pass their input on unchanged.")
 sink_broadcasts = RulePass(
     "sink_broadcasts", "Broadcasts after elementwise ops, or not at all; drops idle dropout."
@@ -207,10 +209,7 @@ def broadcast_operand(m: Match) -> Replacement:
 
 @sink_broadcasts.rule(ops.Floor, ops.GreaterEqual, ops.Greater, ops.Less, ops.LessEqual)
 def decided_by_range(m: Match) -> Replacement:
-    """A random draw cannot be converted, but its range may decide the result all the same.
-
-    That is so for the mask of a dropout layer that keeps everything.
-    """
+    """The draw of a dropout layer is refused, but its range decides a mask that keeps all."""
     if not (extremes := _extremes_of_draw(m, m.node)):
         return None
     low, high = extremes.array.ravel()

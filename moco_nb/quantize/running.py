@@ -7,10 +7,12 @@ tensors of a sample at once.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from functools import cached_property
+from itertools import count
 from typing import Any
 
-from moco_nb.canonical import Builder, interpreter
+from moco_nb.canonical import Builder, draws, interpreter
 from moco_nb.formats.files import joined, only_file
 from moco_nb.ir import Array, Graph, Model, Value
 from moco_nb.options import Options
@@ -29,6 +31,7 @@ class FloatRuns:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._turns = count()
         self.elements = 0
         """How many the latest run computed."""
 
@@ -51,7 +54,8 @@ class FloatRuns:
                 counting(value, array)
             outputs = [y.array if y.const else arrays[y] for y in self._graph.outputs]
         else:
-            outputs = interpreter.run(self._graph, feed, counting, in_loops)
+            (context := copy_context()).run(draws.turn.set, next(self._turns))
+            outputs = context.run(interpreter.run, self._graph, feed, counting, in_loops)
         self.elements = sum(sizes)
         return outputs
 
@@ -73,14 +77,17 @@ class FloatRuns:
 
     @cached_property
     def _session(self) -> Any:
-        """None for a graph with regions, whose insides a runtime does not show, or rare dtypes."""
+        """None for a graph with regions, whose insides a runtime does not show, or rare dtypes.
+
+        So too for random draws, which would make each conversion different.
+        """
         graph = self._graph
         dtypes = {value.type.dtype for value in (*graph.inputs, *self._computed)}
         nbytes = sum(value.type.nbytes or 0 for value in graph.constants)
         has_regions = any(node.regions for node in graph.nodes)
         if has_regions or not dtypes <= _PLAIN_DTYPES or nbytes > _MOST_WEIGHT_BYTES:
             return None
-        if (model := _as_onnx(graph, self._computed)) is None:
+        if draws.has_draws(graph) or (model := _as_onnx(graph, self._computed)) is None:
             return None
         import onnxruntime
 

@@ -36,6 +36,8 @@ _SIGN_DEPENDENT = ops_with(Trait.WHOLE_DIVISION) | {ops.ReduceMean}
 
 def data_dtype(node: Node) -> str:
     """The dtype that a kernel is chosen by, as opposed to those of sizes, indices and masks."""
+    if Trait.RANDOM in node.op.traits:
+        return node.output.dtype
     dtype: str = node.inputs[_first_data_position(node.op)].dtype
     return dtype
 

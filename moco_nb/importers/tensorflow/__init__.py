@@ -20,6 +20,7 @@ from moco_nb.importers import read_file
 from moco_nb.importers.selection import inferred_types
 from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weights
 from moco_nb.importers.tensorflow.dataflow import Tensor, parse_tensor, tensor_name
+from moco_nb.importers.tensorflow.draws import with_draws_told_apart
 from moco_nb.importers.tensorflow.scopes import Library, Scope
 from moco_nb.importers.tensorflow.state import Variable, with_explicit_state
 from moco_nb.ir import Graph, TensorType, Value
@@ -116,6 +117,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
     in_file_order = [placeholders[name] for name in scope.protos if name in placeholders]
     graph = Graph([*inputs.values(), *in_file_order], builder.nodes, values, outputs, dialect="tf")
     graph = graph.replace(name=program.name, provenance=program.provenance)
+    graph = with_draws_told_apart(graph, [*builder.variables, *inputs.values()])
 
     def variable(node: str) -> Variable:
         is_shared = node in program.assigned_elsewhere

@@ -17,6 +17,7 @@ from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.ir.graph import needed
 from moco_nb.options import Options
 from moco_nb.passes.cleanup import inputs_behind, merge_duplicates
+from moco_nb.canonical.draws import draws_in
 from moco_nb.passes.matching import is_all
 from moco_nb.rewrite import Log, Match, Pass, Replacement, RulePass
 from moco_nb.rewrite.passes import GraphPass, decompose, in_turn
@@ -81,6 +82,8 @@ def unrolled(m: Match, is_quantized: bool = False) -> Replacement:
     inside = [node for region in m.node.regions for node in region.walk()]
     if other := next((node for node in inside if node.blocker or not node.op.is_canonical), None):
         return m.fail(f"it holds {other.op.name}, which is not Canonical")
+    if any(draw.attrs["seeds"] for draw in draws_in([m.node])):
+        return m.fail("each copy of its seeded random draw would give the same numbers")
     try:
         if not (trips := _trips(m, budget.nodes // (len(inside) + 1))):
             return _too_long(m)

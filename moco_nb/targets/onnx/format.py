@@ -11,7 +11,7 @@ from moco_nb.ir.names import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.legalizer import Legalizer, common_rules
-from moco_nb.targets.onnx import control, elementwise, fusions, movement, quantization, spatial
+from moco_nb.targets.onnx import control, draws, elementwise, fusions, movement, quantization, spatial
 from moco_nb.targets.onnx.integer_products import write_integer_products
 from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
@@ -23,7 +23,7 @@ from moco_nb.targets.onnx.unsigned import (
 from moco_nb.targets.onnx.writer import export
 from moco_nb.targets.profile import Format, Profile
 
-_MODULES = quantization, fusions, elementwise, movement, spatial, control
+_MODULES = quantization, fusions, elementwise, movement, spatial, control, draws
 RULES = common_rules, *[module.rules for module in _MODULES]
 """An op's rules are tried in this order."""
 

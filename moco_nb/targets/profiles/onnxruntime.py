@@ -59,6 +59,7 @@ _KERNELS = {
     # Reductions and searches
     "ReduceSum ReduceProd ReduceMean CumSum": Kernel(_COMMON),
     "ReduceMax ReduceMin ArgMax ArgMin TopK": Kernel(_COMMON | _BYTES),
+    "RandomUniform RandomUniformLike RandomNormal RandomNormalLike": Kernel(_SINGLE),
     # Data movement
     "Reshape Squeeze Unsqueeze Transpose Concat Split Slice Expand Shape": Kernel(_ANY),
     "Gather GatherND GatherElements NonZero Cast BitCast If Loop": Kernel(_ANY),

@@ -15,6 +15,7 @@ from moco_nb.targets.tflite import (
     aliasing,
     arithmetic,
     control,
+    draws,
     movement,
     quantization,
     spatial,
@@ -29,7 +30,7 @@ from moco_nb.targets.tflite.quantized import integer_kernels, pad_as_reals
 from moco_nb.targets.tflite.verbatim import keep_operators
 from moco_nb.targets.tflite.writer import write_model
 
-_MODULES = arithmetic, spatial, movement, control, quantization
+_MODULES = arithmetic, spatial, movement, control, quantization, draws
 RULES = special_values.rules, common_rules, *[module.rules for module in _MODULES]
 """An op's rules are tried in this order."""
 _expand_constants = quantization.expanding_rules.as_pass(

@@ -55,6 +55,8 @@ class Job(NamedTuple):
     """For each state, the name of its next value."""
     variables: Mapping[str, Any] = EMPTY
     """For each state that lives inside the runtime, its node or the index of its tensor."""
+    draws: tuple[str, ...] = ()
+    """The results of random nodes, which are fed."""
     checkpoint: str = ""
     """The prefix of the checkpoint beside the model."""
     runner: str = ""

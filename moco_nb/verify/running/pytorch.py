@@ -77,8 +77,8 @@ def _function(target: str) -> Any:
 class _Run:
     """One call of a program, which keeps the results that are wanted."""
 
-    def __init__(self, wanted: set[str]) -> None:
-        self._wanted, self.seen = wanted, Arrays()
+    def __init__(self, wanted: set[str], draws: Arrays) -> None:
+        self._wanted, self._draws, self.seen = wanted, draws, Arrays()
 
     def graph(self, graph: pt2.Json, inputs: Any) -> list[Any]:
         """Gives the graph's outputs. A node that nothing needs may be one that cannot be run."""
@@ -99,8 +99,9 @@ class _Run:
             else:
                 continue
             for own, result in zip(pt2.result_names(node["outputs"]), _flattened(results)):
-                values[own] = result
-                if own and (full := pt2.qualified(pt2.module_of(node), own)) in self._wanted:
+                full = own and pt2.qualified(pt2.module_of(node), own)
+                values[own] = result.copy_(_tensor(self._draws[full])) if full in self._draws else result
+                if full in self._wanted:
                     self.seen.setdefault(full, _array(result))
         return [pt2.decoded(output, values.__getitem__) for output in pt2.outputs_of(graph)]
 
@@ -134,7 +135,7 @@ def open_pt2(job: Job) -> Run:
     weights = {path: _tensor(stored[path]) for path in interface.weights.values()}
 
     def run(feeds: Arrays, continues: bool) -> Arrays:
-        if unknown := feeds.keys() - names.values():
+        if unknown := feeds.keys() - {*names.values(), *job.draws}:
             raise CannotRun(f"it cannot feed {min(unknown)!r}")
         given = weights | {name: _tensor(array) for name, array in feeds.items()}
         for placeholder, name in interface.inputs.items():
@@ -143,7 +144,7 @@ def open_pt2(job: Job) -> Run:
             given[name] = (
                 given[name] if placeholder in graph["tensor_values"] else feeds[name].item()
             )
-        call = _Run(set(job.wanted))
+        call = _Run(set(job.wanted), {name: feeds[name] for name in job.draws})
         with torch.no_grad():
             results = call.graph(
                 graph, [given.get(names.get(p, "")) for p in interface.placeholders]

@@ -17,6 +17,7 @@ from moco_nb.targets.memory.arena import arena_of
 from moco_nb.targets.memory.kernels import uncounted
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.aliasing import copy_read_outputs
+from moco_nb.verify.running import draws
 from moco_nb.verify.running.process import NOTE, Arrays, CannotRun, Job, Run, RunFailed, Unavailable
 from moco_nb.verify.running.runners import (
     INTERPRETER,
@@ -41,6 +42,8 @@ class ResultRunner(NativeRunner):
         is_first = self._key == next(iter(result.model.signatures))
         super().__init__(result.graph, profile_for(result.options), is_first, workspace)
         self._model, self._device = result.model, result.options.device
+        self._fixed = draws.with_stand_ins(self.graph, self.profile, result.options)
+        self._has_untried_draws = self._fixed is not self.graph
         if self._device == "npu":
             self.notes.append(
                 "No NPU ran the file: it was run on a CPU, as it is before compiling."
@@ -50,6 +53,11 @@ class ResultRunner(NativeRunner):
             self.notes.append(f"{lack}, so {INTERPRETER} read the file back and ran it.")
 
     def outputs(self, feed: Feed, continues: bool = False) -> list[Array]:
+        """A file that draws is run once as it was saved, to see that its own operators run."""
+        if self._has_untried_draws and self.runtime != INTERPRETER:
+            self._has_untried_draws = False
+            saved = self.job()._replace(path=str(self._path))
+            self._in_child(saved)(self.named(feed), False)
         return self._call(feed, continues, [])
 
     def _inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
@@ -103,8 +111,8 @@ class ResultRunner(NativeRunner):
     def job(self, values: Sequence[Value] = ()) -> Job:
         path, form, names = self._path, self.profile.format, self._output_names(values)
         model = self._model
-        if values:
-            graph = self.graph.replace(outputs=[*self.graph.outputs, *values], output_names=names)
+        if values or self._fixed is not self.graph:
+            graph = self._fixed.replace(outputs=[*self._fixed.outputs, *values], output_names=names)
             if self.profile.wants("copy_read_outputs"):
                 graph = copy_read_outputs.run(graph, Log())
             path = self._workspace.path_for(self).with_suffix(path.suffix)

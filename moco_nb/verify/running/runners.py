@@ -35,7 +35,7 @@ from moco_nb.options import TARGETS, Options
 from moco_nb.targets import profile_for
 from moco_nb.targets.profile import Profile
 from moco_nb.verify.dataflow import live_part
-from moco_nb.verify.running import process
+from moco_nb.verify.running import draws, process
 from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run, RunFailed, guarded
 
 Feed = list[Array]
@@ -225,6 +225,11 @@ class SourceRunner(NativeRunner):
         self._variables = dict(origin.variable_nodes if is_in_session else origin.runtime_state)
         profile = profile_for(Options(origin.format)) if origin.format in TARGETS else None
         super().__init__(graph, profile, origin.signature not in origin.signatures[1:], workspace)
+        drawing = draws.drawing_nodes(graph)
+        self._draws = [value for node in drawing for value in node.outputs]
+        self.notes += [draws.NOTE] * bool(drawing)
+        if any(node.regions for node in drawing):
+            self.fall_back("the draws inside a branch or a loop cannot be fed")
         if origin.format == "keras" and self.runtime != INTERPRETER:
             self.runtime = "Keras"
         if self._source.data is None and not (self._source.files or self._traced):
@@ -258,9 +263,10 @@ class SourceRunner(NativeRunner):
             tuple(value.name for value in values) or self.graph.output_names,
             selection._replace(trusted=asked.trusted),
             io_names=(own.input_names, own.output_names),
-            is_cut=bool(values or cuts) or asked.outputs is not None,
+            is_cut=bool(values or cuts or self._draws) or asked.outputs is not None,
             state=self.graph.state,
             variables=self._variables,
+            draws=tuple(value.name for value in self._draws),
             checkpoint=origin.checkpoint.name if origin.checkpoint else "",
         )
 
@@ -286,7 +292,9 @@ class SourceRunner(NativeRunner):
 
     def named(self, feed: Feed, continues: bool = False) -> Arrays:
         """A state inside the runtime is fed only if the runtime would not have that value."""
+        drawn = Runner(self.graph.replace(outputs=self._draws)).outputs(feed) if self._draws else []
         feeds = self._constants | super().named(feed)
+        feeds |= {value.name: array for value, array in zip(self._draws, drawn)}
         for name in self._variables.keys() & feeds.keys():
             if continues or np.array_equal(feeds[name], self._whole.first_state.get(name, ())):
                 del feeds[name]

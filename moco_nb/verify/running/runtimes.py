@@ -63,11 +63,29 @@ def feed_tflite(
         model.SetTensor(index, array, subgraph)
 
 
+def _with_inputs(path: str, subgraph: int, tensors: set[int]) -> str:
+    """Writes a copy of a TFLite file in which these tensors are inputs, and gives its path."""
+    import flatbuffers
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    model, builder = ModelT.InitFromPackedBuf(Path(path).read_bytes()), flatbuffers.Builder()
+    graph = model.subgraphs[subgraph]
+    graph.operators = [each for each in graph.operators if tensors.isdisjoint(each.outputs)]
+    graph.inputs = [*graph.inputs, *tensors]
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (copy := Path(path).with_name("fed.tflite")).write_bytes(builder.Output())
+    return str(copy)
+
+
 def open_tflite(job: Job) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
-    plain = Interpreter(job.path)
+    plain = Interpreter(path := job.path)
     subgraph, inputs, outputs = tflite_ports(plain, job)
+    if job.draws:
+        named = {tensor["name"]: tensor["index"] for tensor in plain.get_tensor_details(subgraph)}
+        drawn = {name: named[name] for name in job.draws if name in named}
+        inputs, path = inputs | drawn, _with_inputs(path, subgraph, set(drawn.values()))
     hidden = {job.state.get(name) for name in job.variables}
     has_inner = any(_lookup(outputs, name) is None for name in job.wanted if name not in hidden)
     inner = plain.get_tensor_details(subgraph) if has_inner else []
@@ -79,7 +97,7 @@ def open_tflite(job: Job) -> Run:
     def run(feeds: Arrays, continues: bool) -> Arrays:
         nonlocal model
         if not continues:  # Only a new interpreter has every variable at its first value.
-            model = Interpreter(job.path, experimental_preserve_all_tensors=has_inner)
+            model = Interpreter(path, experimental_preserve_all_tensors=has_inner)
             model = model._interpreter  # The public class can address only the first subgraph.
         feed_tflite(model, subgraph, inputs, feeds, is_new=not continues)
         model.Invoke(subgraph)

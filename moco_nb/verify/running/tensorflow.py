@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.framework import convert_to_constants
 
 from moco_nb.importers import keras
 from moco_nb.importers.tensorflow.live import Traced
@@ -73,11 +73,24 @@ def _session_of(graph_def: Any) -> Any:
 def _frozen(
     function: Any, wanted: tuple[str, ...], inputs: Mapping[str, int], outputs: Mapping[str, int]
 ) -> Run:
-    """Runs a function as one flat graph, in which inner tensors can be fed and read."""
-    frozen = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
-    fed = {name: frozen.inputs[i].name for name, i in inputs.items()}
-    shown = {name: frozen.outputs[i].name for name, i in outputs.items()}
-    return _in_session(_session_of(frozen.graph.as_graph_def()), wanted, fed, shown)
+    """Runs a function as one flat graph, in which inner tensors can be fed and read.
+
+    It has no state, so any variable that it still updates is a generator's, whose draws are fed.
+    """
+    data = convert_to_constants._FunctionConverterDataInEager(function, False, True)
+    graph_def, _ = convert_to_constants._replace_variables_by_constants(data)
+    for node in graph_def.node:
+        if node.op in ("AssignVariableOp", "RngReadAndSkip"):
+            node.CopyFrom(_zeros(node.name))
+    fed = {name: function.inputs[i].name for name, i in inputs.items()}
+    shown = {name: function.outputs[i].name for name, i in outputs.items()}
+    return _in_session(_session_of(graph_def), wanted, fed, shown)
+
+
+def _zeros(name: str) -> Any:
+    """A node that gives the state of a Philox generator."""
+    with tf.Graph().as_default():
+        return tf.zeros([3], tf.int64, name).op.node_def
 
 
 def open_graphdef(job: Job) -> Run:

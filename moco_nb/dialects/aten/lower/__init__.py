@@ -11,5 +11,5 @@ from moco_nb.dialects.aten.lower import (  # noqa: F401
 )  # fmt: skip
 
 _RARE = """resize views scatters control recurrent ordering adaptive arrangements quantization
-    statistics fourier complex losses special matrices gradients"""
+    statistics fourier complex losses special matrices gradients draws"""
 aten.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]

@@ -9,5 +9,5 @@ from moco_nb.dialects.onnx.lower import (  # noqa: F401
     control, elementwise, indexing, linear, movement, reductions, sequences, windows,
 )  # fmt: skip
 
-_RARE = "resize quantization recurrent images library microsoft signal ml"
+_RARE = "resize quantization recurrent images library microsoft signal ml draws"
 onnx.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from moco_nb.canonical import Builder, Size, require
+from moco_nb.canonical.draws import draws_in
 from moco_nb.canonical.lowerings.control import Regions, sizes_outside
 from moco_nb.canonical.lowerings.operands import Ints, Values, sizes_of
 from moco_nb.dialects.onnx.dialect import onnx
@@ -181,7 +182,9 @@ def _unrolled(b: Builder, step: _Step, limit: Size | None, state: Values) -> lis
         return None
     start, size, turns = len(b.nodes), len(state), []
     for turn in range(limit):
-        if not (state[0].const and state[0].item) or len(b.nodes) > _MOST_UNROLLED**2:
+        # Each copy of a seeded draw would give the same numbers.
+        is_seeded = turn == 1 and any(node.attrs["seeds"] for node in draws_in(b.nodes[start:]))
+        if not (state[0].const and state[0].item) or is_seeded or len(b.nodes) > _MOST_UNROLLED**2:
             del b.nodes[start:]
             return None
         results = step(b, b.const(turn), state)

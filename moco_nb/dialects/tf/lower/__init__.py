@@ -10,5 +10,6 @@ from moco_nb.dialects.tf.lower import (  # noqa: F401
     windows,
 )  # fmt: skip
 
-_RARE = "resize fused images quantization recurrent sparse signal diagonals special gradients"
+_RARE = """resize fused images quantization recurrent draws sparse signal diagonals special
+    gradients"""
 tf.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]

@@ -17,14 +17,7 @@ from moco_nb.ir import TensorType, Value
 
 DETECTION = "TFLite_Detection_PostProcess"
 STUB = "_Stub"
-_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
-_UNIFORM = "RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"
-_OTHERS = (
-    "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt", "ParameterizedTruncatedNormal",
-    "StatelessRandomNormal", "StatelessRandomNormalV2", "StatelessTruncatedNormal",
-    "StatelessTruncatedNormalV2", "StatelessRandomUniformInt", "StatelessRandomUniformIntV2",
-)  # fmt: skip
-tf.typed_only.update((DETECTION, STUB), _UNIFORM, _OTHERS)
+tf.typed_only.update((DETECTION, STUB))
 
 
 @tf.op(DETECTION)
@@ -54,13 +47,3 @@ def stub(
         reason += "; to='tflite' writes it as a custom operator"
     results = b.child().inline(regions[0], inputs)
     return [b.refused(reason, TensorType(y.type.dtype, y.type.shape or None)) for y in results]
-
-
-@tf.op(*_UNIFORM, *_OTHERS, harmless=["seed", "seed2"])
-def random(b: Builder, shape: Value, *_: Value, op_name: str, output_types: Types) -> Value:
-    """The Clip states the range, so that the passes can remove a dropout that keeps everything."""
-    reason = "it draws random numbers, which no target would reproduce"
-    drawn = b.refused(reason, TensorType(output_types[0].dtype, ()))
-    if op_name in _UNIFORM:
-        drawn = b.clip(drawn, 0, 1 - 2 ** -_MANTISSA_BITS[drawn.dtype])
-    return b.broadcast_to(drawn, shape)
