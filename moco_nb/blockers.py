@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moco_nb.errors import NeedsFloat64, NotConstant, NotOnDevice, UnknownType, Unsupported
+from moco_nb.errors import NeedsFloat64, NotConstant, UnknownType, Unsupported
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dims import shape_text
 
@@ -64,7 +64,7 @@ def _blocker(node: Node, source: Node | None, imported: Graph) -> Blocker:
 
 
 def _way_out(node: Node, imported: Graph) -> str:
-    if isinstance(node.blocker, NotOnDevice) and node.blocker.way_out:
+    if isinstance(node.blocker, Unsupported) and node.blocker.way_out:
         return node.blocker.way_out
     if isinstance(node.blocker, NeedsFloat64) and node.role != "decides size":
         return 'To compute float64 in float32, give quantize="float32" (--quantize float32).'

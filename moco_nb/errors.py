@@ -55,6 +55,11 @@ class LimitExceeded(MocoError):
 class Unsupported(MocoError):
     """The model is valid but cannot be converted exactly."""
 
+    def __init__(self, reason: str, way_out: str = "") -> None:
+        """`way_out` is a sentence for a node that the usual advice would not help."""
+        super().__init__(reason)
+        self.way_out = way_out
+
 
 class UnknownType(Unsupported):
     """A dtype, rank or size that the conversion needs is not known."""
@@ -66,10 +71,6 @@ class NotConstant(Unsupported):
 
 class NotOnDevice(Unsupported):
     """The file could hold the node, but the device could not run it."""
-
-    def __init__(self, reason: str, way_out: str = "") -> None:
-        super().__init__(reason)
-        self.way_out = way_out
 
 
 class NeedsFloat64(Unsupported):

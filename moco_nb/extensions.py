@@ -15,11 +15,11 @@ from moco_nb.passes import USER_PASSES
 from moco_nb.rewrite import Rule, RulePass
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-DIALECTS = ("tf", "onnx", "aten", "tfl", "circle")
+DIALECTS = ("tf", "onnx", "aten", "tfl", "circle", "stablehlo")
 
 
 def dialect(name: str) -> Dialect:
-    """A framework's ops, with their lowerings loaded: "tf", "onnx", "aten", "tfl" or "circle"."""
+    """A framework's ops, with their lowerings loaded. `DIALECTS` has their names."""
     name = one_of("dialect", name, DIALECTS)
     import_module(f"moco_nb.dialects.{name}.lower")
     found: Dialect = getattr(import_module(f"moco_nb.dialects.{name}.dialect"), name)

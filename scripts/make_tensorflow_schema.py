@@ -19,8 +19,8 @@ UNUSED_FIELDS = [
     "tensorflow.MetaGraphDef.MetaInfoDef.stripped_op_list",
     "tensorflow.MetaGraphDef.asset_file_def",
     "tensorflow.CollectionDef.AnyList.value",
-    "tensorflow.SavedObjectGraph.concrete_functions",
-    "tensorflow.SavedObjectGraph.nodes",
+    "tensorflow.SavedObject.serialized_user_proto",
+    "tensorflow.TrackableObjectGraph.TrackableObject.has_checkpoint_values",
     "tensorflow.TensorInfo.CompositeTensor.type_spec",
 ]
 INTERNAL_OPS = [
@@ -29,8 +29,9 @@ INTERNAL_OPS = [
     "_FusedBatchNormEx",
     "_FusedDepthwiseConv2dNative",
     "_SwitchN",
+    "XlaCallModule",
 ]
-"""Grappler leaves these in optimised graphs; tf.raw_ops does not list them."""
+"""Grappler and JAX leave these in graphs; tf.raw_ops does not list them."""
 
 
 def op_signatures() -> bytes:

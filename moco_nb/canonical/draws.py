@@ -1,4 +1,4 @@
-"""Random draws. The interpreter takes fixed stand-ins for them, so that two runs can be compared."""
+"""Random draws. The interpreter takes fixed stand-ins, so that two runs can be compared."""
 
 from __future__ import annotations
 

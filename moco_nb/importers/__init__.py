@@ -9,6 +9,7 @@ and shape inference are the same for every format, and happen here.
 from __future__ import annotations
 
 import os
+import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ _NOT_MODELS = {
     (b"\x1f\x8b",): "is a gzip archive; unpack it first",
     (b"\x80\x02", b"\x80\x04"): "is a Python pickle; export the model to ONNX first",
 }
+_MLIR_START = rb"ML\xefR|(\xef\xbb\xbf)?(\s|//.*\n)*+(module\b|func\.func |#loc\d* = )"
 _LIVE_PACKAGES = "onnx", "keras", "tf_keras", "tensorflow"
 
 
@@ -93,11 +95,14 @@ def open_source(given: Any, example: Any = None, inputs: Any = None) -> Source:
             is_keras = (path / "config.json").is_file() and (path / "model.weights.h5").is_file()
             return Source("keras" if is_keras else "tensorflow", path=path)
         return _recognise(snapshot(path), path)
+    if "jax" in packages and hasattr(given, "mlir_module_serialized"):
+        return Source("jax", live=given)
     if package := next((name for name in _LIVE_PACKAGES if name in packages), None):
         return _open_live(package.removeprefix("tf_"), given)
     raise UsageError(
         f"Cannot load a {type(given).__name__}. Give a path, bytes, a GraphDef, an ONNX "
-        "ModelProto, a Keras model, a tf.function, a tf.Module, or a PyTorch module or program."
+        "ModelProto, a Keras model, a tf.function, a tf.Module, a PyTorch module or program, or "
+        "what jax.export gives."
     )
 
 
@@ -128,6 +133,8 @@ def _recognise(data: memoryview, path: Path | None = None) -> Source:
         return Source("pytorch", data, path)
     if head.startswith((b"\x89HDF", b"PK\x03\x04")):
         return Source("keras", data, path)
+    if re.match(_MLIR_START, head):
+        return Source("jax", data, path)
     source = Source("onnx" if _is_onnx(data) else "tensorflow", data, path)
     text = head.removeprefix(b"\xef\xbb\xbf").strip().lower()
     if not text and len(data) <= len(head):

@@ -12,7 +12,7 @@ import moco_nb.dialects.onnx.lower  # noqa: F401  (registers the lowerings)
 from moco_nb.canonical import infer
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.reader import Reader, opsets_of, text
-from moco_nb.errors import InvalidModel, Unsupported, UsageError
+from moco_nb.errors import InvalidModel, Unsupported, UsageError, listed
 from moco_nb.formats import state
 from moco_nb.formats.onnx import NEWEST_OPSET, SCHEMA, WEIGHTS_ROUTE
 from moco_nb.formats.onnx.tensors import Tensors
@@ -47,8 +47,25 @@ def read(source: Source, selection: Selection) -> Graph:
     if (described := properties.pop(state.KEY, None)) is not None:
         graph = with_recorded_state(graph, state.decode(described), partial(_weight, graph))
     extras = Extras(onnx_properties=properties)
-    hybrid = frozenset([n.name for n in graph.walk() if n.attrs.get("accuracy_level") == 4])
+    hybrid = frozenset([node.name for node in graph.walk() if _rounds_its_data(node)])
+    notes += tuple(_notes_on_maps(graph))
     return graph.with_provenance(format="onnx", extras=extras, notes=notes, hybrid_nodes=hybrid)
+
+
+def _rounds_its_data(node: Node) -> bool:
+    return node.attrs.get("accuracy_level") == 4 or node.op.name.endswith(".DynamicQuantizeLSTM")
+
+
+def _notes_on_maps(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        if node.op.name == "ai.onnx.ml.ZipMap":
+            labels = node.attrs.get("classlabels_strings") or node.attrs.get(
+                "classlabels_int64s", ()
+            )
+            yield (
+                f"{node.output.name!r} is a matrix in place of a list of maps, with a column for "
+                f"each of the classes {listed(map(repr, labels))}."
+            )
 
 
 def _weight(graph: Graph, name: str) -> Array | None:

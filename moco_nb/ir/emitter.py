@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -136,7 +137,7 @@ class Emitter:
             node.outputs = inner._own(results, declared)
             node.lowered = tuple(flattened(inner.nodes))
         except (Unsupported, InvalidModel) as error:
-            node.blocker = type(error)(*error.args)  # A traceback would keep the model alive.
+            node.blocker = copy(error)  # A traceback would keep the model alive.
             node.blocker.__cause__ = error.__cause__
         except MemoryError:
             complaint = f"Node {self.name!r} ({node.op.name}) is too large for memory."
@@ -163,10 +164,10 @@ class Emitter:
             outputs.append(value)
         return tuple(outputs)
 
-    def refused(self, reason: str, type_: TensorType = UNKNOWN) -> Value:
+    def refused(self, reason: str, type_: TensorType = UNKNOWN, way_out: str = "") -> Value:
         """A value that cannot be computed. It blocks a conversion only if an output needs it."""
         (value,) = self.emit_typed(Op("moco", "Refused"), (), EMPTY, [type_])
-        self.nodes[-1].blocker = Unsupported(reason)
+        self.nodes[-1].blocker = Unsupported(reason, way_out)
         return value
 
     def replay(self, graph: Graph, inputs: Sequence[Value]) -> Graph:

@@ -126,4 +126,4 @@ class Provenance(NamedTuple):
     is_hybrid: bool = False
     """Whether a TFLite source has dynamic-range kernels, which take float data and int8 weights."""
     hybrid_nodes: frozenset[str] = frozenset()
-    """The nodes of an ONNX source whose `accuracy_level` lets a kernel round data to 8 bits."""
+    """The nodes of an ONNX source whose kernels round their data to 8 bits, unlike ours."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from moco_nb.canonical import Builder, Trait, ops
-from moco_nb.ir import Graph, Node, Value, dims
+from moco_nb.ir import Graph, Node, Op, Value, dims
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, numpy_dtype
 from moco_nb.ir.graph import needed, reachable
 from moco_nb.passes.matching import ELEMENTWISE, REDUCTIONS, RESHAPES, is_all, scalar, with_constant
@@ -25,7 +26,16 @@ sink_broadcasts = RulePass(
 trim_regions = RulePass(
     "trim_regions", "Drops unused loop state and branch results, and moves constants inside."
 )
-_NEUTRAL = {ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0}
+_NEUTRAL: dict[Op, float] = {
+    ops.Add: 0,
+    ops.Sub: 0,
+    ops.Mul: 1,
+    ops.Div: 1,
+    ops.Pow: 1,
+    ops.And: 1,
+    ops.Or: 0,
+}
+_NEUTRAL |= {ops.Maximum: -math.inf, ops.Minimum: math.inf}
 _MONOTONIC = ops.Clip, ops.Add, ops.Sub, ops.Mul
 _MOST_FOLLOWED, _LONGEST_CHAIN = 256, 9
 

@@ -13,7 +13,15 @@ from moco_nb.canonical.functions import GELU_CUBIC, GELU_TANH_SCALE
 from moco_nb.ir import Array, Node, Op, Value, dims
 from moco_nb.ir.dtypes import float_limits
 from moco_nb.ir.inference import evaluate
-from moco_nb.passes.matching import at_hand, either_order, is_float, scalar, with_constant
+from moco_nb.passes.matching import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    at_hand,
+    either_order,
+    is_float,
+    scalar,
+    with_constant,
+)
 from moco_nb.rewrite import Match, Replacement, RulePass
 from moco_nb.rewrite.bounds import bounds
 
@@ -227,6 +235,33 @@ def gated_activation(m: Match) -> Replacement:
     return None
 
 
+@recognise_norms.rule(ops.Div)
+def mean_from_sum(m: Match) -> Replacement:
+    total, found = m.sole_producer(0, ops.ReduceSum), _with_scalar(m.node)
+    if not total or not found:
+        return None
+    x, axes = total.inputs[0], total.attrs["axes"]
+    is_mean = found[1] == dims.product([x.shape[axis] for axis in axes]) != 0
+    return m.b.reduce_mean(x, axes, total.attrs["keepdims"]) if is_mean else None
+
+
+@recognise_norms.rule(ops.Unsqueeze)
+def statistics_keep_their_axes(m: Match) -> Replacement:
+    """JAX puts the reduced axes back only after its arithmetic on a mean or a variance."""
+
+    def kept(value: Value, depth: int) -> Value | None:
+        node = m.producer(value)
+        if not node or depth > _DEEPEST:
+            return value if value.const and not value.rank else None
+        if node.op in REDUCTIONS:
+            is_undone = node.attrs["axes"] == m.attrs["axes"] and not node.attrs["keepdims"]
+            return m.b.redo(node, keepdims=True) if is_undone else None
+        operands = [kept(x, depth + 1) for x in node.inputs] if node.op in ELEMENTWISE else [None]
+        return m.b.redo(node, *operands) if all(operands) else None
+
+    return kept(m.inputs[0], 0) if is_float(m.output) else None
+
+
 class _Statistic(NamedTuple):
     """The tensor that a mean or a variance is taken of, and the axes that it is taken over."""
 
@@ -366,3 +401,15 @@ def softmax(m: Match) -> Replacement:
     if not shifted or shifted.axes != total.axes or len(total.axes) != 1:
         return m.fail("a Softmax subtracts the maximum, and takes it and the sum over one axis")
     return m.b.softmax(shifted.x, total.axes[0])
+
+
+@recognise_norms.rule(ops.Sub)
+def log_softmax(m: Match) -> Replacement:
+    """Matches y - log(sum(exp(y))), where y = x - max(x)."""
+    logarithm, shifted = m.producer(1, ops.Log), _centred(m, m.inputs[0], by=ops.ReduceMax)
+    total = logarithm and _reduced(m, logarithm.inputs[0], ops.ReduceSum)
+    powers = total and m.producer(total.x, ops.Exp)
+    if not shifted or not total or not powers or powers.inputs[0] is not m.inputs[0]:
+        return None
+    is_one_axis = shifted.axes == total.axes and len(total.axes) == 1
+    return m.b.log_softmax(shifted.x, total.axes[0]) if is_one_axis else None

@@ -38,6 +38,16 @@ def exact_product_as_float(m: Match) -> Replacement:
     return m.b.redo(node, lowest_bits.inputs[0]) if is_in_parts and lowest_bits else [node.output]
 
 
+@round_products_once.rule(ops.Cast)
+def bias_after_cast(m: Match) -> Replacement:
+    """onnxruntime's quantiser adds an integer bias to a convolution before it casts the sum."""
+    total = m.producer(0, ops.Add)
+    product = total and m.producer(total.inputs[0])
+    if not total or not product or product.role != "exact product" or m.output.dtype != "float32":
+        return None
+    return None if total.role else m.b.add(*[m.b.cast(x, "float32") for x in total.inputs])
+
+
 def byte_weights(m: Match, weights: Value) -> Node | None:
     """The Dequantize that makes these weights, if it only takes a zero point from stored bytes."""
     node = m.producer(weights, ops.Dequantize)

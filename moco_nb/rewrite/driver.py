@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -289,7 +290,7 @@ class Sweep:
                 result = rule(match)
             except Unsupported as error:
                 if self._records_refusals:
-                    return self._update(node, blocker=type(error)(*error.args))
+                    return self._update(node, blocker=copy(error))
                 match.fail(str(error))
                 continue
             except Exception as error:

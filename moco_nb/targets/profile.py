@@ -124,6 +124,8 @@ class Profile(NamedTuple):
     """The rewrites that this runtime needs to be right, by name."""
     has_every_operator: bool = False
     """Whether it is the format's reference runtime, which runs all that a source file can hold."""
+    custom_kernels: Collection[str] = ()
+    """The custom operators that it runs as they are, so that a source's need no lowering."""
     keeps_memory: Callable[[Node], bool] = lambda node: False
     """Whether a source's fused op that has memory, such as an LSTM, runs rightly as it is."""
     rewrites: Rewrites = Rewrites()

@@ -72,9 +72,9 @@ CASES = {
     "geometric_": (from_torch, lambda x: x.clone().geometric_(0.3), stats.geom(0.3)),
     "log_normal_": (from_torch, lambda x: x.clone().log_normal_(0, 0.5), stats.lognorm(0.5)),
     "cauchy_": (from_torch, lambda x: x.clone().cauchy_(1, 2), stats.cauchy(1, 2)),
-    "multinomial": (from_torch, lambda x: torch.multinomial(torch.tensor(WEIGHTS), N, True), CHOICE),
+    "multinomial": (from_torch, lambda x: torch.tensor(WEIGHTS).multinomial(N, True), CHOICE),
     "multinomial, no repeats": (
-        from_torch, lambda x: torch.multinomial(x[:, None] + torch.tensor(WEIGHTS), 2)[:, 0], CHOICE,
+        from_torch, lambda x: (x[:, None] + torch.tensor(WEIGHTS)).multinomial(2)[:, 0], CHOICE,
     ),
 }  # fmt: skip
 

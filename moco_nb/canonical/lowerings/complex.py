@@ -7,6 +7,10 @@ cancel, so only real arithmetic reaches the target.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.fourier import Pair, multiply
 from moco_nb.ir import Value
@@ -68,3 +72,18 @@ def exponential(b: Builder, z: Value) -> Value:
     real, imag = parts(b, z)
     size = b.exp(real)
     return joined(b, size * b.cos(imag), size * b.sin(imag))
+
+
+def by_parts(b: Builder, linear: Callable[..., Any], operands: Sequence[Value | None]) -> Any:
+    """Applies a function that moves or adds elements, to each part of any complex operands.
+
+    It gives what the function does: one value, or a list of them.
+    """
+    is_complex = [bool(x and x.type.dtype in PART) for x in operands]
+    if not any(is_complex):
+        return linear(*operands)
+    pairs = [parts(b, x) if x and flag else (x, x) for x, flag in zip(operands, is_complex)]
+    real, imag = (linear(*each) for each in zip(*pairs))
+    return (
+        joined(b, real, imag) if isinstance(real, Value) else [*map(partial(joined, b), real, imag)]
+    )

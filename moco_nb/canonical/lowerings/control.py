@@ -79,3 +79,17 @@ def while_regions(
         return [results[i] for i in changing]
 
     return b.while_loop(goes_on, step, [start[i] for i in changing], body)
+
+
+def switch(b: Builder, index: Value, branches: Sequence[Callable[[Builder], Values]]) -> Values:
+    """Runs the branch of this number, or the last one if there is none such."""
+    index = b.where(b.less(index, 0), len(branches) - 1, index)
+
+    def choose(b: Builder, low: int, high: int) -> Values:
+        if low == high:
+            return branches[low](b)
+        middle = (low + high) // 2
+        halves = partial(choose, low=low, high=middle), partial(choose, low=middle + 1, high=high)
+        return b.cond(b.less_equal(index, middle), *halves)
+
+    return choose(b, 0, len(branches) - 1)

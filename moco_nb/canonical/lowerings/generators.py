@@ -24,8 +24,9 @@ def words_of(b: Builder, x: Value) -> list[Value]:
     return [word for pair in pairs for word in pair]
 
 
-def joined_words(b: Builder, low: Value, high: Value) -> Value:
-    """The uint64 that has these two words."""
+def joined_words(b: Builder, words: Value) -> Value:
+    """The uint64 numbers that a vector of words makes, each with its low word first."""
+    low, high = b.unstack(b.reshape(words, [-1, 2]), 1, 2)
     return b.bitcast(((high + WORD // 2) % WORD - WORD // 2) * WORD + low, "uint64")
 
 
@@ -70,9 +71,3 @@ def threefry(b: Builder, counter: Sequence[Value], key: Sequence[Value]) -> list
             y = b.bitwise_xor(x, y * 2**bits % WORD + y // 2 ** (32 - bits))
         x, y = (x + keys[i % 3]) % WORD, (y + keys[(i + 1) % 3] + i) % WORD
     return [x, y]
-
-
-def philox_series(b: Builder, counter: Sequence[Value], key: Sequence[Value], blocks: Value) -> Value:
-    """The words of this many counters in a row, as [blocks, 4]."""
-    steps = b.cast(b.range(0, blocks), "int64")
-    return b.stack(philox(b, advanced(counter, steps), key), 1)

@@ -118,3 +118,15 @@ def unsqueeze(b: Builder, x: Value, axes: Value) -> Value:
         return b.unsqueeze(x, new)
     is_old = b.where(axis_flags(b, new, rank), 0, 1)
     return b.reshape(x, b.gather(b.vector([1, *b.dims(x)]), b.cumsum(is_old, 0) * is_old))
+
+
+def dilated(b: Builder, x: Value, steps: Sequence[int], fill: Value | None = None) -> Value:
+    """Spreads the elements this many steps apart on each axis, and fills the gaps between."""
+    for axis, step in enumerate(steps):
+        if step > 1:
+            sizes = b.dims(x)
+            gaps = [(0, (step - 1) * (i == axis + 1)) for i in range(x.rank + 1)]
+            sizes[axis] = sizes[axis] * step
+            x = b.reshape(b.pad(b.unsqueeze(x, [axis + 1]), gaps, fill), sizes)
+            x = b.slice_axis(x, axis, 0, sizes[axis] - (step - 1))
+    return x

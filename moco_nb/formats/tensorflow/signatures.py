@@ -112,3 +112,17 @@ def signature_of(op: str) -> Signature | None:
     """The op's declaration, or None if TensorFlow has no such op."""
     at = bisect_left(protos := _op_defs(), op, key=attrgetter("name"))
     return Signature(protos[at]) if at < len(protos) and protos[at].name == op else None
+
+
+def attributes_of(
+    protos: Mapping[str, Any], signature: Signature | None, payload: Payload
+) -> dict[str, Any]:
+    """A NodeDef's public attributes, with the defaults of those that it leaves out."""
+    attrs, kinds = (dict(signature.defaults), signature.kinds) if signature else ({}, {})
+    for key in sorted(protos):
+        if key[:1] != "_":
+            try:
+                attrs[key] = attr_value(protos[key], payload, kinds.get(key))
+            except InvalidModel as error:
+                raise InvalidModel(f"its attribute {key} is wrong, as {error}") from None
+    return attrs

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from moco_nb.dialects.tf import tf
 from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
-from moco_nb.errors import InvalidModel, UsageError
+from moco_nb.errors import InvalidModel, Unsupported, UsageError
 from moco_nb.importers import check_nesting, check_size
 from moco_nb.importers.tensorflow.dataflow import Body, Definition, Tensor, tensor_name
 from moco_nb.importers.tensorflow.scopes import CALLS
@@ -88,7 +88,9 @@ class GraphBuilder:
         regions = tuple([self._region(body, arguments, name, caller) for body in step.bodies])
         outputs = tuple([Value(t, tensor_name(name, i)) for i, t in enumerate(step.types)])
         attrs = step.attrs
-        if op in _INDICES_AT and self._counts_up(inputs[_INDICES_AT[op]]):
+        if op == "XlaCallModule":
+            regions, attrs = (_program_of(attrs),), {}
+        elif op in _INDICES_AT and self._counts_up(inputs[_INDICES_AT[op]]):
             attrs = {**attrs, "is_range": True}
         elif op == "Range":
             self._ranges[outputs[0]] = inputs
@@ -143,6 +145,18 @@ class GraphBuilder:
         region = Graph(parameters, self.nodes, results, name=body.function, dialect="tf")
         self.nodes = outer
         return region
+
+
+def _program_of(attrs: Mapping[str, Any]) -> Graph:
+    """The module of an XlaCallModule. Its inputs take their sizes from the node's."""
+    from moco_nb.dialects.stablehlo.reader import read_module  # It needs jaxlib.
+
+    if attrs["dim_args_spec"] or attrs["function_list"]:
+        raise Unsupported(
+            "The JAX program calls TensorFlow, or was exported before 2024. Export it again "
+            "with JAX alone."
+        )
+    return read_module(attrs["module"].encode(errors="surrogateescape"), attrs["platforms"])
 
 
 def _read(values: Mapping[Tensor, Value], tensors: Sequence[Tensor]) -> tuple[Value, ...]:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.dialects.tf.lower.state import is_handle
-from moco_nb.dialects.tf.lower.stubs import DETECTION, STUB
+from moco_nb.dialects.tf.lower.stubs import STUB
 from moco_nb.errors import InvalidModel, Unsupported, suggestion
-from moco_nb.formats.tensorflow.signatures import MOST_OUTPUTS, Signature, attr_value, signature_of
+from moco_nb.formats.tensorflow.signatures import (
+    MOST_OUTPUTS,
+    Signature,
+    attr_value,
+    attributes_of,
+    signature_of,
+)
 from moco_nb.formats.tensorflow.tensors import Payload
 from moco_nb.importers import check_nesting
 from moco_nb.importers.tensorflow import dataflow
@@ -154,7 +161,7 @@ class Scope:
         signature = signature_of(op) if function is None else Signature(function.signature)
         self._output_starts[name] = starts = {}
         try:
-            attrs = self._attrs(proto.attr, signature)
+            attrs = attributes_of(proto.attr, signature, library.payload)
         except Unsupported as reason:
             return Definition(name, "_Refused", [UNKNOWN], {"reason": str(reason)})
         if op == DETECTION and signature is None:
@@ -173,16 +180,6 @@ class Scope:
         if function is not None:
             op, attrs = CALLS[0], {"f": op}
         return Definition(name, op, types, attrs)
-
-    def _attrs(self, protos: Mapping[str, Any], signature: Signature | None) -> dict[str, Any]:
-        attrs, kinds = (dict(signature.defaults), signature.kinds) if signature else ({}, {})
-        for key in sorted(protos):
-            if key[:1] != "_":
-                try:
-                    attrs[key] = attr_value(protos[key], self.library.payload, kinds.get(key))
-                except InvalidModel as error:
-                    raise InvalidModel(f"its attribute {key} is wrong, as {error}") from None
-        return attrs
 
     def _wire(self, name: str) -> Definition:
         """The node's whole definition: its header, its inputs and the functions that it calls."""

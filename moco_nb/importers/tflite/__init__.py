@@ -5,6 +5,7 @@ from __future__ import annotations
 import moco_nb.dialects.circle.lower
 import moco_nb.dialects.tfl.lower  # noqa: F401  (registers the lowerings)
 from moco_nb.canonical import infer
+from moco_nb.dialects.tfl.lower.control import COMPILED, UNCOMPILED
 from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.errors import Unsupported
 from moco_nb.formats import state as records
@@ -32,6 +33,12 @@ def read(source: Source, selection: Selection) -> Graph:
             "The model's weights are compressed for TFLite Micro, which cannot be read. Convert "
             "the file from which it was compressed."
         )
+    codes = {table["custom_code"] for table in model.root["operator_codes"]}
+    compiled = [
+        f"{source.label} was compiled by {COMPILED[code]}." for code in codes & COMPILED.keys()
+    ]
+    if "ethos-u" in codes:  # Its tensors have no data, as they are places in the NPU's memory.
+        raise Unsupported(f"{compiled[0]} {UNCOMPILED}")
     resized = any(type_.shape is not None for type_ in (selection.inputs or {}).values())
     subgraphs = Subgraphs(model, resized)
     signatures = {table["signature_key"]: table for table in model.root["signature_defs"]}
@@ -53,7 +60,7 @@ def read(source: Source, selection: Selection) -> Graph:
     return graph.with_provenance(
         signatures=tuple(key for key in signatures if key not in void),
         companions=tuple(_graph(subgraphs, table, Selection()) for table in companions),
-        notes=(*graph.provenance.notes, *notes),
+        notes=(*graph.provenance.notes, *notes, *compiled),
     )
 
 

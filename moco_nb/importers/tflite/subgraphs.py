@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from moco_nb import limits
 from moco_nb.canonical import infer
+from moco_nb.canonical.lowerings.tables import table_constant
+from moco_nb.dialects.stablehlo.dialect import SHAPED
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.recurrent import STATEFUL
 from moco_nb.errors import Unsupported
@@ -16,15 +18,20 @@ from moco_nb.importers import check_nesting, check_size
 from moco_nb.importers.tflite.model_file import ModelFile, Operator
 from moco_nb.importers.tflite.sub_byte import saturating
 from moco_nb.importers.tflite.tensors import constant_value, entry, initial_state, tensor_type
-from moco_nb.ir import Array, Graph, Node, TensorType, Value
+from moco_nb.ir import Array, Constant, Graph, Node, TensorType, Value
 from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.state import State, with_state
+from moco_nb.ir.types import UNKNOWN
 
 Use = Literal["read", "assign", "restore"]
 Arguments = tuple[tuple[int, str], ...]
 """The position of each argument that is a handle, with its variable."""
 Keys = Sequence[tuple[str, int]]
 """A signature's names, each with its tensor's index."""
+_SHAPED_BY_THE_FILE = {
+    "CUSTOM",
+    *[f"STABLEHLO_{n.upper()}" for n in (*SHAPED, "rng_bit_generator")],
+}
 
 
 class Call(NamedTuple):
@@ -186,6 +193,42 @@ class Subgraphs:
         return self._regions[index, call]
 
     @cached_property
+    def are_lists_lowered(self) -> bool:
+        """Whether every Flex op on lists has a lowering. Otherwise they all stay as they are."""
+        from moco_nb.dialects.tf import lower, tf  # noqa: F401  (Most models have no lists.)
+
+        for index, operators in enumerate(self.model.operators):
+            tensors = self.model.subgraph(index)["tensors"]
+            for operator in operators:
+                ends = [i for i in (*operator.inputs, *operator.outputs) if i >= 0]
+                code = operator.attrs.get("custom_code", "").removeprefix("Flex")
+                is_known = operator.subgraphs or (
+                    code.startswith("TensorList") and tf[code].lowering
+                )
+                if not is_known and any(
+                    entry(tensors, i, "tensor")["type"] == "variant" for i in ends
+                ):
+                    return False
+        return True
+
+    @cached_property
+    def tables(self) -> dict[int, Constant]:
+        """By its number, each hash table that is filled from constants. It is filled only once."""
+        found: dict[int, Constant] = {}
+        for index in self.variables.initialisers:
+            tensors, operators = self.model.subgraph(index)["tensors"], self.model.operators[index]
+            numbers = {i: o.attrs.get("table_id") for o in operators for i in o.outputs}
+            for operator in operators:
+                if operator.op.name == "HASHTABLE_IMPORT" and len(operator.inputs) == 3:
+                    handle, *given = operator.inputs
+                    keys, values = (
+                        constant_value(tensors, i, self.model.buffer, "") for i in given
+                    )
+                    if keys and values and (number := numbers.get(handle)) is not None:
+                        found.setdefault(number, table_constant(keys.array, values.array))
+        return found
+
+    @cached_property
     def initial_values(self) -> dict[str, Value]:
         """What the initialisers assign to each resource variable."""
         values: dict[str, Value] = {}
@@ -328,6 +371,13 @@ class SubgraphReader:
         if not own_outputs and not assigned:
             return
         attrs = dict(operator.attrs)
+        if operator.op.name == "HASHTABLE" and (
+            table := self._subgraphs.tables.get(attrs["table_id"])
+        ):
+            self._values[own_outputs[0]] = Value.constant(table, self._name(own_outputs[0]))
+            return
+        if operator.subgraphs and any(map(self._is_list, (*operator.inputs, *own_outputs))):
+            attrs["has_lists"] = True
         if operator.intermediates:
             tensors = (entry(self._tensors, i, "tensor") for i in operator.intermediates)
             attrs["intermediates"] = tuple(map(tensor_type, tensors))
@@ -347,6 +397,11 @@ class SubgraphReader:
         regions, name = self._regions(operator, call), outputs[0].name
         node = Node(operator.op, tuple(inputs), tuple(outputs), attrs, regions, name)
         self._nodes += saturating(node, [self._tensors[i] for i in own_outputs], self._names)
+
+    def _is_list(self, index: int) -> bool:
+        """Whether it is one of TensorFlow's lists, which are inferred as the tensors they hold."""
+        is_variant = index >= 0 and entry(self._tensors, index, "tensor")["type"] == "variant"
+        return is_variant and self._subgraphs.are_lists_lowered
 
     def _regions(self, operator: Operator, call: Call) -> tuple[Graph, ...]:
         calls = [call] * len(operator.subgraphs)
@@ -376,8 +431,11 @@ class SubgraphReader:
     def _output(self, operator: Operator, index: int) -> Value:
         """A new value for the tensor. Its shape is left to inference, as files hold stale ones."""
         type_ = tensor_type(entry(self._tensors, index, "tensor"))
+        type_, name = UNKNOWN if self._is_list(index) else type_, operator.op.name
         shape = type_.shape
-        is_inferred = operator.op.lowering and operator.op.name != "CUSTOM"
+        is_inferred = operator.op.lowering and name not in _SHAPED_BY_THE_FILE
+        if name == "CUSTOM" and shape == ():  # Converters give the results of stubs no shape.
+            is_inferred = tfl[operator.attrs["custom_code"]].lowering
         if is_inferred or not (shape or self._tensors[index]["has_rank"]):
             shape = None
         elif shape and self._subgraphs.resized:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from moco_nb import limits
 from moco_nb.canonical import Builder, ops
+from moco_nb.canonical.draws import draws_in
 from moco_nb.errors import InvalidModel, Unsupported
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import INTEGERS
 from moco_nb.ir.graph import needed
 from moco_nb.options import Options
 from moco_nb.passes.cleanup import inputs_behind, merge_duplicates
-from moco_nb.canonical.draws import draws_in
 from moco_nb.passes.matching import is_all
 from moco_nb.rewrite import Log, Match, Pass, Replacement, RulePass
 from moco_nb.rewrite.passes import GraphPass, decompose, in_turn

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from struct import error as StructError
 from typing import Any
 
-from moco_nb.errors import InvalidModel
+from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dtypes import byte_count
 
@@ -13,8 +12,6 @@ ALIGNMENT = 16
 """Every tensor, and all that a kernel allocates, starts at a multiple of this."""
 TENSOR_STRUCT, NODE_STRUCT = 24, 64
 """What the interpreter keeps for each tensor and for each operator."""
-DETECTION = "TFLite_Detection_PostProcess"
-"""The last step of an SSD detector. It is the only custom operator whose memory is known."""
 
 
 def _by_operator(table: dict[str, int]) -> dict[str, int]:
@@ -95,14 +92,11 @@ def kernel_name(node: Node) -> str:
 
 def detection_options(node: Node) -> dict[str, Any]:
     """The options of a `DETECTION` operator. Like the kernel, it reads a missing count as 0."""
-    from flatbuffers import flexbuffers
+    from moco_nb.formats.flexbuffer import options_of  # It is slow to import.
 
-    counts = dict.fromkeys(("max_detections", "max_classes_per_detection", "num_classes"), 0)
-    try:
-        options: dict[str, Any] = counts | flexbuffers.Loads(bytes(node.attrs["custom_options"]))
-        return options | {name: int(options[name]) for name in counts}
-    except (ValueError, TypeError, IndexError, KeyError, StructError):
-        raise InvalidModel(f"The options of {DETECTION} at {node.name!r} are damaged.") from None
+    options = options_of(bytes(node.attrs.get("custom_options") or b""))
+    counts = "max_detections", "max_classes_per_detection", "num_classes"
+    return options | {name: int(options.get(name, 0)) for name in counts}
 
 
 def uncounted(graph: Graph) -> str:

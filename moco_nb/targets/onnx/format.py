@@ -11,7 +11,15 @@ from moco_nb.ir.names import UniqueNames
 from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.legalizer import Legalizer, common_rules
-from moco_nb.targets.onnx import control, draws, elementwise, fusions, movement, quantization, spatial
+from moco_nb.targets.onnx import (
+    control,
+    draws,
+    elementwise,
+    fusions,
+    movement,
+    quantization,
+    spatial,
+)
 from moco_nb.targets.onnx.integer_products import write_integer_products
 from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset

@@ -19,7 +19,9 @@ low_bit_weights = rules.as_pass(
     "low_bit_weights", "Chooses kernels for sub-byte and blockwise weights."
 )
 
-_KEPT = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
+_KEPT = [
+    f"com.microsoft.{op}" for op in ("MatMulNBits", "GatherBlockQuantized", "DynamicQuantizeLSTM")
+]
 _INT8_ACCURACY = 4
 """The `accuracy_level` at which MatMulNBits may round its data to 8 bits."""
 

@@ -33,7 +33,8 @@ def require_channels_first(m: TargetMatch) -> Replacement:
     return None
 
 
-def _geometry(window: Window, padding: Padding) -> dict[str, Any]:
+def geometry_attributes(window: Window, padding: Padding) -> dict[str, Any]:
+    """A window and its padding, as the attributes of a convolution or a pool."""
     attrs: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.strides}
     if max(window.dilations) > 1:
         attrs["dilations"] = window.dilations
@@ -60,7 +61,9 @@ def conv(m: TargetMatch, x: Value, weights: Value, bias: Value | None) -> Replac
     if padding == "same" and not _pads_by_itself(window):
         x, padding = _padded(m, x, window)
     operands = filter(None, (x, widened_once(m, weights), bias))
-    return m.write("Conv", *operands, **_geometry(window, padding), group=m.attrs["groups"])
+    return m.write(
+        "Conv", *operands, **geometry_attributes(window, padding), group=m.attrs["groups"]
+    )
 
 
 @rules.kernel({ops.TransposedConv: "ConvTranspose"})
@@ -78,7 +81,9 @@ def transposed_conv(m: TargetMatch, *, padding: Pads, groups: int) -> Replacemen
         outputs, inputs, *kernel = weights.static_shape
         weights = b.move_axis(b.reshape(weights, [groups, -1, inputs, *kernel]), 1, 2)
         weights = b.reshape(weights, [groups * inputs, outputs // groups, *kernel])
-    attrs = _geometry(window, crops) | {"output_padding": tuple(after for _, after in extra)}
+    attrs = geometry_attributes(window, crops) | {
+        "output_padding": tuple(after for _, after in extra)
+    }
     operands = filter(None, (x, widened_once(m, weights), bias))
     return m.write("ConvTranspose", *operands, **attrs, group=groups)
 
@@ -93,11 +98,13 @@ def pool(m: TargetMatch, x: Value, *, padding: Padding) -> Replacement:
         fits = all(max(pair) < size for pair, size in zip(padding, window.kernel))
     if m.node.op is ops.AvgPool:
         is_native = fits and (m.opset >= 19 or max(window.dilations) == 1)
-        return m.write("AveragePool", x, **_geometry(window, padding)) if is_native else None
+        return (
+            m.write("AveragePool", x, **geometry_attributes(window, padding)) if is_native else None
+        )
     if not fits and x.dtype == "uint8":
         return None
     x, padding = (x, padding) if fits else _padded(m, x, window, value_range(x.dtype)[0])
-    return m.write("MaxPool", x, **_geometry(window, padding))
+    return m.write("MaxPool", x, **geometry_attributes(window, padding))
 
 
 def _nearest_in_onnx(old: int, new: int, coordinates: str) -> Any:

@@ -266,5 +266,9 @@ def _attribute(given: Any) -> dict[str, Any]:
     if isinstance(given, float):
         return {"type": "FLOAT", "f": given}
     if isinstance(given, tuple | list):
+        if any(isinstance(item, str) for item in given):
+            return {"type": "STRINGS", "strings": [item.encode() for item in given]}
+        if any(isinstance(item, float) for item in given):
+            return {"type": "FLOATS", "floats": given}
         return {"type": "INTS", "ints": given}
     return {"type": "INT", "i": given}

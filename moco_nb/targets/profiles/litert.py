@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import product
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.ir.dtypes import FLOATS, INTEGERS, SUB_BYTE
 from moco_nb.targets import integer_limits as limits
 from moco_nb.targets.integer_kernels import (
@@ -179,6 +180,13 @@ PROFILE = Profile(
     TFLITE,
     channels_last=True,
     has_every_operator=True,
+    custom_kernels=(
+        DETECTION,
+        "AudioSpectrogram",
+        "Mfcc",
+        "NumericVerify",
+        "aeq.hadamard_rotation",
+    ),
     keeps_memory=lambda node: True,
     kernels=kernel_table(_KERNELS),
     integer=_INTEGER,

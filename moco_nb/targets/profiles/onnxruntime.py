@@ -69,7 +69,7 @@ _KERNELS = {
     "Range": Kernel(_COMMON - {"float16"}),
     "QuantizeLinear": Kernel(_SINGLE),
     "DynamicQuantizeLinear": Kernel(frozenset({"float32"})),
-    "MatMulInteger": Kernel(_BYTES),
+    "MatMulInteger ConvInteger": Kernel(_BYTES),
     "DequantizeLinear": Kernel(_BYTES | SUB_BYTE | {"int16", "uint16", "int32"}),
     "com.microsoft.MatMulNBits": Kernel(_SINGLE),
     "com.microsoft.GatherBlockQuantized": Kernel(frozenset({"int4", "uint4", "uint8"})),

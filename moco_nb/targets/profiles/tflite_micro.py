@@ -10,7 +10,7 @@ from moco_nb.targets import emulation
 from moco_nb.targets.devices import integers, lookups, ranks
 from moco_nb.targets.devices.islands import integer_forms
 from moco_nb.targets.devices.micro import forms, narrow_dtypes, recurrence, signed_bytes
-from moco_nb.targets.devices.micro.kernels import INTEGER, KERNELS
+from moco_nb.targets.devices.micro.kernels import CUSTOM_OPERATORS, INTEGER, KERNELS
 from moco_nb.targets.devices.micro.operators import fit_to_micro, trim_dense_layers, widen_blocks
 from moco_nb.targets.devices.micro.screen import RUNTIME, refuse_open_inputs, screen
 from moco_nb.targets.memory.passes import fit_arena, plan_memory
@@ -29,6 +29,7 @@ PROFILE = Profile(
     TFLITE._replace(has_signatures=False),  # Only a file's first subgraph can be called.
     channels_last=True,
     kernels=KERNELS,
+    custom_kernels=CUSTOM_OPERATORS,
     integer=integer_forms.with_curves(INTEGER),
     fast_forms={
         "lift_to_two_dimensions": "It has no 1-D kernels, and reshapes between layers cancel.",

@@ -52,7 +52,7 @@ def _is_stub(node: Node, graph: Graph) -> bool:
 
 
 def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:
-    is_chosen = node.op.name in names or node.name in names
+    is_chosen = node.attrs.get("custom_code", node.op.name) in names or node.name in names
     if not (node.blocker or (is_chosen and node.lowered)) or node.op.dialect == "moco":
         return False
     if "state_inputs" in node.attrs:  # Only `keep_operators` can put its state back inside.

@@ -24,9 +24,9 @@ _STATES = {"LSTM", "RNN", "SVDF"}
 def keep_operators(profile: Profile, options: Options) -> Pass:
     """The pass that takes the lowering off each node that is to stay a TFL op.
 
-    Custom ops always stay. If the options ask for no change, so do the stateful ones that the
-    runtime takes. LiteRT on a CPU keeps the quantised and fused ones too, so that their results
-    are exact. A device could not, as its rules are for Canonical ops.
+    Custom ops that have no lowering always stay. If the options ask for no change, so do the
+    stateful ones that the runtime takes. LiteRT on a CPU keeps the quantised, fused and custom ones
+    too, so that their results are exact. A device could not, as its rules are for Canonical ops.
     """
     has_every_kernel = profile.has_every_operator
     is_unchanged = not (options.scheme.weights or options.io_layout)
@@ -45,6 +45,10 @@ def keep_operators(profile: Profile, options: Options) -> Pass:
             return False
         if node.blocker:
             return must_stay(node)
+        if (code := node.attrs.get("custom_code")) and "variable_inputs" not in node.attrs:
+            return keeps_kernels and code in profile.custom_kernels
+        if node.op.name.startswith(("STABLEHLO_", "REDUCE_WINDOW")):  # Few runtimes have these.
+            return False
         return "variable_inputs" in node.attrs or (keeps_kernels and _is_special_kernel(node))
 
     def run(graph: Graph, _: Log) -> Graph:

@@ -100,7 +100,9 @@ class _Run:
                 continue
             for own, result in zip(pt2.result_names(node["outputs"]), _flattened(results)):
                 full = own and pt2.qualified(pt2.module_of(node), own)
-                values[own] = result.copy_(_tensor(self._draws[full])) if full in self._draws else result
+                values[own] = (
+                    result.copy_(_tensor(self._draws[full])) if full in self._draws else result
+                )
                 if full in self._wanted:
                     self.seen.setdefault(full, _array(result))
         return [pt2.decoded(output, values.__getitem__) for output in pt2.outputs_of(graph)]

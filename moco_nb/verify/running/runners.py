@@ -137,13 +137,18 @@ _DEVICE_RUNTIMES = {
     "gpu": Runtime("LiteRT's GPU delegate", "ai_edge_litert", "gpu"),
 }
 """By a profile's `device_runner`."""
+_FRAMEWORKS = {
+    "pt2": [Runtime("PyTorch", "torch")],
+    "jax": [Runtime("JAX", "jax")],
+    "stablehlo": [],
+}
+"""By a source's format, where that is not one of TensorFlow's."""
 
 
 def _runtimes_for(profile: Profile | None, written_as: str) -> list[Runtime]:
     """A device's runtime is followed by the one that runs its format on a CPU."""
     if profile is None:
-        is_torch = written_as == "pt2"
-        return [Runtime("PyTorch", "torch") if is_torch else Runtime("TensorFlow", "tensorflow")]
+        return [*_FRAMEWORKS.get(written_as, [Runtime("TensorFlow", "tensorflow")])]
     if not profile.package:
         return []
     on_cpu = profile_for(Options(profile.format.name))
@@ -245,9 +250,11 @@ class SourceRunner(NativeRunner):
 
     @cached_property
     def _whole(self) -> Graph:
-        """A flatbuffer's graph before any cut, since its runtime cannot cut it."""
+        """The graph before any cut, for the runtimes that cannot cut one."""
         selection = self._origin.selection
-        if self._source.importer != "tflite" or not (selection.cuts or selection.outputs):
+        if self._source.importer not in ("tflite", "jax") or not (
+            selection.cuts or selection.outputs
+        ):
             return self.graph
         return import_graph(self._source, Selection(signature=self._origin.signature))
 
@@ -256,7 +263,7 @@ class SourceRunner(NativeRunner):
         origin, whole, asked = self._origin, self._whole, self._origin.selection
         selection = Selection(asked.inputs, signature=origin.signature, tags=origin.tags)
         own = without_state(whole, whole.provenance.runtime_state)
-        cuts = {*asked.cuts} - {*(self._traced.variables if self._traced else ())}
+        cuts = {*asked.cuts} - {*getattr(self._traced, "variables", ())}
         return Job(
             origin.format,
             "" if self._traced else str(_write_model(origin, self._workspace)),
@@ -280,6 +287,10 @@ class SourceRunner(NativeRunner):
         if not self._traced:
             return self._in_child(job)
         # A live object cannot be sent to another process.
+        if job.format == "jax":
+            from moco_nb.verify.running.jax import open_exported
+
+            return partial(guarded, RunFailed, open_exported(self._traced, job))
         from moco_nb.verify.running.tensorflow import open_traced
 
         return partial(guarded, RunFailed, guarded(CannotRun, open_traced, self._traced, job))

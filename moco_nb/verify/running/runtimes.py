@@ -148,6 +148,12 @@ def onnx_options(job: Job) -> Any:
     return options
 
 
+def _as_tensor(result: Any) -> Any:
+    """A classifier's list of maps is a matrix in our graphs."""
+    is_maps = isinstance(result, list) and all(isinstance(row, dict) for row in result)
+    return np.array([list(row.values()) for row in result], np.float32) if is_maps else result
+
+
 def open_onnx(job: Job) -> Run:
     import onnxruntime
 
@@ -165,7 +171,8 @@ def open_onnx(job: Job) -> Run:
             providers = ["CPUExecutionProvider"]
             session = guarded(CannotRun, onnxruntime.InferenceSession, model, options, providers)
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(None, feeds)))
+        results = session.run(None, feeds)
+        return dict(zip(names, map(_as_tensor, results)))
 
     return run
 

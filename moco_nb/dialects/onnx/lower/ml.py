@@ -1,18 +1,23 @@
-"""The numeric ops of ai.onnx.ml, which scikit-learn pipelines put around a network."""
+"""The ops of ai.onnx.ml for scikit-learn's linear models, networks and preprocessing."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import Ints
+from moco_nb.canonical.lowerings.tables import look_up
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower.operands import one_of
 from moco_nb.dialects.onnx.lower.reductions import lp_normalization
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Value
+from moco_nb.ir import Array, Value
 
 Floats = tuple[float, ...]
+Texts = tuple[str, ...]
+_DTYPES = {"float": "float32", "int64": "int64", "string": "string"}
 
 
 @onnx.op("ai.onnx.ml.Scaler")
@@ -37,7 +42,7 @@ def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
 
 @onnx.op("ai.onnx.ml.ArrayFeatureExtractor")
 def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
-    return b.gather(b.at_rank(x, 2), b.reshape(indices, [-1]), -1)
+    return b.at_rank(b.gather(x, b.reshape(indices, [-1]), -1), 2)
 
 
 @onnx.op("ai.onnx.ml.Imputer")
@@ -67,6 +72,74 @@ def linear_regressor(
 ) -> Value:
     if post_transform != "NONE":
         raise Unsupported(f"its post_transform is {post_transform}")
-    weights = b.reshape(b.const(coefficients), [targets, -1])
-    bias = b.const(intercepts) if len(intercepts) == targets else None
+    return _scores(b, x, coefficients, intercepts, targets)
+
+
+def _scores(b: Builder, x: Value, coefficients: Floats, intercepts: Floats, count: int) -> Value:
+    weights = b.reshape(b.const(coefficients), [count, -1])
+    bias = b.const(intercepts) if len(intercepts) == count else None
     return b.dense(b.at_rank(b.cast(x, "float32"), 2), weights, bias)
+
+
+def _array(items: Any, kind: str) -> Array:
+    """The items of an attribute, of the kind "float", "int64" or "string"."""
+    if kind == "string":
+        return np.array([text.encode() for text in items], object)
+    return np.array(items, _DTYPES[kind])
+
+
+# `multi_class` says only how the model was trained.
+@onnx.op("ai.onnx.ml.LinearClassifier", harmless=["multi_class"])
+def linear_classifier(
+    b: Builder,
+    x: Value,
+    *,
+    coefficients: Floats,
+    intercepts: Floats,
+    classlabels_ints: Ints = (),
+    classlabels_strings: Texts = (),
+    post_transform: str = "NONE",
+) -> list[Value]:
+    """Gives labels and scores. One score for two classes is that of the second."""
+    kind = "string" if classlabels_strings else "int64"
+    labels = _array(classlabels_strings or classlabels_ints, kind)
+    scores = _scores(b, x, coefficients, intercepts, len(intercepts))
+    if len(intercepts) == 1 and len(labels) == 2:
+        if post_transform not in ("NONE", "LOGISTIC"):
+            raise Unsupported(f"it has one score for two classes, and then {post_transform}")
+        best = b.cast(b.greater(b.squeeze(scores, [1]), 0), "int32")
+        second = b.sigmoid(scores) if post_transform == "LOGISTIC" else scores
+        return [b.gather(b.const(labels), best), b.concat([1 - second, second], 1)]
+    require(len(labels) == len(intercepts), "it does not have one score for each class")
+    best = b.gather(b.const(labels), b.argmax(scores, 1))
+    transforms: dict[str, Any] = {"NONE": b.identity, "SOFTMAX": b.softmax, "LOGISTIC": b.sigmoid}
+    if post_transform not in transforms:
+        raise Unsupported(f"its post_transform is {post_transform}")
+    return [best, transforms[post_transform](scores)]
+
+
+@onnx.op("ai.onnx.ml.ZipMap", harmless=["classlabels_int64s", "classlabels_strings"])
+def zip_map(b: Builder, scores: Value) -> Value:
+    """No target has maps, so the scores stay a matrix. The importer's note names its columns."""
+    return b.at_rank(scores, 2)
+
+
+@onnx.op("ai.onnx.ml.LabelEncoder")
+def label_encoder(b: Builder, x: Value, **attrs: Any) -> Value:
+    """Each attribute's name ends with its dtype, as in `keys_int64s` and `default_float`."""
+    kinds = [k for side in ("keys", "values") for k in _DTYPES if attrs.get(f"{side}_{k}s")]
+    if len(kinds) != 2 or kinds[0] == "float":
+        raise Unsupported("its keys are not a list of integers or strings")
+    keys, values = (_array(attrs[f"{s}_{k}s"], k) for s, k in zip(("keys", "values"), kinds))
+    usual = {"float": -0.0, "int64": -1, "string": "_Unused"}[kinds[1]]
+    default = _array([attrs.get(f"default_{kinds[1]}", usual)], kinds[1])
+    return look_up(b, keys, values, x, b.const(default))
+
+
+@onnx.op("ai.onnx.ml.OneHotEncoder", harmless=["zeros"])  # Without it, a new category is an error.
+def one_hot_encoder(
+    b: Builder, x: Value, *, cats_int64s: Ints = (), cats_strings: Texts = ()
+) -> Value:
+    categories = _array(cats_strings or cats_int64s, "string" if cats_strings else "int64")
+    x = x if cats_strings else b.cast(x, "int64")
+    return b.cast(b.equal(b.unsqueeze(x, [-1]), b.const(categories)), "float32")

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from moco_nb.canonical import Builder, require
+from moco_nb.errors import Unsupported
 from moco_nb.formats.onnx import DTYPES
 from moco_nb.ir import Value
 
@@ -41,3 +42,15 @@ def flat_around(b: Builder, x: Value, axis: int) -> Value:
     """Reshapes to a matrix whose columns are the axes from `axis` on."""
     sizes = b.dims(x)
     return b.reshape(x, [b.product(sizes[:axis]), b.product(sizes[axis:])])
+
+
+def refuse(**features: object) -> None:
+    """Raises Unsupported, with its name, for the first feature that is used."""
+    for name, is_used in features.items():
+        if is_used:
+            raise Unsupported(f"its {name} is not supported")
+
+
+def plus(x: Value, bias: Value | None) -> Value:
+    """Adds a bias that may be absent."""
+    return x + bias if bias else x

@@ -42,14 +42,12 @@ def _cell(
     return LstmCell(gates="io-g" if input_forget else "iofg", activations=unusual, peepholes=looks)
 
 
-# `hidden_size` restates the weights' shape, and `output_sequence` whether there is a first output.
-@onnx.op(*_GATES, harmless=["hidden_size", "output_sequence"])
 @forwards(_cell)
-def layer(
+def _layer(
     b: Builder,
     x: Value,
-    w: Value,
-    r: Value,
+    w: Sequence[Value],
+    r: Sequence[Value],
     *rest: Any,
     op_name: str,
     direction: str = "forward",
@@ -59,13 +57,14 @@ def layer(
     activation_beta: Sequence[float] = (),
     **attrs: Any,
 ) -> list[Value]:
-    """The weights and states have a leading axis for the directions. Layout 1 is batch-first."""
+    """Takes a matrix `w` and `r` for each direction. The other operands have an axis for those."""
     bias, lengths, h, c, peepholes = optional(b, rest, *[None] * 5)
     one_of("direction", direction, "forward", "reverse", "bidirectional")
-    count, units = 1 + (direction == "bidirectional"), r.static_dim(2)
+    count, units = 1 + (direction == "bidirectional"), r[0].static_dim(1)
     rows, usual = _GATES[op_name] * units, _ACTIVATIONS[op_name]
-    require(x.rank == w.rank == 3, "its input and weights must have rank 3")
-    require(w.shape[:2] == r.shape[:2] == (count, rows), "its weights do not fit each other")
+    require(x.rank == w[0].rank + 1 == 3, "its input and weights must have rank 3")
+    sizes = {(len(each), each[0].shape[0]) for each in (w, r)}
+    require(sizes == {(count, rows)}, "its weights do not fit each other")
 
     def time_first(x: Value) -> Value:
         return b.move_axis(x, 0, 1) if layout else x
@@ -86,7 +85,7 @@ def layer(
     for i in range(count):
         own, looks = names[i * len(usual) :][: len(usual)], peepholes and b.index(peepholes, i)
         cell = _cell(b, op_name, own, parameters, looks, **attrs)
-        weights = b.index(w, i), b.index(r, i), *b.split(b.index(bias, i), 0, [rows, rows])
+        weights = w[i], r[i], *b.split(b.index(bias, i), 0, [rows, rows])
         start, reverse = [b.index(state, i) for state in states], i == 1 or direction == "reverse"
         runs.append(cell.layer(b, x, start, weights, reverse=reverse, lengths=lengths))
     sequences, *lasts = zip(*runs)
@@ -95,3 +94,31 @@ def layer(
         finals = [b.where(b.greater(b.unsqueeze(lengths, [1]), 0), final, 0) for final in finals]
     y = b.stack(sequences, 1)
     return [b.move_axis(y, 2, 0) if layout else y, *map(time_first, finals)]
+
+
+def _by_direction(b: Builder, x: Value) -> list[Value]:
+    require(x.rank and x.static_dim(0) in (1, 2), "it needs weights for one direction or two")
+    return [b.index(x, i) for i in range(x.static_dim(0))]
+
+
+# `hidden_size` restates the weights' shape, and `output_sequence` whether there is a first output.
+@onnx.op(*_GATES, harmless=["hidden_size", "output_sequence"])
+@forwards(_layer)
+def layer(b: Builder, x: Value, w: Value, r: Value, *rest: Any, **attrs: Any) -> list[Value]:
+    """Layout 1 is batch-first."""
+    return _layer(b, x, _by_direction(b, w), _by_direction(b, r), *rest, **attrs)
+
+
+@onnx.op("com.microsoft.DynamicQuantizeLSTM", harmless=["hidden_size"])
+@forwards(_layer)
+def quantized_lstm(b: Builder, x: Value, w: Value, r: Value, *rest: Any, **attrs: Any) -> Any:
+    """The weights are 8-bit, with their inputs first. The kernel's rounding of data is left out."""
+    from moco_nb.dialects.onnx.lower.quantization import dequantize  # Few models need both.
+
+    def real(*operands: Value) -> list[Value]:
+        each = zip(*(_by_direction(b, operand) for operand in operands), strict=True)
+        return [dequantize(b, b.transpose(m, (1, 0)), *given, axis=0) for m, *given in each]
+
+    require(len(rest) == 9 and all(rest[5:]), "it lacks its scales or zero points")
+    attrs["op_name"] = "LSTM"
+    return _layer(b, x, real(w, *rest[5:7]), real(r, *rest[7:]), *rest[:5], **attrs)

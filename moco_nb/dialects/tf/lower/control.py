@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
+from moco_nb.canonical.lowerings import control
 from moco_nb.canonical.lowerings.control import Regions, replaced, sizes_outside, while_regions
 from moco_nb.canonical.lowerings.operands import Types, Values
 from moco_nb.dialects.tf.dialect import tf
@@ -85,18 +86,14 @@ def if_(b: Builder, condition: Value, *arguments: Value, regions: Regions) -> Va
 
 @tf.op("Case", "StatelessCase")
 def case(b: Builder, index: Value, *arguments: Value, regions: Regions) -> Values:
-    """An index out of range takes the last branch."""
-    branches, last = _branches(b, regions, arguments), len(regions) - 1
-    index = b.where(b.less(index, 0), last, index)
+    return control.switch(b, index, _branches(b, regions, arguments))
 
-    def choose(b: Builder, low: int, high: int) -> Values:
-        if low == high:
-            return branches[low](b)
-        middle = (low + high) // 2
-        halves = partial(choose, low=low, high=middle), partial(choose, low=middle + 1, high=high)
-        return b.cond(b.less_equal(index, middle), *halves)
 
-    return choose(b, 0, last)
+@tf.op("XlaCallModule")
+def xla_call_module(b: Builder, *arguments: Value, regions: Regions) -> Values:
+    """The importer has read the attributes into a region, which is in the StableHLO dialect."""
+    require(regions and len(regions[0].inputs) == len(arguments), "it does not fit its module")
+    return b.inline(regions[0], arguments)
 
 
 def _passes_through(body: Graph, position: int) -> bool:

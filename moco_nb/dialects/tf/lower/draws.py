@@ -52,11 +52,12 @@ def shuffle(b: Builder, x: Value, **seeds: Any) -> Value:
 @tf.op("_DropoutDraw")
 def dropout_draw(b: Builder, shape: Value, *, dtype: str, is_uniform: bool) -> Value:
     """The Clip states the range, so that the passes can remove a dropout that keeps everything."""
-    reason = (
-        "it is the draw of a dropout layer in training mode; save the model for inference, or fix "
-        "its training flag or keep probability with constants="
+    reason = "it is the random draw of a dropout layer in training mode"
+    way_out = (
+        "Save the model for inference, or fix its training flag or keep probability with "
+        "constants= (--const)."
     )
-    drawn = b.refused(reason, TensorType(dtype, ()))
+    drawn = b.refused(reason, TensorType(dtype, ()), way_out)
     if is_uniform:
         drawn = b.clip(drawn, 0, 1 - 2 ** -MANTISSA_BITS[dtype])
     return b.broadcast_to(drawn, shape)
@@ -70,9 +71,8 @@ def _key_and_counter(b: Builder, seed: Value) -> tuple[list[Value], list[Value]]
 
 @tf.op("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
 def key_and_counter(b: Builder, seed: Value) -> list[Value]:
-    halves = (b.stack(words, 0) for words in _key_and_counter(b, seed))
-    pairs = ([b.slice_axis(words, 0, i, step=2) for i in (0, 1)] for words in halves)
-    return [*(generators.joined_words(b, *pair) for pair in pairs), b.const(_PHILOX)]
+    both = (generators.joined_words(b, b.stack(words, 0)) for words in _key_and_counter(b, seed))
+    return [*both, b.const(_PHILOX)]
 
 
 tf.op("StatelessRandomGetAlg")(lambda b: b.const(_PHILOX))
@@ -91,7 +91,8 @@ def stateless(b: Builder, shape: Value, *rest: Value, op_name: str, output_types
     else:
         raise Unsupported("its algorithm is not Philox")
     count = b.const(b.product(b.elements(shape)))
-    words = generators.philox_series(b, counter, key, (count + 3) // 4)
+    counters = generators.advanced(counter, b.cast(b.range(0, (count + 3) // 4), "int64"))
+    words = b.stack(generators.philox(b, counters, key), 1)
     if dtype == "int32":
         low, high = (b.cast(bound, "int64") for bound in rest[-2:])
         numbers = b.cast(low + words % (high - low), dtype)

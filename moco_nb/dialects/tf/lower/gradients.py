@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, Size
 from moco_nb.canonical.lowerings.indexing import scatter_add, true_positions
 from moco_nb.canonical.lowerings.operands import Ints, flat
 from moco_nb.dialects.tf.dialect import tf
@@ -70,12 +70,16 @@ def unpool(
     b: Builder, x: Value, gradient: Value, places: Value, *, include_batch_in_index: bool
 ) -> Value:
     """Adds each gradient at the flat index where its maximum was, whatever the window."""
+    return unpooled(b, gradient, places, b.dims(x), include_batch_in_index)
+
+
+def unpooled(b: Builder, x: Value, places: Value, sizes: list[Size], counts_batch: bool) -> Value:
+    """Adds each element at its flat index, in zeros of these sizes."""
     places = b.cast(places, "int32")
-    if not include_batch_in_index:
-        batch, *image = b.dims(x)
-        places = places + b.along(b.range(0, batch) * b.product(image), 0, 4)
-    places, size = b.reshape(places, [-1, 1]), b.vector([b.product(b.dims(x))])
-    return b.reshape(scatter_add(b, places, flat(b, gradient), size), b.shape(x))
+    if not counts_batch:
+        places = places + b.along(b.range(0, sizes[0]) * b.product(sizes[1:]), 0, 4)
+    places, size = b.reshape(places, [-1, 1]), b.vector([b.product(sizes)])
+    return b.reshape(scatter_add(b, places, flat(b, x), size), sizes)
 
 
 @tf.op("MaxPoolGrad")

@@ -1,8 +1,7 @@
-"""Ops that are given their types and are then refused.
+"""The ops that a TensorFlow graph only stands in for, because their kernels are TFLite's.
 
-Random ops are, because no target would draw the same numbers. So are the ops that a TensorFlow
-graph only stands in for, because their kernels are TFLite's. Where the attribute `_tflite_op` names
-a custom operator, the TFLite target writes that operator, with the other attributes as options.
+Where the attribute `_tflite_op` names a custom operator, the TFLite target may write that operator,
+with the other attributes as its options.
 """
 
 from __future__ import annotations
@@ -11,27 +10,13 @@ from typing import Any
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.control import Regions
-from moco_nb.canonical.lowerings.operands import Types
+from moco_nb.canonical.lowerings.detection import DETECTION, detections
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.ir import TensorType, Value
 
-DETECTION = "TFLite_Detection_PostProcess"
 STUB = "_Stub"
-tf.typed_only.update((DETECTION, STUB))
-
-
-@tf.op(DETECTION)
-def detection(
-    b: Builder, *inputs: Value, max_detections: int, max_classes_per_detection: int, **options: Any
-) -> list[Value]:
-    """Gives boxes, classes, scores and their count, for one image."""
-    most = max_detections * max_classes_per_detection
-    reason = (
-        f"only TFLite has the op {DETECTION}; convert with to='tflite', or name its inputs in "
-        "outputs= and decode the boxes in the application"
-    )
-    shapes = (1, most, 4), (1, most), (1, most), (1,)
-    return [b.refused(reason, TensorType("float32", shape)) for shape in shapes]
+tf.typed_only.add(STUB)
+tf.op(DETECTION, harmless=["quantized"])(detections)
 
 
 @tf.op(STUB)

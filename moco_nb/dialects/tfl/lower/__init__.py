@@ -9,5 +9,5 @@ from moco_nb.dialects.tfl.lower import (  # noqa: F401
     control, elementwise, indexing, linear, movement, quantization, recurrent, reductions, windows,
 )  # fmt: skip
 
-_RARE = "images tensorflow draws"
+_RARE = "images tensorflow draws stablehlo custom mediapipe tables"
 tfl.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]

@@ -15,9 +15,8 @@ from moco_nb.ir import Value
 _UNARY = """ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOG LOGICAL_NOT LOGISTIC NEG ROUND RSQRT SIGN SIN
     SQRT SQUARE"""
 _BINARY = """ADD ATAN2 BITWISE_XOR EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL
-    LOGICAL_AND LOGICAL_OR MUL NOT_EQUAL POW PRELU SQUARED_DIFFERENCE SUB STABLEHLO_ADD
-    STABLEHLO_MAXIMUM STABLEHLO_MINIMUM STABLEHLO_MULTIPLY STABLEHLO_SHIFT_LEFT"""
-_RENAMED = {"logistic": "sigmoid", "multiply": "mul"}
+    LOGICAL_AND LOGICAL_OR MUL NOT_EQUAL POW PRELU SQUARED_DIFFERENCE SUB"""
+_RENAMED = {"logistic": "sigmoid"}
 
 
 computes("DIV")(divide)
@@ -33,7 +32,7 @@ tfl.op("BITCAST")(lambda b, x, *, output_types: b.bitcast(x, declared_dtype(outp
 
 def _method(b: Builder, op_name: str) -> Any:
     """The builder's method of the same name as an op."""
-    name = op_name.removeprefix("STABLEHLO_").lower()
+    name = op_name.lower()
     return getattr(b, _RENAMED.get(name, name))
 
 

@@ -12,7 +12,7 @@ from moco_nb.canonical.lowerings.indexing import (
     split_with_rest,
     strided_slice,
 )
-from moco_nb.canonical.lowerings.operands import Ints, Types, squeeze, unsqueeze
+from moco_nb.canonical.lowerings.operands import Ints, Types, dilated, squeeze, unsqueeze
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import is_quantized, moves, on_reals
 from moco_nb.ir import Value, forwards
@@ -68,16 +68,7 @@ def concatenation(b: Builder, *parts: Value, axis: int = 0, **attrs: Any) -> Any
     return b.concat(parts, axis)
 
 
-@moves("DILATE")
-def dilate(b: Builder, x: Value, dilations: Value, fill: Value) -> Value:
-    for axis, step in enumerate(dilations.ints):
-        if step > 1:
-            sizes = b.dims(x)
-            gaps = [(0, (step - 1) * (i == axis + 1)) for i in range(x.rank + 1)]
-            sizes[axis] = sizes[axis] * step
-            x = b.reshape(b.pad(b.unsqueeze(x, [axis + 1]), gaps, fill), sizes)
-            x = b.slice_axis(x, axis, 0, sizes[axis] - (step - 1))
-    return x
+moves("DILATE")(lambda b, x, steps, fill: dilated(b, x, steps.ints, fill))
 
 
 @moves("SPACE_TO_BATCH_ND")

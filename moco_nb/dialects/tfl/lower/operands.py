@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 from moco_nb.canonical import Builder
+from moco_nb.canonical.lowerings.complex import PART, by_parts
 from moco_nb.canonical.lowerings.operands import Types
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.errors import Unsupported
@@ -16,7 +17,6 @@ from moco_nb.ir.lowering import Lowering, Rule, forwards
 
 NARROW = SUB_BYTE | {"int8", "uint8", "int16", "uint16"}
 """The kernels ignore a scale on any other type, except in a bias."""
-COMPLEX = ("complex64", "complex128")
 CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 KEEP_RANGE = {"CONCATENATION", "MAXIMUM", "MINIMUM"}
 """The ops whose integers stay within their inputs' range. `selects` and `moves` add theirs."""
@@ -136,26 +136,14 @@ def moves(*names: str) -> Callable[[Rule], Rule]:
                 results = function(b, *operands, **arguments)
                 return [results] if isinstance(results, Value) else results
 
-            is_complex = output_types[0].dtype in COMPLEX and any(map(_is_complex, inputs))
-            results = _by_parts(b, moved, inputs) if is_complex else moved(*inputs)
+            is_complex = output_types[0].dtype in PART
+            results = by_parts(b, moved, inputs) if is_complex else moved(*inputs)
             return [relabelled(b, y, type_) for y, type_ in zip(results, output_types)]
 
         tfl.op(*names)(lower)
         return function
 
     return register
-
-
-def _is_complex(x: Value | None) -> bool:
-    return x is not None and x.type.dtype in COMPLEX
-
-
-def _by_parts(b: Builder, move: Rule, inputs: Sequence[Value | None]) -> list[Value]:
-    """No target moves complex numbers, so their real and imaginary parts go separately."""
-    from moco_nb.canonical.lowerings.complex import joined, parts
-
-    pairs = [parts(b, x) if x and _is_complex(x) else (x, x) for x in inputs]
-    return [joined(b, *pair) for pair in zip(*(move(*operands) for operands in zip(*pairs)))]
 
 
 def relabelled(b: Builder, x: Value, type_: TensorType) -> Value:

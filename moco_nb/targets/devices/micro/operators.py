@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.formats.packing import sparse_form
 from moco_nb.ir import Graph, Quantization, TensorType, Value
@@ -12,7 +13,7 @@ from moco_nb.targets.devices.micro import signed_bytes
 from moco_nb.targets.devices.micro.kernels import MOST_JOINED
 from moco_nb.targets.legalizer import Rules, TargetMatch, TargetPass
 from moco_nb.targets.low_bit import labelled
-from moco_nb.targets.memory.kernels import DETECTION, detection_options
+from moco_nb.targets.memory.kernels import detection_options
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.quantization import real_constant
 from moco_nb.targets.tflite.quantized.fusion import dequantized

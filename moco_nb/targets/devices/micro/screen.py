@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.errors import NotOnDevice
 from moco_nb.ir import Graph, Node, Value
 from moco_nb.ir.dims import shape_text
@@ -13,7 +14,7 @@ from moco_nb.options import Options
 from moco_nb.rewrite import GraphPass, Log, Pass
 from moco_nb.targets.devices.micro.kernels import CUSTOM_OPERATORS, KERNELS, MOST_JOINED, QUANTIZED
 from moco_nb.targets.devices.retyping import set_aside
-from moco_nb.targets.memory.kernels import DETECTION, detection_options
+from moco_nb.targets.memory.kernels import detection_options
 from moco_nb.targets.profile import Profile, kernel_table
 from moco_nb.targets.screening import Support, why_unsupported
 from moco_nb.targets.tflite.operands import is_empty
