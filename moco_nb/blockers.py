@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moco_nb.errors import NeedsFloat64, NotConstant, UnknownType, Unsupported
+from moco_nb.errors import NeedsFloat64, NotConstant, UnknownType, Unsupported, listed
 from moco_nb.ir import Graph, Node
 from moco_nb.ir.dims import shape_text
 
@@ -60,7 +60,9 @@ def _blocker(node: Node, source: Node | None, imported: Graph) -> Blocker:
         reason = f"as {node.op.name}, {reason}"
     if source and source.op.dialect == "aten" and (line := source.attrs.get("source_line")):
         reason += f" ({line})"
-    return Blocker(node.name, source_op or node.op.name, reason, _way_out(node, imported))
+    return Blocker(
+        node.name, source_op or node.op.name, reason, _workable(_way_out(node, imported), imported)
+    )
 
 
 def _way_out(node: Node, imported: Graph) -> str:
@@ -69,18 +71,12 @@ def _way_out(node: Node, imported: Graph) -> str:
     if isinstance(node.blocker, NeedsFloat64) and node.role != "decides size":
         return 'To compute float64 in float32, give quantize="float32" (--quantize float32).'
     if isinstance(node.blocker, NeedsFloat64):
-        dynamic = [value for value in imported.inputs if not value.is_static]
-        unfixed = ", ".join(f"{value.name!r} {shape_text(value.type.shape)}" for value in dynamic)
         return (
             "A size or an index is computed in float64 from an open size, and float32 could change "
-            f"it. Fix the sizes of {unfixed or 'the inputs'} with inputs= (--input)."
+            f"it. Fix the sizes of {_open_inputs(imported) or 'the inputs'} with inputs= (--input)."
         )
     if isinstance(node.blocker, UnknownType):
-        name = next((value.name for value in imported.inputs if value.type.shape is None), "x")
-        return (
-            f"Give the input shapes, as in inputs={{{name!r}: [1, 224, 224, 3]}} "
-            f"(--input {name}=1,224,224,3), or a tensor's type with hints=."
-        )
+        return _for_unknown_type(imported)
     if isinstance(node.blocker, NotConstant):
         return (
             "Fix the value with constants= (--const), or the input shapes with inputs= (--input)."
@@ -89,6 +85,37 @@ def _way_out(node: Node, imported: Graph) -> str:
         "Cut the graph before or after it with inputs= and outputs= (--input, --output), "
         "or register a lowering with moco_nb.lowering."
     )
+
+
+def _open_inputs(imported: Graph) -> str:
+    dynamic = [value for value in imported.inputs if not value.is_static]
+    return listed(f"{value.name!r} {shape_text(value.type.shape)}" for value in dynamic)
+
+
+def _for_unknown_type(imported: Graph) -> str:
+    """The shapes that would do are not known, so none is suggested."""
+    if shapeless := [repr(value.name) for value in imported.inputs if value.type.shape is None]:
+        return (
+            f"The model gives no shape for {listed(shapeless)}. Give each as a list of sizes in "
+            "inputs= (--input NAME=SIZES), where [] is a scalar, or fix its value with constants= "
+            "(--const)."
+        )
+    if unfixed := _open_inputs(imported):
+        return f"Fix the sizes of {unfixed} with inputs= (--input), or give a type with hints=."
+    return "Give the tensor's type with hints=."
+
+
+def _workable(way_out: str, imported: Graph) -> str:
+    """A graph of one op cannot be cut."""
+    working = [node for node in imported.nodes if node.op.name != "Identity"]
+    if (
+        not way_out.startswith("Cut the graph")
+        or len(working) > 1
+        or any(n.regions for n in working)
+    ):
+        return way_out
+    other = way_out.partition(", or ")[2] or "change the model."
+    return f"That op is the whole model, so {other}"
 
 
 def refusal(blockers: list[Blocker], target: str) -> Unsupported:

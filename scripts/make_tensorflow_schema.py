@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpList
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.framework import op_def_registry
 
 from scripts.descriptors import trimmed
@@ -49,7 +50,10 @@ def op_signatures() -> bytes:
 
 
 def files() -> dict[Path, bytes]:
-    roots = [kind.DESCRIPTOR for kind in (SavedModel, OpList, BundleHeaderProto, BundleEntryProto)]
+    roots = [
+        kind.DESCRIPTOR
+        for kind in (SavedModel, OpList, BundleHeaderProto, BundleEntryProto, TrackableObjectGraph)
+    ]
     return {
         FOLDER / "messages.binpb": trimmed(roots, UNUSED_FIELDS),
         FOLDER / "ops.binpb": op_signatures(),

@@ -54,7 +54,7 @@ def _trying_to(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UsageError(f"Cannot {action}: {error.strerror}.") from None
+        raise UsageError(f"Cannot {action}: {error.strerror or error}.") from None
 
 
 def make_folder(folder: Path) -> None:
@@ -70,6 +70,8 @@ def snapshot(path: Path) -> memoryview:
     A large file is copied on disk, so that the system can page it out.
     """
     with _trying_to(f"read {path}"), path.open("rb") as file:
+        if not file.seekable():  # It is a pipe.
+            return memoryview(file.read())
         if (size := os.fstat(file.fileno()).st_size) <= _LARGEST_IN_MEMORY:
             return _read_whole(file, size).data.toreadonly()
         import shutil

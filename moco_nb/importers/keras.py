@@ -89,7 +89,7 @@ def _inputs(model: Any, selection: Selection) -> tuple[Any, list[str]]:
     if not specs or any(spec.shape.rank is None for spec in specs.values()):
         raise UsageError(
             f"The model {model.name!r} does not declare its inputs. Give them in order, as in "
-            "inputs={'x': [None, 224, 224, 3]}."
+            "inputs={'x': SIZES}, with None for an open size."
         )
     listed = list(specs.values())
     return listed[0] if len(listed) == 1 else listed, list(specs)
@@ -128,6 +128,10 @@ def _load_model(source: Source, trusted: bool) -> Any:
             if source.data is not None:  # Keras tells the format from the name.
                 path = Path(folder, f"model{suffix}")
                 path.write_bytes(source.data)
+                if suffix == ".h5" and not version.startswith("3"):
+                    from moco_nb.importers.old_keras import bring_up_to_date  # It needs h5py.
+
+                    bring_up_to_date(path, version)
             return keras.models.load_model(str(path), compile=False, safe_mode=not trusted)
     except MocoError:
         raise
@@ -167,7 +171,8 @@ def _describe(source: Source) -> tuple[str, Any, str]:
                 f"{source.label} holds weights but no model. Build the model, call load_weights, "
                 "and pass the model."
             )
-        version = str(file.attrs.get("keras_version", "2"))
+        version = file.attrs.get("keras_version", "2")
+        version = version.decode() if isinstance(version, bytes) else str(version)
         return version, json.loads(file.attrs["model_config"]), ".h5"
 
 

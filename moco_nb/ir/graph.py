@@ -92,7 +92,7 @@ class Value(Arithmetic):
 
     @property
     def _label(self) -> str:
-        return repr(self.name or "an operand")
+        return repr(self.name) if self.name else "an operand"
 
     @property
     def dtype(self) -> str:

@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from moco_nb.canonical import Trait, ops, ops_with
-from moco_nb.ir import Graph, Value
+from moco_nb.canonical.lowerings.detection import DETECTION
+from moco_nb.ir import Array, Graph, Value
 from moco_nb.ir.dtypes import INTEGERS, value_range
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.graph import reachable
+from moco_nb.targets.memory.kernels import detection_options
 
 _CARRIERS = ops_with(Trait.RESHAPE) | {ops.Cast}
 """Through these, floats may be indices too, as for a Keras embedding."""
@@ -132,3 +134,23 @@ def loop_controls(graph: Graph, results: Iterable[Value] = ()) -> set[int]:
         elif node.op is ops.If:
             reached.update(node.inputs[1 + i] for r in node.regions for i in loop_controls(r))
     return {i for i, value in enumerate(graph.inputs) if value in reached}
+
+
+def sample_rates(graph: Graph) -> set[str]:
+    """The names of the values that an Mfcc takes as its sample rate."""
+    front_ends = (n for n in graph.nodes if n.attrs.get("custom_code", n.op.name) == "Mfcc")
+    return {value.name for node in front_ends for value in node.inputs[1:]}
+
+
+def without_stale_detections(graph: Graph, outputs: list[Array]) -> list[Array]:
+    """Zeroes the rows past a detector's count, which TFLite's kernel leaves as they were."""
+    arrays = dict(zip(graph.outputs, outputs))
+    for node in graph.nodes:
+        if node.attrs.get("custom_code") == DETECTION and node.outputs[-1] in arrays:
+            options = detection_options(node)
+            each = 1 if options.get("use_regular_nms") else options["max_classes_per_detection"]
+            used = int(arrays[node.outputs[-1]].item()) * each
+            for value in arrays.keys() & node.outputs[:-1]:
+                arrays[value] = arrays[value].copy()
+                arrays[value][:, used:] = 0
+    return [arrays[value] for value in graph.outputs] if len(arrays) == len(outputs) else outputs

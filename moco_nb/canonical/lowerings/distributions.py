@@ -42,8 +42,8 @@ def integers(b: Builder, shape: Sizes, low: Operand, high: Operand, seeds: Ints 
     parts = b.cast(b.random_uniform(shape, seeds) * 2**_BITS_PER_DRAW, "int64")
     first, second, third = b.unstack(parts, 0, 3)
     bits = (first * 2**_BITS_PER_DRAW + second) * 2**_BITS_PER_DRAW + third
-    low, high = b.cast(low, "int64"), b.cast(high, "int64")
-    return low + bits % (high - low)
+    start, end = b.cast(low, "int64"), b.cast(high, "int64")
+    return start + bits % (end - start)
 
 
 def bernoulli(b: Builder, shape: Sizes, chance: Operand, seeds: Ints = ()) -> Value:

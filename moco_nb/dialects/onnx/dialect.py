@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from moco_nb.errors import counted
 from moco_nb.formats.onnx import NEWEST_OPSET
 from moco_nb.ir import Dialect
 from moco_nb.ir.op import Attrs
@@ -52,7 +53,7 @@ def _find_fault(op_name: str, inputs: Sequence[Any], attrs: Attrs) -> str | None
         return None
     count = len(inputs) - attrs.get("captures", 0)
     if not schema.min_input <= count <= schema.max_input:
-        return f"it cannot have {count} inputs"
+        return f"it cannot have {counted(count, 'input')}"
     for value, formal in zip(inputs, schema.inputs):
         if value is None and formal.option != formal.option.Optional:
             return f"it lacks its input {formal.name}"

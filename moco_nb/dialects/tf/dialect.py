@@ -19,7 +19,7 @@ _HARMLESS = {
     "output_shapes",
     # The importer has made regions of these, or adds them for the lowerings that need them.
     "body", "cond", "branches", "then_branch", "else_branch", "frame_name", "is_constant",
-    "is_range", "is_concatenated",
+    "is_range", "concatenated",
     # These are the usual names of operands' dtypes and counts, for the ops that have no OpDef here.
     "T", "N", "dtype", "num_args",
 }  # fmt: skip

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +87,22 @@ def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:
     return b"\x00" + name + b"\x00\x01" + rank + numbers
 
 
+def _check(content: memoryview, checksum: int) -> None:
+    if _checksum(content) != checksum:
+        raise InvalidModel("its checksum is wrong, so the data file is damaged")
+
+
+def _strings(content: memoryview, count: int, checksum: int) -> Array:
+    """The lengths come first, then their own checksum, then the bytes.
+
+    The checksum of the whole is taken with each length in 32 bits, and not as it is stored.
+    """
+    lengths, end = read_varints(content, 0, count)
+    _check(memoryview(np.array(lengths, "<u4").tobytes() + content[end:]), checksum)
+    bounds = pairwise(accumulate(lengths, initial=end + 4))
+    return np.array([bytes(content[start:stop]) for start, stop in bounds], object)
+
+
 class Checkpoint:
     """The tensors of the checkpoint whose files start with `prefix`, by name."""
 
@@ -116,13 +134,14 @@ class Checkpoint:
 
     def _stored(self, entry: Any) -> Array:
         dtype, shape = layout_of(entry.dtype, entry.shape)
-        if dtype in OPAQUE:
+        if dtype in OPAQUE - {"string"}:
             raise Unsupported(f"The model reads a variable of the type {dtype}.")
         content = self._shard(entry.shard_id)[entry.offset : entry.offset + entry.size]
         if entry.offset < 0 or len(content) != entry.size:
             raise InvalidModel("its data file is cut short")
-        if _checksum(content) != entry.crc32c:
-            raise InvalidModel("its checksum is wrong, so the data file is damaged")
+        if dtype == "string":
+            return _strings(content, math.prod(shape), entry.crc32c).reshape(shape)
+        _check(content, entry.crc32c)
         return view(content, dtype, shape)
 
     def _shard(self, number: int) -> memoryview:

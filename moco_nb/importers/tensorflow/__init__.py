@@ -18,11 +18,13 @@ from moco_nb.formats.tensorflow import graphs
 from moco_nb.formats.tensorflow.signatures import attr_value
 from moco_nb.importers import read_file
 from moco_nb.importers.selection import inferred_types
+from moco_nb.importers.tensorflow import tables
 from moco_nb.importers.tensorflow.build import PLACEHOLDERS, GraphBuilder, Weights
 from moco_nb.importers.tensorflow.dataflow import Tensor, parse_tensor, tensor_name
 from moco_nb.importers.tensorflow.draws import with_draws_told_apart
+from moco_nb.importers.tensorflow.lists import with_concatenations_noted
 from moco_nb.importers.tensorflow.scopes import Library, Scope
-from moco_nb.importers.tensorflow.state import Variable, with_explicit_state
+from moco_nb.importers.tensorflow.state import Variable, loaded_value, with_explicit_state
 from moco_nb.ir import Graph, TensorType, Value
 from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.graph import reachable
@@ -69,7 +71,10 @@ def _program(source: Source, selection: Selection) -> Program:
         raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
     if selection.signature not in (None, "*") or selection.tags:
         raise UsageError("A GraphDef has no signatures or tags; use inputs= and outputs=.")
-    return Program(Library(message, payload), Provenance("graphdef"))
+    scope = Scope(Library(message, payload))
+    has_tables = tables.has_fixed_tables(scope)
+    weights = tables.filled_by(tables.filling_graph(scope), loaded_value) if has_tables else {}
+    return Program(scope.library, Provenance("graphdef"), weights=weights)
 
 
 def _saved_model_file(folder: Path) -> Path:
@@ -118,6 +123,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
     graph = Graph([*inputs.values(), *in_file_order], builder.nodes, values, outputs, dialect="tf")
     graph = graph.replace(name=program.name, provenance=program.provenance)
     graph = with_draws_told_apart(graph, [*builder.variables, *inputs.values()])
+    graph = with_concatenations_noted(graph)
 
     def variable(node: str) -> Variable:
         is_shared = node in program.assigned_elsewhere

@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from moco_nb.dialects.tf import tf
-from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
+from moco_nb.dialects.tf.lower.control import forwarded
 from moco_nb.errors import InvalidModel, Unsupported, UsageError
 from moco_nb.importers import check_nesting, check_size
 from moco_nb.importers.tensorflow.dataflow import Body, Definition, Tensor, tensor_name
 from moco_nb.importers.tensorflow.scopes import CALLS
-from moco_nb.ir import Array, Constant, Graph, Node, Value
+from moco_nb.ir import Constant, Graph, Node, Value
 from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.types import UNKNOWN
 
-Weights: TypeAlias = Mapping[str, Callable[[], Array]]
-"""Reads a variable's value, by the name of its node."""
+Weights: TypeAlias = Mapping[str, Callable[[], Any]]
+"""Reads a variable's array or a table's constant, by the name of its node."""
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _INDICES_AT = {
@@ -44,7 +44,6 @@ class GraphBuilder:
         self._flows: set[Value] = set()
         """The flow tensors of TensorArrays. Each is declared a float, but here holds the list."""
         self._ranges: dict[Value, tuple[Value, ...]] = {}
-        self._loop_of: dict[Value, Node] = {}
         self._depth = self._size = 0
 
     def run(self, body: Body, arguments: Sequence[Value], caller: str = "") -> list[Value]:
@@ -72,7 +71,10 @@ class GraphBuilder:
         if op == "Const":
             return [Value.constant(step.attrs["value"], name)]
         if not caller and name in self._weights:
-            self.variables.append(Value.constant(np.asarray(self._weights[name]()), name))
+            data = self._weights[name]()
+            self.variables.append(
+                Value.constant(data if isinstance(data, Constant) else np.asarray(data), name)
+            )
             return self.variables[-1:]
         if op in PLACEHOLDERS:
             if self._depth:
@@ -106,10 +108,6 @@ class GraphBuilder:
 
     def _add(self, node: Node) -> None:
         self.nodes.append(node)
-        if node.op.name in LOOPS:
-            self._loop_of |= dict.fromkeys(node.outputs, node)
-        elif self._loop_of:
-            self._note_concatenation(node)
         if node.op.name.startswith("TensorArray"):
             self._flows.update(value for value in node.outputs if value.type is UNKNOWN)
         elif self._flows:
@@ -118,14 +116,6 @@ class GraphBuilder:
                 if source in self._flows:
                     value.type = UNKNOWN
                     self._flows.add(value)
-
-    def _note_concatenation(self, node: Node) -> None:
-        """Tells a loop that a list that it fills is concatenated afterwards."""
-        loop_of = self._loop_of
-        loop_of |= {new: loop_of[old] for new, old in forwarded(node) if old in loop_of}
-        if node.op.name.startswith(("TensorListConcat", "TensorArrayConcat")):
-            for loop in filter(None, map(loop_of.get, node.inputs)):
-                loop.attrs = {**loop.attrs, "is_concatenated": True}
 
     def _rename(self, result: Value, call: str, index: int) -> Value:
         """A call's output keeps its name, which signatures and users refer to."""

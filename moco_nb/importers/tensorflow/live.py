@@ -6,14 +6,17 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from moco_nb.canonical.lowerings.tables import table_constant
 from moco_nb.errors import MocoError, Unsupported, UsageError
 from moco_nb.formats.tensorflow import graphs
-from moco_nb.importers.tensorflow import Program
+from moco_nb.importers.tensorflow import Program, tables
+from moco_nb.importers.tensorflow.reusable import for_inference
 from moco_nb.importers.tensorflow.scopes import MARKERS, Library, Scope
 from moco_nb.importers.tensorflow.state import assigned_variables
 from moco_nb.ir import Array, TensorType
@@ -21,6 +24,8 @@ from moco_nb.ir.dims import plain_shape
 from moco_nb.ir.model import DEFAULT_SIGNATURE, no_such_signature
 from moco_nb.ir.names import UniqueNames, bare
 from moco_nb.ir.provenance import Provenance, Selection
+
+_KEY_DTYPES = "int64", "int32", "string"
 
 
 class Traced:
@@ -65,13 +70,15 @@ class Traced:
     def program(self, format_name: str) -> Program:
         """The function as a GraphDef, in which what it captured are nodes with saved values."""
         graph = self.function.graph
-        graph_def, weights, renamed = graph.as_graph_def(), {}, {}
+        graph_def, weights, renamed = graph.as_graph_def(), dict[str, Any](), {}
         by_handle = {id(variable.handle): name for name, variable in self.variables.items()}
-        unreadable = set()
+        unreadable, is_fixed = set(), tables.are_fixed(Library(graph_def, bytes))
         for captured, placeholder in zip(self.function.captured_inputs, graph.internal_captures):
             if name := by_handle.get(id(captured)):
                 renamed[placeholder.op.name] = name
                 weights[name] = partial(np.asarray, self.values[name])
+            elif captured.dtype == tf.resource and is_fixed and (table := _table(captured)):
+                weights[placeholder.op.name] = partial(table_constant, *table)
             elif captured.dtype in (tf.resource, tf.variant):
                 unreadable.add(placeholder.op.name)
             else:
@@ -104,6 +111,24 @@ class Traced:
         return {id(variable.handle) for name, variable in self.variables.items() if name in names}
 
 
+def _table(handle: Any) -> list[Array] | None:
+    """The keys and the values of a lookup table, or None for another resource.
+
+    A handle does not tell the dtypes, and exporting with wrong ones aborts the process. So they are
+    found by looking up no keys, which checks the dtypes first and then the default's shape.
+    """
+    for keys, values in product(_KEY_DTYPES, (*_KEY_DTYPES, "float32", "float64", "bool")):
+        empty, default = tf.zeros([0], keys), tf.zeros([], values)
+        try:
+            tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=empty, default_value=default)
+        except tf.errors.OpError as error:
+            if "Expected shape" not in error.message:
+                continue
+        entries = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
+        return [each.numpy() for each in entries]
+    return None
+
+
 def _described(tensor: Any) -> tuple[str, TensorType]:
     shape = None if tensor.shape.rank is None else tensor.shape.as_list()
     return tensor.name, TensorType(tensor.dtype.name, shape)
@@ -128,7 +153,7 @@ def concrete_function(function: Any, *args: Any, **kwargs: Any) -> Any:
         reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise UsageError(
             f"TensorFlow cannot trace the model ({reason}). If it lacks input shapes, "
-            "give them as in inputs={'x': [None, 224, 224, 3]}."
+            "give them as in inputs={'x': SIZES}, with None for an open size."
         ) from error
 
 
@@ -158,7 +183,7 @@ def named_positions(structure: Any, unnamed: Sequence[str] = ()) -> dict[str, in
 
 def _methods(module: Any) -> dict[str, Any]:
     """Its tf.functions. They are looked for in a way that runs none of its properties."""
-    members = ((n, getattr(type(module), n, None) or vars(module).get(n)) for n in dir(module))
+    members = ((n, vars(module).get(n, getattr(type(module), n, None))) for n in dir(module))
     return {n: getattr(module, n) for n, each in members if hasattr(each, "get_concrete_function")}
 
 
@@ -191,15 +216,25 @@ def _function_of(module: Any, asked: str | None) -> tuple[str, Any]:
 def _concrete(function: Any, selection: Selection) -> Any:
     if isinstance(function, tf.types.experimental.ConcreteFunction):
         return function
+    restored = getattr(function, "concrete_functions", None)  # It cannot be traced anew.
     if function.input_signature is not None:
         return concrete_function(function)
     specs = specs_of(selection)
-    traces = function._list_all_concrete_functions()
-    if len(traces) == 1 and not any(spec.shape.rank is not None for spec in specs.values()):
-        return traces[0]
+    traces = restored or function._list_all_concrete_functions()
+    has_shapes = any(spec.shape.rank is not None for spec in specs.values())
+    if traces and (restored or not has_shapes):
+        return for_inference([_facts(function, trace) for trace in traces], selection)
     if specs.keys() <= set(function.function_spec.arg_names):
         return concrete_function(function, **specs)
     return concrete_function(function, *specs.values())
+
+
+def _facts(function: Any, trace: Any) -> tuple[Any, bool, list[TensorType]]:
+    """A trace, whether its argument `training` is True, and the types of its inputs."""
+    args, keywords = trace.structured_input_signature
+    named = dict(zip(function.function_spec.arg_names, args)) | keywords
+    specs = filter(_is_dense, tf.nest.flatten([args, keywords]))
+    return trace, named.get("training") is True, [_described(spec)[1] for spec in specs]
 
 
 def _called(function: Any) -> Any:

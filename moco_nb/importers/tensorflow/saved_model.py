@@ -7,20 +7,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from moco_nb.canonical import infer
 from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import InvalidModel, Unsupported, UsageError
+from moco_nb.formats.tensorflow import SCHEMA
 from moco_nb.formats.tensorflow.checkpoint import Checkpoint
 from moco_nb.formats.tensorflow.tensors import Payload, dtype_of, shape_of
-from moco_nb.importers.tensorflow import Program
-from moco_nb.importers.tensorflow.build import Weights
+from moco_nb.importers.tensorflow import Program, reusable, tables
 from moco_nb.importers.tensorflow.dataflow import parse_tensor
 from moco_nb.importers.tensorflow.scopes import CALLS, Library, Scope
-from moco_nb.importers.tensorflow.state import assigned_variables, computed_from, graph_of
+from moco_nb.importers.tensorflow.state import (
+    assigned_variables,
+    computed_from,
+    graph_of,
+    loaded_value,
+    origin_of,
+)
 from moco_nb.ir import Array, Graph, TensorType, Value
 from moco_nb.ir.model import DEFAULT_SIGNATURE, no_such_signature
 from moco_nb.ir.provenance import Provenance, Selection
@@ -31,6 +36,7 @@ _LISTED = re.compile(rb'model_checkpoint_paths?: *"(?:[^"]*[/\\])?([^"]*)"')
 """A line of the file "checkpoint", in which a saver lists what it wrote, the latest first."""
 ReadFile = Callable[[Path], memoryview]
 
+_OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _REDRAWN = (
@@ -51,8 +57,18 @@ def saved_program(
         meta_graph, prefix = message, path and path.with_name(_checkpoint_beside(path))
         provenance = Provenance("meta_graph", checkpoint=prefix)
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
-    key, scope = _signature_key(keys, selection), Scope(Library(meta_graph.graph_def, payload))
-    weights, notes = _saved_weights(meta_graph, scope, prefix, read)
+    asked, scope = selection.signature, Scope(Library(meta_graph.graph_def, payload))
+    key = (
+        _signature_key(keys, selection)
+        if keys or not meta_graph.HasField("object_graph_def")
+        else None
+    )
+    loading = _Loading(meta_graph, scope, prefix, read)
+    weights, notes = loading.weights, loading.notes
+    if not keys and meta_graph.HasField("object_graph_def"):
+        key = reusable.chosen_key([*reusable.functions_of(meta_graph.object_graph_def)], asked)
+        reusable.add_signature(meta_graph, key, selection, loading.nodes_of_objects())
+        keys, scope = [key], Scope(scope.library)
     if weights and path and prefix and not is_saved_model and prefix.name != path.stem:
         only = f"the only checkpoint beside {path.name!r}"
         notes.append(f"The variables are from {prefix.name!r}, {only}.")
@@ -60,11 +76,6 @@ def saved_program(
     name = path.parent.name if path and is_saved_model else ""
     program = Program(scope.library, provenance, weights=weights, name=name)
     if key is None:
-        if meta_graph.HasField("object_graph_def") and selection.outputs is None:
-            raise UsageError(
-                "The SavedModel has no signature. Save it again with signatures=, or pass one of "
-                "the functions that tf.saved_model.load gives."
-            )
         return program
     signature = meta_graph.signature_def[key]
     inputs, outputs = sorted(signature.inputs.items()), sorted(signature.outputs.items())
@@ -149,46 +160,76 @@ def _is_another_step(folder: Path, own: str, other: str) -> bool:
     return own in names or (other in names and other != names[0])
 
 
-def _saved_weights(
-    meta_graph: Any, scope: Scope, prefix: Path | None, read: ReadFile
-) -> tuple[Weights, list[str]]:
-    """The variables' values after loading, and any notes on them."""
-    variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
-    if not variables:
-        return {}, []
+class _Loading:
+    """What loading a model does: it restores from a checkpoint, and then runs its initialisers."""
 
-    @cache
-    def checkpoint() -> Checkpoint:
-        if prefix is None:
+    def __init__(self, meta_graph: Any, scope: Scope, prefix: Path | None, read: ReadFile) -> None:
+        self._prefix, self._read = prefix, read
+        self.weights: dict[str, Callable[[], Any]] = {}
+        """The variables and the tables after loading, by node."""
+        self.notes: list[str] = []
+        self._restored: dict[bytes, str] = {}
+        """For each key of the checkpoint, the node of its variable."""
+        variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
+        has_tables = tables.has_fixed_tables(scope)
+        if not variables and not has_tables:
+            return
+        graphs = [graph_of(scope, [op]) for op in _init_ops(meta_graph)]
+        if restore_op := meta_graph.saver_def.restore_op_name:
+            self._restore_variables(restoring := graph_of(scope, [restore_op]))
+        else:
+            restoring = Graph((), (), ())
+            self.weights = {name: partial(self._saved, name.encode()) for name in variables}
+        for graph in graphs:
+            self._initialise(graph)
+        for graph in (restoring, *(graphs or [tables.filling_graph(scope)])) if has_tables else ():
+            self.weights |= tables.filled_by(graph, self._content)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        if (prefix := self._prefix) is None:
             raise InvalidModel("The model's variables are in other files, so load it by its path.")
         if not Path(f"{prefix}.index").is_file():
             raise InvalidModel(
                 f"The model's variables are missing: there is no {prefix}.index. To use a "
                 f"checkpoint of another name, rename its files to start with {prefix.name!r}."
             )
-        return Checkpoint(prefix, read)
+        return Checkpoint(prefix, self._read)
 
-    def restore(key: bytes, part: bytes = b"") -> Array:
-        return _part_of(checkpoint().read(key), part)
+    def _saved(self, key: bytes, part: bytes = b"") -> Array:
+        return _part_of(self._checkpoint.read(key), part)
 
-    weights: dict[str, Callable[[], Array]] = {}
-    if restore_op := meta_graph.saver_def.restore_op_name:
-        graph = graph_of(scope, [restore_op])
+    def _restore_variables(self, graph: Graph) -> None:
         for name, value in _assignments(graph):
-            if (node := graph.producers.get(value)) and node.op.name == "RestoreV2":
-                index = node.outputs.index(value)
-                weights[name] = partial(restore, *(_text(x, index) for x in node.inputs[1:]))
-    else:
-        weights = {name: partial(restore, name.encode()) for name in variables}
-    notes = []
-    for graph in [graph_of(scope, [op]) for op in _init_ops(meta_graph)]:
+            if entry := _entry_of(graph, value):
+                self.weights[name], self._restored[entry[0]] = partial(self._saved, *entry), name
+
+    def _initialise(self, graph: Graph) -> None:
         random = computed_from(graph, ("Random", "Truncated"))
         for name, value in _assignments(graph):
-            if value in random and name in weights:
-                notes = [_REDRAWN]
+            if value in random and name in self.weights:
+                self.notes = [_REDRAWN]
             else:
-                weights[name] = partial(_initial_value, name, value, graph)
-    return weights, notes
+                self.weights[name] = partial(loaded_value, name, value, graph)
+
+    def _content(self, name: str, value: Value, graph: Graph) -> Array:
+        entry = _entry_of(graph, origin_of(graph, value))
+        return self._saved(*entry) if entry else loaded_value(name, value, graph)
+
+    def nodes_of_objects(self) -> dict[int, str]:
+        """The node of each variable, by its number in the object graph."""
+        if not self._restored:
+            return {}
+        objects = SCHEMA.parse("TrackableObjectGraph", self._saved(_OBJECT_GRAPH).item()).nodes
+        keys = ((i, a.checkpoint_key.encode()) for i, x in enumerate(objects) for a in x.attributes)
+        return {number: self._restored[key] for number, key in keys if key in self._restored}
+
+
+def _entry_of(graph: Graph, value: Value) -> list[bytes] | None:
+    """The key and the slice in the checkpoint that a value is restored from, if it is."""
+    if not (node := graph.producers.get(value)) or node.op.name != "RestoreV2":
+        return None
+    return [_text(x, node.outputs.index(value)) for x in node.inputs[1:]]
 
 
 def _text(strings: Value, index: int) -> bytes:
@@ -218,22 +259,9 @@ def _init_ops(meta_graph: Any) -> list[str]:
     return list(found[0]) if found else []
 
 
-def _initial_value(name: str, value: Value, graph: Graph) -> Array:
-    (result,) = infer(graph.replace(outputs=[value], output_names=[name]).pruned()).outputs
-    if not result.const:
-        raise Unsupported(f"The variable {name!r} is computed when the model is loaded.")
-    return result.array
-
-
 def _assignments(graph: Graph) -> Iterator[tuple[str, Value]]:
     """Each variable that the graph assigns, by name, with the value."""
-
-    def source(value: Value) -> Value:
-        while (node := graph.producers.get(value)) and node.op.name == "Identity":
-            value = node.inputs[0]
-        return value
-
     for node in graph.nodes:
         if node.op.name in ("Assign", "AssignVariableOp"):
-            variable, value = map(source, node.inputs)
+            variable, value = (origin_of(graph, x) for x in node.inputs)
             yield variable.name, value

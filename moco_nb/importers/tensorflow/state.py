@@ -190,3 +190,18 @@ def _never_change(graph: Graph, last: dict[Value, Value], selection: Selection) 
     trial = graph.replace(outputs=outputs, output_names=[*names, *graph.output_names])
     results = infer(select(trial, selection._replace(outputs=tuple(names), hints={}))).outputs
     return all(y.const and np.array_equal(x.array, y.array) for x, y in zip(last, results))
+
+
+def origin_of(graph: Graph, value: Value) -> Value:
+    """The value that this one is a copy of, through any Identity nodes."""
+    while (node := graph.producers.get(value)) and node.op.name == "Identity":
+        value = node.inputs[0]
+    return value
+
+
+def loaded_value(name: str, value: Value, graph: Graph) -> Array:
+    """Computes a value that the model gives a variable or a table when it is loaded."""
+    (result,) = infer(graph.replace(outputs=[value], output_names=[name]).pruned()).outputs
+    if not result.const:
+        raise Unsupported(f"The content of {name!r} is computed when the model is loaded.")
+    return result.array

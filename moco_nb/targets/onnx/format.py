@@ -20,6 +20,7 @@ from moco_nb.targets.onnx import (
     quantization,
     spatial,
 )
+from moco_nb.targets.onnx.complex import real_ports
 from moco_nb.targets.onnx.integer_products import write_integer_products
 from moco_nb.targets.onnx.low_bit import keep_low_bit_nodes, low_bit_weights
 from moco_nb.targets.onnx.opsets import OPSETS, at_opset, needed_opset
@@ -47,6 +48,7 @@ def _passes(profile: Profile, options: Options) -> list[Pass]:
         return legalizer.run(graph, log).replace(opset=opset)
 
     return [
+        real_ports,
         low_bit_weights(profile, options),
         write_integer_products(profile, options),
         unsigned_activations,

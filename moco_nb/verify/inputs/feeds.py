@@ -34,6 +34,7 @@ _RANGES = (-1, 1), (0, 1), (-8, 8), _HALVES
 """One goes past 6, where Relu6 and the hard activations turn."""
 _SPARE_RANGES = (0.1, 1), (1, 3), (0, 255), (-0.1, 0.1), (-1, 0), (-100, 100)
 _INTEGER_RANGES = (1, 5), (0, 1), (-9, 9), (0, 99), (1, 2)
+_SAMPLE_RATES = 16_000, 44_100
 _WORDS = "", "one", "Two words", "é"
 _LARGEST_BATCH_BYTES = 2**22
 
@@ -75,7 +76,7 @@ class SeededInputs:
     def __init__(self, pair: ModelPair, seed: int) -> None:
         self._reference, self._graph = pair.reference, pair.reference.graph
         self._random, self._turns = np.random.default_rng(seed), count()
-        self._first_state = self._graph.first_state
+        self._first_state, self._rates = self._graph.first_state, dataflow.sample_rates(self._graph)
         ranges = dataflow.calibrated_ranges(pair.candidate.graph)
         self._ranges = {j: ranges[i] for i, j in pair.input_sources.items() if i in ranges}
         self._index_limits, self._can_run = cache(dataflow.index_limits), True
@@ -147,6 +148,8 @@ class SeededInputs:
             limit = self._index_limits(sizes.typed).get(i)
             if value.name in self._first_state:
                 data = self._first_state[value.name]
+            elif value.name in self._rates:
+                data = np.full(shape, _SAMPLE_RATES[turn % len(_SAMPLE_RATES)])
             elif dataflow.is_padding_mask(value):
                 data = self._mask(shape, is_padded=turn % 2 == 1 and not sizes.past)
             elif dataflow.is_position(value) and 0 not in shape:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moco_nb.canonical import ops
+from moco_nb.canonical.lowerings.complex import PART
 from moco_nb.canonical.windows import to_channels_first, to_channels_last
 from moco_nb.errors import UsageError
-from moco_nb.ir import Array, Graph, TensorType, Value, dims
+from moco_nb.ir import Array, Graph, Shape, TensorType, Value, dims
 from moco_nb.ir.dtypes import numpy_dtype
 from moco_nb.ir.emitter import flattened
 from moco_nb.ir.graph import IoPerms, reachable
@@ -53,6 +54,8 @@ def dequantized(array: Array, value: Value) -> Array:
 
 def as_stored(array: Array, value: Value) -> Array:
     """Real numbers in the dtype and the quantisation of `value`."""
+    if array.dtype.kind == "c" and value.dtype not in PART:
+        array = np.stack([array.real, array.imag], -1)
     if (quantization := value.type.quantization) and array.dtype.kind == "f":
         assert ops.Quantize.evaluate
         array = ops.Quantize.evaluate(array, dtype=value.dtype, quantization=quantization)
@@ -63,9 +66,19 @@ def _layouts(rank: int) -> list[Perm]:
     return [tuple(range(rank)), *([to_channels_last(rank), to_channels_first(rank)] * (rank > 2))]
 
 
+def _is_in_parts(value: Value, other: Value) -> bool:
+    """Whether `value` holds the complex `other` as reals, with a last axis of two."""
+    return other.type.dtype in PART and value.type.dtype not in PART
+
+
+def _shape_beside(value: Value, other: Value) -> Shape | None:
+    shape = value.type.shape
+    return shape[:-1] if shape and _is_in_parts(value, other) else shape
+
+
 def _perm_between(own: Value, other: Value, likeliest: Perm = ()) -> Perm | None:
     """The transpose that gives `own` the shape of `other`: empty if none is needed."""
-    if own.type.shape is None or other.type.shape is None:
+    if own.type.shape is None or other.type.shape is None or _is_in_parts(other, own):
         return ()
     layouts = [likeliest] * bool(likeliest) + _layouts(own.rank)
     for perm in layouts if own.rank == other.rank else ():
@@ -195,7 +208,9 @@ class ModelPair:
         """The types of the reference's inputs, with any sizes that only the candidate fixes."""
         types = [value.type for value in self._ours.inputs]
         for i, source in self.input_sources.items():
-            if (shape := self._theirs.inputs[i].type.shape) is not None:
+            if (
+                shape := _shape_beside(self._theirs.inputs[i], self._ours.inputs[source])
+            ) is not None:
                 perm = self._input_perms[i]
                 shape = tuple(shape[axis] for axis in np.argsort(perm)) if perm else shape
                 types[source] = types[source].merge(TensorType.of(None, shape))
@@ -217,6 +232,10 @@ class ModelPair:
 
     def outputs(self, want: list[Array], got: list[Array]) -> Outputs:
         """Pairs what the reference and the candidate gave for the same inputs."""
+        got = list(got)
+        for i, j in self._places.items():
+            if _is_in_parts(self._theirs.outputs[j], self._ours.outputs[i]):
+                got[j] = np.ascontiguousarray(got[j]).view(want[i].dtype)[..., 0]
         restored = {i: self._restored(got[j], j, want[i].shape) for i, j in self._places.items()}
         reals = map(dequantized, want, self._ours.outputs)
         return [(array, restored.get(i)) for i, array in enumerate(reals)]

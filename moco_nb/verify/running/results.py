@@ -17,6 +17,7 @@ from moco_nb.targets.memory.arena import arena_of
 from moco_nb.targets.memory.kernels import uncounted
 from moco_nb.targets.profile import Profile
 from moco_nb.targets.tflite.aliasing import copy_read_outputs
+from moco_nb.verify.dataflow import without_stale_detections
 from moco_nb.verify.running import draws
 from moco_nb.verify.running.process import NOTE, Arrays, CannotRun, Job, Run, RunFailed, Unavailable
 from moco_nb.verify.running.runners import (
@@ -58,7 +59,7 @@ class ResultRunner(NativeRunner):
             self._has_untried_draws = False
             saved = self.job()._replace(path=str(self._path))
             self._in_child(saved)(self.named(feed), False)
-        return self._call(feed, continues, [])
+        return without_stale_detections(self.graph, self._call(feed, continues, []))
 
     def _inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
         is_dynamic = not all(value.is_static for value in self.graph.inputs)

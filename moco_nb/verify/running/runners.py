@@ -34,7 +34,7 @@ from moco_nb.ir.state import without_state
 from moco_nb.options import TARGETS, Options
 from moco_nb.targets import profile_for
 from moco_nb.targets.profile import Profile
-from moco_nb.verify.dataflow import live_part
+from moco_nb.verify.dataflow import live_part, without_stale_detections
 from moco_nb.verify.running import draws, process
 from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run, RunFailed, guarded
 
@@ -329,7 +329,7 @@ class SourceRunner(NativeRunner):
             self.notes.append(f"{hidden}, so {INTERPRETER} gave it.")
             results = dict(zip(names, self.interpret(feed))) | results
             self.has_stand_in |= not set(missing) <= set(self.graph.state.values())
-        return [np.asarray(results[name]) for name in names]
+        return without_stale_detections(self.graph, [np.asarray(results[name]) for name in names])
 
     def _inner(self, feed: Feed, values: Sequence[Value]) -> Tensors:
         if self.runtime == INTERPRETER or not values:

@@ -15,7 +15,8 @@ from google.protobuf.message import DecodeError
 from tensorflow.python.framework import convert_to_constants
 
 from moco_nb.importers import keras
-from moco_nb.importers.tensorflow.live import Traced
+from moco_nb.importers.tensorflow.live import Traced, trace
+from moco_nb.importers.tensorflow.tables import FILLS
 from moco_nb.ir.names import bare
 from moco_nb.ir.provenance import Source
 from moco_nb.verify.running.process import Arrays, CannotRun, Job, Run
@@ -67,7 +68,10 @@ def _session_of(graph_def: Any) -> Any:
                 del node.attr[key]
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
-    return v1.Session(graph=graph)
+    (session := v1.Session(graph=graph)).run(
+        [op for op in graph.get_operations() if FILLS.fullmatch(op.type)]
+    )
+    return session
 
 
 def _frozen(
@@ -150,9 +154,13 @@ def open_saved_model(job: Job) -> Run:
         meta_graph = v1.saved_model.load(
             session, job.selection.tags or (), folder, clear_devices=True
         )
-        if job.variables or not (job.is_cut and meta_graph.HasField("object_graph_def")):
+        is_traced_call = job.selection.signature not in (None, *meta_graph.signature_def)
+        is_frozen = job.is_cut and meta_graph.HasField("object_graph_def") and not job.variables
+        if not (is_traced_call or is_frozen):
             return _restored(job, meta_graph, session)
     loaded = tf.saved_model.load(folder, list(job.selection.tags or ()))
+    if is_traced_call:
+        return open_traced(trace(loaded, job.selection), job)
     function = loaded.signatures[job.selection.signature]
     sides = function.structured_input_signature[1], function.structured_outputs
     return _frozen(function, job.wanted, *({k: i for i, k in enumerate(sorted(s))} for s in sides))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from moco_nb.canonical import Builder
+from moco_nb.canonical import Builder, require
 from moco_nb.dialects.onnx.dialect import onnx
 from moco_nb.dialects.onnx.lower import microsoft_attention, microsoft_quantized  # noqa: F401
 from moco_nb.dialects.onnx.lower.elementwise import named_activation, swish
@@ -134,6 +134,7 @@ def embed_layer_normalization(
 def quantized_embedding(b: Builder, ids: Value, *rest: Any, **attrs: Any) -> list[Value]:
     """The five tables and weights come first, then the mask, their scales and their zero points."""
     segment_ids, *given = first_inputs(rest, 17)
+    require(all(given[i] for i in (0, 1, 3, 4, 6, 7, 9, 10)), "it lacks a table or a scale")
     stored = zip(given[:5], given[6:11], given[11:])
     words, positions, segments, scale, offset = (x and dequantize(b, x, *q) for x, *q in stored)
     operands = ids, segment_ids, words, positions, segments, scale, offset, given[5]

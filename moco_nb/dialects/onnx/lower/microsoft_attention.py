@@ -200,9 +200,10 @@ def group_query_attention(
         is_seen = b.logical_and(is_seen, b.less(behind, local_window_size))
     if bias:
         bias = b.pad(bias, [(0, 0)] * 3 + [(0, b.dim(key, 2) - b.dim(bias, 3))])
-    operands = [key, value, b.where(is_seen, bias or b.const(0, query.dtype), -math.inf)]
+    mask = b.where(is_seen, bias or b.const(0, query.dtype), -math.inf)
+    operands = [key, value, mask]
     if sinks or smooth_softmax == 1:
-        operands = _with_sinks(b, *operands, sinks or b.const([0], query.dtype))
+        operands = _with_sinks(b, key, value, mask, sinks or b.const([0], query.dtype))
     y = b.attention(query, *operands, scale=scale or None, soft_cap=softcap)
     return [_joined_heads(b, y), key, value]
 

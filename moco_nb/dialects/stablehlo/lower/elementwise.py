@@ -63,7 +63,7 @@ def elementwise(*names: str) -> Callable[[Rule], Rule]:
             y: Value = function(b, *[_compact(b, x) for x in inputs], **inner.arguments(attrs))
             whole = max(inputs, key=lambda x: (x.rank, not x.const))
             is_smaller = whole.const and y.shape != whole.shape
-            return b.broadcast_to(y, whole.shape) if is_smaller else y
+            return b.broadcast_to(y, whole.static_shape) if is_smaller else y
 
         stablehlo.op(*names)(lower)
         return function
@@ -98,7 +98,7 @@ elementwise("abs")(lambda b, x: numbers.magnitude(b, x) if _is_complex(x) else a
 elementwise("exponential")(lambda b, x: numbers.exponential(b, x) if _is_complex(x) else b.exp(x))
 elementwise("divide")(lambda b, x, y: (numbers.quotient if _is_complex(x) else divide)(b, x, y))
 elementwise("negate")(lambda b, x: numbers.by_parts(b, b.neg, [x]))
-elementwise("select")(lambda b, *operands: numbers.by_parts(b, b.where, operands))
+elementwise("select")(lambda b, test, x, y: numbers.by_parts(b, b.where, [test, x, y]))
 
 
 @elementwise(*_METHODS, *[f"chlo.{name}" for name in _FUNCTIONS])

@@ -29,12 +29,16 @@ def pairs(flat: Sequence[Any], count: int) -> list[tuple[Any, Any]]:
     return list(zip(flat[::2], flat[1::2])) or [(0, 0)] * count
 
 
+def _at_least_zero(b: Builder, amount: Size) -> Size:
+    return b.size(b.maximum(b.const(amount), 0))
+
+
 def padded(b: Builder, x: Value, amounts: Sequence[tuple[Size, Size]], fill: Value | None) -> Value:
     """Pads each axis, or crops it where an amount is negative."""
     require(len(amounts) == x.rank, "it needs two amounts of padding for each axis")
     if all(isinstance(n, int) and not n for pair in amounts for n in pair):
         return x
-    added = [[b.size(b.maximum(b.const(n), 0)) for n in pair] for pair in amounts]
+    added = [(_at_least_zero(b, before), _at_least_zero(b, after)) for before, after in amounts]
     y = b.pad(x, added, fill)
     begin = [b.size(b.const(more[0]) - pair[0]) for pair, more in zip(amounts, added)]
     crops = [b.size(b.const(more[1]) - pair[1]) for pair, more in zip(amounts, added)]

@@ -179,6 +179,7 @@ def reduce_window(b: Builder, *inputs: Value, regions: Regions, **attrs: Any) ->
 @stablehlo.op("dynamic_reduce_window")
 def dynamic_reduce_window(b: Builder, *inputs: Value, regions: Regions) -> Value:
     """The attributes of `reduce_window` are its last five operands."""
+    require(len(inputs) > 5, "it lacks its window")
     *data, sizes, strides, base, gaps, amounts = inputs
     attrs = {"window_strides": strides.ints, "base_dilations": base.ints}
     attrs |= {"window_dilations": gaps.ints}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
 from moco_nb.canonical import Builder, require
@@ -13,6 +13,7 @@ from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.sequences import is_blank, is_filled, sized
 from moco_nb.errors import Unsupported
 from moco_nb.ir import Dim, Graph, Node, TensorType, Value, dims
+from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.inference import MOST_SYMBOLIC_ELEMENTS
 
 LOOPS = ("While", "StatelessWhile")
@@ -110,35 +111,62 @@ def _passes_through(body: Graph, position: int) -> bool:
     return value is body.inputs[position]
 
 
-def _with_lists_sized(b: Builder, body: Graph, inputs: Values, may_differ: bool) -> list[Value]:
+def _filled_lists(b: Builder, body: Graph, inputs: Values) -> dict[int, Value]:
+    """By position, what the body makes of each list whose item shape is not known before it."""
+    if not any(map(is_blank, inputs)):
+        return {}
+    unknown = [Value(x.type) if not _passes_through(body, i) else x for i, x in enumerate(inputs)]
+    results = enumerate(_trial_results(b, body, unknown))
+    return {i: result for i, result in results if is_blank(inputs[i]) and is_filled(result)}
+
+
+def _with_lists_sized(b: Builder, body: Graph, inputs: Values) -> list[Value]:
     """A list whose item shape is not known starts with the shape that the body writes."""
     start = list(inputs)
-    if not any(map(is_blank, inputs)):
-        return start
-    unknown = [Value(x.type) if not _passes_through(body, i) else x for i, x in enumerate(inputs)]
-    for i, result in enumerate(_trial_results(b, body, unknown)):
-        if is_blank(inputs[i]) and is_filled(result):
-            sizes = sizes_outside(b, result.shape[1:], inputs)
-            if sizes is None and may_differ and not all(map(dims.knowledge, result.shape[1:])):
-                raise Unsupported("the items of its list may differ in shape")
-            if sizes is None:  # only running the first step tells
-                sizes = b.dims(b.inline(body, inputs)[i])[1:]
-            start[i] = sized(b, inputs[i], sizes)
+    for i, result in _filled_lists(b, body, inputs).items():
+        sizes = sizes_outside(b, result.shape[1:], inputs)
+        if sizes is None:  # Only running the first step tells.
+            sizes = b.dims(b.inline(body, inputs)[i])[1:]
+        start[i] = sized(b, inputs[i], sizes)
     return start
 
 
-@tf.op(*LOOPS)
-def while_(b: Builder, *inputs: Value, regions: Regions, is_concatenated: bool = False) -> Values:
-    """The importer sets `is_concatenated` if a list that this fills may hold uneven items."""
-    # Most models have no loop, and need not pay for this import.
-    from moco_nb.dialects.tf.lower.recurrent_loops import as_recurrent_layer
+def _uneven(b: Builder, body: Graph, inputs: Values, concatenated: Mapping[int, bool]) -> list[int]:
+    """The positions of the concatenated lists whose items the body does not give a known size."""
+    filled = _filled_lists(b, body, inputs) if concatenated else {}
 
-    start = _with_lists_sized(b, regions[1], inputs, is_concatenated)
+    def is_even(i: int) -> bool:
+        item = filled[i].shape[1:] if i in filled else None
+        if item is None:
+            return not is_blank(inputs[i]) or _passes_through(body, i)
+        return all(map(dims.knowledge, item)) or sizes_outside(b, item, inputs) is not None
+
+    uneven = [i for i in concatenated if not is_even(i)]
+    if not all(map(concatenated.get, uneven)):
+        raise Unsupported("the items of its list may differ in shape, and it is not only joined")
+    return uneven
+
+
+@tf.op(*LOOPS)
+def while_(
+    b: Builder, *inputs: Value, regions: Regions, concatenated: Mapping[int, bool] = EMPTY
+) -> Values:
+    """The importer gives `concatenated`, for the lists that may hold uneven items."""
+    # Most models have no loop, and need not pay for these imports.
+    from moco_nb.dialects.tf.lower.recurrent_loops import as_recurrent_layer
+    from moco_nb.dialects.tf.lower.uneven_lists import appending_rows, as_one_item
+
+    start = list(inputs)
+    if uneven := _uneven(b, regions[1], inputs, concatenated):
+        regions = [appending_rows(r, [r.inputs[i] for i in uneven])[0] for r in regions]
+        start = replaced(start, uneven, [b.fill([1, 0], 0, start[i].dtype) for i in uneven])
+    start = _with_lists_sized(b, regions[1], start)
     changing = [i for i in range(len(start)) if not _passes_through(regions[1], i)]
     if not changing:
         return start
     last = while_regions(b, regions, start, changing, _truth)
-    return replaced(start, changing, as_recurrent_layer(b, b.nodes[-1]) or last)
+    results = replaced(start, changing, as_recurrent_layer(b, b.nodes[-1]) or last)
+    return replaced(results, uneven, [as_one_item(b, results[i]) for i in uneven])
 
 
 def _trial_results(b: Builder, region: Graph, arguments: Values) -> list[Value]:

@@ -1,13 +1,15 @@
-"""The gradient ops that inference graphs hold too: for unpooling, saliency maps and forces."""
+"""Gradient ops: for training on a device, and for unpooling, saliency maps and forces."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from moco_nb.canonical import Builder, Size
+from moco_nb.canonical import Builder, Size, require
 from moco_nb.canonical.lowerings.indexing import scatter_add, true_positions
 from moco_nb.canonical.lowerings.operands import Ints, flat
+from moco_nb.canonical.lowerings.windows import taps
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.elementwise import SELU_ALPHA, SELU_SCALE
 from moco_nb.dialects.tf.lower.movement import at_one_rank
@@ -107,3 +109,49 @@ def avg_pool_grad(b: Builder, shape: Value, gradient: Value, *, ksize: Ints, **a
     channels = gradient.static_dim(channel_axis)
     ones = b.fill([*kernel, 1, channels], 1, dtype)
     return conv_gradient(b, gradient / counts, ones, shape, channels, geometry)
+
+
+@tf.op("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+@forwards(geometry_of)
+def weight_grad(
+    b: Builder, x: Value, shape: Value, gradient: Value, *, op_name: str, **attrs: Any
+) -> Value:
+    """Each tap of the kernel is the product of what it saw with the gradient, group by group."""
+    geometry, (*kernel, inputs, outputs) = geometry_of(**attrs), shape.ints
+    if not geometry.channels_last:
+        x, gradient = b.move_axis(x, 1, -1), b.move_axis(gradient, 1, -1)
+    groups = inputs if "Depthwise" in op_name else x.static_dim(-1) // max(inputs, 1)
+    require(groups > 0 and gradient.static_dim(-1) % groups == 0, "its channels do not fit")
+
+    def grouped(y: Value) -> Value:
+        rows = b.reshape(y, [b.product(b.dims(y)[:-1]), groups, y.static_dim(-1) // groups])
+        return b.move_axis(rows, 1, 0)
+
+    by_group, seen = grouped(gradient), taps(b, x, kernel, geometry._replace(channels_last=True), 0)
+    products = [b.matmul(grouped(tap), by_group, transpose_x=True) for tap in seen]
+    return b.reshape(b.transpose(b.stack(products, 0), (0, 2, 1, 3)), [*kernel, inputs, outputs])
+
+
+@tf.op("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
+def batch_norm_grad(
+    b: Builder,
+    gradient: Value,
+    x: Value,
+    scale: Value,
+    mean: Value,
+    variance: Value,
+    *_: Value,
+    epsilon: float,
+    data_format: str,
+    is_training: bool,
+) -> list[Value]:
+    """Gives the gradients of the data, the scale and the offset (Ioffe and Szegedy 2015)."""
+    axis = x.rank - 1 if is_channels_last(data_format) else 1
+    others, along = set(range(x.rank)) - {axis}, partial(b.along, axis=axis, rank=x.rank)
+    slope, spread = b.cast(gradient, scale.dtype), along(b.rsqrt(variance + epsilon))
+    normal = (b.cast(x, scale.dtype) - along(mean)) * spread
+    sums = [b.reduce_sum(slope * normal, others), b.reduce_sum(slope, others)]
+    if is_training:
+        count = b.cast(b.product(b.dim(x, i) for i in others), scale.dtype)
+        slope = slope - (normal * along(sums[0]) + along(sums[1])) / count
+    return [b.cast(slope * spread * along(scale), x.dtype), *sums]

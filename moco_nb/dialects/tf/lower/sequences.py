@@ -107,7 +107,7 @@ def _concatenated(b: Builder, items: Value, declared: Declared) -> list[Value]:
     """The items joined, and their lengths. If none was written, the op declares their shape."""
     if declared:
         items = sized(b, items, _item_sizes(b, (declared[0] or 0, *declared[1:])))
-    if not dims.knowledge(items.shape[1]):
+    if items.shape[0] != 1 and not dims.knowledge(items.shape[1]):
         raise Unsupported("the items of its list may differ in shape")
     count, length, *rest = b.dims(items)
     joined = b.reshape(items, [b.product([count, length]), *rest])

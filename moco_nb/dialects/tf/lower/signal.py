@@ -79,4 +79,6 @@ def mfcc(
     filters = b.cast(b.where(b.less(numbers, first), 0, filters), "float32")
     energies = b.log(b.maximum(b.matmul(b.sqrt(power), filters), _SMALLEST_ENERGY))
     turns = np.outer(np.arange(channels) + 0.5, np.arange(dct_coefficient_count))
-    return energies @ b.const(np.sqrt(2 / channels) * np.cos(turns * np.pi / channels), "float32")
+    y = energies @ b.const(np.sqrt(2 / channels) * np.cos(turns * np.pi / channels), "float32")
+    # The kernels give zeros if the upper limit is beyond the spectrum.
+    return b.where(b.less(upper_frequency_limit / bin_width, bins), y, 0)

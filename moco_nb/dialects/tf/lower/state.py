@@ -21,6 +21,7 @@ VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 tf.op("Assign", "AssignVariableOp")(lambda b, x, new: new)
 tf.op("AssignAdd", "AssignAddVariableOp")(lambda b, x, change: x + change)
 tf.op("AssignSub", "AssignSubVariableOp")(lambda b, x, change: x - change)
+tf.op("ApplyGradientDescent", "ResourceApplyGradientDescent")(lambda b, x, rate, g: x - rate * g)
 
 
 @tf.op(*VARIABLES, harmless=["container", "shared_name", "debug_name", "shape"])

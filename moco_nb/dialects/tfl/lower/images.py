@@ -11,9 +11,16 @@ from moco_nb.ir import Value
 
 
 @tfl.op("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-def non_max_suppression(b: Builder, boxes: Value, scores: Value, *limits: Value) -> list[Value]:
+def non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value,
+    iou: Value,
+    least_score: Value,
+    *sigma: Value,
+) -> list[Value]:
     """The results are padded with zeros to the length `most`, and the last one counts them."""
-    most, iou, least_score, *sigma = limits
     if any(x.item for x in sigma):
         raise Unsupported("soft suppression is not supported")
     chosen = b.non_max_suppression(boxes, scores, most, iou, least_score)

@@ -17,8 +17,12 @@ from moco_nb.canonical import Builder, require
 from moco_nb.canonical.lowerings.operands import Ints, Types, Values
 from moco_nb.canonical.recurrent import LstmCell, RnnCell
 from moco_nb.dialects.tfl.dialect import tfl
-from moco_nb.dialects.tfl.lower.operands import activate, real_operands, stored_as
-from moco_nb.errors import Unsupported
+from moco_nb.dialects.tfl.lower.operands import (
+    activate,
+    real_operands,
+    stored_as,
+    weighted_operands,
+)
 from moco_nb.ir import Rule, TensorType, Value, forwards
 from moco_nb.ir.lowering import Lowering
 
@@ -50,7 +54,7 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
             **attrs: Any,
         ) -> list[Value]:
             if kernel_type != "FULL":
-                raise Unsupported("the BASIC kernel is not supported")
+                return _basic_lstm(b, inputs, state_inputs, output_types)
             is_whole = len(inputs) > states[-1] and all(inputs[i] for i in (0, *states))
             require(is_whole, "it lacks its input or a state")
             operands = real_operands(b, *inputs)
@@ -71,6 +75,26 @@ def _stateful(*names: str, states: Sequence[int]) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def _basic_lstm(b: Builder, inputs: Operands, state_inputs: Ints, types: Types) -> list[Value]:
+    """One step with one matrix. Its last two outputs are the kernel's scratch space."""
+    require(len(inputs) == 5 and all(inputs), "it needs five inputs")
+    x, h, c = real_operands(b, inputs[0], inputs[1], inputs[4])
+    _, weights, bias = weighted_operands(b, inputs[0], inputs[2], inputs[3])
+    joined = b.concat([x, h], -1)
+    gates = b.dense(joined, weights, bias)
+    i, g, f, o = b.split(gates, -1, 4)
+    c = b.sigmoid(f) * c + b.sigmoid(i) * b.tanh(g)
+    h = b.sigmoid(o) * b.tanh(c)
+    results: list[Any] = [
+        h,
+        c,
+        joined,
+        gates,
+        *({1: h, 4: c}.get(i, inputs[i]) for i in state_inputs),
+    ]
+    return [stored_as(b, *pair) for pair in zip(results, types)]
 
 
 def _row_for_each(b: Builder, state: Value, batch: Any) -> Value:
@@ -155,8 +179,8 @@ def lstm(
 def rnn(
     b: Builder, *operands: Value, fused_activation_function: str = "NONE", **how: Any
 ) -> Values:
+    require(len(operands) == 5 and all(operands), "it needs five inputs")
     x, w, r, bias, h = operands
-    require(all(operands), "it lacks some weights")
     cell = RnnCell(activation=partial(activate, activation=fused_activation_function))
     return _over_time(b, cell.layer, x, [h], (w, r, bias), **how)
 
