@@ -11,6 +11,7 @@ TITLES = {
     "aten": "PyTorch",
     "onnx": "ONNX",
     "tfl": "TFLite",
+    "stablehlo": "StableHLO",
     "circle": "Circle, beyond TFLite's",
 }
 SHARED_FAMILIES = {
@@ -20,8 +21,8 @@ SHARED_FAMILIES = {
     "resize": "images",
 }
 """The families of the lowerings that dialects share, by the modules that they are in."""
-OUR_OWN = {("aten", "write_back"), ("aten", "running_stats")}
-"""The reader adds these nodes. They are not PyTorch's ops."""
+OUR_OWN = {("aten", "write_back"), ("aten", "running_stats"), ("tf", "_AppendRows")}
+"""We add these nodes. They are not the framework's ops."""
 INTRODUCTION = """\
 # Formats and ops
 
@@ -31,12 +32,13 @@ INTRODUCTION = """\
 | [Keras](tensorflow.md) and live TensorFlow objects | with the `[tensorflow]` extra | |
 | [PyTorch](pytorch.md): `.pt2` | yes | |
 | [PyTorch](pytorch.md): modules and exported programs | with the `[torch]` extra | |
+| [JAX](jax.md) and StableHLO | with the `[jax]` extra | |
 | [ONNX](onnx.md) | yes | yes |
 | [TFLite](tflite.md) | yes | yes |
 | [Circle](circle.md) | yes | yes |
 
 Every op below is lowered to Canonical, and from there reaches every target. A form that cannot be
-converted exactly, such as a random draw, is refused; `mn.check(source, to=...)` says which and why.
+converted exactly is refused; `mn.check(source, to=...)` says which and why.
 So is a node with an attribute that its lowering does not read, unless that is known to be harmless.
 `scripts/make_ops_page.py` writes this page from the registries."""
 CANONICAL_INTRODUCTION = """\

@@ -40,6 +40,7 @@ def _draw(name: str, distribution: str) -> Op:
         f"{name}(shape: integer, *, seeds)",
         f"New float32 numbers {distribution} on every call. With any `seeds`, a runtime gives the "
         "same series each time that it loads the model.",
+        "math",
         traits={Trait.RANDOM},
         shape=lambda shape, seeds: tuple(sizes_in(shape)),
         dtype="float32",

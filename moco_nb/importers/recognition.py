@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moco_nb import collector
 from moco_nb.errors import InvalidModel
+from moco_nb.formats.tensorflow import TABLE_MAGIC
 from moco_nb.formats.wire import delimited_fields
 from moco_nb.ir.provenance import Source
 
@@ -74,6 +75,9 @@ def recognise(data: memoryview, path: Path | None = None) -> Source:
     source = Source("onnx" if _is_onnx(data) else "tensorflow", data, path)
     if not re.search(rb"[\0-\x08\x0e-\x1f]", head):
         return _text_source(source, data)
+    if bytes(data[-8:]) == TABLE_MAGIC:
+        way_out = "load the .meta file or the SavedModel"
+        raise InvalidModel(f"{source.label} is a checkpoint's index; {way_out}.")
     if head[0] not in _PROTOBUF_STARTS or head[257:262] == b"ustar" or head[4:9] == b"\0\0\0\0{":
         kinds = (text for start, text in _BINARY_KINDS.items() if re.match(start, head, re.DOTALL))
         unknown = "is not in a format that can be read, or its start is damaged"

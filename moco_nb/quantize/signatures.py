@@ -12,6 +12,7 @@ from itertools import chain
 import numpy as np
 
 from moco_nb.canonical import interpreter, ops
+from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.ir import Array, Graph, Node, Quantization, Value
 from moco_nb.ir.dtypes import SIGNED, SUB_BYTE
 from moco_nb.ir.graph import needed
@@ -148,6 +149,8 @@ class Signatures:
     def _meaning(self, key: str, custom: Node) -> Iterator[Node]:
         """The Canonical nodes of the source's op, on the custom operator's own tensors."""
         source = next((n for n in self._imported[key].nodes if n.name == custom.name), None)
+        if custom.attrs.get("custom_code") == DETECTION:
+            return  # Rounding reorders its boxes, so its inputs are the better measure.
         if source and source.lowered and len(source.inputs) == len(custom.inputs):
             own = dict(zip((*source.inputs, *source.outputs), (*custom.inputs, *custom.outputs)))
             for node in needed(source.lowered, source.outputs):

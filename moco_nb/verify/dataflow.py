@@ -154,3 +154,13 @@ def without_stale_detections(graph: Graph, outputs: list[Array]) -> list[Array]:
                 arrays[value] = arrays[value].copy()
                 arrays[value][:, used:] = 0
     return [arrays[value] for value in graph.outputs] if len(arrays) == len(outputs) else outputs
+
+
+def after_suppression(graph: Graph) -> set[Value]:
+    """The tensors that depend on which boxes a non-maximum suppression keeps."""
+    choosers = (
+        node
+        for node in live_part(graph).nodes
+        if ops.NonMaxSuppression in Graph((), [node], ()).ops
+    )
+    return varying_with([value for node in choosers for value in node.outputs], graph)

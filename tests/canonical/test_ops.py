@@ -2,7 +2,7 @@
 
 import pytest
 
-from moco_nb.canonical import CANONICAL, interpreter
+from moco_nb.canonical import CANONICAL, Trait, interpreter, ops_with
 from moco_nb.ir.verifier import verify_graph
 from moco_nb.rewrite import Log, RulePass
 from tests.canonical.cases import CASES, OPEN_SIZES
@@ -37,7 +37,8 @@ def decomposed_once(graph):
 
 
 def test_the_cases_cover_every_op_under_distinct_names():
-    assert {op for case in CASES for op in case.graph().ops} == set(CANONICAL.values())
+    draws = ops_with(Trait.RANDOM)  # Their results are judged by distribution, in tests/reach.
+    assert {op for case in CASES for op in case.graph().ops} == set(CANONICAL.values()) - draws
     assert len({case.name for case in CASES}) == len(CASES)
 
 

@@ -8,14 +8,19 @@ import moco_nb as mn
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.formats.tensorflow.signatures import signature_of
 
+LABELS = "classes_strings keys_floats keys_tensor values_tensor default_tensor"
 REFUSED = {
     "tf": {("TridiagonalSolve", "perturb_singular"), ("_FusedConv2D", "filter_format")},
-    "onnx": {("Range", "stash_type"), ("com.microsoft.FusedGemm", "activation_gamma")},
+    "onnx": {
+        ("Range", "stash_type"),
+        ("com.microsoft.FusedGemm", "activation_gamma"),
+        *[("ai.onnx.ml.LabelEncoder", name) for name in LABELS.split()],
+    },
     "tfl": {("FULLY_CONNECTED", "quant_spec")},
     "circle": set(),
 }
 """No lowering reads these, so a node that sets one is refused."""
-OPAQUE = {"CUSTOM", "TFLite_Detection_PostProcess", "_Stub"}
+OPAQUE = {"CUSTOM", "_Stub"}
 """These hand all of their attributes to a custom kernel, or to a user's lowering."""
 UNUSUAL = "no default has this value"
 

@@ -124,7 +124,7 @@ def test_a_branch_after_which_the_model_fails_is_ruled_out():
 
 def test_two_possible_ranks_are_refused_until_the_shape_is_given():
     model = model_of(MATRIX, SQUEEZE_IF_ONE + "y = Softmax<axis = 0>(row)")
-    with pytest.raises(mn.MocoError, match="Give the input shapes"):
+    with pytest.raises(mn.MocoError, match="Fix the sizes of 'x'"):
         mn.convert(model)
     assert_matches(model, [WIDE], inputs={"x": [4, 3]})
 

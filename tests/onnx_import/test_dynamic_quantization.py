@@ -85,9 +85,11 @@ def test_weights_that_could_saturate_are_unsigned_in_onnx(largest, skipped, dtyp
     assert [n.inputs[1].dtype for n in nodes if n.op.name == "MatMulInteger"] == [dtype]
 
 
-@pytest.mark.parametrize(("to", "operator"), [("tflite", "CONV_2D"), ("onnx", "Conv")])
-def test_an_integer_convolution_is_taken_once(to, operator):
-    model = model_of(CONVOLUTION, sample([8, 64, 3, 3], "uint8", 0, 255), 120)
+@pytest.mark.parametrize(("to", "operator"), [("tflite", "CONV_2D"), ("onnx", "ConvInteger")])
+@pytest.mark.parametrize("bias", ["", "k = Constant<value = int32 {-70000}>() total = Add(p, k)"])
+def test_an_integer_convolution_is_taken_once(to, operator, bias):
+    text = CONVOLUTION.replace("f = Cast<to=1>(p)", f"{bias} f = Cast<to=1>(total)")
+    model = model_of(text if bias else CONVOLUTION, sample([8, 64, 3, 3], "uint8", 0, 255), 120)
     result, x = mn.convert(model, to), sample([1, 64, 6, 5])
     assert op_names(result.graph).count(operator) == 1
     assert_close(RUN[to](bytes(result), [x]), run_onnx(model.SerializeToString(), [x]))

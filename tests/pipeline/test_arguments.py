@@ -65,7 +65,7 @@ def test_mistakes_are_explained(keywords, complaint):
 def test_a_missing_shape_says_what_to_pass():
     model = (placeholder("image") + node("y", "Softmax", "image")).encode()
     assert mn.load(model).outputs[0].dtype == "float32"
-    with pytest.raises(mn.Unsupported, match=r"inputs=\{'image'"):
+    with pytest.raises(mn.Unsupported, match=r"no shape for 'image'.*inputs="):
         mn.convert(model)
 
 

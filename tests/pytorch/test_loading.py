@@ -216,8 +216,8 @@ def test_a_program_with_any_part_changed_raises_only_our_errors():
 
 def test_an_error_names_the_module_and_the_line():
     with pytest.raises(mn.Unsupported) as raised:
-        mn.convert(network(torch.bernoulli), example=EXAMPLE)
-    assert "bernoulli at node 'layers.5.bernoulli'" in str(raised.value)
+        mn.convert(network(torch.poisson), example=EXAMPLE)
+    assert "poisson at node 'layers.5.poisson'" in str(raised.value)
     assert "test_loading.py:" in str(raised.value) and "self.last(" in str(raised.value)
 
 

@@ -194,7 +194,7 @@ def test_half_floats_keep_a_small_number_in_float32():
     ("function", "complaint"),
     [
         (lambda x: F.dropout(x, 0.5, training=True), r"call model.eval\(\) first"),
-        (lambda x: x + torch.rand_like(x), "rand_like at node"),
+        (lambda x: x + torch.poisson(x.abs()), "poisson at node"),
         (lambda x: torch.linalg.svd(x).U, "signs"),
         (lambda x: x.to(torch.complex32, copy=True).abs(), "a dtype that no target has"),
         (torch.empty_like, "torch.empty, and nothing writes to it"),

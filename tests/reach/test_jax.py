@@ -233,3 +233,24 @@ def test_bytecode_and_text():
 def test_a_call_into_lapack_is_refused():
     with pytest.raises(mn.Unsupported, match=r"lapack_\w+ at node"):
         mn.convert(exported(jnp.linalg.inv, [X[:4]]))
+
+
+def test_variables_that_are_assigned_their_own_values_are_no_state(tmp_path):
+    """This is how Keras on JAX exports its statistics, under two signatures."""
+    module, spec = tf.Module(), [tf.TensorSpec(X.shape, name="x")]
+    module.mean = tf.Variable(Y[0])
+    step = jax2tf.convert(lambda mean, x: (x - mean, mean), with_gradient=False)
+
+    def serve(x):
+        y, mean = step(module.mean, x)
+        module.mean.assign(mean)
+        return y
+
+    functions = {
+        key: tf.function(serve, spec, autograph=False) for key in ("serve", "serving_default")
+    }
+    tf.saved_model.save(module, tmp_path, functions)
+    assert_like_jax(tmp_path, lambda x: x - Y[0], [X])
+    functions["reset"] = tf.function(module.mean.assign, [tf.TensorSpec([4])], autograph=False)
+    tf.saved_model.save(module, tmp_path, functions)
+    assert len(mn.load(tmp_path).state) == 1

@@ -53,7 +53,8 @@ def single(name, operands, results, options=None, regions=(), **fields):
 def assert_built_in(file, feeds, want, tolerance=2e-5, targets=("tflite", "onnx")):
     """Every target gives this with its own operators."""
     for to in targets:
-        result = mn.convert(file, to=to, skip_passes="keep_operators")
+        kept = ["keep_operators", "custom_operators"] if to == "tflite" else []
+        result = mn.convert(file, to=to, skip_passes=kept)
         assert not [
             name for name in op_names(result.graph) if name.startswith(("CUSTOM", "STABLE"))
         ]
@@ -221,6 +222,13 @@ def test_as_in_litert(name):
     want = run_tflite(file, feeds)
     assert_built_in(file, feeds, want)
     assert_close(run_tflite(bytes(mn.convert(file)), feeds), want)
+
+
+def test_a_steady_signal_keeps_its_quiet_bins():
+    file, _ = IN_LITERT["spectrogram"]
+    feeds = [np.full([1000, 2], 0.7, "float32")]
+    (want,), (got,) = run_tflite(file, feeds), RUN["onnx"](bytes(mn.convert(file, "onnx")), feeds)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-22)
 
 
 WITHOUT_KERNEL = {

@@ -183,7 +183,7 @@ def test_dropout_that_keeps_everything_disappears(dropout):
         mn.convert(graph_def, constants={"x1": 0.5})
 
 
-def test_a_list_of_unequal_items_is_refused():
+def test_unequal_items_are_joined_only_if_a_loop_collects_them():
     def ragged(x):
         items = tf.TensorArray(tf.float32, 2, infer_shape=False)
         return items.write(0, x).write(1, x[:2]).concat()
@@ -192,9 +192,10 @@ def test_a_list_of_unequal_items_is_refused():
         items = tf.TensorArray(tf.float32, 3, infer_shape=False)
         return count_to(3, lambda i, items: [items.write(i, x[: i + 1])], items)[0].concat()
 
-    for function in (ragged, lengthening):
-        with pytest.raises(mn.MocoError, match="differ in shape"):
-            mn.convert(tf.function(function), inputs={"x": [3]})
+    with pytest.raises(mn.MocoError, match="differ in shape"):
+        mn.convert(tf.function(ragged), inputs={"x": [3]})
+    x = np.float32([4, 5, 6])
+    assert_runs_like(tf.function(lengthening), [([x], [[4.0, 4, 5, 4, 5, 6]])], inputs={"x": [3]})
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,9 @@ def test_a_detector_gets_the_real_post_processing(detector, kind):
     assert [value.shape for value in result.graph.outputs] == [x.shape for x in detector["found"]]
     assert_close(run_tflite(bytes(result), FEED), detector["found"])
     for to in ("onnx", "circle"):
-        with pytest.raises(mn.Unsupported, match=f"only TFLite has the op {DETECTION}.*'tflite'"):
-            mn.convert(source, to=to)
+        assert_close(RUN[to](bytes(mn.convert(source, to=to)), FEED), detector["found"])
+    report = result.verify()
+    assert (report.verdict, report.is_import_checked) == ("match", False)
     assert op_names(mn.convert(source, to="circle", custom_ops=DETECTION).graph)[1] == "CUSTOM"
 
 
@@ -99,7 +100,7 @@ def test_a_fusable_stub_is_a_custom_operator(body):
             mn.convert(source, to="onnx")
 
 
-@pytest.mark.parametrize("name", ["addons:MaxUnpooling2D", "tftext:Ngrams", "embedding_matmul"])
+@pytest.mark.parametrize("name", ["addons:Hardshrink", "tftext:Ngrams", "embedding_matmul"])
 def test_any_other_stub_is_refused(name):
     function = tf.function(STUBS["zeros of a shape"], experimental_implements=name)
     with pytest.raises(mn.Unsupported, match=f"a stub for the op '{name}'"):
@@ -128,3 +129,19 @@ def test_a_lowering_gives_a_stub_its_meaning(monkeypatch):
 def test_a_body_that_computes_is_converted(function, to):
     source, feed = calling(function), [sample([2, 3]), sample([2, 3], seed=1)]
     assert_close(RUN[to](bytes(mn.convert(source, to=to)), feed), [source(*feed)])
+
+
+def test_a_stub_from_addons_is_the_op_that_it_stands_for():
+    name = 'name: "addons:MaxUnpooling2D" attr { key: "padding" value { s: "SAME" } }'
+    for key in ("pool_size", "strides"):
+        name += f' attr {{ key: "{key}" value {{ list {{ i: [2, 2] }} }} }}'
+    unpool = tf.function(lambda x, at: tf.zeros([2, 4, 6, 3]), experimental_implements=name)
+
+    def keep_maxima(x):
+        return unpool(*tf.nn.max_pool_with_argmax(x, 2, 2, "SAME"))
+
+    x = sample([2, 4, 6, 3])
+    maxima = tf.nn.max_pool2d(x, 2, 2, "SAME").numpy().repeat(2, 1).repeat(2, 2)
+    source = tf.function(keep_maxima, input_signature=[tf.TensorSpec(x.shape)])
+    for to in ("tflite", "onnx"):
+        assert_close(RUN[to](bytes(mn.convert(source, to=to)), [x]), [x * (x == maxima)])

@@ -310,8 +310,8 @@ def test_dropout_that_keeps_everything_disappears(form):
 @pytest.mark.parametrize(
     ("op", "operands", "attrs", "reason"),
     [
-        (dropout, [IMAGE, 0.5], {}, "RandomUniform.*random numbers"),
-        (old_dropout, [IMAGE, 0.5], {}, "RandomUniform.*random numbers"),
+        (dropout, [IMAGE, 0.5], {}, "RandomUniform.*dropout layer in training mode"),
+        (old_dropout, [IMAGE, 0.5], {}, "RandomUniform.*dropout layer in training mode"),
         ("Cast", [IMAGE], {"DstT": "float16", "Truncate": True}, "truncates the mantissa"),
         ("RFFT", [IMAGE, [2**31 - 1]], {}, "too large a table"),
         ("Squeeze", [OPEN], {}, "open sizes decide its rank"),

@@ -43,7 +43,7 @@ def integers(b: Builder, shape: Sizes, low: Operand, high: Operand, seeds: Ints 
     first, second, third = b.unstack(parts, 0, 3)
     bits = (first * 2**_BITS_PER_DRAW + second) * 2**_BITS_PER_DRAW + third
     start, end = b.cast(low, "int64"), b.cast(high, "int64")
-    return start + bits % (end - start)
+    return b.add(start, bits % (end - start))
 
 
 def bernoulli(b: Builder, shape: Sizes, chance: Operand, seeds: Ints = ()) -> Value:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from moco_nb.errors import InvalidModel
-from moco_nb.formats.tensorflow import SCHEMA, TABLE_MAGIC
+from moco_nb.formats.tensorflow import SCHEMA
 from moco_nb.formats.tensorflow.tensors import Payload
 from moco_nb.formats.wire import Detached, Route, delimited_fields
 
@@ -39,8 +39,6 @@ def _binary_kind(data: memoryview) -> str:
     """Field 1 is a SavedModel's version, a GraphDef's nodes, or a MetaGraphDef's one header."""
     if not data:
         raise InvalidModel("it is empty")
-    if bytes(data[-8:]) == TABLE_MAGIC:
-        raise InvalidModel("it is a checkpoint's index; load the .meta file or the SavedModel")
     if data[0] == 0x08:
         return "SavedModel"
     fields = delimited_fields(data)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -100,6 +100,8 @@ class Program(NamedTuple):
     name: str = ""
     assigned_elsewhere: Collection[str] = ()
     """The variables that the model's other signatures update."""
+    others_change_any: Callable[[], bool] = lambda: True
+    """Whether any of those updates may be to another value than the variable has."""
 
 
 def to_graph(program: Program, selection: Selection) -> Graph:
@@ -133,7 +135,7 @@ def to_graph(program: Program, selection: Selection) -> Graph:
     for node, index in fed:
         if node in program.weights or scope.protos[node].op in VARIABLES:
             variables[inputs[node, index]] = variable(node)
-    return with_explicit_state(graph, variables, selection)
+    return with_explicit_state(graph, variables, selection, program.others_change_any)
 
 
 def _find(program: Program, scope: Scope, name: str) -> Tensor | None:

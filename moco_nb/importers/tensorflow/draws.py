@@ -74,13 +74,19 @@ def _is_of_dropout(node: Node, graph: Graph) -> bool:
     scope = node.name.rpartition("random_uniform")[0].removesuffix("stateless_")
 
     def readers(value: Value) -> list[Node]:
-        return [n for n in graph.consumers.get(value, ()) if scope and n.name.startswith(scope)]
+        return [n for n in graph.consumers.get(value, ()) if n.name.startswith(scope)]
 
     def onwards(value: Value) -> list[Value]:
         return [n.output for n in readers(value) if n.op.name in _ON_THE_WAY_TO_A_MASK]
 
     behind = reachable(node.outputs, onwards)
-    masks = [v for v in behind if graph.producers[v].op.name in ("Floor", "GreaterEqual")]
+    masks = [value for value in behind if _is_mask(graph.producers[value])]
     others = [x for v in reachable(masks, onwards) for n in readers(v) for x in n.inputs]
     scalings = filter(None, [graph.producers.get(x) for x in others if x not in behind])
     return any(n.op.name in ("Mul", "RealDiv") and n.name.startswith(scope) for n in scalings)
+
+
+def _is_mask(node: Node) -> bool:
+    """A Floor is one only if a keep probability was added after the draw."""
+    is_floored_sum = node.op.name == "Floor" and "random_uniform" not in node.inputs[0].name
+    return is_floored_sum or node.op.name == "GreaterEqual"

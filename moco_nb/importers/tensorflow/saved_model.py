@@ -21,6 +21,7 @@ from moco_nb.importers.tensorflow.dataflow import parse_tensor
 from moco_nb.importers.tensorflow.scopes import CALLS, Library, Scope
 from moco_nb.importers.tensorflow.state import (
     assigned_variables,
+    change_any,
     computed_from,
     graph_of,
     loaded_value,
@@ -87,6 +88,7 @@ def saved_program(
         inputs={name: (info.name, _type_of(info)) for name, info in inputs},
         outputs={name: info.name for name, info in outputs},
         assigned_elsewhere=assigned_variables(scope, others) if others else (),
+        others_change_any=partial(change_any, scope, others, weights),
     )
 
 

@@ -13,10 +13,11 @@ from moco_nb.dialects.tf.lower.control import LOOPS, forwarded
 from moco_nb.dialects.tf.lower.state import VARIABLES
 from moco_nb.errors import Unsupported
 from moco_nb.importers.selection import select
-from moco_nb.importers.tensorflow.build import GraphBuilder
+from moco_nb.importers.tensorflow.build import GraphBuilder, Weights
 from moco_nb.importers.tensorflow.dataflow import Definition, parse_tensor
 from moco_nb.importers.tensorflow.scopes import Scope
 from moco_nb.ir import Array, Graph, Node, TensorType, Value
+from moco_nb.ir.empty import EMPTY
 from moco_nb.ir.names import UniqueNames
 from moco_nb.ir.provenance import Selection
 from moco_nb.ir.state import State, with_state
@@ -116,9 +117,9 @@ def _update_targets(graph: Graph) -> set[Value]:
     return found
 
 
-def graph_of(scope: Scope, ops: Iterable[str]) -> Graph:
-    """The nodes that running these ops or tensors runs. Variables are left without values."""
-    builder = GraphBuilder(scope.protos, {})
+def graph_of(scope: Scope, ops: Iterable[str], weights: Weights = EMPTY) -> Graph:
+    """The nodes that running these ops or tensors runs. Only the `weights` given have values."""
+    builder = GraphBuilder(scope.protos, weights)
     builder.run(scope.body([], [], [parse_tensor(op)[0] for op in ops]), [])
     return Graph(builder.placeholders, builder.nodes, ())
 
@@ -141,9 +142,16 @@ def assigned_variables(scope: Scope, ops: Iterable[str]) -> set[str]:
 
 
 def with_explicit_state(
-    graph: Graph, variables: Mapping[Value, Variable], selection: Selection
+    graph: Graph,
+    variables: Mapping[Value, Variable],
+    selection: Selection,
+    others_change_any: Callable[[], bool],
 ) -> Graph:
-    """Makes state of each variable that this graph updates, or reads while another updates it."""
+    """Makes state of each variable that this graph updates, or reads while another updates it.
+
+    Keras on JAX has every signature assign its variables the values that they had. So where this
+    one changes nothing, `others_change_any` is asked.
+    """
     shared = [value for value, variable in variables.items() if variable.is_assigned_elsewhere]
     if not shared and not any(_UPDATES.fullmatch(op.name) for op in graph.ops):
         return graph
@@ -156,6 +164,7 @@ def with_explicit_state(
     read = pure.pruned().use_counts
     updated = [v for v in last if v in variables and (v in read or "seed_generator" not in v.name)]
     if updated and _never_change(pure, {v: last[v] for v in updated}, selection):
+        shared = shared if shared and others_change_any() else []
         updated = [value for value in updated if value in shared]
     lasting = dict.fromkeys([*updated, *(value for value in shared if value in read)])
     if not lasting:
@@ -171,6 +180,13 @@ def with_explicit_state(
         states.append(State(start, ssa.current[value], np.asarray(saved()) if saved else None))
     nodes = {start.name: variables[value].node.name for value, start in inputs.items()}
     return with_state(ssa.graph.with_provenance(variable_nodes=nodes), states)
+
+
+def change_any(scope: Scope, ops: Iterable[str], weights: Weights) -> bool:
+    """Whether running these ops may give a variable another value than its saved one."""
+    graph = graph_of(scope, ops, weights)
+    ssa = _SsaForm(graph, {v: v for v in _update_targets(graph) if v not in graph.producers})
+    return not (ssa.updated and _never_change(ssa.graph, ssa.updated, Selection()))
 
 
 def _changing_type(first: Value, node: Definition) -> TensorType:

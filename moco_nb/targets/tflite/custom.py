@@ -16,11 +16,13 @@ _UNREAD = TensorType("float32")
 """For an output that has no type and that nothing reads."""
 
 
-def custom_operators(names: Collection[str], writes_stubs: bool = True) -> GraphPass:
+def custom_operators(
+    names: Collection[str], writes_stubs: bool = True, kernels: Collection[str] = ()
+) -> GraphPass:
     """The pass that makes custom operators of the ops or nodes in `names`, and of hinted ones.
 
     A stub is a function that the source marks as a custom operator. Without `writes_stubs`, it
-    must be among the names too.
+    must be among the names too. A custom operator that is among the runtime's `kernels` stays one.
     """
 
     def run(graph: Graph, log: Log) -> Graph:
@@ -29,13 +31,15 @@ def custom_operators(names: Collection[str], writes_stubs: bool = True) -> Graph
         return graph.replace(nodes=[new.get(node, node) for node in graph.nodes]) if new else graph
 
     def rewritten(node: Node, graph: Graph, log: Log) -> Node:
-        is_stub = (writes_stubs or node.attrs.get("_tflite_op") in names) and _is_stub(node, graph)
-        if node.regions and not is_stub:
-            return node if node.lowered else node.map_regions(lambda region: run(region, log))
-        if not is_stub and not _is_custom(node, graph, names):
-            return node
         attrs = node.attrs
-        code = attrs.get("custom_code", attrs.get("_tflite_op", node.op.name))
+        code = attrs.get("custom_code", attrs.get("_tflite_op"))
+        has_kernel = (code in kernels or code in names) and not all(v.const for v in node.outputs)
+        if not has_kernel and not (writes_stubs and _is_stub(node, graph)):
+            if node.regions:
+                return node if node.lowered else node.map_regions(lambda region: run(region, log))
+            if not _is_custom(node, graph, names):
+                return node
+        code = code or node.op.name
         if "custom_code" not in attrs:
             attrs = {"custom_code": code, "custom_options": _flexbuffer(attrs)}
         log.notes.append(f"{code} is a custom operator: the runtime needs a kernel for it.")
@@ -52,7 +56,7 @@ def _is_stub(node: Node, graph: Graph) -> bool:
 
 
 def _is_custom(node: Node, graph: Graph, names: Collection[str]) -> bool:
-    is_chosen = node.attrs.get("custom_code", node.op.name) in names or node.name in names
+    is_chosen = node.op.name in names or node.name in names
     if not (node.blocker or (is_chosen and node.lowered)) or node.op.dialect == "moco":
         return False
     if "state_inputs" in node.attrs:  # Only `keep_operators` can put its state back inside.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from moco_nb.canonical.lowerings.detection import DETECTION
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.formats.flatbuffer_schema import schema
 from moco_nb.ir import Graph
@@ -53,9 +52,9 @@ def _keep_float64_exact(profile: Profile, options: Options) -> Pass:
 
 def passes_before_lowering(profile: Profile, options: Options) -> list[Pass]:
     """Custom operators stay as they are, and so may others if the runtime has them all."""
-    # A detector's last step stays whole in every scheme, as no layer follows that needs its ranges.
-    chosen = [*options.custom_ops, *{DETECTION}.intersection(profile.custom_kernels)]
-    custom = custom_operators(chosen, profile.has_every_operator)
+    custom = custom_operators(
+        options.custom_ops, profile.has_every_operator, profile.custom_kernels
+    )
     return [custom, keep_operators(profile, options)]
 
 

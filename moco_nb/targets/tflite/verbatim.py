@@ -18,6 +18,8 @@ from moco_nb.targets.tflite.writer import sparse_operand
 
 _MOST_PARTS = 4
 """A kernel that takes more Canonical ops than this to express is faster left whole."""
+_BETTER_LOWERED = "CUSTOM", "STABLEHLO_", "REDUCE_WINDOW"
+"""Few runtimes have kernels for these, and no delegate has."""
 _STATES = {"LSTM", "RNN", "SVDF"}
 
 
@@ -25,8 +27,8 @@ def keep_operators(profile: Profile, options: Options) -> Pass:
     """The pass that takes the lowering off each node that is to stay a TFL op.
 
     Custom ops that have no lowering always stay. If the options ask for no change, so do the
-    stateful ones that the runtime takes. LiteRT on a CPU keeps the quantised, fused and custom ones
-    too, so that their results are exact. A device could not, as its rules are for Canonical ops.
+    stateful ones that the runtime takes. LiteRT on a CPU keeps the quantised and fused ones too,
+    so that their results are exact. A device could not, as its rules are for Canonical ops.
     """
     has_every_kernel = profile.has_every_operator
     is_unchanged = not (options.scheme.weights or options.io_layout)
@@ -45,9 +47,7 @@ def keep_operators(profile: Profile, options: Options) -> Pass:
             return False
         if node.blocker:
             return must_stay(node)
-        if (code := node.attrs.get("custom_code")) and "variable_inputs" not in node.attrs:
-            return keeps_kernels and code in profile.custom_kernels
-        if node.op.name.startswith(("STABLEHLO_", "REDUCE_WINDOW")):  # Few runtimes have these.
+        if node.op.name.startswith(_BETTER_LOWERED) and "variable_inputs" not in node.attrs:
             return False
         return "variable_inputs" in node.attrs or (keeps_kernels and _is_special_kernel(node))
 

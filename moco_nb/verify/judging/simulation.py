@@ -25,7 +25,7 @@ from moco_nb.measures import Error, masked
 from moco_nb.options import Options
 from moco_nb.targets import profile_for
 from moco_nb.targets.profile import Accuracy
-from moco_nb.verify.dataflow import live_part, varying_with
+from moco_nb.verify.dataflow import after_suppression, live_part, varying_with
 from moco_nb.verify.judging.criteria import BitWidths, Criterion, Precision
 from moco_nb.verify.judging.records import Runs
 from moco_nb.verify.running.pair import ModelPair, Outputs, Trial, dequantized, real_numbers
@@ -165,6 +165,11 @@ class Simulations:
         self.trials, self.criterion, self.is_random = trials, criterion, is_random
         self._ranges: dict[Value, tuple[float, float]] = {}
         """The range of each float tensor of the source, as calibration would find it."""
+
+    def reorders_boxes(self, output: Value) -> bool:
+        """Whether the output is of a detector whose scores are rounded, on inputs of mere noise."""
+        is_rounded = self.is_random and self.criterion.widths
+        return bool(is_rounded) and output in after_suppression(self._graph)
 
     @cached_property
     def rounded(self) -> list[Runs]:

@@ -21,6 +21,10 @@ _HARDLY_VARIES: Finding = "inconclusive", "it varies too little here to be told 
 _CLIPS = "these inputs take tensors past their calibrated ranges"
 _UNSUITED: Finding = "inconclusive", "it was calibrated for inputs unlike these random ones"
 _AMPLIFIED: Finding = "inconclusive", "on random inputs it amplifies a hybrid kernel's rounding"
+_REORDERED: Finding = (
+    "inconclusive",
+    "one step of rounding changes which boxes are kept; verify their scores with outputs=",
+)
 _STEPS = 2.5
 """A quantised output may be this many steps of its scale away."""
 
@@ -66,6 +70,8 @@ class Judge:
         if self._record.mismatch:
             return OutputRow(self._record.name, "differs", detail=self._record.mismatch)
         verdict, detail = self._finding()
+        if verdict == "differs" and self._simulations.reorders_boxes(self._record.value):
+            verdict, detail = _REORDERED
         if verdict == "match" and (doubt := self._record.doubt(has_one_feed)):
             verdict, detail = "inconclusive", doubt
         error, classes = self._error, self._classes

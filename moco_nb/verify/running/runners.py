@@ -43,6 +43,7 @@ Feed = list[Array]
 Tensors = dict[Value, Array]
 
 INTERPRETER = "moco_nb's interpreter"
+_STUB_MARKS = {"_tflite_op", "_implements"}
 _BINARY_SAVED_MODEL = 8
 """Its first byte, the tag of its version."""
 
@@ -225,11 +226,14 @@ class SourceRunner(NativeRunner):
         self._origin = origin = graph.provenance
         assert origin.source
         self._source, self._traced = origin.source, origin.source.traces.get(origin.signature)
-        self._stub = next((n.name for n in graph.walk() if "_tflite_op" in n.attrs), None)
+        stubs = [node for node in graph.walk() if node.attrs.keys() & _STUB_MARKS]
+        self._stub = next((n.name for n in stubs if any(p.blocker for p in n.lowered or ())), None)
         is_in_session = origin.format in ("saved_model", "meta_graph")
         self._variables = dict(origin.variable_nodes if is_in_session else origin.runtime_state)
         profile = profile_for(Options(origin.format)) if origin.format in TARGETS else None
         super().__init__(graph, profile, origin.signature not in origin.signatures[1:], workspace)
+        if stubs:
+            self.fall_back(f"{stubs[0].name!r} is a stub for an op, and computes nothing there")
         drawing = draws.drawing_nodes(graph)
         self._draws = [value for node in drawing for value in node.outputs]
         self.notes += [draws.NOTE] * bool(drawing)
@@ -241,7 +245,7 @@ class SourceRunner(NativeRunner):
             self.fall_back("it was left behind when the graph was pickled")
 
     def fall_back(self, reason: str) -> bool:
-        """A stub never falls back, as the interpreter would run the op that it stands for."""
+        """The interpreter cannot stand in for a stub whose op has no lowering."""
         if self._stub:
             return False
         if self.runtime != INTERPRETER and _has_changed(self._source):

@@ -156,7 +156,12 @@ def _cache_after(b: Builder, past: Value | None, new: Value, start: Value, room:
     return b.gather(rows, b.where(b.less(places, start), places, later), 2, 1)
 
 
-@onnx.op("com.microsoft.GroupQueryAttention")
+_OF_REFUSED_PARTS = """qk_output qk_norm_epsilon q_norm_epsilon k_norm_epsilon kv_cache_bit_width
+    k_quant_type v_quant_type"""
+"""These attributes count only with inputs or outputs that are refused."""
+
+
+@onnx.op("com.microsoft.GroupQueryAttention", harmless=_OF_REFUSED_PARTS.split())
 def group_query_attention(
     b: Builder,
     query: Value,
@@ -170,9 +175,11 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = -1,
+    sliding_window_cache: int = 0,
 ) -> list[Value]:
     """Each item of the batch has a length of its own. A first prompt is padded at its end."""
     refuse(quantized_cache_or_norms=len(rest) > 11, attention_that_is_not_causal=not causal)
+    refuse(sliding_window_cache=sliding_window_cache)
     key, value, past_key, past_value, last, total = first_inputs(rest, 6)
     cos, sin, positions, bias, sinks = first_inputs(rest[6:], 5)
     require(last and total, "it lacks its sequence lengths")

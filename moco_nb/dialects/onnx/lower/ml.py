@@ -125,15 +125,24 @@ def zip_map(b: Builder, scores: Value) -> Value:
 
 
 @onnx.op("ai.onnx.ml.LabelEncoder")
-def label_encoder(b: Builder, x: Value, **attrs: Any) -> Value:
-    """Each attribute's name ends with its dtype, as in `keys_int64s` and `default_float`."""
-    kinds = [k for side in ("keys", "values") for k in _DTYPES if attrs.get(f"{side}_{k}s")]
-    if len(kinds) != 2 or kinds[0] == "float":
-        raise Unsupported("its keys are not a list of integers or strings")
-    keys, values = (_array(attrs[f"{s}_{k}s"], k) for s, k in zip(("keys", "values"), kinds))
-    usual = {"float": -0.0, "int64": -1, "string": "_Unused"}[kinds[1]]
-    default = _array([attrs.get(f"default_{kinds[1]}", usual)], kinds[1])
-    return look_up(b, keys, values, x, b.const(default))
+def label_encoder(
+    b: Builder,
+    x: Value,
+    *,
+    keys_int64s: Ints = (),
+    keys_strings: Texts = (),
+    values_floats: Floats = (),
+    values_int64s: Ints = (),
+    values_strings: Texts = (),
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Value:
+    keys = _array(keys_strings or keys_int64s, "string" if keys_strings else "int64")
+    kind = "float" if values_floats else "string" if values_strings else "int64"
+    default = {"float": default_float, "string": default_string, "int64": default_int64}[kind]
+    values = _array([*values_floats, *values_int64s, *values_strings, default], kind)
+    return look_up(b, keys, values[:-1], x, b.const(values[-1:]))
 
 
 @onnx.op("ai.onnx.ml.OneHotEncoder", harmless=["zeros"])  # Without it, a new category is an error.

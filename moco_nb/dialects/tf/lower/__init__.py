@@ -11,5 +11,5 @@ from moco_nb.dialects.tf.lower import (  # noqa: F401
 )  # fmt: skip
 
 _RARE = """resize fused images quantization recurrent draws sparse signal diagonals special
-    gradients tables addons"""
+    gradients tables addons uneven_lists"""
 tf.rare_modules = [f"{__name__}.{family}" for family in _RARE.split()]

@@ -18,6 +18,8 @@ from moco_nb.ir.inference import MOST_SYMBOLIC_ELEMENTS
 
 LOOPS = ("While", "StatelessWhile")
 SWITCHES = ("Switch", "_SwitchN")
+_OF_THE_MODULE = """module version platforms Sout dim_args_spec function_list disabled_checks
+    has_token_input_output use_shardy_partitioner"""
 _DATAFLOW = ("Enter", "Exit", "LoopCond", "NextIteration")
 
 
@@ -90,7 +92,7 @@ def case(b: Builder, index: Value, *arguments: Value, regions: Regions) -> Value
     return control.switch(b, index, _branches(b, regions, arguments))
 
 
-@tf.op("XlaCallModule")
+@tf.op("XlaCallModule", harmless=_OF_THE_MODULE.split())
 def xla_call_module(b: Builder, *arguments: Value, regions: Regions) -> Values:
     """The importer has read the attributes into a region, which is in the StableHLO dialect."""
     require(regions and len(regions[0].inputs) == len(arguments), "it does not fit its module")

@@ -49,9 +49,14 @@ def audio_spectrogram(
     require(1 < window_size <= 2**20 and stride > 0, "its window or its stride is out of range")
     count = b.maximum(b.floor_div(b.dim(audio, 0) + (stride - window_size), stride), 0)
     places = b.unsqueeze(arange(b, count) * stride, [1]) + arange(b, window_size)
-    frames = b.gather(b.transpose(audio, (1, 0)), places, 1) * np.hanning(window_size + 1)[:-1]
-    padded = cut_or_padded(b, frames, 1 << (window_size - 1).bit_length())
-    power = squared_magnitude(b, dft(b, (padded, None), one_sided=True))
+    frames = b.gather(b.transpose(audio, (1, 0)), places, 1)
+    window, length = np.hanning(window_size + 1)[:-1], 1 << (window_size - 1).bit_length()
+    # The kernel works in float64. In float32 a steady level would bury the quiet bins in rounding,
+    # which a logarithm then magnifies, so each frame's level is transformed apart from the rest.
+    level, steady = b.gather(frames, [0], 2), np.fft.rfft(window, length)
+    padded = cut_or_padded(b, (frames - level) * window, length)
+    real, imag = dft(b, (padded, None), one_sided=True)
+    power = squared_magnitude(b, (real + level * steady.real, imag + level * steady.imag))
     return power if magnitude_squared else b.sqrt(power)
 
 
