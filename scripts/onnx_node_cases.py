@@ -8,6 +8,7 @@ One that is refused for its float64 is converted with quantize="float32".
 A result that differs from the case's own values is wrong, unless it equals one of these, each of
 which is also counted apart: what onnxruntime gives for the source, or, for a target without
 float64, what ONNX's reference gives once the inputs are rounded to float32.
+A file that draws random numbers is counted as random if its shapes are right, which is no match.
 The exit status is 1 if any case is wrong, invalid or crashed.
 """
 
@@ -28,6 +29,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import moco_nb as mn
+from moco_nb.canonical.draws import has_draws
 from tests.narrowing import convert_allowing_float32
 from tests.support import RUN
 
@@ -86,7 +88,9 @@ def check(case, to):
     yield "crashed", "died while converting"
     for constants in [{}, shape_like] if shape_like else [{}]:
         try:
-            model = bytes(convert_allowing_float32(case.model, to=to, constants=constants))
+            model = bytes(
+                result := convert_allowing_float32(case.model, to=to, constants=constants)
+            )
             break
         except mn.MocoError as error:
             refusal = str(error)
@@ -108,7 +112,9 @@ def check(case, to):
     if not (fault := first_difference(got, expected)):
         yield "match with constants" if constants else "match", ""
         return
-    yield "wrong", fault
+    is_random = has_draws(result.history.stages["simplified"])
+    has_shapes = list(map(np.shape, got)) == list(map(np.shape, expected))
+    yield "random" if is_random and has_shapes else "wrong", fault
     for outcome, other in other_answers(case.model, feeds, to):
         if not first_difference(got, other):
             yield outcome, fault

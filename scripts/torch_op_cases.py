@@ -12,6 +12,8 @@ Recording needs torch and expecttest. The rules of the count:
 - An op matches if every sample that counts converts, runs, and has PyTorch's dtypes, shapes, NaNs
   and infinities, its integers exactly, and its floats within 2e-4 of the largest, plus 1e-6.
 - An op is wrong if any sample converts and then differs, or fails in the runtime.
+- A file that draws random numbers cannot have PyTorch's values. If it runs and has its dtypes and
+  shapes, the op is counted as random, which is no match. tests/reach checks the distributions.
 
 The exit status is 1 if any op is wrong or crashes, or if under 90% match.
 """
@@ -30,8 +32,9 @@ from pathlib import Path
 import numpy as np
 
 import moco_nb as mn
+from moco_nb.canonical.draws import has_draws
 
-OUTCOMES = "wrong", "crashed", "refused", "match"
+OUTCOMES = "wrong", "crashed", "refused", "random", "match"
 """An op has the first of these that any of its samples has."""
 
 
@@ -121,6 +124,11 @@ def run_onnx(model, inputs):
     return session.run(None, dict(zip(names, inputs, strict=True)))
 
 
+def as_real(x):
+    """An ONNX file has the two parts of a complex input or output along one more axis."""
+    return np.stack([x.real, x.imag], -1) if np.iscomplexobj(x) else x
+
+
 def difference(got, want):
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
@@ -134,18 +142,24 @@ def difference(got, want):
 
 def outcome_of(case, to):
     archive, inputs, want = case
+    if to == "onnx":
+        inputs, want = list(map(as_real, inputs)), list(map(as_real, want))
     try:
-        model = bytes(mn.convert(archive, to))
+        model = bytes(result := mn.convert(archive, to))
     except (mn.Unsupported, mn.LimitExceeded) as error:
         return "refused", " ".join(str(error).splitlines()[:2]).partition(":  ")[2] or str(error)
     except Exception as error:
         return "crashed", f"{type(error).__name__}: {error}"
     try:
         got = (run_onnx if to == "onnx" else run_tflite)(model, inputs)
+        if is_random := has_draws(result.history.stages["simplified"]):
+            got, want = ([np.zeros_like(x) for x in side] for side in (got, want))
         faults = [difference(*pair) for pair in zip(got[: len(want)], want, strict=True)]
     except Exception as error:
         return "wrong", f"it does not run: {error}"
-    return ("wrong", next(filter(None, faults))) if any(faults) else ("match", "")
+    if any(faults):
+        return "wrong", next(filter(None, faults))
+    return "random" if is_random else "match", ""
 
 
 def check_op(path, to, answers):

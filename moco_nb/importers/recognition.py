@@ -45,7 +45,7 @@ _TEXT_KINDS = {
     rb"(?i:<!doctype html|<html)": "is a web page, not a model; download the raw file",
     rb"\[(net|network)\]": f"is a Darknet configuration; {_TO_ONNX}",
     rb"\[(onecc|one-[\w-]+|Environment|backend)\]": (
-        "is a onecc configuration; run it with `moco-nb onecc -C FILE`"
+        "is a onecc configuration; run it with `moco-nb convert -C FILE`"
     ),
     rb"\[[\w .-]+\]\s*\n": "is a configuration file, not a model",
     rb'\{.*"weightsManifest"|\{\s*"(format|modelTopology)"': (

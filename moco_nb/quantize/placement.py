@@ -57,6 +57,11 @@ def float_reasons(plan: Plan) -> dict[Value, str]:
         "the samples cannot be run past a custom operator": uncalibrated,
         "no integer kernel takes the weights as the source stores them": given,
         "sizes and coordinates must be exact": _exact_nodes(graph),
+        "a detector's boxes and class numbers must be exact": (
+            node
+            for node in graph.nodes
+            if plan.signatures.detection_steps.intersection(node.sources)
+        ),
         "norms, attention and residual streams need the precision": (
             node for node in graph.nodes if node.output in plan.stream
         ),

@@ -68,6 +68,10 @@ def _sub_byte_weights(graph: Graph, node: Node) -> Value | None:
     return constant_like(stored, stored.const, per_channel)
 
 
+def _is_detection(node: Node) -> bool:
+    return DETECTION in (node.op.name, node.attrs.get("custom_code"))
+
+
 class Signatures:
     """The float graphs of all signatures, and what of them the samples can be run through.
 
@@ -96,6 +100,10 @@ class Signatures:
         """The same for the outputs."""
         self.dtypes_by_position: dict[str, list[str | None]] = {}
         """By key, the integer dtype of each output, since one tensor can be several outputs."""
+        self.detection_steps = {
+            node.name for g in imported.values() for node in g.nodes if _is_detection(node)
+        }
+        """The names of the source's nodes that decode and choose a detector's boxes."""
         for key, graph in graphs.items():
             self._add(key, graph)
         self.reference = {key: self.runnable(key, graph) for key, graph in self.graphs.items()}
@@ -149,7 +157,7 @@ class Signatures:
     def _meaning(self, key: str, custom: Node) -> Iterator[Node]:
         """The Canonical nodes of the source's op, on the custom operator's own tensors."""
         source = next((n for n in self._imported[key].nodes if n.name == custom.name), None)
-        if custom.attrs.get("custom_code") == DETECTION:
+        if _is_detection(custom):
             return  # Rounding reorders its boxes, so its inputs are the better measure.
         if source and source.lowered and len(source.inputs) == len(custom.inputs):
             own = dict(zip((*source.inputs, *source.outputs), (*custom.inputs, *custom.outputs)))

@@ -111,7 +111,7 @@ def array_file():
         (safetensors(0x108), "is a safetensors file"),
         (array_file(), "is a numpy array"),
         (b"# Testing\n[net]\nbatch=1\n", "is a Darknet configuration"),
-        (b"[onecc]\none-import-tf=True\n", "moco-nb onecc -C"),
+        (b"[onecc]\none-import-tf=True\n", "moco-nb convert -C"),
         (b"[metadata]\nname = x\n", "is a configuration file"),
         (b'{"architectures": ["BertModel"]}', "is JSON, but not an ONNX model"),
         (b'name: "LeNet"\nlayer {\n}', "is a Caffe network"),

@@ -145,3 +145,12 @@ def test_a_stub_from_addons_is_the_op_that_it_stands_for():
     source = tf.function(keep_maxima, input_signature=[tf.TensorSpec(x.shape)])
     for to in ("tflite", "onnx"):
         assert_close(RUN[to](bytes(mn.convert(source, to=to)), [x]), [x * (x == maxima)])
+
+
+@pytest.mark.filterwarnings("ignore:Quantising leaves")  # Rounding reorders these random scores.
+def test_an_integer_detector_decodes_its_boxes_in_float():
+    samples = [{"boxes": sample([1, 20, 4], seed=i), "scores": sample([1, 20, 4])} for i in (1, 2)]
+    result = mn.convert(tf1_detector(), "onnx", quantize="int8", calibration=samples)
+    want = run_tflite(bytes(mn.convert(tf1_detector())), FEED)
+    boxes, classes, *_ = RUN["onnx"](bytes(result), FEED)
+    assert_close([boxes, classes], want[:2])
