@@ -108,11 +108,8 @@ def _for_unknown_type(imported: Graph) -> str:
 def _workable(way_out: str, imported: Graph) -> str:
     """A graph of one op cannot be cut."""
     working = [node for node in imported.nodes if node.op.name != "Identity"]
-    if (
-        not way_out.startswith("Cut the graph")
-        or len(working) > 1
-        or any(n.regions for n in working)
-    ):
+    can_be_cut = len(working) > 1 or any(node.regions for node in working)
+    if can_be_cut or not way_out.startswith("Cut the graph"):
         return way_out
     other = way_out.partition(", or ")[2] or "change the model."
     return f"That op is the whole model, so {other}"

@@ -19,7 +19,7 @@ DIALECTS = ("tf", "onnx", "aten", "tfl", "circle", "stablehlo")
 
 
 def dialect(name: str) -> Dialect:
-    """A framework's ops, with their lowerings loaded. `DIALECTS` has their names."""
+    """The ops of "tf", "onnx", "aten", "stablehlo", "tfl" or "circle", with their lowerings."""
     name = one_of("dialect", name, DIALECTS)
     import_module(f"moco_nb.dialects.{name}.lower")
     found: Dialect = getattr(import_module(f"moco_nb.dialects.{name}.dialect"), name)

@@ -59,9 +59,8 @@ def _rounds_its_data(node: Node) -> bool:
 def _notes_on_maps(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         if node.op.name == "ai.onnx.ml.ZipMap":
-            labels = node.attrs.get("classlabels_strings") or node.attrs.get(
-                "classlabels_int64s", ()
-            )
+            attrs = node.attrs
+            labels = attrs.get("classlabels_strings") or attrs.get("classlabels_int64s", ())
             yield (
                 f"{node.output.name!r} is a matrix in place of a list of maps, with a column for "
                 f"each of the classes {listed(map(repr, labels))}."

@@ -27,15 +27,9 @@ trim_regions = RulePass(
     "trim_regions", "Drops unused loop state and branch results, and moves constants inside."
 )
 _NEUTRAL: dict[Op, float] = {
-    ops.Add: 0,
-    ops.Sub: 0,
-    ops.Mul: 1,
-    ops.Div: 1,
-    ops.Pow: 1,
-    ops.And: 1,
-    ops.Or: 0,
-}
-_NEUTRAL |= {ops.Maximum: -math.inf, ops.Minimum: math.inf}
+    ops.Add: 0, ops.Sub: 0, ops.Mul: 1, ops.Div: 1, ops.Pow: 1, ops.And: 1, ops.Or: 0,
+    ops.Maximum: -math.inf, ops.Minimum: math.inf,
+}  # fmt: skip
 _MONOTONIC = ops.Clip, ops.Add, ops.Sub, ops.Mul
 _MOST_FOLLOWED, _LONGEST_CHAIN = 256, 9
 

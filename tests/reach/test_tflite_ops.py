@@ -159,6 +159,14 @@ IN_LITERT = {
     "Philox": random_bits(1, 3, "uint32"),
     "Philox, short state": random_bits(0, 2, "uint64"),
     "Threefry": random_bits(2, 2, "uint32"),
+    **{
+        f"soft suppression up to {iou}": single(
+            "NON_MAX_SUPPRESSION_V5",
+            [fed(40, 4), fed(40, low=0), np.array(30, "int32"), *np.float32([iou, 0.3, 0.25])],
+            [([30], "int32"), [30], ([], "int32")],
+        )
+        for iou in (0.2, 1)
+    },
     "rows by key": single(
         "HASHTABLE_LOOKUP",
         [np.int32([7, 3, -2]).view(Fed), np.int32([-2, 5, 7]), sample([3, 2])],
@@ -222,6 +230,25 @@ def test_as_in_litert(name):
     want = run_tflite(file, feeds)
     assert_built_in(file, feeds, want)
     assert_close(run_tflite(bytes(mn.convert(file)), feeds), want)
+
+
+def test_shuffled_weights():
+    def scaled(scale, zero):
+        return {"quantization": make("QuantizationParameters", scale=[scale], zeroPoint=[zero])}
+
+    f, weights, bias = File(), sample([8, 32], "uint8", 1, 255), sample([8], "int32", -999, 999)
+    inputs = [
+        f.input("x", [4, 32], "uint8", **scaled(2**-7, 128)),
+        f.tensor("w", [8, 32], "uint8", buffer=f.buffer(weights.tobytes()), **scaled(2**-8, 128)),
+        f.tensor("b", [8], "int32", buffer=f.buffer(bias.tobytes()), **scaled(2**-15, 0)),
+    ]
+    outputs = [f.output("y", [4, 8], "int16", **scaled(2**-12, 0)), f.tensor("s", [4, 32], "uint8")]
+    f.operator("FULLY_CONNECTED", inputs, outputs, "FullyConnectedOptions", weightsFormat=1)
+    feeds = [sample([4, 32], "uint8", 0, 255)]
+    (want,) = run_tflite(bytes(f), feeds)
+    for to in RUN.keys() - {"circle"}:
+        (got,) = RUN[to](bytes(mn.convert(bytes(f), to)), feeds)
+        assert want.std() > 100 and np.abs(got - want).max() <= 1
 
 
 def test_a_steady_signal_keeps_its_quiet_bins():

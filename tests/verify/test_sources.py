@@ -13,7 +13,7 @@ import moco_nb as mn
 from moco_nb import examples
 from tests.support import sample
 from tests.tensorflow.test_shared_variables import Amplifier
-from tests.tensorflow.test_stubs import DETECTION, HEADS, OPTIONS, marked
+from tests.tensorflow.test_stubs import DETECTION, HEADS, OPTIONS, calling, marked
 from tests.tflite_import import files
 from tests.tflite_import.test_state import FUSED
 from tests.verify.models import as_file, one_op
@@ -206,5 +206,7 @@ def test_a_stub_for_a_tflite_op_is_no_reference():
         lambda boxes, scores: stub(boxes, scores, tf.constant(anchors)), input_signature=HEADS
     )
     report = mn.convert(detect, to="tflite").verify()
-    assert report.verdict == "inconclusive"
+    assert (report.verdict, report.is_import_checked) == ("match", False)
     assert "is a stub" in str(report)
+    unknown = marked("Blend", lambda x, y: tf.zeros([2, 3]), tfl_fusable_op=True)
+    assert not mn.convert(calling(unknown)).verify().ok

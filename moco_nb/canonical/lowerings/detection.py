@@ -40,10 +40,8 @@ def detections(
     scores = b.slice_axis(scores, 1, -num_classes)  # A first column more is the background's.
     shift, growth = b.split(b.slice_axis(offsets, 1, 0, 4), 1, 2)
     centre, size = b.split(anchors, 1, 2)
-    centre, half = (
-        shift / [y_scale, x_scale] * size + centre,
-        b.exp(growth / [h_scale, w_scale]) * (size * 0.5),
-    )
+    centre = shift / [y_scale, x_scale] * size + centre
+    half = b.exp(growth / [h_scale, w_scale]) * (size * 0.5)
     boxes = b.concat([centre - half, centre + half], 1)
     limits = nms_iou_threshold, _just_below(nms_score_threshold)
 
@@ -92,9 +90,5 @@ def _by_class(
 
     count = scores.static_dim(1)
     best, places = repeat(b, count, add_class, [b.fill([most], lowest), b.fill([most], 0)])
-    return [
-        places // count,
-        places % count,
-        best,
-        b.reduce_sum(b.cast(b.greater(best, lowest), "int32")),
-    ]
+    found = b.reduce_sum(b.cast(b.greater(best, lowest), "int32"))
+    return [places // count, places % count, best, found]

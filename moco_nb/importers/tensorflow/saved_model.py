@@ -59,14 +59,11 @@ def saved_program(
         provenance = Provenance("meta_graph", checkpoint=prefix)
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
     asked, scope = selection.signature, Scope(Library(meta_graph.graph_def, payload))
-    key = (
-        _signature_key(keys, selection)
-        if keys or not meta_graph.HasField("object_graph_def")
-        else None
-    )
+    has_only_functions = not keys and meta_graph.HasField("object_graph_def")
+    key = None if has_only_functions else _signature_key(keys, selection)
     loading = _Loading(meta_graph, scope, prefix, read)
     weights, notes = loading.weights, loading.notes
-    if not keys and meta_graph.HasField("object_graph_def"):
+    if has_only_functions:
         key = reusable.chosen_key([*reusable.functions_of(meta_graph.object_graph_def)], asked)
         reusable.add_signature(meta_graph, key, selection, loading.nodes_of_objects())
         keys, scope = [key], Scope(scope.library)

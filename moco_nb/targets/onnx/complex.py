@@ -17,8 +17,8 @@ def split_complex_ports(graph: Graph, log: Log) -> Graph:
     if not (names := [repr(name) for name, value in ports if value.type.dtype in PART]):
         return graph
     log.notes.append(
-        f"ONNX runtimes have no complex tensors, so {listed(names)} is real, with a last axis of 2 "
-        "for the real and the imaginary part."
+        "ONNX runtimes have no complex tensors, so a last axis of 2 holds the real and the "
+        f"imaginary part of {listed(names)}."
     )
     before, after, inputs, joined = Builder(), Builder(), [], {}
     for x in graph.inputs:

@@ -208,9 +208,8 @@ class ModelPair:
         """The types of the reference's inputs, with any sizes that only the candidate fixes."""
         types = [value.type for value in self._ours.inputs]
         for i, source in self.input_sources.items():
-            if (
-                shape := _shape_beside(self._theirs.inputs[i], self._ours.inputs[source])
-            ) is not None:
+            shape = _shape_beside(self._theirs.inputs[i], self._ours.inputs[source])
+            if shape is not None:
                 perm = self._input_perms[i]
                 shape = tuple(shape[axis] for axis in np.argsort(perm)) if perm else shape
                 types[source] = types[source].merge(TensorType.of(None, shape))

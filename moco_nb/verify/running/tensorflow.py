@@ -68,9 +68,8 @@ def _session_of(graph_def: Any) -> Any:
                 del node.attr[key]
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
-    (session := v1.Session(graph=graph)).run(
-        [op for op in graph.get_operations() if FILLS.fullmatch(op.type)]
-    )
+    session = v1.Session(graph=graph)
+    session.run([op for op in graph.get_operations() if FILLS.fullmatch(op.type)])
     return session
 
 

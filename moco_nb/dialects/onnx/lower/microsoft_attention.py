@@ -82,10 +82,8 @@ def _attend_packed(
 ) -> list[Value]:
     """The query, key and value are one tensor, and so is the cache of keys and values."""
     refuse(shared_buffer=past and past_present_share_buffer)
-    parts, earlier = (
-        b.split(packed, 2, qkv_hidden_sizes or 3),
-        b.unstack(past, 0, 2) if past else (),
-    )
+    parts = b.split(packed, 2, qkv_hidden_sizes or 3)
+    earlier = b.unstack(past, 0, 2) if past else ()
     y, key, value = _attend(b, parts, mask, bias, earlier, **attrs)
     return [y, b.stack([key, value], 0)] if key.shape[3] == value.shape[3] else [y]
 
@@ -219,8 +217,5 @@ def _with_sinks(b: Builder, key: Value, value: Value, mask: Value, sinks: Value)
     """Adds a key and a value of zeros, whose score is each head's sink (Xiao et al. 2023)."""
     key, value = (b.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (key, value))
     is_sink = b.equal(b.range(0, b.dim(key, 2)), b.dim(mask, 3))
-    return [
-        key,
-        value,
-        b.where(is_sink, b.along(sinks, 1, 4), b.pad(mask, [(0, 0)] * 3 + [(0, 1)])),
-    ]
+    mask = b.where(is_sink, b.along(sinks, 1, 4), b.pad(mask, [(0, 0)] * 3 + [(0, 1)]))
+    return [key, value, mask]

@@ -95,11 +95,8 @@ def reduce_windows(
     """Combines the elements of each window. The gaps and the padding hold the starting value."""
     x, amounts = dilated(b, x, base_dilations, start), pairs(padding, x.rank)
     is_unstrided = max((*window_strides, *window_dilations), default=1) == 1
-    if (
-        is_unstrided
-        and _is_neutral(op, start)
-        and (y := _running(b, op, x, window_dimensions, amounts))
-    ):
+    may_be_running = is_unstrided and _is_neutral(op, start)
+    if may_be_running and (y := _running(b, op, x, window_dimensions, amounts)):
         return y
     window = Window.of(
         [b.const(n).item for n in window_dimensions], window_strides, window_dilations
@@ -128,11 +125,8 @@ def _running(
     wide = [axis for axis, (n, pair) in enumerate(zip(sizes, amounts)) if (n, *pair) != (1, 0, 0)]
     if len(wide) != 1:
         return None
-    (axis,), lengths = (
-        wide,
-        [known_elements(b.vector([n]))[0] for n in (sizes[wide[0]], *amounts[wide[0]])],
-    )
-    whole = x.shape[axis]
+    axis, whole = wide[0], x.shape[wide[0]]
+    lengths = [known_elements(b.vector([n]))[0] for n in (sizes[axis], *amounts[axis])]
     if lengths not in ([whole, whole - 1, 0], [whole, 0, whole - 1]):
         return None
     if op is ops.Add:

@@ -17,10 +17,11 @@ from moco_nb.canonical.lowerings.control import repeat
 from moco_nb.canonical.lowerings.elementwise import clamp, is_between, round_half_away
 from moco_nb.canonical.lowerings.operands import Values, arange, cut_or_padded, widened
 from moco_nb.canonical.lowerings.resize import clamped, is_inside
+from moco_nb.canonical.lowerings.suppression import select_greedily, soft_suppression
 from moco_nb.dialects.tf.dialect import tf
 from moco_nb.dialects.tf.lower.operands import as_float
 from moco_nb.errors import Unsupported
-from moco_nb.ir import Rule, Value
+from moco_nb.ir import Value
 
 
 def _sampled(
@@ -221,55 +222,11 @@ def _numbers(limits: Values) -> Values:
     return limits
 
 
-def _overlaps_with(b: Builder, boxes: Value, index: Value) -> Value:
-    """The intersection over union of one box with each."""
-    corners = b.split(boxes, 1, 2)
-    low, high = b.minimum(*corners), b.maximum(*corners)
-    areas = b.reduce_prod(high - low, [1])
-    sides = b.minimum(high, b.gather(high, index)) - b.maximum(low, b.gather(low, index))
-    shared = b.reduce_prod(b.relu(sides), [1])
-    union = areas + b.gather(areas, index) - shared
-    return b.where(b.greater(shared, 0), shared / union, 0)
-
-
-def _select(b: Builder, scores: Value, most: Value, least: Value, rescore: Rule) -> list[Value]:
-    """The indices chosen and their last scores, as TensorFlow's queue of candidates gives them.
-
-    `rescore(builder, index, score, is_rival)` is the best candidate's score given the boxes chosen
-    since it was last looked at. It is chosen if that changes nothing, and else queued again.
-    For each box, `turns` holds its place among the chosen, or -1, and `seen` holds how many had
-    been chosen when it was last looked at.
-    """
-    size = b.dim(scores, 0)
-    places = arange(b, size)
-
-    def queue(b: Builder, scores: Value, turns: Value) -> Value:
-        return b.where(b.logical_and(b.less(turns, 0), b.greater(scores, least)), scores, -math.inf)
-
-    def has_more(b: Builder, count: Value, scores: Value, turns: Value, _: Value) -> Value:
-        is_waiting = b.greater(queue(b, scores, turns), -math.inf)
-        return b.logical_and(b.less(count, most), b.reduce_any(is_waiting))
-
-    def visit(b: Builder, count: Value, scores: Value, turns: Value, seen: Value) -> list[Value]:
-        best = b.argmax(queue(b, scores, turns), 0)
-        old, is_best = b.gather(scores, best), b.equal(places, best)
-        new = rescore(b, best, old, b.greater_equal(turns, b.gather(seen, best)))
-        is_chosen = b.equal(new, old)
-        turns = b.where(b.logical_and(is_best, is_chosen), count, turns)
-        scores, seen = b.where(is_best, new, scores), b.where(is_best, count, seen)
-        return [count + b.cast(is_chosen, "int32"), scores, turns, seen]
-
-    start = [b.const(0), scores, b.fill([size], -1), b.fill([size], 0)]
-    count, scores, turns, _ = b.while_loop(has_more, visit, start)
-    chosen = b.top_k(-b.where(b.less(turns, 0), size, turns), count)[1]
-    return [chosen, b.gather(scores, chosen)]
-
-
 @tf.op("NonMaxSuppression", *[f"NonMaxSuppressionV{version}" for version in (2, 3, 4, 5)])
 def non_max_suppression(
     b: Builder, *inputs: Value, iou_threshold: float = 0.5, pad_to_max_output_size: bool = False
 ) -> Values:
-    """Later versions have more inputs. A positive sigma asks for Soft-NMS (Bodla et al. 2017)."""
+    """Later versions have more inputs. A positive sigma asks for soft suppression."""
     boxes, scores, most, *limits = _numbers(inputs)
     iou, least, sigma = (*limits, None, None, None)[:3]
     least = least or b.const(-math.inf)
@@ -279,12 +236,10 @@ def non_max_suppression(
         chosen = b.non_max_suppression(*reals, most, iou or iou_threshold, least)
         return [chosen, b.gather(scores, chosen)] if sigma else [chosen]
 
-    def decay(b: Builder, index: Value, score: Value, is_rival: Value) -> Value:
+    def soft(b: Builder) -> list[Value]:
         assert sigma
-        squares = b.where(is_rival, b.square(_overlaps_with(b, boxes, index)), 0)
-        return score * b.exp(b.reduce_sum(squares) * b.div(-0.5, sigma))
+        return soft_suppression(b, boxes, scores, most, least, sigma)
 
-    soft = partial(_select, scores=scores, most=most, least=least, rescore=decay)
     found = b.cond(b.greater(sigma, 0), soft, hard) if sigma else hard(b)
     padded = [cut_or_padded(b, x, b.size(most)) for x in found] if pad_to_max_output_size else found
     return [*padded, b.const(b.dim(found[0], 0))]
@@ -298,7 +253,7 @@ def suppression_with_overlaps(b: Builder, overlaps: Value, scores: Value, *limit
         is_close = b.logical_and(is_rival, b.greater(b.gather(overlaps, index), threshold))
         return b.where(b.reduce_any(is_close), -math.inf, score)
 
-    return _select(b, scores, most, least, suppress)[0]
+    return select_greedily(b, scores, most, least, suppress)[0]
 
 
 @tf.op("CombinedNonMaxSuppression")

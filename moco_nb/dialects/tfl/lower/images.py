@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from moco_nb.canonical import Builder
 from moco_nb.canonical.lowerings.resize import resize_image
+from moco_nb.canonical.lowerings.suppression import soft_suppression
 from moco_nb.dialects.tfl.dialect import tfl
 from moco_nb.dialects.tfl.lower.operands import selects
-from moco_nb.errors import Unsupported
 from moco_nb.ir import Value
 
 
@@ -22,10 +22,12 @@ def non_max_suppression(
 ) -> list[Value]:
     """The results are padded with zeros to the length `most`, and the last one counts them."""
     if any(x.item for x in sigma):
-        raise Unsupported("soft suppression is not supported")
-    chosen = b.non_max_suppression(boxes, scores, most, iou, least_score)
-    count, length = b.const(b.dim(chosen, 0)), b.size(most)
-    results = [chosen, b.gather(scores, chosen)] if sigma else [chosen]
+        limits = (b.scalar(x) for x in (most, least_score, *sigma, iou))
+        results = soft_suppression(b, boxes, scores, *limits)
+    else:
+        chosen = b.non_max_suppression(boxes, scores, most, iou, least_score)
+        results = [chosen, b.gather(scores, chosen)] if sigma else [chosen]
+    count, length = b.const(b.dim(results[0], 0)), b.size(most)
     return [*[b.reshape(b.pad(y, [(0, length - count)]), [length]) for y in results], count]
 
 

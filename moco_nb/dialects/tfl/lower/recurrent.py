@@ -87,14 +87,8 @@ def _basic_lstm(b: Builder, inputs: Operands, state_inputs: Ints, types: Types) 
     i, g, f, o = b.split(gates, -1, 4)
     c = b.sigmoid(f) * c + b.sigmoid(i) * b.tanh(g)
     h = b.sigmoid(o) * b.tanh(c)
-    results: list[Any] = [
-        h,
-        c,
-        joined,
-        gates,
-        *({1: h, 4: c}.get(i, inputs[i]) for i in state_inputs),
-    ]
-    return [stored_as(b, *pair) for pair in zip(results, types)]
+    states: list[Any] = [{1: h, 4: c}.get(i, inputs[i]) for i in state_inputs]
+    return [stored_as(b, *pair) for pair in zip([h, c, joined, gates, *states], types)]
 
 
 def _row_for_each(b: Builder, state: Value, batch: Any) -> Value:
