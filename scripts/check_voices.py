@@ -8,7 +8,7 @@ turned off by its own input, so that two runs can be compared.
 
 import json
 import sys
-import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -56,9 +56,9 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def spoken(run, feeds) -> tuple[list[np.ndarray], float]:
-    run(feeds[0])
-    start = time.perf_counter()
-    return [run(feed)[0] for feed in feeds], time.perf_counter() - start
+    """The audio, and the median time that all of it takes."""
+    audio = [run(feed)[0] for feed in feeds]
+    return audio, np.median(timeit.repeat(lambda: list(map(run, feeds)), repeat=5, number=1))
 
 
 def check(path: Path, feeds: list[list[np.ndarray]]) -> bool:
