@@ -29,7 +29,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import moco_nb as mn
-from moco_nb.canonical.draws import has_draws
+from moco_nb.canonical.draws import live_draws
 from tests.narrowing import convert_allowing_float32
 from tests.support import RUN
 
@@ -112,7 +112,7 @@ def check(case, to):
     if not (fault := first_difference(got, expected)):
         yield "match with constants" if constants else "match", ""
         return
-    is_random = has_draws(result.history.stages["simplified"])
+    is_random = live_draws(result.history.stages["simplified"])
     has_shapes = list(map(np.shape, got)) == list(map(np.shape, expected))
     yield "random" if is_random and has_shapes else "wrong", fault
     for outcome, other in other_answers(case.model, feeds, to):

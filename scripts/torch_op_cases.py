@@ -32,7 +32,7 @@ from pathlib import Path
 import numpy as np
 
 import moco_nb as mn
-from moco_nb.canonical.draws import has_draws
+from moco_nb.canonical.draws import live_draws
 
 OUTCOMES = "wrong", "crashed", "refused", "random", "match"
 """An op has the first of these that any of its samples has."""
@@ -152,7 +152,7 @@ def outcome_of(case, to):
         return "crashed", f"{type(error).__name__}: {error}"
     try:
         got = (run_onnx if to == "onnx" else run_tflite)(model, inputs)
-        if is_random := has_draws(result.history.stages["simplified"]):
+        if is_random := live_draws(result.history.stages["simplified"]):
             got, want = ([np.zeros_like(x) for x in side] for side in (got, want))
         faults = [difference(*pair) for pair in zip(got[: len(want)], want, strict=True)]
     except Exception as error:

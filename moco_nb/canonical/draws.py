@@ -63,9 +63,9 @@ def draws_in(nodes: Iterable[Node]) -> list[Node]:
     return found
 
 
-def has_draws(graph: Graph) -> bool:
-    """Whether an output depends on a random draw."""
-    return bool(draws_in(graph.replace(nodes=flattened(graph.nodes)).pruned().nodes))
+def live_draws(graph: Graph) -> list[Node]:
+    """The draws that an output depends on."""
+    return draws_in(graph.replace(nodes=flattened(graph.nodes)).pruned().nodes)
 
 
 class Drawing(Indexing):

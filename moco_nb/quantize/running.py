@@ -87,7 +87,7 @@ class FloatRuns:
         has_regions = any(node.regions for node in graph.nodes)
         if has_regions or not dtypes <= _PLAIN_DTYPES or nbytes > _MOST_WEIGHT_BYTES:
             return None
-        if draws.has_draws(graph) or (model := _as_onnx(graph, self._computed)) is None:
+        if draws.live_draws(graph) or (model := _as_onnx(graph, self._computed)) is None:
             return None
         import onnxruntime
 

@@ -71,10 +71,11 @@ def _program(source: Source, selection: Selection) -> Program:
         raise InvalidModel(f"{source.label} is not a model: it has no nodes.")
     if selection.signature not in (None, "*") or selection.tags:
         raise UsageError("A GraphDef has no signatures or tags; use inputs= and outputs=.")
-    scope = Scope(Library(message, payload))
-    has_tables = tables.has_fixed_tables(scope)
-    weights = tables.filled_by(tables.filling_graph(scope), loaded_value) if has_tables else {}
-    return Program(scope.library, Provenance("graphdef"), weights=weights)
+    program = Program(Library(message, payload), Provenance("graphdef"))
+    if not tables.has_fixed_tables(program.library):
+        return program
+    filling = tables.filling_graph(Scope(program.library))
+    return program._replace(weights=tables.filled_by(filling, loaded_value))
 
 
 def _saved_model_file(folder: Path) -> Path:

@@ -170,7 +170,7 @@ class _Loading:
         self._restored: dict[bytes, str] = {}
         """For each key of the checkpoint, the node of its variable."""
         variables = [name for name, proto in scope.protos.items() if proto.op in VARIABLES]
-        has_tables = tables.has_fixed_tables(scope)
+        has_tables = tables.has_fixed_tables(scope.library)
         if not variables and not has_tables:
             return
         graphs = [graph_of(scope, [op]) for op in _init_ops(meta_graph)]

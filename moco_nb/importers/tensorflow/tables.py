@@ -25,11 +25,9 @@ def are_fixed(library: Library) -> bool:
     return not any(_UPDATES.fullmatch(node.op) for each in nodes for node in each)
 
 
-def has_fixed_tables(scope: Scope) -> bool:
+def has_fixed_tables(library: Library) -> bool:
     """Whether the graph has tables, and they never change."""
-    return any("HashTable" in node.op for node in scope.protos.values()) and are_fixed(
-        scope.library
-    )
+    return any("HashTable" in node.op for node in library.graph_def.node) and are_fixed(library)
 
 
 def filled_by(graph: Graph, array_of: Callable[[str, Value, Graph], Array]) -> Tables:

@@ -7,9 +7,8 @@ its file in which they are computed where the draws were.
 from __future__ import annotations
 
 from moco_nb.canonical import Builder, ops
-from moco_nb.canonical.draws import draws_in
+from moco_nb.canonical.draws import draws_in, live_draws
 from moco_nb.ir import Graph, Node, Value
-from moco_nb.ir.emitter import flattened
 from moco_nb.options import Options
 from moco_nb.rewrite import Log
 from moco_nb.targets.profile import Profile
@@ -24,8 +23,7 @@ _DRAWS = {operator: op for op, operator in OPERATORS.items()} | {
 
 def drawing_nodes(graph: Graph) -> list[Node]:
     """The nodes of an imported graph whose draws an output depends on."""
-    live = graph.replace(nodes=flattened(graph.nodes)).pruned()
-    needed = set(draws_in(live.nodes))
+    needed = set(live_draws(graph))
     return [node for node in graph.nodes if needed and needed.intersection(draws_in([node]))]
 
 
